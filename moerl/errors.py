@@ -1,0 +1,23 @@
+"""Errors whose message is written for the user and shown without a traceback."""
+
+
+class MoerlError(Exception):
+    exit_status = 1
+
+
+class InputError(MoerlError):
+    """The user's recipe, data or model cannot be used. The message names the place, the cause and the fix."""
+
+    exit_status = 2
+
+
+class RunError(MoerlError):
+    """A run that started could not go on."""
+
+
+class SamplerError(RunError):
+    """The vLLM server refused or mangled a request. Its log may say why."""
+
+
+class PeerLostError(RunError):
+    """Another process of the job went away. The cause is in that process."""
