@@ -1,0 +1,1 @@
+"""Recipes: the typed schema, YAML loading and overrides."""

@@ -1,0 +1,135 @@
+"""From a recipe's name and `key=value` overrides to a validated `Recipe`."""
+
+import difflib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from moerl.config import yaml_text
+from moerl.config.schema import Recipe, Section
+from moerl.errors import InputError
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the checkout's yaml/ folder as moerl/recipes.
+SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "yaml"
+
+SECTIONS: dict[str, type[Section]] = {
+    name: field.annotation
+    for name, field in Recipe.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, Section)
+}
+KEYS: dict[str, FieldInfo] = {name: field for name, field in Recipe.model_fields.items() if name not in SECTIONS} | {
+    f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
+}
+# Overrides of these are not read as YAML, which would cut "after ####" short and turn "Answer: x" into a mapping.
+_VERBATIM_KEYS = {"run_dir", "model.path", "data.system_prompt", "reward.correctness"}
+
+
+class _Draft:
+    """Values by dotted key, each with the place that set it. A later value replaces an earlier one whole."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Any] = {}
+        self.origins: dict[str, str] = {}
+
+    def set(self, key: str, value: Any, origin: str, lines: dict[str, int] | None = None) -> None:
+        place = f"{origin}:{lines[key]}" if lines and key in lines else origin
+        if key in SECTIONS:
+            if not isinstance(value, dict):
+                example = next(iter(SECTIONS[key].model_fields))
+                raise InputError(f"{place}: '{key}' is a section. Set keys in it, such as {key}.{example}.")
+            for inner, inner_value in value.items():
+                self.set(f"{key}.{inner}", inner_value, origin, lines)
+        elif key in KEYS:
+            self.values[key], self.origins[key] = value, place
+        elif (mapping := key.rpartition(".")[0]) in KEYS and isinstance(KEYS[mapping].default, dict):
+            earlier = self.values.get(mapping)
+            self.set(mapping, (earlier if isinstance(earlier, dict) else {}) | {key.rpartition(".")[2]: value}, place)
+        else:
+            raise InputError(f"{place}: unknown key '{key}'.{_suggest_key(key)}")
+
+    def nested(self) -> dict[str, Any]:
+        tree: dict[str, Any] = {section: {} for section in SECTIONS}
+        for key, value in self.values.items():
+            section, _, name = key.rpartition(".")
+            (tree[section] if section else tree)[name] = value
+        return tree
+
+
+def load_recipe(name: str, overrides: Iterable[str] = ()) -> Recipe:
+    draft = _Draft()
+    _read_into(draft, _locate(name, Path()), chain=())
+    for override in overrides:
+        key, separator, text = override.partition("=")
+        if not separator:
+            raise InputError(f"'{override}' is not an override. Write key=value, such as train.steps=10.")
+        origin = f"override '{override}'"
+        verbatim = key in _VERBATIM_KEYS and text != "null"
+        draft.set(key, text if verbatim else yaml_text.parse(text, origin), origin)
+    try:
+        return Recipe.model_validate(draft.nested())
+    except ValidationError as error:
+        raise InputError(_explain(error.errors(), draft, name)) from None
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return yaml.safe_dump(recipe.model_dump(), sort_keys=False, allow_unicode=True)
+
+
+def flatten(recipe: Recipe) -> dict[str, Any]:
+    tree = recipe.model_dump()
+    return {key: tree[key.partition(".")[0]][key.partition(".")[2]] if "." in key else tree[key] for key in KEYS}
+
+
+def _locate(name: str, beside: Path) -> Path:
+    for path in (beside / name, SHIPPED / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    shipped = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.yaml")))
+    raise InputError(f"There is no recipe file {beside / name}. Give a YAML path or a shipped recipe: {shipped}.")
+
+
+def _read_into(draft: _Draft, path: Path, chain: tuple[Path, ...]) -> None:
+    if path.resolve() in chain:
+        raise InputError(f"{path}: 'extends' leads back to this file. Break the cycle.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{path}: cannot be read as UTF-8 text: {error}") from None
+    document = yaml_text.parse(text, str(path))
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: a recipe is a mapping with at least run_dir, model.path and data.train.")
+    if (parent := document.pop("extends", None)) is not None:
+        _read_into(draft, _locate(str(parent), path.parent), (*chain, path.resolve()))
+    lines = yaml_text.key_lines(text)
+    for key, value in document.items():
+        draft.set(str(key), value, str(path), lines)
+
+
+def _suggest_key(key: str) -> str:
+    same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    matches = same_name or difflib.get_close_matches(key, [*KEYS, *SECTIONS, "extends"], n=1)
+    return f" Did you mean {' or '.join(map(repr, matches))}?" if matches else " See docs/configuration.md."
+
+
+def _explain(errors: list[ErrorDetails], draft: _Draft, recipe_name: str) -> str:
+    def key_of(error: ErrorDetails) -> str:
+        location = error["loc"]
+        return ".".join(map(str, location[: 2 if location and location[0] in SECTIONS else 1]))
+
+    first, key = errors[0], key_of(errors[0])
+    if first["type"] == "value_error":
+        return f"{recipe_name}: {first['ctx']['error']}."
+    if first["type"] == "missing":
+        return f"{recipe_name}: '{key}' is required. {KEYS[key].description}"
+    # A union reports once for each of its members.
+    expected = dict.fromkeys(error["msg"].removeprefix("Input ") for error in errors if key_of(error) == key)
+    return (
+        f"{draft.origins[key]}: {key} is {draft.values[key]!r}, but {' or '.join(expected)}. "
+        f"({key}: {KEYS[key].description})"
+    )

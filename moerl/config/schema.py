@@ -1,0 +1,235 @@
+"""Every recipe key. The attribute docstrings are the text of docs/configuration.md."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+BUILTIN = "builtin:"
+
+Text = Annotated[str, Field(min_length=1)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+
+class ModelConfig(Section):
+    path: Text
+    """Hub name, folder, or `builtin:tiny-moe`."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    """`random` needs only a config and a tokenizer, and draws the weights from `seed`."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Precision of weights and activations. `auto` is bfloat16 on a GPU and float32 on a CPU."""
+    freeze: list[Text] = []
+    """Shell-style patterns over transformers' parameter names, such as `*.experts.*`, that are not trained."""
+
+
+class DataConfig(Section):
+    train: Text | Annotated[list[Text], Field(min_length=1)]
+    """A JSONL file or `builtin:addition`; or a list, which is concatenated."""
+    eval: dict[FileName, Text] = {}
+    """Held-out sets by name. A built-in task gives its held-out split here."""
+    system_prompt: Text | None = None
+    """System message for prompts that have none. Needs a chat template."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as `enable_thinking`."""
+
+    @property
+    def train_sources(self) -> list[str]:
+        return [self.train] if isinstance(self.train, str) else self.train
+
+
+class RewardConfig(Section):
+    correctness: Text = "math"
+    """`math`, `exact`, or `FILE.py:FUNCTION` with verl's `compute_score` signature."""
+
+
+class RolloutConfig(Section):
+    engine: Literal["vllm", "transformers"] = "vllm"
+    """`vllm` starts a server; `transformers` samples inside the first trainer rank."""
+    prompts_per_step: PositiveInt = 64
+    """Problems in one step, over all ranks."""
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """Responses to each problem."""
+    max_new_tokens: PositiveInt = 512
+    """Longest response, the stop token included."""
+    temperature: Annotated[float, Field(ge=0.01)] = 1.0
+    """Sampling temperature. The trainer scores at the same one."""
+    top_p: float = 1.0
+    """Must be 1: the trainer scores over the whole vocabulary."""
+    top_k: int = 0
+    """Must be 0 (off), for the same reason."""
+    max_staleness: Literal[0] = 0
+    """Steps by which the sampler may lag the trainer. Only 0 is supported."""
+    max_concurrent: PositiveInt = 256
+    """Responses that the engine decodes at once."""
+    kv_cache_gib: PositiveFloat | None = None
+    """vLLM's KV cache. By default, room for `max_concurrent` longest sequences, within a cap."""
+    sync_chunk_mib: PositiveFloat = 256.0
+    """Weights move to the engine in chunks of at most this size, or of one tensor if that is larger."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, off in (("top_p", 1), ("top_k", 0)):
+            if getattr(self, key) != off:
+                raise ValueError(
+                    f"rollout.{key} makes the sampler renormalise over fewer tokens than the trainer scores, "
+                    f"which biases every importance ratio. Leave it at {off} and lower rollout.temperature instead"
+                )
+        if self.max_concurrent < self.group_size:
+            raise ValueError("rollout.max_concurrent must be at least rollout.group_size")
+        if self.engine != "vllm" and self.kv_cache_gib is not None:
+            raise ValueError("rollout.kv_cache_gib applies only to rollout.engine=vllm. Set it to null")
+        return self
+
+
+class ObjectiveConfig(Section):
+    name: Literal["gspo"] = "gspo"
+    """The policy loss."""
+    clip_low: Fraction = 3e-4
+    """A sequence with negative advantage stops learning once its ratio is below 1 - `clip_low`."""
+    clip_high: NonNegativeFloat = 4e-4
+    """A sequence with positive advantage stops learning once its ratio is above 1 + `clip_high`."""
+    importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    """Cap on each token's trainer-to-sampler probability ratio, which weights its loss. `null` drops the weight."""
+
+
+class RouterConfig(Section):
+    replay: Literal["rollout", "none"] = "rollout"
+    """`rollout` sends each token to the experts that the sampler chose; `none` lets the trainer choose."""
+    freeze_after: Literal[0] | None = None
+    """0 freezes the routers from the start; `null` trains them."""
+
+
+class OptimizerConfig(Section):
+    lr: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """What follows the warm-up. `cosine` falls to `min_lr` at the last update."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises linearly, update by update."""
+    min_lr: NonNegativeFloat = 0.0
+    """Where the cosine schedule ends."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Decoupled weight decay, on matrices only."""
+    beta1: Fraction = 0.9
+    """Decay of Adam's first moment."""
+    beta2: Fraction = 0.999
+    """Decay of Adam's second moment."""
+    eps: PositiveFloat = 1e-8
+    """Adam's epsilon."""
+    max_grad_norm: PositiveFloat = 1.0
+    """Gradients are clipped to this global norm."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.min_lr and self.schedule != "cosine":
+            raise ValueError("optimizer.min_lr needs optimizer.schedule=cosine")
+        if self.min_lr > self.lr:
+            raise ValueError("optimizer.min_lr must not exceed optimizer.lr")
+        return self
+
+
+class TrainConfig(Section):
+    steps: PositiveInt = 200
+    """Batches of rollouts to train on."""
+    updates_per_step: PositiveInt = 4
+    """Optimizer steps per batch. Each takes an equal share of whole groups."""
+    max_tokens_per_microbatch: PositiveInt = 8192
+    """Tokens in one rank's forward pass. It bounds activation memory and does not change the gradient."""
+    recompute: bool = False
+    """Recompute each layer's activations in the backward pass instead of keeping them."""
+    logit_chunk_tokens: PositiveInt = 1024
+    """Tokens whose logits exist at one time."""
+
+
+class WarmStartConfig(Section):
+    max_updates: NonNegativeInt = 0
+    """Most supervised updates on the training problems' answers, before the first step. 0 skips the warm start."""
+    until_success: Annotated[float, Field(gt=0, le=1)] = 0.3
+    """Stop once the model gives the exact answer this probability, on average over a batch."""
+    batch_size: PositiveInt = 128
+    """Problems in one supervised update."""
+    lr: PositiveFloat = 1e-5
+    """Learning rate of the supervised updates."""
+
+
+class EvalConfig(Section):
+    every: PositiveInt = 20
+    """Steps between greedy evaluations. There is always one before the first step and one after the last."""
+    max_problems: PositiveInt | None = None
+    """Use only the first problems of each held-out set."""
+
+
+class ParallelConfig(Section):
+    expert: PositiveInt | Literal["auto"] = "auto"
+    """Ranks that share each layer's experts. `auto` is the largest valid size."""
+    tensor: Literal[1] = 1
+    """Tensor parallelism. Only 1 is supported."""
+    pipeline: Literal[1] = 1
+    """Pipeline parallelism. Only 1 is supported."""
+
+
+class ClusterConfig(Section):
+    trainer_ranks: PositiveInt | Literal["auto"] = "auto"
+    """GPUs, or processes on a CPU, that train. `auto` is 2 on a CPU, else the most GPUs that divide the experts."""
+    rollout_ranks: Literal["auto", 1] = "auto"
+    """GPUs, or processes on a CPU, that run vLLM. Only one is supported."""
+    colocate: bool | Literal["auto"] = "auto"
+    """Whether the sampler shares the first trainer GPU. `auto` shares only when there is one GPU."""
+    max_gpus: PositiveInt | None = None
+    """Use at most this many of the visible GPUs."""
+
+
+class CheckpointConfig(Section):
+    every: PositiveInt = 20
+    """Steps between checkpoints. The last step always has one."""
+    keep: PositiveInt = 2
+    """Newest checkpoints to keep."""
+
+
+class Recipe(Section):
+    run_dir: Text
+    """Where everything is written. A run already there is resumed."""
+    seed: NonNegativeInt = 0
+    """Decides problem order, sampling and random weights."""
+    model: ModelConfig
+    data: DataConfig
+    reward: RewardConfig = RewardConfig()
+    rollout: RolloutConfig = RolloutConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    router: RouterConfig = RouterConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    train: TrainConfig = TrainConfig()
+    warm_start: WarmStartConfig = WarmStartConfig()
+    eval: EvalConfig = EvalConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    cluster: ClusterConfig = ClusterConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.rollout.prompts_per_step % self.train.updates_per_step:
+            raise ValueError(
+                f"train.updates_per_step ({self.train.updates_per_step}) must divide "
+                f"rollout.prompts_per_step ({self.rollout.prompts_per_step}): every update holds whole groups"
+            )
+        if self.rollout.engine != "vllm" and (self.cluster.rollout_ranks != "auto" or self.cluster.colocate is False):
+            raise ValueError(
+                "rollout.engine=transformers samples inside the first trainer rank. "
+                "Set cluster.rollout_ranks and cluster.colocate to auto"
+            )
+        return self

@@ -1,0 +1,1 @@
+"""The run directory: manifest, metrics, records and checkpoints on disk."""

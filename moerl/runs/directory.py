@@ -1,0 +1,137 @@
+"""The layout of a run directory."""
+
+import fcntl
+import json
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from moerl.errors import InputError
+from moerl.runs import files
+
+MANIFEST = "manifest.json"
+_PROGRESS = "progress.json"
+
+
+@dataclass(frozen=True)
+class Progress:
+    """All that a resumed run needs beside tensors. Seeds and learning rates follow from it."""
+
+    step: int = 0
+    problems_issued: int = 0
+
+
+class RunDirectory:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.config = self.path / "config.yaml"
+        self.manifest = self.path / MANIFEST
+        self.metrics = self.path / "metrics.jsonl"
+        self.tensorboard = self.path / "tensorboard"
+        self.logs = self.path / "logs"
+        self.model = self.path / "model"
+
+    def rollouts(self, step: int) -> Path:
+        return self.path / "rollouts" / f"step_{step:06d}.jsonl"
+
+    def evaluation(self, name: str, step: int) -> Path:
+        return self.path / "eval" / name / f"step_{step:06d}.jsonl"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.path / "checkpoints" / f"step_{step:06d}"
+
+    def checkpoints(self) -> list[Path]:
+        """Whole checkpoints, oldest first."""
+        return sorted(_numbered(self.path / "checkpoints"), key=_step_of)
+
+    def saved_progress(self) -> Progress | None:
+        checkpoints = self.checkpoints()
+        return _read_progress(checkpoints[-1]) if checkpoints else None
+
+    def exported_step(self) -> int | None:
+        return _read_progress(self.model).step if self.model.is_dir() else None
+
+    def read_manifest(self) -> dict[str, Any]:
+        return _read_json(self.manifest)
+
+    def stamp(self, folder: Path, progress: Progress) -> None:
+        """Record where the weights in `folder` came from."""
+        files.write_json(folder / _PROGRESS, asdict(progress))
+        self.copy_manifest(folder)
+
+    def copy_manifest(self, folder: Path) -> None:
+        files.write_json(folder / MANIFEST, self.read_manifest())
+
+    def rotate_checkpoints(self, keep: int) -> None:
+        for checkpoint in self.checkpoints()[:-keep]:
+            files.remove_folder(checkpoint)
+
+    def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        # JSON has no NaN.
+        row = {"step": step} | {key: value if math.isfinite(value) else None for key, value in sorted(metrics.items())}
+        with self.metrics.open("a") as stream:
+            stream.write(json.dumps(row) + "\n")
+            stream.flush()
+            os.fsync(stream.fileno())
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        text = self.metrics.read_text() if self.metrics.exists() else ""
+        return [json.loads(line) for line in text.split("\n")[:-1]]  # what follows the last newline is half-written
+
+    def rewind(self) -> None:
+        """Drop what was written after the last checkpoint; the run is about to write it again."""
+        progress = self.saved_progress()
+        last = progress.step if progress else -1
+        files.remove_partials(self.path)
+        files.write_jsonl(self.metrics, [row for row in self.read_metrics() if row["step"] <= last])
+        for folder in (self.path / "rollouts", *self.path.glob("eval/*")):
+            for record in _numbered(folder):
+                if _step_of(record) > last:
+                    record.unlink()
+
+    def require_usable(self) -> None:
+        if self.path.exists() and not self.manifest.is_file():
+            ours = files.partial_path(self.manifest)
+            if not self.path.is_dir() or any(entry != ours for entry in self.path.iterdir()):
+                raise InputError(f"run_dir: {self.path} exists and is not a moerl run. Choose another run_dir.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Hold the directory for one job. The kernel lets go when the process dies."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise InputError(f"run_dir: cannot create {self.path}: {error.strerror}.") from None
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"run_dir: another job is using {self.path}. Stop it or choose another.") from None
+            yield
+        finally:
+            os.close(descriptor)
+
+
+def _numbered(folder: Path) -> list[Path]:
+    return [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+(\.jsonl)?", path.name)]
+
+
+def _step_of(path: Path) -> int:
+    return int(path.stem.removeprefix("step_"))
+
+
+def _read_progress(folder: Path) -> Progress:
+    return Progress(**_read_json(folder / _PROGRESS))
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return json.loads(path.read_text())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} is missing or damaged ({error}). Restore it, or move {path.parent} away.") from None

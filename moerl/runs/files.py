@@ -1,0 +1,76 @@
+"""Writes that either happen whole or not at all."""
+
+import json
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+_PARTIAL = ".partial"
+
+
+def partial_path(path: Path) -> Path:
+    """Where `path` is built. It is hidden, so nothing mistakes it for a result."""
+    return path.with_name(f".{path.name}{_PARTIAL}")
+
+
+def write_text(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_path(path)
+    partial.write_text(text, encoding="utf-8")
+    _flush(partial)
+    partial.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def publish_folder(path: Path) -> None:
+    """Make the finished `partial_path(path)` durable, then give it its name."""
+    partial = partial_path(path)
+    for written in (*partial.rglob("*"), partial):
+        _flush(written)
+    if path.exists():
+        remove_folder(path)
+    partial.rename(path)
+    _flush(path.parent)
+
+
+@contextmanager
+def building_folder(path: Path) -> Iterator[Path]:
+    partial = partial_path(path)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        publish_folder(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Rename first, so that a kill never leaves half a folder under its real name."""
+    shutil.rmtree(path.rename(partial_path(path.with_name(f"{path.name}.old"))))
+
+
+def remove_partials(folder: Path) -> None:
+    for partial in list(folder.rglob(f".*{_PARTIAL}")):
+        if partial.is_dir():
+            shutil.rmtree(partial)
+        else:
+            partial.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

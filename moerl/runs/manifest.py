@@ -1,0 +1,99 @@
+"""What a run was made from, and whether a command may continue it."""
+
+import hashlib
+import logging
+import subprocess
+from datetime import datetime
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import moerl
+from moerl.config.loading import flatten, load_recipe
+from moerl.config.schema import Recipe
+from moerl.errors import InputError
+from moerl.runs.directory import RunDirectory
+
+FORMAT_VERSION = 1
+
+_PACKAGES = ("torch", "megatron-core", "transformers", "vllm", "math-verify")
+# These decide how long, where and how fast a run goes, not what it learns.
+_FREE_ON_RESUME = (
+    "run_dir",
+    "train.steps",
+    "train.max_tokens_per_microbatch",
+    "train.recompute",
+    "train.logit_chunk_tokens",
+    "rollout.engine",
+    "rollout.max_concurrent",
+    "rollout.kv_cache_gib",
+    "rollout.sync_chunk_mib",
+    "eval.every",
+    "checkpoint.",
+    "cluster.",
+    "parallel.",
+)
+
+log = logging.getLogger(__name__)
+
+
+def sha256(content: str | bytes) -> str:
+    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()
+
+
+def build_manifest(
+    created: datetime, hardware: dict[str, Any], model_revision: str | None, hashes: dict[str, str]
+) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "created": created.isoformat(timespec="seconds"),
+        "packages": {"moerl": moerl.__version__} | {name: _installed_version(name) for name in _PACKAGES},
+        "hardware": hardware,
+        "git_commit": _git_commit(),
+        "model_revision": model_revision,
+        "hashes": hashes,
+    }
+
+
+def require_same_recipe(run: RunDirectory, recipe: Recipe) -> None:
+    if (version := run.read_manifest().get("format_version")) != FORMAT_VERSION:
+        raise InputError(f"{run.manifest} has format_version {version}; this moerl reads {FORMAT_VERSION}.")
+    before, now = flatten(load_recipe(str(run.config))), flatten(recipe)
+    changes = [
+        f"{key} was {before[key]!r} and is now {now[key]!r}"
+        for key in now
+        if before[key] != now[key] and not key.startswith(_FREE_ON_RESUME)
+    ]
+    if changes:
+        raise InputError(f"{run.path} holds a different run: {'; '.join(changes)}. Undo that or choose a new run_dir.")
+
+
+def require_same_inputs(run: RunDirectory, hashes: dict[str, str]) -> None:
+    before = run.read_manifest()["hashes"]
+    changed = [name for name in hashes if before[name] != hashes[name]]
+    if "reward_code" in changed:  # allowed: mending a crash in the reward must not cost the run
+        changed.remove("reward_code")
+        log.warning("The reward's code has changed since this run began.")
+    if changed:
+        raise InputError(
+            f"{run.path} began with other contents of: {', '.join(changed)}. Restore them or choose a new run_dir."
+        )
+
+
+def _installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _git_commit() -> str | None:
+    """moerl's own commit, when it runs from a checkout."""
+    root = Path(moerl.__file__).parents[1]
+    if not (root / ".git").exists():
+        return None
+    command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    except FileNotFoundError:
+        return None
