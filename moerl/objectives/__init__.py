@@ -1,0 +1,1 @@
+"""Advantages, policy losses and mismatch corrections, as pure functions."""

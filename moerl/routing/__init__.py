@@ -1,0 +1,1 @@
+"""Routes as data: their validation and statistics."""
