@@ -1,0 +1,120 @@
+"""Lets Megatron-core, which names CUDA throughout, run on CPU ranks.
+
+Each Megatron module gets a stand-in under its global name `torch`; every other library keeps the real one. Patching
+torch's factories for the whole process is no alternative: transformers then loads a wrong model without an error.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
+from typing import Any, Self
+from unittest import mock
+
+import torch
+
+_CPU = torch.device("cpu")
+
+
+class _StandIn:
+    """A module with some names replaced."""
+
+    def __init__(self, module: ModuleType, **replacements: Any) -> None:
+        vars(self).update(replacements, _module=module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+class _InOrder:
+    """A stream and its events, where work is done by the time it is asked for."""
+
+    def wait_stream(self, stream: Self) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+    def record_event(self) -> Self:
+        return self
+
+
+def _placing_on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    def create(*args: Any, **kwargs: Any) -> torch.Tensor:
+        if kwargs.get("device") == "cuda":
+            kwargs["device"] = _CPU
+        return factory(*args, **kwargs)
+
+    return create
+
+
+def _all_to_all_single(*args: Any, **kwargs: Any) -> Any:
+    # The dispatcher turns split sizes into host arrays only while moving them off a GPU.
+    for key in ("input_split_sizes", "output_split_sizes"):
+        if torch.is_tensor(kwargs.get(key)):
+            kwargs[key] = kwargs[key].tolist()
+    return torch.distributed.all_to_all_single(*args, **kwargs)
+
+
+def _torch_stand_in() -> _StandIn:
+    def rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
+        return torch.get_rng_state()  # recompute saves it; nothing draws from it, as there is no dropout
+
+    stream = _InOrder()
+    cuda = _StandIn(
+        torch.cuda,
+        current_device=lambda: _CPU,
+        current_stream=lambda: stream,
+        Stream=lambda: stream,
+        stream=lambda _: nullcontext(),
+        synchronize=lambda: None,
+        is_current_stream_capturing=lambda: False,
+        manual_seed=lambda _: None,
+        get_rng_state=rng_state,
+        random=_StandIn(torch.cuda.random, get_rng_state=rng_state),
+    )
+    return _StandIn(
+        torch,
+        cuda=cuda,
+        distributed=_StandIn(torch.distributed, all_to_all_single=_all_to_all_single),
+        **{name: _placing_on_cpu(getattr(torch, name)) for name in ("tensor", "zeros", "ones", "empty")},
+    )
+
+
+_TORCH = _torch_stand_in()
+
+
+class _Loader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        names = vars(module)
+        if names.get("torch") is torch:
+            names["torch"] = _TORCH
+        if "_lazy_call" in names:  # it queues work for CUDA's start, so the queue would grow with every recompute
+            names["_lazy_call"] = lambda _: None
+
+
+class _Finder(MetaPathFinder):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name.startswith("megatron.core") else None
+        if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _Loader(name, spec.origin)
+        return spec
+
+
+def install() -> None:
+    if "megatron.core" in sys.modules:
+        raise ImportError("On a CPU, import moerl.backend before megatron.core.")
+    sys.meta_path.insert(0, _Finder())
+
+
+@contextmanager
+def tensor_types_named_as_cuda() -> Iterator[None]:
+    """The optimizer's constructor sorts parameters by comparing `.type()` with names like torch.cuda.FloatTensor."""
+    real_type = torch.Tensor.type
+
+    def cuda_type(tensor: torch.Tensor) -> str:
+        return "torch.cuda." + real_type(tensor).rpartition(".")[2]
+
+    with mock.patch.object(torch.nn.Parameter, "type", cuda_type):
+        yield

@@ -1,0 +1,73 @@
+"""The router and the experts inside Megatron's MoE layer, which does the all-to-all between them."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core.dist_checkpointing import ShardedTensor
+from megatron.core.transformer.moe.router import Router
+from torch import Tensor
+
+from moerl.backend import parallel
+from moerl.backend.packed import Packed
+
+
+class ReplayRouter(Router):
+    """Top-k softmax routing. Replay fixes only which experts are used; their gates come from the live logits."""
+
+    def __init__(self, normalise_gates: bool, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.normalise_gates = normalise_gates
+
+    def forward(
+        self, hidden: Tensor, padding_mask: None, *, packed_seq_params: Packed, **_: Any
+    ) -> tuple[Tensor, Tensor]:
+        return self.routing(self.gating(hidden).flatten(0, 1), packed_seq_params)
+
+    def routing(self, logits: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
+        """[T, experts] gates, and the mask of those in use."""
+        layer = (self.layer_number - 1) // 2  # attention and MoE are numbered separately, from 1
+        preferred = logits.detach().topk(self.config.moe_router_topk).indices
+        packed.preferred[layer] = preferred.short()
+        chosen = preferred if packed.replayed is None else packed.replayed[:, layer].long()
+        used = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
+        if self.normalise_gates:
+            return logits.masked_fill(~used, -torch.inf).softmax(-1), used
+        return logits.softmax(-1) * used, used
+
+
+class GroupedExperts(torch.nn.Module):
+    """This rank's SwiGLU experts, as two grouped matmuls."""
+
+    def __init__(self, num_local_experts: int, config: Any, pg_collection: Any, **_: Any) -> None:
+        super().__init__()
+        self._groups = pg_collection
+
+        def parameter(rows: int, columns: int) -> torch.nn.Parameter:
+            values = torch.empty(num_local_experts, rows, columns, dtype=config.params_dtype, device=parallel.device())
+            created = torch.nn.Parameter(values)
+            # Puts it in the experts' own optimizer. At EP=1 too, or a checkpoint could not move between EP sizes.
+            vars(created)["allreduce"] = False
+            return created
+
+        self.gate_up_proj = parameter(2 * config.moe_ffn_hidden_size, config.hidden_size)
+        self.down_proj = parameter(config.hidden_size, config.moe_ffn_hidden_size)
+
+    def forward(self, tokens: Tensor, tokens_per_expert: Tensor, gates: Tensor) -> tuple[Tensor, None]:
+        """`tokens` are sorted by expert."""
+        if len(tokens) == 0:
+            # No kernel to launch, but the backward pass must still reach the all-to-alls that other ranks wait in.
+            return tokens * gates[:, None].to(tokens.dtype), None
+        ends = tokens_per_expert.cumsum(0, dtype=torch.int32).to(tokens.device, non_blocking=True)
+        gate, up = F.grouped_mm(tokens, self.gate_up_proj.mT, offs=ends).chunk(2, dim=-1)
+        inner = F.silu(gate) * up * gates[:, None].to(tokens.dtype)
+        return F.grouped_mm(inner, self.down_proj.mT, offs=ends), None
+
+    def sharded_state_dict(self, prefix: str, sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
+        assert not sharded_offsets
+        along_experts = (0, self._groups.ep.rank(), self._groups.ep.size())
+        replica = (0, 0, self._groups.expt_dp.rank())
+        return {
+            prefix + name: ShardedTensor.from_rank_offsets(prefix + name, weights, along_experts, replica_id=replica)
+            for name, weights in self.named_parameters()
+        }

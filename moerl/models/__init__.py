@@ -1,0 +1,1 @@
+"""Model families: config translation, weight maps, and Hugging Face folders."""

@@ -1,0 +1,117 @@
+"""Reading and writing a Hugging Face model folder, a tensor or a shard at a time."""
+
+import json
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from moerl.errors import InputError
+from moerl.models.spellings import Shape
+from moerl.models.weight_map import Weight, in_chunks
+
+SHARD_BYTES = 2**29
+# What a model needs beside its weights.
+DESCRIPTION_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+
+
+class TensorFiles:
+    """The safetensors files of a folder. Opening it reads only their headers."""
+
+    def __init__(self, folder: Path) -> None:
+        self.shapes: dict[str, Shape] = {}
+        self.dtypes: dict[str, torch.dtype] = {}
+        self._paths: dict[str, Path] = {}
+        for path in _weight_files(folder):
+            try:
+                with safe_open(path, "pt") as file:
+                    for name in file.keys():  # noqa: SIM118 (it is not a dict)
+                        self._add(name, file.get_slice(name), path)
+            except (OSError, SafetensorError) as error:
+                raise InputError(f"{path} is missing or damaged ({error}). Download or copy it again.") from None
+
+    def read(self, entry: Weight, rows: slice) -> Tensor:
+        """`rows` of a trainer parameter. The files are mapped for this call only, so their pages do not pile up."""
+        opened = {path: safe_open(path, "pt") for path in {self._paths[name] for name in entry.stored.shapes}}
+        return entry.stored.join(lambda name: opened[self._paths[name]].get_tensor(name), rows)
+
+    def _add(self, name: str, header: Any, path: Path) -> None:
+        if name in self._paths:
+            raise InputError(f"{name} is in both {self._paths[name]} and {path}.")
+        if header.get_dtype() not in _DTYPES:
+            raise InputError(f"{path}: {name} is {header.get_dtype()}; moerl reads {', '.join(_DTYPES)}.")
+        self.shapes[name], self.dtypes[name] = tuple(header.get_shape()), _DTYPES[header.get_dtype()]
+        self._paths[name] = path
+
+
+def has_weights(folder: Path) -> bool:
+    return (folder / _SINGLE).exists() or (folder / _INDEX).exists()
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if not has_weights(folder):
+        raise InputError(
+            f"{folder} has no {_SINGLE} or {_INDEX}. Turn a Megatron checkpoint into one with `moerl convert`, "
+            "or set model.init=random to start from the config alone."
+        )
+    if (folder / _SINGLE).exists():
+        return [folder / _SINGLE]
+    try:
+        return sorted({folder / name for name in json.loads((folder / _INDEX).read_text())["weight_map"].values()})
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{folder / _INDEX} is damaged ({error!r}).") from None
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata={"format": "pt"})
+
+
+def write_weights(folder: Path, groups: Iterable[dict[str, Tensor]], shard_bytes: float = SHARD_BYTES) -> None:
+    shards: list[list[str]] = []
+    total_bytes = 0
+    for shard in in_chunks(groups, shard_bytes):
+        save_tensors(shard, folder / f"shard-{len(shards)}")
+        shards.append(list(shard))
+        total_bytes += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()  # or it stays in memory while the next one fills
+    count = len(shards)
+    names = (
+        [f"model-{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)] if count > 1 else [_SINGLE]
+    )
+    for number, name in enumerate(names):
+        (folder / f"shard-{number}").rename(folder / name)
+    if count > 1:
+        weight_map = {tensor: name for name, tensors in zip(names, shards, strict=True) for tensor in tensors}
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+        (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
+
+
+def copy_description(source: Path, destination: Path, dtype: torch.dtype | None = None) -> None:
+    """Copy the config and tokenizer as they are spelled, changing only the recorded `dtype`."""
+    for name in DESCRIPTION_FILES:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, destination / name)
+    if dtype is not None:
+        path = destination / "config.json"
+        config = json.loads(path.read_text())
+        keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]
+        path.write_text(json.dumps(config | dict.fromkeys(keys, str(dtype).removeprefix("torch.")), indent=2) + "\n")

@@ -1,0 +1,72 @@
+"""Where a model and its first weights come from: the hub, a folder, or a seed."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from torch import Tensor
+
+from moerl.config.schema import BUILTIN, Recipe
+from moerl.errors import InputError
+from moerl.models import tiny
+from moerl.models.hf_folder import DESCRIPTION_FILES, TensorFiles
+from moerl.models.spec import ModelSpec
+from moerl.models.weight_map import Weight
+from moerl.seeds import derive_seed
+
+WeightSource = Callable[[Weight, slice], Tensor]
+"""Given a weight and rows of its first axis, their values."""
+
+
+@dataclass(frozen=True)
+class Located:
+    folder: Path
+    revision: str | None = None
+    """The hub commit, if the model came from there."""
+
+
+def locate(path: str, with_weights: bool, revision: str | None = None) -> Located:
+    """A local folder with the model's config and tokenizer, downloading what is asked for."""
+    if (folder := Path(path).expanduser()).is_dir():
+        return Located(folder.resolve())
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
+        raise InputError(f"The model '{path}' is neither a folder nor a hub name such as owner/model.")
+    patterns = [*DESCRIPTION_FILES, *(["model*.safetensors", "model.safetensors.index.json"] if with_weights else [])]
+    try:
+        folder = Path(snapshot_download(path, revision=revision, allow_patterns=patterns))
+    except Exception as error:
+        reason = str(error).strip().splitlines()[0]
+        raise InputError(f"The model '{path}' is not a folder, and the hub did not supply it: {reason}") from None
+    return Located(folder, revision=folder.name)
+
+
+def create_builtin(name: str, folder: Path) -> Located:
+    if name != f"{BUILTIN}tiny-moe":
+        raise InputError(f"There is no model '{name}'. The built-in model is {BUILTIN}tiny-moe.")
+    tiny.describe_tiny_moe(folder)
+    return Located(folder)
+
+
+def open_model(folder: Path, recipe: Recipe) -> tuple[ModelSpec, WeightSource]:
+    spec = ModelSpec.read(folder)
+    if recipe.model.init == "random":
+        return spec, partial(_draw, seed=recipe.seed, std=spec.config.initializer_range)
+    files = TensorFiles(folder)
+    return spec.stored_as(files.shapes), files.read
+
+
+def _draw(entry: Weight, rows: slice, seed: int, std: float) -> Tensor:
+    """Each tensor and expert has its own seed, so every layout starts from the same model."""
+
+    def normal(shape: tuple[int, ...], *key: str | int) -> Tensor:
+        return torch.empty(shape).normal_(0, std, generator=torch.Generator().manual_seed(derive_seed(seed, *key)))
+
+    if len(entry.shape) == 1:
+        return torch.ones(entry.shape)[rows]
+    if entry.by_expert:
+        return torch.stack([normal(entry.shape[1:], entry.name, expert) for expert in range(entry.shape[0])[rows]])
+    return entry.in_memory.join(lambda name: normal(entry.in_memory.shapes[name], name), rows)
