@@ -1,0 +1,46 @@
+"""What moerl asks of a sampler. It speaks token ids only."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sampling:
+    count: int
+    """Responses to each prompt."""
+    max_new_tokens: int
+    temperature: float
+    """0 is greedy."""
+    stop_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    seed: int
+    """Response i is drawn with `seed + i`."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    ids: list[int]
+    """With the stop token, if one was reached."""
+    logprobs: np.ndarray
+    """Of `ids`, at the sampling temperature."""
+    routes: np.ndarray
+    """[prompt + response - 1, layers, K]"""
+    finish: Literal["stop", "length"]
+    policy_version: int
+    """The oldest weights that produced any of it."""
+
+
+class Engine(Protocol):
+    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[list[Completion]]:
+        """One group for each prompt, in order."""
+
+    def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
+        """Replace every weight, and forget whatever was computed from the old ones. Names are transformers'."""

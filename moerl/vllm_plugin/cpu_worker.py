@@ -1,0 +1,50 @@
+"""vLLM's CPU worker, with PyTorch kernels and the route capture that its GPU runner has."""
+
+from vllm.v1.worker.cpu_worker import CPUWorker  # first, because importing it adapts torch.cuda to the CPU
+
+# isort: split
+import inspect
+from typing import Any
+
+import torch
+from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
+from vllm.v1.worker.cpu import standalone_model_runner
+
+from moerl.vllm_plugin import cpu_batch_ops, cpu_model_ops
+
+
+class RouteCapturingRunner(standalone_model_runner.StandaloneCPUModelRunner):
+    _capture: Any = None
+    _captured: Any = None
+
+    def initialize_kv_cache(self, *args: Any, **kwargs: Any) -> None:
+        super().initialize_kv_cache(*args, **kwargs)
+        self._capture = get_aux_output_connector(self.model, self.vllm_config)
+        self._capture.initialize_output_storage(self.kv_cache_config)
+
+    def update_requests(self, scheduler_output: Any) -> None:
+        super().update_requests(scheduler_output)
+        self._capture.begin_step(scheduler_output.aux_output_connector_metadata)
+
+    def sample(self, hidden_states: torch.Tensor, input_batch: Any, grammar_output: Any) -> Any:
+        sampled, accepted_counts, rejected_counts = super().sample(hidden_states, input_batch, grammar_output)
+        if pending := self._capture.prepare_output(input_batch):
+            pending.enqueue_cpu_copy(accepted_counts.numpy(), rejected_counts.numpy())
+            self._captured = pending.process_output()
+        return sampled, accepted_counts, rejected_counts
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        self._captured = None
+        if (output := super().sample_tokens(grammar_output)) is not None:
+            output.aux_output_connector_output = self._captured
+        return output
+
+
+class TorchCpuWorker(CPUWorker):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        for module in (cpu_batch_ops, cpu_model_ops):
+            for name, function in inspect.getmembers(module, inspect.isfunction):
+                if function.__module__ == module.__name__ and not name.startswith("_"):
+                    setattr(torch.ops._C, name, function)
+        standalone_model_runner.StandaloneCPUModelRunner = RouteCapturingRunner
+        super().__init__(*args, **kwargs)
