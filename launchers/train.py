@@ -1,0 +1,16 @@
+"""The whole job, vLLM included, under your own torchrun:
+
+torchrun --nproc-per-node 2 launchers/train.py RECIPE [KEY=VALUE]...
+"""
+
+import sys
+
+from moerl.cli.common import user_facing
+from moerl.config.loading import load_recipe
+from moerl.launch.torchrun import train_under_torchrun
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    with user_facing():
+        train_under_torchrun(load_recipe(sys.argv[1], sys.argv[2:]))

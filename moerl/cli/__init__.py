@@ -1,0 +1,22 @@
+"""The `moerl` command. Heavy imports happen inside each command, so help and recipe errors are quick."""
+
+import typer
+
+from moerl.cli.common import user_facing
+from moerl.cli.convert import convert
+from moerl.cli.launch import launch
+from moerl.cli.train import train
+
+app = typer.Typer(
+    help="Reinforcement-learning post-training of mixture-of-experts language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (train, launch, convert):
+    app.command()(command)
+
+
+def main() -> None:
+    with user_facing():
+        app(prog_name="moerl")

@@ -1,0 +1,24 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moerl.errors import InputError
+
+
+def convert(
+    source: Annotated[str, typer.Argument(help="A hub name, a Hugging Face folder, or a moerl Megatron checkpoint.")],
+    dest: Annotated[Path, typer.Argument(help="A new folder for the other format.")],
+) -> None:
+    """Convert between Hugging Face and Megatron checkpoints. The direction follows from SOURCE."""
+    if dest.exists() and (not dest.is_dir() or any(dest.iterdir())):
+        raise InputError(f"{dest} exists and is not an empty folder. Choose another destination.")
+    from moerl.models.sources import locate
+    from moerl.models.spec import ModelSpec
+
+    model = locate(source, with_weights=False)
+    ModelSpec.read(model.folder)  # refuse an unsupported model before downloading its weights
+    locate(source, with_weights=True, revision=model.revision)
+    from moerl.backend.convert import convert
+
+    typer.echo(f"Wrote a {convert(model.folder, dest.resolve())} checkpoint to {dest}.")

@@ -1,0 +1,1 @@
+"""Checking a job, starting its processes, and watching them."""

@@ -1,0 +1,50 @@
+"""When one process fails, the others soon do too. This finds the failure that came first."""
+
+import re
+
+from moerl.errors import InputError, MoerlError, RunError
+from moerl.launch.processes import Child, Children
+from moerl.runs.directory import RunDirectory
+from moerl.runs.reports import read_failures
+
+_EXCERPT_LINES = 30
+# vLLM starts every line of a traceback with its process and logger. Those that it logs as warnings are harmless.
+_VLLM_PREFIX = re.compile(r"^\(\w+ pid=\d+\) (?:ERROR [^\]]*\] ?)?", re.MULTILINE)
+_TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n(?:[ \t].*\n|\n)*.*", re.MULTILINE)
+_RANK_SIGNAL = re.compile(r"exitcode: -(\d+)\) local_rank: (\d+)")
+
+
+def first_error(run: RunDirectory, children: Children) -> MoerlError:
+    failures = read_failures(run)
+    if cause := next((failure for failure in failures if failure.origin != "peer"), None):
+        message = f"{cause.process} failed: {cause.message}"
+        if cause.origin == "sampler" and "vllm" in children:
+            message += f"\nFrom {children['vllm'].log}:\n{_excerpt(children['vllm'])}"
+        return InputError(message) if cause.exit_status == InputError.exit_status else RunError(message)
+
+    # Nobody recorded a cause, so it lies with a process that was killed or that is not ours.
+    ended = [child for child in children.values() if child.process.poll() is not None]
+    for child in ended:
+        status = child.process.returncode
+        if child.name == "trainer" and (killed := _RANK_SIGNAL.search(child.output())):
+            return RunError(_killed(f"rank {killed[2]}", int(killed[1])))
+        if status < 0:
+            return RunError(_killed(child.name, -status))
+        if child.name == "vllm":
+            return RunError(f"vllm exited with status {status}. From {child.log}:\n{_excerpt(child)}")
+    if failures:
+        return RunError(f"{failures[0].process} failed: {failures[0].message}")
+    child = children.failed()[0]
+    return RunError(f"{child.name} exited with status {child.process.returncode}. From {child.log}:\n{_excerpt(child)}")
+
+
+def _killed(name: str, signal: int) -> str:
+    hint = " That is usually the kernel, when memory runs out." if signal == 9 else ""
+    return f"{name} was killed by signal {signal}.{hint}"
+
+
+def _excerpt(child: Child) -> str:
+    """The log's first traceback, or else its end."""
+    text = _VLLM_PREFIX.sub("", child.output())
+    traceback = _TRACEBACK.search(text)
+    return "\n".join((traceback[0] if traceback else text).splitlines()[-_EXCERPT_LINES:])

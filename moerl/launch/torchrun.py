@@ -1,0 +1,46 @@
+"""The whole job under the user's own torchrun. Rank 0 supervises vLLM and the collector beside its training."""
+
+import os
+import sys
+import threading
+from contextlib import ExitStack
+
+from moerl.config.job import Job
+from moerl.config.schema import Recipe
+from moerl.errors import InputError, MoerlError
+from moerl.launch.supervisor import Supervisor, supervising
+from moerl.training.rank import run_rank
+
+
+def train_under_torchrun(recipe: Recipe) -> None:
+    if "RANK" not in os.environ:
+        raise InputError("Start this script with torchrun, or use `moerl train`.")
+    if os.environ["WORLD_SIZE"] != os.environ["LOCAL_WORLD_SIZE"]:
+        raise InputError("moerl runs on one node. Start torchrun with --nnodes 1.")
+    from moerl.backend import parallel
+
+    parallel.connect()
+    with ExitStack() as stack:
+        jobs: list[Job | None] | None = None
+        if parallel.rank() == 0:
+            supervisor = stack.enter_context(supervising(recipe, parallel.world_size()))
+            jobs = [supervisor.job if supervisor else None] * parallel.world_size()
+            if supervisor:
+                done = threading.Event()
+                watcher = threading.Thread(target=_watch, args=(supervisor, done), daemon=True)
+                watcher.start()
+                stack.callback(watcher.join)
+                stack.callback(done.set)
+        if job := parallel.scatter(jobs):
+            run_rank(job)
+        else:
+            parallel.disconnect()
+
+
+def _watch(supervisor: Supervisor, done: threading.Event) -> None:
+    try:
+        supervisor.watch(done.is_set)
+    except MoerlError as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        supervisor.children.stop()
+        os._exit(error.exit_status)  # the main thread may be inside a collective; torchrun stops the other ranks

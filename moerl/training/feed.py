@@ -1,0 +1,77 @@
+"""The ranks' side of the rollouts: batches come in, and weights go out."""
+
+import functools
+import pickle
+import time
+from collections import deque
+from collections.abc import Callable
+from multiprocessing.connection import Client, Connection
+from typing import Any
+
+from moerl.backend import parallel
+from moerl.backend.trainer import Trainer
+from moerl.config.job import Endpoints, Job
+from moerl.errors import PeerLostError
+from moerl.models.weight_map import in_chunks
+from moerl.rollout.engine import Engine
+from moerl.rollout.vllm_engine import VllmEngine
+from moerl.runs.directory import Progress
+from moerl.training.responder import Request, Responder, StepBatch
+
+
+class Feed:
+    """All ranks call every method together. None of them waits for the sampler inside NCCL."""
+
+    def __init__(self, job: Job, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._chunk_bytes = job.recipe.rollout.sync_chunk_mib * 2**20
+        self._engine: Engine | None = None
+        self._ask: Callable[[Request], Any]
+        if job.endpoints is not None:
+            self._ask = functools.partial(_ask_over_socket, _connect(job.endpoints))
+            self._engine = VllmEngine(job.endpoints.vllm_url)
+        elif parallel.rank() == 0:
+            from moerl.rollout.transformers_engine import TransformersEngine  # slow to import
+
+            concurrent = job.recipe.rollout.max_concurrent
+            self._engine = TransformersEngine(trainer.spec, trainer.dtype, trainer.device, concurrent)
+            responder = Responder(job, self._engine)
+            self._ask = lambda request: parallel.scatter(responder.answer(request))
+        else:
+            self._ask = lambda request: parallel.scatter(None)
+        self._ask(("ready", Progress()))
+
+    def collect(self, progress: Progress) -> StepBatch:
+        return self._ask(("collect", progress))
+
+    def evaluate(self, progress: Progress) -> dict[str, float]:
+        return self._ask(("evaluate", progress))
+
+    def sync_weights(self, progress: Progress) -> None:
+        tensors = (entry.in_memory.split(whole) for entry, whole in self._trainer.gather_weights())
+        if parallel.rank() == 0:
+            assert self._engine is not None
+            self._engine.load_weights(in_chunks(tensors, self._chunk_bytes), version=progress.step)
+        else:
+            deque(tensors, maxlen=0)
+
+
+def _connect(endpoints: Endpoints) -> Connection:
+    """Waits while the collector starts. If it dies instead, the supervisor stops this rank."""
+    while True:
+        try:
+            connection = Client(endpoints.collector_socket, authkey=endpoints.collector_key.encode())
+        except (FileNotFoundError, ConnectionError, EOFError):
+            time.sleep(0.1)
+        else:
+            connection.send(parallel.rank())
+            return connection
+
+
+def _ask_over_socket(connection: Connection, request: Request) -> Any:
+    try:
+        if parallel.rank() == 0:
+            connection.send(request)
+        return pickle.loads(connection.recv_bytes())
+    except (EOFError, ConnectionError):
+        raise PeerLostError("Lost the connection to the collector.") from None

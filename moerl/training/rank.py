@@ -1,0 +1,27 @@
+"""What the supervisor's torchrun starts: `python -m moerl.training.rank STORE_FILE`."""
+
+import os
+import sys
+from pathlib import Path
+
+from moerl.config.job import Job
+from moerl.runs.directory import RunDirectory
+from moerl.runs.reports import reporting
+
+
+def run_rank(job: Job, store_file: Path | None = None) -> None:
+    """`store_file` is where to meet the other ranks, unless they have met already."""
+    rank = int(os.environ["RANK"])
+    with reporting(RunDirectory(job.recipe.run_dir), f"rank {rank}", speaks=rank == 0):
+        # Imported here, so that a broken installation is reported like any other failure.
+        from moerl.backend import parallel
+        from moerl.training.loop import train
+
+        if store_file is not None:
+            parallel.connect(store_file)
+        train(job)
+        parallel.disconnect()
+
+
+if __name__ == "__main__":
+    run_rank(Job.from_environment(), Path(sys.argv[1]))

@@ -1,0 +1,44 @@
+"""The collector's side of a job: it answers each request with one reply for each rank."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from moerl.config.job import Job
+from moerl.data.batch import Share
+from moerl.data.readers import load_dataset
+from moerl.data.rendering import Renderer
+from moerl.models.spec import ModelSpec
+from moerl.rollout.collector import Collector
+from moerl.rollout.engine import Engine
+from moerl.runs.directory import Progress
+from moerl.training.packing import divide_step
+
+Request = tuple[Literal["ready", "collect", "evaluate"], Progress]
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """One rank's part of a step."""
+
+    shares: list[Share]
+    metrics: dict[str, float]
+    progress: Progress
+
+
+class Responder:
+    def __init__(self, job: Job, engine: Engine) -> None:
+        self._job = job
+        recipe, arch = job.recipe, ModelSpec.read(job.model_folder).arch
+        renderer = Renderer(job.model_folder, recipe.data, job.created)
+        self._collector = Collector(recipe, arch, load_dataset(recipe), renderer, engine)
+
+    def answer(self, request: Request) -> list[Any]:
+        kind, progress = request
+        ranks, config = self._job.placement.trainer_ranks, self._job.recipe.train
+        if kind == "ready":
+            return [None] * ranks
+        if kind == "evaluate":
+            return [self._collector.evaluate(progress.step)] * ranks
+        rollouts = self._collector.collect(progress)
+        by_rank = divide_step(rollouts.groups, config.updates_per_step, ranks, config.max_tokens_per_microbatch)
+        return [StepBatch(shares, rollouts.metrics, rollouts.progress) for shares in by_rank]
