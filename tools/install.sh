@@ -34,4 +34,5 @@ fi
 
 [ -x .venv/bin/python ] || "$uv" venv --quiet --python "$(find_python)" .venv
 echo "Installing the pinned requirements into .venv (about 9 GB)"
-"$uv" pip install --quiet --python .venv --no-deps --requirements requirements/dev.txt --editable .
+# Without bytecode, and with PYTHONDONTWRITEBYTECODE set, every rank would compile torch and Megatron as it starts.
+"$uv" pip install --quiet --compile-bytecode --python .venv --no-deps --requirements requirements/dev.txt --editable .

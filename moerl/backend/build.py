@@ -45,6 +45,11 @@ def build_model(arch: Architecture, dtype: torch.dtype, recompute: bool) -> Hybr
         return embedded.requires_grad_() if torch.is_grad_enabled() else embedded
 
     model.embedding.register_forward_hook(finish_embedding)
+    if model.config.expert_model_parallel_size == 1:
+        for layer in model.decoder.layers[1::2]:
+            # With several local experts the dispatcher re-sorts the tokens that arrive from other ranks, copying
+            # them twice. None arrive here, and nothing else that it does at this size reads the count.
+            layer.mlp.token_dispatcher.num_local_experts = 1
     return model.to(parallel.device())
 
 

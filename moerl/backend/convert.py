@@ -40,7 +40,7 @@ class _ReadingOnDemand(dcp.DefaultSavePlanner):
     """Plans from empty tensors, and reads each real one just before it is written."""
 
     def __init__(self, spec: ModelSpec, tensors: TensorFiles) -> None:
-        super().__init__(flatten_state_dict=False)
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._weights = {entry.name: entry for entry in spec.weights}
         self._tensors = tensors
 

@@ -20,7 +20,7 @@ _SHARDING = {
 class Optimizer:
     def __init__(self, ddp: Any, config: OptimizerConfig) -> None:
         """Master weights are copied from the model now, so load it first."""
-        self._max_grad_norm = config.max_grad_norm
+        self._config = config
         settings = MegatronOptimizerConfig(
             lr=config.lr,
             adam_beta1=config.beta1,
@@ -58,9 +58,10 @@ class Optimizer:
         norm = float(self._chain.get_grad_norm())
         if math.isfinite(norm):
             for part in self.parts:
-                clip_grad_by_total_norm_fp32(part.get_parameters(), self._max_grad_norm, norm)
+                clip_grad_by_total_norm_fp32(part.get_parameters(), self._config.max_grad_norm, norm)
                 for group in part.optimizer.param_groups:
-                    group["lr"] = lr
+                    # Megatron marks the norms with `wd_mult` 0, and leaves applying that to its scheduler.
+                    group.update(lr=lr, weight_decay=self._config.weight_decay * group["wd_mult"])
             self._chain.step_with_ready_grads()
         return norm
 

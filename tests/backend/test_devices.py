@@ -1,0 +1,120 @@
+"""The code that differs on a GPU, in bfloat16. With --gpu these run on it; otherwise they check the CPU's."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from moerl.backend import attention, parallel
+from moerl.backend.head import logprobs_and_entropy
+from moerl.backend.packed import Packed
+from moerl.data.batch import MicroBatch
+from moerl.training.packing import divide_update
+from moerl.training.warm_start import supervised_update
+from tests.support.models import assert_identical
+from tests.support.oracle import Oracle, assert_close_by_tensor
+from tests.support.training import make_trainer, optimizer_view, random_sequences, score_packed, whole_weights
+from tests.training.test_gradients import actual_gradients, expected_gradients
+
+
+def _packed(device):
+    batch = MicroBatch.pack(random_sequences((1, 130, 7, 4, 64))).to(device)
+    return Packed.describe(batch, (torch.zeros(32, device=device), 1.0), torch.bfloat16, replay=False)
+
+
+def _bfloat16(*shape, device):
+    return torch.randn(shape).to(device, torch.bfloat16).requires_grad_()
+
+
+def _values_and_gradients(outputs, inputs):
+    upstream = [torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).to(out) for out in outputs]
+    return dict(enumerate(t.detach().float() for t in (*outputs, *torch.autograd.grad(outputs, inputs, upstream))))
+
+
+@pytest.mark.gpu
+def test_attention_is_causal_and_stays_within_each_sequence():
+    torch.manual_seed(0)
+    device = parallel.device()
+    packed = _packed(device)
+    inputs = [_bfloat16(sum(packed.lengths), heads, 64, device=device) for heads in (4, 2, 2)]
+    actual = attention.PackedAttention(0.1)(*inputs, None, packed_seq_params=packed)
+
+    q, k, v = (heads.double().repeat_interleave(4 // heads.shape[1], dim=1) for heads in inputs)
+    visible = torch.block_diag(*(torch.ones(n, n, device=device).tril() for n in packed.lengths)).bool()
+    weights = (0.1 * torch.einsum("qhd,khd->hqk", q, k)).masked_fill(~visible, -torch.inf).softmax(-1)
+    expected = torch.einsum("hqk,khd->qhd", weights, v)
+    assert_close_by_tensor(_values_and_gradients([actual], inputs), _values_and_gradients([expected], inputs), 0.02)
+
+
+@pytest.mark.parametrize("has_gqa", sorted({False, attention._VARLEN_HAS_GQA}))
+def test_the_variable_length_call_fits_the_installed_torch(monkeypatch, has_gqa):
+    """Meta tensors run torch's own argument checks and shape rules without the CUDA kernel."""
+    monkeypatch.setattr(attention, "_VARLEN_HAS_GQA", has_gqa)
+    packed = _packed("meta")
+    inputs = [_bfloat16(sum(packed.lengths), heads, 64, device="meta") for heads in (4, 2, 2)]
+    output = attention.attend_varlen(*inputs, packed, 0.1)
+    gradients = torch.autograd.grad(output.sum(), inputs)
+    assert [tensor.shape for tensor in (output, *gradients)] == [tensor.shape for tensor in (inputs[0], *inputs)]
+
+
+@pytest.mark.gpu
+def test_the_head_gives_float32_results_from_bfloat16():
+    torch.manual_seed(0)
+    device = parallel.device()
+    inputs = _bfloat16(50, 64, device=device), _bfloat16(256, 64, device=device)
+    targets = torch.randint(131, (50,), device=device)
+    actual = logprobs_and_entropy(*inputs, targets, vocab=131, scale=0.2, chunk_tokens=16)
+    logits = inputs[0].double() @ inputs[1][:131].double().T * 0.2
+    expected = -F.cross_entropy(logits, targets, reduction="none"), torch.special.entr(logits.softmax(-1)).sum(-1)
+    assert {tensor.dtype for tensor in actual} == {torch.float32}
+    assert_close_by_tensor(_values_and_gradients(actual, inputs), _values_and_gradients(expected, inputs), 0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["qwen", "granite"])
+@pytest.mark.parametrize("experts", [8, 3], ids=["all-experts-used", "some-experts-idle"])
+@pytest.mark.parametrize("recompute", [False, True], ids=["stored", "recomputed"])
+def test_bfloat16_gradients_with_replay_are_near_float32_transformers(ranks, tiny_model, variant, experts, recompute):
+    folder, sequences = tiny_model(variant), random_sequences(experts=experts)
+    (share,) = divide_update(sequences, 1, 64)
+    shares = [replace(share, micro_batches=[*share.micro_batches, MicroBatch.pack([])])]
+    (actual,) = ranks(1).run(actual_gradients, folder, shares, 1, torch.bfloat16, train={"recompute": recompute})
+    assert_close_by_tensor(actual, expected_gradients(folder, sequences), 0.1)
+
+
+@pytest.mark.gpu
+def test_a_bfloat16_checkpoint_restores_and_trains_on(ranks, tiny_model, tmp_path):
+    def check():
+        sequences = random_sequences()
+        first = make_trainer(tiny_model(), dtype=torch.bfloat16)
+        supervised_update(first, sequences, 1e-3, 64)
+        first.save(tmp_path)
+        weights, moments = whole_weights(first), optimizer_view(first, lambda shard, state: state["exp_avg"])
+        second = make_trainer(tiny_model(), dtype=torch.bfloat16)
+        second.load(tmp_path)
+        assert_identical(whole_weights(second), weights)
+        assert_identical(optimizer_view(second, lambda shard, state: state["exp_avg"]), moments)
+        before = score_packed(second, sequences).logprobs.mean()
+        supervised_update(second, sequences, 1e-3, 64)
+        assert score_packed(second, sequences).logprobs.mean() > before
+
+    ranks(1).run(check)
+
+
+@pytest.mark.gpu
+def test_the_bfloat16_sampler_and_trainer_agree_under_replay(ranks, tiny_model):
+    from moerl.data.batch import Sequence
+    from moerl.rollout.engine import Prompt, Sampling
+    from moerl.rollout.transformers_engine import TransformersEngine
+
+    def gap():
+        trainer = make_trainer(tiny_model("granite"), dtype=torch.bfloat16)
+        engine = TransformersEngine(trainer.spec, trainer.dtype, trainer.device, max_concurrent=8)
+        engine.load_weights([Oracle(tiny_model("granite")).weights()], version=0)
+        (group,) = engine.generate([Prompt([5, 6, 7], 0)], Sampling(8, 24, 1.0, (0,)))
+        sequences = [Sequence([5, 6, 7], each.ids, 0.0, each.logprobs, each.routes) for each in group]
+        logprobs = score_packed(trainer, sequences, replay=True).logprobs.cpu()
+        return (logprobs - MicroBatch.pack(sequences).sampler_logprobs).abs().mean()
+
+    assert ranks(1).run(gap)[0] < 0.02

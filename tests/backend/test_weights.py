@@ -1,0 +1,207 @@
+"""Weights in, out, and through checkpoints, under every layout."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from moerl.backend import parallel
+from moerl.backend.convert import convert, describe_model
+from moerl.backend.trainer import Trainer
+from moerl.errors import InputError
+from moerl.models import hf_folder
+from moerl.models.sources import open_model
+from moerl.models.spec import ModelSpec
+from moerl.training.warm_start import supervised_update
+from tests.support.models import VARIANTS, assert_identical, edit_config, edit_tensors, stored_tensors
+from tests.support.oracle import Oracle, assert_close_by_tensor
+from tests.support.training import make_recipe, make_trainer, optimizer_view, random_sequences, whole_weights
+
+
+def _import_and_export(folder, destination, ep):
+    trainer = make_trainer(folder, ep=ep)
+    groups = [entry.stored.split(whole) for entry, whole in trainer.gather_weights()]
+    if parallel.rank() == 0:
+        hf_folder.write_weights(destination, groups, shard_bytes=50_000)
+    return trainer.parameters["decoder.layers.1.mlp.experts.down_proj"].detach().clone()
+
+
+def _number_every_element(tensors):
+    start = 0
+    for name, tensor in tensors.items():
+        tensors[name] = torch.arange(start, start + tensor.numel(), dtype=torch.float32).view_as(tensor)
+        start += tensor.numel()
+
+
+@pytest.mark.parametrize(("size", "ep"), [(1, 1), (2, 2), (4, 2), (4, 4)])
+@pytest.mark.parametrize("variant", ["qwen", "granite"])
+def test_every_element_returns_to_its_place(ranks, tiny_model, tmp_path, variant, size, ep):
+    source = shutil.copytree(tiny_model(variant), tmp_path / "source")
+    edit_tensors(source, _number_every_element)
+    held = ranks(size).run(_import_and_export, source, tmp_path, ep)
+
+    assert_identical(stored_tensors(tmp_path), stored_tensors(source))
+    index = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
+    assert index.keys() == stored_tensors(source).keys()
+    assert set(index.values()) == {path.name for path in tmp_path.glob("*.safetensors")}
+    down = next(tensor for name, tensor in Oracle(source).weights().items() if name.endswith("experts.down_proj"))
+    assert all(torch.equal(own, down.chunk(ep)[rank % ep]) for rank, own in enumerate(held))
+
+
+def _experts_read(folder):
+    recipe = make_recipe(folder)
+    spec, source = open_model(folder, recipe)
+    rows = set()
+    parallel.set_layout(2)
+
+    def recording(entry, wanted):
+        if entry.by_expert:
+            rows.update(range(entry.shape[0])[wanted])
+        return source(entry, wanted)
+
+    Trainer(spec, recording, recipe, torch.float32)
+    return rows
+
+
+def test_each_rank_reads_only_its_own_experts(ranks, tiny_model):
+    assert ranks(2).run(_experts_read, tiny_model()) == [{0, 1, 2, 3}, {4, 5, 6, 7}]
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_conversion_round_trips_bit_for_bit(tiny_model, tmp_path, variant):
+    source = tiny_model(variant)
+    assert convert(source, tmp_path / "megatron") == "Megatron"
+    assert convert(tmp_path / "megatron", tmp_path / "back") == "Hugging Face"
+    assert_identical(stored_tensors(tmp_path / "back"), stored_tensors(source))
+    for name in ("config.json", "generation_config.json", "tokenizer.json"):
+        assert json.loads((tmp_path / "back" / name).read_text()) == json.loads((source / name).read_text())
+
+
+def _load_with_megatron(folder, checkpoint):
+    from megatron.core import dist_checkpointing
+
+    trainer = make_trainer(folder, make_recipe(model={"init": "random"}), ep=2)
+    trainer.model.load_state_dict(dist_checkpointing.load(trainer.model.sharded_state_dict(), str(checkpoint)))
+    return whole_weights(trainer)
+
+
+@pytest.mark.parametrize("variant", ["qwen", "granite"])
+def test_megatron_itself_loads_a_converted_checkpoint(ranks, tiny_model, tmp_path, variant):
+    convert(tiny_model(variant), tmp_path / "megatron")
+    loaded = ranks(2).run(_load_with_megatron, tiny_model(variant), tmp_path / "megatron")[0]
+    assert_identical(loaded, Oracle(tiny_model(variant)).weights())
+
+
+def test_a_damaged_checkpoint_is_named_and_leaves_no_output(tiny_model, tmp_path):
+    convert(tiny_model(), tmp_path / "megatron")
+    max((tmp_path / "megatron").glob("*.distcp"), key=lambda path: path.stat().st_size).write_bytes(b"cut")
+    with pytest.raises(InputError, match="megatron is damaged"):
+        convert(tmp_path / "megatron", tmp_path / "back")
+    assert [path.name for path in tmp_path.iterdir()] == ["megatron"]
+
+
+_MEASURE_CONVERSION = """
+import re, sys
+from functools import partial
+from pathlib import Path
+from moerl.backend.convert import convert
+from moerl.models import hf_folder
+
+def status(key):
+    return int(re.search(key + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+hf_folder.write_weights = partial(hf_folder.write_weights, shard_bytes=2**24)
+root = Path(sys.argv[1])
+before = status("VmRSS")
+convert(root / "source", root / "megatron")
+convert(root / "megatron", root / "back")
+print(status("VmHWM") - before)
+"""
+
+
+def test_conversion_holds_a_fraction_of_the_model(tiny_model, tmp_path):
+    source = shutil.copytree(tiny_model("qwen-fused"), tmp_path / "source")
+    edit_config(source, num_hidden_layers=48, moe_intermediate_size=2048)
+    tensors = {name: torch.ones(shape) for name, shape in ModelSpec.read(source).stored_shapes().items()}
+    save_file(tensors, source / "model.safetensors")
+    command = [sys.executable, "-c", _MEASURE_CONVERSION, tmp_path]
+    growth = int(subprocess.run(command, check=True, capture_output=True, cwd=Path(__file__).parents[2]).stdout)
+    assert growth < sum(tensor.nbytes for tensor in tensors.values()) / 4
+    shutil.rmtree(tmp_path)
+
+
+def _random_weights(folder, seed, ep):
+    return whole_weights(make_trainer(folder, make_recipe(seed=seed, model={"init": "random"}), ep=ep))
+
+
+def test_random_weights_need_only_a_config_and_follow_the_seed_not_the_layout(ranks, tiny_model, tmp_path):
+    shutil.copy(tiny_model() / "config.json", tmp_path)
+    (alone,), (other_seed,) = (ranks(1).run(_random_weights, tmp_path, seed, 1) for seed in (0, 1))
+    assert_identical(ranks(2).run(_random_weights, tmp_path, 0, 2)[0], alone)
+    experts = alone["model.layers.0.mlp.experts.down_proj"]
+    assert experts.std() == pytest.approx(0.1, rel=0.05) and not torch.equal(experts[0], experts[1])
+    assert not torch.equal(experts, other_seed["model.layers.0.mlp.experts.down_proj"])
+    assert (alone["model.norm.weight"] == 1).all()
+
+
+def _state(trainer):
+    picks = {
+        "master": lambda shard, state: shard.detach(),
+        "first": lambda shard, state: state["exp_avg"],
+        "second": lambda shard, state: state["exp_avg_sq"],
+        "step": lambda shard, state: state["step"],
+    }
+    views = {kind: optimizer_view(trainer, pick) for kind, pick in picks.items()} | {"weight": whole_weights(trainer)}
+    return {f"{kind} {name}": tensor for kind, view in views.items() for name, tensor in view.items()}
+
+
+def _train_around_a_checkpoint(folder, checkpoint, saving, ep, dtype, freeze):
+    """The state at the checkpoint, and after one more update."""
+    recipe = make_recipe(model={"freeze": freeze}, optimizer={"eps": 1e-4, "weight_decay": 0.1})
+    trainer = make_trainer(folder, recipe, ep, dtype)
+    if saving:
+        for seed in (1, 2):
+            supervised_update(trainer, random_sequences(seed=seed), 1e-2, 100)
+        trainer.save(checkpoint)
+        if parallel.rank() == 0:
+            describe_model(trainer.spec, checkpoint)
+    else:
+        trainer.load(checkpoint)
+    at_checkpoint = _state(trainer)
+    supervised_update(trainer, random_sequences(seed=3), 1e-2, 100)
+    return at_checkpoint, _state(trainer)
+
+
+@pytest.mark.parametrize(
+    ("saved", "loaded", "dtype", "freeze"),
+    [
+        ((2, 2), (2, 2), torch.float32, []),
+        ((2, 2), (1, 1), torch.float32, []),
+        ((1, 1), (2, 2), torch.float32, []),
+        ((2, 1), (4, 2), torch.float32, []),
+        ((2, 2), (2, 2), torch.bfloat16, []),
+        ((2, 2), (1, 1), torch.float32, ["*.experts.*", "*embed*"]),
+        ((2, 2), (2, 1), torch.float32, ["*norm*", "*attn*", "*router*", "*embed*"]),
+    ],
+)
+def test_a_checkpoint_restores_everything_under_any_layout(ranks, tiny_model, tmp_path, saved, loaded, dtype, freeze):
+    folder, checkpoint = tiny_model("granite"), tmp_path / "checkpoint"
+    checkpoint.mkdir()
+    (written, went_on), (restored, resumed) = (
+        ranks(size).run(_train_around_a_checkpoint, folder, checkpoint, saving, ep, dtype, freeze)[0]
+        for saving, (size, ep) in ((True, saved), (False, loaded))
+    )
+    assert_identical(restored, written)
+    if saved == loaded:
+        assert_identical(resumed, went_on)
+    else:
+        assert_close_by_tensor(resumed, went_on, 1e-4)
+
+    convert(checkpoint, tmp_path / "converted")
+    weights = {name.removeprefix("weight "): w.float() for name, w in written.items() if name.startswith("weight ")}
+    assert_identical(Oracle(tmp_path / "converted").weights(), weights)

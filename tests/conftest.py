@@ -1,0 +1,50 @@
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests marked gpu, and only those, on the GPU")
+
+
+def pytest_configure(config):
+    # Before torch is imported: a process uses Megatron either on a CPU or on a GPU.
+    if config.getoption("--gpu"):
+        config.option.markexpr = "gpu"
+    else:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["OMP_NUM_THREADS"] = "1"  # ranks and servers outnumber the cores
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def shared_file():
+    """Finds public data and reference values, which are not part of the project."""
+    root = Path(os.environ.get("MOERL_TEST_DATA", Path(__file__).parents[2] / "shared"))
+
+    def find(name):
+        if not (root / name).exists():
+            pytest.skip(f"{name} is not under MOERL_TEST_DATA ({root})")
+        return root / name
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """tiny_model(name) is the folder of one of `support.models.VARIANTS`. Treat it as read-only."""
+    from tests.support import models
+
+    return functools.cache(lambda name="qwen": models.save_variant(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    """ranks(n).run(function, ...) calls it on n real Megatron ranks. One rank is this process."""
+    from tests.support.ranks import RankPools
+
+    pools = RankPools(tmp_path_factory)
+    yield pools.get
+    pools.close()

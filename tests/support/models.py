@@ -1,0 +1,123 @@
+"""Tiny random models saved by transformers, with weights large enough that a wrong expert changes the logits."""
+
+import json
+
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoModelForCausalLM, GraniteMoeConfig, PreTrainedTokenizerFast, Qwen3MoeConfig
+
+VOCAB, LAYERS, EXPERTS, TOP_K = 131, 2, 8, 2
+EOS, BOS, END_OF_TURN = 0, 1, 2
+TEMPLATE = (
+    "{{ bos_token }}{% if dated %}{{ strftime_now('%Y-%m-%d') }}{% endif %}"
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128, "rope_theta": 500.0}
+
+_COMMON = {
+    "vocab_size": VOCAB,
+    "num_hidden_layers": LAYERS,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": TOP_K,
+    "initializer_range": 0.1,
+    "max_position_embeddings": 512,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 500.0},
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+_QWEN = _COMMON | {
+    "hidden_size": 64,
+    "head_dim": 32,
+    "moe_intermediate_size": 32,
+    "num_experts": EXPERTS,
+    "norm_topk_prob": True,
+}
+_GRANITE = _COMMON | {
+    "hidden_size": 128,
+    "intermediate_size": 32,
+    "num_local_experts": EXPERTS,
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.1,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 2.5,
+}
+# Config class, its arguments, and how the files are then laid out.
+VARIANTS = {
+    "qwen": (Qwen3MoeConfig, _QWEN, ()),
+    "qwen-fused": (Qwen3MoeConfig, _QWEN, ("fused",)),
+    "qwen-sharded-bf16": (Qwen3MoeConfig, _QWEN, ("sharded", "bf16")),
+    "qwen-tied-twice": (Qwen3MoeConfig, _QWEN | {"tie_word_embeddings": True}, ("stored head",)),
+    "qwen-raw-gates": (Qwen3MoeConfig, _QWEN | {"norm_topk_prob": False}, ()),
+    "qwen-top-1": (Qwen3MoeConfig, _QWEN | {"num_experts_per_tok": 1}, ()),
+    "qwen-old-rope": (Qwen3MoeConfig, _QWEN, ("old rope",)),
+    "qwen-yarn": (Qwen3MoeConfig, _QWEN | {"rope_parameters": YARN}, ()),
+    "qwen-old-yarn": (Qwen3MoeConfig, _QWEN | {"rope_parameters": YARN}, ("old rope",)),
+    "qwen-linear": (Qwen3MoeConfig, _QWEN | {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, ()),
+    "granite": (GraniteMoeConfig, _GRANITE, ()),
+    "granite-fused-untied": (GraniteMoeConfig, _GRANITE | {"tie_word_embeddings": False}, ("fused",)),
+}
+
+
+def make_tokenizer(template=TEMPLATE):
+    """120 tokens, fewer than the model has. It adds a BOS itself, and splits 'é' into two bytes."""
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    ((alphabet, _),) = byte_level.pre_tokenize_str("".join(map(chr, range(32, 127))) + "\né")
+    merges = [("1", digit) for digit in "0123456789"] + [("2", digit) for digit in "012345678"]
+    symbols = ["<eos>", "<bos>", "<end>", *alphabet, *map("".join, merges)]
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges))
+    tokenizer.pre_tokenizer, tokenizer.decoder = byte_level, decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", BOS)])
+    tokenizer.add_special_tokens(symbols[:3])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token="<eos>", pad_token="<eos>", bos_token="<bos>", chat_template=template
+    )
+
+
+def save_variant(name, folder):
+    config_class, arguments, layout = VARIANTS[name]
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(config_class(**json.loads(json.dumps(arguments))))
+    for parameter in model.parameters():
+        if parameter.ndim == 1:
+            parameter.data.uniform_(0.5, 1.5)
+    # A second EOS, and sampling defaults that a run must not pick up.
+    model.generation_config.update(eos_token_id=[EOS, END_OF_TURN], do_sample=True, top_p=0.5, top_k=5)
+    model.to(torch.bfloat16 if "bf16" in layout else torch.float32).save_pretrained(
+        folder, save_original_format="fused" not in layout, max_shard_size="60KB" if "sharded" in layout else "1GB"
+    )
+    make_tokenizer().save_pretrained(folder)
+    if "stored head" in layout:
+        edit_tensors(folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].clone()}))
+    if "old rope" in layout:
+        config = json.loads((folder / "config.json").read_text())
+        rope = config.pop("rope_parameters")
+        config["rope_theta"] = rope.pop("rope_theta")
+        rope["type"] = rope.pop("rope_type")
+        config["rope_scaling"] = None if rope["type"] == "default" else rope
+        config["torch_dtype"] = config.pop("dtype")
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def stored_tensors(folder):
+    return {name: tensor for path in folder.glob("*.safetensors") for name, tensor in load_file(path).items()}
+
+
+def edit_tensors(folder, edit):
+    tensors = {name: tensor.clone() for name, tensor in stored_tensors(folder).items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def assert_identical(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert actual[name].dtype == tensor.dtype and torch.equal(actual[name], tensor), name

@@ -1,0 +1,64 @@
+"""The same quantities from stock transformers, one sequence at a time. It shares no code with moerl."""
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM
+
+
+class Oracle:
+    def __init__(self, folder):
+        self.model, report = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, experts_implementation="eager", output_loading_info=True
+        )
+        assert not report["missing_keys"] and not report["unexpected_keys"] and not report["mismatched_keys"]
+        self._normalise = getattr(self.model.config, "norm_topk_prob", True)
+        for name, module in self.model.named_modules():
+            if name.endswith(("mlp.gate", "moe.router")):
+                module.register_forward_hook(self._route)
+
+    def _route(self, router, inputs, outputs):
+        # The order of a router's outputs differs between families and releases; their shapes and types do not.
+        (experts,) = (output for output in outputs if not output.is_floating_point())
+        self._chosen.append(experts.numpy())
+        if self._forced is None:
+            return outputs
+        forced = torch.from_numpy(self._forced[:, len(self._chosen) - 1].astype(np.int64))
+        gates = (inputs[0].reshape(len(forced), -1) @ router.weight.T).softmax(-1).gather(1, forced)
+        if self._normalise:
+            gates = gates / gates.sum(-1, keepdim=True)
+        return tuple(forced if out is experts else gates if out.shape == forced.shape else out for out in outputs)
+
+    def distribution(self, prompt_ids, response_ids, temperature=1.0, routes=None):
+        """[response, vocab] float64 log-probs. Afterwards `self.routes` holds the routers' own choices."""
+        self._forced, self._chosen = routes, []
+        logits = self.model(torch.tensor([prompt_ids + response_ids[:-1]]), use_cache=False).logits[0]
+        self.routes = np.stack(self._chosen, axis=1)
+        return (logits[len(prompt_ids) - 1 :].double() / temperature).log_softmax(-1)
+
+    def logprobs(self, prompt_ids, response_ids, temperature=1.0, routes=None):
+        distribution = self.distribution(prompt_ids, response_ids, temperature, routes)
+        return distribution[range(len(response_ids)), response_ids]
+
+    def weights(self):
+        return {name: parameter.detach().clone() for name, parameter in self.model.named_parameters()}
+
+    def gradients(self, loss):
+        self.model.zero_grad()
+        loss.backward()
+        return {name: parameter.grad.clone() for name, parameter in self.model.named_parameters()}
+
+
+def sequence_gspo(logprobs, old_logprobs, advantage, clip_low=3e-4, clip_high=4e-4):
+    """One response's loss, as the paper's sequence-level objective writes it."""
+    ratio = (logprobs - old_logprobs).mean().exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_low, 1 + clip_high) * advantage)
+
+
+def relative_errors(actual, expected):
+    return {name: ((actual[name].float() - expected[name]).norm() / expected[name].norm()).item() for name in actual}
+
+
+def assert_close_by_tensor(actual, expected, tolerance):
+    assert actual.keys() == expected.keys()
+    errors = relative_errors(actual, expected)
+    assert all(error < tolerance for error in errors.values()), errors

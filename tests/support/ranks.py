@@ -1,0 +1,87 @@
+"""Long-lived Megatron ranks, because importing Megatron takes longer than most tests."""
+
+import multiprocessing
+import os
+import pickle
+import traceback
+from multiprocessing.connection import wait
+
+DEADLINE_SECONDS = 180
+
+
+def _serve(rank, size, store, pipe):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
+    from moerl.backend import parallel
+
+    parallel.connect(store)
+    while True:
+        try:
+            function, args, kwargs = pickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        try:
+            reply = True, function(*args, **kwargs)
+        except BaseException:
+            reply = False, traceback.format_exc()
+        pipe.send_bytes(pickle.dumps(reply))
+
+
+class Pool:
+    def __init__(self, size, store):
+        context = multiprocessing.get_context("spawn")
+        self.pipes, self.processes = [], []
+        for rank in range(size):
+            ours, theirs = context.Pipe()
+            self.pipes.append(ours)
+            self.processes.append(context.Process(target=_serve, args=(rank, size, store, theirs), daemon=True))
+            self.processes[-1].start()
+            theirs.close()
+
+    def run(self, function, *args, **kwargs):
+        """Each rank's result. An error or a hang fails the test, and the next test gets fresh ranks."""
+        results = {}
+        try:
+            for pipe in self.pipes:
+                pipe.send_bytes(pickle.dumps((function, args, kwargs)))
+            while pending := [pipe for pipe in self.pipes if pipe not in results]:
+                ready = wait(pending, DEADLINE_SECONDS)
+                assert ready, "the ranks hang"
+                succeeded, results[ready[0]] = pickle.loads(ready[0].recv_bytes())
+                assert succeeded, results[ready[0]]
+        except BaseException:
+            self.close()
+            raise
+        return [results[pipe] for pipe in self.pipes]
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes = []
+
+
+class ThisProcess:
+    def run(self, function, *args, **kwargs):
+        import torch.distributed
+
+        from moerl.backend import parallel
+
+        if not torch.distributed.is_initialized():
+            parallel.connect()
+        return [function(*args, **kwargs)]
+
+
+class RankPools:
+    def __init__(self, folders):
+        self._folders, self._pools = folders, {}
+
+    def get(self, size):
+        if size == 1:
+            return ThisProcess()
+        if size not in self._pools or not self._pools[size].processes:
+            self._pools[size] = Pool(size, self._folders.mktemp("ranks") / "store")
+        return self._pools[size]
+
+    def close(self):
+        for pool in self._pools.values():
+            pool.close()

@@ -1,0 +1,147 @@
+"""Raw GSPO gradients against transformers and the paper's formula. Adam would hide an error of scale."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from moerl.backend import parallel
+from moerl.data.batch import MicroBatch, Share
+from moerl.training.packing import divide_step, divide_update
+from moerl.training.update import compute_gradient, score, train_step
+from tests.support.oracle import Oracle, assert_close_by_tensor, sequence_gspo
+from tests.support.training import make_recipe, make_trainer, random_sequences, raw_gradients, whole_weights
+
+TEMPERATURE = 0.8
+
+
+def _log_ratio(advantages):
+    """How far each sequence has moved from the old policy: some beyond each clip edge, and some not."""
+    return 0.01 * torch.sin(5 * torch.as_tensor(advantages))
+
+
+def expected_gradients(folder, sequences, replay=True, cap=2.0):
+    oracle, terms = Oracle(folder), []
+    for each in sequences:
+        logprobs = oracle.logprobs(each.prompt_ids, each.response_ids, TEMPERATURE, each.routes if replay else None)
+        old = logprobs.detach() - _log_ratio(each.advantage)
+        weights = (old - torch.from_numpy(each.sampler_logprobs)).exp().clamp(max=cap) if cap else 1.0
+        weighted = logprobs.detach() + weights * (logprobs - logprobs.detach())  # same value, weighted gradient
+        terms.append(sequence_gspo(weighted, old, each.advantage))
+    return oracle.gradients(torch.stack(terms).mean())
+
+
+def actual_gradients(folder, shares, ep=1, dtype=torch.float32, **sections):
+    recipe = make_recipe(rollout={"temperature": TEMPERATURE}, **sections)
+    trainer = make_trainer(folder, recipe, ep, dtype)
+    share = shares[parallel.rank()]
+    share = replace(share, micro_batches=[batch.to(trainer.device) for batch in share.micro_batches])
+    # The scoring pass goes in another order, so that any routes left over from it would be the wrong ones.
+    scores = score(trainer, replace(share, micro_batches=share.micro_batches[::-1]), recipe)[::-1]
+    old = [
+        replace(own, logprobs=own.logprobs - _log_ratio(batch.advantages)[batch.sequence])
+        for batch, own in zip(share.micro_batches, scores, strict=True)
+    ]
+    compute_gradient(trainer, share, old, recipe)
+    return raw_gradients(trainer)
+
+
+def test_the_fixture_clips_at_both_edges_and_passes_both_signs():
+    assert len({(each.advantage > 0, bool(_log_ratio(each.advantage) > 0)) for each in random_sequences()}) == 4
+
+
+@pytest.mark.parametrize("variant", ["qwen", "granite"])
+@pytest.mark.parametrize(("size", "ep"), [(1, 1), (2, 1), (2, 2), (4, 2)], ids=["one", "dp2", "ep2", "dp2-ep2"])
+@pytest.mark.parametrize("max_tokens", [42, 64, 1000])
+@pytest.mark.parametrize("recompute", [False, True], ids=["stored", "recomputed"])
+def test_no_layout_or_split_changes_the_gradient(ranks, tiny_model, variant, size, ep, max_tokens, recompute):
+    folder, sequences = tiny_model(variant), random_sequences()
+    shares = divide_update(sequences, size, max_tokens)
+    actual = ranks(size).run(actual_gradients, folder, shares, ep, train={"recompute": recompute})[0]
+    assert_close_by_tensor(actual, expected_gradients(folder, sequences), 1e-4)
+
+
+@pytest.mark.parametrize("variant", ["qwen", "granite"])
+@pytest.mark.parametrize(("size", "ep"), [(1, 1), (2, 1), (2, 2)], ids=["one", "dp2", "ep2"])
+@pytest.mark.parametrize("recompute", [False, True], ids=["stored", "recomputed"])
+def test_frozen_embeddings_leave_every_other_gradient_whole(ranks, tiny_model, variant, size, ep, recompute):
+    folder, sequences = tiny_model(variant), random_sequences()
+    sections = {"train": {"recompute": recompute}, "model": {"freeze": ["model.embed_tokens.weight"]}}
+    actual = ranks(size).run(actual_gradients, folder, divide_update(sequences, size, 42), ep, **sections)[0]
+    expected = expected_gradients(folder, sequences)
+    del expected["model.embed_tokens.weight"]
+    assert_close_by_tensor(actual, expected, 1e-4)
+
+
+@pytest.mark.parametrize("variant", ["qwen", "qwen-raw-gates"])
+@pytest.mark.parametrize(("replay", "cap"), [("none", 2.0), ("rollout", None), ("rollout", 1.2)])
+def test_replay_and_importance_settings_reach_the_gradient(ranks, tiny_model, variant, replay, cap):
+    folder, sequences = tiny_model(variant), random_sequences()
+    sections = {"router": {"replay": replay}, "objective": {"importance_cap": cap}}
+    (actual,) = ranks(1).run(actual_gradients, folder, divide_update(sequences, 1, 64), **sections)
+    assert_close_by_tensor(actual, expected_gradients(folder, sequences, replay == "rollout", cap), 1e-4)
+
+
+@pytest.mark.parametrize("ep", [1, 4])
+def test_ranks_with_five_one_and_no_micro_batches(ranks, tiny_model, ep):
+    sequences = random_sequences()
+    singles, filler = [MicroBatch.pack([each]) for each in sequences], MicroBatch.pack([])
+    by_rank = [singles[:5], singles[5:], [], []]
+    shares = [Share(own + [filler] * (5 - len(own)), 6, 79) for own in by_rank]
+    actual = ranks(4).run(actual_gradients, tiny_model(), shares, ep)[0]
+    assert_close_by_tensor(actual, expected_gradients(tiny_model(), sequences), 1e-4)
+
+
+def _two_steps(folder, groups, ep, recompute):
+    recipe = make_recipe(optimizer={"eps": 1e-4}, train={"recompute": recompute}, objective={"clip_low": 0.5})
+    trainer = make_trainer(folder, recipe, ep)
+    shares = divide_step(groups, 2, parallel.world_size(), 64)[parallel.rank()]
+    metrics = [train_step(trainer, shares, recipe, [1e-3, 1e-3]) for _ in range(2)]
+    return metrics, whole_weights(trainer)
+
+
+@pytest.mark.parametrize("recompute", [False, True], ids=["stored", "recomputed"])
+@pytest.mark.parametrize("experts", [8, 4], ids=["spread", "all-to-rank-0"])
+def test_steps_at_ep2_match_one_rank_even_if_a_rank_gets_no_tokens(ranks, tiny_model, experts, recompute):
+    groups = [random_sequences((5, 30), seed=seed, experts=experts) for seed in range(4)]
+    ((expected_metrics, expected),) = ranks(1).run(_two_steps, tiny_model(), groups, 1, False)
+    (metrics, actual), (other_rank_metrics, _) = ranks(2).run(_two_steps, tiny_model(), groups, 2, recompute)
+    assert_close_by_tensor(actual, expected, 1e-5)
+    assert metrics == other_rank_metrics
+    assert metrics == [pytest.approx(row, rel=1e-3, abs=1e-6) for row in expected_metrics]
+
+
+def test_metrics_describe_the_policy_that_the_step_began_with(ranks, tiny_model):
+    groups = [random_sequences((5, 30), seed=seed) for seed in range(2)]
+    oracle, gaps, entropy, flips, load = Oracle(tiny_model()), [], [], [], torch.zeros(2, 8)
+    for each in groups[0] + groups[1]:
+        distribution = oracle.distribution(each.prompt_ids, each.response_ids, routes=each.routes).detach()
+        gaps += (
+            distribution[range(len(each.response_ids)), each.response_ids].numpy() - each.sampler_logprobs
+        ).tolist()
+        entropy += (-(distribution.exp() * distribution).sum(-1)).tolist()
+        for replayed, own in zip(each.routes, oracle.routes, strict=True):
+            for layer in range(2):
+                flips.append(1 - len(set(replayed[layer].tolist()) & set(own[layer].tolist())) / 2)
+                load[layer, own[layer]] += 1
+    gaps, shares = torch.tensor(gaps), load / load.sum(1, keepdim=True)
+
+    first_step = ranks(2).run(_two_steps, tiny_model(), groups, 2, False)[0][0][0]
+    expected = {
+        "policy/entropy": sum(entropy) / len(entropy),
+        "mismatch/kl": (gaps.exp() - 1 - gaps).mean().item(),
+        "mismatch/max_abs": gaps.abs().max().item(),
+        "router/flip_rate": sum(flips) / len(flips),
+        "router/load_entropy": (-torch.xlogy(shares, shares).sum(1).mean() / torch.tensor(8.0).log()).item(),
+    }
+    assert {key: first_step[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(("updates", "clips"), [(1, False), (2, True)])
+def test_only_later_updates_can_clip(ranks, tiny_model, updates, clips):
+    def step():
+        recipe = make_recipe()
+        (shares,) = divide_step([random_sequences()] * 2, updates, 1, 64)
+        return train_step(make_trainer(tiny_model(), recipe), shares, recipe, [1e-3] * updates)
+
+    assert (ranks(1).run(step)[0]["policy/clip_fraction"] > 0) == clips
