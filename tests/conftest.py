@@ -48,3 +48,19 @@ def ranks(tmp_path_factory):
     pools = RankPools(tmp_path_factory)
     yield pools.get
     pools.close()
+
+
+@pytest.fixture
+def tiny_job(tiny_model, tmp_path):
+    """tiny_job(...) lays out a `support.jobs.TinyJob`, and stops it if the test does not."""
+    from tests.support.jobs import TinyJob
+
+    jobs = []
+
+    def create(engine="transformers", variant="qwen"):
+        jobs.append(TinyJob(tmp_path / f"job {len(jobs)}", tiny_model(variant), engine))
+        return jobs[-1]
+
+    yield create
+    for job in jobs:
+        job.stop()

@@ -1,0 +1,87 @@
+import logging
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from moerl.cli import main
+from tests.support.jobs import ROOT
+from tests.support.models import assert_identical, stored_tensors
+
+
+@pytest.fixture
+def moerl(monkeypatch, capsys):
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["moerl", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    yield run
+    logging.getLogger("moerl").handlers.clear()
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["train", "quickstart", "train.stps=1"]])
+def test_help_and_recipe_errors_come_before_any_heavy_import(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "moerl", *arguments]
+    process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
+    assert process.returncode == (0 if arguments == ["--help"] else 2)
+    assert "pydantic" in imported and not imported & {"torch", "transformers", "vllm", "nemo_run", "megatron"}
+
+
+def test_a_dry_run_prints_the_resolved_recipe_and_writes_nothing(moerl, tmp_path):
+    status, out, err = moerl("train", "quickstart", f"run_dir={tmp_path}/run", "--dry-run", "optimizer.lr=3e-5")
+    assert status == 0 and "2 CPU ranks" in err
+    assert yaml.safe_load(out)["optimizer"]["lr"] == 3e-5
+    status, out, _ = moerl("launch", "quickstart", f"run_dir={tmp_path}/run", "--executor", "local", "--dry-run")
+    assert status == 0 and "-m moerl train quickstart run_dir=" in out
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("train.max_tokens_per_microbatch=60", "data.jsonl:5: 47 prompt tokens and up to 12"),
+        ("rollout.max_new_tokens=600", "exceed the model's 512 positions"),
+        ("data.train=absent.jsonl", "absent.jsonl: No such file"),
+        ("data.train=builtin:chess", "no task 'builtin:chess'"),
+        ("model.path=builtin:tiny-moe", "model.init=random"),
+        ("model.freeze=[nothing]", "matches no parameter"),
+        ("parallel.expert=3", "Valid sizes"),
+        ("rollout.kv_cache_gib=1e-9", "to hold one sequence"),
+        ("run_dir={folder}", "is not a moerl run"),
+    ],
+)
+def test_bad_input_gets_one_message_and_status_2_before_anything_starts(moerl, tiny_job, override, message):
+    job = tiny_job("vllm")
+    before = set(job.folder.glob("*.*"))
+    status, out, err = moerl(
+        "train", job.recipe, "train.max_tokens_per_microbatch=999", override.format(folder=job.folder)
+    )
+    assert (status, out) == (2, "") and err.startswith("error: ") and err.count("\n") == 1
+    assert message in err
+    assert set(job.folder.glob("*.*")) == before and not job.run.path.exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "package", "fix"), [("train", "vllm", "=transformers"), ("launch", "nemo_run", "`nemo`")]
+)
+def test_a_missing_extra_is_named(moerl, monkeypatch, tmp_path, command, package, fix):
+    monkeypatch.setitem(sys.modules, package, None)
+    status, _, err = moerl(command, "quickstart", f"run_dir={tmp_path}/run")
+    assert status == 2 and fix in err
+
+
+def test_convert_goes_both_ways_and_overwrites_nothing(moerl, tiny_model, tmp_path):
+    assert moerl("convert", tiny_model(), tmp_path / "megatron")[0] == 0
+    script = [sys.executable, ROOT / "tools/convert_checkpoint.py", tmp_path / "megatron", tmp_path / "back"]
+    process = subprocess.run(script, capture_output=True, text=True)
+    assert (process.returncode, process.stderr) == (0, "")
+    status, _, err = moerl("convert", tiny_model("granite"), tmp_path / "back")
+    assert status == 2 and "not an empty folder" in err
+    assert_identical(stored_tensors(tmp_path / "back"), stored_tensors(tiny_model()))

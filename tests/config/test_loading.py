@@ -1,0 +1,107 @@
+import re
+
+import pytest
+
+from moerl.config.loading import KEYS, SHIPPED, dump_recipe, load_recipe
+from moerl.errors import InputError
+
+MINIMAL = "run_dir: runs/x\nmodel: {path: a/b}\ndata: {train: t.jsonl}\n"
+EVERY_SECTION = """
+extends: null
+run_dir: runs/gsm8k
+seed: 0
+model: {path: a/b, dtype: auto}
+data: {train: train.jsonl, eval: {gsm8k: test.jsonl}, system_prompt: null, chat_template_kwargs: {}}
+reward: {correctness: math}
+rollout: {engine: vllm, prompts_per_step: 64, group_size: 8, max_new_tokens: 512, temperature: 1.0, max_staleness: 0}
+objective: {name: gspo}
+router: {replay: rollout, freeze_after: null}
+optimizer: {lr: 1e-6, weight_decay: 0.0}
+train: {steps: 200, updates_per_step: 4, max_tokens_per_microbatch: 8192}
+parallel: {expert: auto, tensor: 1, pipeline: 1}
+cluster: {trainer_ranks: auto, rollout_ranks: auto, colocate: auto}
+checkpoint: {every: 20, keep: 2}
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text=MINIMAL, *overrides):
+        (tmp_path / "r.yaml").write_text(text)
+        return load_recipe(str(tmp_path / "r.yaml"), overrides)
+
+    return load
+
+
+def test_the_documented_defaults_are_the_real_ones(load):
+    short = load(MINIMAL, "run_dir=runs/gsm8k", "data.train=train.jsonl", "data.eval.gsm8k=test.jsonl")
+    assert load(EVERY_SECTION) == short
+    assert (short.objective.clip_low, short.objective.clip_high, short.objective.importance_cap) == (3e-4, 4e-4, 2)
+
+
+@pytest.mark.parametrize(("text", "value"), [("1e-6", 1e-6), ("3E-4", 3e-4), ("1.5e0", 1.5), (".5e-3", 5e-4), ("1", 1)])
+def test_exponents_are_numbers_in_files_and_overrides(load, text, value):
+    assert load(f"{MINIMAL}optimizer: {{lr: {text}}}").optimizer.lr == value
+    assert load(MINIMAL, f"optimizer.lr={text}").optimizer.lr == value
+
+
+@pytest.mark.parametrize("prompt", ["Answer: briefly", "End with #### and a number", r"Use \boxed{}", "a=b", "42"])
+def test_a_text_override_is_taken_as_typed(load, prompt):
+    assert load(MINIMAL, f"data.system_prompt={prompt}").data.system_prompt == prompt
+
+
+def test_extends_merges_sections_and_replaces_values(load, tmp_path):
+    parent = "run_dir: p\nmodel: {path: a/b, freeze: [x]}\ndata: {train: t, eval: {old: o}}\ntrain: {steps: 7}\n"
+    (tmp_path / "parent.yaml").write_text(parent)
+    child = load("extends: parent.yaml\nmodel: {freeze: [y]}\ndata: {eval: {new: n}}", "data.eval.more=m", "seed=3")
+    assert (child.model.path, child.model.freeze, child.train.steps, child.seed) == ("a/b", ["y"], 7, 3)
+    assert child.data.eval == {"new": "n", "more": "m"}
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in SHIPPED.glob("*.yaml")))
+def test_shipped_recipes_load_and_their_resolved_form_loads_back(load, name):
+    recipe = load_recipe(name)
+    assert load(dump_recipe(recipe)) == recipe
+
+
+def test_every_key_is_described():
+    assert [key for key, field in KEYS.items() if not field.description] == []
+
+
+@pytest.mark.parametrize(
+    ("text", "override", "message"),
+    [
+        (
+            MINIMAL + "rollout:\n  grup_size: 4",
+            None,
+            "r.yaml:5: unknown key 'rollout.grup_size'. Did you mean 'rollout.g",
+        ),
+        (MINIMAL, "lr=1", "Did you mean 'optimizer.lr' or 'warm_start.lr'"),
+        (MINIMAL + "run_dir: y", None, "r.yaml:4: the key 'run_dir' is already set on line 1"),
+        (MINIMAL + "train:\n  steps: 1\n  steps: 2", None, "r.yaml:6: the key 'steps' is already set on line 5"),
+        (MINIMAL + "train:\n  steps: many", None, "r.yaml:5: train.steps is 'many', but should be a valid integer"),
+        (MINIMAL, "train.steps=true", "override 'train.steps=true': train.steps is True"),
+        (MINIMAL, "optimizer.lr=.nan", "finite"),
+        (MINIMAL, "parallel.expert=0", "greater than 0 or should be 'auto'"),
+        (MINIMAL, "rollout=4", "'rollout' is a section"),
+        (MINIMAL, "train.steps", "is not an override"),
+        (MINIMAL, "rollout.top_p=0.8", "rollout.top_p makes the sampler renormalise"),
+        (MINIMAL, "rollout.top_k=20", "rollout.top_k makes the sampler renormalise"),
+        (MINIMAL, "rollout.group_size=1", "greater than or equal to 2"),
+        (MINIMAL, "rollout.max_staleness=2", "Only 0 is supported"),
+        (MINIMAL, "parallel.tensor=2", "Only 1 is supported"),
+        (MINIMAL, "train.updates_per_step=5", "must divide rollout.prompts_per_step"),
+        (MINIMAL, "optimizer.min_lr=1e-7", "needs optimizer.schedule=cosine"),
+        (MINIMAL, "data.eval={../up: x}", "should match pattern"),
+        (MINIMAL + "rollout: {engine: transformers}", "rollout.kv_cache_gib=1", "applies only to"),
+        (MINIMAL + "rollout: {engine: transformers}", "cluster.colocate=false", "inside the first trainer rank"),
+        ("run_dir: x\ndata: {train: t}", None, "'model.path' is required"),
+        ("", None, "a recipe is a mapping"),
+        ("a: [", None, "r.yaml:1: "),
+        ("extends: r.yaml", None, "leads back to this file"),
+        ("extends: nothing", None, "shipped recipe: granite-gsm8k, granite-gsm8k-cpu, quickstart"),
+    ],
+)
+def test_a_bad_recipe_is_explained(load, text, override, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        load(text, *filter(None, [override]))

@@ -1,0 +1,49 @@
+import sys
+
+import pytest
+
+from moerl.launch.diagnosis import first_error
+from moerl.launch.processes import Children
+from moerl.runs.directory import RunDirectory
+
+VLLM_LOG = """\
+(APIServer pid=1) WARNING 01-01 00:00:00 [base.py:4] Traceback (most recent call last):
+(APIServer pid=1) WARNING 01-01 00:00:00 [base.py:4] ValueError: harmless
+(EngineCore pid=2) ERROR 01-01 00:00:01 [core.py:9] Traceback (most recent call last):
+(EngineCore pid=2) ERROR 01-01 00:00:01 [core.py:9]   File "worker.py", line 1
+(EngineCore pid=2) ERROR 01-01 00:00:01 [core.py:9] OutOfMemoryError: the cause
+(APIServer pid=1) Traceback (most recent call last):
+(APIServer pid=1) EngineDeadError: an echo
+"""
+REPORT = """
+from moerl.errors import *
+from moerl.runs.directory import RunDirectory
+from moerl.runs.reports import reporting
+with reporting(RunDirectory({run!r}), {name!r}):
+    raise {error}
+"""
+GLOO = "RuntimeError('an echo: Connection closed by peer')"
+
+
+@pytest.mark.parametrize(
+    ("errors", "vllm_exits", "expected"),
+    [
+        ([GLOO, "KeyError('the cause')", "KeyError('an echo')"], False, "process 1 failed: Traceback"),
+        (["PeerLostError('an echo')", GLOO], True, "vllm exited with status 3"),
+        (["SamplerError('status 500')", GLOO], True, "process 0 failed: status 500"),
+    ],
+)
+def test_the_cause_is_shown_and_its_echoes_are_not(tmp_path, errors, vllm_exits, expected):
+    run = RunDirectory(tmp_path)
+    run.logs.mkdir()
+    (run.logs / "vllm.log").write_text("Traceback (most recent call last):\nOldError: an echo of an earlier attempt\n")
+    scripts = {"vllm": f"print({VLLM_LOG!r}); exit(3)"} if vllm_exits else {}
+    for index, error in enumerate(errors):
+        scripts[f"process {index}"] = REPORT.format(run=str(tmp_path), name=f"process {index}", error=error)
+    with Children(run.logs) as children:
+        for name, script in scripts.items():
+            children.start(name, [sys.executable, "-c", script], {})
+            children[name].process.wait()
+        message = str(first_error(run, children))
+    assert message.startswith(expected) and "the cause" in message
+    assert "echo" not in message and "harmless" not in message

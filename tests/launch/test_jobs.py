@@ -1,0 +1,132 @@
+"""Real jobs through each launcher: their results, their failures, and the processes that they leave."""
+
+import signal
+import sys
+
+import psutil
+import pytest
+
+from moerl.launch.supervisor import free_port
+from tests.support.jobs import MOERL, ROOT, assert_all_end, process_with
+from tests.support.models import assert_identical, stored_tensors
+
+# Python imports this in every process of a job. Rank 1 fails in its second step, while rank 0 is in a collective.
+FAIL_ON_RANK_1 = """
+import os
+
+if os.environ.get("RANK") == "1":
+    from moerl.training import update
+
+    calls, real = [], update.gspo_loss
+
+    def planted_on_rank_1(*args):
+        calls.append(None)
+        if len(calls) > 4:
+            raise ZeroDivisionError("the planted fault")
+        return real(*args)
+
+    update.gspo_loss = planted_on_rank_1
+"""
+
+
+def torchrun(*arguments):
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", *options, "launchers/train.py", *arguments]
+
+
+LAUNCHERS = {
+    "moerl train": lambda *arguments: [*MOERL, "train", *arguments],
+    "torchrun": torchrun,
+    "moerl launch": lambda *arguments: [*MOERL, "launch", *arguments, "--executor", "local"],
+    "nemo experiment": lambda *arguments: [sys.executable, "launchers/nemo_experiment.py", *arguments],
+}
+
+
+@pytest.fixture(autouse=True)
+def nemo_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("NEMORUN_HOME", str(tmp_path / "nemo"))
+
+
+def assert_sampler_followed_real_updates(job):
+    rows = job.run.read_metrics()
+    assert [row["step"] for row in rows] == list(range(7))
+    assert all(row["mismatch/max_abs"] < 1e-3 and row["optim/grad_norm"] > 0 for row in rows[1:]), rows
+    assert any(row["policy/clip_fraction"] > 0 for row in rows[1:]), "the policy is meant to move"
+
+
+def test_a_vllm_job_reports_its_servers_death_and_resumes_exactly(ranks, tiny_job):
+    job = tiny_job("vllm")
+    command = [*MOERL, "train", job.recipe, "rollout.temperature=0.7", "rollout.sync_chunk_mib=0.1"]
+    processes = job.start_and_pause_in_step_5(*command)
+    sockets = [socket for process in processes for socket in process.net_connections("inet")]
+    assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
+    process_with(processes, "vllm.entrypoints").kill()
+    status, output = job.finish()
+    assert status == 1 and "error: vllm was killed by signal 9" in output
+    assert_all_end(processes)
+    step_4 = job.rollouts(4), job.timeless_metrics()[4]
+
+    job.unpause()
+    status, output = job.execute(*command)
+    assert status == 0 and "Resuming after step 3" in output, output
+    assert_sampler_followed_real_updates(job)
+    # The same samples need the same prompts, seeds and sampler weights; the same update needs the same Adam state.
+    assert job.rollouts(4) == step_4[0]
+    assert job.timeless_metrics()[4] == pytest.approx(step_4[1], rel=1e-3, abs=1e-5)
+
+    undisturbed = tiny_job()
+    undisturbed.train_on(ranks(2))
+    for step in range(1, 7):
+        assert [row["prompt_ids"] for row in job.rollouts(step)] == [
+            r["prompt_ids"] for r in undisturbed.rollouts(step)
+        ]
+        assert job.run.read_metrics()[step]["optim/lr"] == undisturbed.run.read_metrics()[step]["optim/lr"]
+
+
+def test_torchrun_runs_the_whole_job_with_vllm(tiny_job):
+    job = tiny_job("vllm", "granite")
+    processes = job.start_and_pause_in_step_5(*torchrun(job.recipe, "train.recompute=true"))
+    assert process_with(processes, "vllm.entrypoints")
+    job.unpause()
+    status, output = job.finish()
+    assert status == 0 and "Done." in output, output
+    assert_sampler_followed_real_updates(job)
+    assert_all_end(processes)
+
+
+def test_a_killed_rank_is_named_and_the_resumed_run_ends_as_if_undisturbed(ranks, tiny_job):
+    job = tiny_job()
+    processes = job.start_and_pause_in_step_5(*MOERL, "train", job.recipe)
+    process_with(processes, "moerl.training.rank", rank=1).kill()
+    status, output = job.finish()
+    assert status == 1 and "error: rank 1 was killed by signal 9" in output
+    assert_all_end(processes)
+
+    job.unpause()
+    status, output = job.execute(*LAUNCHERS["moerl launch"](job.recipe))
+    assert status == 0 and "Resuming after step 3" in output, output
+    undisturbed = tiny_job()
+    undisturbed.train_on(ranks(2))
+    assert job.timeless_metrics() == undisturbed.timeless_metrics()
+    assert_identical(stored_tensors(job.run.model), stored_tensors(undisturbed.run.model))
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_an_error_on_rank_1_fails_the_command_and_is_what_the_user_sees(tiny_job, monkeypatch, launcher):
+    job = tiny_job()
+    (job.folder / "sitecustomize.py").write_text(FAIL_ON_RANK_1)
+    monkeypatch.setenv("PYTHONPATH", f"{job.folder}:{ROOT}")
+    status, output = job.execute(*LAUNCHERS[launcher](job.recipe))
+    assert status == 1, output
+    assert "in planted_on_rank_1" in output and "ZeroDivisionError: the planted fault" in output
+    assert "rank 0 failed" not in output and not job.run.model.exists()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
+def test_stopping_the_supervisor_stops_the_job(tiny_job, stop):
+    job = tiny_job()
+    processes = job.start_and_pause_in_step_5(*MOERL, "train", job.recipe, "cluster.trainer_ranks=1")
+    job.process.send_signal(stop)
+    status, output = job.finish()
+    assert status != 0 and "Traceback" not in output
+    assert_all_end(processes)

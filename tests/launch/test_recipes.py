@@ -1,0 +1,60 @@
+"""The shipped recipes, whole. Run with `-s` to see their figures."""
+
+import json
+import subprocess
+import time
+
+import psutil
+import pytest
+
+from moerl.runs.directory import RunDirectory
+from tests.support.jobs import MOERL
+from tests.support.oracle import Oracle
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+
+
+def resident_bytes(process):
+    try:
+        return process.memory_info().rss
+    except psutil.NoSuchProcess:
+        return 0
+
+
+def train(recipe, run, *overrides):
+    """Returns the metrics, and the peak of all processes' summed resident memory in GiB."""
+    start, peak = time.monotonic(), 0
+    with subprocess.Popen([*MOERL, "train", recipe, f"run_dir={run}", *overrides]) as process:
+        root = psutil.Process(process.pid)
+        while process.poll() is None:
+            peak = max(peak, sum(map(resident_bytes, (root, *root.children(recursive=True)))))
+            time.sleep(0.5)
+    assert process.returncode == 0
+    print(f"{recipe} {overrides}: {time.monotonic() - start:.0f} s, peak {peak / 2**30:.1f} GiB")
+    return RunDirectory(run).read_metrics(), peak / 2**30
+
+
+@pytest.fixture(autouse=True)
+def default_threads(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_the_quickstart_learns(tmp_path, seed):
+    rows, _ = train("quickstart", tmp_path / "run", f"seed={seed}")
+    before, after = (rows[index]["eval/addition/accuracy"] for index in (0, -1))
+    mismatch = max(row["mismatch/max_abs"] for row in rows[1:])
+    print(f"held-out accuracy {before:.3f} -> {after:.3f}, largest mismatch {mismatch:.1e}")
+    assert after - before >= 0.15 and mismatch < 1e-3
+
+
+def test_granite_trains_on_gsm8k_within_20_gib(tmp_path, shared_file):
+    data = [f"data.train={shared_file('data/gsm8k/train.jsonl')}", f"data.eval.gsm8k={shared_file('data/gsm8k/test.jsonl')}"]
+    rows, peak = train("granite-gsm8k-cpu", tmp_path / "run", *data)
+    print(json.dumps(rows, indent=1))
+    assert [row["step"] for row in rows] == [0, 1, 2, 3] and peak < 20
+    assert any(row["reward/correctness"] > 0 and row["optim/grad_norm"] > 0 for row in rows[1:])
+    assert all(row["mismatch/max_abs"] < 1e-3 for row in rows[1:])
+    last = json.loads(RunDirectory(tmp_path / "run").evaluation("gsm8k", 3).read_text().splitlines()[0])
+    greedy = Oracle(tmp_path / "run/model").distribution(last["prompt_ids"], last["response_ids"]).argmax(-1)
+    assert greedy.tolist() == last["response_ids"]

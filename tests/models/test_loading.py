@@ -1,0 +1,94 @@
+import shutil
+
+import pytest
+import torch
+
+from moerl.errors import InputError
+from moerl.models.sources import locate, open_model
+from moerl.models.spec import ModelSpec
+from moerl.models.weight_map import in_chunks
+from tests.support.models import edit_config, edit_tensors
+from tests.support.training import make_recipe
+
+EXPERT = "model.layers.1.mlp.experts.5.up_proj.weight"
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model(), tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "mixtral"}, "model_type 'mixtral' is not supported"),
+        ({"attention_bias": True}, "attention_bias=True"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"use_sliding_window": True}, "use_sliding_window=True"),
+        ({"mlp_only_layers": [0]}, "mlp_only_layers"),
+        ({"decoder_sparse_step": 2}, "decoder_sparse_step=2"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_type='dynamic'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"moe_intermediate_size": 30}, "multiples of 8"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"vocab_size": 140}, r"embed_tokens.weight has shape \(131, 64\)"),
+    ],
+)
+def test_an_unsupported_config_is_refused_by_name(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(InputError, match=message):
+        open_model(folder, make_recipe())
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda tensors: tensors.pop(EXPERT), f"{EXPERT} is missing"),
+        (lambda tensors: tensors.pop("lm_head.weight"), "lm_head.weight is missing"),
+        (lambda tensors: tensors.update({"model.mtp.weight": torch.ones(1)}), "such as model.mtp.weight"),
+        (lambda tensors: tensors.update({EXPERT: tensors[EXPERT].T.contiguous()}), f"{EXPERT} has shape"),
+        (lambda tensors: tensors.update({EXPERT: tensors[EXPERT].to(torch.int8)}), f"{EXPERT} is I8"),
+    ],
+)
+def test_a_missing_unused_or_misshapen_tensor_is_fatal(folder, edit, message):
+    edit_tensors(folder, edit)
+    with pytest.raises(InputError, match=message):
+        open_model(folder, make_recipe())
+
+
+def test_a_head_that_differs_from_the_embedding_it_is_tied_to_is_fatal(folder):
+    edit_config(folder, tie_word_embeddings=True)
+    spec, source = open_model(folder, make_recipe())
+    with pytest.raises(InputError, match=r"lm_head\.weight differs"):
+        source(spec.weights[0], slice(None))
+
+
+def test_cut_off_or_absent_weights_are_named(folder):
+    path = folder / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(InputError, match=r"model\.safetensors is missing or damaged"):
+        open_model(folder, make_recipe())
+    path.unlink()
+    with pytest.raises(InputError, match=r"model\.init=random"):
+        open_model(folder, make_recipe())
+
+
+def test_a_mistyped_folder_is_not_sent_to_the_hub(tmp_path):
+    with pytest.raises(InputError, match="neither a folder nor a hub name"):
+        locate(str(tmp_path / "absent"), with_weights=True)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "message"),
+    [(["*.expert.*"], "matches no parameter"), (["*.q_proj.*"], "one matrix"), (["*"], "nothing to train")],
+)
+def test_a_freeze_pattern_that_cannot_be_honoured_is_refused(tiny_model, patterns, message):
+    with pytest.raises(InputError, match=message):
+        ModelSpec.read(tiny_model()).frozen(make_recipe(model={"freeze": patterns}))
+
+
+def test_chunks_keep_to_their_bound_and_an_oversized_tensor_goes_alone():
+    sizes = {"a": 4, "b": 5, "c": 2, "d": 30, "e": 10}
+    groups = [{name: torch.zeros(size, dtype=torch.uint8)} for name, size in sizes.items()]
+    assert [list(chunk) for chunk in in_chunks(groups, 10)] == [["a", "b"], ["c"], ["d"], ["e"]]

@@ -1,0 +1,157 @@
+"""One contract for both engines. The vLLM one is a real server, started as a job starts it."""
+
+import time
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+import torch
+
+from moerl.errors import RunError
+from moerl.launch.placement import place
+from moerl.launch.processes import Children
+from moerl.launch.supervisor import free_port
+from moerl.models.spec import ModelSpec
+from moerl.models.weight_map import in_chunks
+from moerl.rollout import vllm_server
+from moerl.rollout.engine import Prompt, Sampling
+from moerl.rollout.transformers_engine import TransformersEngine
+from moerl.rollout.vllm_engine import VllmEngine
+from moerl.training.warm_start import supervised_update
+from tests.support.models import END_OF_TURN, EOS
+from tests.support.oracle import Oracle
+from tests.support.training import make_recipe, make_trainer, random_sequences, score_packed, whole_weights
+
+LONG_PROMPT = list(range(3, 103))  # several cache blocks
+PROMPTS = [Prompt([1, 50, 7], 10), Prompt(LONG_PROMPT, 20), Prompt([9], 30)]
+
+
+def sampling(count=4, tokens=12, temperature=1.0, stop_ids=(EOS, END_OF_TURN)):
+    return Sampling(count, tokens, temperature, stop_ids)
+
+
+def start_vllm(spec, scratch, stack):
+    recipe, port = make_recipe(rollout={"max_concurrent": 64}), free_port()
+    placement = place(recipe, spec.arch.experts, visible_gpus=0)
+    children = stack.enter_context(Children(scratch))
+    command = vllm_server.server_command(spec, recipe.rollout, placement, port, max_length=160)
+    children.start("vllm", command, vllm_server.server_environment(placement, scratch))
+    while "Application startup complete" not in children["vllm"].output():
+        assert not children.failed(), children["vllm"].output()
+        time.sleep(0.2)
+    engine = VllmEngine(f"http://127.0.0.1:{port}")
+    engine.wait_until_ready()
+    return engine
+
+
+@pytest.fixture(scope="module", params=["transformers-qwen", "transformers-granite", "vllm-qwen", "vllm-granite"])
+def started(request, tiny_model, tmp_path_factory):
+    kind, variant = request.param.split("-")
+    spec = ModelSpec.read(tiny_model(variant))
+    with ExitStack() as stack:
+        if kind == "vllm":
+            yield start_vllm(spec, tmp_path_factory.mktemp("vllm"), stack), spec.folder
+        else:
+            yield TransformersEngine(spec, torch.float32, torch.device("cpu"), max_concurrent=64), spec.folder
+
+
+@pytest.fixture
+def oracle(started):
+    return Oracle(started[1])
+
+
+@pytest.fixture
+def engine(started, oracle):
+    started[0].load_weights(in_chunks([oracle.weights()], 100_000), version=7)
+    return started[0]
+
+
+def assert_matches(oracle, prompts, groups, temperature=1.0):
+    for prompt, group in zip(prompts, groups, strict=True):
+        for completion in group:
+            expected = oracle.logprobs(prompt.ids, completion.ids, temperature).detach().numpy()
+            assert np.abs(completion.logprobs - expected).max() < 1e-4
+            assert np.array_equal(np.sort(completion.routes), np.sort(oracle.routes))
+
+
+def ids_of(groups):
+    return [[completion.ids for completion in group] for group in groups]
+
+
+@pytest.mark.parametrize("temperature", [0.6, 1.0, 1.3])
+def test_logprobs_and_routes_are_the_models_over_the_whole_vocabulary(engine, oracle, temperature):
+    """The checkpoint's generation config asks for top-p and top-k, which would show here."""
+    groups = engine.generate(PROMPTS, sampling(temperature=temperature))
+    assert [len(group) for group in groups] == [4, 4, 4]
+    assert {completion.policy_version for group in groups for completion in group} == {7}
+    assert_matches(oracle, PROMPTS, groups, temperature)
+
+
+def test_a_cached_prompt_gives_the_same_routes_as_a_cold_one(engine, oracle):
+    cold, cached = (engine.generate(PROMPTS[1:2], sampling(count=1)) for _ in range(2))
+    assert ids_of(cold) == ids_of(cached)
+    assert_matches(oracle, PROMPTS[1:2] * 2, cold + cached)
+
+
+def test_samples_follow_the_distribution_including_ids_beyond_the_tokenizer(engine, oracle):
+    groups = engine.generate([Prompt([1, 50, 7], 50 * index) for index in range(20)], sampling(50, 1, 0.5))
+    counts = np.bincount([completion.ids[0] for group in groups for completion in group], minlength=131)
+    expected = oracle.distribution([1, 50, 7], [0], 0.5)[0].exp().detach().numpy()
+    assert np.abs(np.cumsum(counts / 1000 - expected)).max() < 0.06  # Kolmogorov's 0.1% level
+    assert len(counts) == 131 and counts[120:].sum() > 0
+
+
+def test_greedy_takes_the_most_likely_token(engine, oracle):
+    for prompt, (completion,) in zip(PROMPTS, engine.generate(PROMPTS, sampling(1, temperature=0.0)), strict=True):
+        assert oracle.distribution(prompt.ids, completion.ids).argmax(-1).tolist() == completion.ids
+
+
+def test_a_seed_decides_its_sample_whatever_shares_the_batch(engine):
+    (group,) = ids_of(engine.generate([Prompt([9], 2**62 - 1)], sampling()))
+    assert len({tuple(ids) for ids in group}) == 4
+    crowded = ids_of(engine.generate([*PROMPTS, Prompt([9], 2**62)], sampling(count=3)))
+    assert crowded[-1] == group[1:] != crowded[-2]
+
+
+def test_any_stop_id_ends_a_response_even_at_the_limit(engine):
+    def only(tokens, stop_ids):
+        ((completion,),) = engine.generate([Prompt([9], 5)], sampling(1, tokens, stop_ids=stop_ids))
+        assert len(completion.logprobs) == len(completion.routes) == len(completion.ids)
+        return completion.ids, completion.finish
+
+    free, finish = only(8, ())
+    assert (len(free), finish) == (8, "length") and free[3] not in free[:3]
+    unused = min(set(range(131)) - set(free))
+    assert only(8, (unused, free[3])) == only(4, (free[3], unused)) == (free[:4], "stop")
+    assert only(3, (free[3],)) == (free[:3], "length")
+
+
+def test_a_sync_reaches_every_weight_and_leaves_no_stale_cache(ranks, started, engine):
+    from moerl.data.batch import MicroBatch, Sequence
+
+    def sync_and_compare():
+        trainer = make_trainer(started[1])
+        for version in (8, 9):
+            before = engine.generate(PROMPTS, sampling())  # fills the prefix cache
+            supervised_update(trainer, random_sequences(), 1e-2, 100)
+            engine.load_weights(in_chunks([whole_weights(trainer)], 1), version)
+            after = engine.generate(PROMPTS, sampling())
+            gaps = []
+            for groups in (before, after):
+                pairs = [(prompt, each) for prompt, group in zip(PROMPTS, groups, strict=True) for each in group]
+                sequences = [Sequence(prompt.ids, c.ids, 0.0, c.logprobs, c.routes) for prompt, c in pairs]
+                logprobs = score_packed(trainer, sequences, replay=True).logprobs
+                gaps.append((logprobs - MicroBatch.pack(sequences).sampler_logprobs).abs().max())
+            assert gaps[0] > 0.1 and gaps[1] < 1e-4
+            assert after[0][0].policy_version == version
+
+    ranks(1).run(sync_and_compare)
+
+
+def test_nothing_is_sampled_after_an_incomplete_sync(engine, oracle):
+    weights = oracle.weights()
+    del weights[next(name for name in weights if name.endswith("experts.down_proj"))]
+    with pytest.raises(RunError):
+        engine.load_weights([weights], version=8)
+    with pytest.raises(RunError):
+        engine.generate(PROMPTS, sampling())

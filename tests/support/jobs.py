@@ -1,0 +1,115 @@
+"""Whole jobs on a tiny model, run as users run them."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import yaml
+
+from moerl.config.loading import load_recipe
+from moerl.launch.supervisor import supervising
+from moerl.runs.directory import RunDirectory
+from moerl.training.loop import train
+
+ROOT = Path(__file__).parents[2]
+MOERL = [sys.executable, "-m", "moerl"]
+# It varies within every group, so every step has a gradient. The files `pause` and `fail` steer a running job.
+REWARD = """
+import pathlib, time
+
+def compute_score(data_source, solution_str, ground_truth, extra_info):
+    here = pathlib.Path(__file__).parent
+    if (here / "fail").exists():
+        raise ValueError("the planted fault")
+    while (here / "pause").exists() and (here / "run/rollouts/step_000004.jsonl").exists():
+        (here / "paused").touch()
+        time.sleep(0.1)
+    return sum(map(ord, solution_str)) % 5 / 4
+"""
+
+
+class TinyJob:
+    """Six steps of four prompts over six problems: step 3 ends an epoch, and steps 1 and 2 do not."""
+
+    def __init__(self, folder, model, engine):
+        folder.mkdir(exist_ok=True)
+        self.folder, self.recipe, self.run = folder, str(folder / "recipe.yaml"), RunDirectory(folder / "run")
+        rows = [{"prompt": f"{index} plus {'x' * 9 * index}", "answer": index} for index in range(6)]
+        (folder / "data.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        (folder / "reward.py").write_text(REWARD)
+        recipe = {
+            "run_dir": str(self.run.path),
+            "model": {"path": str(model)},
+            "data": {"train": str(folder / "data.jsonl"), "eval": {"held": str(folder / "data.jsonl")}},
+            "reward": {"correctness": f"{folder}/reward.py:compute_score"},
+            "rollout": {"engine": engine, "prompts_per_step": 4, "group_size": 4, "max_new_tokens": 12},
+            "optimizer": {"lr": 1e-3, "schedule": "cosine", "warmup_steps": 2, "min_lr": 1e-4, "weight_decay": 0.1},
+            "train": {"steps": 6, "updates_per_step": 2, "max_tokens_per_microbatch": 128},
+            "eval": {"every": 2},
+            "checkpoint": {"every": 3},
+        }
+        Path(self.recipe).write_text(yaml.safe_dump(recipe))
+
+    def train_on(self, pool, *overrides):
+        """The real loop on ranks that are already running, which saves starting them."""
+        with supervising(load_recipe(self.recipe, overrides)) as supervisor:
+            pool.run(train, supervisor.job)
+
+    def start(self, *command):
+        self._output = self.folder / "output.txt"
+        with self._output.open("w") as stream:
+            self.process = subprocess.Popen(command, cwd=ROOT, stdout=stream, stderr=subprocess.STDOUT)
+
+    def start_and_pause_in_step_5(self, *command):
+        """Returns the job's processes. The checkpoint of step 3 is whole by then, and step 4 is past it."""
+        (self.folder / "pause").touch()
+        self.start(*command)
+        while not (self.folder / "paused").exists():
+            assert self.process.poll() is None, self._output.read_text()
+            time.sleep(0.1)
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def unpause(self):
+        (self.folder / "pause").unlink()
+
+    def finish(self):
+        return self.process.wait(), self._output.read_text()
+
+    def execute(self, *command):
+        self.start(*command)
+        return self.finish()
+
+    def stop(self):
+        if hasattr(self, "process") and self.process.poll() is None:
+            self.process.terminate()
+            self.process.wait()
+
+    def rollouts(self, step):
+        return [json.loads(line) for line in self.run.rollouts(step).read_text().splitlines()]
+
+    def timeless_metrics(self):
+        return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in self.run.read_metrics()]
+
+
+def process_with(processes, text, rank=None):
+    return next(
+        process
+        for process in processes
+        if text in " ".join(process.cmdline()) and (rank is None or process.environ().get("RANK") == str(rank))
+    )
+
+
+def assert_all_end(processes):
+    def alive(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 30
+    while (left := list(filter(alive, processes))) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert not left
