@@ -22,7 +22,7 @@ class Optimizer:
         """Master weights are copied from the model now, so load it first."""
         self._config = config
         settings = MegatronOptimizerConfig(
-            lr=config.lr,
+            lr=0.0,  # `step` sets it. Megatron would refuse a checkpoint that was saved under another peak rate
             adam_beta1=config.beta1,
             adam_beta2=config.beta2,
             adam_eps=config.eps,

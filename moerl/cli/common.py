@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from moerl.errors import MoerlError
+from moerl.runs.reports import logging_to
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
 Overrides = Annotated[
@@ -19,15 +20,12 @@ Overrides = Annotated[
 
 @contextmanager
 def user_facing() -> Iterator[None]:
-    logger = logging.getLogger("moerl")
-    logger.handlers = [logging.StreamHandler()]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
     for stop in (signal.SIGTERM, signal.SIGHUP):  # unwind, so that children are stopped and scratch files removed
         if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
             signal.signal(stop, lambda number, frame: sys.exit(128 + number))
     try:
-        yield
+        with logging_to(logging.StreamHandler()):
+            yield
     except MoerlError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -20,7 +20,7 @@ class Renderer:
         self.stop_ids = _stop_ids(model_folder, self.tokenizer)
         self.template: str | None = self.tokenizer.get_chat_template() if self.tokenizer.chat_template else None
         self._system_prompt = data.system_prompt
-        self._variables = data.chat_template_kwargs | {"strftime_now": today.strftime}
+        self._variables = data.chat_template_kwargs | {"chat_template": _with_date(self.template or "", today)}
         if data.system_prompt and self.template is None:
             raise InputError("data.system_prompt needs a chat template, and this tokenizer has none. Remove the key.")
         for name in data.chat_template_kwargs:
@@ -53,6 +53,10 @@ class Renderer:
 
     def decode_response(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids[:-1] if ids[-1] in self.stop_ids else ids, skip_special_tokens=True)
+
+
+def _with_date(template: str, today: datetime) -> str:
+    return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: repr(today.strftime(call[2])), template)
 
 
 def _load_tokenizer(folder: Path) -> Any:

@@ -67,8 +67,12 @@ def server_environment(placement: Placement, scratch: Path) -> dict[str, str]:
         "VLLM_NO_USAGE_STATS": "1",
     }
     if placement.device == "cpu":
-        on_cpu = {vllm_plugin.CPU_VARIABLE: "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "TORCHDYNAMO_DISABLE": "1"}
-        return environment | on_cpu
+        return environment | {
+            vllm_plugin.CPU_VARIABLE: "1",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "TORCHDYNAMO_DISABLE": "1",  # there may be no compiler
+            "CUDA_VISIBLE_DEVICES": "-1",  # vLLM takes an empty value for a GPU worker's, and then calls Triton
+        }
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     card = visible.split(",")[placement.sampler_gpu] if visible else str(placement.sampler_gpu)
     return environment | {"CUDA_VISIBLE_DEVICES": card}

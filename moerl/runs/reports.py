@@ -8,7 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -19,6 +19,8 @@ from moerl.runs.directory import RunDirectory
 
 # What gloo and NCCL say when the rank at the other end has died.
 _LOST_RANK = re.compile("closed by peer|reset by peer|Broken pipe|remote process exited")
+# torchrun ends a job as soon as a rank exits. An echo waits, so that the supervisor can show the cause first.
+_ECHO_DELAY_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -38,19 +40,32 @@ def events_path(run: RunDirectory) -> Path:
 @contextmanager
 def reporting(run: RunDirectory, process: str, speaks: bool = True) -> Iterator[None]:
     """Send moerl's log messages to the supervisor if this process `speaks`. On an error, record it and exit."""
-    logger = logging.getLogger("moerl")
-    logger.handlers = [logging.FileHandler(events_path(run)) if speaks else logging.NullHandler()]
-    logger.setLevel(logging.INFO)
-    logger.propagate = False
     try:
-        yield
+        with logging_to(logging.FileHandler(events_path(run)) if speaks else logging.NullHandler()):
+            yield
     except Exception as error:
         failure = _describe(process, error)
-        print(failure.message, file=sys.stderr, flush=True)
-        try:
+        with suppress(OSError):  # the disk may be full; the message is printed too
             files.write_json(run.logs / "failures" / f"{process}.json", asdict(failure))
-        finally:
-            os._exit(failure.exit_status)  # an orderly exit can wait for ever on a broken process group
+        if failure.origin == "peer":
+            time.sleep(_ECHO_DELAY_SECONDS)
+        with suppress(OSError):
+            print(failure.message, file=sys.stderr, flush=True)
+        os._exit(failure.exit_status)  # an orderly exit can wait for ever on a broken process group
+
+
+@contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    """Send moerl's log messages there and nowhere else."""
+    logger = logging.getLogger("moerl")
+    before = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = before
+        handler.close()
 
 
 def read_failures(run: RunDirectory) -> list[Failure]:

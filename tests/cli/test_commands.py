@@ -1,4 +1,3 @@
-import logging
 import subprocess
 import sys
 
@@ -21,8 +20,7 @@ def moerl(monkeypatch, capsys):
             main()
         return exit.value.code, *capsys.readouterr()
 
-    yield run
-    logging.getLogger("moerl").handlers.clear()
+    return run
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "quickstart", "train.stps=1"]])
@@ -46,7 +44,7 @@ def test_a_dry_run_prints_the_resolved_recipe_and_writes_nothing(moerl, tmp_path
 @pytest.mark.parametrize(
     ("override", "message"),
     [
-        ("train.max_tokens_per_microbatch=60", "data.jsonl:5: 47 prompt tokens and up to 12"),
+        ("train.max_tokens_per_microbatch=60", "data.jsonl:5: 49 prompt tokens and up to 12"),
         ("rollout.max_new_tokens=600", "exceed the model's 512 positions"),
         ("data.train=absent.jsonl", "absent.jsonl: No such file"),
         ("data.train=builtin:chess", "no task 'builtin:chess'"),

@@ -18,8 +18,9 @@ VLLM_LOG = """\
 REPORT = """
 from moerl.errors import *
 from moerl.runs.directory import RunDirectory
-from moerl.runs.reports import reporting
-with reporting(RunDirectory({run!r}), {name!r}):
+from moerl.runs import reports
+reports._ECHO_DELAY_SECONDS = 0
+with reports.reporting(RunDirectory({run!r}), {name!r}):
     raise {error}
 """
 GLOO = "RuntimeError('an echo: Connection closed by peer')"

@@ -54,10 +54,10 @@ def assert_sampler_followed_real_updates(job):
     assert any(row["policy/clip_fraction"] > 0 for row in rows[1:]), "the policy is meant to move"
 
 
-def test_a_vllm_job_reports_its_servers_death_and_resumes_exactly(ranks, tiny_job):
+def test_moerl_train_reports_vllms_death_and_torchrun_resumes_the_run_exactly(ranks, tiny_job):
     job = tiny_job("vllm")
-    command = [*MOERL, "train", job.recipe, "rollout.temperature=0.7", "rollout.sync_chunk_mib=0.1"]
-    processes = job.start_and_pause_in_step_5(*command)
+    arguments = [job.recipe, "rollout.temperature=0.7", "rollout.sync_chunk_mib=0.1"]
+    processes = job.start_and_pause_in_step_5(*MOERL, "train", *arguments)
     sockets = [socket for process in processes for socket in process.net_connections("inet")]
     assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     process_with(processes, "vllm.entrypoints").kill()
@@ -66,9 +66,11 @@ def test_a_vllm_job_reports_its_servers_death_and_resumes_exactly(ranks, tiny_jo
     assert_all_end(processes)
     step_4 = job.rollouts(4), job.timeless_metrics()[4]
 
+    processes = job.start_and_pause_in_step_5(*torchrun(*arguments))
     job.unpause()
-    status, output = job.execute(*command)
-    assert status == 0 and "Resuming after step 3" in output, output
+    status, output = job.finish()
+    assert status == 0 and "Resuming after step 3" in output and "Done." in output, output
+    assert_all_end(processes)
     assert_sampler_followed_real_updates(job)
     # The same samples need the same prompts, seeds and sampler weights; the same update needs the same Adam state.
     assert job.rollouts(4) == step_4[0]
@@ -83,10 +85,17 @@ def test_a_vllm_job_reports_its_servers_death_and_resumes_exactly(ranks, tiny_jo
         assert job.run.read_metrics()[step]["optim/lr"] == undisturbed.run.read_metrics()[step]["optim/lr"]
 
 
-def test_torchrun_runs_the_whole_job_with_vllm(tiny_job):
+def test_torchrun_shows_an_error_in_the_collector_and_moerl_train_finishes_the_run(tiny_job):
     job = tiny_job("vllm", "granite")
     processes = job.start_and_pause_in_step_5(*torchrun(job.recipe, "train.recompute=true"))
-    assert process_with(processes, "vllm.entrypoints")
+    (job.folder / "fail").touch()
+    job.unpause()
+    status, output = job.finish()
+    assert status == 1 and "error: collector failed" in output and "ValueError: the planted fault" in output, output
+    assert_all_end(processes)
+
+    (job.folder / "fail").unlink()
+    processes = job.start_and_pause_in_step_5(*MOERL, "train", job.recipe)
     job.unpause()
     status, output = job.finish()
     assert status == 0 and "Done." in output, output

@@ -49,7 +49,10 @@ def test_the_quickstart_learns(tmp_path, seed):
 
 
 def test_granite_trains_on_gsm8k_within_20_gib(tmp_path, shared_file):
-    data = [f"data.train={shared_file('data/gsm8k/train.jsonl')}", f"data.eval.gsm8k={shared_file('data/gsm8k/test.jsonl')}"]
+    data = [
+        f"data.train={shared_file('data/gsm8k/train.jsonl')}",
+        f"data.eval.gsm8k={shared_file('data/gsm8k/test.jsonl')}",
+    ]
     rows, peak = train("granite-gsm8k-cpu", tmp_path / "run", *data)
     print(json.dumps(rows, indent=1))
     assert [row["step"] for row in rows] == [0, 1, 2, 3] and peak < 20

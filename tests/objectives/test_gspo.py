@@ -32,7 +32,7 @@ def test_advantages_loss_and_gradient_match_verl(shared_file):
 
     logprobs, batch = flat(case["lp"]).requires_grad_(), packed(map(len, case["lp"]), advantages)
     loss, _ = gspo_loss(logprobs, flat(reference["lp_old"]), batch, len(advantages), ObjectiveConfig())
-    assert loss.item() == pytest.approx(case["loss"], rel=1e-5)
+    assert loss.item() == pytest.approx(case["loss"], abs=1e-8)
     torch.testing.assert_close(torch.autograd.grad(loss, logprobs)[0], flat(case["grad_lp"]), rtol=0, atol=1e-6)
 
 

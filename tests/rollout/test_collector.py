@@ -91,12 +91,10 @@ def test_seeds_differ_by_sample_group_step_and_run_and_repeat_with_the_run(colle
     assert len({*seeds(0), *seeds(1)}) == 2 * 3 * 4 * 8
 
 
-def test_an_all_tied_step_warns_and_has_no_advantage(collector, monkeypatch):
-    warnings = []
-    monkeypatch.setattr("moerl.rollout.collector.log.warning", warnings.append)
+def test_an_all_tied_step_warns_and_has_no_advantage(collector, caplog):
     rollouts = collector(Scripted([[EOS], [ONE]])).collect(Progress())
     assert {sequence.advantage for group in rollouts.groups for sequence in group} == {0.0}
-    assert rollouts.metrics["reward/tied_groups"] == 1 and "tied" in warnings[0]
+    assert rollouts.metrics["reward/tied_groups"] == 1 and "tied" in caplog.text
 
 
 @pytest.mark.parametrize(("fault", "message"), [({"version": 4}, "step 4, not"), ({"missing_routes": 1}, "shape")])

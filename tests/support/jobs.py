@@ -24,7 +24,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info):
     here = pathlib.Path(__file__).parent
     if (here / "fail").exists():
         raise ValueError("the planted fault")
-    while (here / "pause").exists() and (here / "run/rollouts/step_000004.jsonl").exists():
+    while (here / "pause").exists() and '"step": 4' in (here / "run/metrics.jsonl").read_text():
         (here / "paused").touch()
         time.sleep(0.1)
     return sum(map(ord, solution_str)) % 5 / 4
@@ -66,6 +66,7 @@ class TinyJob:
     def start_and_pause_in_step_5(self, *command):
         """Returns the job's processes. The checkpoint of step 3 is whole by then, and step 4 is past it."""
         (self.folder / "pause").touch()
+        (self.folder / "paused").unlink(missing_ok=True)
         self.start(*command)
         while not (self.folder / "paused").exists():
             assert self.process.poll() is None, self._output.read_text()
