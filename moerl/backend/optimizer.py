@@ -40,14 +40,13 @@ class Optimizer:
     def reset(self) -> None:
         """Start Adam afresh. The state is made now, because Megatron can neither save nor load an empty one."""
         for adam in (part.optimizer for part in self.parts):
-            adam.state.clear()
+            # Where apex or Transformer Engine is installed Megatron takes its Adam, which counts steps by group.
+            is_torch = isinstance(adam, torch.optim.AdamW)
             for group in adam.param_groups:
-                group.pop("step", None)  # where apex's and Transformer Engine's Adam count
-                if isinstance(adam, torch.optim.AdamW):
-                    group["fused"] = True
-                    for shard in group["params"]:
-                        moments = {name: torch.zeros_like(shard) for name in ("exp_avg", "exp_avg_sq")}
-                        adam.state[shard] = {"step": shard.new_zeros(()), **moments}
+                group.update({"fused": True} if is_torch else {"step": 0})
+                for shard in group["params"]:
+                    moments = {name: torch.zeros_like(shard) for name in ("exp_avg", "exp_avg_sq")}
+                    adam.state[shard] = moments | ({"step": shard.new_zeros(())} if is_torch else {})
 
     def zero_grad(self) -> None:
         self._chain.zero_grad()

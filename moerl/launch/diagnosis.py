@@ -23,18 +23,20 @@ def first_error(run: RunDirectory, children: Children) -> MoerlError:
         return InputError(message) if cause.exit_status == InputError.exit_status else RunError(message)
 
     # Nobody recorded a cause, so it lies with a process that was killed or that is not ours.
-    ended = [child for child in children.values() if child.process.poll() is not None]
-    for child in ended:
+    for child in children.failed():
         status = child.process.returncode
         if child.name == "trainer" and (killed := _RANK_SIGNAL.search(child.output())):
             return RunError(_killed(f"rank {killed[2]}", int(killed[1])))
         if status < 0:
             return RunError(_killed(child.name, -status))
-        if child.name == "vllm":
-            return RunError(f"vllm exited with status {status}. From {child.log}:\n{_excerpt(child)}")
+        if child.is_server:
+            return _exited(child)
     if failures:
         return RunError(f"{failures[0].process} failed: {failures[0].message}")
-    child = children.failed()[0]
+    return _exited(children.failed()[0])
+
+
+def _exited(child: Child) -> RunError:
     return RunError(f"{child.name} exited with status {child.process.returncode}. From {child.log}:\n{_excerpt(child)}")
 
 

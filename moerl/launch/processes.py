@@ -19,8 +19,8 @@ _TORCHRUN_PREFIXES = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "LOCAL_RANK
 
 
 class Child:
-    def __init__(self, name: str, command: list[str], environment: dict[str, str], log: Path) -> None:
-        self.name, self.log = name, log
+    def __init__(self, name: str, command: list[str], environment: dict[str, str], log: Path, is_server: bool) -> None:
+        self.name, self.log, self.is_server = name, log, is_server
         prctl = ctypes.CDLL(None).prctl
         with log.open("ab") as stream:
             self._log_start = stream.tell()
@@ -45,12 +45,17 @@ class Children(dict[str, Child]):
     def __init__(self, logs: Path) -> None:
         self._logs = logs
 
-    def start(self, name: str, command: list[str], environment: dict[str, str]) -> None:
+    def start(self, name: str, command: list[str], environment: dict[str, str], is_server: bool = False) -> None:
         """Call from the main thread: the kernel's parent-death signal follows the thread that started the child."""
-        self[name] = Child(name, command, environment, self._logs / f"{name}.log")
+        self[name] = Child(name, command, environment, self._logs / f"{name}.log", is_server)
 
     def failed(self) -> list[Child]:
-        return [child for child in self.values() if child.process.poll() not in (None, 0)]
+        """A server has failed if it has ended at all."""
+        return [
+            child
+            for child in self.values()
+            if child.process.poll() is not None and (child.process.returncode or child.is_server)
+        ]
 
     def stop(self) -> None:
         running = [child.process for child in self.values() if child.process.poll() is None]

@@ -100,7 +100,8 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None) -> Iterator[S
         if job.endpoints is not None:
             port = job.endpoints.vllm_port
             command = vllm_server.server_command(checked.spec, recipe.rollout, job.placement, port, checked.max_length)
-            children.start("vllm", command, vllm_server.server_environment(job.placement, scratch) | _threads(job))
+            environment = vllm_server.server_environment(job.placement, scratch) | _threads(job)
+            children.start("vllm", command, environment, is_server=True)
             collector = job.to_environment() | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
             children.start("collector", [sys.executable, "-m", "moerl.training.collector_process"], collector)
         yield Supervisor(job, run, children, display, scratch)

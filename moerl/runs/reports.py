@@ -43,7 +43,9 @@ def reporting(run: RunDirectory, process: str, speaks: bool = True) -> Iterator[
     try:
         with logging_to(logging.FileHandler(events_path(run)) if speaks else logging.NullHandler()):
             yield
-    except Exception as error:
+    except (SystemExit, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # torch's CheckpointException is not an Exception
         failure = _describe(process, error)
         with suppress(OSError):  # the disk may be full; the message is printed too
             files.write_json(run.logs / "failures" / f"{process}.json", asdict(failure))
@@ -79,7 +81,7 @@ def clear_failures(run: RunDirectory) -> None:
         path.unlink()
 
 
-def _describe(process: str, error: Exception) -> Failure:
+def _describe(process: str, error: BaseException) -> Failure:
     if isinstance(error, MoerlError):
         failure = Failure(process, time.time(), str(error), error.exit_status)
     else:

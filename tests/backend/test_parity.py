@@ -1,16 +1,20 @@
 """The trainer's forward pass against transformers."""
 
 import json
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from moerl.data.batch import Sequence
+from moerl.models.sources import locate
 from tests.support.models import VARIANTS
 from tests.support.oracle import Oracle
-from tests.support.training import make_trainer, random_sequences, score_packed
+from tests.support.ranks import Pool
+from tests.support.training import make_recipe, make_trainer, random_sequences, score_packed
 
 
 def _scores(folder, sequences, ep=1, **options):
@@ -85,26 +89,21 @@ def test_one_wrong_route_changes_that_token_alone(ranks, tiny_model):
     assert ((before.logprobs - after.logprobs).abs() > 1e-5).nonzero().flatten().tolist() == [6 + 5]
 
 
+def _largest_gap(folder, sequences):
+    with torch.no_grad():
+        oracle = Oracle(folder)
+        expected = torch.cat([oracle.logprobs(each.prompt_ids, each.response_ids) for each in sequences])
+    trainer = make_trainer(folder, make_recipe(model={"freeze": ["*.experts.*"]}))
+    return (score_packed(trainer, sequences).logprobs - expected).abs().max().item()
+
+
 @pytest.mark.slow
-def test_real_granite_matches_transformers(ranks, shared_file):
-    from transformers import AutoTokenizer
-
-    from moerl.models.sources import locate
-
+def test_real_granite_matches_transformers(shared_file, tmp_path):
     folder = locate("ibm-granite/granite-3.1-1b-a400m-instruct", with_weights=True).folder
     encode = AutoTokenizer.from_pretrained(folder).encode
     rows = map(json.loads, shared_file("data/gsm8k/test.jsonl").read_text().splitlines()[:4])
     sequences = [Sequence(encode(row["question"]), encode(row["answer"])) for row in rows]
-    with torch.no_grad():
-        oracle = Oracle(folder)
-        expected = torch.cat([oracle.logprobs(each.prompt_ids, each.response_ids) for each in sequences])
-    del oracle
-
-    def frozen_scores():
-        from tests.support.training import make_recipe
-
-        return score_packed(make_trainer(folder, make_recipe(folder, model={"freeze": ["*.experts.*"]})), sequences)
-
-    gap = (ranks(1).run(frozen_scores)[0].logprobs - expected).abs().max()
-    print(f"largest log-prob difference over {len(expected)} tokens: {gap:.1e}")
+    with closing(Pool(1, tmp_path / "store")) as rank:  # a process of its own gives the memory back
+        (gap,) = rank.run(_largest_gap, folder, sequences)
+    print(f"largest log-prob difference over {sum(len(each.response_ids) for each in sequences)} tokens: {gap:.1e}")
     assert gap < 1e-4

@@ -30,7 +30,7 @@ GLOO = "RuntimeError('an echo: Connection closed by peer')"
     ("errors", "vllm_exits", "expected"),
     [
         ([GLOO, "KeyError('the cause')", "KeyError('an echo')"], False, "process 1 failed: Traceback"),
-        (["PeerLostError('an echo')", GLOO], True, "vllm exited with status 3"),
+        (["PeerLostError('an echo')", GLOO], True, "vllm exited with status 0"),
         (["SamplerError('status 500')", GLOO], True, "process 0 failed: status 500"),
     ],
 )
@@ -38,12 +38,12 @@ def test_the_cause_is_shown_and_its_echoes_are_not(tmp_path, errors, vllm_exits,
     run = RunDirectory(tmp_path)
     run.logs.mkdir()
     (run.logs / "vllm.log").write_text("Traceback (most recent call last):\nOldError: an echo of an earlier attempt\n")
-    scripts = {"vllm": f"print({VLLM_LOG!r}); exit(3)"} if vllm_exits else {}
+    scripts = {"vllm": f"print({VLLM_LOG!r}); exit(0)"} if vllm_exits else {}
     for index, error in enumerate(errors):
         scripts[f"process {index}"] = REPORT.format(run=str(tmp_path), name=f"process {index}", error=error)
     with Children(run.logs) as children:
         for name, script in scripts.items():
-            children.start(name, [sys.executable, "-c", script], {})
+            children.start(name, [sys.executable, "-c", script], {}, is_server=name == "vllm")
             children[name].process.wait()
         message = str(first_error(run, children))
     assert message.startswith(expected) and "the cause" in message

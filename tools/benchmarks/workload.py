@@ -32,7 +32,7 @@ class Size:
 
 SIZES = {
     "tiny": Size(layers=2, hidden=128, experts=8, top_k=2, expert_hidden=32, vocab=4096, groups=4, max_tokens=1024),
-    "30m": Size(layers=6, hidden=256, experts=32, top_k=8, expert_hidden=192, vocab=8192, groups=16, max_tokens=2048),
+    "30m": Size(layers=6, hidden=256, experts=32, top_k=8, expert_hidden=192, vocab=8192, groups=8, max_tokens=2048),
     "granite-1b": Size(
         layers=24, hidden=1024, experts=32, top_k=8, expert_hidden=512, vocab=49155, groups=128, max_tokens=4096
     ),
