@@ -1,6 +1,6 @@
 # A tiny MoE learns two-digit addition. It needs no download and no GPU.
 run_dir: runs/quickstart
-model: {path: "builtin:tiny-moe", init: random}
+model: {path: "builtin:tiny-moe"}
 data:
   train: builtin:addition
   eval: {addition: "builtin:addition"}

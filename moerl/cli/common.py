@@ -14,7 +14,7 @@ from moerl.runs.reports import logging_to
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
 Overrides = Annotated[
-    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Changes to the recipe, such as train.steps=10.")
+    list[str] | None, typer.Argument(metavar="KEY=VALUE", help="Changes to the recipe, such as train.steps=10.")
 ]
 
 

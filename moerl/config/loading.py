@@ -124,7 +124,8 @@ def _explain(errors: list[ErrorDetails], draft: _Draft, recipe_name: str) -> str
 
     first, key = errors[0], key_of(errors[0])
     if first["type"] == "value_error":
-        return f"{recipe_name}: {first['ctx']['error']}."
+        message = str(first["ctx"]["error"])  # it starts with the key at fault
+        return f"{draft.origins.get(message.split()[0].partition('=')[0], recipe_name)}: {message}."
     if first["type"] == "missing":
         return f"{recipe_name}: '{key}' is required. {KEYS[key].description}"
     # A union reports once for each of its members.

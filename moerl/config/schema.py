@@ -29,19 +29,23 @@ class Section(BaseModel):
 class ModelConfig(Section):
     path: Text
     """Hub name, folder, or `builtin:tiny-moe`."""
-    init: Literal["pretrained", "random"] = "pretrained"
-    """`random` needs only a config and a tokenizer, and draws the weights from `seed`."""
+    init: Literal["auto", "random"] = "auto"
+    """`auto` loads the stored weights. `random` draws them from `seed`, as a built-in model always does."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Precision of weights and activations. `auto` is bfloat16 on a GPU and float32 on a CPU."""
     freeze: list[Text] = []
     """Shell-style patterns over transformers' parameter names, such as `*.experts.*`, that are not trained."""
+
+    @property
+    def starts_random(self) -> bool:
+        return self.init == "random" or self.path.startswith(BUILTIN)
 
 
 class DataConfig(Section):
     train: Text | Annotated[list[Text], Field(min_length=1)]
     """A JSONL file or `builtin:addition`; or a list, which is concatenated."""
     eval: dict[FileName, Text] = {}
-    """Held-out sets by name. A built-in task gives its held-out split here."""
+    """Held-out sets by name, as in `data.eval.NAME=FILE`. A built-in task gives its held-out split here."""
     system_prompt: Text | None = None
     """System message for prompts that have none. Needs a chat template."""
     chat_template_kwargs: dict[str, Any] = {}
@@ -111,14 +115,14 @@ class RouterConfig(Section):
     replay: Literal["rollout", "none"] = "rollout"
     """`rollout` sends each token to the experts that the sampler chose; `none` lets the trainer choose."""
     freeze_after: Literal[0] | None = None
-    """0 freezes the routers from the start; `null` trains them."""
+    """0 freezes the routers from the start; `null` trains them. No later step is supported."""
 
 
 class OptimizerConfig(Section):
     lr: NonNegativeFloat = 1e-6
     """AdamW's peak learning rate."""
     schedule: Literal["constant", "cosine"] = "constant"
-    """What follows the warm-up. `cosine` falls to `min_lr` at the last update."""
+    """What follows the warm-up. `cosine` falls from `lr` towards `min_lr` over the remaining updates."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the rate rises linearly, update by update."""
     min_lr: NonNegativeFloat = 0.0

@@ -56,7 +56,7 @@ def _parse_row(line: str, path: Path, number: int) -> Problem:
     except json.JSONDecodeError as error:
         raise InputError(f"{place}: not valid JSON ({error.msg}). Write one JSON object on each line.") from None
     if not isinstance(row, dict) or "answer" not in row or not row.keys() & {"prompt", "question"}:
-        found = f"the columns {list(row)}" if isinstance(row, dict) else f"a JSON {type(row).__name__}"
+        found = f"an object with {list(row)}" if isinstance(row, dict) else f"a JSON {type(row).__name__}"
         raise InputError(f"{place}: a row needs 'prompt' (or 'question') and 'answer', but this is {found}.")
 
     column = "prompt" if "prompt" in row else "question"
@@ -64,7 +64,7 @@ def _parse_row(line: str, path: Path, number: int) -> Problem:
     if not _is_prompt(prompt):
         raise InputError(f"{place}: '{column}' must be text, or a list of messages with 'role' and 'content'.")
     if type(answer) not in (str, int, float) or not str(answer).strip():
-        raise InputError(f"{place}: 'answer' must be text or a number, but is {answer!r}.")
+        raise InputError(f"{place}: 'answer' must be a number or non-empty text, but is {answer!r}.")
     answer = str(answer)
     if column == "question" and (final := _GSM8K_FINAL_LINE.search(answer)):
         answer = re.sub(r"(?<=\d),(?=\d{3})", "", final[1])

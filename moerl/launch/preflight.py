@@ -18,7 +18,7 @@ from moerl.config.job import Placement
 from moerl.config.schema import BUILTIN, Recipe
 from moerl.data.readers import Dataset, load_dataset
 from moerl.data.rendering import Renderer
-from moerl.errors import InputError
+from moerl.errors import InputError, RunError
 from moerl.launch.placement import describe, place
 from moerl.models import sources
 from moerl.models.spec import ModelSpec
@@ -47,9 +47,7 @@ def preflight(recipe: Recipe, scratch: Path, launched_ranks: int | None = None, 
     if recipe.rollout.engine == "vllm" and importlib.util.find_spec("vllm") is None:
         raise InputError("vLLM is not installed. Install moerl's `vllm` extra, or set rollout.engine=transformers.")
     dataset, grader = load_dataset(recipe), load_grader(recipe.reward)
-    if grader.check_problem:
-        for problem in dataset.all_problems():
-            grader.check_problem(problem)
+    _check_grader(grader, dataset)
 
     model = _locate_description(recipe, scratch, earlier.get("model_revision"))
     spec = ModelSpec.read(model.folder)
@@ -64,7 +62,7 @@ def preflight(recipe: Recipe, scratch: Path, launched_ranks: int | None = None, 
     hashes = _hashes(spec, dataset, renderer, grader)
     if earlier:
         manifest.require_same_inputs(run, hashes)
-    if recipe.model.init == "pretrained" and (download or model.revision is None):
+    if not recipe.model.starts_random and (download or model.revision is None):
         sources.locate(recipe.model.path, with_weights=True, revision=model.revision)
         sources.open_model(model.folder, recipe)
     described = earlier or manifest.build_manifest(created, _hardware(), model.revision, hashes)
@@ -76,6 +74,8 @@ def rehearse(recipe: Recipe) -> None:
     with tempfile.TemporaryDirectory(prefix="moerl-") as scratch:
         checked = preflight(recipe, Path(scratch), download=False)
     log.info(describe(checked.placement, recipe.rollout.engine))
+    if saved := RunDirectory(recipe.run_dir).saved_progress():
+        log.info(f"{recipe.run_dir} would resume after step {saved.step} of {recipe.train.steps}.")
 
 
 def _earlier_manifest(run: RunDirectory, recipe: Recipe) -> dict[str, Any]:
@@ -96,10 +96,17 @@ def _locate_description(recipe: Recipe, scratch: Path, revision: str | None) -> 
     path = recipe.model.path
     if not path.startswith(BUILTIN):
         return sources.locate(path, with_weights=False, revision=revision)
-    model = sources.create_builtin(path, scratch / "model")
-    if recipe.model.init != "random":
-        raise InputError(f"{path} has no stored weights. Set model.init=random.")
-    return model
+    return sources.create_builtin(path, scratch / "model")
+
+
+def _check_grader(grader: Grader, dataset: Dataset) -> None:
+    if grader.check_problem:
+        for problem in dataset.all_problems():
+            grader.check_problem(problem)
+    try:
+        grader.correctness(dataset.train[0], dataset.train[0].answer)
+    except RunError as error:
+        raise InputError(f"reward.correctness, tried on a gold answer: {error}") from None
 
 
 def _check_sequences(recipe: Recipe, spec: ModelSpec, dataset: Dataset, renderer: Renderer) -> int:

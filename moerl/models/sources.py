@@ -1,5 +1,6 @@
 """Where a model and its first weights come from: the hub, a folder, or a seed."""
 
+import difflib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from moerl.models import tiny
 from moerl.models.hf_folder import DESCRIPTION_FILES, TensorFiles
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
+from moerl.runs.directory import RunDirectory
 from moerl.seeds import derive_seed
 
 WeightSource = Callable[[Weight, slice], Tensor]
@@ -32,15 +34,21 @@ class Located:
 def locate(path: str, with_weights: bool, revision: str | None = None) -> Located:
     """A local folder with the model's config and tokenizer, downloading what is asked for."""
     if (folder := Path(path).expanduser()).is_dir():
+        if (run := RunDirectory(folder)).config.is_file() and run.manifest.is_file():
+            raise InputError(f"{path} is a run directory. Name {run.model}, or one of its checkpoints to convert.")
         return Located(folder.resolve())
+    beside = [str(other) for other in folder.parent.glob("*") if other.is_dir()]
+    hint = "".join(f" Did you mean the folder {match}?" for match in difflib.get_close_matches(path, beside, 1, 0.8))
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
-        raise InputError(f"The model '{path}' is neither a folder nor a hub name such as owner/model.")
+        raise InputError(f"The model '{path}' is neither a folder nor a hub name such as owner/model.{hint}")
     patterns = [*DESCRIPTION_FILES, *(["model*.safetensors", "model.safetensors.index.json"] if with_weights else [])]
     try:
         folder = Path(snapshot_download(path, revision=revision, allow_patterns=patterns))
     except Exception as error:
         reason = str(error).strip().splitlines()[0]
-        raise InputError(f"The model '{path}' is not a folder, and the hub did not supply it: {reason}") from None
+        raise InputError(
+            f"The model '{path}' is not a folder, and the hub did not supply it ({reason}).{hint}"
+        ) from None
     return Located(folder, revision=folder.name)
 
 
@@ -53,7 +61,7 @@ def create_builtin(name: str, folder: Path) -> Located:
 
 def open_model(folder: Path, recipe: Recipe) -> tuple[ModelSpec, WeightSource]:
     spec = ModelSpec.read(folder)
-    if recipe.model.init == "random":
+    if recipe.model.starts_random:
         return spec, partial(_draw, seed=recipe.seed, std=spec.config.initializer_range)
     files = TensorFiles(folder)
     return spec.stored_as(files.shapes), files.read

@@ -21,8 +21,8 @@ class UserFunction:
         self._function = _import_function(path, name)
         try:
             inspect.signature(self._function).bind(data_source="", solution_str="", ground_truth="", extra_info={})
-        except TypeError as error:
-            raise InputError(f"reward.correctness: {self._label} must take {_SIGNATURE}: {error}.") from None
+        except TypeError:
+            raise InputError(f"reward.correctness: {self._label} must take {_SIGNATURE}, by those names.") from None
         if inspect.iscoroutinefunction(self._function):
             raise InputError(f"reward.correctness: {self._label} is async. Make it a plain function.")
 

@@ -13,7 +13,7 @@ def learning_rates(recipe: Recipe, step: int) -> list[float]:
             return config.lr * update / warmup
         if config.schedule == "constant":
             return config.lr
-        done = (update - warmup) / (total - warmup)
+        done = (update - 1 - warmup) / (total - warmup)
         return config.min_lr + (config.lr - config.min_lr) * (1 + math.cos(math.pi * done)) / 2
 
     return [rate((step - 1) * per_step + update) for update in range(1, per_step + 1)]

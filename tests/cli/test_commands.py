@@ -5,6 +5,8 @@ import pytest
 import yaml
 
 from moerl.cli import main
+from moerl.config.loading import load_recipe
+from moerl.models.sources import open_model
 from tests.support.jobs import ROOT
 from tests.support.models import assert_identical, stored_tensors
 
@@ -48,7 +50,8 @@ def test_a_dry_run_prints_the_resolved_recipe_and_writes_nothing(moerl, tmp_path
         ("rollout.max_new_tokens=600", "exceed the model's 512 positions"),
         ("data.train=absent.jsonl", "absent.jsonl: No such file"),
         ("data.train=builtin:chess", "no task 'builtin:chess'"),
-        ("model.path=builtin:tiny-moe", "model.init=random"),
+        ("model.path=builtin:huge-moe", "no model 'builtin:huge-moe'"),
+        ("model.path={folder}x", "Did you mean the folder"),
         ("model.freeze=[nothing]", "matches no parameter"),
         ("parallel.expert=3", "Valid sizes"),
         ("rollout.kv_cache_gib=1e-9", "to hold one sequence"),
@@ -73,6 +76,18 @@ def test_a_missing_extra_is_named(moerl, monkeypatch, tmp_path, command, package
     monkeypatch.setitem(sys.modules, package, None)
     status, _, err = moerl(command, "quickstart", f"run_dir={tmp_path}/run")
     assert status == 2 and fix in err
+
+
+def test_a_reward_that_always_crashes_is_found_at_start_up(moerl, tiny_job):
+    job = tiny_job()
+    (job.folder / "reward.py").write_text("def compute_score(**arguments): return arguments['missing']")
+    status, _, err = moerl("train", job.recipe)
+    assert status == 2 and "KeyError: 'missing'" in err and not job.run.path.exists()
+
+
+def test_a_recipe_that_extends_the_quickstart_loads_the_weights_that_it_names(tiny_model):
+    spec, source = open_model(tiny_model(), load_recipe("quickstart", [f"model.path={tiny_model()}"]))
+    assert source(spec.weights[-2], slice(None)).equal(stored_tensors(tiny_model())["model.norm.weight"])
 
 
 def test_convert_goes_both_ways_and_overwrites_nothing(moerl, tiny_model, tmp_path):

@@ -85,7 +85,7 @@ def test_every_key_is_described():
         (MINIMAL, "parallel.expert=0", "greater than 0 or should be 'auto'"),
         (MINIMAL, "rollout=4", "'rollout' is a section"),
         (MINIMAL, "train.steps", "is not an override"),
-        (MINIMAL, "rollout.top_p=0.8", "rollout.top_p makes the sampler renormalise"),
+        (MINIMAL, "rollout.top_p=0.8", "override 'rollout.top_p=0.8': rollout.top_p makes the sampler renormalise"),
         (MINIMAL, "rollout.top_k=20", "rollout.top_k makes the sampler renormalise"),
         (MINIMAL, "rollout.group_size=1", "greater than or equal to 2"),
         (MINIMAL, "rollout.max_staleness=2", "Only 0 is supported"),

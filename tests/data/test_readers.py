@@ -40,7 +40,7 @@ def test_every_gsm8k_answer_is_its_final_number(shared_file):
         ('[{"prompt": "a", "answer": "b"}]', "this is a JSON list"),
         ('{"prompt": " ", "answer": "b"}', "'prompt' must be text"),
         ('{"prompt": [{"role": "user"}], "answer": "b"}', "'prompt' must be text"),
-        ('{"prompt": "a", "answer": null}', "'answer' must be text or a number"),
+        ('{"prompt": "a", "answer": null}', "'answer' must be a number or non-empty text"),
         ('{"prompt": "a", "answer": "b"}'.encode("utf-16"), "not UTF-8"),
     ],
 )

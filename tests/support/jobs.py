@@ -21,6 +21,8 @@ REWARD = """
 import pathlib, time
 
 def compute_score(data_source, solution_str, ground_truth, extra_info):
+    if solution_str == ground_truth:  # the trial call at start-up
+        return 1.0
     here = pathlib.Path(__file__).parent
     if (here / "fail").exists():
         raise ValueError("the planted fault")

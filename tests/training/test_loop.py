@@ -96,6 +96,8 @@ def test_a_finished_run_takes_more_steps_under_another_layout_but_no_other_chang
     before = job.run.metrics.read_bytes()
     with pytest.raises(InputError, match="seed was 0 and is now 1"):
         job.train_on(ranks(2), "seed=1")
+    with pytest.raises(InputError, match="is a run directory"):
+        job.train_on(ranks(2), f"run_dir={job.folder}/next", f"model.path={job.run.path}")
     with pytest.raises(InputError, match="already at step 3"):
         job.train_on(ranks(2), "train.steps=2")
     with (job.folder / "data.jsonl").open("a") as stream:

@@ -47,7 +47,7 @@ def test_an_update_holds_the_same_whole_groups_under_any_layout(ranks, max_token
     [
         ({}, [1, 1, 1, 1, 1, 1]),
         ({"warmup_steps": 2}, [0.25, 0.5, 0.75, 1, 1, 1]),
-        ({"warmup_steps": 1, "schedule": "cosine", "min_lr": 0.2}, [0.5, 1, 0.88284, 0.6, 0.31716, 0.2]),
+        ({"warmup_steps": 1, "schedule": "cosine", "min_lr": 0.2}, [0.5, 1, 1, 0.88284, 0.6, 0.31716]),
         ({"warmup_steps": 3, "schedule": "cosine"}, [1 / 6, 2 / 6, 3 / 6, 4 / 6, 5 / 6, 1]),
     ],
 )
