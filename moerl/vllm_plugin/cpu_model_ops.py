@@ -84,7 +84,11 @@ def cpu_fused_moe(
     assert activation == "silu" and gate_up_bias is None and down_bias is None and not gates_already_applied
     by_expert = experts.flatten().argsort(stable=True)
     sources = by_expert // experts.shape[1]
-    ends = experts.flatten().bincount(minlength=len(gate_up)).cumsum(0, dtype=torch.int32)
-    gate, up = F.grouped_mm(tokens[sources], gate_up.mT, offs=ends).chunk(2, dim=-1)
-    weighted = F.grouped_mm(F.silu(gate) * up, down.mT, offs=ends).float() * gates.flatten()[by_expert, None]
+    outputs = []
+    for expert, own in enumerate(tokens[sources].split(experts.flatten().bincount().tolist())):
+        if len(own):
+            # Weights on the left: for the few tokens that an expert gets in decoding, that is about twice as fast.
+            gate, up = (gate_up[expert] @ own.T).chunk(2)
+            outputs.append((down[expert] @ (F.silu(gate) * up).T.contiguous().T).T)
+    weighted = torch.cat(outputs).float() * gates.flatten()[by_expert, None]
     out.copy_(weighted.new_zeros(out.shape).index_add_(0, sources, weighted))
