@@ -36,6 +36,27 @@ class ReplayRouter(Router):
         return logits.softmax(-1) * used, used
 
 
+class _WeightedSwiGlu(torch.autograd.Function):
+    """silu(gate) * up * weight, in place. These are the layer's largest tensors, and autograd would keep two more."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up, weights)
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.silu(gate).mul_(up).mul_(weights)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate_up, weights = ctx.saved_tensors
+        grad_gate_up = torch.empty_like(gate_up)
+        (gate, up), (grad_gate, grad_up) = gate_up.chunk(2, dim=-1), grad_gate_up.chunk(2, dim=-1)
+        scratch = F.silu(gate).mul_(grad)
+        torch.mul(scratch, weights, out=grad_up)
+        grad_weights = scratch.mul_(up).sum(-1, keepdim=True, dtype=weights.dtype)
+        torch.ops.aten.silu_backward(torch.mul(grad, up, out=scratch).mul_(weights), gate, grad_input=grad_gate)
+        return grad_gate_up, grad_weights
+
+
 class GroupedExperts(torch.nn.Module):
     """This rank's SwiGLU experts, as two grouped matmuls."""
 
@@ -59,8 +80,7 @@ class GroupedExperts(torch.nn.Module):
             # No kernel to launch, but the backward pass must still reach the all-to-alls that other ranks wait in.
             return tokens * gates[:, None].to(tokens.dtype), None
         ends = tokens_per_expert.cumsum(0, dtype=torch.int32).to(tokens.device, non_blocking=True)
-        gate, up = F.grouped_mm(tokens, self.gate_up_proj.mT, offs=ends).chunk(2, dim=-1)
-        inner = F.silu(gate) * up * gates[:, None].to(tokens.dtype)
+        inner = _WeightedSwiGlu.apply(F.grouped_mm(tokens, self.gate_up_proj.mT, offs=ends), gates[:, None])
         return F.grouped_mm(inner, self.down_proj.mT, offs=ends), None
 
     def sharded_state_dict(self, prefix: str, sharded_offsets: Any = (), metadata: Any = None) -> dict[str, Any]:
