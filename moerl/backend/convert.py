@@ -54,7 +54,15 @@ def _to_megatron(source: Path, folder: Path) -> None:
     spec = ModelSpec.read(source)
     tensors = TensorFiles(source)
     spec = spec.stored_as(tensors.shapes)
-    outline: dict[str, Any] = {ShardedObject("common_state", None, (1,), (0,)).unique_key: [{}]}
+    # Megatron's loader wants these objects beside the tensors, although they are empty.
+    linears = [
+        "output_layer",
+        *(entry.name.removesuffix(".weight") for entry in spec.weights if ".linear_" in entry.name),
+    ]
+    objects: dict[str, Any] = {"common_state": {}} | dict.fromkeys(f"{linear}._extra_state" for linear in linears)
+    outline: dict[str, Any] = {
+        ShardedObject(key, None, (1,), (0,)).unique_key: [value] for key, value in objects.items()
+    }
     for entry in spec.weights:
         dtypes = {tensors.dtypes[name] for name in entry.stored.shapes}
         if len(dtypes) > 1:
