@@ -25,12 +25,14 @@ from benchmarks import workload
 from benchmarks.padded_baseline import PaddedBaseline
 
 from moerl.backend import parallel
-from moerl.backend.trainer import Trainer
+from moerl.backend.trainer import Scores, Trainer
 from moerl.config.schema import Recipe
 from moerl.data.batch import MicroBatch, Sequence
 from moerl.models.sources import open_model
+from moerl.routing.steering import Steering
+from moerl.runs.directory import Progress
 from moerl.training.packing import divide_step
-from moerl.training.update import train_step
+from moerl.training.step import Learner
 
 Step = Callable[[], float]
 """Trains on the batch once, and returns the mean gradient norm."""
@@ -119,15 +121,18 @@ def compare(size: workload.Size, groups: list[list[Sequence]], folder: Path, rep
 def as_if_sampled(trainer: Trainer, group: list[Sequence]) -> list[Sequence]:
     """Attach the log-probs and routes that a sampler with these weights would have reported."""
     batches = [MicroBatch.pack([sequence]).to(trainer.device) for sequence in group]
-    return [
-        replace(sequence, sampler_logprobs=own.logprobs.cpu().numpy(), routes=own.preferred_routes.byte().cpu().numpy())
-        for sequence, own in zip(group, trainer.score(batches, temperature=1.0, replay=False), strict=True)
-    ]
+
+    def attach(index: int, scores: Scores) -> Sequence:
+        logprobs, routes = scores.logprobs.cpu().numpy(), scores.routers.preferred.byte().cpu().numpy()
+        return replace(group[index], sampler_logprobs=logprobs, routes=routes)
+
+    return trainer.score(batches, [Steering()] * len(batches), 1.0, attach)
 
 
 def moerl_step(trainer: Trainer, groups: list[list[Sequence]], recipe: Recipe) -> float:
     (shares,) = divide_step(groups, recipe.train.updates_per_step, 1, recipe.train.max_tokens_per_microbatch)
-    return train_step(trainer, shares, recipe, [recipe.optimizer.lr] * len(shares))["optim/grad_norm"]
+    report = Learner(trainer, recipe).step(shares, Progress(step=1), [recipe.optimizer.lr] * len(shares))
+    return report.metrics["optim/grad_norm"]
 
 
 def seconds(step: Step) -> float:

@@ -19,7 +19,8 @@ def _matmul_to_float32(left: Tensor, right: Tensor) -> Tensor:
     return torch.mm(left, right).float()
 
 
-def _log_softmax(hidden: Tensor, weight: Tensor, scale: float) -> Tensor:
+def log_distribution(hidden: Tensor, weight: Tensor, scale: float) -> Tensor:
+    """[R, vocabulary], in float32."""
     return _matmul_to_float32(hidden, weight.T).mul_(scale).log_softmax(-1)
 
 
@@ -31,7 +32,7 @@ class _ChunkedHead(torch.autograd.Function):
         logprobs, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         chunks = [slice(start, start + chunk_tokens) for start in range(0, len(hidden), chunk_tokens)]
         for rows in chunks:
-            log_p = _log_softmax(hidden[rows], weight[:vocab], scale)
+            log_p = log_distribution(hidden[rows], weight[:vocab], scale)
             logprobs[rows] = log_p.gather(1, targets[rows, None])[:, 0]
             entropy[rows] = -log_p.exp().mul_(log_p).sum(-1)
         ctx.save_for_backward(hidden, weight, targets, entropy)
@@ -49,7 +50,7 @@ class _ChunkedHead(torch.autograd.Function):
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for rows in ctx.chunks:
             # By the logits, a log-prob's gradient is onehot - p, and the entropy's is -p (log p + entropy).
-            log_p = _log_softmax(hidden[rows], real_rows, ctx.scale)
+            log_p = log_distribution(hidden[rows], real_rows, ctx.scale)
             on_target = grad_logprobs[rows, None] * ctx.scale
             on_all = on_target
             if grad_entropy is not None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.packed import Packed
+from moerl.routing.steering import RouterTrace
 
 
 class ReplayRouter(Router):
@@ -22,18 +23,39 @@ class ReplayRouter(Router):
     def forward(
         self, hidden: Tensor, padding_mask: None, *, packed_seq_params: Packed, **_: Any
     ) -> tuple[Tensor, Tensor]:
-        return self.routing(self.gating(hidden).flatten(0, 1), packed_seq_params)
+        return self.routing(hidden, packed_seq_params)
 
-    def routing(self, logits: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
-        """[T, experts] gates, and the mask of those in use."""
-        layer = (self.layer_number - 1) // 2  # attention and MoE are numbered separately, from 1
-        preferred = logits.detach().topk(self.config.moe_router_topk).indices
-        packed.preferred[layer] = preferred.short()
-        chosen = preferred if packed.replayed is None else packed.replayed[:, layer].long()
+    def routing(self, hidden: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
+        """[T, E] gates, and the mask of those in use."""
+        layer, steering = (self.layer_number - 1) // 2, packed.steering  # attention and MoE count separately, from 1
+        logits = self.gating(hidden).flatten(0, 1)
+        jitter = logits.new_zeros(len(logits))
+        if steering.noise is not None:
+            # The router is linear. Adding the noise to `hidden` instead would lose most of it to bfloat16's rounding.
+            noise_logits = self.gating(steering.noise(layer).to(hidden.dtype)[:, None]).flatten(0, 1)
+            logits, jitter = logits + noise_logits, noise_logits.detach().abs().mean(-1)
+
+        best, ranking = logits.detach().topk(self.config.moe_router_topk + 1)
+        preferred = ranking[:, :-1]
+        packed.traces[layer] = RouterTrace(logits.detach(), preferred.short(), best[:, -2] - best[:, -1], jitter)
+        chosen = preferred if steering.replayed is None else steering.replayed[:, layer].long()
         used = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
-        if self.normalise_gates:
-            return logits.masked_fill(~used, -torch.inf).softmax(-1), used
-        return logits.softmax(-1) * used, used
+        gates = logits.masked_fill(~used, -torch.inf).softmax(-1) if self.normalise_gates else logits.softmax(-1) * used
+        if steering.loss is not None:
+            gates = _CarryingLoss.apply(gates, steering.loss(layer, logits, used))
+        return gates, used
+
+
+class _CarryingLoss(torch.autograd.Function):
+    """Adds a loss from inside a layer. Under recompute there is no graph to hand out: it exists only in backward."""
+
+    @staticmethod
+    def forward(ctx: Any, carrier: Tensor, loss: Tensor) -> Tensor:
+        return carrier
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.new_ones(())
 
 
 class _WeightedSwiGlu(torch.autograd.Function):

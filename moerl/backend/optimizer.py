@@ -1,12 +1,14 @@
 """Megatron's distributed AdamW, with float32 master weights."""
 
 import math
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
 from megatron.core.optimizer import OptimizerConfig as MegatronOptimizerConfig
 from megatron.core.optimizer import get_megatron_optimizer
 from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
+from torch import Tensor
 
 from moerl.backend import cpu_support
 from moerl.config.schema import OptimizerConfig
@@ -51,8 +53,13 @@ class Optimizer:
     def zero_grad(self) -> None:
         self._chain.zero_grad()
 
-    def step(self, lr: float) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, no rank changes anything."""
+    def step(self, lr: float, frozen: Collection[Tensor] = ()) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, no rank changes anything.
+
+        `frozen` parameters are left out of the norm and keep their values.
+        """
+        for parameter in frozen:
+            vars(parameter)["main_grad"].zero_()
         self._chain.prepare_grads()
         norm = float(self._chain.get_grad_norm())
         if math.isfinite(norm):
@@ -61,8 +68,20 @@ class Optimizer:
                 for group in part.optimizer.param_groups:
                     # Megatron marks the norms with `wd_mult` 0, and leaves applying that to its scheduler.
                     group.update(lr=lr, weight_decay=self._config.weight_decay * group["wd_mult"])
+            # Momentum and weight decay would move them still, and Megatron cannot save an Adam that skipped some.
+            kept = [(tensor, tensor.clone()) for parameter in frozen for tensor in self._copies(parameter)]
             self._chain.step_with_ready_grads()
+            for tensor, values in kept:
+                tensor.copy_(values)
         return norm
+
+    def _copies(self, parameter: Tensor) -> Iterator[Tensor]:
+        """The model's values, and this rank's shard of their master copy."""
+        yield parameter.data
+        for part in self.parts:
+            if parameter in part.model_param_group_index_map:
+                group, index = part.model_param_group_index_map[parameter]
+                yield part.optimizer.param_groups[group]["params"][index].data
 
     def sharded_state(self, model_state: dict[str, Any], metadata: dict[str, Any], loading: bool) -> dict[int, Any]:
         return {

@@ -9,6 +9,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from moerl.data.batch import MicroBatch
+from moerl.routing.steering import RouterTrace, Steering
 
 
 @dataclass(kw_only=True)
@@ -22,21 +23,19 @@ class Packed(PackedSeqParams):
     cos: Tensor
     """[T, 1, head_dim / 2]"""
     sin: Tensor
-    replayed: Tensor | None
-    """[T, L, K] experts to use instead of the routers' own."""
-    preferred: dict[int, Tensor] = field(default_factory=dict)
-    """Filled in by each layer's router: the [T, K] experts that it chose, or would have chosen."""
+    steering: Steering
+    traces: dict[int, RouterTrace] = field(default_factory=dict)
+    """Filled in by each layer's router."""
 
     @classmethod
-    def describe(cls, batch: MicroBatch, rope: tuple[Tensor, float], dtype: torch.dtype, replay: bool) -> Self:
-        assert not replay or batch.routes is not None or batch.is_filler, "replay needs routes"
+    def describe(cls, batch: MicroBatch, rope: tuple[Tensor, float], dtype: torch.dtype, steering: Steering) -> Self:
         frequencies, scale = rope
         angles = batch.positions[:, None, None].float() * frequencies
         packed = cls(
             lengths=batch.lengths,
             cos=(angles.cos() * scale).to(dtype),
             sin=(angles.sin() * scale).to(dtype),
-            replayed=batch.routes if replay else None,
+            steering=steering,
         )
         boundaries = list(itertools.accumulate(batch.lengths, initial=0))
         packed.qkv_format = "thd"

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -73,13 +74,20 @@ def scatter[T](values: list[T] | None) -> T:
     return received[0]
 
 
+def on_first_rank[T](work: Callable[[], T]) -> T:
+    """Rank 0 does `work`, and every rank gets its result."""
+    return scatter([work()] * world_size() if rank() == 0 else None)
+
+
+def from_all[T](value: T) -> list[T]:
+    """Every rank's `value`, on every rank."""
+    received: list[Any] = [None] * world_size()
+    dist.all_gather_object(received, value, group=_host_group())
+    return received
+
+
 def total(tensor: Tensor) -> Tensor:
     dist.all_reduce(tensor)
-    return tensor
-
-
-def maximum(tensor: Tensor) -> Tensor:
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
     return tensor
 
 

@@ -1,7 +1,9 @@
 """One rank's model and optimizer. Every method is a collective: all ranks call it, with as many micro-batches."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.build import build_model
-from moerl.backend.head import logprobs_and_entropy
+from moerl.backend.head import log_distribution, logprobs_and_entropy
 from moerl.backend.optimizer import Optimizer
 from moerl.backend.packed import Packed
 from moerl.config.schema import Recipe
@@ -21,6 +23,7 @@ from moerl.data.batch import MicroBatch
 from moerl.models.sources import WeightSource
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
+from moerl.routing.steering import RouterTrace, Steering
 
 
 @dataclass(frozen=True)
@@ -31,11 +34,9 @@ class Scores:
     """[R]"""
     entropy: Tensor
     """[R]"""
-    preferred_routes: Tensor
-    """[T, L, K], the routers' own choice, even where another was replayed."""
-
-    def detach(self) -> "Scores":
-        return Scores(self.logprobs.detach(), self.entropy.detach(), self.preferred_routes)
+    hidden: Tensor
+    """[R, hidden], what the output head saw."""
+    routers: RouterTrace
 
 
 Loss = Callable[[int, Scores], Tensor]
@@ -54,26 +55,80 @@ class Trainer:
         assert self.parameters.keys() == {entry.name for entry in spec.weights}, "the weight map must cover the model"
         frozen = spec.frozen(recipe)
         for entry in spec.weights:
-            rows = parallel.local_experts(spec.arch.experts) if entry.by_expert else slice(None)
+            values = source(entry, self._rows(entry))
             # Freeze before wrapping: DDP and the optimizer set aside memory for whatever requires a gradient.
-            self.parameters[entry.name].requires_grad_(entry.name not in frozen).data.copy_(source(entry, rows))
+            self.parameters[entry.name].requires_grad_(entry.name not in frozen).data.copy_(values)
 
         settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
         self._ddp = DistributedDataParallel(self.model.config, settings, self.model)
         self.model.config.finalize_model_grads_func = finalize_model_grads
         self.optimizer = Optimizer(self._ddp, recipe.optimizer)
 
-    def score(self, batches: list[MicroBatch], *, temperature: float, replay: bool) -> list[Scores]:
+    def score[T](
+        self, batches: list[MicroBatch], steering: list[Steering], temperature: float, keep: Callable[[int, Scores], T]
+    ) -> list[T]:
+        """What `keep` takes from each micro-batch's index and scores. Whole scores are too large to pile up."""
         self._ddp.eval()
-        with torch.no_grad():
-            return self._run(batches, None, temperature, replay)
+        kept: list[T] = []
 
-    def backward(self, batches: list[MicroBatch], loss: Loss, *, temperature: float, replay: bool) -> list[Scores]:
+        def no_loss(index: int, scores: Scores) -> Tensor:
+            kept.append(keep(index, scores))
+            return scores.logprobs.new_zeros(())
+
+        with torch.no_grad():
+            self._run(batches, steering, temperature, no_loss)
+        return kept
+
+    def backward(self, batches: list[MicroBatch], steering: list[Steering], temperature: float, loss: Loss) -> None:
         """Leave the gradient of the summed loss, reduced over ranks, for `optimizer.step`."""
         self._ddp.train()
         self._ddp.zero_grad_buffer()
         self.optimizer.zero_grad()
-        return self._run(batches, loss, temperature, replay)
+        with torch.enable_grad():
+            self._run(batches, steering, temperature, loss)
+
+    def log_distribution(self, hidden: Tensor, temperature: float) -> Tensor:
+        """[R, vocabulary] log-probs from `Scores.hidden`. Not a collective."""
+        arch = self.spec.arch
+        weight = self.parameters["embedding.word_embeddings.weight" if arch.tied_embeddings else "output_layer.weight"]
+        return log_distribution(hidden, weight.detach()[: arch.vocab], arch.logit_scale / temperature)
+
+    def trained_routers(self) -> list[Tensor]:
+        routers = (self.parameters[entry.name] for entry in self.spec.routers())
+        return [parameter for parameter in routers if parameter.requires_grad]
+
+    def read_trained(self, source: WeightSource) -> dict[str, Tensor]:
+        """In host memory, `source`'s values for those of this rank's parameters that training changes."""
+        return {
+            entry.name: source(entry, self._rows(entry)).to("cpu", self.parameters[entry.name].dtype, copy=True)
+            for entry in self.spec.weights
+            if self.parameters[entry.name].requires_grad
+        }
+
+    @contextmanager
+    def using(self, weights: dict[str, Tensor]) -> Iterator[None]:
+        """Score with the result of `read_trained`, which is on the device only meanwhile."""
+        own = {name: self.parameters[name].data for name in weights}
+        try:
+            for name, values in weights.items():
+                self.parameters[name].data = values.to(self.device)
+            yield
+        finally:
+            for name, values in own.items():
+                self.parameters[name].data = values
+
+    @contextmanager
+    def recording_layers(self) -> Iterator[dict[int, Tensor]]:
+        """Each layer's [T, hidden] output for the latest micro-batch."""
+        outputs: dict[int, Tensor] = {}
+
+        def record(layer: int, module: Any, inputs: Any, output: tuple[Tensor, Any]) -> None:
+            outputs[layer] = output[0][:, 0]
+
+        with ExitStack() as hooks:
+            for layer, module in enumerate(self.model.decoder.layers[1::2]):
+                hooks.enter_context(module.register_forward_hook(partial(record, layer)))
+            yield outputs
 
     def gather_weights(self) -> Iterator[tuple[Weight, Tensor]]:
         """Each whole parameter in turn, on rank 0. The other ranks get nothing, but must iterate too."""
@@ -97,37 +152,43 @@ class Trainer:
         model = self.model.sharded_state_dict(metadata=metadata)
         return {"model": model, "optimizer": self.optimizer.sharded_state(model, metadata, loading)}
 
-    def _run(self, batches: list[MicroBatch], loss: Loss | None, temperature: float, replay: bool) -> list[Scores]:
-        def forward_step(pending: Iterator[tuple[int, MicroBatch]], model: Any) -> tuple[Tensor, Callable[..., Any]]:
-            index, batch = next(pending)
-            scores = self._forward(model, batch, temperature, replay)
-            term = scores.logprobs.new_zeros(()) if loss is None else loss(index, scores)
-            # Megatron divides gradients by the token count returned here, unless that is zero.
-            return term, lambda term: (term, 0, scores.detach())
+    def _rows(self, entry: Weight) -> slice:
+        return parallel.local_experts(self.spec.arch.experts) if entry.by_expert else slice(None)
 
-        return get_forward_backward_func()(
+    def _run(self, batches: list[MicroBatch], steering: list[Steering], temperature: float, loss: Loss) -> None:
+        def forward_step(pending: Iterator[int], model: Any) -> tuple[Tensor, Callable[..., Any]]:
+            index = next(pending)
+            term = loss(index, self._forward(model, batches[index], steering[index], temperature))
+            # Megatron divides gradients by the token count returned here, unless that is zero.
+            return term, lambda term: (term, 0, None)
+
+        get_forward_backward_func()(
             forward_step_func=forward_step,
-            data_iterator=enumerate(batches),
+            data_iterator=iter(range(len(batches))),
             model=[self._ddp],
             num_microbatches=len(batches),
             seq_length=max(len(batch.tokens) for batch in batches),
             micro_batch_size=1,
-            forward_only=loss is None,
+            forward_only=not torch.is_grad_enabled(),
         )
 
-    def _forward(self, model: Any, batch: MicroBatch, temperature: float, replay: bool) -> Scores:
+    def _forward(self, model: Any, batch: MicroBatch, steering: Steering, temperature: float) -> Scores:
         arch = self.spec.arch
 
         def head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Any:
-            return logprobs_and_entropy(
-                hidden_states[:, 0].index_select(0, batch.scored),
+            hidden = hidden_states[:, 0].index_select(0, batch.scored)
+            return *logprobs_and_entropy(
+                hidden,
                 output_layer.weight if output_weight is None else output_weight,
                 batch.targets,
                 vocab=arch.vocab,
                 scale=arch.logit_scale / temperature,
                 chunk_tokens=self._chunk_tokens,
-            )
+            ), hidden.detach()
 
-        packed = Packed.describe(batch, self._rope, self.dtype, replay)
-        logprobs, entropy = model(batch.tokens[None], None, None, packed_seq_params=packed, output_processor=head)
-        return Scores(logprobs, entropy, torch.stack([packed.preferred[layer] for layer in range(arch.layers)], dim=1))
+        packed = Packed.describe(batch, self._rope, self.dtype, steering)
+        logprobs, entropy, hidden = model(
+            batch.tokens[None], None, None, packed_seq_params=packed, output_processor=head
+        )
+        routers = RouterTrace.stack([packed.traces[layer] for layer in range(arch.layers)])
+        return Scores(logprobs, entropy, hidden, routers)

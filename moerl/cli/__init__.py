@@ -6,6 +6,7 @@ from moerl.cli.common import user_facing
 from moerl.cli.convert import convert
 from moerl.cli.launch import launch
 from moerl.cli.train import train
+from moerl.cli.verify import verify
 
 app = typer.Typer(
     help="Reinforcement-learning post-training of mixture-of-experts language models.",
@@ -13,7 +14,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, launch, convert):
+for command in (train, launch, verify, convert):
     app.command()(command)
 
 

@@ -11,12 +11,15 @@ from moerl.config.schema import Recipe
 
 _VARIABLE = "MOERL_JOB"
 
+Task = Literal["train", "verify"]
+
 
 class Placement(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     device: Literal["cpu", "cuda"]
     dtype: Literal["float32", "bfloat16"]
+    sampler_dtype: Literal["float32", "bfloat16"]
     trainer_ranks: int
     expert_parallel: int
     sampler_shares_device: bool
@@ -42,6 +45,7 @@ class Endpoints(BaseModel):
 class Job(BaseModel):
     model_config = ConfigDict(frozen=True)
 
+    task: Task
     recipe: Recipe
     placement: Placement
     model_folder: Path

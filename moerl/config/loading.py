@@ -1,7 +1,8 @@
 """From a recipe's name and `key=value` overrides to a validated `Recipe`."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,9 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from moerl.config import yaml_text
-from moerl.config.schema import Recipe, Section
+from moerl.config.objective import PRESET_KEYS
+from moerl.config.schema import Recipe
+from moerl.config.section import Section
 from moerl.errors import InputError
 
 _PACKAGE = Path(__file__).parents[1]
@@ -27,7 +30,7 @@ KEYS: dict[str, FieldInfo] = {name: field for name, field in Recipe.model_fields
     f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
 }
 # Overrides of these are not read as YAML, which would cut "after ####" short and turn "Answer: x" into a mapping.
-_VERBATIM_KEYS = {"run_dir", "model.path", "data.system_prompt", "reward.correctness"}
+_VERBATIM_KEYS = {"run_dir", "model.path", "data.system_prompt", "reward.correctness", "objective.name"}
 
 
 class _Draft:
@@ -53,6 +56,16 @@ class _Draft:
         else:
             raise InputError(f"{place}: unknown key '{key}'.{_suggest_key(key)}")
 
+    @contextmanager
+    def layer(self) -> Iterator[None]:
+        """One file, or all overrides. If it changes the objective, what was tuned for the earlier one is dropped."""
+        earlier_origins, earlier_name = dict(self.origins), self.values.get("objective.name", "gspo")
+        yield
+        if self.values.get("objective.name", "gspo") != earlier_name:
+            for key in (f"objective.{name}" for name in PRESET_KEYS):
+                if key in earlier_origins and self.origins[key] == earlier_origins[key]:
+                    del self.values[key], self.origins[key]
+
     def nested(self) -> dict[str, Any]:
         tree: dict[str, Any] = {section: {} for section in SECTIONS}
         for key, value in self.values.items():
@@ -64,13 +77,14 @@ class _Draft:
 def load_recipe(name: str, overrides: Iterable[str] = ()) -> Recipe:
     draft = _Draft()
     _read_into(draft, _locate(name, Path()), chain=())
-    for override in overrides:
-        key, separator, text = override.partition("=")
-        if not separator:
-            raise InputError(f"'{override}' is not an override. Write key=value, such as train.steps=10.")
-        origin = f"override '{override}'"
-        verbatim = key in _VERBATIM_KEYS and text != "null"
-        draft.set(key, text if verbatim else yaml_text.parse(text, origin), origin)
+    with draft.layer():
+        for override in overrides:
+            key, separator, text = override.partition("=")
+            if not separator:
+                raise InputError(f"'{override}' is not an override. Write key=value, such as train.steps=10.")
+            origin = f"override '{override}'"
+            verbatim = key in _VERBATIM_KEYS and text != "null"
+            draft.set(key, text if verbatim else yaml_text.parse(text, origin), origin)
     try:
         return Recipe.model_validate(draft.nested())
     except ValidationError as error:
@@ -107,8 +121,9 @@ def _read_into(draft: _Draft, path: Path, chain: tuple[Path, ...]) -> None:
     if (parent := document.pop("extends", None)) is not None:
         _read_into(draft, _locate(str(parent), path.parent), (*chain, path.resolve()))
     lines = yaml_text.key_lines(text)
-    for key, value in document.items():
-        draft.set(str(key), value, str(path), lines)
+    with draft.layer():
+        for key, value in document.items():
+            draft.set(str(key), value, str(path), lines)
 
 
 def _suggest_key(key: str) -> str:

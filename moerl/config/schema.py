@@ -1,29 +1,16 @@
-"""Every recipe key. The attribute docstrings are the text of docs/configuration.md."""
+"""The recipe, and those of its sections that have no file of their own."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    model_validator,
-)
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from moerl.config.objective import EntropyConfig, MismatchConfig, ObjectiveConfig
+from moerl.config.router import RouterConfig
+from moerl.config.section import Fraction, Section, Text
 
 BUILTIN = "builtin:"
 
-Text = Annotated[str, Field(min_length=1)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
-    )
 
 
 class ModelConfig(Section):
@@ -78,6 +65,12 @@ class RolloutConfig(Section):
     """Must be 0 (off), for the same reason."""
     max_staleness: Literal[0] = 0
     """Steps by which the sampler may lag the trainer. Only 0 is supported."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The sampler's precision. `auto` is the trainer's."""
+    quantization: Literal["fp8"] | None = None
+    """Round the sampler's attention and expert weights to 8 bits. Check the cost with `moerl verify`."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """The precision of the sampler's KV cache. `auto` is `dtype`."""
     max_concurrent: PositiveInt = 256
     """Responses that the engine decodes at once."""
     kv_cache_gib: PositiveFloat | None = None
@@ -98,24 +91,6 @@ class RolloutConfig(Section):
         if self.engine != "vllm" and self.kv_cache_gib is not None:
             raise ValueError("rollout.kv_cache_gib applies only to rollout.engine=vllm. Set it to null")
         return self
-
-
-class ObjectiveConfig(Section):
-    name: Literal["gspo"] = "gspo"
-    """The policy loss."""
-    clip_low: Fraction = 3e-4
-    """A sequence with negative advantage stops learning once its ratio is below 1 - `clip_low`."""
-    clip_high: NonNegativeFloat = 4e-4
-    """A sequence with positive advantage stops learning once its ratio is above 1 + `clip_high`."""
-    importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
-    """Cap on each token's trainer-to-sampler probability ratio, which weights its loss. `null` drops the weight."""
-
-
-class RouterConfig(Section):
-    replay: Literal["rollout", "none"] = "rollout"
-    """`rollout` sends each token to the experts that the sampler chose; `none` lets the trainer choose."""
-    freeze_after: Literal[0] | None = None
-    """0 freezes the routers from the start; `null` trains them. No later step is supported."""
 
 
 class OptimizerConfig(Section):
@@ -215,6 +190,8 @@ class Recipe(Section):
     reward: RewardConfig = RewardConfig()
     rollout: RolloutConfig = RolloutConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
+    entropy: EntropyConfig = EntropyConfig()
+    mismatch: MismatchConfig = MismatchConfig()
     router: RouterConfig = RouterConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
@@ -223,6 +200,26 @@ class Recipe(Section):
     parallel: ParallelConfig = ParallelConfig()
     cluster: ClusterConfig = ClusterConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the weights that RL began with must be kept."""
+        return self.objective.kl_coef > 0 or self.router.anchored_to("initial")
+
+    @model_validator(mode="after")
+    def _check_one_update(self) -> Self:
+        for is_on, setting, purpose in (
+            (self.entropy.kl_cov_fraction, "entropy.kl_cov_fraction", "penalises movement from the old policy"),
+            (self.router.replay == "trainer", "router.replay=trainer", "holds the old policy's routes"),
+            (self.router.shift_coef, "router.shift_coef", "weighs movement from the old policy's routing"),
+            (self.router.anchored_to("old"), "router.kl_anchor=old", "penalises movement from the old routing"),
+        ):
+            if is_on and self.train.updates_per_step == 1:
+                raise ValueError(
+                    f"{setting} {purpose}, but with train.updates_per_step=1 the policy being trained is the old "
+                    "one, so it would do nothing. Take more updates per step, or turn it off"
+                )
+        return self
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,6 +1,7 @@
 """Sequences to train on, and their packed form.
 
-Shapes: T input tokens, R response tokens, S sequences, L layers, K experts per token.
+Shapes: T input tokens, R response tokens, S sequences, L layers, E experts, K experts per token. A whole update
+has B sequences and M response tokens.
 """
 
 from dataclasses import dataclass, fields, replace
@@ -20,6 +21,8 @@ class Sequence:
     """[R]"""
     routes: np.ndarray | None = None
     """[T, L, K]"""
+    group: int = 0
+    reward: float = 0.0
 
     @property
     def input_length(self) -> int:
@@ -51,9 +54,11 @@ class MicroBatch:
     """[S]"""
     response_lengths: Tensor
     """[S]"""
+    slots: Tensor
+    """[S], each sequence's place in its update, which no layout changes."""
 
     @classmethod
-    def pack(cls, sequences: list[Sequence]) -> Self:
+    def pack(cls, sequences: list[Sequence], slots: list[int] | None = None) -> Self:
         """With no sequences this is a filler: one token that is never scored, so a rank can join the collectives."""
         lengths = [sequence.input_length for sequence in sequences] or [1]
         response_lengths = np.array([len(sequence.response_ids) for sequence in sequences], dtype=np.int64)
@@ -71,6 +76,7 @@ class MicroBatch:
             sampler_logprobs=_concatenate([sequence.sampler_logprobs for sequence in sequences]),
             advantages=torch.tensor([sequence.advantage for sequence in sequences], dtype=torch.float32),
             response_lengths=_long(response_lengths),
+            slots=_long(np.arange(len(sequences)) if slots is None else slots),
         )
 
     @property
@@ -81,10 +87,46 @@ class MicroBatch:
         """[R] -> [S]"""
         return values.new_zeros(len(self.advantages)).index_add(0, self.sequence, values)
 
+    def input_sequence(self) -> Tensor:
+        """[T], the sequence that each input token belongs to."""
+        return (self.positions == 0).cumsum(0) - 1
+
     def to(self, device: torch.device) -> Self:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        moved: dict[str, Any] = {name: value.to(device) for name, value in values.items() if torch.is_tensor(value)}
-        return replace(self, **moved)
+        return replace(self, **_tensors_on(self, device))
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A whole update, of which a rank holds only a share. Every loss takes its denominators from here."""
+
+    groups: Tensor
+    """[B]"""
+    rewards: Tensor
+    """[B]"""
+    response_lengths: Tensor
+    """[B]"""
+    response_tokens: int
+    input_tokens: int
+
+    @classmethod
+    def of(cls, sequences: list[Sequence]) -> Self:
+        lengths = [len(sequence.response_ids) for sequence in sequences]
+        return cls(
+            groups=_long([sequence.group for sequence in sequences]),
+            rewards=torch.tensor([sequence.reward for sequence in sequences], dtype=torch.float64),
+            response_lengths=_long(lengths),
+            response_tokens=sum(lengths),
+            input_tokens=sum(sequence.input_length for sequence in sequences),
+        )
+
+    @property
+    def sequences(self) -> int:
+        return len(self.groups)
+
+    def rows(self, batch: MicroBatch) -> Tensor:
+        """[R], where `batch`'s response tokens lie among the update's M."""
+        shifts = self.response_lengths.cumsum(0)[batch.slots] - batch.response_lengths.cumsum(0)
+        return torch.arange(len(batch.targets), device=shifts.device) + shifts[batch.sequence]
 
 
 @dataclass(frozen=True)
@@ -92,9 +134,16 @@ class Share:
     """One rank's part of one update."""
 
     micro_batches: list[MicroBatch]
-    total_sequences: int
-    """Over all ranks, like `total_response_tokens`: the loss's denominators."""
-    total_response_tokens: int
+    whole: Outline
+
+    def to(self, device: torch.device) -> "Share":
+        batches = [batch.to(device) for batch in self.micro_batches]
+        return Share(batches, replace(self.whole, **_tensors_on(self.whole, device)))
+
+
+def _tensors_on(record: Any, device: torch.device) -> dict[str, Any]:
+    values = {field.name: getattr(record, field.name) for field in fields(record)}
+    return {name: value.to(device) for name, value in values.items() if torch.is_tensor(value)}
 
 
 def _long(values: list[int] | np.ndarray) -> Tensor:

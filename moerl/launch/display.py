@@ -35,9 +35,9 @@ class _Follower:
 
 
 class Display:
-    """A progress bar on a terminal; elsewhere a line for each step."""
+    """A progress bar on a terminal; elsewhere a line for each step. Without a `total` it only relays messages."""
 
-    def __init__(self, run: RunDirectory, done: int, total: int) -> None:
+    def __init__(self, run: RunDirectory, done: int, total: int | None) -> None:
         self._metrics, self._events = _Follower(run.metrics), _Follower(events_path(run))
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (MofNCompleteColumn(), BarColumn(), TimeElapsedColumn(), TimeRemainingColumn())
@@ -45,7 +45,7 @@ class Display:
             *columns,
             TextColumn("{task.description}"),
             console=self._console,
-            disable=not self._console.is_terminal,
+            disable=total is None or not self._console.is_terminal,
             refresh_per_second=2,
             speed_estimate_period=3600,
         )

@@ -42,6 +42,7 @@ def place(recipe: Recipe, experts: int, visible_gpus: int, launched_ranks: int |
     return Placement(
         device="cuda" if visible_gpus else "cpu",
         dtype=dtype,
+        sampler_dtype=dtype if recipe.rollout.dtype == "auto" else recipe.rollout.dtype,
         trainer_ranks=ranks,
         expert_parallel=expert_parallel,
         sampler_shares_device=shared,
@@ -52,9 +53,10 @@ def describe(placement: Placement, engine: str) -> str:
     ranks = placement.trainer_ranks
     unit = "CPU rank" if placement.device == "cpu" else "GPU"
     where = "" if placement.device == "cpu" else f" on GPU {placement.sampler_gpu}"
+    precision = "" if placement.sampler_dtype == placement.dtype else f" in {placement.sampler_dtype}"
     return (
         f"Training in {placement.dtype} on {ranks} {unit}{'s' * (ranks > 1)} "
-        f"(expert parallel {placement.expert_parallel}), sampling with {engine}{where}."
+        f"(expert parallel {placement.expert_parallel}), sampling with {engine}{precision}{where}."
     )
 
 

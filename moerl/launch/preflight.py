@@ -22,6 +22,7 @@ from moerl.errors import InputError, RunError
 from moerl.launch.placement import describe, place
 from moerl.models import sources
 from moerl.models.spec import ModelSpec
+from moerl.objectives.user_loss import UserLoss
 from moerl.rewards.grader import Grader, load_grader
 from moerl.rollout.vllm_server import require_servable
 from moerl.runs import manifest
@@ -48,6 +49,7 @@ def preflight(recipe: Recipe, scratch: Path, launched_ranks: int | None = None, 
         raise InputError("vLLM is not installed. Install moerl's `vllm` extra, or set rollout.engine=transformers.")
     dataset, grader = load_dataset(recipe), load_grader(recipe.reward)
     _check_grader(grader, dataset)
+    loss_code = _check_objective(recipe)
 
     model = _locate_description(recipe, scratch, earlier.get("model_revision"))
     spec = ModelSpec.read(model.folder)
@@ -59,7 +61,7 @@ def preflight(recipe: Recipe, scratch: Path, launched_ranks: int | None = None, 
     if recipe.rollout.engine == "vllm":
         require_servable(spec.arch, recipe.rollout, placement, max_length)
 
-    hashes = _hashes(spec, dataset, renderer, grader)
+    hashes = _hashes(spec, dataset, renderer, grader, loss_code)
     if earlier:
         manifest.require_same_inputs(run, hashes)
     if not recipe.model.starts_random and (download or model.revision is None):
@@ -109,6 +111,21 @@ def _check_grader(grader: Grader, dataset: Dataset) -> None:
         raise InputError(f"reward.correctness, tried on a gold answer: {error}") from None
 
 
+def _check_objective(recipe: Recipe) -> Path | None:
+    """Returns the file of the user's loss, if there is one."""
+    config = recipe.objective
+    if config.kl_in == "reward" and config.advantage == "zscore":
+        log.warning(
+            "With objective.kl_in=reward, z-scoring scales the KL penalty of a tied group up to a full-size "
+            "advantage, whatever objective.kl_coef is. objective.advantage=mean or rloo keeps its scale."
+        )
+    if not config.is_users:
+        return None
+    loss = UserLoss(config.name)
+    loss.rehearse()
+    return loss.code
+
+
 def _check_sequences(recipe: Recipe, spec: ModelSpec, dataset: Dataset, renderer: Renderer) -> int:
     """Returns the longest sequence that the sampler will meet."""
     new_tokens, budget = recipe.rollout.max_new_tokens, recipe.train.max_tokens_per_microbatch
@@ -135,7 +152,9 @@ def _check_sequences(recipe: Recipe, spec: ModelSpec, dataset: Dataset, renderer
     return longest
 
 
-def _hashes(spec: ModelSpec, dataset: Dataset, renderer: Renderer, grader: Grader) -> dict[str, str]:
+def _hashes(
+    spec: ModelSpec, dataset: Dataset, renderer: Renderer, grader: Grader, loss_code: Path | None
+) -> dict[str, str]:
     contents: dict[str, str | bytes] = {
         "model_architecture": json.dumps(asdict(spec.arch)),
         "tokenizer": json.dumps(sorted(renderer.tokenizer.get_vocab().items())),
@@ -143,6 +162,8 @@ def _hashes(spec: ModelSpec, dataset: Dataset, renderer: Renderer, grader: Grade
         "data": json.dumps([vars(problem) for problem in dataset.all_problems()]),
         "reward_code": grader.code.read_bytes(),
     }
+    if loss_code:
+        contents["loss_code"] = loss_code.read_bytes()
     return {name: manifest.sha256(content) for name, content in contents.items()}
 
 

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from moerl.config.job import Endpoints, Job
+from moerl.config.job import Endpoints, Job, Task
 from moerl.config.loading import dump_recipe
 from moerl.config.schema import Recipe
 from moerl.launch import placement
@@ -38,7 +38,7 @@ class Supervisor:
     display: Display
     scratch: Path
 
-    def start_trainer(self) -> None:
+    def run_trainer(self) -> None:
         # Both rendezvous go through files, because torch's TCP store listens on every interface.
         torchrun = [
             f"--nproc-per-node={self.job.placement.trainer_ranks}",
@@ -50,6 +50,7 @@ class Supervisor:
         rank = ["-m", "moerl.training.rank", str(self.scratch / "ranks")]
         environment = self.job.to_environment() | _threads(self.job) | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         self.children.start("trainer", [sys.executable, "-m", "torch.distributed.run", *torchrun, *rank], environment)
+        self.watch(lambda: self.children["trainer"].process.poll() == 0)
 
     def watch(self, is_done: Callable[[], bool]) -> None:
         """Show progress until `is_done()`. Raises the first real error if a process fails before that."""
@@ -64,12 +65,11 @@ class Supervisor:
 def train(recipe: Recipe) -> None:
     with supervising(recipe) as supervisor:
         if supervisor is not None:
-            supervisor.start_trainer()
-            supervisor.watch(lambda: supervisor.children["trainer"].process.poll() == 0)
+            supervisor.run_trainer()
 
 
 @contextmanager
-def supervising(recipe: Recipe, launched_ranks: int | None = None) -> Iterator[Supervisor | None]:
+def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = "train") -> Iterator[Supervisor | None]:
     """Check the job, take its run directory, and run all of it but the trainer. None if it has finished already."""
     run = RunDirectory(recipe.run_dir)
     with ExitStack() as stack:
@@ -87,6 +87,7 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None) -> Iterator[S
 
         _open_run(run, recipe, checked)
         job = Job(
+            task=task,
             recipe=recipe,
             placement=checked.placement,
             model_folder=checked.spec.folder,
@@ -95,7 +96,8 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None) -> Iterator[S
         )
         log.info(f"{placement.describe(job.placement, recipe.rollout.engine)} Logs are in {run.logs}.")
         saved = run.saved_progress()
-        display = stack.enter_context(Display(run, saved.step if saved else 0, recipe.train.steps))
+        steps = recipe.train.steps if task == "train" else None
+        display = stack.enter_context(Display(run, saved.step if saved else 0, steps))
         children = stack.enter_context(Children(run.logs))
         if job.endpoints is not None:
             port = job.endpoints.vllm_port
@@ -105,7 +107,8 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None) -> Iterator[S
             collector = job.to_environment() | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
             children.start("collector", [sys.executable, "-m", "moerl.training.collector_process"], collector)
         yield Supervisor(job, run, children, display, scratch)
-    log.info(f"Done. The model is in {run.model}.")
+    if task == "train":
+        log.info(f"Done. The model is in {run.model}.")
 
 
 def _open_run(run: RunDirectory, recipe: Recipe, checked: Checked) -> None:

@@ -51,10 +51,17 @@ class ModelSpec:
     def stored_shapes(self) -> dict[str, Shape]:
         return {name: shape for entry in self.weights for name, shape in entry.stored.shapes.items()}
 
+    def routers(self) -> list[Weight]:
+        return [entry for entry in self.weights if entry.name.endswith(".router.weight")]
+
     def router_names(self) -> list[str]:
         """Each layer's router matrix, by transformers' name."""
-        routers = [entry for entry in self.weights if entry.name.endswith(".router.weight")]
-        return [name for entry in routers for name in entry.in_memory.shapes]
+        return [name for entry in self.routers() for name in entry.in_memory.shapes]
+
+    def quantised_names(self) -> set[str]:
+        """What `rollout.quantization` rounds, by transformers' names: the layers' matrices, but not the routers."""
+        matrices = [entry for entry in self.weights if ".layers." in entry.name and len(entry.shape) > 1]
+        return {name for entry in matrices for name in entry.in_memory.shapes} - set(self.router_names())
 
     def frozen(self, recipe: Recipe) -> set[str]:
         routers = self.router_names() if recipe.router.freeze_after == 0 else []

@@ -1,9 +1,10 @@
 from collections import defaultdict
+from typing import Literal
 
 import numpy as np
 
 
-def zscore_advantages(rewards: list[float], groups: list[int]) -> list[float]:
+def group_advantages(rewards: list[float], groups: list[int], kind: Literal["zscore", "mean", "rloo"]) -> list[float]:
     """Each reward against those with the same group id, in any order and at any group size."""
     members = defaultdict(list)
     for index, group in enumerate(groups):
@@ -12,5 +13,12 @@ def zscore_advantages(rewards: list[float], groups: list[int]) -> list[float]:
     for indices in members.values():
         own = values[indices]
         if own.min() < own.max():  # in a tie, the mean's rounding error would pass for a signal
-            advantages[indices] = (own - own.mean()) / (own.std(ddof=1) + 1e-6)
+            scale = {"zscore": own.std(ddof=1) + 1e-6, "mean": 1.0, "rloo": 1 - 1 / len(own)}[kind]
+            advantages[indices] = (own - own.mean()) / scale
     return advantages.tolist()
+
+
+def overlong_penalty(length: int, max_length: int, buffer_share: float) -> float:
+    """DAPO's soft penalty: from 0, where the last `buffer_share` of `max_length` begins, to 1 at its end."""
+    buffer = buffer_share * max_length
+    return max(0.0, 1 - (max_length - length) / buffer) if buffer else 0.0

@@ -1,14 +1,11 @@
 """A reward function from the user's file, called the way verl calls `compute_score`."""
 
-import importlib.util
 import inspect
 import math
-import sys
 import traceback
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
+from moerl.config.user_code import import_function
 from moerl.data.problem import Problem
 from moerl.errors import InputError, RunError
 
@@ -18,7 +15,7 @@ _SIGNATURE = "(data_source, solution_str, ground_truth, extra_info=None)"
 class UserFunction:
     def __init__(self, path: Path, name: str) -> None:
         self._label = f"{path}:{name}"
-        self._function = _import_function(path, name)
+        self._function = import_function("reward.correctness", path, name)
         try:
             inspect.signature(self._function).bind(data_source="", solution_str="", ground_truth="", extra_info={})
         except TypeError:
@@ -41,19 +38,3 @@ class UserFunction:
                 "It must return a finite number, or a dict with one under 'score'."
             )
         return float(score)
-
-
-def _import_function(path: Path, name: str) -> Callable[..., Any]:
-    spec = importlib.util.spec_from_file_location(f"moerl_user_reward_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"reward.correctness: there is no Python file {path}.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)  # for the modules beside it
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise InputError(f"reward.correctness: importing {path} raised {error!r}.") from None
-    if not callable(function := getattr(module, name, None)):
-        raise InputError(f"reward.correctness: {path} has no function '{name}'.")
-    return function

@@ -7,6 +7,8 @@ from typing import Literal, Protocol
 import numpy as np
 from torch import Tensor
 
+from moerl.fingerprints import Fingerprints
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -44,3 +46,6 @@ class Engine(Protocol):
 
     def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
         """Replace every weight, and forget whatever was computed from the old ones. Names are transformers'."""
+
+    def fingerprints(self) -> Fingerprints:
+        """Of the weights that it really holds, under its own names."""

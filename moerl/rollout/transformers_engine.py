@@ -11,17 +11,22 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.initialization import no_init_weights
 
+from moerl.config.schema import RolloutConfig
 from moerl.errors import RunError
+from moerl.fingerprints import Fingerprints, fingerprints
 from moerl.models.spec import ModelSpec
+from moerl.rollout import fp8
 from moerl.rollout.engine import Completion, Prompt, Sampling
 
 
 class TransformersEngine:
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, max_concurrent: int) -> None:
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, config: RolloutConfig) -> None:
         with device, no_init_weights():
             self._model = AutoModelForCausalLM.from_config(spec.config, dtype=dtype).eval().requires_grad_(False)
         self._model.tie_weights()
-        self._device, self._max_concurrent = device, max_concurrent
+        self._device, self._max_concurrent = device, config.max_concurrent
+        self._quantised = spec.quantised_names() if config.quantization else set()
+        self._cache_class = fp8.RoundingCache if config.kv_cache_dtype == "fp8" else DynamicCache
         self._version: int | None = None
         self._layer_routes: list[Tensor] = []
         for name in spec.router_names():
@@ -32,10 +37,13 @@ class TransformersEngine:
         pending = dict(self._model.named_parameters())
         for chunk in chunks:
             for name, tensor in chunk.items():
-                pending.pop(name).copy_(tensor)
+                pending.pop(name).copy_(fp8.round_weight(tensor) if name in self._quantised else tensor)
         if pending:
             raise RunError(f"The weight sync left out {len(pending)} tensors, such as {min(pending)}.")
         self._version = version
+
+    def fingerprints(self) -> Fingerprints:
+        return fingerprints(self._model.named_parameters())
 
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[list[Completion]]:
         rows = [Prompt(prompt.ids, prompt.seed + index) for prompt in prompts for index in range(sampling.count)]
@@ -65,7 +73,7 @@ class TransformersEngine:
         stop_ids = self._tensor(sampling.stop_ids)
         running = torch.ones(len(rows), dtype=torch.bool, device=self._device)
         lengths = torch.zeros_like(running, dtype=torch.long)
-        cache = DynamicCache(config=self._model.config)
+        cache = self._cache_class(config=self._model.config)
         tokens: list[Tensor] = []
         logprobs, routes = [], []
 

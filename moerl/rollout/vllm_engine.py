@@ -14,6 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from moerl.errors import PeerLostError, SamplerError
+from moerl.fingerprints import Fingerprints
 from moerl.models.hf_folder import save_tensors
 from moerl.rollout.engine import Completion, Prompt, Sampling
 
@@ -34,6 +35,9 @@ class VllmEngine:
 
     def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
         asyncio.run(self._load_weights(chunks, version))
+
+    def fingerprints(self) -> Fingerprints:
+        return asyncio.run(self._fingerprints())
 
     @asynccontextmanager
     async def _session(self) -> AsyncIterator[aiohttp.ClientSession]:
@@ -70,6 +74,11 @@ class VllmEngine:
 
         async with self._session() as session:
             return await asyncio.gather(*(generate_group(session, prompt) for prompt in prompts))
+
+    async def _fingerprints(self) -> Fingerprints:
+        async with self._session() as session:
+            (only_worker,) = (await _post(session, "/collective_rpc", {"method": "moerl_fingerprints"}))["results"]
+            return only_worker
 
     async def _load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
         """After an error the server stays paused, so half-replaced weights are never sampled from."""

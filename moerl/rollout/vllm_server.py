@@ -23,6 +23,11 @@ _CPU_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
 
 def require_servable(arch: Architecture, rollout: RolloutConfig, placement: Placement, max_length: int) -> None:
     _kv_cache_bytes(arch, rollout, placement, max_length)
+    if placement.device == "cpu" and (rollout.quantization or rollout.kv_cache_dtype != "auto"):
+        raise InputError(
+            "rollout.quantization and rollout.kv_cache_dtype have no vLLM kernels on a CPU. "
+            "Set rollout.engine=transformers, which imitates their rounding."
+        )
     if placement.device == "cpu" and (arch.head_dim not in _CPU_HEAD_SIZES or arch.hidden % 32):
         raise InputError(
             f"On a CPU, vLLM needs a head size in {_CPU_HEAD_SIZES} and a hidden size that is a multiple of 32, "
@@ -36,7 +41,7 @@ def server_command(
     options: dict[str, object] = {
         "host": "127.0.0.1",
         "port": port,
-        "dtype": placement.dtype,
+        "dtype": placement.sampler_dtype,
         "max-model-len": max_length,
         "max-num-seqs": rollout.max_concurrent,
         # Weights only ever come from the trainer, so a resumed run cannot sample from the base model.
@@ -44,7 +49,11 @@ def server_command(
         "weight-transfer-config": json.dumps({"backend": vllm_plugin.TRANSFER_BACKEND}),
         "generation-config": "vllm",  # or the checkpoint's own top-p applies unasked
         "logprobs-mode": "processed_logprobs",  # the default ignores temperature
+        "worker-extension-cls": f"{vllm_plugin.__name__}.inspection.Inspection",
+        "kv-cache-dtype": rollout.kv_cache_dtype,
     }
+    if rollout.quantization:
+        options["quantization"] = "fp8_per_tensor"  # plain `fp8` is for checkpoints that are stored in it
     flags = ["tokens-only", "enable-return-routed-experts", "enable-prefix-caching", "disable-uvicorn-access-log"]
     if (cache_bytes := _kv_cache_bytes(spec.arch, rollout, placement, max_length)) is not None:
         options["kv-cache-memory-bytes"] = cache_bytes
@@ -79,7 +88,8 @@ def server_environment(placement: Placement, scratch: Path) -> dict[str, str]:
 
 
 def _kv_cache_bytes(arch: Architecture, rollout: RolloutConfig, placement: Placement, max_length: int) -> int | None:
-    token_bytes = 2 * arch.layers * arch.kv_heads * arch.head_dim * getattr(torch, placement.dtype).itemsize
+    value_bytes = 1 if rollout.kv_cache_dtype == "fp8" else getattr(torch, placement.sampler_dtype).itemsize
+    token_bytes = 2 * arch.layers * arch.kv_heads * arch.head_dim * value_bytes
     sequence_bytes = (max_length + 2 * _BLOCK_TOKENS) * token_bytes  # a part-filled block, and vLLM's reserved one
     if rollout.kv_cache_gib is not None:
         if rollout.kv_cache_gib * _GIB < sequence_bytes:

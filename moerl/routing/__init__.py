@@ -1,1 +1,1 @@
-"""Routes as data: their validation and statistics."""
+"""Routes as data, the router regularisers, and router statistics."""

@@ -24,6 +24,8 @@ class Progress:
 
     step: int = 0
     problems_issued: int = 0
+    entropy_bonus: float = 0.0
+    """The adaptive bonus's weight."""
 
 
 class RunDirectory:
@@ -35,9 +37,15 @@ class RunDirectory:
         self.tensorboard = self.path / "tensorboard"
         self.logs = self.path / "logs"
         self.model = self.path / "model"
+        self.reference = self.path / "reference"
+        self.probe = self.path / "probe.safetensors"
+        self.verification = self.path / "verification.jsonl"
 
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"step_{step:06d}.jsonl"
+
+    def router_statistics(self, step: int) -> Path:
+        return self.path / "router" / f"step_{step:06d}.npz"
 
     def evaluation(self, name: str, step: int) -> Path:
         return self.path / "eval" / name / f"step_{step:06d}.jsonl"
@@ -80,8 +88,7 @@ class RunDirectory:
             os.fsync(stream.fileno())
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        text = self.metrics.read_text() if self.metrics.exists() else ""
-        return [json.loads(line) for line in text.split("\n")[:-1]]  # what follows the last newline is half-written
+        return files.read_jsonl(self.metrics) if self.metrics.exists() else []
 
     def rewind(self) -> None:
         """Drop what was written after the last checkpoint; the run is about to write it again."""
@@ -89,7 +96,7 @@ class RunDirectory:
         last = progress.step if progress else -1
         files.remove_partials(self.path)
         files.write_jsonl(self.metrics, [row for row in self.read_metrics() if row["step"] <= last])
-        for folder in (self.path / "rollouts", *self.path.glob("eval/*")):
+        for folder in (self.path / "rollouts", self.path / "router", *self.path.glob("eval/*")):
             for record in _numbered(folder):
                 if _step_of(record) > last:
                     record.unlink()
@@ -119,7 +126,7 @@ class RunDirectory:
 
 
 def _numbered(folder: Path) -> list[Path]:
-    return [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+(\.jsonl)?", path.name)]
+    return [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+(\.jsonl|\.npz)?", path.name)]
 
 
 def _step_of(path: Path) -> int:

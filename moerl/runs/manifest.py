@@ -28,6 +28,9 @@ _FREE_ON_RESUME = (
     "rollout.max_concurrent",
     "rollout.kv_cache_gib",
     "rollout.sync_chunk_mib",
+    "mismatch.max_kl",
+    "mismatch.check_at_start",
+    "router.probe_every",
     "eval.every",
     "checkpoint.",
     "cluster.",
@@ -71,9 +74,10 @@ def require_same_recipe(run: RunDirectory, recipe: Recipe) -> None:
 def require_same_inputs(run: RunDirectory, hashes: dict[str, str]) -> None:
     before = run.read_manifest()["hashes"]
     changed = [name for name in hashes if before[name] != hashes[name]]
-    if "reward_code" in changed:  # allowed: mending a crash in the reward must not cost the run
-        changed.remove("reward_code")
-        log.warning("The reward's code has changed since this run began.")
+    for name in ("reward", "loss"):
+        if f"{name}_code" in changed:  # allowed: mending a crash in that code must not cost the run
+            changed.remove(f"{name}_code")
+            log.warning(f"The {name}'s code has changed since this run began.")
     if changed:
         raise InputError(
             f"{run.path} began with other contents of: {', '.join(changed)}. Restore them or choose a new run_dir."

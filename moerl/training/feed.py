@@ -8,11 +8,16 @@ from collections.abc import Callable
 from multiprocessing.connection import Client, Connection
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
 from moerl.config.job import Endpoints, Job
 from moerl.errors import PeerLostError
+from moerl.fingerprints import Fingerprints
 from moerl.models.weight_map import in_chunks
+from moerl.rollout.collector import ProbeSample
 from moerl.rollout.engine import Engine
 from moerl.rollout.vllm_engine import VllmEngine
 from moerl.runs.directory import Progress
@@ -33,27 +38,35 @@ class Feed:
         elif parallel.rank() == 0:
             from moerl.rollout.transformers_engine import TransformersEngine  # slow to import
 
-            concurrent = job.recipe.rollout.max_concurrent
-            self._engine = TransformersEngine(trainer.spec, trainer.dtype, trainer.device, concurrent)
+            dtype = getattr(torch, job.placement.sampler_dtype)
+            self._engine = TransformersEngine(trainer.spec, dtype, trainer.device, job.recipe.rollout)
             responder = Responder(job, self._engine)
             self._ask = lambda request: parallel.scatter(responder.answer(request))
         else:
             self._ask = lambda request: parallel.scatter(None)
-        self._ask(("ready", Progress()))
+        self._ask(("ready", None))
 
     def collect(self, progress: Progress) -> StepBatch:
         return self._ask(("collect", progress))
 
-    def evaluate(self, progress: Progress) -> dict[str, float]:
-        return self._ask(("evaluate", progress))
+    def evaluate(self, step: int) -> dict[str, float]:
+        return self._ask(("evaluate", step))
 
-    def sync_weights(self, progress: Progress) -> None:
-        tensors = (entry.in_memory.split(whole) for entry, whole in self._trainer.gather_weights())
+    def probe(self, responses: int, max_new_tokens: int) -> ProbeSample:
+        return self._ask(("probe", (responses, max_new_tokens)))
+
+    def sync_weights(self, version: int, alter: Callable[[Tensor], Tensor] = lambda whole: whole) -> None:
+        tensors = (entry.in_memory.split(alter(whole)) for entry, whole in self._trainer.gather_weights())
         if parallel.rank() == 0:
             assert self._engine is not None
-            self._engine.load_weights(in_chunks(tensors, self._chunk_bytes), version=progress.step)
+            self._engine.load_weights(in_chunks(tensors, self._chunk_bytes), version)
         else:
             deque(tensors, maxlen=0)
+
+    def sampler_fingerprints(self) -> Fingerprints:
+        """On rank 0 alone."""
+        assert self._engine is not None
+        return self._engine.fingerprints()
 
 
 def _connect(endpoints: Endpoints) -> Connection:

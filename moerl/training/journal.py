@@ -1,12 +1,20 @@
-"""Timing a step, and writing its metrics."""
+"""Timing a step, and writing its metrics and router statistics."""
 
+import io
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
+from moerl.runs import files
 from moerl.runs.directory import RunDirectory
+
+_OCTAVES = np.array([-3, 0, 3])
+_COLOURS = np.array([(33, 102, 172), (247, 247, 247), (178, 24, 43)])
+_CELL_PIXELS = 8
 
 
 class Journal:
@@ -30,6 +38,26 @@ class Journal:
                 self._board.add_scalar(name, value, step)
             self._board.flush()
 
+    def record_layers(self, step: int, layers: dict[str, Tensor]) -> None:
+        if self._board is not None:
+            arrays = {name: (t.float() if t.is_floating_point() else t).cpu().numpy() for name, t in layers.items()}
+            buffer = io.BytesIO()
+            np.savez_compressed(buffer, allow_pickle=False, **arrays)
+            files.write_bytes(self._run.router_statistics(step), buffer.getvalue())
+            self._board.add_image("router/load", _heat_map(arrays["load"]), step, dataformats="HWC")
+
+    def amend_rollouts(self, step: int, amendments: list[dict[str, float]]) -> None:
+        if self._board is not None and amendments:
+            rows = files.read_jsonl(self._run.rollouts(step))
+            files.write_jsonl(self._run.rollouts(step), [a | b for a, b in zip(rows, amendments, strict=True)])
+
     def close(self) -> None:
         if self._board is not None:
             self._board.close()
+
+
+def _heat_map(load: np.ndarray) -> np.ndarray:
+    """Layers down and experts across, from blue at an eighth of the even load to red at eight times it."""
+    octaves = np.log2(np.maximum(load / load.mean(-1, keepdims=True), 2.0 ** _OCTAVES[0]))
+    image = np.stack([np.interp(octaves, _OCTAVES, channel) for channel in _COLOURS.T], axis=-1).astype(np.uint8)
+    return image.repeat(_CELL_PIXELS, axis=0).repeat(_CELL_PIXELS, axis=1)

@@ -3,76 +3,85 @@
 import logging
 from contextlib import closing
 
-import torch
-
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
 from moerl.data.readers import load_dataset
 from moerl.data.rendering import Renderer
-from moerl.models.sources import open_model
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.training.feed import Feed
 from moerl.training.journal import Journal
-from moerl.training.saving import export_model, save_checkpoint
+from moerl.training.probe import Probe
+from moerl.training.sampler_check import require_sound_sampler
+from moerl.training.saving import export_model, load_reference, load_trainer, save_checkpoint
 from moerl.training.schedule import learning_rates
-from moerl.training.update import train_step
+from moerl.training.step import Learner
 from moerl.training.warm_start import warm_start
 
 log = logging.getLogger(__name__)
 
 
 def train(job: Job) -> None:
-    recipe, run = job.recipe, RunDirectory(job.recipe.run_dir)
-    parallel.set_layout(job.placement.expert_parallel)
-    trainer = Trainer(*open_model(job.model_folder, recipe), recipe, getattr(torch, job.placement.dtype))
+    recipe, run, trainer = job.recipe, RunDirectory(job.recipe.run_dir), load_trainer(job)
     saved = run.saved_progress()
 
     with closing(Journal(run, saved.step + 1 if saved else 0, writes=parallel.rank() == 0)) as journal:
-        feed = _resume(job, trainer, run, saved) if saved else _begin(job, trainer, run, journal)
+        feed, probe = _resume(job, trainer, run, saved) if saved else _begin(job, trainer, run, journal)
+        learner = Learner(trainer, recipe, load_reference(trainer, run) if recipe.needs_reference else None)
         progress = saved or Progress()
-        while progress.step < recipe.train.steps:
+        for step in range(progress.step + 1, recipe.train.steps + 1):
+            is_last = step == recipe.train.steps
             with journal.timed("step"):
                 with journal.timed("collect"):
                     batch = feed.collect(progress)
-                progress, metrics = batch.progress, batch.metrics
                 with journal.timed("update"):
-                    metrics |= train_step(trainer, batch.shares, recipe, learning_rates(recipe, progress.step))
+                    report = learner.step(batch.shares, batch.progress, learning_rates(recipe, step))
+                progress, metrics, layers = report.progress, batch.metrics | report.metrics, report.layers
                 with journal.timed("sync"):
-                    feed.sync_weights(progress)
+                    feed.sync_weights(step)
+                if is_last or step % recipe.router.probe_every == 0:
+                    with journal.timed("probe"):
+                        drift, drift_by_layer = probe.measure()
+                    metrics, layers = metrics | drift, layers | drift_by_layer
 
-            is_last = progress.step == recipe.train.steps
-            if recipe.data.eval and (is_last or progress.step % recipe.eval.every == 0):
+            if recipe.data.eval and (is_last or step % recipe.eval.every == 0):
                 with journal.timed("eval"):
-                    metrics |= feed.evaluate(progress)
-            journal.record(progress.step, metrics)
-            if is_last or progress.step % recipe.checkpoint.every == 0:
+                    metrics |= feed.evaluate(step)
+            journal.amend_rollouts(step, report.amendments)
+            journal.record_layers(step, layers)
+            journal.record(step, metrics)
+            if is_last or step % recipe.checkpoint.every == 0:
                 save_checkpoint(trainer, run, progress, recipe.checkpoint.keep)
-    export_model(trainer, run, progress)
+    export_model(trainer, run, progress, run.model)
 
 
-def _begin(job: Job, trainer: Trainer, run: RunDirectory, journal: Journal) -> Feed:
-    """Step 0: any warm start, and the first evaluation."""
+def _begin(job: Job, trainer: Trainer, run: RunDirectory, journal: Journal) -> tuple[Feed, Probe]:
+    """Step 0: any warm start, the records of the initial policy, and the first evaluation."""
     recipe, metrics = job.recipe, {}
     if recipe.warm_start.max_updates:
         renderer = Renderer(job.model_folder, recipe.data, job.created)
         with journal.timed("warm_start"):
             metrics = warm_start(trainer, load_dataset(recipe).train, renderer, recipe)
     feed = Feed(job, trainer)
-    feed.sync_weights(Progress())
+    feed.sync_weights(0)
+    probe = Probe.create(trainer, recipe, run.probe, require_sound_sampler(job, trainer, feed, version=0))
+    if recipe.needs_reference:
+        export_model(trainer, run, Progress(), run.reference)
     if recipe.data.eval:
         with journal.timed("eval"):
-            metrics |= feed.evaluate(Progress())
+            metrics |= feed.evaluate(0)
     if metrics:
         journal.record(0, metrics)
     if recipe.warm_start.max_updates:
         save_checkpoint(trainer, run, Progress(), recipe.checkpoint.keep)
-    return feed
+    return feed, probe
 
 
-def _resume(job: Job, trainer: Trainer, run: RunDirectory, saved: Progress) -> Feed:
+def _resume(job: Job, trainer: Trainer, run: RunDirectory, saved: Progress) -> tuple[Feed, Probe]:
     log.info(f"Resuming after step {saved.step}.")
+    probe = Probe(trainer, job.recipe, run.probe)
     trainer.load(run.checkpoint(saved.step))
     feed = Feed(job, trainer)
-    feed.sync_weights(saved)
-    return feed
+    feed.sync_weights(saved.step)
+    require_sound_sampler(job, trainer, feed, version=saved.step)
+    return feed, probe

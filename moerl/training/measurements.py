@@ -1,37 +1,69 @@
-"""Metrics of the policy that a step began with, over all ranks' tokens."""
+"""Metrics of the policy that a step began with, and of how far its routes then moved."""
+
+import math
 
 import torch
+from torch import Tensor
 
-from moerl.backend import parallel
 from moerl.backend.trainer import Scores
+from moerl.config.schema import Recipe
 from moerl.data.batch import MicroBatch
-from moerl.models.architecture import Architecture
-from moerl.objectives.mismatch import token_kl
-from moerl.routing.statistics import count_flips, expert_load, load_entropy
+from moerl.objectives.mismatch import correction_weights, token_kl
+from moerl.routing import statistics
+from moerl.training.tally import Tally
+
+_LOW_QUANTILE = 0.05
 
 
-def measure_policy(batches: list[MicroBatch], scores: list[Scores], arch: Architecture) -> dict[str, float]:
-    device = parallel.device()
-    sums = torch.zeros(4, dtype=torch.float64, device=device)
-    load = torch.zeros(arch.layers, arch.experts, dtype=torch.long, device=device)
-    largest_gap = torch.zeros((), device=device)
-    for batch, own in zip(batches, scores, strict=True):
-        if batch.is_filler:
-            continue
-        assert batch.sampler_logprobs is not None and batch.routes is not None
-        sums[0] += len(batch.targets)
-        sums[1] += own.entropy.sum()
-        sums[2] += token_kl(own.logprobs, batch.sampler_logprobs).sum()
-        sums[3] += count_flips(batch.routes, own.preferred_routes)
-        load += expert_load(own.preferred_routes, arch.experts)
-        largest_gap = largest_gap.maximum((own.logprobs - batch.sampler_logprobs).abs().max())
+def observe_old_policy(tally: Tally, batch: MicroBatch, scores: Scores, recipe: Recipe) -> None:
+    if batch.is_filler:
+        return
+    assert batch.sampler_logprobs is not None and batch.routes is not None
+    logprobs, routers = scores.logprobs.detach(), scores.routers
+    log_rho = (logprobs - batch.sampler_logprobs).double()
+    weights, corrected = correction_weights(logprobs, batch, recipe.mismatch)
+    weights = log_rho.exp() if recipe.mismatch.correction == "none" else weights.double()
+    tally.average("policy/entropy", scores.entropy)
+    tally.average("mismatch/kl", token_kl(logprobs, batch.sampler_logprobs))
+    tally.average("mismatch/mean_ratio", log_rho.exp())
+    tally.average("mismatch/outliers", log_rho.abs() > math.log(2))
+    tally.average("mismatch/corrected", corrected)
+    tally.average("weight", weights)
+    tally.average("squared weight", weights.square())
+    tally.peak("mismatch/max_abs", log_rho.abs().max())
 
-    tokens, entropy, kl, flips = parallel.total(sums).tolist()
-    load = parallel.total(load)
+    tally.add("load", statistics.expert_load(routers.preferred, routers.logits.shape[-1]))
+    tally.add("flips", statistics.count_flips(batch.routes, routers.preferred))
+    tally.add("margins", statistics.margin_histogram(routers.margin))
+    if recipe.router.jitter:
+        tally.average("router/jitter", routers.jitter)
+
+
+def observe_movement(tally: Tally, old_routes: Tensor, scores: Scores) -> None:
+    tally.add("update flips", statistics.count_flips(old_routes, scores.routers.preferred))
+    tally.add("update choices", torch.tensor(old_routes[:, 0].numel()))
+
+
+def summarise(whole: Tally, updates: int) -> tuple[dict[str, float], dict[str, Tensor]]:
+    """Metrics, and router statistics by layer, from a tally over all ranks."""
+    metrics = whole.means() | {name: value.item() for name, value in whole.peaks.items()}
+    metrics |= {name: total.item() / updates for name, total in whole.sums.items() if name.endswith("loss")}
+    metrics |= {name: int(count) for name, count in whole.sums.items() if name.startswith("entropy/")}
+    weight, squared = metrics.pop("weight"), metrics.pop("squared weight")
+    metrics["mismatch/ess"] = weight * weight / squared if squared else 0.0
+
+    load = whole.sums["load"]
+    layers = statistics.describe_load(load) | {
+        "flip_rate": whole.sums["flips"] / load.sum(-1),
+        "low_margin": statistics.margin_quantile(whole.sums["margins"], _LOW_QUANTILE),
+    }
+    if "update flips" in whole.sums:
+        layers["update_flip_rate"] = whole.sums["update flips"] / whole.sums["update choices"]
+    return metrics | summarise_layers(layers), layers | {"load": load.int()}
+
+
+def summarise_layers(layers: dict[str, Tensor]) -> dict[str, float]:
     return {
-        "policy/entropy": entropy / tokens,
-        "mismatch/kl": kl / tokens,
-        "mismatch/max_abs": parallel.maximum(largest_gap).item(),
-        "router/flip_rate": flips / load.sum().item(),
-        "router/load_entropy": load_entropy(load).mean().item(),
+        f"router/{name}": (values.max() if name == "peak_load" else values.mean()).item()
+        for name, values in layers.items()
     }

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 
-from moerl.data.batch import MicroBatch, Sequence, Share
+from moerl.data.batch import MicroBatch, Outline, Sequence, Share
 
 
 def divide_step(groups: list[list[Sequence]], updates: int, ranks: int, max_tokens: int) -> list[list[Share]]:
@@ -19,9 +19,9 @@ def divide_step(groups: list[list[Sequence]], updates: int, ranks: int, max_toke
 def divide_update(sequences: list[Sequence], ranks: int, max_tokens: int) -> list[Share]:
     """One share for each rank. All have as many micro-batches, or the experts' all-to-alls would not pair up."""
     bins = balanced_bins([sequence.input_length for sequence in sequences], ranks, max_tokens)
-    batches = [MicroBatch.pack([sequences[index] for index in indices]) for indices in bins]
-    response_tokens = sum(len(sequence.response_ids) for sequence in sequences)
-    return [Share(batches[rank::ranks], len(sequences), response_tokens) for rank in range(ranks)]
+    batches = [MicroBatch.pack([sequences[index] for index in indices], indices) for indices in bins]
+    whole = Outline.of(sequences)
+    return [Share(batches[rank::ranks], whole) for rank in range(ranks)]
 
 
 def balanced_bins(lengths: list[int], multiple: int, capacity: int) -> list[list[int]]:

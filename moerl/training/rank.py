@@ -15,11 +15,15 @@ def run_rank(job: Job, store_file: Path | None = None) -> None:
     with reporting(RunDirectory(job.recipe.run_dir), f"rank {rank}", speaks=rank == 0):
         # Imported here, so that a broken installation is reported like any other failure.
         from moerl.backend import parallel
-        from moerl.training.loop import train
+
+        if job.task == "train":
+            from moerl.training.loop import train as work
+        else:
+            from moerl.training.verify import verify as work
 
         if store_file is not None:
             parallel.connect(store_file)
-        train(job)
+        work(job)
         parallel.disconnect()
 
 

@@ -13,7 +13,8 @@ from moerl.rollout.engine import Engine
 from moerl.runs.directory import Progress
 from moerl.training.packing import divide_step
 
-Request = tuple[Literal["ready", "collect", "evaluate"], Progress]
+Request = tuple[Literal["ready", "collect", "evaluate", "probe"], Any]
+"""What to do, and its argument."""
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,14 @@ class Responder:
         self._collector = Collector(recipe, arch, load_dataset(recipe), renderer, engine)
 
     def answer(self, request: Request) -> list[Any]:
-        kind, progress = request
+        kind, argument = request
         ranks, config = self._job.placement.trainer_ranks, self._job.recipe.train
         if kind == "ready":
             return [None] * ranks
         if kind == "evaluate":
-            return [self._collector.evaluate(progress.step)] * ranks
-        rollouts = self._collector.collect(progress)
+            return [self._collector.evaluate(argument)] * ranks
+        if kind == "probe":
+            return [self._collector.probe(*argument)] * ranks
+        rollouts = self._collector.collect(argument)
         by_rank = divide_step(rollouts.groups, config.updates_per_step, ranks, config.max_tokens_per_microbatch)
         return [StepBatch(shares, rollouts.metrics, rollouts.progress) for shares in by_rank]

@@ -1,13 +1,25 @@
-"""Checkpoints and the final export. Each appears whole or not at all. All ranks call these together."""
+"""A run's weights on disk. Each folder appears whole or not at all. All ranks call these together."""
 
 from collections import deque
+from pathlib import Path
+
+import torch
+from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.convert import describe_model
 from moerl.backend.trainer import Trainer
+from moerl.config.job import Job
+from moerl.errors import InputError
 from moerl.models import hf_folder
+from moerl.models.sources import open_model
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
+
+
+def load_trainer(job: Job) -> Trainer:
+    parallel.set_layout(job.placement.expert_parallel)
+    return Trainer(*open_model(job.model_folder, job.recipe), job.recipe, getattr(torch, job.placement.dtype))
 
 
 def save_checkpoint(trainer: Trainer, run: RunDirectory, progress: Progress, keep: int) -> None:
@@ -24,12 +36,19 @@ def save_checkpoint(trainer: Trainer, run: RunDirectory, progress: Progress, kee
     parallel.barrier()
 
 
-def export_model(trainer: Trainer, run: RunDirectory, progress: Progress) -> None:
+def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destination: Path) -> None:
     tensors = (entry.stored.split(whole.cpu()) for entry, whole in trainer.gather_weights())
-    if parallel.rank() != 0:
+    if parallel.rank() == 0:
+        with files.building_folder(destination) as folder:
+            hf_folder.write_weights(folder, tensors)
+            hf_folder.copy_description(trainer.spec.folder, folder, trainer.dtype)
+            run.stamp(folder, progress)
+    else:
         deque(tensors, maxlen=0)
-        return
-    with files.building_folder(run.model) as folder:
-        hf_folder.write_weights(folder, tensors)
-        hf_folder.copy_description(trainer.spec.folder, folder, trainer.dtype)
-        run.stamp(folder, progress)
+    parallel.barrier()
+
+
+def load_reference(trainer: Trainer, run: RunDirectory) -> dict[str, Tensor]:
+    if not run.reference.is_dir():
+        raise InputError(f"{run.reference} is missing, and the KL terms need it. Restore it or choose a new run_dir.")
+    return trainer.read_trained(hf_folder.TensorFiles(run.reference).read)

@@ -1,9 +1,7 @@
-"""Training on one step's rollouts."""
+"""One update: the scoring passes before it, and its gradient. All ranks call every method together."""
 
-import logging
-import math
 from dataclasses import dataclass, replace
-from statistics import fmean
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,65 +9,172 @@ from torch import Tensor
 from moerl.backend import parallel
 from moerl.backend.trainer import Scores, Trainer
 from moerl.config.schema import Recipe
-from moerl.data.batch import Share
-from moerl.objectives.gspo import gspo_loss
-from moerl.training.measurements import measure_policy
-
-log = logging.getLogger(__name__)
+from moerl.data.batch import MicroBatch, Share
+from moerl.objectives.advantages import group_advantages
+from moerl.objectives.entropy import covariance, select_clip_cov, select_kl_cov
+from moerl.objectives.loss import Fixed, Objective
+from moerl.objectives.mismatch import token_kl
+from moerl.routing.jitter import Jitter
+from moerl.routing.regularisers import RouterLoss, chosen_logprobs, shift_weights
+from moerl.routing.statistics import expert_load
+from moerl.routing.steering import Steering
+from moerl.seeds import derive_seed
+from moerl.training.measurements import observe_movement, observe_old_policy
+from moerl.training.tally import Tally, assemble
 
 
 @dataclass(frozen=True)
-class Gradient:
-    """What one rank saw while computing an update's gradient."""
+class Snapshot:
+    """What an update needs of the old or the initial policy's view of one micro-batch."""
 
-    scores: list[Scores]
-    loss: Tensor
-    clipped_tokens: Tensor
-
-
-def train_step(trainer: Trainer, shares: list[Share], recipe: Recipe, rates: list[float]) -> dict[str, float]:
-    """One optimizer update for each share. Every rank returns the same metrics."""
-    shares = [replace(s, micro_batches=[batch.to(trainer.device) for batch in s.micro_batches]) for s in shares]
-    # The first update's own forward pass is its old policy. A second pass could differ by more than the clip range.
-    later_old = [score(trainer, share, recipe) for share in shares[1:]]
-    gradients, norms = [], []
-    for share, old, rate in zip(shares, [None, *later_old], rates, strict=True):
-        gradients.append(compute_gradient(trainer, share, old, recipe))
-        norms.append(trainer.optimizer.step(rate))
-
-    finite = [norm for norm in norms if math.isfinite(norm)]
-    if skipped := len(norms) - len(finite):
-        log.warning(f"Skipped {skipped} of {len(norms)} updates, whose gradients were not finite.")
-    loss = parallel.total(torch.stack([each.loss for each in gradients]).sum()).item()
-    clipped = parallel.total(torch.stack([each.clipped_tokens for each in gradients]).sum()).item()
-    batches = [batch for share in shares for batch in share.micro_batches]
-    old_scores = [scores for own in (gradients[0].scores, *later_old) for scores in own]
-    return measure_policy(batches, old_scores, trainer.spec.arch) | {
-        "policy/loss": loss / len(shares),
-        "policy/clip_fraction": clipped / sum(share.total_response_tokens for share in shares),
-        "optim/lr": rates[-1],
-        "optim/grad_norm": fmean(finite) if finite else math.nan,
-        "optim/skipped_updates": skipped,
-    }
+    logprobs: Tensor
+    preferred_routes: Tensor
+    router_logits: Tensor | None
+    """[T, L, E] in host memory, if the routers are anchored to this policy."""
+    chosen_logprobs: Tensor | None
+    """[R, L, K], for router-shift weighting."""
 
 
-def score(trainer: Trainer, share: Share, recipe: Recipe) -> list[Scores]:
-    replay = recipe.router.replay == "rollout"
-    return trainer.score(share.micro_batches, temperature=recipe.rollout.temperature, replay=replay)
+class Update:
+    def __init__(self, trainer: Trainer, recipe: Recipe, share: Share, seed: int, tally: Tally, is_first: bool) -> None:
+        """The weights of a step's first update are still the old policy's."""
+        self._trainer, self._recipe, self._seed, self._tally, self._is_first = trainer, recipe, seed, tally, is_first
+        self.share = share.to(trainer.device)
+        self.old: list[Snapshot] = []
+        self.initial: list[Snapshot] = []
+
+    def score_old(self) -> None:
+        self.old = self._snapshots("old")
+
+    def score_initial(self) -> None:
+        """Call while the trainer uses the reference weights. With the policy's routes and noise, the KL starts at 0."""
+        self.initial = self._snapshots("initial")
+
+    def penalise_reward(self) -> tuple[Tensor, Tensor]:
+        """Subtract the reference KL from the rewards. Returns the whole update's [B] penalties and new advantages."""
+        whole, config = self.share.whole, self._recipe.objective
+        penalties = torch.zeros_like(whole.rewards)
+        for batch, old, initial in zip(self.share.micro_batches, self.old, self.initial, strict=True):
+            penalties[batch.slots] = config.kl_coef * batch.sum_by_sequence((old.logprobs - initial.logprobs).double())
+        rewards = whole.rewards - parallel.total(penalties)
+        advantages = rewards.new_tensor(group_advantages(rewards.tolist(), whole.groups.tolist(), config.advantage))
+        batches = [replace(batch, advantages=advantages[batch.slots].float()) for batch in self.share.micro_batches]
+        self.share = Share(batches, whole)
+        return penalties, advantages
+
+    def compute_gradient(self, objective: Objective, entropy_bonus: float) -> None:
+        tally, steering = self._tally, self._steering()
+        router_losses = self._router_losses(steering)
+        selections = self._select_tokens()
+
+        def loss(index: int, scores: Scores) -> Tensor:
+            batch = self.share.micro_batches[index]
+            if not self.old:
+                observe_old_policy(tally, batch, scores, self._recipe)
+            rows = self.share.whole.rows(batch)
+            fixed = Fixed(
+                # Never a second pass at the same weights, which could differ by more than GSPO's clip range.
+                old_logprobs=scores.logprobs.detach() if self._is_first else self.old[index].logprobs,
+                reference_logprobs=self.initial[index].logprobs if self.initial else None,
+                router_shift=self._shift_weights(index, scores, steering[index]),
+                entropy_bonus=entropy_bonus,
+                **{name: selected[rows] for name, selected in selections.items()},
+            )
+            term = objective(scores.logprobs, scores.entropy, batch, self.share.whole, fixed)
+            tally.add("policy/loss", term.loss)
+            tally.average("policy/clip_fraction", term.clipped)
+            if self._recipe.objective.kl_coef:
+                tally.average("policy/reference_kl", token_kl(self.initial[index].logprobs, scores.logprobs))
+            if not (self._is_first or batch.is_filler):
+                observe_movement(tally, self.old[index].preferred_routes, scores)
+            return term.loss
+
+        steered = [replace(own, loss=router_loss) for own, router_loss in zip(steering, router_losses, strict=True)]
+        self._trainer.backward(self.share.micro_batches, steered, self._recipe.rollout.temperature, loss)
+        for router_loss in filter(None, router_losses):
+            for (name, _), value in router_loss.terms.items():
+                tally.add(f"router/{name}_loss", value)
+
+    def _steering(self) -> list[Steering]:
+        config, hidden = self._recipe.router, self._trainer.spec.arch.hidden
+
+        def steer(index: int, batch: MicroBatch) -> Steering:
+            if batch.is_filler:
+                return Steering()
+            replayed = batch.routes if config.replay == "rollout" else None
+            if config.replay == "trainer" and self.old:
+                replayed = self.old[index].preferred_routes
+            noise = Jitter(batch, self.share.whole, self._seed, hidden, config.jitter) if config.jitter else None
+            return Steering(replayed, noise)
+
+        return [steer(index, batch) for index, batch in enumerate(self.share.micro_batches)]
+
+    def _snapshots(self, policy: Literal["old", "initial"]) -> list[Snapshot]:
+        batches, steering, config = self.share.micro_batches, self._steering(), self._recipe.router
+
+        def keep(index: int, scores: Scores) -> Snapshot:
+            batch, routers, chosen = batches[index], scores.routers, None
+            if policy == "old":
+                observe_old_policy(self._tally, batch, scores, self._recipe)
+                if config.shift_coef:
+                    routes = _used(steering[index], routers.preferred)
+                    chosen = chosen_logprobs(routers.logits[batch.scored], routes[batch.scored])
+            logits = routers.logits.cpu() if config.anchored_to(policy) else None
+            return Snapshot(scores.logprobs, routers.preferred, logits, chosen)
+
+        return self._trainer.score(batches, steering, self._recipe.rollout.temperature, keep)
+
+    def _router_losses(self, steering: list[Steering]) -> list[RouterLoss | None]:
+        config, layers = self._recipe.router, self._trainer.spec.arch.layers
+        if not (config.balance_coef or config.z_coef or config.kl_coef):
+            return [None] * len(steering)
+        load = self._global_load(steering) if config.balance_coef and config.balance_scope == "global" else None
+        anchors = self.initial if config.kl_anchor == "initial" else [] if self._is_first else self.old
+        return [
+            None
+            if batch.is_filler
+            else RouterLoss(
+                config, batch, self.share.whole, layers, load, anchors[i].router_logits if anchors else None
+            )
+            for i, batch in enumerate(self.share.micro_batches)
+        ]
+
+    def _global_load(self, steering: list[Steering]) -> Tensor:
+        """[L, E] shares of the experts that this update will use. Without replay only one more pass can tell."""
+        arch, batches = self._trainer.spec.arch, self.share.micro_batches
+        routes = [own.replayed for own in steering]
+        if self._recipe.router.replay == "none":
+            routes = self._trainer.score(batches, steering, 1.0, lambda _, scores: scores.routers.preferred)
+        load = torch.zeros(arch.layers, arch.experts, dtype=torch.long, device=self._trainer.device)
+        for batch, own in zip(batches, routes, strict=True):
+            if own is not None and not batch.is_filler:
+                load += expert_load(own, arch.experts)
+        return parallel.total(load) / (self.share.whole.input_tokens * arch.top_k)
+
+    def _select_tokens(self) -> dict[str, Tensor]:
+        """[M] masks by `Fixed`'s names. Every rank sees the whole update, and so selects the same tokens."""
+        config, selections = self._recipe.entropy, {}
+        if config.clip_cov_fraction or config.kl_cov_fraction:
+            advantages = assemble(self.share, [batch.advantages[batch.sequence] for batch in self.share.micro_batches])
+            cov = covariance(assemble(self.share, [old.logprobs for old in self.old]), advantages)
+            if config.clip_cov_fraction:
+                selections["clip_cov"] = select_clip_cov(cov, config, derive_seed(self._seed, "clip-cov"))
+            if config.kl_cov_fraction:
+                selections["kl_cov"] = select_kl_cov(cov, config)
+        for name, selected in selections.items() if parallel.rank() == 0 else ():
+            self._tally.add(f"entropy/{name}_tokens", selected.sum())
+            self._tally.add(f"entropy/{name}_positive", (selected & (advantages > 0)).sum())
+        return selections
+
+    def _shift_weights(self, index: int, scores: Scores, steering: Steering) -> Tensor | None:
+        if self._is_first or (before := self.old[index].chosen_logprobs) is None:
+            return None
+        scored = self.share.micro_batches[index].scored
+        routes = _used(steering, self.old[index].preferred_routes)[scored]
+        weights = shift_weights(chosen_logprobs(scores.routers.logits[scored], routes), before, self._recipe.router)
+        self._tally.average("router/shift_weight", weights)
+        return weights
 
 
-def compute_gradient(trainer: Trainer, share: Share, old: list[Scores] | None, recipe: Recipe) -> Gradient:
-    """`old` is None while the weights are still those that the step began with."""
-    tally = torch.zeros(2, dtype=torch.float64, device=trainer.device)
-
-    def loss(index: int, scores: Scores) -> Tensor:
-        old_logprobs = scores.logprobs.detach() if old is None else old[index].logprobs
-        batch = share.micro_batches[index]
-        term, clipped = gspo_loss(scores.logprobs, old_logprobs, batch, share.total_sequences, recipe.objective)
-        tally[0] += term.detach()
-        tally[1] += clipped.sum()
-        return term
-
-    replay = recipe.router.replay == "rollout"
-    scores = trainer.backward(share.micro_batches, loss, temperature=recipe.rollout.temperature, replay=replay)
-    return Gradient(scores, *tally)
+def _used(steering: Steering, preferred: Tensor) -> Tensor:
+    return preferred if steering.replayed is None else steering.replayed

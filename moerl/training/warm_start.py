@@ -14,6 +14,7 @@ from moerl.data.problem import Problem
 from moerl.data.rendering import Renderer
 from moerl.data.stream import Stream
 from moerl.errors import RunError
+from moerl.routing.steering import Steering
 from moerl.seeds import derive_seed
 from moerl.training.packing import divide_update
 
@@ -42,13 +43,14 @@ def warm_start(trainer: Trainer, problems: list[Problem], renderer: Renderer, re
 def supervised_update(trainer: Trainer, sequences: list[Sequence], lr: float, max_tokens: int) -> float:
     """One update on the responses' mean token cross-entropy. Returns their mean probability before it."""
     share = divide_update(sequences, parallel.world_size(), max_tokens)[parallel.rank()]
-    batches = [batch.to(trainer.device) for batch in share.micro_batches]
+    batches = share.to(trainer.device).micro_batches
+    success = torch.zeros((), device=trainer.device)
 
     def cross_entropy(index: int, scores: Scores) -> Tensor:
-        return -scores.logprobs.sum() / share.total_response_tokens
+        success.add_(batches[index].sum_by_sequence(scores.logprobs.detach()).exp().sum())
+        return -scores.logprobs.sum() / share.whole.response_tokens
 
-    scores = trainer.backward(batches, cross_entropy, temperature=1.0, replay=False)
+    trainer.backward(batches, [Steering()] * len(batches), 1.0, cross_entropy)
     if not math.isfinite(trainer.optimizer.step(lr)):
         raise RunError("The warm start's gradient is not finite. Lower warm_start.lr.")
-    logprobs = torch.cat([batch.sum_by_sequence(own.logprobs) for batch, own in zip(batches, scores, strict=True)])
-    return parallel.total(logprobs.exp().sum()).item() / share.total_sequences
+    return parallel.total(success).item() / share.whole.sequences

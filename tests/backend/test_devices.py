@@ -10,17 +10,25 @@ from moerl.backend import attention, parallel
 from moerl.backend.head import logprobs_and_entropy
 from moerl.backend.packed import Packed
 from moerl.data.batch import MicroBatch
+from moerl.routing.steering import Steering
 from moerl.training.packing import divide_update
 from moerl.training.warm_start import supervised_update
 from tests.support.models import assert_identical
 from tests.support.oracle import Oracle, assert_close_by_tensor
-from tests.support.training import make_trainer, optimizer_view, random_sequences, score_packed, whole_weights
+from tests.support.training import (
+    make_recipe,
+    make_trainer,
+    optimizer_view,
+    random_sequences,
+    score_packed,
+    whole_weights,
+)
 from tests.training.test_gradients import actual_gradients, expected_gradients
 
 
 def _packed(device):
     batch = MicroBatch.pack(random_sequences((1, 130, 7, 4, 64))).to(device)
-    return Packed.describe(batch, (torch.zeros(32, device=device), 1.0), torch.bfloat16, replay=False)
+    return Packed.describe(batch, (torch.zeros(32, device=device), 1.0), torch.bfloat16, Steering())
 
 
 def _bfloat16(*shape, device):
@@ -110,7 +118,7 @@ def test_the_bfloat16_sampler_and_trainer_agree_under_replay(ranks, tiny_model):
 
     def gap():
         trainer = make_trainer(tiny_model("granite"), dtype=torch.bfloat16)
-        engine = TransformersEngine(trainer.spec, trainer.dtype, trainer.device, max_concurrent=8)
+        engine = TransformersEngine(trainer.spec, trainer.dtype, trainer.device, make_recipe().rollout)
         engine.load_weights([Oracle(tiny_model("granite")).weights()], version=0)
         (group,) = engine.generate([Prompt([5, 6, 7], 0)], Sampling(8, 24, 1.0, (0,)))
         sequences = [Sequence([5, 6, 7], each.ids, 0.0, each.logprobs, each.routes) for each in group]

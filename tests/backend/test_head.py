@@ -5,6 +5,7 @@ from torch.utils._pytree import tree_leaves
 
 from moerl.backend.head import logprobs_and_entropy
 from moerl.data.batch import MicroBatch
+from moerl.routing.steering import Steering
 from tests.support.training import make_recipe, make_trainer, random_sequences
 
 
@@ -44,7 +45,7 @@ def test_no_more_than_a_chunk_of_logits_exists_in_a_training_pass(ranks, tiny_mo
         trainer = make_trainer(tiny_model(), make_recipe(train={"logit_chunk_tokens": chunk_tokens}))
         batches = [MicroBatch.pack(random_sequences())]
         with _LogitRows() as watcher:
-            trainer.backward(batches, lambda _, s: (s.logprobs + s.entropy).sum(), temperature=1.0, replay=True)
+            trainer.backward(batches, [Steering()], 1.0, lambda _, s: (s.logprobs + s.entropy).sum())
         return watcher.largest
 
     response_tokens = sum(len(each.response_ids) for each in random_sequences())

@@ -5,6 +5,7 @@ import torch
 
 from moerl.backend import parallel
 from moerl.data.batch import MicroBatch
+from moerl.routing.steering import Steering
 from moerl.training.warm_start import supervised_update
 from tests.support.models import assert_identical
 from tests.support.oracle import Oracle, assert_close_by_tensor
@@ -89,7 +90,7 @@ def test_frozen_parameters_hold_no_gradient_or_state_and_never_move(ranks, tiny_
 def _update_with_a_nan_on_rank_1(folder):
     trainer = make_trainer(folder, ep=2)
     before = {name: parameter.detach().clone() for name, parameter in trainer.parameters.items()}
-    trainer.backward([MicroBatch.pack(random_sequences())], lambda _, s: s.logprobs.sum(), temperature=1, replay=True)
+    trainer.backward([MicroBatch.pack(random_sequences())], [Steering()], 1.0, lambda _, s: s.logprobs.sum())
     if parallel.rank() == 1:  # in an expert, whose gradient no other rank sees
         trainer.parameters["decoder.layers.1.mlp.experts.down_proj"].main_grad.view(-1)[0] = math.nan
     norm = trainer.optimizer.step(1e-2)

@@ -34,7 +34,7 @@ def test_packed_logprobs_entropy_and_routes_match_transformers(ranks, tiny_model
         routes.append(oracle.routes)
     assert (scores.logprobs - torch.cat(logprobs)).abs().max() < 1e-4
     assert (scores.entropy - torch.cat(entropy)).abs().max() < 1e-4
-    assert np.array_equal(np.sort(scores.preferred_routes.numpy()), np.sort(np.concatenate(routes)))
+    assert np.array_equal(np.sort(scores.routers.preferred.numpy()), np.sort(np.concatenate(routes)))
 
 
 @pytest.mark.parametrize(

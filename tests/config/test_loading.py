@@ -6,6 +6,7 @@ from moerl.config.loading import KEYS, SHIPPED, dump_recipe, load_recipe
 from moerl.errors import InputError
 
 MINIMAL = "run_dir: runs/x\nmodel: {path: a/b}\ndata: {train: t.jsonl}\n"
+ONE_UPDATE = MINIMAL + "train: {updates_per_step: 1}\n"
 EVERY_SECTION = """
 extends: null
 run_dir: runs/gsm8k
@@ -36,7 +37,7 @@ def load(tmp_path):
 def test_the_documented_defaults_are_the_real_ones(load):
     short = load(MINIMAL, "run_dir=runs/gsm8k", "data.train=train.jsonl", "data.eval.gsm8k=test.jsonl")
     assert load(EVERY_SECTION) == short
-    assert (short.objective.clip_low, short.objective.clip_high, short.objective.importance_cap) == (3e-4, 4e-4, 2)
+    assert (short.objective.clip_low, short.objective.clip_high, short.mismatch.upper_bound) == (3e-4, 4e-4, 2)
 
 
 @pytest.mark.parametrize(("text", "value"), [("1e-6", 1e-6), ("3E-4", 3e-4), ("1.5e0", 1.5), (".5e-3", 5e-4), ("1", 1)])
@@ -62,6 +63,19 @@ def test_extends_merges_sections_and_replaces_values(load, tmp_path):
 def test_shipped_recipes_load_and_their_resolved_form_loads_back(load, name):
     recipe = load_recipe(name)
     assert load(dump_recipe(recipe)) == recipe
+
+
+def test_another_objective_brings_its_own_defaults_but_keeps_what_is_set_with_it(load):
+    def clips(*arguments):
+        objective = load(*arguments).objective
+        return objective.clip_low, objective.clip_high
+
+    assert clips("extends: quickstart", "objective.name=gspo") == (0.03, 0.04)
+    assert clips("extends: quickstart", "objective.name=sapo") == (None, None)
+    assert clips("extends: quickstart", "objective.clip_low=0.03", "objective.name=dapo") == (0.03, 0.28)
+    assert clips("extends: quickstart\nobjective: {clip_high: 0.5, name: grpo}") == (0.2, 0.5)
+    resolved = dump_recipe(load(MINIMAL, "objective.name=dapo"))
+    assert load(resolved, "objective.name=grpo") == load(MINIMAL, "objective.name=grpo")
 
 
 def test_every_key_is_described():
@@ -95,6 +109,21 @@ def test_every_key_is_described():
         (MINIMAL, "data.eval={../up: x}", "should match pattern"),
         (MINIMAL + "rollout: {engine: transformers}", "rollout.kv_cache_gib=1", "applies only to"),
         (MINIMAL + "rollout: {engine: transformers}", "cluster.colocate=false", "inside the first trainer rank"),
+        (ONE_UPDATE, "entropy.kl_cov_fraction=0.01", "override 'entropy.kl_cov_fraction=0.01': entropy.kl_cov_fr"),
+        (ONE_UPDATE, "router.replay=trainer", "with train.updates_per_step=1 the policy being trained is the old one"),
+        (ONE_UPDATE, "router.shift_coef=1", "so it would do nothing"),
+        (ONE_UPDATE + "router: {kl_coef: 1}", "router.kl_anchor=old", "so it would do nothing"),
+        (MINIMAL, "objective.clip_high=0.28", "is a range for one token's ratio"),
+        (MINIMAL, "objective.name=ppo", "Use gspo, grpo, dr_grpo, dapo, cispo, sapo or FILE.py:FUNCTION"),
+        (MINIMAL + "objective: {name: sapo}", "objective.clip_low=0.2", "does nothing under objective.name=sapo"),
+        (MINIMAL + "objective: {name: sapo}", "objective.tau_positive=null", "must be a number for sapo"),
+        (MINIMAL, "objective.tau_positive=1", "null for any other objective"),
+        (MINIMAL, "objective.kl_in=reward", "does nothing while objective.kl_coef is off"),
+        (MINIMAL, "entropy.bonus_step=0.1", "does nothing while entropy.bonus_target is off"),
+        (MINIMAL + "entropy: {clip_cov_fraction: 0.1}", "entropy.clip_cov_min=6", "must be below"),
+        (MINIMAL, "router.balance_scope=sequence", "does nothing while router.balance_coef is off"),
+        (MINIMAL, "mismatch.floor=0.1", "needs mismatch.correction=icepop"),
+        (MINIMAL + "mismatch: {correction: none}", "mismatch.cap=3", "does nothing under"),
         ("run_dir: x\ndata: {train: t}", None, "'model.path' is required"),
         ("", None, "a recipe is a mapping"),
         ("a: [", None, "r.yaml:1: "),

@@ -15,17 +15,17 @@ FAIL_ON_RANK_1 = """
 import os
 
 if os.environ.get("RANK") == "1":
-    from moerl.training import update
+    from moerl.objectives import loss
 
-    calls, real = [], update.gspo_loss
+    calls, real = [], loss.preset_loss
 
-    def planted_on_rank_1(*args):
+    def planted_on_rank_1(*args, **kwargs):
         calls.append(None)
         if len(calls) > 4:
             raise ZeroDivisionError("the planted fault")
-        return real(*args)
+        return real(*args, **kwargs)
 
-    update.gspo_loss = planted_on_rank_1
+    loss.preset_loss = planted_on_rank_1
 """
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from moerl.errors import RunError
+from moerl.fingerprints import fingerprints
 from moerl.launch.placement import place
 from moerl.launch.processes import Children
 from moerl.launch.supervisor import free_port
@@ -18,10 +19,12 @@ from moerl.rollout.engine import Prompt, Sampling
 from moerl.rollout.transformers_engine import TransformersEngine
 from moerl.rollout.vllm_engine import VllmEngine
 from moerl.training.warm_start import supervised_update
+from moerl.verification.weights import check_weights
 from tests.support.models import END_OF_TURN, EOS
 from tests.support.oracle import Oracle
 from tests.support.training import make_recipe, make_trainer, random_sequences, score_packed, whole_weights
 
+RECIPE = make_recipe(rollout={"max_concurrent": 64})
 LONG_PROMPT = list(range(3, 103))  # several cache blocks
 PROMPTS = [Prompt([1, 50, 7], 10), Prompt(LONG_PROMPT, 20), Prompt([9], 30)]
 
@@ -31,7 +34,7 @@ def sampling(count=4, tokens=12, temperature=1.0, stop_ids=(EOS, END_OF_TURN)):
 
 
 def start_vllm(spec, scratch, stack):
-    recipe, port = make_recipe(rollout={"max_concurrent": 64}), free_port()
+    recipe, port = RECIPE, free_port()
     placement = place(recipe, spec.arch.experts, visible_gpus=0)
     children = stack.enter_context(Children(scratch))
     command = vllm_server.server_command(spec, recipe.rollout, placement, port, max_length=160)
@@ -52,7 +55,7 @@ def started(request, tiny_model, tmp_path_factory):
         if kind == "vllm":
             yield start_vllm(spec, tmp_path_factory.mktemp("vllm"), stack), spec.folder
         else:
-            yield TransformersEngine(spec, torch.float32, torch.device("cpu"), max_concurrent=64), spec.folder
+            yield TransformersEngine(spec, torch.float32, torch.device("cpu"), RECIPE.rollout), spec.folder
 
 
 @pytest.fixture
@@ -146,6 +149,15 @@ def test_a_sync_reaches_every_weight_and_leaves_no_stale_cache(ranks, started, e
             assert after[0][0].policy_version == version
 
     ranks(1).run(sync_and_compare)
+
+
+def test_fingerprints_find_the_weights_in_the_engines_own_layout_and_name_swapped_experts(started, engine, oracle):
+    weights, spec = oracle.weights(), ModelSpec.read(started[1])
+    expected = [fingerprints((name, weights[name]) for name in entry.in_memory.shapes) for entry in spec.weights]
+    assert check_weights("", "X", engine.fingerprints(), expected).fault is None
+    name = next(name for name in weights if ".layers.1." in name and name.endswith("gate_up_proj"))
+    engine.load_weights([weights | {name: weights[name][[0, 1, 5, 3, 4, 2, 6, 7]]}], version=8)
+    assert check_weights("", "X", engine.fingerprints(), expected).fault == f"experts 2 and 5 are swapped in X's {name}"
 
 
 def test_nothing_is_sampled_after_an_incomplete_sync(engine, oracle):

@@ -19,20 +19,24 @@ class Oracle:
     def _route(self, router, inputs, outputs):
         # The order of a router's outputs differs between families and releases; their shapes and types do not.
         (experts,) = (output for output in outputs if not output.is_floating_point())
-        self._chosen.append(experts.numpy())
-        if self._forced is None:
+        layer, hidden = len(self._chosen), inputs[0].reshape(len(experts), -1)
+        logits = (hidden if self._noise is None else hidden + self._noise[layer]) @ router.weight.T
+        own = experts if self._noise is None else logits.topk(experts.shape[1]).indices
+        self._chosen.append(own.numpy())
+        self._logits.append(logits.double())
+        if self._forced is None and self._noise is None:
             return outputs
-        forced = torch.from_numpy(self._forced[:, len(self._chosen) - 1].astype(np.int64))
-        gates = (inputs[0].reshape(len(forced), -1) @ router.weight.T).softmax(-1).gather(1, forced)
+        forced = own if self._forced is None else torch.from_numpy(self._forced[:, layer].astype(np.int64))
+        gates = logits.softmax(-1).gather(1, forced)
         if self._normalise:
             gates = gates / gates.sum(-1, keepdim=True)
         return tuple(forced if out is experts else gates if out.shape == forced.shape else out for out in outputs)
 
-    def distribution(self, prompt_ids, response_ids, temperature=1.0, routes=None):
-        """[response, vocab] float64 log-probs. Afterwards `self.routes` holds the routers' own choices."""
-        self._forced, self._chosen = routes, []
+    def distribution(self, prompt_ids, response_ids, temperature=1.0, routes=None, noise=None):
+        """[response, vocab] float64 log-probs. Also sets `routes`, the routers' own choices, and `router_logits`."""
+        self._forced, self._noise, self._chosen, self._logits = routes, noise, [], []
         logits = self.model(torch.tensor([prompt_ids + response_ids[:-1]]), use_cache=False).logits[0]
-        self.routes = np.stack(self._chosen, axis=1)
+        self.routes, self.router_logits = np.stack(self._chosen, axis=1), torch.stack(self._logits, dim=1)
         return (logits[len(prompt_ids) - 1 :].double() / temperature).log_softmax(-1)
 
     def logprobs(self, prompt_ids, response_ids, temperature=1.0, routes=None):

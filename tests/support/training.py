@@ -8,6 +8,7 @@ from moerl.backend.trainer import Trainer
 from moerl.config.schema import Recipe
 from moerl.data.batch import MicroBatch, Sequence
 from moerl.models.sources import open_model
+from moerl.routing.steering import Steering
 from tests.support.models import EXPERTS, LAYERS, TOP_K, VOCAB
 
 
@@ -40,7 +41,9 @@ def random_sequences(response_lengths=(1, 3, 17, 40, 9, 9), seed=0, experts=EXPE
 
 def score_packed(trainer, sequences, temperature=1.0, replay=False):
     batch = MicroBatch.pack(sequences).to(trainer.device)
-    return trainer.score([batch], temperature=temperature, replay=replay)[0]
+    return trainer.score([batch], [Steering(batch.routes if replay else None)], temperature, lambda _, scores: scores)[
+        0
+    ]
 
 
 def whole_weights(trainer):

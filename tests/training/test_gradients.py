@@ -2,13 +2,18 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
 from moerl.backend import parallel
-from moerl.data.batch import MicroBatch, Share
+from moerl.data.batch import MicroBatch, Outline, Share
+from moerl.objectives.loss import Objective
+from moerl.runs.directory import Progress
 from moerl.training.packing import divide_step, divide_update
-from moerl.training.update import compute_gradient, score, train_step
+from moerl.training.step import Learner
+from moerl.training.tally import Tally
+from moerl.training.update import Update
 from tests.support.oracle import Oracle, assert_close_by_tensor, sequence_gspo
 from tests.support.training import make_recipe, make_trainer, random_sequences, raw_gradients, whole_weights
 
@@ -34,16 +39,21 @@ def expected_gradients(folder, sequences, replay=True, cap=2.0):
 def actual_gradients(folder, shares, ep=1, dtype=torch.float32, **sections):
     recipe = make_recipe(rollout={"temperature": TEMPERATURE}, **sections)
     trainer = make_trainer(folder, recipe, ep, dtype)
-    share = shares[parallel.rank()]
-    share = replace(share, micro_batches=[batch.to(trainer.device) for batch in share.micro_batches])
-    # The scoring pass goes in another order, so that any routes left over from it would be the wrong ones.
-    scores = score(trainer, replace(share, micro_batches=share.micro_batches[::-1]), recipe)[::-1]
-    old = [
+    update = Update(trainer, recipe, shares[parallel.rank()], 0, Tally(), is_first=False)
+    update.score_old()
+    update.old = [
         replace(own, logprobs=own.logprobs - _log_ratio(batch.advantages)[batch.sequence])
-        for batch, own in zip(share.micro_batches, scores, strict=True)
+        for batch, own in zip(update.share.micro_batches, update.old, strict=True)
     ]
-    compute_gradient(trainer, share, old, recipe)
+    # Training goes in another order, so that any routes left over from the scoring pass would be the wrong ones.
+    update.share.micro_batches.reverse()
+    update.old.reverse()
+    update.compute_gradient(Objective(recipe), entropy_bonus=0.0)
     return raw_gradients(trainer)
+
+
+def train_step(trainer, shares, recipe, rates):
+    return Learner(trainer, recipe).step(shares, Progress(step=1), rates).metrics
 
 
 def test_the_fixture_clips_at_both_edges_and_passes_both_signs():
@@ -77,7 +87,7 @@ def test_frozen_embeddings_leave_every_other_gradient_whole(ranks, tiny_model, v
 @pytest.mark.parametrize(("replay", "cap"), [("none", 2.0), ("rollout", None), ("rollout", 1.2)])
 def test_replay_and_importance_settings_reach_the_gradient(ranks, tiny_model, variant, replay, cap):
     folder, sequences = tiny_model(variant), random_sequences()
-    sections = {"router": {"replay": replay}, "objective": {"importance_cap": cap}}
+    sections = {"router": {"replay": replay}, "mismatch": {"cap": cap} if cap else {"correction": "none"}}
     (actual,) = ranks(1).run(actual_gradients, folder, divide_update(sequences, 1, 64), **sections)
     assert_close_by_tensor(actual, expected_gradients(folder, sequences, replay == "rollout", cap), 1e-4)
 
@@ -85,15 +95,15 @@ def test_replay_and_importance_settings_reach_the_gradient(ranks, tiny_model, va
 @pytest.mark.parametrize("ep", [1, 4])
 def test_ranks_with_five_one_and_no_micro_batches(ranks, tiny_model, ep):
     sequences = random_sequences()
-    singles, filler = [MicroBatch.pack([each]) for each in sequences], MicroBatch.pack([])
+    singles, filler = [MicroBatch.pack([each], [i]) for i, each in enumerate(sequences)], MicroBatch.pack([])
     by_rank = [singles[:5], singles[5:], [], []]
-    shares = [Share(own + [filler] * (5 - len(own)), 6, 79) for own in by_rank]
+    shares = [Share(own + [filler] * (5 - len(own)), Outline.of(sequences)) for own in by_rank]
     actual = ranks(4).run(actual_gradients, tiny_model(), shares, ep)[0]
     assert_close_by_tensor(actual, expected_gradients(tiny_model(), sequences), 1e-4)
 
 
 def _two_steps(folder, groups, ep, recompute):
-    recipe = make_recipe(optimizer={"eps": 1e-4}, train={"recompute": recompute}, objective={"clip_low": 0.5})
+    recipe = make_recipe(optimizer={"eps": 1e-4}, train={"recompute": recompute}, objective={"clip_low": None})
     trainer = make_trainer(folder, recipe, ep)
     shares = divide_step(groups, 2, parallel.world_size(), 64)[parallel.rank()]
     metrics = [train_step(trainer, shares, recipe, [1e-3, 1e-3]) for _ in range(2)]
@@ -113,28 +123,38 @@ def test_steps_at_ep2_match_one_rank_even_if_a_rank_gets_no_tokens(ranks, tiny_m
 
 def test_metrics_describe_the_policy_that_the_step_began_with(ranks, tiny_model):
     groups = [random_sequences((5, 30), seed=seed) for seed in range(2)]
-    oracle, gaps, entropy, flips, load = Oracle(tiny_model()), [], [], [], torch.zeros(2, 8)
+    oracle, gaps, entropy, flips, load, margins = Oracle(tiny_model()), [], [], [], torch.zeros(2, 8), []
     for each in groups[0] + groups[1]:
         distribution = oracle.distribution(each.prompt_ids, each.response_ids, routes=each.routes).detach()
         gaps += (
             distribution[range(len(each.response_ids)), each.response_ids].numpy() - each.sampler_logprobs
         ).tolist()
         entropy += (-(distribution.exp() * distribution).sum(-1)).tolist()
+        margins.append(-oracle.router_logits.detach().topk(3).values.diff()[..., 1])
         for replayed, own in zip(each.routes, oracle.routes, strict=True):
             for layer in range(2):
                 flips.append(1 - len(set(replayed[layer].tolist()) & set(own[layer].tolist())) / 2)
                 load[layer, own[layer]] += 1
     gaps, shares = torch.tensor(gaps), load / load.sum(1, keepdim=True)
+    weights = gaps.exp().clamp(max=2)
 
     first_step = ranks(2).run(_two_steps, tiny_model(), groups, 2, False)[0][0][0]
     expected = {
         "policy/entropy": sum(entropy) / len(entropy),
         "mismatch/kl": (gaps.exp() - 1 - gaps).mean().item(),
         "mismatch/max_abs": gaps.abs().max().item(),
+        "mismatch/mean_ratio": gaps.exp().mean().item(),
+        "mismatch/outliers": (torch.maximum(gaps.exp(), 1 / gaps.exp()) > 2).double().mean().item(),
+        "mismatch/corrected": (gaps.exp() > 2).double().mean().item(),
+        "mismatch/ess": (weights.mean() ** 2 / weights.square().mean()).item(),
+        "router/peak_load": 8 * shares.max().item(),
+        "router/cold_experts": (shares < 0.1 / 8).double().mean().item(),
         "router/flip_rate": sum(flips) / len(flips),
         "router/load_entropy": (-torch.xlogy(shares, shares).sum(1).mean() / torch.tensor(8.0).log()).item(),
     }
     assert {key: first_step[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+    low_margin = np.quantile(torch.cat(margins), 0.05, axis=0, method="inverted_cdf").mean()
+    assert first_step["router/low_margin"] == pytest.approx(low_margin, rel=0.023)
 
 
 @pytest.mark.parametrize(("updates", "clips"), [(1, False), (2, True)])

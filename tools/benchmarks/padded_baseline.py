@@ -78,9 +78,11 @@ class PaddedBaseline:
 
     def _loss(self, batch: _Padded, old: Tensor | None) -> Tensor:
         config, logprobs = self._recipe.objective, self._forward(batch)
+        assert config.clip_low is not None and config.clip_high is not None
         old = logprobs.detach() if old is None else old
         shares = batch.response_mask / batch.response_mask.sum(1, keepdim=True)
         ratio = (((logprobs - old) * shares).sum(1, keepdim=True).detach() + logprobs - logprobs.detach()).exp()
         advantages = batch.advantages[:, None]
         gains = torch.minimum(ratio * advantages, ratio.clamp(1 - config.clip_low, 1 + config.clip_high) * advantages)
-        return -(gains * (old - batch.sampler_logprobs).exp().clamp(max=config.importance_cap) * shares).sum()
+        weights = (old - batch.sampler_logprobs).exp().clamp(max=self._recipe.mismatch.upper_bound)
+        return -(gains * weights * shares).sum()

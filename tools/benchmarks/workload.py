@@ -10,7 +10,7 @@ from transformers import GraniteMoeConfig
 
 from moerl.config.schema import Recipe
 from moerl.data.batch import Sequence
-from moerl.objectives.advantages import zscore_advantages
+from moerl.objectives.advantages import group_advantages
 
 UPDATES = 2
 _SOLVERS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
@@ -94,5 +94,5 @@ def synthetic_groups(size: Size) -> list[list[Sequence]]:
 
 
 def _group(prompt: list[int], responses: list[list[int]], rewards: list[float]) -> list[Sequence]:
-    advantages = zscore_advantages(rewards, [0] * len(rewards))
+    advantages = group_advantages(rewards, [0] * len(rewards), "zscore")
     return [Sequence(prompt, response, advantage) for response, advantage in zip(responses, advantages, strict=True)]

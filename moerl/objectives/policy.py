@@ -1,0 +1,90 @@
+"""The parts that every built-in objective is made of: a ratio, a way to bound it, and an average. Tensors are [R]."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from moerl.config.objective import ObjectiveConfig
+from moerl.data.batch import MicroBatch, Outline
+
+MAX_LOG_RATIO = 10.0
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What a policy loss is given. A user's function asks for these by name."""
+
+    logprobs: Tensor
+    old_logprobs: Tensor
+    sampler_logprobs: Tensor
+    advantages: Tensor
+    entropy: Tensor
+    sequence: Tensor
+    """Which of the micro-batch's responses each token belongs to. A response is never split."""
+    response_lengths: Tensor
+    sequence_log_ratio: Tensor
+    """The response's mean log-ratio in value, the token's own in gradient: GSPO's token form (arXiv:2507.18071)."""
+
+    @classmethod
+    def of(cls, batch: MicroBatch, logprobs: Tensor, old_logprobs: Tensor, entropy: Tensor) -> "Tokens":
+        assert batch.sampler_logprobs is not None
+        lengths = batch.response_lengths[batch.sequence]
+        mean_log_ratio = batch.sum_by_sequence(logprobs.detach() - old_logprobs)[batch.sequence] / lengths
+        return cls(
+            logprobs=logprobs,
+            old_logprobs=old_logprobs,
+            sampler_logprobs=batch.sampler_logprobs,
+            advantages=batch.advantages[batch.sequence],
+            entropy=entropy,
+            sequence=batch.sequence,
+            response_lengths=lengths,
+            sequence_log_ratio=mean_log_ratio + (logprobs - logprobs.detach()),
+        )
+
+
+PolicyLoss = Callable[[Tokens], tuple[Tensor, Tensor]]
+"""Each token's loss, and whether it was clipped."""
+
+
+def preset_loss(tokens: Tokens, config: ObjectiveConfig) -> tuple[Tensor, Tensor]:
+    log_ratio = tokens.sequence_log_ratio if config.name == "gspo" else tokens.logprobs - tokens.old_logprobs
+    bound = {"cispo": _clipped_weight, "sapo": _soft_gate}.get(config.name, _clipped_ratio)
+    return bound(log_ratio.clamp(max=MAX_LOG_RATIO).exp(), tokens, config)
+
+
+def _clipped_ratio(ratio: Tensor, tokens: Tokens, config: ObjectiveConfig) -> tuple[Tensor, Tensor]:
+    """PPO's: a token stops learning once its ratio has left the range in the direction that its advantage pushes."""
+    low, high = _clip_range(config)
+    clipped = ((tokens.advantages > 0) & (ratio > high)) | ((tokens.advantages < 0) & (ratio < low))
+    return -tokens.advantages * torch.where(clipped, ratio.detach().clamp(low, high), ratio), clipped
+
+
+def _clipped_weight(ratio: Tensor, tokens: Tokens, config: ObjectiveConfig) -> tuple[Tensor, Tensor]:
+    """CISPO's (arXiv:2506.13585): every token keeps its gradient, under a bounded weight."""
+    weights = ratio.detach().clamp(*_clip_range(config))
+    return -weights * tokens.advantages * tokens.logprobs, (weights != ratio) & (tokens.advantages != 0)
+
+
+def _soft_gate(ratio: Tensor, tokens: Tokens, config: ObjectiveConfig) -> tuple[Tensor, Tensor]:
+    """SAPO's (arXiv:2511.20347): the gradient fades smoothly as the ratio leaves 1."""
+    assert config.tau_positive and config.tau_negative
+    tau = torch.full_like(ratio, config.tau_negative).masked_fill(tokens.advantages > 0, config.tau_positive)
+    return -4 / tau * (tau * (ratio - 1)).sigmoid() * tokens.advantages, torch.zeros_like(ratio, dtype=torch.bool)
+
+
+def _clip_range(config: ObjectiveConfig) -> tuple[float, float]:
+    return (
+        0.0 if config.clip_low is None else 1 - config.clip_low,
+        math.inf if config.clip_high is None else 1 + config.clip_high,
+    )
+
+
+def aggregate(losses: Tensor, tokens: Tokens, whole: Outline, config: ObjectiveConfig, max_length: int) -> Tensor:
+    """A micro-batch's term. The denominators are the whole update's, so the terms add up however it is split."""
+    if config.aggregation == "token":
+        return losses.sum() / whole.response_tokens
+    lengths = tokens.response_lengths if config.aggregation == "sequence" else max_length
+    return (losses / lengths).sum() / whole.sequences

@@ -1,0 +1,59 @@
+"""A policy loss from the user's file."""
+
+import inspect
+import traceback
+from dataclasses import fields
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moerl.config.user_code import import_function
+from moerl.data.batch import MicroBatch, Sequence
+from moerl.errors import InputError, RunError
+from moerl.objectives.policy import Tokens
+
+_OFFERED = [field.name for field in fields(Tokens)]
+
+
+class UserLoss:
+    def __init__(self, name: str) -> None:
+        file, _, function = name.rpartition(":")
+        self.code, self._name = Path(file).expanduser(), name
+        self._function = import_function("objective.name", self.code, function)
+        parameters = inspect.signature(self._function).parameters
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+        self._wanted = [key for key in _OFFERED if takes_all or key in parameters]
+        try:
+            inspect.signature(self._function).bind(**dict.fromkeys(self._wanted))
+        except TypeError as error:
+            raise InputError(f"objective.name: {name}: {error}. It may take any of: {', '.join(_OFFERED)}.") from None
+
+    def rehearse(self) -> None:
+        """Refuse, before the job starts, a function that cannot take a small made-up micro-batch."""
+        old = np.linspace(-3, -0.1, 5, dtype=np.float32)
+        batch = MicroBatch.pack([Sequence([0], [0] * 3, 1.0, old[:3]), Sequence([0], [0] * 2, -1.0, old[3:])])
+        logprobs, entropy = torch.tensor(old, requires_grad=True), torch.ones(5, requires_grad=True)
+        try:
+            losses, _ = self(Tokens.of(batch, logprobs, logprobs.detach(), entropy))
+        except RunError as error:
+            raise InputError(f"objective.name, tried on a small batch: {error}") from None
+        if not losses.isfinite().all():
+            raise InputError(f"objective.name, tried on a small batch: {self._name} returned {losses.tolist()}.")
+
+    def __call__(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
+        try:
+            # Copies, so that an edit in place cannot reach the other terms or later updates.
+            result = self._function(**{key: getattr(tokens, key).clone() for key in self._wanted})
+        except (Exception, SystemExit):
+            raise RunError(f"{self._name} failed:\n{traceback.format_exc().rstrip()}") from None
+        parts = result if isinstance(result, tuple) else (result, torch.zeros_like(tokens.logprobs))
+        if len(parts) != 2 or not all(torch.is_tensor(part) and part.shape == tokens.logprobs.shape for part in parts):
+            raise RunError(
+                f"{self._name} must return a loss for each token, or that and a mask of clipped tokens, shaped like "
+                "`logprobs`. moerl does the averaging, so that no layout changes the gradient."
+            )
+        if not parts[0].requires_grad:
+            raise RunError(f"{self._name} returned losses that carry no gradient.")
+        return parts[0], parts[1].bool()

@@ -1,0 +1,65 @@
+"""Losses on the routers. Each is a mean over layers and over a whole update's input tokens, prompts included."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from moerl.config.router import RouterConfig
+from moerl.data.batch import MicroBatch, Outline
+
+
+@dataclass(frozen=True)
+class RouterLoss:
+    """One micro-batch's terms, as `Steering.loss`."""
+
+    config: RouterConfig
+    batch: MicroBatch
+    whole: Outline
+    layers: int
+    global_load: Tensor | None = None
+    """[L, E], each expert's share of the whole update's assignments."""
+    anchor_logits: Tensor | None = None
+    """[T, L, E], on any device. None while the live routers are their own anchor."""
+    terms: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+    """By name and layer, before their coefficients."""
+
+    def __call__(self, layer: int, logits: Tensor, used: Tensor) -> Tensor:
+        config, log_probs = self.config, logits.log_softmax(-1)
+        weighted = {}
+        if config.balance_coef:
+            weighted["balance"] = config.balance_coef, self._balance(layer, log_probs.exp(), used)
+        if config.z_coef:
+            weighted["z"] = config.z_coef, logits.logsumexp(-1).square().sum() / self.whole.input_tokens
+        if config.kl_coef:
+            anchor = logits.detach() if self.anchor_logits is None else self.anchor_logits[:, layer].to(logits.device)
+            weighted["kl"] = config.kl_coef, _kl(anchor.log_softmax(-1), log_probs).sum() / self.whole.input_tokens
+        self.terms.update({(name, layer): term.detach() / self.layers for name, (_, term) in weighted.items()})
+        return torch.stack([coef * term for coef, term in weighted.values()]).sum() / self.layers
+
+    def _balance(self, layer: int, probs: Tensor, used: Tensor) -> Tensor:
+        """E * sum(load * mean probability), which is 1 when either is even."""
+        experts = probs.shape[-1]
+        if self.config.balance_scope == "global":
+            assert self.global_load is not None
+            return experts * (self.global_load[layer] * probs).sum() / self.whole.input_tokens
+        sequence = self.batch.input_sequence()
+        counts = probs.new_zeros(len(self.batch.lengths), experts).index_add(0, sequence, used.to(probs.dtype))
+        load, lengths = counts / counts.sum(-1, keepdim=True), probs.new_tensor(self.batch.lengths)
+        return experts * ((load / lengths[:, None])[sequence] * probs).sum() / self.whole.sequences
+
+
+def _kl(anchor: Tensor, log_probs: Tensor) -> Tensor:
+    """The added probabilities cancel in the sum. With them, equal inputs give exactly no gradient for Adam to scale."""
+    return anchor.exp() * (anchor - log_probs) + (log_probs.exp() - anchor.exp())
+
+
+def chosen_logprobs(logits: Tensor, routes: Tensor) -> Tensor:
+    """[..., K] log-probabilities, over all experts, of those in `routes`."""
+    return logits.log_softmax(-1).gather(-1, routes.long())
+
+
+def shift_weights(logprobs: Tensor, old_logprobs: Tensor, config: RouterConfig) -> Tensor:
+    """[R] from the old policy's experts' [R, L, K] log-probabilities, now and then (RSPO, arXiv:2510.23027)."""
+    drift = (logprobs - old_logprobs).detach().abs().mean((1, 2))
+    return (-config.shift_coef * drift).exp().clamp(min=config.shift_floor)

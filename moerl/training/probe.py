@@ -1,0 +1,70 @@
+"""Drift from the initial policy, on a fixed batch of its own responses. Its view is stored, so it needs no model."""
+
+from pathlib import Path
+from typing import Self
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
+from torch import Tensor
+
+from moerl.backend import parallel
+from moerl.backend.trainer import Trainer
+from moerl.config.schema import Recipe
+from moerl.data.batch import Sequence
+from moerl.errors import InputError
+from moerl.routing.statistics import fisher_rao, flip_rate, forward_kl
+from moerl.runs import files
+from moerl.training.measurements import summarise_layers
+from moerl.training.reading import read
+
+_PARTS = ("prompt", "response")
+
+
+class Probe:
+    """All ranks call every method together."""
+
+    def __init__(self, trainer: Trainer, recipe: Recipe, path: Path) -> None:
+        self._trainer, self._recipe = trainer, recipe
+        try:
+            self._initial = load(path.read_bytes())
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"{path} is missing or damaged ({error}). Restore it or choose a new run_dir.") from None
+        prompts, responses = (
+            self._initial[f"{part}_ids"].split(self._initial[f"{part}_lengths"].tolist()) for part in _PARTS
+        )
+        self._sequences = [Sequence(p.tolist(), r.tolist()) for p, r in zip(prompts, responses, strict=True)]
+
+    @classmethod
+    def create(cls, trainer: Trainer, recipe: Recipe, path: Path, sequences: list[Sequence]) -> Self:
+        stored = _view(trainer, recipe, sequences)
+        if parallel.rank() == 0:
+            for part in _PARTS:
+                ids = [getattr(sequence, f"{part}_ids") for sequence in sequences]
+                stored[f"{part}_ids"] = torch.tensor([token for own in ids for token in own])
+                stored[f"{part}_lengths"] = torch.tensor([len(own) for own in ids])
+            files.write_bytes(path, save({name: tensor.cpu() for name, tensor in stored.items()}))
+        parallel.barrier()
+        return cls(trainer, recipe, path)
+
+    def measure(self) -> tuple[dict[str, float], dict[str, Tensor]]:
+        """Metrics, and router statistics by layer."""
+        now = _view(self._trainer, self._recipe, self._sequences)
+        initial = {name: self._initial[name].to(self._trainer.device) for name in now}
+        layers = {
+            "drift": fisher_rao(initial["router_logits"], now["router_logits"]).mean(0),
+            "drift_kl": forward_kl(initial["router_logits"], now["router_logits"]).mean(0),
+            "drift_flip_rate": flip_rate(initial["routes"], now["routes"]),
+        }
+        token_kl = forward_kl(initial["logprobs"], now["logprobs"]).mean().item()
+        return summarise_layers(layers) | {"policy/drift_kl": token_kl}, layers
+
+
+def _view(trainer: Trainer, recipe: Recipe, sequences: list[Sequence]) -> dict[str, Tensor]:
+    temperature = recipe.rollout.temperature
+    reading = read(trainer, sequences, recipe.train.max_tokens_per_microbatch, temperature, replay=False)
+    return {
+        "logprobs": trainer.log_distribution(reading.hidden, temperature),
+        "router_logits": reading.router_logits,
+        "routes": reading.preferred_routes,
+    }

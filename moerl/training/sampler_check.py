@@ -1,0 +1,89 @@
+"""Comparing the sampler with the trainer. All ranks call these together, and get the same result."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from moerl.backend import parallel
+from moerl.backend.trainer import Trainer
+from moerl.config.job import Job
+from moerl.data.batch import MicroBatch, Sequence
+from moerl.errors import RunError
+from moerl.fingerprints import Fingerprints, fingerprints
+from moerl.rollout.collector import ProbeSample
+from moerl.routing.statistics import flip_rate
+from moerl.training.feed import Feed
+from moerl.training.reading import read
+from moerl.verification.logprobs import Gap, Limits, check_gaps, check_temperature
+from moerl.verification.report import Check, first_fault
+from moerl.verification.routes import check_routes
+from moerl.verification.weights import check_weights
+
+log = logging.getLogger(__name__)
+
+_PROBE_TOKENS, _FITTED_TOKENS = 16, 256
+
+
+def require_sound_sampler(job: Job, trainer: Trainer, feed: Feed, version: int) -> list[Sequence]:
+    """The cheap check that starts every run. Returns the responses that it sampled."""
+    rollout = job.recipe.rollout
+    sample = feed.probe(min(16, max(4, rollout.prompts_per_step * rollout.group_size // 16)), _PROBE_TOKENS)
+    if job.recipe.mismatch.check_at_start:
+        stage = "at start-up"
+        checks = [check_sampler_weights(stage, feed, expected_in_sampler(job, trainer))]
+        checks += check_sample(stage, job, trainer, sample, version)
+        if fault := first_fault(checks):
+            raise RunError(f"The sampler and the trainer disagree {fault}. `moerl verify` shows every check.")
+        log.info(f"The sampler matches the trainer: {next(c.summary for c in checks if c.name == 'numerics')}.")
+    return sample.sequences
+
+
+def expected_in_sampler(
+    job: Job, trainer: Trainer, alter: Callable[[Tensor], Tensor] = lambda whole: whole
+) -> list[Fingerprints]:
+    """On rank 0, a fingerprint for each parameter that the sampler does not quantise."""
+    dtype = getattr(torch, job.placement.sampler_dtype)
+    skipped = trainer.spec.quantised_names() if job.recipe.rollout.quantization else set()
+    return [
+        fingerprints(entry.in_memory.split(alter(whole).to(dtype)).items())
+        for entry, whole in trainer.gather_weights()
+        if skipped.isdisjoint(entry.in_memory.shapes)
+    ]
+
+
+def check_sampler_weights(
+    stage: str, feed: Feed, expected: list[Fingerprints], earlier: list[Fingerprints] | None = None
+) -> Check:
+    return parallel.on_first_rank(
+        lambda: check_weights(stage, "the sampler", feed.sampler_fingerprints(), expected, earlier)
+    )
+
+
+def check_sample(stage: str, job: Job, trainer: Trainer, sample: ProbeSample, version: int) -> list[Check]:
+    recipe, temperature = job.recipe, job.recipe.rollout.temperature
+    replayed, free = (
+        read(trainer, sample.sequences, recipe.train.max_tokens_per_microbatch, temperature, replay)
+        for replay in (True, False)
+    )
+
+    def judge() -> list[Check]:
+        batch = MicroBatch.pack(sample.sequences)
+        assert batch.routes is not None and batch.sampler_logprobs is not None
+        sampler, first = batch.sampler_logprobs.to(trainer.device), slice(_FITTED_TOKENS)
+        flips = flip_rate(batch.routes[batch.scored], replayed.preferred_routes.cpu())
+        logits = trainer.log_distribution(replayed.hidden[first], 1.0)
+        gaps = Gap.between(replayed.logprobs, sampler), Gap.between(free.logprobs, sampler)
+        checks = [
+            check_routes(stage, batch, free.preferred_routes.cpu(), flips, trainer.spec.arch.experts),
+            check_temperature(stage, logits, batch.targets[first].to(trainer.device), sampler[first], temperature),
+            *check_gaps(stage, *gaps, flips, Limits.for_sampler(job), trains_free=recipe.router.replay != "rollout"),
+        ]
+        if sample.policy_version != version:
+            stale = Check(stage, "version", f"sampled from version {sample.policy_version} instead of {version}")
+            checks.insert(0, replace(stale, fault=f"the weight sync was skipped: it {stale.summary}"))
+        return checks
+
+    return parallel.on_first_rank(judge)

@@ -1,0 +1,106 @@
+"""Training on one step's rollouts."""
+
+import logging
+import math
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from torch import Tensor
+
+from moerl.backend.trainer import Trainer
+from moerl.config.schema import Recipe
+from moerl.data.batch import Share
+from moerl.objectives.entropy import adapt_bonus
+from moerl.objectives.loss import Objective
+from moerl.runs.directory import Progress
+from moerl.seeds import derive_seed
+from moerl.training.measurements import summarise
+from moerl.training.tally import Tally
+from moerl.training.update import Update
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class StepReport:
+    """The same on every rank."""
+
+    progress: Progress
+    metrics: dict[str, float]
+    layers: dict[str, Tensor]
+    """Router statistics by layer."""
+    amendments: list[dict[str, float]]
+    """For each rollout in turn, the fields that only the trainer could work out. Empty if there are none."""
+
+
+class Learner:
+    def __init__(self, trainer: Trainer, recipe: Recipe, reference: dict[str, Tensor] | None = None) -> None:
+        """`reference` is the initial policy, from `Trainer.read_trained`."""
+        assert (reference is not None) == recipe.needs_reference
+        self._trainer, self._recipe, self._reference = trainer, recipe, reference
+        self._objective = Objective(recipe)
+
+    def step(self, shares: list[Share], progress: Progress, rates: list[float]) -> StepReport:
+        """One optimizer update for each share, in step `progress.step`."""
+        recipe, tally = self._recipe, Tally()
+        updates = self.prepare(shares, progress.step, tally)
+        amendments = [
+            {"kl_penalty": penalty, "advantage": advantage}
+            for update in (updates if recipe.objective.kl_in == "reward" else ())
+            for penalty, advantage in zip(*map(Tensor.tolist, update.penalise_reward()), strict=True)
+        ]
+        bonus = 0.0
+        if recipe.entropy.bonus_target:
+            entropy = tally.over_ranks().means()["policy/entropy"]
+            bonus, carried = adapt_bonus(progress.entropy_bonus, entropy, recipe.entropy)
+            progress = replace(progress, entropy_bonus=carried)
+
+        frozen = self._trainer.trained_routers() if recipe.router.is_frozen_in(progress.step) else []
+        norms = []
+        for update, rate in zip(updates, rates, strict=True):
+            update.compute_gradient(self._objective, bonus)
+            norms.append(self._trainer.optimizer.step(rate, frozen))
+
+        metrics, layers = summarise(tally.over_ranks(), len(updates))
+        metrics |= _optimizer_metrics(norms, rates)
+        if recipe.entropy.bonus_target:
+            metrics["entropy/bonus"] = bonus
+        if recipe.router.freeze_after is not None:
+            metrics["router/frozen"] = int(recipe.router.is_frozen_in(progress.step))
+        if amendments:
+            metrics["reward/kl_penalty"] = fmean(row["kl_penalty"] for row in amendments)
+        return StepReport(progress, metrics, layers, amendments)
+
+    def prepare(self, shares: list[Share], step: int, tally: Tally) -> list[Update]:
+        """Score all that must be scored before the weights change."""
+        recipe, entropy = self._recipe, self._recipe.entropy
+        updates = [
+            Update(self._trainer, recipe, share, derive_seed(recipe.seed, "update", step, number), tally, number == 0)
+            for number, share in enumerate(shares)
+        ]
+        # Otherwise the first update's own forward pass tells all that is needed of its old policy.
+        needs_first = (
+            entropy.clip_cov_fraction
+            or entropy.kl_cov_fraction
+            or entropy.bonus_target
+            or recipe.router.replay == "trainer"
+            or recipe.objective.kl_in == "reward"
+        )
+        for update in updates if needs_first else updates[1:]:
+            update.score_old()
+        if self._reference is not None:
+            with self._trainer.using(self._reference):
+                for update in updates:
+                    update.score_initial()
+        return updates
+
+
+def _optimizer_metrics(norms: list[float], rates: list[float]) -> dict[str, float]:
+    finite = [norm for norm in norms if math.isfinite(norm)]
+    if skipped := len(norms) - len(finite):
+        log.warning(f"Skipped {skipped} of {len(norms)} updates, whose gradients were not finite.")
+    return {
+        "optim/lr": rates[-1],
+        "optim/grad_norm": fmean(finite) if finite else math.nan,
+        "optim/skipped_updates": skipped,
+    }

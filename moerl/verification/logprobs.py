@@ -1,0 +1,123 @@
+"""Whether two implementations give the same [M] tokens the same log-probs."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from moerl.config.job import Job
+from moerl.objectives.mismatch import token_kl
+from moerl.verification.report import Check
+
+_FLOAT32_MAX_ABS = 1e-3
+_MAX_KL, _MAX_LOSSY_KL = 0.01, 0.05
+# With fewer tokens that respond to the temperature, a fit could explain mere rounding.
+_TOKENS_FOR_A_FIT = 16
+
+
+@dataclass(frozen=True)
+class Gap:
+    kl: float
+    max_abs: float
+
+    @classmethod
+    def between(cls, logprobs: Tensor, sampled_from: Tensor) -> Self:
+        return cls(token_kl(logprobs, sampled_from).mean().item(), (logprobs - sampled_from).abs().max().item())
+
+    def __str__(self) -> str:
+        return f"KL {self.kl:.1e}, largest gap {self.max_abs:.1e}"
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_kl: float
+    is_float32: bool = False
+    """Then, on the same routes, every single token must agree."""
+    lossy: tuple[str, ...] = ()
+    """The recipe's settings that make the sampler less precise than the trainer."""
+
+    @classmethod
+    def for_transformers(cls, job: Job) -> Self:
+        max_kl = job.recipe.mismatch.max_kl
+        return cls(_MAX_KL if max_kl == "auto" else max(max_kl, _MAX_KL), job.placement.dtype == "float32")
+
+    @classmethod
+    def for_sampler(cls, job: Job) -> Self:
+        rollout, placement, max_kl = job.recipe.rollout, job.placement, job.recipe.mismatch.max_kl
+        settings = {
+            "dtype": placement.dtype == "float32" != placement.sampler_dtype,
+            "quantization": rollout.quantization is not None,
+            "kv_cache_dtype": rollout.kv_cache_dtype != "auto",
+        }
+        lossy = tuple(f"rollout.{key}={getattr(rollout, key)}" for key, is_on in settings.items() if is_on)
+        if max_kl == "auto":
+            max_kl = _MAX_LOSSY_KL if lossy else _MAX_KL
+        return cls(max_kl, placement.dtype == "float32" and not lossy, lossy)
+
+    def accept(self, gap: Gap) -> bool:
+        return gap.kl <= self.max_kl and (not self.is_float32 or gap.max_abs <= _FLOAT32_MAX_ABS)
+
+    def __str__(self) -> str:
+        return f"KL {self.max_kl:g}" + (f", gap {_FLOAT32_MAX_ABS:g}" if self.is_float32 else "")
+
+
+def check_temperature(stage: str, logits: Tensor, tokens: Tensor, sampler: Tensor, expected: float) -> Check:
+    """Fit the temperature at which the trainer's [M, vocabulary] `logits` best explain the `sampler`'s log-probs."""
+    logits = logits - logits.gather(1, tokens[:, None])
+
+    def residuals_and_slopes(coldness: float) -> tuple[Tensor, Tensor]:
+        scaled = coldness * logits
+        return sampler + scaled.logsumexp(-1), -(scaled.softmax(-1) * logits).sum(-1)
+
+    coldness = 1 / expected
+    before, slopes = residuals, _ = residuals_and_slopes(coldness)
+    telling = slopes.abs() * coldness > 0.05
+    if telling.sum() < _TOKENS_FOR_A_FIT:
+        return Check(stage, "temperature", "not measured: too few of the tokens depend on it")
+    for _ in range(8):  # Gauss-Newton
+        change = ((residuals * slopes).sum() / slopes.square().sum()).nan_to_num(0).item()
+        coldness = min(max(coldness + change, coldness / 2), coldness * 2)
+        residuals, slopes = residuals_and_slopes(coldness)
+
+    explains = residuals[telling].abs().median() < before[telling].abs().median() / 4
+    fault = None
+    if explains and abs(coldness * expected - 1) > 0.02:
+        fault = (
+            f"wrong temperature: the sampler's log-probs are those of temperature {1 / coldness:.2f}, but "
+            f"rollout.temperature is {expected:g}"
+        )
+    summary = f"best fit {1 / coldness:.3f}, for {expected:g}"
+    return Check(stage, "temperature", summary, {"temperature": 1 / coldness}, fault)
+
+
+def check_gaps(stage: str, replayed: Gap, free: Gap, flips: Tensor, limits: Limits, trains_free: bool) -> list[Check]:
+    """What remains under replay is numerics; what replay removes is routing. `flips` is by layer."""
+    fault = None
+    if not limits.accept(replayed):
+        fault = f"on the same routes, the sampler's log-probs are not the trainer's ({replayed}; limit {limits}). "
+        if limits.lossy:
+            fault += f"Drop {' or '.join(limits.lossy)}, or raise mismatch.max_kl"
+        else:
+            fault += "Suspect its attention, its kernels or a stale cache"
+            if flips.any():
+                fault += f"; its routes part from the trainer's most sharply at layer {largest_rise(flips)}"
+    free_fault = None
+    if trains_free and not free.kl <= limits.max_kl:
+        free_fault = f"without replay the gap is too wide ({free}; limit {limits.max_kl:g}). Set router.replay=rollout"
+    lossy = f" for {', '.join(limits.lossy)}" if limits.lossy else ""
+    return [
+        Check(stage, "numerics", f"{replayed} with replay (limit {limits}{lossy})", vars(replayed), fault),
+        Check(
+            stage,
+            "routing",
+            f"KL {free.kl:.1e} without replay, of which {max(0, free.kl - replayed.kl):.1e} is routing",
+            vars(free),
+            free_fault,
+        ),
+    ]
+
+
+def largest_rise(by_layer: Tensor) -> int:
+    """An error travels on through later layers, so its source is where it grows."""
+    return int(by_layer.diff(prepend=torch.zeros_like(by_layer[:1])).nan_to_num(torch.inf).argmax())

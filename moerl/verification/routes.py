@@ -1,0 +1,41 @@
+"""Whether the routes that a sampler reports belong to the tokens and layers that it reports them for."""
+
+import torch
+from torch import Tensor
+
+from moerl.data.batch import MicroBatch
+from moerl.routing.statistics import flip_rate
+from moerl.verification.report import Check
+
+_SHIFTS = (-2, -1, 1, 2)
+
+
+def check_routes(stage: str, batch: MicroBatch, free: Tensor, flips: Tensor, experts: int) -> Check:
+    """`free` is the trainer's [R, L, K] choice without replay, and `flips` its disagreement by layer with replay."""
+    assert batch.routes is not None
+    routes, worst = batch.routes, int(flips.argmax())
+    lengths = torch.tensor(batch.lengths)[batch.sequence]
+
+    def disagreement(shift: int) -> float:
+        moved = batch.positions[batch.scored] + shift
+        inside = (moved >= 0) & (moved < lengths)
+        return flip_rate(routes[batch.scored[inside] + shift], free[inside]).mean().nan_to_num(1).item()
+
+    aligned, shift = disagreement(0), min(_SHIFTS, key=disagreement)
+    by_chance = 1 - routes.shape[-1] / experts
+    fault = None
+    if aligned > by_chance / 8 and disagreement(shift) < aligned / 4:
+        fault = (
+            f"the sampler's routes are shifted by {abs(shift)} token{'s' * (abs(shift) > 1)}: {aligned:.0%} of its "
+            f"choices differ from the trainer's, but {disagreement(shift):.0%} when read "
+            f"{'later' if shift > 0 else 'earlier'}"
+        )
+    elif flips.mean() > by_chance / 2:
+        fault = (
+            f"the sampler's routes are not this model's: {flips.mean():.0%} of its choices differ from the trainer's "
+            f"({by_chance:.0%} would by chance), most in layer {worst}"
+        )
+    summary = f"{flips.mean():.1%} of choices differ" + f"; worst: layer {worst}, {flips[worst]:.1%}" * bool(
+        flips.any()
+    )
+    return Check(stage, "routes", summary, {"flip_rate": flips.mean().item(), "worst_layer": worst}, fault)

@@ -1,0 +1,267 @@
+"""Every term of an update, through the real trainer, against three transformers models and float64 formulas.
+
+The live, old and initial policies have different weights, so that no term vanishes.
+"""
+
+import shutil
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+import torch
+
+from moerl.backend import parallel
+from moerl.data.batch import MicroBatch, Outline
+from moerl.models.sources import open_model
+from moerl.objectives.loss import Objective
+from moerl.routing.jitter import Jitter
+from moerl.runs.directory import Progress
+from moerl.seeds import derive_seed
+from moerl.training.measurements import summarise
+from moerl.training.packing import divide_update
+from moerl.training.step import Learner
+from moerl.training.tally import Tally
+from tests.support.models import EXPERTS, LAYERS, TOP_K, edit_config, edit_tensors
+from tests.support.oracle import Oracle, assert_close_by_tensor, relative_errors
+from tests.support.training import (
+    make_recipe,
+    make_trainer,
+    optimizer_view,
+    random_sequences,
+    raw_gradients,
+    whole_weights,
+)
+
+SEQUENCES = [replace(each, group=i // 3, reward=i % 2) for i, each in enumerate(random_sequences())]
+CLIP, BONUS = 0.01, 0.5
+TERMS = {
+    "jitter": {"router": {"jitter": 0.3}},
+    "global balance": {"router": {"balance_coef": 2.0}},
+    "sequence balance": {"router": {"balance_coef": 2.0, "balance_scope": "sequence"}},
+    "z-loss": {"router": {"z_coef": 0.1}},
+    "KL to the initial router": {"router": {"kl_coef": 5.0}},
+    "KL to the old router": {"router": {"kl_coef": 20.0, "kl_anchor": "old"}},
+    "router shift": {"router": {"shift_coef": 4.0, "shift_floor": 0.7}},
+    "KL in the loss": {"objective": {"kl_coef": 0.5}},
+    "KL in the reward": {"objective": {"kl_coef": 0.1, "kl_in": "reward", "advantage": "mean"}},
+    "Clip-Cov": {"entropy": {"clip_cov_fraction": 0.9, "clip_cov_min": 0.3}},  # the whole band, so no draw matters
+    "KL-Cov": {"entropy": {"kl_cov_fraction": 0.1}},
+    "entropy bonus": {"entropy": {"bonus_target": 9.0}},
+}
+EVERYTHING = [name for name in TERMS if name not in ("sequence balance", "KL to the old router", "KL in the reward")]
+THE_OTHERS = [name for name in TERMS if name not in ("global balance", "KL to the initial router", "KL in the loss")]
+
+
+def recipe_with(names, **more):
+    sections = {"objective": {"clip_low": CLIP, "clip_high": CLIP}}
+    for settings in (*(TERMS[name] for name in names), more):
+        for section, values in settings.items():
+            sections[section] = sections.get(section, {}) | values
+    return make_recipe(**sections)
+
+
+@pytest.fixture(scope="module")
+def policies(tiny_model, tmp_path_factory):
+    """Folders of the live, old and initial policy. Their config asks for an auxiliary loss, which must go unused."""
+    folders = []
+    for scale in (0, 0.02, 0.1):
+        folders.append(shutil.copytree(tiny_model(), tmp_path_factory.mktemp("policy") / "model"))
+        torch.manual_seed(len(folders))
+        edit_tensors(folders[-1], lambda named, s=scale: [t.mul_(1 + s * torch.randn_like(t)) for t in named.values()])
+        edit_config(folders[-1], router_aux_loss_coef=0.5, router_jitter_noise=0.5)
+    return folders
+
+
+def second_update(policies, recipe, max_tokens=64, ep=1, sequences=SEQUENCES, dtype=torch.float32):
+    trainer = make_trainer(policies[0], recipe, ep, dtype)
+    old, initial = (trainer.read_trained(open_model(folder, recipe)[1]) for folder in policies[1:])
+    share, tally = divide_update(sequences, parallel.world_size(), max_tokens)[parallel.rank()], Tally()
+    share.micro_batches.append(MicroBatch.pack([]))
+    with trainer.using(old):
+        _, update = Learner(trainer, recipe, initial if recipe.needs_reference else None).prepare([share] * 2, 1, tally)
+    if recipe.objective.kl_in == "reward":
+        update.penalise_reward()
+    update.compute_gradient(Objective(recipe), BONUS if recipe.entropy.bonus_target else 0.0)
+    return raw_gradients(trainer), summarise(tally.over_ranks(), updates=1)[0]
+
+
+@dataclass
+class View:
+    logprobs: torch.Tensor
+    entropy: torch.Tensor
+    logits: torch.Tensor
+    preferred: np.ndarray
+    used: torch.Tensor
+
+    @classmethod
+    def of(cls, oracle, sequence, routes, noise):
+        ids = sequence.response_ids
+        distribution = oracle.distribution(sequence.prompt_ids, ids, 1.0, routes, noise)
+        used = torch.from_numpy(oracle.routes if routes is None else routes).long()
+        entropy = -(distribution.exp() * distribution).sum(-1)
+        return cls(distribution[range(len(ids)), ids], entropy, oracle.router_logits, oracle.routes, used)
+
+
+def views(policies, recipe, sequences):
+    oracles, router, seed = [Oracle(folder) for folder in policies], recipe.router, derive_seed(0, "update", 1, 1)
+    oracles[1].model.requires_grad_(False), oracles[2].model.requires_grad_(False)
+    live, old, initial = [], [], []
+    for slot, each in enumerate(sequences):
+        jitter = Jitter(MicroBatch.pack([each], [slot]), Outline.of(sequences), seed, 64, router.jitter)
+        noise = [jitter(layer) for layer in range(LAYERS)] if router.jitter else None
+        old.append(View.of(oracles[1], each, each.routes if router.replay == "rollout" else None, noise))
+        routes = None if router.replay == "none" else old[-1].used.numpy()
+        live.append(View.of(oracles[0], each, routes, noise))
+        initial.append(View.of(oracles[2], each, routes, noise))
+    return oracles[0], live, old, initial
+
+
+def balance(logits, used):
+    load = torch.nn.functional.one_hot(used, EXPERTS).sum((0, 2)) / (len(used) * TOP_K)
+    return (EXPERTS * load.double() * logits.softmax(-1).mean(0)).sum(-1).mean()
+
+
+def expected(policies, recipe, sequences=SEQUENCES):
+    (oracle, live, old, initial), router, entropy = views(policies, recipe, sequences), recipe.router, recipe.entropy
+    lengths, metrics = [len(each.response_ids) for each in sequences], {}
+
+    def joined(own, field):
+        return torch.cat([getattr(view, field) for view in own])
+
+    advantages = torch.tensor([each.advantage for each in sequences], dtype=torch.float64)
+    if recipe.objective.kl_in == "reward":
+        kl = torch.stack([(o.logprobs - i.logprobs).sum() for o, i in zip(old, initial, strict=True)])
+        rewards = (torch.tensor([each.reward for each in sequences]) - recipe.objective.kl_coef * kl).view(2, 3)
+        advantages = (rewards - rewards.mean(1, keepdim=True)).flatten()
+    by_token, lp_old = advantages.repeat_interleave(torch.tensor(lengths)), joined(old, "logprobs")
+    cov = (lp_old - lp_old.mean()) * (by_token - by_token.mean())
+    dropped = (cov > entropy.clip_cov_min) & (cov < entropy.clip_cov_max) & (entropy.clip_cov_fraction > 0)
+    held = cov > cov.sort(descending=True).values[int(entropy.kl_cov_fraction * len(cov))]
+    for name, selected in (("clip_cov", dropped), ("kl_cov", held)):
+        if selected.any():
+            metrics[f"entropy/{name}_tokens"] = selected.sum()
+            metrics[f"entropy/{name}_positive"] = (by_token[selected] > 0).sum()
+
+    loss, gammas = -BONUS * joined(live, "entropy").mean() * bool(entropy.bonus_target), []
+    for i, (each, now, then) in enumerate(zip(sequences, live, old, strict=True)):
+        log_ratio = now.logprobs - then.logprobs
+        ratio = log_ratio.mean().exp().detach() * (now.logprobs - now.logprobs.detach()).exp()
+        losses = -torch.minimum(ratio * advantages[i], ratio.clamp(1 - CLIP, 1 + CLIP) * advantages[i])
+        drift = (now.logits.log_softmax(-1) - then.logits.log_softmax(-1)).gather(2, then.used).abs().mean((1, 2))
+        gammas.append((-router.shift_coef * drift[-lengths[i] :]).exp().clamp(min=router.shift_floor).detach())
+        weights = (then.logprobs - torch.from_numpy(each.sampler_logprobs)).exp().clamp(max=2) * gammas[-1]
+        losses = losses * weights * ~dropped.split(lengths)[i] + held.split(lengths)[i] * log_ratio.abs()
+        if recipe.objective.kl_in == "loss":
+            d = now.logprobs - initial[i].logprobs
+            losses = losses + recipe.objective.kl_coef * ((-d).exp() - 1 + d)
+        loss = loss + losses.mean() / len(sequences)
+    metrics["policy/loss"] = loss
+    if router.shift_coef:
+        metrics["router/shift_weight"] = torch.cat(gammas).mean()
+    if recipe.objective.kl_coef:
+        d = joined(live, "logprobs") - joined(initial, "logprobs")
+        metrics["policy/reference_kl"] = ((-d).exp() - 1 + d).mean()
+
+    logits, anchor = joined(live, "logits"), joined(old if router.kl_anchor == "old" else initial, "logits").softmax(-1)
+    balances = {
+        "global": balance(logits, joined(live, "used")),
+        "sequence": torch.stack([balance(view.logits, view.used) for view in live]).mean(),
+    }
+    for name, coef, value in (
+        ("balance", router.balance_coef, balances[router.balance_scope]),
+        ("z", router.z_coef, logits.logsumexp(-1).square().mean()),
+        ("kl", router.kl_coef, (anchor * (anchor / logits.softmax(-1)).log()).sum(-1).mean()),
+    ):
+        if coef:
+            loss, metrics[f"router/{name}_loss"] = loss + coef * value, value
+    before, after = (np.concatenate([view.preferred for view in own]).reshape(-1, TOP_K) for own in (old, live))
+    metrics["router/update_flip_rate"] = np.mean([len({*a} - {*b}) / TOP_K for a, b in zip(before, after, strict=True)])
+    return oracle.gradients(loss), {name: value.item() for name, value in metrics.items()}
+
+
+def assert_matches_the_formulas(actual, policies, recipe):
+    (gradients, metrics), (expected_gradients, expected_metrics) = actual, expected(policies, recipe)
+    assert_close_by_tensor(gradients, expected_gradients, 1e-4)
+    assert {name: metrics[name] for name in expected_metrics} == pytest.approx(expected_metrics, rel=1e-3, abs=1e-6)
+
+
+@pytest.fixture(scope="module")
+def plain_gradients(policies):
+    return expected(policies, recipe_with([]))[0]
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_each_term_matches_its_formula_in_value_and_gradient(ranks, policies, plain_gradients, name):
+    (actual,) = ranks(1).run(second_update, policies, recipe_with([name]))
+    assert_matches_the_formulas(actual, policies, recipe_with([name]))
+    assert max(relative_errors(actual[0], plain_gradients).values()) > 0.02, "the term must be large enough to see"
+
+
+@pytest.mark.parametrize("replay", ["rollout", "trainer", "none"])
+@pytest.mark.parametrize("names", [EVERYTHING, THE_OTHERS], ids=["everything", "the-other-variants"])
+def test_all_terms_together_match_under_every_kind_of_replay(ranks, policies, names, replay):
+    recipe = recipe_with(names, router={"replay": replay}, train={"recompute": True})
+    assert_matches_the_formulas(ranks(2).run(second_update, policies, recipe, 42, 2)[0], policies, recipe)
+
+
+@pytest.mark.parametrize("names", [EVERYTHING, THE_OTHERS], ids=["everything", "the-other-variants"])
+def test_with_all_terms_on_no_layout_or_split_changes_the_gradient(ranks, policies, names):
+    def run(size, ep, max_tokens, recompute):
+        recipe = recipe_with(names, entropy={"clip_cov_fraction": 0.05}, train={"recompute": recompute})
+        return ranks(size).run(second_update, policies, recipe, max_tokens, ep)[0]
+
+    first, first_metrics = run(1, 1, 1000, False)
+    assert first_metrics["entropy/clip_cov_tokens"] == 3, "a draw from a larger band"
+    layouts = [
+        (*layout, tokens, recompute) for layout in ((1, 1), (2, 2)) for tokens in (42, 1000) for recompute in (0, 1)
+    ]
+    for size, ep, max_tokens, recompute in [*layouts[1:], (2, 1, 64, 0), (4, 2, 64, 1)]:
+        gradients, metrics = run(size, ep, max_tokens, bool(recompute))
+        assert_close_by_tensor(gradients, first, 1e-4)
+        assert metrics == pytest.approx(first_metrics, rel=1e-3, abs=1e-6)
+
+
+@pytest.mark.gpu
+def test_all_terms_in_bfloat16_stay_near_their_formulas(ranks, policies):
+    smooth = [name for name in EVERYTHING if "Cov" not in name]
+    recipe = recipe_with(smooth, train={"recompute": True})
+    tied = [replace(each, advantage=0.0) for each in SEQUENCES]  # rounding would decide which of them clip
+    ((gradients, _),) = ranks(1).run(second_update, policies, recipe, sequences=tied, dtype=torch.bfloat16)
+    assert_close_by_tensor(gradients, expected(policies, recipe, tied)[0], 0.15)
+
+
+@pytest.mark.parametrize("name", ["gspo", "dr_grpo", "dapo", "cispo", "sapo"])
+def test_zero_advantages_give_exactly_no_gradient_whatever_the_checkpoint_asks_for(ranks, policies, name):
+    tied = [replace(each, advantage=0.0) for each in SEQUENCES]
+    gradients, _ = ranks(2).run(second_update, policies, make_recipe(objective={"name": name}), 64, 2, tied)[0]
+    assert not any(gradient.any() for gradient in gradients.values())
+
+
+def _four_steps(folder, dtype, checkpoint):
+    recipe = recipe_with(["z-loss"], router={"freeze_after": 2}, optimizer={"weight_decay": 0.5})
+    trainer = make_trainer(folder, recipe, parallel.world_size(), dtype)
+    shares, history = [divide_update(SEQUENCES, parallel.world_size(), 64)[parallel.rank()]], []
+    for step in range(1, 5):
+        metrics = Learner(trainer, recipe).step(shares, Progress(step), [1e-2]).metrics
+        history.append((whole_weights(trainer), optimizer_view(trainer, lambda shard, _: shard.detach()), metrics))
+        if step == 3:
+            trainer.save(checkpoint)
+            trainer.load(checkpoint)
+    return history, raw_gradients(trainer)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.gpu), 2])
+def test_a_router_frozen_after_a_warm_up_stays_bit_identical(ranks, tiny_model, tmp_path, size, dtype):
+    if dtype == torch.float32 and torch.cuda.is_available():
+        pytest.skip("no float32 kernels on a GPU")
+    history, last_gradients = ranks(size).run(_four_steps, tiny_model(), dtype, tmp_path)[0]
+    routers = {name for name in last_gradients if name.endswith("mlp.gate.weight")}
+
+    def unchanged(first, second, copy):
+        return {name for name in last_gradients if history[first][copy][name].equal(history[second][copy][name])}
+
+    for copy in (0, 1):  # the model's weights, and their master copies
+        assert unchanged(0, 1, copy) == set() and unchanged(1, 3, copy) == routers and len(routers) == LAYERS
+    assert [metrics["router/frozen"] for *_, metrics in history] == [0, 0, 1, 1]
+    assert not any(last_gradients[name].any() for name in routers), "or they would count in the clipping norm"
