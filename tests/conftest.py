@@ -1,5 +1,6 @@
 import functools
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,23 @@ def ranks(tmp_path_factory):
     pools = RankPools(tmp_path_factory)
     yield pools.get
     pools.close()
+
+
+@pytest.fixture
+def moerl(monkeypatch, capsys):
+    """moerl(*arguments) runs the command in this process, and returns its status, stdout and stderr."""
+    from moerl.cli import main
+
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["moerl", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from moerl.config.loading import KEYS
+from moerl.config.objective import PRESET_KEYS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/configuration.md"
 MARKER = "<!-- Everything below is written by tools/config_reference.py. -->\n"
@@ -14,6 +15,8 @@ def render() -> str:
     for key, field in KEYS.items():
         section, _, name = key.rpartition(".")
         default = "required" if field.is_required() else f"`{json.dumps(field.default).strip('"')}`"
+        if section == "objective" and name in PRESET_KEYS:
+            default = "by `name`"
         tables.setdefault(section or "Top level", []).append(f"| `{name}` | {default} | {field.description} |\n")
     heading = "| Key | Default | Meaning |\n|---|---|---|\n"
     introduction = PAGE.read_text().partition(MARKER)[0]

@@ -19,7 +19,7 @@ from moerl.training.reading import read
 from moerl.training.sampler_check import check_sample, check_sampler_weights, expected_in_sampler
 from moerl.training.saving import load_trainer
 from moerl.training.step import Learner
-from moerl.verification.logprobs import Gap, Limits, largest_rise
+from moerl.verification.logprobs import Gap, Limits, first_rise
 from moerl.verification.report import Check
 from moerl.verification.stock_model import StockScores, score_with_transformers
 from moerl.verification.weights import check_weights
@@ -81,11 +81,9 @@ def _compare_with_transformers(job: Job, trainer: Trainer, sequences: list[Seque
     assert ours.layer_outputs is not None
     theirs = stock.layer_outputs.float()
     errors = ((ours.layer_outputs.cpu() - theirs).norm(dim=-1) / theirs.norm(dim=-1)).mean(0)
-    gap, worst = Gap.between(ours.logprobs.cpu(), stock.logprobs), largest_rise(errors)
+    gap, worst = Gap.between(ours.logprobs.cpu(), stock.logprobs), first_rise(errors)
     where = f"layer {worst}, off by {errors[worst]:.1e}"
-    fault = (
-        None if limits.accept(gap) else f"the trainer computes another model ({gap}). The error grows most in {where}"
-    )
+    fault = None if limits.accept(gap) else f"the trainer computes another model ({gap}). The error begins in {where}"
     summary = f"{gap} on the same routes (limit {limits}); worst: {where}"
     numerics = Check(stage, "numerics", summary, vars(gap) | {"worst_layer": worst}, fault)
     weights = parallel.on_first_rank(lambda: check_weights(stage, "transformers", stock.weights, expected))

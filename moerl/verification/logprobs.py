@@ -32,15 +32,15 @@ class Gap:
 @dataclass(frozen=True)
 class Limits:
     max_kl: float
-    is_float32: bool = False
-    """Then, on the same routes, every single token must agree."""
+    max_abs: float | None
+    """On any one token. Only float32 is exact enough for that."""
     lossy: tuple[str, ...] = ()
     """The recipe's settings that make the sampler less precise than the trainer."""
 
     @classmethod
     def for_transformers(cls, job: Job) -> Self:
         max_kl = job.recipe.mismatch.max_kl
-        return cls(_MAX_KL if max_kl == "auto" else max(max_kl, _MAX_KL), job.placement.dtype == "float32")
+        return cls(_MAX_KL if max_kl == "auto" else max(max_kl, _MAX_KL), _token_limit(job))
 
     @classmethod
     def for_sampler(cls, job: Job) -> Self:
@@ -53,13 +53,18 @@ class Limits:
         lossy = tuple(f"rollout.{key}={getattr(rollout, key)}" for key, is_on in settings.items() if is_on)
         if max_kl == "auto":
             max_kl = _MAX_LOSSY_KL if lossy else _MAX_KL
-        return cls(max_kl, placement.dtype == "float32" and not lossy, lossy)
+        return cls(max_kl, None if lossy else _token_limit(job), lossy)
 
     def accept(self, gap: Gap) -> bool:
-        return gap.kl <= self.max_kl and (not self.is_float32 or gap.max_abs <= _FLOAT32_MAX_ABS)
+        return gap.kl <= self.max_kl and (self.max_abs is None or gap.max_abs <= self.max_abs)
 
     def __str__(self) -> str:
-        return f"KL {self.max_kl:g}" + (f", gap {_FLOAT32_MAX_ABS:g}" if self.is_float32 else "")
+        return f"KL {self.max_kl:g}" + (f", gap {self.max_abs:.2g}" if self.max_abs else "")
+
+
+def _token_limit(job: Job) -> float | None:
+    """A low temperature magnifies the logits' rounding errors."""
+    return _FLOAT32_MAX_ABS / min(1, job.recipe.rollout.temperature) if job.placement.dtype == "float32" else None
 
 
 def check_temperature(stage: str, logits: Tensor, tokens: Tensor, sampler: Tensor, expected: float) -> Check:
@@ -101,7 +106,7 @@ def check_gaps(stage: str, replayed: Gap, free: Gap, flips: Tensor, limits: Limi
         else:
             fault += "Suspect its attention, its kernels or a stale cache"
             if flips.any():
-                fault += f"; its routes part from the trainer's most sharply at layer {largest_rise(flips)}"
+                fault += f"; its routes differ from layer {first_rise(flips)}"
     free_fault = None
     if trains_free and not free.kl <= limits.max_kl:
         free_fault = f"without replay the gap is too wide ({free}; limit {limits.max_kl:g}). Set router.replay=rollout"
@@ -118,6 +123,7 @@ def check_gaps(stage: str, replayed: Gap, free: Gap, flips: Tensor, limits: Limi
     ]
 
 
-def largest_rise(by_layer: Tensor) -> int:
-    """An error travels on through later layers, so its source is where it grows."""
-    return int(by_layer.diff(prepend=torch.zeros_like(by_layer[:1])).nan_to_num(torch.inf).argmax())
+def first_rise(by_layer: Tensor) -> int:
+    """An error travels on, and later layers may enlarge it, so its source is the first layer where it jumps."""
+    rises = by_layer.diff(prepend=torch.zeros_like(by_layer[:1])).nan_to_num(torch.inf)
+    return int((rises >= rises.max() / 5).nonzero()[0])

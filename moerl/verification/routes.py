@@ -8,6 +8,7 @@ from moerl.routing.statistics import flip_rate
 from moerl.verification.report import Check
 
 _SHIFTS = (-2, -1, 1, 2)
+_TOKENS_FOR_A_SHIFT = 8  # fewer could match by chance
 
 
 def check_routes(stage: str, batch: MicroBatch, free: Tensor, flips: Tensor, experts: int) -> Check:
@@ -19,7 +20,9 @@ def check_routes(stage: str, batch: MicroBatch, free: Tensor, flips: Tensor, exp
     def disagreement(shift: int) -> float:
         moved = batch.positions[batch.scored] + shift
         inside = (moved >= 0) & (moved < lengths)
-        return flip_rate(routes[batch.scored[inside] + shift], free[inside]).mean().nan_to_num(1).item()
+        if shift and inside.sum() < _TOKENS_FOR_A_SHIFT:
+            return 1.0
+        return flip_rate(routes[batch.scored[inside] + shift], free[inside]).mean().item()
 
     aligned, shift = disagreement(0), min(_SHIFTS, key=disagreement)
     by_chance = 1 - routes.shape[-1] / experts

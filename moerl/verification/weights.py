@@ -27,7 +27,7 @@ def check_weights(
         fault = f"the weight sync was skipped: {holder} still holds its previous values in {count}, such as {name}"
     elif len(wanted) > 1 and _error(np.sort(wanted), np.sort(found)) <= _TOLERANCE:
         *others, last = np.flatnonzero(np.abs(found - wanted) > _TOLERANCE * wanted).tolist()
-        fault = f"experts {', '.join(map(str, others))} and {last} are swapped in {holder}'s {name}"
+        fault = f"experts {', '.join(map(str, others))} and {last} are swapped in {name}, as {holder} holds it"
     else:
         fault = f"{holder} does not hold the trainer's weights: {count} differ, most of all {name}"
     return Check(stage, "weights", f"{count} differ; worst: {name}", figures, fault)

@@ -4,25 +4,10 @@ import sys
 import pytest
 import yaml
 
-from moerl.cli import main
 from moerl.config.loading import load_recipe
 from moerl.models.sources import open_model
 from tests.support.jobs import ROOT
 from tests.support.models import assert_identical, stored_tensors
-
-
-@pytest.fixture
-def moerl(monkeypatch, capsys):
-    monkeypatch.setattr("signal.signal", lambda *_: None)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["moerl", *map(str, arguments)])
-        capsys.readouterr()
-        with pytest.raises(SystemExit) as exit:
-            main()
-        return exit.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["train", "quickstart", "train.stps=1"]])
@@ -55,6 +40,8 @@ def test_a_dry_run_prints_the_resolved_recipe_and_writes_nothing(moerl, tmp_path
         ("model.freeze=[nothing]", "matches no parameter"),
         ("parallel.expert=3", "Valid sizes"),
         ("rollout.kv_cache_gib=1e-9", "to hold one sequence"),
+        ("rollout.quantization=fp8", "no vLLM kernels on a CPU"),
+        ("objective.name={folder}/reward.py:compute_score", "It may take any of: logprobs"),
         ("run_dir={folder}", "is not a moerl run"),
     ],
 )

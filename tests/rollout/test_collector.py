@@ -37,9 +37,11 @@ class Scripted:
 
 @pytest.fixture
 def collector(tiny_model, tmp_path):
-    def build(engine, seed=0):
-        rollout = {"prompts_per_step": 4, "group_size": len(engine.responses)}
-        recipe = make_recipe(run_dir=str(tmp_path), seed=seed, rollout=rollout, reward={"correctness": "exact"})
+    def build(engine, seed=0, **objective):
+        rollout = {"prompts_per_step": 4, "group_size": len(engine.responses), "max_new_tokens": 4}
+        recipe = make_recipe(
+            run_dir=str(tmp_path), seed=seed, rollout=rollout, reward={"correctness": "exact"}, objective=objective
+        )
         problems = [Problem("p:1", "p", "6+6", "12")]  # so every group of a step has the same prompt
         renderer = Renderer(tiny_model(), recipe.data, datetime.now())
         (tmp_path / "manifest.json").write_text("{}")
@@ -89,6 +91,40 @@ def test_seeds_differ_by_sample_group_step_and_run_and_repeat_with_the_run(colle
 
     assert seeds(0) == seeds(0)
     assert len({*seeds(0), *seeds(1)}) == 2 * 3 * 4 * 8
+
+
+class SometimesTied(Scripted):
+    """Of every `period` prompts only the first gets a right answer. The others' rewards differ by length alone."""
+
+    def __init__(self, period):
+        super().__init__([[TWELVE, EOS], [ONE, ONE, ONE, EOS]])
+        self.period, self.places = period, {}
+
+    def _say(self, prompt, ids, sampling):
+        is_mixed = self.places.setdefault(prompt.seed, len(self.places)) % self.period == 0
+        return super()._say(prompt, ids if is_mixed else [ONE, *ids[1:]], sampling)
+
+
+def test_dynamic_sampling_fills_the_batch_by_correctness_and_skips_no_problem(collector, tmp_path):
+    engine = SometimesTied(period=3)
+    own = collector(engine, name="dapo", overlong_buffer=0.5)
+    rollouts = own.collect(Progress(entropy_bonus=0.25))
+    assert [[each.reward for each in group] for group in rollouts.groups] == [[1, -1]] * 4
+    assert [group[0].group for group in rollouts.groups] == [0, 1, 2, 3]
+    assert rollouts.progress == Progress(step=1, problems_issued=10, entropy_bonus=0.25)
+    expected = {"correctness": 0.2, "overlong_penalty": 0.5, "mean": -0.3, "dropped_groups": 0.6, "tied_groups": 0}
+    assert {key: rollouts.metrics[f"reward/{key}"] for key in expected} == pytest.approx(expected)
+    assert len((tmp_path / "rollouts/step_000001.jsonl").read_text().splitlines()) == 8
+
+    engine.version, engine.prompts = 1, []
+    own.collect(rollouts.progress)
+    assert engine.places[engine.prompts[0].seed] == 10
+
+
+def test_dynamic_sampling_that_runs_out_of_rounds_says_so_and_keeps_the_batch_whole(collector, caplog):
+    rollouts = collector(SometimesTied(period=5), dynamic_sampling_rounds=2).collect(Progress())
+    assert [group[0].reward for group in rollouts.groups] == [1, 0, 0, 1]
+    assert rollouts.progress.problems_issued == 8 and "only 2 of 8 groups differ" in caplog.text
 
 
 def test_an_all_tied_step_warns_and_has_no_advantage(collector, caplog):

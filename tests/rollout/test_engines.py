@@ -157,7 +157,10 @@ def test_fingerprints_find_the_weights_in_the_engines_own_layout_and_name_swappe
     assert check_weights("", "X", engine.fingerprints(), expected).fault is None
     name = next(name for name in weights if ".layers.1." in name and name.endswith("gate_up_proj"))
     engine.load_weights([weights | {name: weights[name][[0, 1, 5, 3, 4, 2, 6, 7]]}], version=8)
-    assert check_weights("", "X", engine.fingerprints(), expected).fault == f"experts 2 and 5 are swapped in X's {name}"
+    assert (
+        check_weights("", "X", engine.fingerprints(), expected).fault
+        == f"experts 2 and 5 are swapped in {name}, as X holds it"
+    )
 
 
 def test_nothing_is_sampled_after_an_incomplete_sync(engine, oracle):

@@ -31,6 +31,23 @@ def compute_score(data_source, solution_str, ground_truth, extra_info):
         time.sleep(0.1)
     return sum(map(ord, solution_str)) % 5 / 4
 """
+EVERY_FEATURE = [
+    "objective.dynamic_sampling_rounds=2",
+    "objective.overlong_buffer=0.5",
+    "objective.kl_coef=0.1",
+    "objective.kl_in=reward",
+    "objective.advantage=rloo",
+    "entropy.clip_cov_fraction=0.05",
+    "entropy.clip_cov_min=0",
+    "entropy.kl_cov_fraction=0.05",
+    "entropy.bonus_target=9",
+    "router.freeze_after=3",
+    "router.jitter=0.01",
+    "router.balance_coef=0.01",
+    "router.z_coef=0.001",
+    "router.kl_coef=1",
+    "router.shift_coef=1",
+]
 
 
 class TinyJob:

@@ -1,0 +1,149 @@
+"""`moerl verify` and the start-up check, on sound set-ups and with planted faults."""
+
+import json
+import subprocess
+
+import pytest
+
+from moerl.backend import attention
+from moerl.errors import RunError
+from moerl.launch.supervisor import Supervisor
+from moerl.models.hf_folder import TensorFiles
+from moerl.rollout.transformers_engine import TransformersEngine
+from moerl.training.verify import verify
+from tests.support.faults import FAULTS, plant
+from tests.support.jobs import MOERL, ROOT
+
+
+@pytest.fixture
+def run_verify(moerl, ranks, tiny_job, monkeypatch):
+    """The real command, on ranks that are already running. With one rank, patches here reach the job."""
+
+    def run(*arguments, size=1, variant="qwen"):
+        monkeypatch.setattr(Supervisor, "run_trainer", lambda self: ranks(size).run(verify, self.job))
+        job = tiny_job(variant=variant)
+        status, out, _ = moerl("verify", job.recipe, f"cluster.trainer_ranks={size}", *arguments)
+        assert not job.run.path.exists()
+        return status, json.loads(out) if "--json" in arguments else out
+
+    return run
+
+
+def figures(report, stage, name):
+    (check,) = (check for check in report["checks"] if stage in check["stage"] and check["name"] == name)
+    return check["figures"]
+
+
+@pytest.mark.parametrize(
+    ("size", "variant", "overrides"),
+    [
+        (2, "qwen", ["rollout.temperature=0.7", "objective.name=grpo", "router.jitter=0.1", "router.replay=trainer"]),
+        (2, "granite", ["model.dtype=bfloat16"]),
+        (1, "granite", ["model.init=random", "model.freeze=['*.experts.*']", "rollout.max_new_tokens=1"]),
+    ],
+)
+def test_a_sound_set_up_passes(run_verify, size, variant, overrides):
+    status, out = run_verify(*overrides, size=size, variant=variant)
+    assert status == 0 and "PASSED" in out and "FAIL" not in out, out
+
+
+@pytest.mark.gpu
+def test_a_sound_set_up_passes_in_bfloat16_on_this_device(run_verify):
+    status, out = run_verify("model.dtype=bfloat16")
+    assert status == 0, out
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_fault_in_the_sampler_is_named(run_verify, monkeypatch, fault, dtype):
+    plant(fault, TransformersEngine, monkeypatch.setattr)
+    status, out = run_verify(f"rollout.dtype={dtype}")
+    assert status == 1 and FAULTS[fault][1] in out.splitlines()[-1], out
+
+
+def test_a_sync_that_never_happens_is_named(run_verify, monkeypatch):
+    real = TransformersEngine.load_weights
+    monkeypatch.setattr(TransformersEngine, "load_weights", lambda self, chunks, v: v or real(self, chunks, v))
+    status, report = run_verify("--json")
+    assert status == 1 and not report["passed"] and "after a sync: the weight sync was skipped" in report["cause"]
+    assert any(check["name"] == "version" and check["fault"] for check in report["checks"])
+
+
+def test_experts_swapped_on_import_are_named_though_the_sampler_agrees(run_verify, monkeypatch):
+    real = TensorFiles.read
+
+    def read(self, entry, rows):
+        values = real(self, entry, rows)
+        return values[[1, 0, *range(2, 8)]] if entry.name == "decoder.layers.1.mlp.experts.down_proj" else values
+
+    monkeypatch.setattr(TensorFiles, "read", read)
+    _, report = run_verify("--json")
+    assert "transformers: experts 0 and 1 are swapped in model.layers.0.mlp" in report["cause"]
+    assert figures(report, "trainer against", "numerics")["worst_layer"] == 0
+    assert not any(check["fault"] for check in report["checks"] if check["stage"].startswith("sampler,"))
+
+
+def test_a_wrong_layer_in_the_trainer_is_named(run_verify, monkeypatch):
+    real = attention.PackedAttention.__init__
+
+    def with_wrong_scale(self, layer_number, **options):
+        real(self, **(options | {"softmax_scale": 1.0} if layer_number == 3 else options))
+
+    monkeypatch.setattr(attention.PackedAttention, "__init__", with_wrong_scale)
+    status, out = run_verify()
+    assert status == 1 and "the trainer computes another model" in out and "begins in layer 1" in out
+
+
+@pytest.mark.parametrize(
+    "setting", ["rollout.dtype=bfloat16", "rollout.quantization=fp8", "rollout.kv_cache_dtype=fp8"]
+)
+def test_a_lossy_setting_is_gated_by_its_kl(run_verify, setting):
+    status, report = run_verify("--json", setting)
+    numerics, free = (figures(report, "after a sync", name)["kl"] for name in ("numerics", "routing"))
+    assert status == 0 and 1e-6 < numerics < free < 0.05, report
+    status, report = run_verify("--json", setting, f"mismatch.max_kl={numerics / 2}")
+    assert status == 1 and f"Drop {setting}" in report["cause"]
+    between = (numerics + free) / 2
+    status, report = run_verify("--json", setting, f"mismatch.max_kl={between}", "router.replay=none")
+    assert status == 1 and "Set router.replay=rollout" in report["cause"]
+
+
+@pytest.mark.parametrize("fault", ["swapped experts", "wrong temperature", "late routes"])
+def test_a_broken_run_stops_before_its_first_step_unless_told_not_to_check(ranks, tiny_job, monkeypatch, fault):
+    job, settings = tiny_job(), ["cluster.trainer_ranks=1", "train.steps=1"]
+    plant(fault, TransformersEngine, monkeypatch.setattr)
+    with pytest.raises(RunError) as stopped:
+        job.train_on(ranks(1), *settings)
+    assert FAULTS[fault][1] in str(stopped.value) and job.run.read_metrics() == []
+    job.train_on(ranks(1), *settings, "mismatch.check_at_start=false")
+    assert job.run.read_metrics()[1]["mismatch/max_abs"] > 1e-3
+    with pytest.raises(RunError, match="disagree at start-up"):  # a resumed run is checked too
+        job.train_on(ranks(1), "cluster.trainer_ranks=1", "train.steps=2")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [None, "swapped experts", "skipped sync", "wrong temperature", "late routes"])
+def test_the_command_against_vllm(tiny_job, monkeypatch, fault):
+    job = tiny_job("vllm", "granite")
+    if fault:
+        (job.folder / "sitecustomize.py").write_text(
+            "import os\nif 'MOERL_JOB' in os.environ:\n"
+            "    from moerl.rollout.vllm_engine import VllmEngine\n    from tests.support.faults import plant\n"
+            f"    plant({fault!r}, VllmEngine)\n"
+        )
+        monkeypatch.setenv("PYTHONPATH", f"{job.folder}:{ROOT}")
+    status, output = job.execute(*MOERL, "verify", job.recipe)
+    assert status == bool(fault) and (FAULTS[fault][1] if fault else "PASSED") in output.splitlines()[-1], output
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_replay_at_least_halves_the_mismatch_of_granite_with_a_bfloat16_sampler(shared_file, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    train, test = (shared_file(f"data/gsm8k/{split}.jsonl") for split in ("train", "test"))
+    overrides = [f"data.train={train}", f"data.eval.gsm8k={test}", "eval.max_problems=null", "rollout.dtype=bfloat16"]
+    process = subprocess.run([*MOERL, "verify", "granite-gsm8k-cpu", *overrides, "--json"], stdout=subprocess.PIPE)
+    print(process.stdout.decode())
+    report = json.loads(process.stdout)
+    replayed, free = (figures(report, "after a sync", name)["kl"] for name in ("numerics", "routing"))
+    assert report["passed"] and replayed <= free / 2

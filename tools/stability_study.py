@@ -1,0 +1,67 @@
+"""Reruns the study behind docs/stability.md, and rewrites that page's table and figure.
+
+    python tools/stability_study.py [--seeds 5] [--folder runs/stability]
+
+It uses every core, for about an hour on two. The same command resumes it.
+"""
+
+import argparse
+import multiprocessing
+import os
+from concurrent.futures import Executor, ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+from stability import design, running, summary
+
+DOCS = Path(__file__).resolve().parents[1] / "docs"
+
+
+def choose_harsh_rate(pool: Executor, folder: Path) -> tuple[float, dict[float, float]]:
+    """Also returns the mean gain at each rate that was tried."""
+    gains = {}
+    for rate in design.HARSH_RATES:
+        runs = [
+            running.Run(folder, f"pilot-{rate}", design.harsh(rate), arm, seed)
+            for seed in design.PILOT_SEEDS
+            for arm in design.PILOT_ARMS
+        ]
+        gains[rate] = fmean(map(summary.gain, pool.map(running.train, runs)))
+        print(f"pilot at {rate}: mean gain {gains[rate]:+.3f}", flush=True)
+        if gains[rate] < 0:
+            return rate, gains
+    raise SystemExit("No candidate rate was harsh enough. Extend HARSH_RATES in tools/stability/design.py.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument("--folder", type=Path, default=Path("runs/stability"), help="where the runs go")
+    arguments = parser.parse_args()
+    if not 2 <= arguments.seeds <= min(design.PILOT_SEEDS):
+        parser.error(f"--seeds must be from 2 to {min(design.PILOT_SEEDS)}")
+    folder, seeds = arguments.folder, range(arguments.seeds)
+
+    workers, context = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(workers, context, running.start_worker) as pool:
+        list(pool.map(partial(running.warm_start, folder), [*design.PILOT_SEEDS, *seeds]))
+        rate, pilot = choose_harsh_rate(pool, folder)
+        runs = [
+            running.Run(folder, regime, settings, arm, seed)
+            for seed in seeds
+            for regime, settings in (("default", []), ("harsh", design.harsh(rate)))
+            for arm in design.ARMS
+        ]
+        results: summary.Results = {}
+        for done, (run, rows) in enumerate(zip(runs, pool.map(running.train, runs), strict=True), start=1):
+            results.setdefault(run.regime, {}).setdefault(run.arm, []).append(rows)
+            print(f"{done}/{len(runs)} {run.regime}, {run.arm}, seed {run.seed}: {summary.gain(rows):+.3f}", flush=True)
+
+    summary.rewrite_page(DOCS / "stability.md", results, pilot)
+    summary.draw(DOCS / "stability.png", results)
+    print(f"Rewrote the table and the figure in {DOCS}. Check that the page's text still follows from them.")
+
+
+if __name__ == "__main__":
+    main()
