@@ -20,6 +20,7 @@ from moerl.backend.optimizer import Optimizer
 from moerl.backend.packed import Packed
 from moerl.config.schema import Recipe
 from moerl.data.batch import MicroBatch
+from moerl.errors import InputError
 from moerl.models.sources import WeightSource
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
@@ -58,6 +59,8 @@ class Trainer:
             values = source(entry, self._rows(entry))
             # Freeze before wrapping: DDP and the optimizer set aside memory for whatever requires a gradient.
             self.parameters[entry.name].requires_grad_(entry.name not in frozen).data.copy_(values)
+            if not self.parameters[entry.name].isfinite().all():
+                raise InputError(f"model.path: {' or '.join(entry.in_memory.shapes)} holds NaN or infinite values.")
 
         settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
         self._ddp = DistributedDataParallel(self.model.config, settings, self.model)

@@ -10,6 +10,7 @@ from rich.table import Table
 
 from moerl.cli.common import Overrides, RecipeName
 from moerl.config.loading import load_recipe
+from moerl.errors import RunError
 from moerl.verification.report import Check, first_fault
 
 
@@ -22,21 +23,26 @@ def verify(
     resolved = load_recipe(recipe, overrides or [])
     from moerl.launch import verify as job
 
-    checks = job.verify(resolved)
-    (_print_json if as_json else _print_table)(checks)
-    raise typer.Exit(1 if first_fault(checks) else 0)
+    try:
+        checks = job.verify(resolved)
+    except RunError as error:
+        if as_json:
+            _print_json([], str(error))
+        raise
+    cause = first_fault(checks)
+    (_print_json if as_json else _print_table)(checks, cause)
+    raise typer.Exit(1 if cause else 0)
 
 
-def _print_json(checks: list[Check]) -> None:
+def _print_json(checks: list[Check], cause: str | None) -> None:
     rows = [
         asdict(check) | {"figures": {key: n if math.isfinite(n) else None for key, n in check.figures.items()}}
         for check in checks
     ]
-    cause = first_fault(checks)
     typer.echo(json.dumps({"passed": cause is None, "cause": cause, "checks": rows}, indent=2))
 
 
-def _print_table(checks: list[Check]) -> None:
+def _print_table(checks: list[Check], cause: str | None) -> None:
     table = Table("Comparison", "Check", "Result", "Finding", box=box.SIMPLE_HEAD)
     table.columns[-1].overflow = "fold"
     for index, check in enumerate(checks):
@@ -47,5 +53,4 @@ def _print_table(checks: list[Check]) -> None:
     if not console.is_terminal:
         console.width = 200
     console.print(table)
-    cause = first_fault(checks)
     typer.echo(f"FAILED: {cause}." if cause else "PASSED: transformers, the trainer and the sampler are one model.")

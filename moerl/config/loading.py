@@ -1,6 +1,7 @@
 """From a recipe's name and `key=value` overrides to a validated `Recipe`."""
 
 import difflib
+import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,10 +13,12 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from moerl.config import yaml_text
-from moerl.config.objective import PRESET_KEYS
+from moerl.config.objective import PRESET_KEYS, RATIO_KEYS, ObjectiveConfig
 from moerl.config.schema import Recipe
 from moerl.config.section import Section
 from moerl.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the checkout's yaml/ folder as moerl/recipes.
@@ -58,13 +61,20 @@ class _Draft:
 
     @contextmanager
     def layer(self) -> Iterator[None]:
-        """One file, or all overrides. If it changes the objective, what was tuned for the earlier one is dropped."""
-        earlier_origins, earlier_name = dict(self.origins), self.values.get("objective.name", "gspo")
+        """One file, or all overrides. A new objective sheds the earlier one's preset and its ratio's bounds."""
+        earlier_origins, earlier_name = dict(self.origins), str(self.values.get("objective.name", "gspo"))
         yield
-        if self.values.get("objective.name", "gspo") != earlier_name:
-            for key in (f"objective.{name}" for name in PRESET_KEYS):
-                if key in earlier_origins and self.origins[key] == earlier_origins[key]:
-                    del self.values[key], self.origins[key]
+        if self.values.get("objective.name", "gspo") == earlier_name:
+            return
+        for name in sorted(PRESET_KEYS):
+            key = f"objective.{name}"
+            if key not in earlier_origins or self.origins[key] != earlier_origins[key]:
+                continue
+            is_tuned = self.values[key] != ObjectiveConfig.preset_value(earlier_name, name)
+            if is_tuned and name in RATIO_KEYS:
+                log.info(f"{self.origins[key]}: {key}={self.values[key]} was set for {earlier_name}, so it is dropped.")
+            if not is_tuned or name in RATIO_KEYS:
+                del self.values[key], self.origins[key]
 
     def nested(self) -> dict[str, Any]:
         tree: dict[str, Any] = {section: {} for section in SECTIONS}
@@ -128,6 +138,7 @@ def _read_into(draft: _Draft, path: Path, chain: tuple[Path, ...]) -> None:
 
 def _suggest_key(key: str) -> str:
     same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    same_name += [known for known in KEYS if known.startswith(f"{key}_")]
     matches = same_name or difflib.get_close_matches(key, [*KEYS, *SECTIONS, "extends"], n=1)
     return f" Did you mean {' or '.join(map(repr, matches))}?" if matches else " See docs/configuration.md."
 

@@ -24,6 +24,8 @@ PRESETS: dict[str, dict[str, Any]] = {
 """Each objective's published settings, where they differ from `ObjectiveConfig`'s defaults."""
 
 PRESET_KEYS = {key for preset in PRESETS.values() for key in preset}
+RATIO_KEYS = ("clip_low", "clip_high", "tau_positive", "tau_negative")
+"""They bound one objective's ratio, so their values mean something else, or nothing, under another."""
 
 _TOKEN_SIZED_CLIP = 0.1
 
@@ -55,6 +57,10 @@ class ObjectiveConfig(Section):
     @property
     def is_users(self) -> bool:
         return self.name not in PRESETS
+
+    @classmethod
+    def preset_value(cls, name: str, key: str) -> Any:
+        return PRESETS.get(name, {}).get(key, cls.model_fields[key].default)
 
     @model_validator(mode="before")
     @classmethod
@@ -117,7 +123,7 @@ class MismatchConfig(Section):
     """That ratio's upper bound. `auto` is 2, or 5 for `icepop`."""
     floor: Fraction = 0.5
     """Its lower bound, for `icepop`."""
-    geometric_range: PositiveFloat | None = None
+    geometric_range: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Drop a response whose geometric mean ratio is further than this from 1. `null` is off; published: 0.001."""
     max_kl: PositiveFloat | Literal["auto"] = "auto"
     """The most KL per token that `moerl verify` and start-up accept. `auto` is 0.01, or 0.05 for lossy rollouts."""

@@ -14,7 +14,7 @@ _SHOWN = (
     ("reward", "reward/mean", ".3f"),
     ("entropy", "policy/entropy", ".3f"),
     ("clipped", "policy/clip_fraction", ".0%"),
-    ("mismatch", "mismatch/max_abs", ".0e"),
+    ("largest mismatch", "mismatch/max_abs", ".0e"),
 )
 
 

@@ -55,8 +55,8 @@ def describe(placement: Placement, engine: str) -> str:
     where = "" if placement.device == "cpu" else f" on GPU {placement.sampler_gpu}"
     precision = "" if placement.sampler_dtype == placement.dtype else f" in {placement.sampler_dtype}"
     return (
-        f"Training in {placement.dtype} on {ranks} {unit}{'s' * (ranks > 1)} "
-        f"(expert parallel {placement.expert_parallel}), sampling with {engine}{precision}{where}."
+        f"The trainer runs in {placement.dtype} on {ranks} {unit}{'s' * (ranks > 1)} "
+        f"(expert parallel {placement.expert_parallel}); {engine} samples{precision}{where}."
     )
 
 

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 import torch
 
+from moerl.config.cautions import cautions
 from moerl.config.job import Placement
 from moerl.config.schema import BUILTIN, Recipe
 from moerl.data.readers import Dataset, load_dataset
@@ -49,7 +50,9 @@ def preflight(recipe: Recipe, scratch: Path, launched_ranks: int | None = None, 
         raise InputError("vLLM is not installed. Install moerl's `vllm` extra, or set rollout.engine=transformers.")
     dataset, grader = load_dataset(recipe), load_grader(recipe.reward)
     _check_grader(grader, dataset)
-    loss_code = _check_objective(recipe)
+    loss_code = _check_user_loss(recipe)
+    for caution in cautions(recipe):
+        log.warning(caution)
 
     model = _locate_description(recipe, scratch, earlier.get("model_revision"))
     spec = ModelSpec.read(model.folder)
@@ -91,6 +94,9 @@ def _earlier_manifest(run: RunDirectory, recipe: Recipe) -> dict[str, Any]:
         raise InputError(f"{run.path} is already at step {saved.step}, past train.steps={recipe.train.steps}.")
     if saved is None and run.model.exists():
         raise InputError(f"{run.path} has a trained model but no checkpoint to continue from. Choose a new run_dir.")
+    for record in (run.probe, run.reference) if recipe.needs_reference else (run.probe,):
+        if saved and saved.step < recipe.train.steps and not record.exists():
+            raise InputError(f"{record} is missing. It records the initial policy: restore it or choose a new run_dir.")
     return run.read_manifest()
 
 
@@ -111,17 +117,11 @@ def _check_grader(grader: Grader, dataset: Dataset) -> None:
         raise InputError(f"reward.correctness, tried on a gold answer: {error}") from None
 
 
-def _check_objective(recipe: Recipe) -> Path | None:
-    """Returns the file of the user's loss, if there is one."""
-    config = recipe.objective
-    if config.kl_in == "reward" and config.advantage == "zscore":
-        log.warning(
-            "With objective.kl_in=reward, z-scoring scales the KL penalty of a tied group up to a full-size "
-            "advantage, whatever objective.kl_coef is. objective.advantage=mean or rloo keeps its scale."
-        )
-    if not config.is_users:
+def _check_user_loss(recipe: Recipe) -> Path | None:
+    """Returns its file, if there is one."""
+    if not recipe.objective.is_users:
         return None
-    loss = UserLoss(config.name)
+    loss = UserLoss(recipe.objective.name)
     loss.rehearse()
     return loss.code
 

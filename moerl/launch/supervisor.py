@@ -94,7 +94,8 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
             created=checked.created,
             endpoints=_endpoints() if recipe.rollout.engine == "vllm" else None,
         )
-        log.info(f"{placement.describe(job.placement, recipe.rollout.engine)} Logs are in {run.logs}.")
+        logs = f" Logs are in {run.logs}." if task == "train" else ""
+        log.info(placement.describe(job.placement, recipe.rollout.engine) + logs)
         saved = run.saved_progress()
         steps = recipe.train.steps if task == "train" else None
         display = stack.enter_context(Display(run, saved.step if saved else 0, steps))

@@ -35,12 +35,22 @@ class UserLoss:
         old = np.linspace(-3, -0.1, 5, dtype=np.float32)
         batch = MicroBatch.pack([Sequence([0], [0] * 3, 1.0, old[:3]), Sequence([0], [0] * 2, -1.0, old[3:])])
         logprobs, entropy = torch.tensor(old, requires_grad=True), torch.ones(5, requires_grad=True)
+        tried = "objective.name, tried on a small batch"
         try:
             losses, _ = self(Tokens.of(batch, logprobs, logprobs.detach(), entropy))
         except RunError as error:
-            raise InputError(f"objective.name, tried on a small batch: {error}") from None
+            raise InputError(f"{tried}: {error}") from None
         if not losses.isfinite().all():
-            raise InputError(f"objective.name, tried on a small batch: {self._name} returned {losses.tolist()}.")
+            raise InputError(f"{tried}: {self._name} returned {losses.tolist()}.")
+        try:
+            gradients = torch.autograd.grad(losses.sum(), (logprobs, entropy), materialize_grads=True)
+        except RuntimeError as error:
+            raise InputError(f"{tried}: the backward pass through {self._name} failed: {error}") from None
+        if not torch.cat(gradients).isfinite().all():
+            raise InputError(
+                f"{tried}: the gradient of {self._name} is not finite where `logprobs` equals `old_logprobs`, "
+                "as it does in every step's first update."
+            )
 
     def __call__(self, tokens: Tokens) -> tuple[Tensor, Tensor]:
         try:

@@ -83,7 +83,7 @@ class Collector:
         groups, disagreements = zip(*map(self._sequences, kept), strict=True)
         tied = fmean(group.is_tied("reward") for group in kept)
         if tied == 1:
-            log.warning(f"Step {step}: every group's rewards are tied, so they give no gradient.")
+            log.warning(f"Step {step}: every group's rewards are tied, so the rewards teach nothing.")
         rows = [row for group in sampled for row in group.rows]
         metrics = {
             "reward/mean": fmean(row["reward"] for row in rows),

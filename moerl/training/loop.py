@@ -8,6 +8,7 @@ from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
 from moerl.data.readers import load_dataset
 from moerl.data.rendering import Renderer
+from moerl.errors import RunError
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.training.feed import Feed
 from moerl.training.journal import Journal
@@ -20,6 +21,8 @@ from moerl.training.warm_start import warm_start
 
 log = logging.getLogger(__name__)
 
+_MOST_SKIPPED_STEPS = 3
+
 
 def train(job: Job) -> None:
     recipe, run, trainer = job.recipe, RunDirectory(job.recipe.run_dir), load_trainer(job)
@@ -28,7 +31,7 @@ def train(job: Job) -> None:
     with closing(Journal(run, saved.step + 1 if saved else 0, writes=parallel.rank() == 0)) as journal:
         feed, probe = _resume(job, trainer, run, saved) if saved else _begin(job, trainer, run, journal)
         learner = Learner(trainer, recipe, load_reference(trainer, run) if recipe.needs_reference else None)
-        progress = saved or Progress()
+        progress, skipped_steps = saved or Progress(), 0
         for step in range(progress.step + 1, recipe.train.steps + 1):
             is_last = step == recipe.train.steps
             with journal.timed("step"):
@@ -50,6 +53,9 @@ def train(job: Job) -> None:
             journal.amend_rollouts(step, report.amendments)
             journal.record_layers(step, layers)
             journal.record(step, metrics)
+            skipped_steps = skipped_steps + 1 if metrics["optim/skipped_updates"] == len(batch.shares) else 0
+            if skipped_steps == _MOST_SKIPPED_STEPS:
+                raise RunError(f"No gradient has been finite for {skipped_steps} steps, so nothing is being learnt.")
             if is_last or step % recipe.checkpoint.every == 0:
                 save_checkpoint(trainer, run, progress, recipe.checkpoint.keep)
     export_model(trainer, run, progress, run.model)

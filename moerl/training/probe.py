@@ -29,7 +29,7 @@ class Probe:
         try:
             self._initial = load(path.read_bytes())
         except (OSError, SafetensorError) as error:
-            raise InputError(f"{path} is missing or damaged ({error}). Restore it or choose a new run_dir.") from None
+            raise InputError(f"{path} is damaged ({error}). Restore it or choose a new run_dir.") from None
         prompts, responses = (
             self._initial[f"{part}_ids"].split(self._initial[f"{part}_lengths"].tolist()) for part in _PARTS
         )

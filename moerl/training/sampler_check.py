@@ -72,13 +72,13 @@ def check_sample(stage: str, job: Job, trainer: Trainer, sample: ProbeSample, ve
     def judge() -> list[Check]:
         batch = MicroBatch.pack(sample.sequences)
         assert batch.routes is not None and batch.sampler_logprobs is not None
-        sampler, first = batch.sampler_logprobs.to(trainer.device), slice(_FITTED_TOKENS)
+        sampler = batch.sampler_logprobs.to(trainer.device)
         flips = flip_rate(batch.routes[batch.scored], replayed.preferred_routes.cpu())
-        logits = trainer.log_distribution(replayed.hidden[first], 1.0)
+        logits = trainer.log_distribution(replayed.hidden[:_FITTED_TOKENS], 1.0)
         gaps = Gap.between(replayed.logprobs, sampler), Gap.between(free.logprobs, sampler)
         checks = [
             check_routes(stage, batch, free.preferred_routes.cpu(), flips, trainer.spec.arch.experts),
-            check_temperature(stage, logits, batch.targets[first].to(trainer.device), sampler[first], temperature),
+            check_temperature(stage, logits, batch, temperature),
             *check_gaps(stage, *gaps, flips, Limits.for_sampler(job), trains_free=recipe.router.replay != "rollout"),
         ]
         if sample.policy_version != version:

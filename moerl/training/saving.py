@@ -10,7 +10,6 @@ from moerl.backend import parallel
 from moerl.backend.convert import describe_model
 from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
-from moerl.errors import InputError
 from moerl.models import hf_folder
 from moerl.models.sources import open_model
 from moerl.runs import files
@@ -49,6 +48,4 @@ def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destin
 
 
 def load_reference(trainer: Trainer, run: RunDirectory) -> dict[str, Tensor]:
-    if not run.reference.is_dir():
-        raise InputError(f"{run.reference} is missing, and the KL terms need it. Restore it or choose a new run_dir.")
     return trainer.read_trained(hf_folder.TensorFiles(run.reference).read)

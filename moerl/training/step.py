@@ -63,6 +63,11 @@ class Learner:
 
         metrics, layers = summarise(tally.over_ranks(), len(updates))
         metrics |= _optimizer_metrics(norms, rates)
+        if metrics["mismatch/ess"] == 0:
+            log.warning(
+                f"Step {progress.step}: the mismatch correction masked every token, so the rewards teach nothing. "
+                "Widen mismatch.geometric_range, or IcePop's mismatch.floor and mismatch.cap."
+            )
         if recipe.entropy.bonus_target:
             metrics["entropy/bonus"] = bonus
         if recipe.router.freeze_after is not None:

@@ -31,6 +31,11 @@ _RISING_RATES = [1e-6 * 4**attempt for attempt in range(8)]
 
 
 def verify(job: Job) -> None:
+    if job.recipe.model.starts_random:
+        log.warning(
+            "These weights are random. They show faults, but understate what a lossy sampler costs a trained model; "
+            "for that, point model.path at one."
+        )
     trainer = load_trainer(job)
     feed = Feed(job, trainer)
 
@@ -108,14 +113,20 @@ def _update_visibly(stage: str, job: Job, trainer: Trainer, sequences: list[Sequ
     def logprobs() -> Tensor:
         return read(trainer, sequences, budget, recipe.rollout.temperature, replay=True).logprobs
 
-    before = logprobs()
-    for updates, rate in enumerate(_RISING_RATES, start=1):  # noqa: B007 (read after the loop)
-        metrics = learner.step([share], Progress(step=1), [rate]).metrics
+    before, limits = logprobs(), Limits.for_sampler(job)
+    steps = []
+    for rate in _RISING_RATES:
+        steps.append(learner.step([share], Progress(step=1), [rate]).metrics)
+        if steps[0]["mismatch/ess"] == 0:
+            return Check(stage, "update", "not measured: the mismatch correction masked every token")
         moved = Gap.between(logprobs(), before)
-        if not Limits.for_sampler(job).accept(moved):
+        if not limits.accept(moved):
             break
-    fault = None
-    if metrics["optim/skipped_updates"] or not moved.max_abs > 0:
-        fault = f"the update did not change the policy (gradient norm {metrics['optim/grad_norm']:.2g})"
-    summary = f"the policy moved by {moved}, in {updates} update{'s' * (updates > 1)}"
-    return Check(stage, "update", summary, vars(moved), fault)
+    summary = f"the policy moved by {moved}, in {len(steps)} update{'s' * (len(steps) > 1)}"
+    norm = steps[0]["optim/grad_norm"]
+    if not (norm > 0 and moved.max_abs > 0):  # weight decay alone would move it too
+        fault = f"the update did not train the policy (gradient norm {norm:.2g})"
+        return Check(stage, "update", summary, vars(moved), fault)
+    if limits.accept(moved):
+        return Check(stage, "update", f"{summary}: within the limit, so only the weights can show a stale sampler")
+    return Check(stage, "update", summary, vars(moved))

@@ -7,13 +7,15 @@ import torch
 from torch import Tensor
 
 from moerl.config.job import Job
+from moerl.data.batch import MicroBatch
 from moerl.objectives.mismatch import token_kl
+from moerl.verification.contexts import is_new_context
 from moerl.verification.report import Check
 
 _FLOAT32_MAX_ABS = 1e-3
 _MAX_KL, _MAX_LOSSY_KL = 0.01, 0.05
-# With fewer tokens that respond to the temperature, a fit could explain mere rounding.
-_TOKENS_FOR_A_FIT = 16
+# With fewer distinct contexts that respond to the temperature, a fit could explain mere rounding.
+_CONTEXTS_FOR_A_FIT = 16
 
 
 @dataclass(frozen=True)
@@ -39,8 +41,8 @@ class Limits:
 
     @classmethod
     def for_transformers(cls, job: Job) -> Self:
-        max_kl = job.recipe.mismatch.max_kl
-        return cls(_MAX_KL if max_kl == "auto" else max(max_kl, _MAX_KL), _token_limit(job))
+        """Not `mismatch.max_kl`: accepting a rough sampler must not excuse a wrong trainer."""
+        return cls(_MAX_KL, _token_limit(job))
 
     @classmethod
     def for_sampler(cls, job: Job) -> Self:
@@ -67,8 +69,10 @@ def _token_limit(job: Job) -> float | None:
     return _FLOAT32_MAX_ABS / min(1, job.recipe.rollout.temperature) if job.placement.dtype == "float32" else None
 
 
-def check_temperature(stage: str, logits: Tensor, tokens: Tensor, sampler: Tensor, expected: float) -> Check:
-    """Fit the temperature at which the trainer's [M, vocabulary] `logits` best explain the `sampler`'s log-probs."""
+def check_temperature(stage: str, logits: Tensor, batch: MicroBatch, expected: float) -> Check:
+    """Fit the temperature at which the trainer's `logits`, for the batch's first M tokens, explain the sampler's."""
+    assert batch.sampler_logprobs is not None
+    tokens, sampler = (whole[: len(logits)].to(logits.device) for whole in (batch.targets, batch.sampler_logprobs))
     logits = logits - logits.gather(1, tokens[:, None])
 
     def residuals_and_slopes(coldness: float) -> tuple[Tensor, Tensor]:
@@ -77,22 +81,24 @@ def check_temperature(stage: str, logits: Tensor, tokens: Tensor, sampler: Tenso
 
     coldness = 1 / expected
     before, slopes = residuals, _ = residuals_and_slopes(coldness)
-    telling = slopes.abs() * coldness > 0.05
-    if telling.sum() < _TOKENS_FOR_A_FIT:
-        return Check(stage, "temperature", "not measured: too few of the tokens depend on it")
+    telling = (slopes.abs() * coldness > 0.05) & is_new_context(batch)[: len(logits)].to(logits.device)
+    if telling.sum() < _CONTEXTS_FOR_A_FIT:
+        return Check(stage, "temperature", "not measured: too few distinct contexts depend on it")
     for _ in range(8):  # Gauss-Newton
         change = ((residuals * slopes).sum() / slopes.square().sum()).nan_to_num(0).item()
         coldness = min(max(coldness + change, coldness / 2), coldness * 2)
         residuals, slopes = residuals_and_slopes(coldness)
 
     explains = residuals[telling].abs().median() < before[telling].abs().median() / 4
-    fault = None
-    if explains and abs(coldness * expected - 1) > 0.02:
+    is_off, fault = abs(coldness * expected - 1) > 0.02, None
+    if explains and is_off:
         fault = (
             f"wrong temperature: the sampler's log-probs are those of temperature {1 / coldness:.2f}, but "
             f"rollout.temperature is {expected:g}"
         )
     summary = f"best fit {1 / coldness:.3f}, for {expected:g}"
+    if is_off and not explains:
+        summary += ", but that explains too little of the gap to be its cause"
     return Check(stage, "temperature", summary, {"temperature": 1 / coldness}, fault)
 
 

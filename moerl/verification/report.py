@@ -9,6 +9,7 @@ class Check:
     name: str
     summary: str
     figures: dict[str, float] = field(default_factory=dict)
+    """Empty if the check could not tell."""
     fault: str | None = None
     """What is wrong, if the check failed."""
 

@@ -5,22 +5,25 @@ from torch import Tensor
 
 from moerl.data.batch import MicroBatch
 from moerl.routing.statistics import flip_rate
+from moerl.verification.contexts import is_new_context
 from moerl.verification.report import Check
 
 _SHIFTS = (-2, -1, 1, 2)
-_TOKENS_FOR_A_SHIFT = 8  # fewer could match by chance
+_CONTEXTS_FOR_A_VERDICT = 8  # fewer could match or differ by chance
 
 
 def check_routes(stage: str, batch: MicroBatch, free: Tensor, flips: Tensor, experts: int) -> Check:
     """`free` is the trainer's [R, L, K] choice without replay, and `flips` its disagreement by layer with replay."""
     assert batch.routes is not None
-    routes, worst = batch.routes, int(flips.argmax())
+    routes, worst, is_new = batch.routes, int(flips.argmax()), is_new_context(batch)
+    if is_new.sum() < _CONTEXTS_FOR_A_VERDICT:
+        return Check(stage, "routes", "not measured: too few distinct contexts")
     lengths = torch.tensor(batch.lengths)[batch.sequence]
 
     def disagreement(shift: int) -> float:
         moved = batch.positions[batch.scored] + shift
-        inside = (moved >= 0) & (moved < lengths)
-        if shift and inside.sum() < _TOKENS_FOR_A_SHIFT:
+        inside = is_new & (moved >= 0) & (moved < lengths)
+        if inside.sum() < _CONTEXTS_FOR_A_VERDICT:
             return 1.0
         return flip_rate(routes[batch.scored[inside] + shift], free[inside]).mean().item()
 

@@ -78,6 +78,15 @@ def test_another_objective_brings_its_own_defaults_but_keeps_what_is_set_with_it
     assert load(resolved, "objective.name=grpo") == load(MINIMAL, "objective.name=grpo")
 
 
+def test_another_objective_keeps_the_users_choices_and_says_what_it_drops(load, caplog):
+    caplog.set_level("INFO", "moerl")
+    chosen = {"kl_coef": 0.05, "kl_in": "reward", "advantage": "rloo", "overlong_buffer": 0.1}
+    objective = load(f"{MINIMAL}objective: {chosen | {'clip_low': 0.01}}", "objective.name=dapo").objective
+    assert objective.model_dump().items() >= (chosen | {"clip_low": 0.2, "aggregation": "token"}).items()
+    (message,) = caplog.messages
+    assert "r.yaml:4: objective.clip_low=0.01 was set for gspo" in message
+
+
 def test_every_key_is_described():
     assert [key for key, field in KEYS.items() if not field.description] == []
 
@@ -122,6 +131,8 @@ def test_every_key_is_described():
         (MINIMAL, "entropy.bonus_step=0.1", "does nothing while entropy.bonus_target is off"),
         (MINIMAL + "entropy: {clip_cov_fraction: 0.1}", "entropy.clip_cov_min=6", "must be below"),
         (MINIMAL, "router.balance_scope=sequence", "does nothing while router.balance_coef is off"),
+        (MINIMAL, "router.freeze=true", "'router.freeze_after'"),
+        (MINIMAL, "mismatch.geometric_range=1.001", "less than 1"),
         (MINIMAL, "mismatch.floor=0.1", "needs mismatch.correction=icepop"),
         (MINIMAL + "mismatch: {correction: none}", "mismatch.cap=3", "does nothing under"),
         ("run_dir: x\ndata: {train: t}", None, "'model.path' is required"),

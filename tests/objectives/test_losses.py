@@ -210,6 +210,8 @@ def test_a_users_loss_is_weighted_and_averaged_like_a_preset(tmp_path, tokens):
         ("def loss(logprobs): return logprobs.mean()", "a loss for each token"),
         ("def loss(**given): return given['advantages']", "no gradient"),
         ("def loss(logprobs): return logprobs.log()", "returned [nan"),
+        ("def loss(logprobs): return logprobs.exp().mul_(2)", "the backward pass"),
+        ("def loss(logprobs, old_logprobs): return (logprobs - old_logprobs).abs().sqrt()", "is not finite where"),
         ("def loss(logprobs): return 1 / 0", "ZeroDivisionError"),
         ("def other(): ...", "has no function 'loss'"),
     ],

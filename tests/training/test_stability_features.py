@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from moerl.backend.trainer import Trainer
 from moerl.config.objective import PRESETS
-from moerl.errors import InputError
+from moerl.errors import RunError
 from moerl.runs import files
 from tests.support.jobs import EVERY_FEATURE
 from tests.support.models import assert_identical, stored_tensors
@@ -53,12 +53,21 @@ def test_a_resumed_run_keeps_its_reference_probe_bonus_and_problem_order(ranks, 
 
 
 @pytest.mark.parametrize("lost", ["reference", "probe"])
-def test_a_lost_record_of_the_initial_policy_is_not_replaced_by_a_later_one(ranks, tiny_job, lost):
+def test_a_lost_record_of_the_initial_policy_is_not_replaced_by_a_later_one(moerl, ranks, tiny_job, lost):
     job, settings = tiny_job(), [ONE_RANK, "objective.name=grpo", "data.eval={}"]
     job.train_on(ranks(1), *settings, "train.steps=1")
     getattr(job.run, lost).rename(job.folder / "elsewhere")
-    with pytest.raises(InputError, match=f"{lost}.* is missing"):
-        job.train_on(ranks(1), *settings, "train.steps=2")
+    status, _, error = moerl("train", job.recipe, *settings, "train.steps=2", "--dry-run")
+    assert status == 2 and f"{getattr(job.run, lost)} is missing" in error
+
+
+def test_a_run_whose_gradients_stay_broken_stops(ranks, tiny_job):
+    job = tiny_job()
+    code = "def loss(logprobs): return logprobs * (1 if len(logprobs) == 5 else float('nan'))"  # 5: the trial batch
+    (job.folder / "mine.py").write_text(code)
+    with pytest.raises(RunError, match="No gradient has been finite for 3 steps"):
+        job.train_on(ranks(1), ONE_RANK, "data.eval={}", f"objective.name={job.folder}/mine.py:loss")
+    assert [row["optim/skipped_updates"] for row in job.run.read_metrics()] == [2, 2, 2]
 
 
 def test_rollouts_show_the_advantages_that_a_kl_penalty_left(ranks, tiny_job, tiny_model):

@@ -1,12 +1,14 @@
 """`moerl verify` and the start-up check, on sound set-ups and with planted faults."""
 
 import json
+import shutil
 import subprocess
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from moerl.backend import attention
-from moerl.errors import RunError
+from moerl.errors import InputError, RunError
 from moerl.launch.supervisor import Supervisor
 from moerl.models.hf_folder import TensorFiles
 from moerl.rollout.transformers_engine import TransformersEngine
@@ -106,6 +108,47 @@ def test_a_lossy_setting_is_gated_by_its_kl(run_verify, setting):
     between = (numerics + free) / 2
     status, report = run_verify("--json", setting, f"mismatch.max_kl={between}", "router.replay=none")
     assert status == 1 and "Set router.replay=rollout" in report["cause"]
+
+
+def test_rounding_in_one_repeated_context_is_not_taken_for_a_fault(run_verify, tmp_path):
+    (tmp_path / "one.jsonl").write_text('{"prompt": "1 plus", "answer": 1}')
+    data = [f"data.train={tmp_path}/one.jsonl", "data.eval={}", "rollout.max_new_tokens=1"]
+    status, report = run_verify("--json", *data, "rollout.quantization=fp8")
+    assert status == 0 and [figures(report, "after a sync", name) for name in ("temperature", "routes")] == [{}, {}]
+
+
+def test_an_update_too_small_to_expose_a_stale_sampler_is_not_reported_as_ok(run_verify):
+    status, report = run_verify("--json", "rollout.dtype=bfloat16", "mismatch.max_kl=1e30")
+    assert status == 0 and figures(report, "after an update", "update") == {}
+
+
+def test_a_mask_that_leaves_no_token_is_named(run_verify):
+    status, out = run_verify("rollout.quantization=fp8", "mismatch.geometric_range=1e-9")
+    assert status == 0 and "not measured: the mismatch correction masked every token" in out
+
+
+def test_an_update_without_a_gradient_fails_though_weight_decay_moves_the_policy(run_verify, tmp_path):
+    (tmp_path / "mine.py").write_text("def loss(logprobs): return 0 * logprobs")
+    status, out = run_verify(f"objective.name={tmp_path}/mine.py:loss")
+    assert status == 1 and "the update did not train the policy (gradient norm 0)" in out
+
+
+def test_a_job_that_fails_still_gives_its_verdict_as_json(run_verify, monkeypatch):
+    def generate(*_):
+        raise RunError("the planted fault")
+
+    monkeypatch.setattr(TransformersEngine, "generate", generate)
+    assert run_verify("--json") == (1, {"passed": False, "cause": "the planted fault", "checks": []})
+
+
+def test_a_weight_that_is_not_finite_is_named(ranks, tiny_job, tiny_model):
+    job, name = tiny_job(), "model.layers.1.self_attn.o_proj.weight"
+    weights = shutil.copytree(tiny_model(), job.folder / "damaged") / "model.safetensors"
+    tensors = load_file(weights)
+    tensors[name][3, 3] = float("nan")
+    save_file(tensors, weights)
+    with pytest.raises(InputError, match=f"{name} holds NaN"):
+        job.train_on(ranks(1), "cluster.trainer_ranks=1", f"model.path={weights.parent}")
 
 
 @pytest.mark.parametrize("fault", ["swapped experts", "wrong temperature", "late routes"])

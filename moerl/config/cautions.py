@@ -1,0 +1,21 @@
+"""Settings that can run, but are unlikely to do what their author meant."""
+
+from collections.abc import Iterator
+
+from moerl.config.objective import RATIO_KEYS
+from moerl.config.schema import Recipe
+
+
+def cautions(recipe: Recipe) -> Iterator[str]:
+    objective, train, freeze_after = recipe.objective, recipe.train, recipe.router.freeze_after
+    if objective.kl_in == "reward" and objective.advantage == "zscore":
+        yield (
+            "With objective.kl_in=reward, z-scoring scales the KL penalty of a tied group up to a full-size "
+            "advantage, whatever objective.kl_coef is. objective.advantage=mean or rloo keeps its scale."
+        )
+    tuned = [key for key in RATIO_KEYS if getattr(objective, key) != objective.preset_value(objective.name, key)]
+    if tuned and train.updates_per_step == 1:
+        keys = " and ".join(f"objective.{key}" for key in tuned)
+        yield f"With train.updates_per_step=1 every ratio is 1, so {keys} can have no effect."
+    if freeze_after is not None and freeze_after >= train.steps:
+        yield f"router.freeze_after={freeze_after} comes too late to freeze any of train.steps={train.steps}."

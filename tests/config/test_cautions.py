@@ -1,0 +1,21 @@
+import pytest
+
+from moerl.config.cautions import cautions
+from moerl.config.loading import load_recipe
+
+
+@pytest.mark.parametrize(
+    ("overrides", "words"),
+    [
+        ("objective.kl_coef=1 objective.kl_in=reward", "z-scoring"),
+        ("objective.kl_coef=1 objective.kl_in=reward objective.advantage=rloo", None),
+        ("train.updates_per_step=1", "objective.clip_low and objective.clip_high can have no effect"),
+        ("train.updates_per_step=1 objective.name=sapo objective.tau_negative=2", "so objective.tau_negative can"),
+        ("train.updates_per_step=1 objective.name=dapo", None),
+        ("router.freeze_after=150", "too late"),
+        ("router.freeze_after=149", None),
+    ],
+)
+def test_a_setting_that_misleads_gets_one_caution(overrides, words):
+    found = list(cautions(load_recipe("quickstart", overrides.split())))
+    assert [words in caution for caution in found] == ([True] if words else [])
