@@ -2,7 +2,7 @@
 
     python tools/stability_study.py [--seeds 5] [--folder runs/stability]
 
-It uses every core, for about an hour on two. The same command resumes it.
+It uses every core, for about 40 minutes on two. The same command resumes it.
 """
 
 import argparse
