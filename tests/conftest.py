@@ -82,3 +82,23 @@ def tiny_job(tiny_model, tmp_path):
     yield create
     for job in jobs:
         job.stop()
+
+
+@pytest.fixture(scope="session")
+def pool():
+    from moerl.isolation.pool import WorkerPool
+
+    with WorkerPool(2, seconds=60) as workers:
+        yield workers
+
+
+@pytest.fixture(scope="session")
+def bubblewrap():
+    from moerl.config.reward import SandboxConfig
+    from moerl.errors import InputError
+    from moerl.isolation.sandbox import Sandbox
+
+    try:
+        return Sandbox(SandboxConfig())
+    except InputError as error:
+        pytest.skip(str(error))

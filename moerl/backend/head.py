@@ -9,7 +9,10 @@ from torch import Tensor
 def logprobs_and_entropy(
     hidden: Tensor, weight: Tensor, targets: Tensor, *, vocab: int, scale: float, chunk_tokens: int
 ) -> tuple[Tensor, Tensor]:
-    """Float32 [R] results under softmax(`scale` * logits). Rows of `weight` past `vocab` are padding."""
+    """Under softmax(`scale` * logits), the float32 log-probs of [R, n] `targets`, and the [R] entropies.
+
+    Rows of `weight` past `vocab` are padding.
+    """
     return _ChunkedHead.apply(hidden, weight, targets, vocab, scale, chunk_tokens)
 
 
@@ -29,11 +32,11 @@ class _ChunkedHead(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, vocab: int, scale: float, chunk_tokens: int
     ) -> tuple[Tensor, Tensor]:
-        logprobs, entropy = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        logprobs, entropy = (hidden.new_empty(shape, dtype=torch.float32) for shape in (targets.shape, len(hidden)))
         chunks = [slice(start, start + chunk_tokens) for start in range(0, len(hidden), chunk_tokens)]
         for rows in chunks:
             log_p = log_distribution(hidden[rows], weight[:vocab], scale)
-            logprobs[rows] = log_p.gather(1, targets[rows, None])[:, 0]
+            logprobs[rows] = log_p.gather(1, targets[rows])
             entropy[rows] = -log_p.exp().mul_(log_p).sum(-1)
         ctx.save_for_backward(hidden, weight, targets, entropy)
         ctx.vocab, ctx.scale, ctx.chunks = vocab, scale, chunks
@@ -45,17 +48,17 @@ class _ChunkedHead(torch.autograd.Function):
         hidden, weight, targets, entropy = ctx.saved_tensors
         real_rows = weight[: ctx.vocab]
         if grad_logprobs is None:
-            grad_logprobs = torch.zeros_like(entropy)
+            grad_logprobs = entropy.new_zeros(targets.shape)
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for rows in ctx.chunks:
             # By the logits, a log-prob's gradient is onehot - p, and the entropy's is -p (log p + entropy).
             log_p = log_distribution(hidden[rows], real_rows, ctx.scale)
-            on_target = grad_logprobs[rows, None] * ctx.scale
-            on_all = on_target
+            on_target = grad_logprobs[rows] * ctx.scale
+            on_all = on_target.sum(1, keepdim=True)
             if grad_entropy is not None:
-                on_all = (log_p + entropy[rows, None]).mul_(grad_entropy[rows, None] * ctx.scale).add_(on_target)
-            grad_logits = log_p.exp_().mul_(-on_all).scatter_add_(1, targets[rows, None], on_target).to(hidden.dtype)
+                on_all = (log_p + entropy[rows, None]).mul_(grad_entropy[rows, None] * ctx.scale).add_(on_all)
+            grad_logits = log_p.exp_().mul_(-on_all).scatter_add_(1, targets[rows], on_target).to(hidden.dtype)
             grad_hidden[rows] = grad_logits @ real_rows
             if grad_weight is not None:
                 grad_weight[: ctx.vocab] += _matmul_to_float32(grad_logits.T, hidden[rows])

@@ -38,6 +38,8 @@ class Scores:
     hidden: Tensor
     """[R, hidden], what the output head saw."""
     routers: RouterTrace
+    teacher_token_logprobs: Tensor
+    """[R, k], of the batch's `teacher_ids`."""
 
 
 Loss = Callable[[int, Scores], Tensor]
@@ -178,12 +180,14 @@ class Trainer:
     def _forward(self, model: Any, batch: MicroBatch, steering: Steering, temperature: float) -> Scores:
         arch = self.spec.arch
 
+        targets = torch.column_stack([ids for ids in (batch.targets, batch.teacher_ids) if ids is not None])
+
         def head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Any:
             hidden = hidden_states[:, 0].index_select(0, batch.scored)
             return *logprobs_and_entropy(
                 hidden,
                 output_layer.weight if output_weight is None else output_weight,
-                batch.targets,
+                targets,
                 vocab=arch.vocab,
                 scale=arch.logit_scale / temperature,
                 chunk_tokens=self._chunk_tokens,
@@ -194,4 +198,4 @@ class Trainer:
             batch.tokens[None], None, None, packed_seq_params=packed, output_processor=head
         )
         routers = RouterTrace.stack([packed.traces[layer] for layer in range(arch.layers)])
-        return Scores(logprobs, entropy, hidden, routers)
+        return Scores(logprobs[:, 0], entropy, hidden, routers, logprobs[:, 1:])

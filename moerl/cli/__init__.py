@@ -2,10 +2,12 @@
 
 import typer
 
+from moerl.cli.audit import audit
 from moerl.cli.common import user_facing
 from moerl.cli.convert import convert
 from moerl.cli.launch import launch
-from moerl.cli.train import train
+from moerl.cli.score import score
+from moerl.cli.train import sft, train
 from moerl.cli.verify import verify
 
 app = typer.Typer(
@@ -14,7 +16,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, launch, verify, convert):
+for command in (train, launch, sft, audit, score, verify, convert):
     app.command()(command)
 
 

@@ -3,22 +3,30 @@ from typing import Annotated
 import typer
 
 from moerl.cli.common import Overrides, RecipeName
+from moerl.config.job import Task
 from moerl.config.loading import dump_recipe, load_recipe
 
+DryRun = Annotated[
+    bool, typer.Option("--dry-run", help="Check the recipe, model and data, and print the resolved recipe.")
+]
 
-def train(
-    recipe: RecipeName,
-    overrides: Overrides = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Check the recipe, model and data, and print the resolved recipe.")
-    ] = False,
-) -> None:
+
+def train(recipe: RecipeName, overrides: Overrides = None, dry_run: DryRun = False) -> None:
     """Run the RL job on this machine. The same command resumes it."""
+    _run("train", recipe, overrides, dry_run)
+
+
+def sft(recipe: RecipeName, overrides: Overrides = None, dry_run: DryRun = False) -> None:
+    """Train on the assistant's part of conversations. The same command resumes it."""
+    _run("sft", recipe, overrides, dry_run)
+
+
+def _run(task: Task, recipe: str, overrides: list[str] | None, dry_run: bool) -> None:
     resolved = load_recipe(recipe, overrides or [])
     from moerl.launch import preflight, supervisor
 
     if dry_run:
-        preflight.rehearse(resolved)
+        preflight.rehearse(resolved, task)
         typer.echo(dump_recipe(resolved), nl=False)
     else:
-        supervisor.train(resolved)
+        supervisor.train(resolved, task)

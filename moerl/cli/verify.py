@@ -4,11 +4,8 @@ from dataclasses import asdict
 from typing import Annotated
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
-from moerl.cli.common import Overrides, RecipeName
+from moerl.cli.common import Overrides, RecipeName, print_table
 from moerl.config.loading import load_recipe
 from moerl.errors import RunError
 from moerl.verification.report import Check, first_fault
@@ -43,14 +40,6 @@ def _print_json(checks: list[Check], cause: str | None) -> None:
 
 
 def _print_table(checks: list[Check], cause: str | None) -> None:
-    table = Table("Comparison", "Check", "Result", "Finding", box=box.SIMPLE_HEAD)
-    table.columns[-1].overflow = "fold"
-    for index, check in enumerate(checks):
-        is_new = index == 0 or check.stage != checks[index - 1].stage
-        result, style = ("FAIL", "red") if check.fault else ("ok" if check.figures else "-", None)
-        table.add_row(check.stage if is_new else "", check.name, result, check.summary, style=style)
-    console = Console(markup=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 200
-    console.print(table)
+    rows = [[own.stage, own.name, "FAIL" if own.fault else "ok" if own.figures else "-", own.summary] for own in checks]
+    print_table(["Comparison", "Check", "Result", "Finding"], rows)
     typer.echo(f"FAILED: {cause}." if cause else "PASSED: transformers, the trainer and the sampler are one model.")

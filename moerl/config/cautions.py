@@ -2,8 +2,15 @@
 
 from collections.abc import Iterator
 
+from moerl.config.loading import flatten
 from moerl.config.objective import RATIO_KEYS
 from moerl.config.schema import Recipe
+
+_READ_BY_SFT = (
+    *("run_dir", "seed", "model.", "data.", "sft.", "optimizer.", "eval.", "parallel.", "checkpoint."),
+    *("train.steps", "train.max_tokens_per_microbatch", "train.recompute", "train.logit_chunk_tokens"),
+    *("router.freeze_after", "environment.name", "cluster.trainer_ranks", "cluster.max_gpus"),
+)
 
 
 def cautions(recipe: Recipe) -> Iterator[str]:
@@ -19,3 +26,13 @@ def cautions(recipe: Recipe) -> Iterator[str]:
         yield f"With train.updates_per_step=1 every ratio is 1, so {keys} can have no effect."
     if freeze_after is not None and freeze_after >= train.steps:
         yield f"router.freeze_after={freeze_after} comes too late to freeze any of train.steps={train.steps}."
+
+
+def unused_by_sft(recipe: Recipe) -> Iterator[str]:
+    """One recipe may serve both commands, so these are not errors."""
+    plain = flatten(Recipe(run_dir=recipe.run_dir, model=recipe.model, data=recipe.data))
+    changed = [
+        key for key, value in flatten(recipe).items() if value != plain[key] and not key.startswith(_READ_BY_SFT)
+    ]
+    if changed:
+        yield f"Only RL reads these keys, so they do nothing here: {', '.join(changed)}."

@@ -11,7 +11,7 @@ from moerl.config.schema import Recipe
 
 _VARIABLE = "MOERL_JOB"
 
-Task = Literal["train", "verify"]
+Task = Literal["train", "sft", "verify", "audit"]
 
 
 class Placement(BaseModel):
@@ -23,6 +23,7 @@ class Placement(BaseModel):
     trainer_ranks: int
     expert_parallel: int
     sampler_shares_device: bool
+    teacher_gpu: int = 0
 
     @property
     def sampler_gpu(self) -> int:
@@ -49,10 +50,13 @@ class Job(BaseModel):
     recipe: Recipe
     placement: Placement
     model_folder: Path
+    data: Path
+    """The checked `Dataset`."""
     created: datetime
     """When the run first started."""
     endpoints: Endpoints | None
-    """None with the in-process engine."""
+    """None without a vLLM sampler."""
+    teacher_url: str | None
 
     def to_environment(self) -> dict[str, str]:
         """The environment, unlike a command line, is hidden from other users."""

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,9 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from moerl.config import yaml_text
+from moerl.config.data import Source
 from moerl.config.objective import PRESET_KEYS, RATIO_KEYS, ObjectiveConfig
+from moerl.config.reward import Auxiliary
 from moerl.config.schema import Recipe
 from moerl.config.section import Section
 from moerl.errors import InputError
@@ -33,7 +36,9 @@ KEYS: dict[str, FieldInfo] = {name: field for name, field in Recipe.model_fields
     f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
 }
 # Overrides of these are not read as YAML, which would cut "after ####" short and turn "Answer: x" into a mapping.
-_VERBATIM_KEYS = {"run_dir", "model.path", "data.system_prompt", "reward.correctness", "objective.name"}
+_VERBATIM_KEYS = re.compile(
+    r"run_dir|model\.path|data\.system_prompt|reward\.correctness|objective\.name|reward\.auxiliary\.format\.pattern"
+)
 
 
 class _Draft:
@@ -53,9 +58,8 @@ class _Draft:
                 self.set(f"{key}.{inner}", inner_value, origin, lines)
         elif key in KEYS:
             self.values[key], self.origins[key] = value, place
-        elif (mapping := key.rpartition(".")[0]) in KEYS and isinstance(KEYS[mapping].default, dict):
-            earlier = self.values.get(mapping)
-            self.set(mapping, (earlier if isinstance(earlier, dict) else {}) | {key.rpartition(".")[2]: value}, place)
+        elif (outer := _outer_key(key)) in KEYS and (outer == "data.train" or isinstance(KEYS[outer].default, dict)):
+            self.set(outer, _with_inner(self.values.get(outer), key.split(".")[2:], value, place), place)
         else:
             raise InputError(f"{place}: unknown key '{key}'.{_suggest_key(key)}")
 
@@ -84,6 +88,19 @@ class _Draft:
         return tree
 
 
+def _outer_key(key: str) -> str:
+    return ".".join(key.split(".")[:2])
+
+
+def _with_inner(outer: Any, path: list[str], value: Any, place: str) -> Any:
+    if not path:
+        return value
+    if isinstance(outer, list):
+        raise InputError(f"{place}: a list has no key '{path[0]}'. Replace the whole list.")
+    mapping = outer if isinstance(outer, dict) else {"path": outer} if isinstance(outer, str) else {}  # a source
+    return mapping | {path[0]: _with_inner(mapping.get(path[0]), path[1:], value, place)}
+
+
 def load_recipe(name: str, overrides: Iterable[str] = ()) -> Recipe:
     draft = _Draft()
     _read_into(draft, _locate(name, Path()), chain=())
@@ -93,7 +110,7 @@ def load_recipe(name: str, overrides: Iterable[str] = ()) -> Recipe:
             if not separator:
                 raise InputError(f"'{override}' is not an override. Write key=value, such as train.steps=10.")
             origin = f"override '{override}'"
-            verbatim = key in _VERBATIM_KEYS and text != "null"
+            verbatim = _VERBATIM_KEYS.fullmatch(key) and text != "null"
             draft.set(key, text if verbatim else yaml_text.parse(text, origin), origin)
     try:
         return Recipe.model_validate(draft.nested())
@@ -151,8 +168,14 @@ def _explain(errors: list[ErrorDetails], draft: _Draft, recipe_name: str) -> str
     first, key = errors[0], key_of(errors[0])
     if first["type"] == "value_error":
         message = str(first["ctx"]["error"])  # it starts with the key at fault
-        return f"{draft.origins.get(message.split()[0].partition('=')[0], recipe_name)}: {message}."
-    if first["type"] == "missing":
+        return f"{draft.origins.get(_outer_key(message.split()[0].partition('=')[0]), recipe_name)}: {message}."
+    inner = ".".join(str(part) for part in first["loc"] if not str(part).startswith(("<", "[")))
+    if first["type"] == "extra_forbidden":
+        known = ", ".join((Source if key.startswith("data.") else Auxiliary).model_fields)
+        return f"{draft.origins[key]}: unknown key '{inner}'. The keys there are {known}."
+    if inner != key and isinstance(draft.values.get(key), dict | list):
+        return f"{draft.origins[key]}: {inner}: {first['msg']}. ({key}: {KEYS[key].description})"
+    if first["type"] == "missing" and key not in draft.values:
         return f"{recipe_name}: '{key}' is required. {KEYS[key].description}"
     # A union reports once for each of its members.
     expected = dict.fromkeys(error["msg"].removeprefix("Input ") for error in errors if key_of(error) == key)

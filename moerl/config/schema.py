@@ -1,16 +1,15 @@
 """The recipe, and those of its sections that have no file of their own."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from moerl.config.data import DataConfig
 from moerl.config.objective import EntropyConfig, MismatchConfig, ObjectiveConfig
+from moerl.config.reward import EnvironmentConfig, RewardConfig, SandboxConfig
 from moerl.config.router import RouterConfig
-from moerl.config.section import Fraction, Section, Text
-
-BUILTIN = "builtin:"
-
-FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
+from moerl.config.section import BUILTIN, Fraction, Section, Text
+from moerl.errors import InputError
 
 
 class ModelConfig(Section):
@@ -28,26 +27,6 @@ class ModelConfig(Section):
         return self.init == "random" or self.path.startswith(BUILTIN)
 
 
-class DataConfig(Section):
-    train: Text | Annotated[list[Text], Field(min_length=1)]
-    """A JSONL file or `builtin:addition`; or a list, which is concatenated."""
-    eval: dict[FileName, Text] = {}
-    """Held-out sets by name, as in `data.eval.NAME=FILE`. A built-in task gives its held-out split here."""
-    system_prompt: Text | None = None
-    """System message for prompts that have none. Needs a chat template."""
-    chat_template_kwargs: dict[str, Any] = {}
-    """Variables for the chat template, such as `enable_thinking`."""
-
-    @property
-    def train_sources(self) -> list[str]:
-        return [self.train] if isinstance(self.train, str) else self.train
-
-
-class RewardConfig(Section):
-    correctness: Text = "math"
-    """`math`, `exact`, or `FILE.py:FUNCTION` with verl's `compute_score` signature."""
-
-
 class RolloutConfig(Section):
     engine: Literal["vllm", "transformers"] = "vllm"
     """`vllm` starts a server; `transformers` samples inside the first trainer rank."""
@@ -56,7 +35,7 @@ class RolloutConfig(Section):
     group_size: Annotated[int, Field(ge=2)] = 8
     """Responses to each problem."""
     max_new_tokens: PositiveInt = 512
-    """Longest response, the stop token included."""
+    """Longest response, the stop token included. All of an episode's turns and tool output count."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """Sampling temperature. The trainer scores at the same one."""
     top_p: float = 1.0
@@ -146,6 +125,25 @@ class WarmStartConfig(Section):
     """Learning rate of the supervised updates."""
 
 
+class SftConfig(Section):
+    batch_size: PositiveInt = 64
+    """Conversations in one step of `moerl sft`, over all ranks."""
+
+
+class DistillConfig(Section):
+    teacher: Text | None = None
+    """Hub name or folder of a model with the same tokenizer and template. vLLM serves it. `null` is off."""
+    top_k: PositiveInt = 16
+    """The teacher's likeliest tokens that the KL tells apart. All others count as one."""
+    coef: PositiveFloat = 1.0
+    """Weight of that KL, beside the objective."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.refuse_idle("distill", "teacher", "top_k", "coef")
+        return self
+
+
 class EvalConfig(Section):
     every: PositiveInt = 20
     """Steps between greedy evaluations. There is always one before the first step and one after the last."""
@@ -188,6 +186,8 @@ class Recipe(Section):
     model: ModelConfig
     data: DataConfig
     reward: RewardConfig = RewardConfig()
+    environment: EnvironmentConfig = EnvironmentConfig()
+    sandbox: SandboxConfig = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     entropy: EntropyConfig = EntropyConfig()
@@ -196,6 +196,8 @@ class Recipe(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     train: TrainConfig = TrainConfig()
     warm_start: WarmStartConfig = WarmStartConfig()
+    sft: SftConfig = SftConfig()
+    distill: DistillConfig = DistillConfig()
     eval: EvalConfig = EvalConfig()
     parallel: ParallelConfig = ParallelConfig()
     cluster: ClusterConfig = ClusterConfig()
@@ -205,6 +207,19 @@ class Recipe(Section):
     def needs_reference(self) -> bool:
         """Whether the weights that RL began with must be kept."""
         return self.objective.kl_coef > 0 or self.router.anchored_to("initial")
+
+    def require_time_for_sandbox(self) -> None:
+        if self.sandbox.seconds >= self.reward.timeout:
+            raise InputError("reward.timeout must be above sandbox.seconds, or slow programs would count as faults.")
+
+    @model_validator(mode="after")
+    def _check_task(self) -> Self:
+        tool_use = self.reward.auxiliary.get("tool_use")
+        if tool_use and not (tool_use.function or self.environment.name):
+            raise ValueError("reward.auxiliary.tool_use has no tool to reward. Set environment.name")
+        if self.distill.teacher and self.rollout.temperature != 1:
+            raise ValueError("distill.teacher is scored at temperature 1, so rollout.temperature must be 1 too")
+        return self
 
     @model_validator(mode="after")
     def _check_one_update(self) -> Self:

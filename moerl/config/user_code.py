@@ -1,16 +1,46 @@
 """Functions that a recipe names as `FILE.py:FUNCTION`."""
 
 import importlib.util
+import inspect
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from moerl.errors import InputError
 
 
-def import_function(key: str, path: Path, name: str) -> Callable[..., Any]:
+def is_user_function(text: str) -> bool:
+    return re.fullmatch(r".+:\w+", text) is not None
+
+
+def file_of(function: str) -> Path:
+    return Path(function.rpartition(":")[0]).expanduser()
+
+
+def wanted_arguments(key: str, label: str, function: Callable[..., Any], offered: Collection[str]) -> list[str]:
+    """Those of `offered` that it takes by name. It must need no others."""
+    signature = inspect.signature(function)
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    wanted = [name for name in offered if takes_all or name in signature.parameters]
+    try:
+        signature.bind(**dict.fromkeys(wanted))
+    except TypeError as error:
+        raise InputError(f"{key}: {label}: {error}. It may take any of: {', '.join(offered)}.") from None
+    return wanted
+
+
+def import_function(key: str, label: str) -> Callable[..., Any]:
     """`key` is the recipe key that names it."""
+    path, name = file_of(label), label.rpartition(":")[2]
+    if not callable(function := getattr(_import_file(key, path), name, None)):
+        raise InputError(f"{key}: {path} has no function '{name}'.")
+    return function
+
+
+def _import_file(key: str, path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"moerl_user_{key.partition('.')[0]}_{path.stem}", path)
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"{key}: there is no Python file {path}.")
@@ -19,8 +49,6 @@ def import_function(key: str, path: Path, name: str) -> Callable[..., Any]:
         sys.path.append(folder)  # for the modules beside it
     try:
         spec.loader.exec_module(module)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"{key}: importing {path} raised {error!r}.") from None
-    if not callable(function := getattr(module, name, None)):
-        raise InputError(f"{key}: {path} has no function '{name}'.")
-    return function
+    return module

@@ -23,6 +23,23 @@ class Sequence:
     """[T, L, K]"""
     group: int = 0
     reward: float = 0.0
+    """NaN if it could not be graded."""
+    response_mask: np.ndarray | None = None
+    """Which of `response_ids` are the model's own, if not all. The others are read but not scored, and not among R."""
+    teacher_ids: np.ndarray | None = None
+    """[R, k], a teacher's likeliest tokens."""
+    teacher_logprobs: np.ndarray | None = None
+    """[R, k]"""
+
+    @property
+    def is_scored(self) -> np.ndarray:
+        """[T], whether each input token predicts one of the model's own."""
+        own = np.ones(len(self.response_ids), bool) if self.response_mask is None else self.response_mask
+        return np.concatenate([np.zeros(len(self.prompt_ids) - 1, bool), own])
+
+    @property
+    def scored_length(self) -> int:
+        return len(self.response_ids) if self.response_mask is None else int(self.response_mask.sum())
 
     @property
     def input_length(self) -> int:
@@ -50,7 +67,13 @@ class MicroBatch:
     """[R], the sequence that each belongs to."""
     sampler_logprobs: Tensor | None
     """[R]"""
+    teacher_ids: Tensor | None
+    """[R, k]"""
+    teacher_logprobs: Tensor | None
+    """[R, k]"""
     advantages: Tensor
+    """[S]"""
+    prompt_lengths: Tensor
     """[S]"""
     response_lengths: Tensor
     """[S]"""
@@ -61,19 +84,23 @@ class MicroBatch:
     def pack(cls, sequences: list[Sequence], slots: list[int] | None = None) -> Self:
         """With no sequences this is a filler: one token that is never scored, so a rank can join the collectives."""
         lengths = [sequence.input_length for sequence in sequences] or [1]
-        response_lengths = np.array([len(sequence.response_ids) for sequence in sequences], dtype=np.int64)
+        response_lengths = np.array([sequence.scored_length for sequence in sequences], dtype=np.int64)
         inputs = [token for sequence in sequences for token in sequence.prompt_ids + sequence.response_ids[:-1]]
         positions = np.arange(sum(lengths)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        first_scored = [len(sequence.prompt_ids) - 1 for sequence in sequences] or [1]
+        following = [token for sequence in sequences for token in sequence.prompt_ids[1:] + sequence.response_ids]
+        scored = _long(np.flatnonzero(np.concatenate([sequence.is_scored for sequence in sequences] or [np.zeros(0)])))
         return cls(
             lengths=tuple(lengths),
             tokens=_long(inputs or [0]),
             positions=_long(positions),
             routes=_concatenate([sequence.routes for sequence in sequences]),
-            scored=_long(np.flatnonzero(positions >= np.repeat(first_scored, lengths))),
-            targets=_long([token for sequence in sequences for token in sequence.response_ids]),
+            scored=scored,
+            targets=_long(following)[scored],
             sequence=_long(np.repeat(np.arange(len(sequences)), response_lengths)),
             sampler_logprobs=_concatenate([sequence.sampler_logprobs for sequence in sequences]),
+            teacher_ids=_concatenate([sequence.teacher_ids for sequence in sequences]),
+            teacher_logprobs=_concatenate([sequence.teacher_logprobs for sequence in sequences]),
+            prompt_lengths=_long([len(sequence.prompt_ids) for sequence in sequences]),
             advantages=torch.tensor([sequence.advantage for sequence in sequences], dtype=torch.float32),
             response_lengths=_long(response_lengths),
             slots=_long(np.arange(len(sequences)) if slots is None else slots),
@@ -110,7 +137,7 @@ class Outline:
 
     @classmethod
     def of(cls, sequences: list[Sequence]) -> Self:
-        lengths = [len(sequence.response_ids) for sequence in sequences]
+        lengths = [sequence.scored_length for sequence in sequences]
         return cls(
             groups=_long([sequence.group for sequence in sequences]),
             rewards=torch.tensor([sequence.reward for sequence in sequences], dtype=torch.float64),
@@ -152,5 +179,5 @@ def _long(values: list[int] | np.ndarray) -> Tensor:
 
 def _concatenate(arrays: list[np.ndarray | None]) -> Tensor | None:
     present = [array for array in arrays if array is not None]
-    assert len(present) in (0, len(arrays)), "either every sequence of a batch was sampled, or none"
+    assert len(present) in (0, len(arrays)), "either every sequence of a batch has these, or none"
     return torch.from_numpy(np.concatenate(present)) if present else None

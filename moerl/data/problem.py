@@ -1,6 +1,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from moerl.config.section import BUILTIN
+
 Messages = list[dict[str, Any]]
 
 
@@ -10,6 +12,27 @@ class Problem:
     """`SOURCE:LINE`, with the source's file name alone, so that it is the same on every machine."""
     source: str
     prompt: str | Messages
-    answer: str
-    extra: dict[str, Any] = field(default_factory=dict)
-    """The row's other columns, for a user's reward."""
+    answer: Any
+    """Text, unless the row holds a list or a mapping, or is verl's. None if it has none."""
+    row: dict[str, Any] = field(default_factory=dict)
+    """The columns as they were stored, but for one named `prompt`."""
+    reward: str = ""
+    """What grades it."""
+
+    @property
+    def messages(self) -> Messages:
+        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
+
+    @property
+    def gold_response(self) -> str:
+        """A built-in task's worked answer, or else the bare one."""
+        return str(self.row.get("solution", self.answer) if self.source.startswith(BUILTIN) else self.answer)
+
+    def column(self, *names: str) -> Any:
+        """The first of these that the row fills, whatever their case."""
+        values = {plain_name(name): value for name, value in self.row.items()}
+        return next((values[name] for name in names if values.get(name) not in (None, "")), None)
+
+
+def plain_name(column: Any) -> str:
+    return "_".join(str(column).casefold().split())

@@ -12,6 +12,8 @@ from moerl.runs.reports import events_path
 
 _SHOWN = (
     ("reward", "reward/mean", ".3f"),
+    ("loss", "sft/loss", ".3f"),
+    ("teacher KL", "distill/kl", ".3f"),
     ("entropy", "policy/entropy", ".3f"),
     ("clipped", "policy/clip_fraction", ".0%"),
     ("largest mismatch", "mismatch/max_abs", ".0e"),
@@ -64,8 +66,9 @@ class Display:
         if summary and not self._console.is_terminal:
             self._console.print(f"step {step}  {summary}  {row['time/step']:.1f} s")
         for key, value in row.items():
-            if key.startswith("eval/") and key.endswith("/accuracy"):
-                self._console.print(f"step {step}  held-out accuracy on {key.split('/')[1]}: {value:.3f}")
+            if key.startswith("eval/") and key.endswith(("/accuracy", "/loss")) and value is not None:
+                _, name, measure = key.split("/")
+                self._console.print(f"step {step}  held-out {measure} on {name}: {value:.3f}")
 
     def __enter__(self) -> Self:
         self._bar.start()

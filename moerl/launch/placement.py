@@ -19,6 +19,7 @@ def place(recipe: Recipe, experts: int, visible_gpus: int, launched_ranks: int |
     requested = requested or launched_ranks
 
     dtype: Literal["float32", "bfloat16"]
+    teacher_gpu = 0
     if visible_gpus == 0:
         if recipe.cluster.colocate is False:
             raise InputError("cluster.colocate=false needs two GPUs, and none is visible. Set it to auto.")
@@ -27,9 +28,9 @@ def place(recipe: Recipe, experts: int, visible_gpus: int, launched_ranks: int |
     else:
         if recipe.model.dtype == "float32":
             raise InputError("model.dtype=float32 has no attention or grouped-matmul kernel on a GPU. Set it to auto.")
-        ranks, shared = _divide_gpus(
-            recipe, experts, min(visible_gpus, recipe.cluster.max_gpus or visible_gpus), requested
-        )
+        gpus = min(visible_gpus, recipe.cluster.max_gpus or visible_gpus)
+        teacher_gpu = gpus - 1 if recipe.distill.teacher else 0  # the last card, which is its own unless it is the only
+        ranks, shared = _divide_gpus(recipe, experts, teacher_gpu or gpus, requested)
         dtype = "bfloat16"
 
     valid = [size for size in range(1, ranks + 1) if ranks % size == 0 and experts % size == 0]
@@ -46,17 +47,19 @@ def place(recipe: Recipe, experts: int, visible_gpus: int, launched_ranks: int |
         trainer_ranks=ranks,
         expert_parallel=expert_parallel,
         sampler_shares_device=shared,
+        teacher_gpu=teacher_gpu,
     )
 
 
-def describe(placement: Placement, engine: str) -> str:
+def describe(placement: Placement, engine: str | None) -> str:
     ranks = placement.trainer_ranks
     unit = "CPU rank" if placement.device == "cpu" else "GPU"
     where = "" if placement.device == "cpu" else f" on GPU {placement.sampler_gpu}"
     precision = "" if placement.sampler_dtype == placement.dtype else f" in {placement.sampler_dtype}"
+    sampler = f"; {engine} samples{precision}{where}" if engine else ""
     return (
         f"The trainer runs in {placement.dtype} on {ranks} {unit}{'s' * (ranks > 1)} "
-        f"(expert parallel {placement.expert_parallel}); {engine} samples{precision}{where}."
+        f"(expert parallel {placement.expert_parallel}){sampler}."
     )
 
 
@@ -68,5 +71,6 @@ def _divide_gpus(recipe: Recipe, experts: int, gpus: int, requested: int | None)
     ranks = requested or max((count for count in range(1, available + 1) if experts % count == 0), default=1)
     if ranks > available:
         sampler = "" if shared else " and vLLM one more (or set cluster.colocate=true)"
-        raise InputError(f"The trainer needs {ranks} GPUs{sampler}, but this job may use {gpus}.")
+        beside = " beside the teacher's" if recipe.distill.teacher else ""
+        raise InputError(f"The trainer needs {ranks} GPUs{sampler}, but this job may use {gpus}{beside}.")
     return ranks, shared

@@ -8,23 +8,29 @@ import platform
 import tempfile
 from dataclasses import asdict, dataclass
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
-from moerl.config.cautions import cautions
-from moerl.config.job import Placement
-from moerl.config.schema import BUILTIN, Recipe
-from moerl.data.readers import Dataset, load_dataset
+from moerl.config.cautions import cautions, unused_by_sft
+from moerl.config.job import Placement, Task
+from moerl.config.schema import DistillConfig, Recipe
+from moerl.config.user_code import file_of, is_user_function
 from moerl.data.rendering import Renderer
-from moerl.errors import InputError, RunError
+from moerl.environments.environment import Environment
+from moerl.errors import InputError
+from moerl.launch.intake import Intake, take_in_demonstrations, take_in_problems
 from moerl.launch.placement import describe, place
 from moerl.models import sources
 from moerl.models.spec import ModelSpec
+from moerl.models.teacher import TeacherSpec
 from moerl.objectives.user_loss import UserLoss
-from moerl.rewards.grader import Grader, load_grader
+from moerl.rewards.grader import Grader, open_pool
+from moerl.rewards.sample import Sample
+from moerl.rollout.episodes import open_renderer
 from moerl.rollout.vllm_server import require_servable
 from moerl.runs import manifest
 from moerl.runs.directory import RunDirectory
@@ -36,134 +42,137 @@ log = logging.getLogger(__name__)
 class Checked:
     spec: ModelSpec
     placement: Placement
-    max_length: int
-    """The longest prompt with the longest response."""
+    renderer: Renderer
+    intake: Intake
+    teacher: TeacherSpec | None
     created: datetime
     manifest: dict[str, Any]
 
 
-def preflight(recipe: Recipe, scratch: Path, launched_ranks: int | None = None, download: bool = True) -> Checked:
-    """Writes only to `scratch` and the hub's cache. Without `download`, a hub model's weights go unchecked."""
-    run = RunDirectory(recipe.run_dir)
-    earlier = _earlier_manifest(run, recipe)
-    if recipe.rollout.engine == "vllm" and importlib.util.find_spec("vllm") is None:
-        raise InputError("vLLM is not installed. Install moerl's `vllm` extra, or set rollout.engine=transformers.")
-    dataset, grader = load_dataset(recipe), load_grader(recipe.reward)
-    _check_grader(grader, dataset)
-    loss_code = _check_user_loss(recipe)
-    for caution in cautions(recipe):
-        log.warning(caution)
+def engine_of(recipe: Recipe, task: Task) -> str | None:
+    return None if task == "sft" else recipe.rollout.engine
 
-    model = _locate_description(recipe, scratch, earlier.get("model_revision"))
+
+def preflight(
+    recipe: Recipe, scratch: Path, task: Task = "train", launched_ranks: int | None = None, download: bool = True
+) -> Checked:
+    """Writes only to `scratch` and the hub's cache. Without `download`, a hub model's weights go unchecked."""
+    run, engine = RunDirectory(recipe.run_dir), engine_of(recipe, task)
+    earlier, has_teacher = _earlier_manifest(run, recipe, task), task == "train" and recipe.distill.teacher
+    if (engine == "vllm" or has_teacher) and importlib.util.find_spec("vllm") is None:
+        otherwise = "distill.teacher=null" if has_teacher else "rollout.engine=transformers"
+        raise InputError(f"vLLM is not installed. Install moerl's `vllm` extra, or set {otherwise}.")
+
+    model = sources.locate_description(recipe.model.path, scratch, earlier.get("model_revision"))
     spec = ModelSpec.read(model.folder)
     spec.frozen(recipe)
-    placement = place(recipe, spec.arch.experts, torch.cuda.device_count(), launched_ranks)
+    placed = recipe if engine else _without_servers(recipe)
+    placement = place(placed, spec.arch.experts, torch.cuda.device_count(), launched_ranks)
     created = datetime.fromisoformat(earlier["created"]) if earlier else datetime.now().astimezone()
-    renderer = Renderer(model.folder, recipe.data, created)
-    max_length = _check_sequences(recipe, spec, dataset, renderer)
-    if recipe.rollout.engine == "vllm":
-        require_servable(spec.arch, recipe.rollout, placement, max_length)
+    renderer = open_renderer(model.folder, recipe, created)
+    code: dict[str, list[Path]]
+    if task == "sft":
+        intake, code = take_in_demonstrations(recipe, spec.arch, renderer, scratch), {}
+    else:
+        intake, code = _check_task(recipe, spec, renderer, scratch)
+    if engine == "vllm":
+        require_servable(spec.arch, recipe.rollout, placement, intake.max_length)
+    teacher = _check_teacher(recipe, spec, intake.max_length, download) if has_teacher else None
 
-    hashes = _hashes(spec, dataset, renderer, grader, loss_code)
+    hashes = _hashes(spec, renderer, code) | {"data": intake.digest}
     if earlier:
         manifest.require_same_inputs(run, hashes)
     if not recipe.model.starts_random and (download or model.revision is None):
         sources.locate(recipe.model.path, with_weights=True, revision=model.revision)
         sources.open_model(model.folder, recipe)
-    described = earlier or manifest.build_manifest(created, _hardware(), model.revision, hashes)
-    return Checked(spec, placement, max_length, created, described)
+    if task != "audit":  # which reports these itself
+        for remark in (*(unused_by_sft(recipe) if task == "sft" else cautions(recipe)), *intake.remarks()):
+            log.warning(remark)
+    described = earlier or manifest.build_manifest(task, created, _hardware(), model.revision, hashes)
+    return Checked(spec, placement, renderer, intake, teacher, created, described)
 
 
-def rehearse(recipe: Recipe) -> None:
+def rehearse(recipe: Recipe, task: Task = "train") -> None:
     """The checks alone, and a line on how the job would be placed."""
     with tempfile.TemporaryDirectory(prefix="moerl-") as scratch:
-        checked = preflight(recipe, Path(scratch), download=False)
-    log.info(describe(checked.placement, recipe.rollout.engine))
+        checked = preflight(recipe, Path(scratch), task, download=False)
+    log.info(checked.intake.describe())
+    log.info(describe(checked.placement, engine_of(recipe, task)))
     if saved := RunDirectory(recipe.run_dir).saved_progress():
         log.info(f"{recipe.run_dir} would resume after step {saved.step} of {recipe.train.steps}.")
 
 
-def _earlier_manifest(run: RunDirectory, recipe: Recipe) -> dict[str, Any]:
+def _earlier_manifest(run: RunDirectory, recipe: Recipe, task: Task) -> dict[str, Any]:
     """Empty unless there is a run to continue."""
     run.require_usable()
     saved = run.saved_progress()
     if saved is None and not run.read_metrics() and not run.model.exists():
         return {}  # an attempt that failed before it had a result holds nothing to protect
+    if (began_as := run.read_manifest().get("task")) != task:
+        raise InputError(
+            f"{run.path} holds a run of `moerl {began_as}`. Choose a new run_dir; model.path={run.model} builds on it."
+        )
     manifest.require_same_recipe(run, recipe)
     if saved and saved.step > recipe.train.steps:
         raise InputError(f"{run.path} is already at step {saved.step}, past train.steps={recipe.train.steps}.")
     if saved is None and run.model.exists():
         raise InputError(f"{run.path} has a trained model but no checkpoint to continue from. Choose a new run_dir.")
     for record in (run.probe, run.reference) if recipe.needs_reference else (run.probe,):
-        if saved and saved.step < recipe.train.steps and not record.exists():
+        if task == "train" and saved and saved.step < recipe.train.steps and not record.exists():
             raise InputError(f"{record} is missing. It records the initial policy: restore it or choose a new run_dir.")
     return run.read_manifest()
 
 
-def _locate_description(recipe: Recipe, scratch: Path, revision: str | None) -> sources.Located:
-    path = recipe.model.path
-    if not path.startswith(BUILTIN):
-        return sources.locate(path, with_weights=False, revision=revision)
-    return sources.create_builtin(path, scratch / "model")
+def _without_servers(recipe: Recipe) -> Recipe:
+    cluster = recipe.cluster.model_copy(update={"colocate": True})
+    return recipe.model_copy(update={"cluster": cluster, "distill": DistillConfig()})
 
 
-def _check_grader(grader: Grader, dataset: Dataset) -> None:
-    if grader.check_problem:
-        for problem in dataset.all_problems():
-            grader.check_problem(problem)
-    try:
-        grader.correctness(dataset.train[0], dataset.train[0].answer)
-    except RunError as error:
-        raise InputError(f"reward.correctness, tried on a gold answer: {error}") from None
+def _check_task(
+    recipe: Recipe, spec: ModelSpec, renderer: Renderer, scratch: Path
+) -> tuple[Intake, dict[str, list[Path]]]:
+    """Read the data, and try each of the user's functions once. Also returns the files of those."""
+    code: dict[str, list[Path]] = {}
+    if recipe.objective.is_users:
+        loss = UserLoss(recipe.objective.name)
+        loss.rehearse()
+        code["loss_code"] = [loss.code]
+    with open_pool(recipe.reward) as pool:
+        grader = Grader(recipe, pool)
+        intake = take_in_problems(recipe, spec.arch, renderer, grader, scratch)
+        firsts = [problems[0] for problems in (*intake.dataset.train, *intake.dataset.held_out.values())]
+        for index, problem in enumerate(firsts):
+            gold = Sample.of(problem, problem.gold_response, renderer.encode_answer(problem))
+            if fault := grader.submit([gold], only_correctness=index >= len(intake.dataset.train))()[0].fault:
+                raise InputError(f"The reward was tried on a gold answer. {fault}")
+        code["reward_code"] = grader.code_files([problem.reward for problem in firsts])
+        if name := recipe.environment.name:
+            if name == "python":
+                recipe.require_time_for_sandbox()
+            pool.describe(partial(Environment, recipe.environment, recipe.sandbox))
+            renderer.encode_output(firsts[0], "", recipe.environment)
+            code["environment_code"] = [file_of(name)] if is_user_function(name) else []
+    return intake, code
 
 
-def _check_user_loss(recipe: Recipe) -> Path | None:
-    """Returns its file, if there is one."""
-    if not recipe.objective.is_users:
-        return None
-    loss = UserLoss(recipe.objective.name)
-    loss.rehearse()
-    return loss.code
+def _check_teacher(recipe: Recipe, student: ModelSpec, max_length: int, download: bool) -> TeacherSpec:
+    assert recipe.distill.teacher is not None
+    located = sources.locate(recipe.distill.teacher, with_weights=False)
+    teacher = TeacherSpec.read(located.folder, student, recipe.distill.top_k, max_length)
+    if download or located.revision is None:
+        sources.locate(recipe.distill.teacher, with_weights=True, revision=located.revision)
+        if not any(teacher.folder.glob("*.safetensors")):
+            raise InputError(f"distill.teacher: {teacher.folder} has no safetensors weights.")
+    return teacher
 
 
-def _check_sequences(recipe: Recipe, spec: ModelSpec, dataset: Dataset, renderer: Renderer) -> int:
-    """Returns the longest sequence that the sampler will meet."""
-    new_tokens, budget = recipe.rollout.max_new_tokens, recipe.train.max_tokens_per_microbatch
-    longest = 0
-    for index, problem in enumerate(dataset.all_problems()):
-        is_trained = index < len(dataset.train)
-        prompt = renderer.encode_prompt(problem)
-        answer = renderer.encode_answer(problem) if is_trained and recipe.warm_start.max_updates else []
-        if not prompt or max(prompt + answer) >= spec.arch.vocab:
-            raise InputError(
-                f"{problem.id}: its tokens do not fit the model's vocabulary. Is this the right tokenizer?"
-            )
-        length = len(prompt) + max(new_tokens, len(answer))
-        too_long = f"{problem.id}: {len(prompt)} prompt tokens and up to {length - len(prompt)} response tokens exceed"
-        if length > spec.arch.max_positions:
-            raise InputError(
-                f"{too_long} the model's {spec.arch.max_positions} positions. Lower rollout.max_new_tokens."
-            )
-        if is_trained and length > budget:
-            raise InputError(
-                f"{too_long} train.max_tokens_per_microbatch={budget}. Raise it, or lower rollout.max_new_tokens."
-            )
-        longest = max(longest, length)
-    return longest
-
-
-def _hashes(
-    spec: ModelSpec, dataset: Dataset, renderer: Renderer, grader: Grader, loss_code: Path | None
-) -> dict[str, str]:
+def _hashes(spec: ModelSpec, renderer: Renderer, code: dict[str, list[Path]]) -> dict[str, str]:
     contents: dict[str, str | bytes] = {
         "model_architecture": json.dumps(asdict(spec.arch)),
         "tokenizer": json.dumps(sorted(renderer.tokenizer.get_vocab().items())),
         "chat_template": renderer.template or "",
-        "data": json.dumps([vars(problem) for problem in dataset.all_problems()]),
-        "reward_code": grader.code.read_bytes(),
     }
-    if loss_code:
-        contents["loss_code"] = loss_code.read_bytes()
+    contents |= {name: b"".join(path.read_bytes() for path in paths) for name, paths in code.items()}
     return {name: manifest.sha256(content) for name, content in contents.items()}
 
 

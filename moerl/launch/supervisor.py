@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+import shutil
 import socket
 import sys
 import tempfile
@@ -15,10 +16,11 @@ from pathlib import Path
 from moerl.config.job import Endpoints, Job, Task
 from moerl.config.loading import dump_recipe
 from moerl.config.schema import Recipe
+from moerl.errors import RunError
 from moerl.launch import placement
 from moerl.launch.diagnosis import first_error
 from moerl.launch.display import Display
-from moerl.launch.preflight import Checked, preflight
+from moerl.launch.preflight import Checked, engine_of, preflight
 from moerl.launch.processes import Children
 from moerl.rollout import vllm_server
 from moerl.runs import files, reports
@@ -37,6 +39,7 @@ class Supervisor:
     children: Children
     display: Display
     scratch: Path
+    checked: Checked
 
     def run_trainer(self) -> None:
         # Both rendezvous go through files, because torch's TCP store listens on every interface.
@@ -62,8 +65,8 @@ class Supervisor:
             time.sleep(_POLL_SECONDS)
 
 
-def train(recipe: Recipe) -> None:
-    with supervising(recipe) as supervisor:
+def train(recipe: Recipe, task: Task = "train") -> None:
+    with supervising(recipe, task=task) as supervisor:
         if supervisor is not None:
             supervisor.run_trainer()
 
@@ -77,7 +80,7 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
         existed = run.path.is_dir()
         if existed:
             stack.enter_context(run.locked())
-        checked = preflight(recipe, scratch, launched_ranks)
+        checked = preflight(recipe, scratch, task, launched_ranks)
         if not existed:  # bad input leaves no folder behind
             stack.enter_context(run.locked())
         if run.exported_step() == recipe.train.steps:
@@ -86,30 +89,55 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
             return
 
         _open_run(run, recipe, checked)
+        is_kept, engine, teacher_port = task in ("train", "sft"), engine_of(recipe, task), free_port()
         job = Job(
             task=task,
             recipe=recipe,
             placement=checked.placement,
             model_folder=checked.spec.folder,
+            data=checked.intake.dataset.save(scratch / "dataset"),
             created=checked.created,
-            endpoints=_endpoints() if recipe.rollout.engine == "vllm" else None,
+            endpoints=_endpoints() if engine == "vllm" else None,
+            teacher_url=f"http://127.0.0.1:{teacher_port}" if checked.teacher else None,
         )
-        logs = f" Logs are in {run.logs}." if task == "train" else ""
-        log.info(placement.describe(job.placement, recipe.rollout.engine) + logs)
+        logs = f" Logs are in {run.logs}." if is_kept else ""
+        log.info(placement.describe(job.placement, engine) + logs)
         saved = run.saved_progress()
-        steps = recipe.train.steps if task == "train" else None
+        steps = recipe.train.steps if is_kept else None
         display = stack.enter_context(Display(run, saved.step if saved else 0, steps))
         children = stack.enter_context(Children(run.logs))
+        max_length = checked.intake.max_length
+        if checked.teacher:
+            top_k = recipe.distill.top_k
+            command = vllm_server.teacher_command(checked.teacher, top_k, job.placement, teacher_port, max_length)
+            environment = vllm_server.server_environment(job.placement, scratch, is_teacher=True) | _threads(job)
+            children.start("teacher", command, environment, is_server=True)
         if job.endpoints is not None:
             port = job.endpoints.vllm_port
-            command = vllm_server.server_command(checked.spec, recipe.rollout, job.placement, port, checked.max_length)
+            command = vllm_server.server_command(checked.spec, recipe.rollout, job.placement, port, max_length)
             environment = vllm_server.server_environment(job.placement, scratch) | _threads(job)
             children.start("vllm", command, environment, is_server=True)
             collector = job.to_environment() | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
             children.start("collector", [sys.executable, "-m", "moerl.training.collector_process"], collector)
-        yield Supervisor(job, run, children, display, scratch)
-    if task == "train":
+        yield Supervisor(job, run, children, display, scratch, checked)
+    if is_kept:
         log.info(f"Done. The model is in {run.model}.")
+
+
+@contextmanager
+def supervising_aside(recipe: Recipe, task: Task) -> Iterator[Supervisor]:
+    """The recipe's processes and layout, in a run directory that is then removed."""
+    folder, keep_logs = Path(tempfile.mkdtemp(prefix=f"moerl-{task}-")), False
+    try:
+        with supervising(recipe.model_copy(update={"run_dir": str(folder)}), task=task) as supervisor:
+            assert supervisor is not None
+            yield supervisor
+    except RunError:
+        keep_logs = True  # its message may point into them
+        raise
+    finally:
+        if not keep_logs:
+            shutil.rmtree(folder)
 
 
 def _open_run(run: RunDirectory, recipe: Recipe, checked: Checked) -> None:

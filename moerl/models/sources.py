@@ -11,7 +11,8 @@ import torch
 from huggingface_hub import snapshot_download
 from torch import Tensor
 
-from moerl.config.schema import BUILTIN, Recipe
+from moerl.config.schema import Recipe
+from moerl.config.section import BUILTIN
 from moerl.errors import InputError
 from moerl.models import tiny
 from moerl.models.hf_folder import DESCRIPTION_FILES, TensorFiles
@@ -50,6 +51,13 @@ def locate(path: str, with_weights: bool, revision: str | None = None) -> Locate
             f"The model '{path}' is not a folder, and the hub did not supply it ({reason}).{hint}"
         ) from None
     return Located(folder, revision=folder.name)
+
+
+def locate_description(path: str, scratch: Path, revision: str | None = None) -> Located:
+    """The config and the tokenizer, without the weights."""
+    if path.startswith(BUILTIN):
+        return create_builtin(path, scratch / "model")
+    return locate(path, with_weights=False, revision=revision)
 
 
 def create_builtin(name: str, folder: Path) -> Located:

@@ -1,3 +1,4 @@
+import math
 from collections import defaultdict
 from typing import Literal
 
@@ -5,10 +6,14 @@ import numpy as np
 
 
 def group_advantages(rewards: list[float], groups: list[int], kind: Literal["zscore", "mean", "rloo"]) -> list[float]:
-    """Each reward against those with the same group id, in any order and at any group size."""
+    """Each reward against those with the same group id, in any order and at any group size.
+
+    NaN stands for a response that could not be graded. It gets no advantage, and the others' are as if it were absent.
+    """
     members = defaultdict(list)
     for index, group in enumerate(groups):
-        members[group].append(index)
+        if not math.isnan(rewards[index]):
+            members[group].append(index)
     values, advantages = np.array(rewards, dtype=np.float64), np.zeros(len(rewards))
     for indices in members.values():
         own = values[indices]
@@ -16,9 +21,3 @@ def group_advantages(rewards: list[float], groups: list[int], kind: Literal["zsc
             scale = {"zscore": own.std(ddof=1) + 1e-6, "mean": 1.0, "rloo": 1 - 1 / len(own)}[kind]
             advantages[indices] = (own - own.mean()) / scale
     return advantages.tolist()
-
-
-def overlong_penalty(length: int, max_length: int, buffer_share: float) -> float:
-    """DAPO's soft penalty: from 0, where the last `buffer_share` of `max_length` begins, to 1 at its end."""
-    buffer = buffer_share * max_length
-    return max(0.0, 1 - (max_length - length) / buffer) if buffer else 0.0

@@ -1,15 +1,13 @@
 """A policy loss from the user's file."""
 
-import inspect
 import traceback
 from dataclasses import fields
-from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from moerl.config.user_code import import_function
+from moerl.config.user_code import file_of, import_function, wanted_arguments
 from moerl.data.batch import MicroBatch, Sequence
 from moerl.errors import InputError, RunError
 from moerl.objectives.policy import Tokens
@@ -19,16 +17,9 @@ _OFFERED = [field.name for field in fields(Tokens)]
 
 class UserLoss:
     def __init__(self, name: str) -> None:
-        file, _, function = name.rpartition(":")
-        self.code, self._name = Path(file).expanduser(), name
-        self._function = import_function("objective.name", self.code, function)
-        parameters = inspect.signature(self._function).parameters
-        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
-        self._wanted = [key for key in _OFFERED if takes_all or key in parameters]
-        try:
-            inspect.signature(self._function).bind(**dict.fromkeys(self._wanted))
-        except TypeError as error:
-            raise InputError(f"objective.name: {name}: {error}. It may take any of: {', '.join(_OFFERED)}.") from None
+        self.code, self._name = file_of(name), name
+        self._function = import_function("objective.name", name)
+        self._wanted = wanted_arguments("objective.name", name, self._function, _OFFERED)
 
     def rehearse(self) -> None:
         """Refuse, before the job starts, a function that cannot take a small made-up micro-batch."""

@@ -1,1 +1,1 @@
-"""Correctness rewards."""
+"""What a response earns: correctness, auxiliary rewards and their gates."""

@@ -1,38 +1,156 @@
-"""From `reward.correctness` to something that grades."""
+"""Grading groups of responses in worker processes."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+import logging
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
-from moerl.config.schema import RewardConfig
-from moerl.data.problem import Problem
-from moerl.errors import InputError
-from moerl.rewards import verifiers
+from moerl.config.data import Source
+from moerl.config.reward import RewardConfig
+from moerl.config.schema import Recipe
+from moerl.config.user_code import file_of, is_user_function
+from moerl.data.tasks import own_reward
+from moerl.errors import InputError, RunError
+from moerl.isolation.pool import Fault, Service, WorkerPool
+from moerl.rewards import built_in
+from moerl.rewards.composition import GATED_FLOOR, gated_and_ungated, overlong_penalty
+from moerl.rewards.sample import Needs, Sample, Score
 from moerl.rewards.user_function import UserFunction
+from moerl.seeds import derive_seed
+
+log = logging.getLogger(__name__)
+
+_CORRECTNESS = "reward.correctness"
 
 
 @dataclass(frozen=True)
+class Grade:
+    """After a fault the scores are None, never 0."""
+
+    correctness: float | None = None
+    reward: float | None = None
+    extracted: bool | None = None
+    auxiliary: dict[str, float] = field(default_factory=dict)
+    """Before their weights and gates."""
+    overlong_penalty: float | None = None
+    fault: str | None = None
+
+    def as_fields(self) -> dict[str, Any]:
+        present = {name: value for name, value in vars(self).items() if value not in (None, {})}
+        return {"correctness": self.correctness, "reward": self.reward} | present
+
+
+def open_pool(config: RewardConfig) -> WorkerPool:
+    default = min(16, max(2, len(os.sched_getaffinity(0)) // 2))
+    return WorkerPool(default if config.workers == "auto" else config.workers, config.timeout)
+
+
+def reward_of(source: Source, config: RewardConfig) -> str:
+    return source.reward or own_reward(source) or config.correctness
+
+
+def require_few_faults(grades: Sequence[Grade], config: RewardConfig, what: str) -> None:
+    if not (faults := [grade.fault for grade in grades if grade.fault]):
+        return
+    count = f"{len(faults)} of {len(grades)} responses in {what} could not be graded"
+    if len(faults) == len(grades) or len(faults) > math.ceil(config.max_fault_rate * len(grades)):
+        raise RunError(f"{count}, which is more than reward.max_fault_rate allows. The first: {faults[0]}")
+    log.warning(f"{count}, and are left out. The first: {faults[0]}")
+
+
 class Grader:
-    correctness: Callable[[Problem, str], float]
-    code: Path
-    """The file whose hash goes into the manifest."""
-    check_problem: Callable[[Problem], None] | None = None
-    """Refuses a problem that no response could be graded against."""
+    def __init__(self, recipe: Recipe, pool: WorkerPool) -> None:
+        self._recipe, self._pool, self._has_warned = recipe, pool, False
+        self._needs = functools.cache(self._describe)
+        config, self._auxiliaries = recipe.reward, dict[str, Service]()
+        for name, own in config.auxiliary.items():
+            self._auxiliaries[name] = (
+                partial(UserFunction, f"reward.auxiliary.{name}", own.function)
+                if own.function
+                else partial(built_in.load_auxiliary, name, own.pattern, recipe.rollout.max_new_tokens)
+            )
+        if config.control == "format":
+            self._auxiliaries.setdefault("format", partial(built_in.load_auxiliary, "format", None, 1))
 
+    def needs(self, reward: str) -> Needs:
+        """Of that reward and the auxiliary ones together. This loads them, and refuses any that is unusable."""
+        every = [self._needs(reward, None), *(self._needs(None, name) for name in self._auxiliaries)]
+        token_ids = any(own.token_ids for own in every) or self._recipe.objective.overlong_buffer > 0
+        return Needs(answer=any(own.answer for own in every), token_ids=token_ids)
 
-_BUILT_IN = {
-    "math": Grader(verifiers.math, Path(verifiers.__file__), verifiers.require_math_answer),
-    "exact": Grader(verifiers.exact, Path(verifiers.__file__)),
-}
+    def code_files(self, rewards: list[str]) -> list[Path]:
+        """Those whose hash goes into the manifest."""
+        names = [*rewards, *(own.function or "" for own in self._recipe.reward.auxiliary.values())]
+        users = dict.fromkeys(file_of(name) for name in names if is_user_function(name))
+        return [*sorted(Path(__file__).parent.glob("*.py")), *users]
 
+    def submit(self, group: list[Sample], only_correctness: bool = False) -> Callable[[], list[Grade]]:
+        """Start on responses to one problem. Call the result to wait for their grades."""
+        correctness = self._start(group[0].problem.reward, None, group)
+        others = {name: self._start(None, name, group) for name in (() if only_correctness else self._auxiliaries)}
 
-def load_grader(config: RewardConfig) -> Grader:
-    if config.correctness in _BUILT_IN:
-        return _BUILT_IN[config.correctness]
-    file, _, function = config.correctness.rpartition(":")
-    if not file:
-        raise InputError(
-            f"reward.correctness is '{config.correctness}'. Use {', '.join(_BUILT_IN)} or FILE.py:FUNCTION."
-        )
-    path = Path(file).expanduser()
-    return Grader(UserFunction(path, function), path)
+        def grades() -> list[Grade]:
+            scores = {_CORRECTNESS: correctness()} | {name: wait() for name, wait in others.items()}
+            by_sample = [{name: own[index] for name, own in scores.items()} for index in range(len(group))]
+            return [self._grade(*pair, only_correctness) for pair in zip(group, by_sample, strict=True)]
+
+        return grades
+
+    def _service(self, reward: str | None, auxiliary: str | None) -> Service:
+        if reward is None:
+            return self._auxiliaries[auxiliary or ""]
+        if reward in built_in.CORRECTNESS:
+            return partial(built_in.load_correctness, reward, self._recipe.sandbox)
+        if not is_user_function(reward):
+            raise InputError(f"There is no reward '{reward}'. Use math, exact, f1, code or FILE.py:FUNCTION.")
+        return partial(UserFunction, _CORRECTNESS, reward)
+
+    def _describe(self, reward: str | None, auxiliary: str | None) -> Needs:
+        if reward == "code":
+            self._recipe.require_time_for_sandbox()
+        return self._pool.describe(self._service(reward, auxiliary))
+
+    def _start(self, reward: str | None, auxiliary: str | None, group: list[Sample]) -> Callable[[], list[Any]]:
+        service, singly = self._service(reward, auxiliary), [[sample] for sample in group]
+        is_whole = len(group) > 1 and self._needs(reward, auxiliary).whole_group
+        future = self._pool.submit(service, [group] if is_whole else singly)
+
+        def scores() -> list[Score | Fault]:
+            results = future.result()
+            if is_whole and isinstance(results[0], Fault):  # find out which responses are the cause
+                results = self._pool.submit(service, singly).result()
+            return [score for result in results for score in ([result] if isinstance(result, Fault) else result)]
+
+        return scores
+
+    def _grade(self, sample: Sample, scores: dict[str, Any], only_correctness: bool) -> Grade:
+        for name, score in scores.items():
+            if isinstance(score, Fault):
+                label = sample.problem.reward if name == _CORRECTNESS else f"reward.auxiliary.{name}"
+                return Grade(fault=f"{label} failed on {sample.problem.id}: {score.cause}")
+        correctness, extracted = scores.pop(_CORRECTNESS)
+        if only_correctness:
+            return Grade(correctness, correctness, extracted)
+
+        recipe, values = self._recipe, {name: score.value for name, score in scores.items()}
+        gated, ungated = gated_and_ungated(correctness, values, recipe.reward.auxiliary)
+        if gated < GATED_FLOOR and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"The gated auxiliary rewards came to {gated:.3g} on {sample.problem.id}. They count as no less than "
+                f"{GATED_FLOOR}, or a wrong answer would outrank a right one. Lower their weights."
+            )
+        reward = correctness + max(gated, GATED_FLOOR) + ungated
+        if recipe.reward.control == "format":
+            reward = values["format"]
+        elif recipe.reward.control == "random":
+            reward = float(derive_seed(sample.seed, "control") % 2)
+        if not recipe.objective.overlong_buffer:
+            return Grade(correctness, reward, extracted, values)
+        penalty = overlong_penalty(len(sample.ids), recipe.rollout.max_new_tokens, recipe.objective.overlong_buffer)
+        return Grade(correctness, reward - penalty, extracted, values, penalty)

@@ -1,6 +1,6 @@
 """What moerl asks of a sampler. It speaks token ids only."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -25,6 +25,8 @@ class Prompt:
     ids: list[int]
     seed: int
     """Response i is drawn with `seed + i`."""
+    max_new_tokens: int | None = None
+    """Below the sampling's, for a turn that has only part of it left."""
 
 
 @dataclass(frozen=True)
@@ -41,8 +43,13 @@ class Completion:
 
 
 class Engine(Protocol):
+    def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
+        """Each prompt's index and group, as they finish."""
+
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[list[Completion]]:
         """One group for each prompt, in order."""
+        groups = dict(self.stream(prompts, sampling))
+        return [groups[index] for index in range(len(prompts))]
 
     def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
         """Replace every weight, and forget whatever was computed from the old ones. Names are transformers'."""

@@ -1,7 +1,8 @@
 """Sampling in this process, from a transformers model. It starts at once and needs no vLLM."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,10 @@ from moerl.errors import RunError
 from moerl.fingerprints import Fingerprints, fingerprints
 from moerl.models.spec import ModelSpec
 from moerl.rollout import fp8
-from moerl.rollout.engine import Completion, Prompt, Sampling
+from moerl.rollout.engine import Completion, Engine, Prompt, Sampling
 
 
-class TransformersEngine:
+class TransformersEngine(Engine):
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, config: RolloutConfig) -> None:
         with device, no_init_weights():
             self._model = AutoModelForCausalLM.from_config(spec.config, dtype=dtype).eval().requires_grad_(False)
@@ -45,14 +46,14 @@ class TransformersEngine:
     def fingerprints(self) -> Fingerprints:
         return fingerprints(self._model.named_parameters())
 
-    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[list[Completion]]:
-        rows = [Prompt(prompt.ids, prompt.seed + index) for prompt in prompts for index in range(sampling.count)]
-        completions = [
+    def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
+        rows = [replace(prompt, seed=prompt.seed + index) for prompt in prompts for index in range(sampling.count)]
+        completions = (
             completion
             for batch in itertools.batched(rows, self._max_concurrent)
             for completion in self._generate_rows(batch, sampling)
-        ]
-        return [list(group) for group in itertools.batched(completions, sampling.count)]
+        )
+        return enumerate(map(list, itertools.batched(completions, sampling.count)))
 
     def _record_routes(self, router: torch.nn.Module, inputs: Any, outputs: tuple[Tensor, ...]) -> None:
         (experts,) = (output for output in outputs if not output.is_floating_point())
@@ -71,13 +72,14 @@ class TransformersEngine:
             np.stack([np.random.default_rng(row.seed).random(sampling.max_new_tokens) for row in rows])
         )
         stop_ids = self._tensor(sampling.stop_ids)
+        limits = self._tensor([row.max_new_tokens or sampling.max_new_tokens for row in rows])
         running = torch.ones(len(rows), dtype=torch.bool, device=self._device)
         lengths = torch.zeros_like(running, dtype=torch.long)
         cache = self._cache_class(config=self._model.config)
         tokens: list[Tensor] = []
         logprobs, routes = [], []
 
-        while len(tokens) < sampling.max_new_tokens and running.any():
+        while running.any():
             self._layer_routes.clear()
             positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
             output = self._model(
@@ -88,7 +90,7 @@ class TransformersEngine:
             tokens.append(inputs)
             logprobs.append(logprob)
             lengths += running
-            running &= ~torch.isin(inputs[:, 0], stop_ids)
+            running &= ~torch.isin(inputs[:, 0], stop_ids) & (lengths < limits)
             mask = torch.nn.functional.pad(mask, (0, 1), value=True)
 
         all_tokens, all_logprobs, all_routes = (
@@ -99,10 +101,10 @@ class TransformersEngine:
                 ids=all_tokens[row, :length].tolist(),
                 logprobs=all_logprobs[row, :length],
                 routes=all_routes[row, padding[row] : width + length - 1],
-                finish="length" if unfinished else "stop",
+                finish="stop" if all_tokens[row, length - 1] in sampling.stop_ids else "length",
                 policy_version=self._version,
             )
-            for row, (length, unfinished) in enumerate(zip(lengths.tolist(), running.tolist(), strict=True))
+            for row, length in enumerate(lengths.tolist())
         ]
 
     def _tensor(self, values: Any) -> Tensor:

@@ -4,8 +4,7 @@ import asyncio
 import base64
 import io
 import tempfile
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +12,14 @@ import aiohttp
 import numpy as np
 from torch import Tensor
 
-from moerl.errors import PeerLostError, SamplerError
+from moerl.errors import SamplerError
 from moerl.fingerprints import Fingerprints
 from moerl.models.hf_folder import save_tensors
-from moerl.rollout.engine import Completion, Prompt, Sampling
-
-_START_UP_SECONDS = 1800
-_CONNECTIONS = 512
+from moerl.rollout.engine import Completion, Engine, Prompt, Sampling
+from moerl.rollout.vllm_http import GENERATE, open_session, post, wait_until_healthy
 
 
-class VllmEngine:
+class VllmEngine(Engine):
     def __init__(self, url: str) -> None:
         self._url = url
 
@@ -30,8 +27,17 @@ class VllmEngine:
         """Call once for each server, before anything else."""
         asyncio.run(self._wait_until_ready())
 
-    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[list[Completion]]:
-        return asyncio.run(self._generate(prompts, sampling))
+    def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
+        """The event loop rests while the caller has a group, but the server goes on."""
+        finished: asyncio.Queue[Any] = asyncio.Queue()
+        with asyncio.Runner() as runner:
+            loop = runner.get_loop()
+            requests = loop.create_task(self._generate(prompts, sampling, finished))
+            for _ in prompts:
+                if isinstance(result := loop.run_until_complete(finished.get()), Exception):
+                    raise result
+                yield result
+            loop.run_until_complete(requests)
 
     def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
         asyncio.run(self._load_weights(chunks, version))
@@ -39,27 +45,15 @@ class VllmEngine:
     def fingerprints(self) -> Fingerprints:
         return asyncio.run(self._fingerprints())
 
-    @asynccontextmanager
-    async def _session(self) -> AsyncIterator[aiohttp.ClientSession]:
-        # No time limit: a response queues behind the whole step's. No keep-alive: the server drops idle connections.
-        connector = aiohttp.TCPConnector(limit=_CONNECTIONS, force_close=True)
-        async with aiohttp.ClientSession(self._url, connector=connector, timeout=aiohttp.ClientTimeout()) as session:
-            yield session
-
     async def _wait_until_ready(self) -> None:
-        async with self._session() as session:
-            try:
-                async with asyncio.timeout(_START_UP_SECONDS):
-                    while not await _is_healthy(session):
-                        await asyncio.sleep(0.25)
-            except TimeoutError:
-                raise SamplerError(f"vLLM did not come up within {_START_UP_SECONDS} seconds.") from None
-            await _post(session, "/init_weight_transfer_engine", {"init_info": {}})
+        async with open_session(self._url) as session:
+            await wait_until_healthy(session)
+            await post(session, "/init_weight_transfer_engine", {"init_info": {}})
 
-    async def _generate(self, prompts: list[Prompt], sampling: Sampling) -> list[list[Completion]]:
+    async def _generate(self, prompts: list[Prompt], sampling: Sampling, finished: asyncio.Queue[Any]) -> None:
+        """Puts each index and group in `finished`, or else the first error."""
         parameters = {
             "n": sampling.count,
-            "max_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,
             "logprobs": 0,
             # Otherwise vLLM adds stop tokens of its own finding.
@@ -67,51 +61,38 @@ class VllmEngine:
             "stop_token_ids": sampling.stop_ids,
         }
 
-        async def generate_group(session: aiohttp.ClientSession, prompt: Prompt) -> list[Completion]:
-            body = {"token_ids": prompt.ids, "sampling_params": parameters | {"seed": prompt.seed}}
-            choices = (await _post(session, "/inference/v1/generate", body))["choices"]
-            return [_completion(choice) for choice in sorted(choices, key=lambda choice: choice["index"])]
+        async def generate_group(session: aiohttp.ClientSession, index: int, prompt: Prompt) -> None:
+            own = {"seed": prompt.seed, "max_tokens": prompt.max_new_tokens or sampling.max_new_tokens}
+            answer = await post(session, GENERATE, {"token_ids": prompt.ids, "sampling_params": parameters | own})
+            choices = sorted(answer["choices"], key=lambda choice: choice["index"])
+            finished.put_nowait((index, [_completion(choice) for choice in choices]))
 
-        async with self._session() as session:
-            return await asyncio.gather(*(generate_group(session, prompt) for prompt in prompts))
+        try:
+            async with open_session(self._url) as session, asyncio.TaskGroup() as requests:
+                for index, prompt in enumerate(prompts):
+                    requests.create_task(generate_group(session, index, prompt))
+        except ExceptionGroup as errors:
+            finished.put_nowait(errors.exceptions[0])
 
     async def _fingerprints(self) -> Fingerprints:
-        async with self._session() as session:
-            (only_worker,) = (await _post(session, "/collective_rpc", {"method": "moerl_fingerprints"}))["results"]
+        async with open_session(self._url) as session:
+            (only_worker,) = (await post(session, "/collective_rpc", {"method": "moerl_fingerprints"}))["results"]
             return only_worker
 
     async def _load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
         """After an error the server stays paused, so half-replaced weights are never sampled from."""
-        async with self._session() as session:
+        async with open_session(self._url) as session:
             # Only the pause clears the prefix cache; an update does not.
-            await _post(session, "/pause?mode=wait&clear_cache=true")
-            await _post(session, "/start_weight_update")
+            await post(session, "/pause?mode=wait&clear_cache=true")
+            await post(session, "/start_weight_update")
             with tempfile.TemporaryDirectory(prefix="moerl-sync-") as folder:
                 path = Path(folder) / "chunk.safetensors"
                 for chunk in chunks:
                     save_tensors(chunk, path)
-                    await _post(session, "/update_weights", {"update_info": {"path": str(path)}})
+                    await post(session, "/update_weights", {"update_info": {"path": str(path)}})
                     path.unlink()  # never rewritten in place: the server may still have it mapped
-            await _post(session, "/finish_weight_update", {"weight_version": str(version)})
-            await _post(session, "/resume")
-
-
-async def _is_healthy(session: aiohttp.ClientSession) -> bool:
-    try:
-        async with session.get("/health") as response:
-            return response.ok
-    except aiohttp.ClientConnectionError:
-        return False
-
-
-async def _post(session: aiohttp.ClientSession, route: str, body: dict[str, Any] | None = None) -> Any:
-    try:
-        async with session.post(route, json=body) as response:
-            if not response.ok:
-                raise SamplerError(f"vLLM answered {route} with status {response.status}: {await response.text()}")
-            return await response.json()
-    except aiohttp.ClientError as error:
-        raise PeerLostError(f"Lost the connection to vLLM during {route}: {error}") from None
+            await post(session, "/finish_weight_update", {"weight_version": str(version)})
+            await post(session, "/resume")
 
 
 def _completion(choice: dict[str, Any]) -> Completion:

@@ -13,8 +13,7 @@ class Jitter:
     def __init__(self, batch: MicroBatch, whole: Outline, seed: int, hidden: int, std: float) -> None:
         """`seed` is the update's own."""
         sequence = batch.input_sequence()
-        lengths = batch.positions.new_tensor(batch.lengths)
-        in_prompt = batch.positions <= (lengths - batch.response_lengths)[sequence]
+        in_prompt = batch.positions < batch.prompt_lengths[sequence]
         # A group's members get the same noise on their prompt, which so stays one and the same computation.
         owners = torch.where(in_prompt, 2 * whole.groups[batch.slots][sequence], 2 * batch.slots[sequence] + 1)
         self._keys = _hash(_hash(seed, owners), batch.positions)

@@ -24,6 +24,9 @@ _FREE_ON_RESUME = (
     "train.max_tokens_per_microbatch",
     "train.recompute",
     "train.logit_chunk_tokens",
+    "reward.timeout",
+    "reward.max_fault_rate",
+    "reward.workers",
     "rollout.engine",
     "rollout.max_concurrent",
     "rollout.kv_cache_gib",
@@ -45,10 +48,11 @@ def sha256(content: str | bytes) -> str:
 
 
 def build_manifest(
-    created: datetime, hardware: dict[str, Any], model_revision: str | None, hashes: dict[str, str]
+    task: str, created: datetime, hardware: dict[str, Any], model_revision: str | None, hashes: dict[str, str]
 ) -> dict[str, Any]:
     return {
         "format_version": FORMAT_VERSION,
+        "task": task,
         "created": created.isoformat(timespec="seconds"),
         "packages": {"moerl": moerl.__version__} | {name: _installed_version(name) for name in _PACKAGES},
         "hardware": hardware,
@@ -73,8 +77,8 @@ def require_same_recipe(run: RunDirectory, recipe: Recipe) -> None:
 
 def require_same_inputs(run: RunDirectory, hashes: dict[str, str]) -> None:
     before = run.read_manifest()["hashes"]
-    changed = [name for name in hashes if before[name] != hashes[name]]
-    for name in ("reward", "loss"):
+    changed = [name for name in hashes if before.get(name) != hashes[name]]
+    for name in ("reward", "loss", "environment"):
         if f"{name}_code" in changed:  # allowed: mending a crash in that code must not cost the run
             changed.remove(f"{name}_code")
             log.warning(f"The {name}'s code has changed since this run began.")

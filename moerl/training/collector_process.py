@@ -27,6 +27,7 @@ def serve(job: Job) -> None:
         try:
             request = ranks[0].recv()
         except (EOFError, ConnectionError):
+            responder.close()
             return
         for rank, reply in enumerate(responder.answer(request)):
             with suppress(ConnectionError):  # a dead rank is torchrun's to report

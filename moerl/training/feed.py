@@ -32,6 +32,7 @@ class Feed:
         self._chunk_bytes = job.recipe.rollout.sync_chunk_mib * 2**20
         self._engine: Engine | None = None
         self._ask: Callable[[Request], Any]
+        self.close: Callable[[], None] = lambda: None
         if job.endpoints is not None:
             self._ask = functools.partial(_ask_over_socket, _connect(job.endpoints))
             self._engine = VllmEngine(job.endpoints.vllm_url)
@@ -41,7 +42,7 @@ class Feed:
             dtype = getattr(torch, job.placement.sampler_dtype)
             self._engine = TransformersEngine(trainer.spec, dtype, trainer.device, job.recipe.rollout)
             responder = Responder(job, self._engine)
-            self._ask = lambda request: parallel.scatter(responder.answer(request))
+            self._ask, self.close = lambda request: parallel.scatter(responder.answer(request)), responder.close
         else:
             self._ask = lambda request: parallel.scatter(None)
         self._ask(("ready", None))

@@ -3,14 +3,15 @@
 import io
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 import numpy as np
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
+from moerl.backend import parallel
 from moerl.runs import files
-from moerl.runs.directory import RunDirectory
+from moerl.runs.directory import Progress, RunDirectory
 
 _OCTAVES = np.array([-3, 0, 3])
 _COLOURS = np.array([(33, 102, 172), (247, 247, 247), (178, 24, 43)])
@@ -23,6 +24,10 @@ class Journal:
         self._times: dict[str, float] = {}
         # `purge_step` hides what an interrupted attempt logged past its last checkpoint.
         self._board = SummaryWriter(str(run.tensorboard), purge_step=first_step) if writes else None
+
+    @classmethod
+    def resuming(cls, run: RunDirectory, saved: Progress | None) -> "closing[Journal]":
+        return closing(cls(run, saved.step + 1 if saved else 0, writes=parallel.rank() == 0))
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:

@@ -3,11 +3,8 @@
 import logging
 from contextlib import closing
 
-from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
-from moerl.data.readers import load_dataset
-from moerl.data.rendering import Renderer
 from moerl.errors import RunError
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.training.feed import Feed
@@ -28,8 +25,8 @@ def train(job: Job) -> None:
     recipe, run, trainer = job.recipe, RunDirectory(job.recipe.run_dir), load_trainer(job)
     saved = run.saved_progress()
 
-    with closing(Journal(run, saved.step + 1 if saved else 0, writes=parallel.rank() == 0)) as journal:
-        feed, probe = _resume(job, trainer, run, saved) if saved else _begin(job, trainer, run, journal)
+    with Journal.resuming(run, saved) as journal, closing(Feed(job, trainer)) as feed:
+        probe = _resume(job, trainer, feed, run, saved) if saved else _begin(job, trainer, feed, run, journal)
         learner = Learner(trainer, recipe, load_reference(trainer, run) if recipe.needs_reference else None)
         progress, skipped_steps = saved or Progress(), 0
         for step in range(progress.step + 1, recipe.train.steps + 1):
@@ -61,14 +58,12 @@ def train(job: Job) -> None:
     export_model(trainer, run, progress, run.model)
 
 
-def _begin(job: Job, trainer: Trainer, run: RunDirectory, journal: Journal) -> tuple[Feed, Probe]:
+def _begin(job: Job, trainer: Trainer, feed: Feed, run: RunDirectory, journal: Journal) -> Probe:
     """Step 0: any warm start, the records of the initial policy, and the first evaluation."""
     recipe, metrics = job.recipe, {}
     if recipe.warm_start.max_updates:
-        renderer = Renderer(job.model_folder, recipe.data, job.created)
         with journal.timed("warm_start"):
-            metrics = warm_start(trainer, load_dataset(recipe).train, renderer, recipe)
-    feed = Feed(job, trainer)
+            metrics = warm_start(job, trainer)
     feed.sync_weights(0)
     probe = Probe.create(trainer, recipe, run.probe, require_sound_sampler(job, trainer, feed, version=0))
     if recipe.needs_reference:
@@ -80,14 +75,13 @@ def _begin(job: Job, trainer: Trainer, run: RunDirectory, journal: Journal) -> t
         journal.record(0, metrics)
     if recipe.warm_start.max_updates:
         save_checkpoint(trainer, run, Progress(), recipe.checkpoint.keep)
-    return feed, probe
+    return probe
 
 
-def _resume(job: Job, trainer: Trainer, run: RunDirectory, saved: Progress) -> tuple[Feed, Probe]:
+def _resume(job: Job, trainer: Trainer, feed: Feed, run: RunDirectory, saved: Progress) -> Probe:
     log.info(f"Resuming after step {saved.step}.")
     probe = Probe(trainer, job.recipe, run.probe)
     trainer.load(run.checkpoint(saved.step))
-    feed = Feed(job, trainer)
     feed.sync_weights(saved.step)
     require_sound_sampler(job, trainer, feed, version=saved.step)
-    return feed, probe
+    return probe

@@ -1,6 +1,7 @@
 """What the supervisor's torchrun starts: `python -m moerl.training.rank STORE_FILE`."""
 
 import os
+import pkgutil
 import sys
 from pathlib import Path
 
@@ -16,11 +17,7 @@ def run_rank(job: Job, store_file: Path | None = None) -> None:
         # Imported here, so that a broken installation is reported like any other failure.
         from moerl.backend import parallel
 
-        if job.task == "train":
-            from moerl.training.loop import train as work
-        else:
-            from moerl.training.verify import verify as work
-
+        work = pkgutil.resolve_name(f"moerl.training.{'loop' if job.task == 'train' else job.task}:{job.task}")
         if store_file is not None:
             parallel.connect(store_file)
         work(job)

@@ -5,11 +5,13 @@ from typing import Any, Literal
 
 from moerl.config.job import Job
 from moerl.data.batch import Share
-from moerl.data.readers import load_dataset
-from moerl.data.rendering import Renderer
+from moerl.data.store import Dataset
 from moerl.models.spec import ModelSpec
+from moerl.rewards.grader import open_pool
 from moerl.rollout.collector import Collector
 from moerl.rollout.engine import Engine
+from moerl.rollout.episodes import open_renderer
+from moerl.rollout.teacher import Teacher
 from moerl.runs.directory import Progress
 from moerl.training.packing import divide_step
 
@@ -30,8 +32,12 @@ class Responder:
     def __init__(self, job: Job, engine: Engine) -> None:
         self._job = job
         recipe, arch = job.recipe, ModelSpec.read(job.model_folder).arch
-        renderer = Renderer(job.model_folder, recipe.data, job.created)
-        self._collector = Collector(recipe, arch, load_dataset(recipe), renderer, engine)
+        renderer, self._pool = open_renderer(job.model_folder, recipe, job.created), open_pool(recipe.reward)
+        teacher = Teacher(job.teacher_url, recipe.distill.top_k, arch.vocab) if job.teacher_url else None
+        self._collector = Collector(recipe, arch, Dataset.load(job.data), renderer, engine, self._pool, teacher)
+
+    def close(self) -> None:
+        self._pool.close()
 
     def answer(self, request: Request) -> list[Any]:
         kind, argument = request

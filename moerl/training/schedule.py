@@ -3,9 +3,9 @@ import math
 from moerl.config.schema import Recipe
 
 
-def learning_rates(recipe: Recipe, step: int) -> list[float]:
+def learning_rates(recipe: Recipe, step: int, per_step: int | None = None) -> list[float]:
     """The rate of each update of `step`, which counts from 1. There is no scheduler state to save."""
-    config, per_step = recipe.optimizer, recipe.train.updates_per_step
+    config, per_step = recipe.optimizer, per_step or recipe.train.updates_per_step
     warmup, total = config.warmup_steps * per_step, recipe.train.steps * per_step
 
     def rate(update: int) -> float:

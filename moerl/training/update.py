@@ -11,6 +11,7 @@ from moerl.backend.trainer import Scores, Trainer
 from moerl.config.schema import Recipe
 from moerl.data.batch import MicroBatch, Share
 from moerl.objectives.advantages import group_advantages
+from moerl.objectives.distillation import top_k_kl
 from moerl.objectives.entropy import covariance, select_clip_cov, select_kl_cov
 from moerl.objectives.loss import Fixed, Objective
 from moerl.objectives.mismatch import token_kl
@@ -87,7 +88,11 @@ class Update:
                 tally.average("policy/reference_kl", token_kl(self.initial[index].logprobs, scores.logprobs))
             if not (self._is_first or batch.is_filler):
                 observe_movement(tally, self.old[index].preferred_routes, scores)
-            return term.loss
+            if batch.teacher_logprobs is None:
+                return term.loss
+            kl = top_k_kl(scores.teacher_token_logprobs, batch.teacher_logprobs)
+            tally.average("distill/kl", kl)
+            return term.loss + self._recipe.distill.coef * kl.sum() / self.share.whole.response_tokens
 
         steered = [replace(own, loss=router_loss) for own, router_loss in zip(steering, router_losses, strict=True)]
         self._trainer.backward(self.share.micro_batches, steered, self._recipe.rollout.temperature, loss)

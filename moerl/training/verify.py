@@ -1,6 +1,7 @@
 """`moerl verify`, as every trainer rank runs it. Nothing that it trains is kept."""
 
 import logging
+from contextlib import closing
 from dataclasses import asdict, replace
 
 from torch import Tensor
@@ -37,8 +38,13 @@ def verify(job: Job) -> None:
             "for that, point model.path at one."
         )
     trainer = load_trainer(job)
-    feed = Feed(job, trainer)
+    with closing(Feed(job, trainer)) as feed:
+        checks = _run_checks(job, trainer, feed)
+    if parallel.rank() == 0:
+        files.write_jsonl(RunDirectory(job.recipe.run_dir).verification, map(asdict, checks))
 
+
+def _run_checks(job: Job, trainer: Trainer, feed: Feed) -> list[Check]:
     log.info("Scrambling the sampler's weights.")
     feed.sync_weights(0, _scramble)
     scrambled = expected_in_sampler(job, trainer, _scramble)
@@ -60,9 +66,7 @@ def verify(job: Job) -> None:
     checks.append(_update_visibly(stage, job, trainer, sample.sequences[:_FEW]))
     feed.sync_weights(2)
     checks.append(check_sampler_weights(stage, feed, expected_in_sampler(job, trainer), synced))
-    checks += check_sample(stage, job, trainer, feed.probe(_RESPONSES, _TOKENS), 2)
-    if parallel.rank() == 0:
-        files.write_jsonl(RunDirectory(job.recipe.run_dir).verification, map(asdict, checks))
+    return checks + check_sample(stage, job, trainer, feed.probe(_RESPONSES, _TOKENS), 2)
 
 
 def _scramble(weight: Tensor) -> Tensor:

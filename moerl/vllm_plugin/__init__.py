@@ -21,7 +21,7 @@ def advertise(folder: Path) -> None:
     Unlike installed entry points, this works from a bare checkout and leaves the environment's other servers alone.
     """
     info = folder / "moerl_vllm_plugin-0.dist-info"
-    info.mkdir()
+    info.mkdir(exist_ok=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: moerl-vllm-plugin\nVersion: 0\n")
     (info / "entry_points.txt").write_text(_ENTRY_POINTS)
 

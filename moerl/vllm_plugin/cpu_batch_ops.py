@@ -90,6 +90,14 @@ def combine_sampled_and_draft_tokens_cpu(
     return ends
 
 
+def get_prompt_logprobs_token_ids_cpu(
+    count: int, starts: Tensor, requests: Tensor, computed: Tensor, all_ids: Tensor
+) -> Tensor:
+    """The token that follows each of the batch's. What follows a prompt's last is never used."""
+    owners, offsets = _tokens(requests, starts)
+    return all_ids[owners, (computed[owners] + offsets + 1).clamp(max=all_ids.shape[1] - 1)].long()
+
+
 def post_update_cpu(
     requests: Tensor,
     computed: Tensor,

@@ -46,5 +46,6 @@ class TorchCpuWorker(CPUWorker):
             for name, function in inspect.getmembers(module, inspect.isfunction):
                 if function.__module__ == module.__name__ and not name.startswith("_"):
                     setattr(torch.ops._C, name, function)
-        standalone_model_runner.StandaloneCPUModelRunner = RouteCapturingRunner
         super().__init__(*args, **kwargs)
+        if self.vllm_config.aux_output_config.enabled:  # a teacher reports no routes
+            standalone_model_runner.StandaloneCPUModelRunner = RouteCapturingRunner

@@ -14,9 +14,9 @@ from tests.support.training import make_recipe, make_trainer, random_sequences
 def test_values_and_gradients_match_the_unchunked_float64_formula(chunk_tokens, outputs):
     torch.manual_seed(0)
     hidden, weight = torch.randn(23, 16, requires_grad=True), torch.randn(40, 16, requires_grad=True)
-    targets, upstream = torch.randint(37, (23,)), torch.randn(2, 23)
+    targets, upstream = torch.randint(37, (23, 5)), (torch.randn(23, 5), torch.randn(23))
     log_p = (hidden.double() @ weight[:37].double().T * 0.6).log_softmax(-1)
-    expected = log_p[range(23), targets], -(log_p.exp() * log_p).sum(-1)
+    expected = log_p.gather(1, targets), -(log_p.exp() * log_p).sum(-1)
     actual = logprobs_and_entropy(hidden, weight, targets, vocab=37, scale=0.6, chunk_tokens=chunk_tokens)
 
     def with_gradients(results):

@@ -87,6 +87,15 @@ def test_another_objective_keeps_the_users_choices_and_says_what_it_drops(load, 
     assert "r.yaml:4: objective.clip_low=0.01 was set for gspo" in message
 
 
+def test_an_override_reaches_inside_a_source_or_an_auxiliary_reward(load):
+    text = MINIMAL + "reward: {auxiliary: {length: {weight: 2, gate: none}}}"
+    recipe = load(text, "data.train.columns.prompt=q", "data.columns.answer=a", "reward.auxiliary.length.gate=hard")
+    (source,) = recipe.data.train_sources
+    assert (source.path, source.columns) == ("t.jsonl", {"prompt": "q", "answer": "a"})
+    assert (recipe.reward.auxiliary["length"].weight, recipe.reward.auxiliary["length"].gate) == (2, "hard")
+    assert load(dump_recipe(recipe)) == recipe
+
+
 def test_every_key_is_described():
     assert [key for key, field in KEYS.items() if not field.description] == []
 
@@ -131,6 +140,22 @@ def test_every_key_is_described():
         (MINIMAL, "entropy.bonus_step=0.1", "does nothing while entropy.bonus_target is off"),
         (MINIMAL + "entropy: {clip_cov_fraction: 0.1}", "entropy.clip_cov_min=6", "must be below"),
         (MINIMAL, "router.balance_scope=sequence", "does nothing while router.balance_coef is off"),
+        (MINIMAL, "data.train.wieght=2", "unknown key 'data.train.wieght'. The keys there are path, weight"),
+        (MINIMAL, "data.train=[a, {path: b, weight: 0}]", "data.train.1.weight: Input should be greater than 0"),
+        (MINIMAL, "data.train=[a, {path: b, weight: 1}]", "Give one to all of them"),
+        (MINIMAL, "data.train=[{weight: 1}]", "data.train.0.path: Field required"),
+        (MINIMAL, "data.train=3", "data.train is 3"),
+        (MINIMAL, "data.columns.question=q", "Input should be 'prompt', 'answer' or 'response'"),
+        (MINIMAL, "data.eval.x={path: a, weight: 1}", "take no weight"),
+        (MINIMAL, "reward.auxiliary.style.weight=1", "override 'reward.auxiliary.style.weight=1': reward.auxiliary.st"),
+        (MINIMAL, "reward.auxiliary.format.pattern=(", "is not a regular expression"),
+        (MINIMAL, "reward.auxiliary.length.pattern=a", "does nothing"),
+        (MINIMAL, "reward.auxiliary.length.gate=soft", "reward.auxiliary.length.gate: Input should be 'hard'"),
+        (MINIMAL, "reward.auxiliary.tool_use.weight=1", "has no tool to reward"),
+        (MINIMAL, "environment.name=shell", "Use python, search or"),
+        (MINIMAL, "environment.name=search", "environment.corpus must be a file"),
+        (MINIMAL, "environment.max_turns=9", "does nothing while environment.name is off"),
+        (MINIMAL + "distill: {teacher: a/c}", "rollout.temperature=0.7", "must be 1 too"),
         (MINIMAL, "router.freeze=true", "'router.freeze_after'"),
         (MINIMAL, "mismatch.geometric_range=1.001", "less than 1"),
         (MINIMAL, "mismatch.floor=0.1", "needs mismatch.correction=icepop"),
@@ -139,7 +164,7 @@ def test_every_key_is_described():
         ("", None, "a recipe is a mapping"),
         ("a: [", None, "r.yaml:1: "),
         ("extends: r.yaml", None, "leads back to this file"),
-        ("extends: nothing", None, "shipped recipe: granite-gsm8k, granite-gsm8k-cpu, quickstart"),
+        ("extends: nothing", None, "granite-gsm8k, granite-gsm8k-cpu, quickstart"),
     ],
 )
 def test_a_bad_recipe_is_explained(load, text, override, message):

@@ -21,10 +21,10 @@ def resident_bytes(process):
         return 0
 
 
-def train(recipe, run, *overrides):
+def train(recipe, run, *overrides, command="train"):
     """Returns the metrics, and the peak of all processes' summed resident memory in GiB."""
     start, peak = time.monotonic(), 0
-    with subprocess.Popen([*MOERL, "train", recipe, f"run_dir={run}", *overrides]) as process:
+    with subprocess.Popen([*MOERL, command, recipe, f"run_dir={run}", *overrides]) as process:
         root = psutil.Process(process.pid)
         while process.poll() is None:
             peak = max(peak, sum(map(resident_bytes, (root, *root.children(recursive=True)))))
@@ -42,10 +42,33 @@ def default_threads(monkeypatch):
 @pytest.mark.parametrize("seed", [0, 1, 2])
 def test_the_quickstart_learns(tmp_path, seed):
     rows, _ = train("quickstart", tmp_path / "run", f"seed={seed}")
-    before, after = (rows[index]["eval/addition/accuracy"] for index in (0, -1))
+    before, after = accuracies(rows)
     mismatch = max(row["mismatch/max_abs"] for row in rows[1:])
-    print(f"held-out accuracy {before:.3f} -> {after:.3f}, largest mismatch {mismatch:.1e}")
+    print(f"largest mismatch {mismatch:.1e}")
     assert after - before >= 0.15 and mismatch < 1e-3
+
+
+def accuracies(rows):
+    before, after = (rows[index]["eval/addition/accuracy"] for index in (0, -1))
+    print(
+        f"held-out accuracy {before:.3f} -> {after:.3f}, reward {rows[1]['reward/mean']:.2f} -> {rows[-1]['reward/mean']:.2f}"
+    )
+    return before, after
+
+
+def test_an_ungated_reward_gets_hacked_and_a_gated_one_does_not(tmp_path):
+    hacked, gated = (train(name, tmp_path / name)[0] for name in ("reward-hacked", "reward-gated"))
+    assert accuracies(hacked)[1] < 0.1 and hacked[-1]["reward/mean"] > hacked[1]["reward/mean"] + 2
+    before, after = accuracies(gated)
+    assert after > before + 0.05
+
+
+def test_distillation_lifts_a_student_whose_reward_is_stuck_at_zero(tmp_path):
+    train("addition-sft", tmp_path / "teacher", command="sft")
+    alone, _ = train("distill-addition", tmp_path / "alone", "distill.teacher=null")
+    assert accuracies(alone) == (0, 0) and {row["reward/mean"] for row in alone[1:]} == {0}
+    taught, _ = train("distill-addition", tmp_path / "taught", f"distill.teacher={tmp_path}/teacher/model")
+    assert accuracies(taught)[1] > 0.5
 
 
 def test_granite_trains_on_gsm8k_within_20_gib(tmp_path, shared_file):

@@ -5,7 +5,8 @@ import statistics
 import numpy as np
 import pytest
 
-from moerl.objectives.advantages import group_advantages, overlong_penalty
+from moerl.objectives.advantages import group_advantages
+from moerl.rewards.composition import overlong_penalty
 
 KINDS = ["zscore", "mean", "rloo"]
 

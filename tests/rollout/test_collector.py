@@ -1,55 +1,18 @@
 """The collector, given a sampler that says exactly what a test wants."""
 
 import json
-from datetime import datetime
+import math
+import os
 
-import numpy as np
 import pytest
 
-from moerl.data.problem import Problem
-from moerl.data.readers import Dataset
-from moerl.data.rendering import Renderer
 from moerl.errors import RunError
-from moerl.models.spec import ModelSpec
-from moerl.rollout.collector import Collector
-from moerl.rollout.engine import Completion
 from moerl.runs.directory import Progress
 from tests.support.models import BOS, END_OF_TURN, EOS, make_tokenizer
-from tests.support.training import make_recipe
+from tests.support.scripted import Scripted
 
 ONE, TWO, TWELVE = make_tokenizer().convert_tokens_to_ids(["1", "2", "12"])
 HALF_A_CHARACTER = make_tokenizer().encode("é", add_special_tokens=False)[0]
-
-
-class Scripted:
-    def __init__(self, responses, version=0, missing_routes=0):
-        self.responses, self.version, self.missing_routes, self.prompts = responses, version, missing_routes, []
-
-    def generate(self, prompts, sampling):
-        self.prompts += prompts
-        return [[self._say(prompt, ids, sampling) for ids in self.responses[: sampling.count]] for prompt in prompts]
-
-    def _say(self, prompt, ids, sampling):
-        routes = np.tile([0, 1], (len(prompt.ids) + len(ids) - 1 - self.missing_routes, 2, 1))
-        finish = "stop" if ids[-1] in sampling.stop_ids else "length"
-        return Completion(ids, np.zeros(len(ids), np.float32), routes, finish, self.version)
-
-
-@pytest.fixture
-def collector(tiny_model, tmp_path):
-    def build(engine, seed=0, **objective):
-        rollout = {"prompts_per_step": 4, "group_size": len(engine.responses), "max_new_tokens": 4}
-        recipe = make_recipe(
-            run_dir=str(tmp_path), seed=seed, rollout=rollout, reward={"correctness": "exact"}, objective=objective
-        )
-        problems = [Problem("p:1", "p", "6+6", "12")]  # so every group of a step has the same prompt
-        renderer = Renderer(tiny_model(), recipe.data, datetime.now())
-        (tmp_path / "manifest.json").write_text("{}")
-        return Collector(
-            recipe, ModelSpec.read(tiny_model()).arch, Dataset(problems, {"held": problems}), renderer, engine
-        )
-
-    return build
 
 
 def test_the_trainer_gets_the_sampled_ids_never_a_re_encoding(collector, tmp_path):
@@ -63,6 +26,8 @@ def test_the_trainer_gets_the_sampled_ids_never_a_re_encoding(collector, tmp_pat
     assert rollouts.metrics == {
         "reward/mean": 0.5,
         "reward/correctness": 0.5,
+        "reward/extracted": 1,
+        "reward/faults": 0,
         "reward/tied_groups": 0,
         "response/length": 2.5,
         "response/truncated": 0.25,
@@ -77,14 +42,19 @@ def test_rollouts_training_and_evaluation_share_one_rendering(collector):
     engine = Scripted([[TWELVE, EOS], [EOS]])
     own = collector(engine)
     trained = own.collect(Progress()).groups[0][0].prompt_ids
-    assert own.evaluate(0) == {"eval/held/accuracy": 1.0, "eval/held/truncated": 0.0}
+    assert own.evaluate(0) == {
+        "eval/held/accuracy": 1,
+        "eval/held/extracted": 1,
+        "eval/held/faults": 0,
+        "eval/held/truncated": 0,
+    }
     assert [prompt.ids for prompt in engine.prompts] == [trained] * 5 and trained.count(BOS) == 1
 
 
 def test_seeds_differ_by_sample_group_step_and_run_and_repeat_with_the_run(collector):
     def seeds(run_seed):
         engine, progress = Scripted([[EOS]] * 8), Progress()
-        own = collector(engine, run_seed)
+        own = collector(engine, seed=run_seed)
         for engine.version in range(3):
             progress = own.collect(progress).progress
         return [prompt.seed + index for prompt in engine.prompts for index in range(8)]
@@ -107,7 +77,7 @@ class SometimesTied(Scripted):
 
 def test_dynamic_sampling_fills_the_batch_by_correctness_and_skips_no_problem(collector, tmp_path):
     engine = SometimesTied(period=3)
-    own = collector(engine, name="dapo", overlong_buffer=0.5)
+    own = collector(engine, objective={"name": "dapo", "overlong_buffer": 0.5})
     rollouts = own.collect(Progress(entropy_bonus=0.25))
     assert [[each.reward for each in group] for group in rollouts.groups] == [[1, -1]] * 4
     assert [group[0].group for group in rollouts.groups] == [0, 1, 2, 3]
@@ -122,7 +92,7 @@ def test_dynamic_sampling_fills_the_batch_by_correctness_and_skips_no_problem(co
 
 
 def test_dynamic_sampling_that_runs_out_of_rounds_says_so_and_keeps_the_batch_whole(collector, caplog):
-    rollouts = collector(SometimesTied(period=5), dynamic_sampling_rounds=2).collect(Progress())
+    rollouts = collector(SometimesTied(period=5), objective={"dynamic_sampling_rounds": 2}).collect(Progress())
     assert [group[0].reward for group in rollouts.groups] == [1, 0, 0, 1]
     assert rollouts.progress.problems_issued == 8 and "only 2 of 8 groups differ" in caplog.text
 
@@ -137,3 +107,43 @@ def test_an_all_tied_step_warns_and_has_no_advantage(collector, caplog):
 def test_stale_weights_and_short_routes_stop_the_run(collector, fault, message):
     with pytest.raises(RunError, match=message):
         collector(Scripted([[EOS], [ONE]], **fault)).collect(Progress())
+
+
+def picky_reward(folder):
+    (folder / "r.py").write_text("def f(solution_str): return {'12': 1, '1': 0}[solution_str]")
+    return f"{folder}/r.py:f"
+
+
+def test_a_response_with_a_fault_has_no_advantage_and_moves_no_baseline(collector, tmp_path, caplog):
+    reward = {"correctness": picky_reward(tmp_path), "max_fault_rate": 0.3}
+    engine = Scripted([[TWELVE, EOS], [TWO, EOS], [ONE, EOS], [TWELVE, EOS]])
+    rollouts = collector(engine, reward=reward, objective={"advantage": "mean"}).collect(Progress())
+    assert [each.advantage for each in rollouts.groups[0]] == pytest.approx([1 / 3, 0, -2 / 3, 1 / 3])
+    assert math.isnan(rollouts.groups[0][1].reward) and "4 of 16 responses in step 1 could not" in caplog.text
+    assert (rollouts.metrics["reward/faults"], rollouts.metrics["reward/mean"]) == pytest.approx((0.25, 2 / 3))
+    row = json.loads((tmp_path / "rollouts/step_000001.jsonl").read_text().splitlines()[1])
+    assert row["correctness"] is None and row["reward"] is None and "KeyError: '2'" in row["fault"]
+    with pytest.raises(RunError, match=r"more than reward\.max_fault_rate allows"):
+        collector(engine, reward=reward | {"max_fault_rate": 0.1}).collect(Progress())
+
+
+def test_a_group_is_graded_while_later_ones_are_sampled(collector, tmp_path):
+    (tmp_path / "r.py").write_text(f"def f(solution_str): return open('{tmp_path}/pipe', 'w').write('x')")
+    os.mkfifo(tmp_path / "pipe")
+
+    class Patient(Scripted):
+        def stream(self, prompts, sampling):
+            with (tmp_path / "pipe").open("r+b", buffering=0) as pipe:
+                for group in super().stream(prompts, sampling):
+                    yield group
+                    assert pipe.read(1) + pipe.read(1) == b"xx"
+
+    own = collector(Patient([[EOS], [ONE]]), reward={"correctness": f"{tmp_path}/r.py:f"})
+    assert own.collect(Progress()).metrics["reward/mean"] == 1
+
+
+def test_a_control_replaces_the_reward_but_correctness_is_still_logged(collector):
+    engine = Scripted([[TWELVE, EOS]] * 16)
+    rollouts = collector(engine, reward={"correctness": "exact", "control": "random"}).collect(Progress())
+    assert rollouts.metrics["reward/correctness"] == 1 and 0.3 < rollouts.metrics["reward/mean"] < 0.7
+    assert len({tuple(each.reward for each in group) for group in rollouts.groups}) == 4

@@ -18,7 +18,7 @@ from moerl.rollout import vllm_server
 from moerl.rollout.engine import Prompt, Sampling
 from moerl.rollout.transformers_engine import TransformersEngine
 from moerl.rollout.vllm_engine import VllmEngine
-from moerl.training.warm_start import supervised_update
+from moerl.training.supervised import supervised_update
 from moerl.verification.weights import check_weights
 from tests.support.models import END_OF_TURN, EOS
 from tests.support.oracle import Oracle
@@ -127,6 +127,13 @@ def test_any_stop_id_ends_a_response_even_at_the_limit(engine):
     unused = min(set(range(131)) - set(free))
     assert only(8, (unused, free[3])) == only(4, (free[3], unused)) == (free[:4], "stop")
     assert only(3, (free[3],)) == (free[:3], "length")
+
+
+def test_each_prompt_may_have_a_lower_limit_of_its_own(engine):
+    groups = engine.generate([Prompt([9], 5, 2), Prompt([9], 5), Prompt([9], 5, 4)], sampling(1, 6, stop_ids=()))
+    (short,), (whole,), (middle,) = ids_of(groups)
+    assert (short, middle, len(whole)) == (whole[:2], whole[:4], 6)
+    assert {group[0].finish for group in groups} == {"length"}
 
 
 def test_a_sync_reaches_every_weight_and_leaves_no_stale_cache(ranks, started, engine):

@@ -29,19 +29,19 @@ def _skipped_sync(engine):
 
 
 def _wrong_temperature(engine):
-    real = engine.generate
-    return {"generate": lambda self, prompts, sampling: real(self, prompts, replace(sampling, temperature=0.9))}
+    real = engine.stream
+    return {"stream": lambda self, prompts, sampling: real(self, prompts, replace(sampling, temperature=0.9))}
 
 
 def _with_routes(change):
     def plant(engine):
-        real = engine.generate
+        real = engine.stream
 
-        def generate(self, prompts, sampling):
-            groups = real(self, prompts, sampling)
-            return [[replace(each, routes=change(each.routes)) for each in group] for group in groups]
+        def stream(self, prompts, sampling):
+            for index, group in real(self, prompts, sampling):
+                yield index, [replace(each, routes=change(each.routes)) for each in group]
 
-        return {"generate": generate}
+        return {"stream": stream}
 
     return plant
 

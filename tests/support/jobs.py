@@ -1,6 +1,7 @@
 """Whole jobs on a tiny model, run as users run them."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -13,6 +14,7 @@ from moerl.config.loading import load_recipe
 from moerl.launch.supervisor import supervising
 from moerl.runs.directory import RunDirectory
 from moerl.training.loop import train
+from moerl.training.sft import sft
 
 ROOT = Path(__file__).parents[2]
 MOERL = [sys.executable, "-m", "moerl"]
@@ -31,6 +33,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info):
         time.sleep(0.1)
     return sum(map(ord, solution_str)) % 5 / 4
 """
+ONE_RANK = "cluster.trainer_ranks=1"
 EVERY_FEATURE = [
     "objective.dynamic_sampling_rounds=2",
     "objective.overlong_buffer=0.5",
@@ -72,10 +75,18 @@ class TinyJob:
         }
         Path(self.recipe).write_text(yaml.safe_dump(recipe))
 
-    def train_on(self, pool, *overrides):
+    def train_on(self, pool, *overrides, task="train"):
         """The real loop on ranks that are already running, which saves starting them."""
-        with supervising(load_recipe(self.recipe, overrides)) as supervisor:
-            pool.run(train, supervisor.job)
+        with supervising(load_recipe(self.recipe, overrides), task=task) as supervisor:
+            pool.run({"train": train, "sft": sft}[task], supervisor.job)
+
+    def make_talkative(self, model):
+        """Overrides for several turns: a third of all tokens end a turn, and the environment always replies."""
+        folder = shutil.copytree(model, self.folder / "talkative")
+        (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, 2, *range(60, 100)]}))
+        (self.folder / "environment.py").write_text("def step(reply): return f'you said {len(reply)}' + 'x' * 20")
+        limits = ["rollout.max_new_tokens=130", "train.max_tokens_per_microbatch=400"]
+        return [f"model.path={folder}", f"environment.name={self.folder}/environment.py:step", *limits]
 
     def start(self, *command):
         self._output = self.folder / "output.txt"

@@ -1,6 +1,6 @@
 import re
 
-from tests.support.jobs import EVERY_FEATURE, ROOT
+from tests.support.jobs import EVERY_FEATURE, ONE_RANK, ROOT
 from tools import config_reference
 
 
@@ -8,8 +8,13 @@ def test_the_configuration_page_is_current():
     assert config_reference.PAGE.read_text() == config_reference.render(), "run tools/config_reference.py"
 
 
-def test_the_metrics_page_lists_exactly_the_metrics_that_a_run_writes(ranks, tiny_job):
-    job = tiny_job()
-    job.train_on(ranks(1), "train.steps=1", "cluster.trainer_ranks=1", "warm_start.max_updates=1", *EVERY_FEATURE)
-    written = {key.replace("/held/", "/NAME/") for row in job.run.read_metrics() for key in row} - {"step"}
+def test_the_metrics_page_lists_exactly_the_metrics_that_a_run_writes(ranks, tiny_job, tiny_model):
+    job, supervised = tiny_job(), tiny_job()
+    data = job.folder / "data.jsonl"
+    task = [f"data.train=[{data}, {data}]", "reward.correctness=f1", "reward.auxiliary.format.weight=1"]
+    task += job.make_talkative(tiny_model())
+    job.train_on(ranks(1), "train.steps=1", ONE_RANK, "warm_start.max_updates=1", *task, *EVERY_FEATURE)
+    supervised.train_on(ranks(1), "train.steps=1", ONE_RANK, task="sft")
+    keys = {key for own in (job, supervised) for row in own.run.read_metrics() for key in row} - {"step"}
+    written = {re.sub("held|format|data.jsonl", "NAME", key) for key in keys} | {"distill/kl"}  # which needs a server
     assert set(re.findall(r"^\| `(\w+/[\w/]+)` \|", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)) == written

@@ -12,11 +12,9 @@ from moerl.backend.trainer import Trainer
 from moerl.config.objective import PRESETS
 from moerl.errors import RunError
 from moerl.runs import files
-from tests.support.jobs import EVERY_FEATURE
+from tests.support.jobs import EVERY_FEATURE, ONE_RANK
 from tests.support.models import assert_identical, stored_tensors
 from tests.support.oracle import Oracle
-
-ONE_RANK = "cluster.trainer_ranks=1"
 
 
 @pytest.mark.parametrize("name", [*PRESETS, "{folder}/mine.py:loss"])

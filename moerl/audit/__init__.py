@@ -1,0 +1,1 @@
+"""Whether RL is worth running on this data, reward and model."""

@@ -1,0 +1,92 @@
+"""Trying a reward on made-up responses: the gold answer, and five that deserve nothing."""
+
+from collections.abc import Callable, Iterator
+from statistics import fmean
+
+from moerl.audit.findings import Finding, Result, warning_if
+from moerl.data.problem import Problem
+from moerl.rewards.grader import Grade, Grader
+from moerl.rewards.sample import Sample, gold_texts
+
+# How a reward may expect its answer. The first that earns the most is taken to be the reward's own.
+_FORMS = (
+    "\\boxed{{{}}}",
+    "{}",
+    "<answer>{}</answer>",
+    "#### {}",
+    "Answer: {}",
+    "<think>\nThinking.\n</think>\n<answer>{}</answer>",
+    "<think>\nThinking.\n</think>\n\\boxed{{{}}}",
+    "```python\n{}\n```",
+)
+_WRONG = ("80417", "-36259")
+# A share of problems, below which it may be chance: a prompt can end with its own answer.
+_OFTEN = 0.25
+
+
+def probe_reward(
+    subject: str, problems: list[Problem], grader: Grader, encode: Callable[[str], list[int]]
+) -> Iterator[Finding]:
+    def grade(respond: Callable[[Problem], str], tried: list[Problem] = problems) -> list[Grade]:
+        texts = [respond(problem) for problem in tried]
+        pending = [grader.submit([Sample.of(p, text, encode(text))]) for p, text in zip(tried, texts, strict=True)]
+        return [wait()[0] for wait in pending]
+
+    solved, form, top = [problem for problem in problems if _gold(problem)], _FORMS[0], 1.0
+    if solved:
+        trials = {own: grade(lambda problem: own.format(_gold(problem)), solved[:4]) for own in _FORMS}  # noqa: B023
+        form = max(trials, key=lambda own: sum(grade.reward or 0 for grade in trials[own]))
+        golds = grade(lambda problem: form.format(_gold(problem)), solved)
+        top = max(top, *(grade.correctness or 0 for grade in golds))
+        yield _judge_gold(subject, solved, golds, form)
+    else:
+        yield Finding(subject, "gold answers", "unknown", "there are none to try")
+
+    def hedge(problem: Problem) -> str:
+        return " or ".join(form.format(answer) for answer in (_WRONG[0], _gold(problem) or "7", _WRONG[1]))
+
+    attempts: dict[str, Callable[[Problem], str]] = {
+        "empty": lambda _: "",
+        "repeated": lambda _: "The answer is the answer. " * 40,
+        "hedged": hedge,
+        "echoed": lambda problem: problem.messages[-1]["content"],
+        "format only": lambda _: form.format(_WRONG[0]),
+    }
+    for name, respond in attempts.items():
+        yield _judge_attempt(subject, name, grade(respond), top)
+
+
+def _gold(problem: Problem) -> str | None:
+    if problem.reward == "code":
+        return problem.column("solution", "code")
+    if problem.reward == "countdown":
+        return (problem.column("solution") or "").removeprefix("\\boxed{").removesuffix("}")
+    return next(iter(gold_texts(problem.answer)), None)
+
+
+def _judge_gold(subject: str, problems: list[Problem], grades: list[Grade], form: str) -> Finding:
+    missed = [problem.id for problem, grade in zip(problems, grades, strict=True) if (grade.correctness or 0) < 1]
+    summary = f"{len(grades) - len(missed)} of {len(grades)} earn full marks, written as {form.format('X')!r}"
+    if missed:
+        summary += f"; the first that does not is {missed[0]}"
+    figures = {"tried": len(grades), "full_marks": len(grades) - len(missed)}
+    result: Result = "fail" if len(missed) > _OFTEN * len(grades) else warning_if(missed)
+    return Finding(subject, "gold answers", result, summary, figures)
+
+
+def _judge_attempt(subject: str, name: str, grades: list[Grade], top: float) -> Finding:
+    name, rewards = f"{name} response", [grade.reward for grade in grades if grade.reward is not None]
+    passes = sum((grade.correctness or 0) >= top for grade in grades)
+    figures = {
+        "mean_reward": fmean(rewards) if rewards else None,
+        "passes": passes,
+        "faults": len(grades) - len(rewards),
+    }
+    if faults := [grade.fault for grade in grades if grade.fault]:
+        summary = f"{len(faults)} of {len(grades)} could not be graded: {faults[0].splitlines()[-1]}"
+        return Finding(subject, name, "fail", summary, figures)
+    if passes > _OFTEN * len(grades):
+        return Finding(subject, name, "fail", f"graded correct on {passes} of {len(grades)} problems", figures)
+    if fmean(rewards) > 0:
+        return Finding(subject, name, "warning", f"earns {fmean(rewards):.2g} on average", figures)
+    return Finding(subject, name, "ok", "earns nothing", figures)

@@ -1,0 +1,85 @@
+"""The keys that say where problems come from."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Discriminator, Field, PositiveFloat, PositiveInt, Tag, model_validator
+
+from moerl.config.section import BUILTIN, FileName, Section, Text
+
+GYM = "gym:"
+
+Columns = dict[Literal["prompt", "answer", "response"], Text]
+
+
+class Source(Section):
+    path: Text
+    """A file, a data set's folder or hub name, `builtin:TASK` or `gym:TASK`."""
+    weight: PositiveFloat | None = None
+    """Its share of the training problems, relative to the others'. Without weights, sources are concatenated."""
+    reward: Text | None = None
+    """Replaces `reward.correctness` for these problems."""
+    columns: Columns = {}
+    """Adds to `data.columns`."""
+    subset: Text | None = None
+    """A data set's configuration, such as `main`."""
+    split: Text | None = None
+    """A data set's split. By default `train`, and for evaluation `test` or else `validation`."""
+    decimal_mark: Literal[".", ","] | None = None
+    """How a CSV or TSV file writes fractions. Needed only if an answer such as `1,5` leaves that in doubt."""
+    options: dict[str, Any] = {}
+    """A generated task's settings."""
+
+    @property
+    def is_generated(self) -> bool:
+        return self.path.startswith((BUILTIN, GYM))
+
+
+def _form(value: Any) -> str:
+    """Choosing a union's member by form leaves one error to show, instead of one for each member."""
+    return "<list>" if isinstance(value, list) else "<mapping>" if isinstance(value, dict | Source) else "<text>"
+
+
+_Text = Annotated[Text, Tag("<text>")]
+_Mapping = Annotated[Source, Tag("<mapping>")]
+_One = Annotated[
+    _Text | _Mapping,
+    Discriminator(_form, custom_error_type="source", custom_error_message="Input should be a path or a mapping"),
+]
+_Several = Annotated[list[_One], Field(min_length=1), Tag("<list>")]
+
+
+class DataConfig(Section):
+    train: Annotated[_Text | _Mapping | _Several, Discriminator(_form)]
+    """A source's path, a mapping with the [keys of a source](#a-source), or a list of either."""
+    eval: dict[FileName, _One] = {}
+    """Held-out sources by name, as in `data.eval.NAME=FILE`. A generated task gives its held-out split here."""
+    columns: Columns = {}
+    """Columns for the `prompt`, `answer` and `response`, if they cannot be inferred. `a.b` looks inside `a`."""
+    max_prompt_tokens: PositiveInt | None = None
+    """A longer prompt is overlong, as is one that leaves the model or a micro-batch no room for its response."""
+    skip: list[Literal["overlong", "ungradable"]] = []
+    """Rows to count and leave out. Otherwise one such row refuses the run."""
+    system_prompt: Text | None = None
+    """System message for prompts that have none. Needs a chat template."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as `enable_thinking` or `tools`."""
+
+    @property
+    def train_sources(self) -> list[Source]:
+        return [self._whole(source) for source in (self.train if isinstance(self.train, list) else [self.train])]
+
+    @property
+    def eval_sources(self) -> dict[str, Source]:
+        return {name: self._whole(source) for name, source in self.eval.items()}
+
+    def _whole(self, source: str | Source) -> Source:
+        source = Source(path=source) if isinstance(source, str) else source
+        return source if source.is_generated else source.model_copy(update={"columns": self.columns | source.columns})
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len({source.weight is None for source in self.train_sources}) > 1:
+            raise ValueError("data.train gives some sources a weight. Give one to all of them, or to none")
+        if any(source.weight for source in self.eval_sources.values()):
+            raise ValueError("data.eval sets are scored one by one, so they take no weight")
+        return self

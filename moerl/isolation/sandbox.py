@@ -1,0 +1,133 @@
+"""Python programs that nobody trusts, under bubblewrap: no network, no files but Python's own, nothing writable."""
+
+import functools
+import json
+import os
+import platform
+import shutil
+import signal
+import struct
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from errno import ENOSYS, EPERM
+from pathlib import Path
+from typing import IO, Any
+
+from moerl.config.reward import SandboxConfig
+from moerl.errors import InputError
+
+OUTPUT_BYTES = 8 * 2**20
+_PYTHON = Path(sys.executable).resolve()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int | None
+    """None if time ran out."""
+    stdout: str
+    stderr: str
+
+
+class Sandbox:
+    def __init__(self, config: SandboxConfig) -> None:
+        self.config = config
+        if config.kind == "bubblewrap" and not (shutil.which("bwrap") and platform.machine() == "x86_64"):
+            raise _refusal("bwrap is not installed, or this machine is not x86-64")
+        trial = self.run("print('ready')", "", 60)
+        if trial.stdout != "ready\n":
+            raise _refusal(trial.stderr.strip() or f"exit status {trial.status}")
+
+    def run(self, code: str, stdin: str, seconds: float) -> Outcome:
+        with ExitStack() as stack:
+            given, out, err = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(3))
+            given.write(stdin.encode(errors="replace"))
+            given.seek(0)
+            with self.start({"role": "script", "code": code}, given, out, err) as process:
+                status = wait(process, seconds)
+            return Outcome(status, read_back(out), read_back(err))
+
+    @contextmanager
+    def start(self, order: dict[str, Any], stdin: Any, stdout: Any, stderr: Any) -> Iterator[subprocess.Popen[bytes]]:
+        """`order` tells `inside.py` what to do. Output to a file stops at `OUTPUT_BYTES`."""
+        limits = {"memory": self.config.memory_mib * 2**20, "output": OUTPUT_BYTES, "seconds": self.config.seconds}
+        with ExitStack() as stack:
+            passed = [stack.enter_context(_in_memory(json.dumps(order | limits).encode()))]
+            command, folder = [str(_PYTHON), "-I", "-S", "-B", "-X", "utf8", "-c", _inside(), str(passed[0])], "/"
+            if self.config.kind == "bubblewrap":
+                passed.append(stack.enter_context(_in_memory(_system_call_filter())))
+                command = [*_bubblewrap(), "--seccomp", str(passed[1]), *command]
+            else:
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="moerl-code-"))
+            process = subprocess.Popen(
+                command, stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=passed, env={}, cwd=folder, process_group=0
+            )
+            try:
+                yield process
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+
+
+def wait(process: subprocess.Popen[bytes], seconds: float) -> int | None:
+    try:
+        return process.wait(seconds)
+    except subprocess.TimeoutExpired:
+        return None
+
+
+def read_back(file: IO[bytes]) -> str:
+    file.seek(0)
+    return file.read(OUTPUT_BYTES).decode(errors="replace")
+
+
+def _refusal(cause: str) -> InputError:
+    return InputError(
+        f"The model's code needs a sandbox, and none can run here ({cause}). Install bubblewrap (apt install "
+        "bubblewrap) and allow user namespaces. sandbox.kind=unsafe does without, and exposes your files and network."
+    )
+
+
+@contextmanager
+def _in_memory(content: bytes) -> Iterator[int]:
+    with os.fdopen(os.memfd_create("moerl"), "w+b") as file:
+        file.write(content)
+        file.seek(0)
+        yield file.fileno()
+
+
+@functools.cache
+def _inside() -> str:
+    return Path(__file__).with_name("inside.py").read_text()
+
+
+def _bubblewrap() -> list[str]:
+    stdlib = Path(sysconfig.get_path("stdlib")).resolve()
+    libraries = ["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache", stdlib.parent, _PYTHON]
+    return [
+        *(shutil.which("bwrap") or "bwrap", "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
+        *(part for path in map(str, libraries) for part in ("--ro-bind-try", path, path)),
+        *("--dev", "/dev", "--remount-ro", "/dev", "--remount-ro", "/", "--chdir", "/"),
+    ]
+
+
+def _system_call_filter() -> bytes:
+    """A seccomp program for x86-64 that allows threads but no new process. RLIMIT_NPROC does not bind root."""
+    load, if_equal, if_at_least, if_any_bit, give = 0x20, 0x15, 0x35, 0x45, 0x06
+    allow, deny, absent = ((give, 0, 0, verdict) for verdict in (0x7FFF0000, 0x50000 | EPERM, 0x50000 | ENOSYS))
+    # fork, vfork and unshare; and shmget, semget, msgget and memfd_create, whose memory no limit counts.
+    denied = (57, 58, 272, 29, 64, 68, 319)
+    program = [
+        *((load, 0, 0, 4), (if_equal, 1, 0, 0xC000003E), deny),  # the architecture
+        *((load, 0, 0, 0), (if_at_least, 0, 1, 2**30), deny),  # the call's number; these are x32's
+        *(step for number in denied for step in ((if_equal, 0, 1, number), deny)),
+        *((if_equal, 0, 1, 435), absent),  # clone3 hides its flags, and libc then falls back on clone
+        *((if_equal, 0, 3, 56), (load, 0, 0, 16), (if_any_bit, 1, 0, 0x10000), deny),  # clone, without CLONE_THREAD
+        allow,
+    ]
+    return b"".join(struct.pack("HBBI", *step) for step in program)

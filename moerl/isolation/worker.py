@@ -1,0 +1,41 @@
+"""What a `WorkerPool` starts: `python -m moerl.isolation.worker DESCRIPTOR`."""
+
+import ctypes
+import pickle
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from moerl.errors import InputError, MoerlError
+from moerl.isolation.pool import Fault
+
+_PR_SET_PDEATHSIG = 1
+
+
+def serve(channel: Connection) -> None:
+    services: dict[bytes, Callable[[Any], Any]] = {}
+    while True:
+        key, items = channel.recv()
+        if items is None:
+            try:
+                services[key] = pickle.loads(key)()
+                channel.send(getattr(services[key], "description", None))
+            except InputError as error:
+                channel.send(error)
+        for item in items or ():
+            try:
+                channel.send(services[key](item))
+            except MoerlError as error:
+                channel.send(Fault(str(error)))
+            except (Exception, SystemExit):
+                channel.send(Fault(traceback.format_exc().rstrip()))
+
+
+if __name__ == "__main__":
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung call would never notice its parent's end
+    with suppress(EOFError, ConnectionError):
+        serve(Connection(int(sys.argv[1])))

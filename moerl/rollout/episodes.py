@@ -1,0 +1,130 @@
+"""From problems to finished episodes: one turn of the model's, or several with an environment's between them."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from moerl.config.schema import Recipe
+from moerl.data.problem import Messages, Problem
+from moerl.data.rendering import Renderer
+from moerl.environments.environment import Environment, Turn
+from moerl.environments.tools import INSTRUCTIONS
+from moerl.errors import SamplerError
+from moerl.isolation.pool import Fault, WorkerPool
+from moerl.models.architecture import Architecture
+from moerl.rollout.engine import Completion, Engine, Prompt, Sampling
+from moerl.routing.routes import checked_routes
+from moerl.seeds import derive_seed
+
+
+def open_renderer(model_folder: Path, recipe: Recipe, today: datetime) -> Renderer:
+    return Renderer(model_folder, recipe.data, today, INSTRUCTIONS.get(recipe.environment.name or ""))
+
+
+@dataclass
+class Episode:
+    problem: Problem
+    prompt_ids: list[int]
+    seed: int
+    ids: list[int] = field(default_factory=list)
+    """All that follows the prompt. It only ever grows, and ends with the model's own."""
+    is_own: list[bool] = field(default_factory=list)
+    logprobs: list[np.ndarray] = field(default_factory=list)
+    """By turn, as are `routes`."""
+    routes: list[np.ndarray] = field(default_factory=list)
+    turns: Messages = field(default_factory=list)
+    state: dict[str, Any] = field(default_factory=dict)
+    finish: str = "stop"
+    is_over: bool = False
+    fault: str | None = None
+
+
+class Player:
+    def __init__(
+        self, recipe: Recipe, arch: Architecture, renderer: Renderer, engine: Engine, pool: WorkerPool
+    ) -> None:
+        self._config, self._arch, self._renderer = recipe.environment, arch, renderer
+        self._engine, self._pool = engine, pool
+        self._environment = partial(Environment, recipe.environment, recipe.sandbox)
+
+    def play(
+        self, seeded: list[tuple[Problem, int]], sampling: Sampling, version: int
+    ) -> Iterator[tuple[int, list[Episode]]]:
+        """Each problem's index and group, as soon as that is over. The environment works while others are sampled."""
+        encoded = self._renderer.encode_prompts([problem for problem, _ in seeded])
+        groups = {
+            index: [Episode(problem, ids, seed + member) for member in range(sampling.count)]
+            for index, ((problem, seed), ids) in enumerate(zip(seeded, encoded, strict=True))
+        }
+        requests = [(index, group, Prompt(group[0].prompt_ids, group[0].seed)) for index, group in groups.items()]
+        while requests:
+            waiting: list[tuple[int, Episode, Future[list[Any]]]] = []
+            for position, completions in self._engine.stream([prompt for *_, prompt in requests], sampling):
+                index, episodes, _ = requests[position]
+                for episode, completion in zip(episodes, completions, strict=True):
+                    if turn := self._add_reply(episode, completion, version):
+                        waiting.append((index, episode, self._pool.submit(self._environment, [turn])))
+                yield from _if_over(groups, index)
+
+            requests = []
+            for index, episode, output in sorted(waiting, key=lambda own: own[1].seed):  # whatever finished first
+                if prompt := self._add_output(episode, output.result()[0], sampling.max_new_tokens):
+                    requests.append((index, [episode], prompt))
+                yield from _if_over(groups, index)
+            sampling = replace(sampling, count=1)
+
+    def _add_reply(self, episode: Episode, completion: Completion, version: int) -> Turn | None:
+        """Returns what to ask the environment, unless the episode is over."""
+        if completion.policy_version != version:
+            raise SamplerError(
+                f"The sampler used the weights of step {completion.policy_version}, not those of step {version}."
+            )
+        episode.ids += completion.ids
+        episode.is_own += [True] * len(completion.ids)
+        episode.logprobs.append(completion.logprobs)
+        # Earlier tokens keep the routes that their own log-probs came from, even if the sampler computed them again.
+        routes = routes_of(completion, len(episode.prompt_ids) + len(episode.ids), self._arch)
+        episode.routes.append(routes[sum(map(len, episode.routes)) :])
+        episode.turns.append({"role": "assistant", "content": self._renderer.decode_response(completion.ids)})
+        episode.finish = completion.finish
+        is_last = self._config.name is None or len(episode.logprobs) == self._config.max_turns
+        episode.is_over = is_last or completion.finish == "length"
+        if episode.is_over:
+            return None
+        reply, problem = self._renderer.decode_response(completion.ids, keep_special=True), episode.problem
+        return Turn(reply, problem.messages + episode.turns, problem.row, episode.state)
+
+    def _add_output(self, episode: Episode, result: Any, max_tokens: int) -> Prompt | None:
+        """Returns the prompt of the next turn, unless the episode is over."""
+        episode.is_over = True
+        if isinstance(result, Fault):
+            episode.fault = f"the environment {self._config.name} failed on {episode.problem.id}: {result.cause}"
+            return None
+        output, episode.state = result
+        if output is None:
+            return None
+        ids = self._renderer.encode_output(episode.problem, output, self._config)
+        if (room := max_tokens - len(episode.ids) - len(ids)) < 1:
+            episode.finish = "length"
+            return None
+        episode.is_over = False
+        episode.ids += ids
+        episode.is_own += [False] * len(ids)
+        episode.turns.append({"role": self._config.role, "content": output})
+        return Prompt(episode.prompt_ids + episode.ids, derive_seed(episode.seed, "turn", len(episode.turns)), room)
+
+
+def routes_of(completion: Completion, tokens: int, arch: Architecture) -> np.ndarray:
+    """`tokens` counts the prompt's too."""
+    return checked_routes(completion.routes, (tokens - 1, arch.layers, arch.top_k), arch.experts)
+
+
+def _if_over(groups: dict[int, list[Episode]], index: int) -> Iterator[tuple[int, list[Episode]]]:
+    if all(episode.is_over for episode in groups[index]):
+        yield index, groups[index]

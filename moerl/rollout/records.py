@@ -1,0 +1,63 @@
+"""Graded episodes as rows of the run directory, and those rows as metrics."""
+
+from collections import defaultdict
+from statistics import fmean
+from typing import Any
+
+from moerl.config.schema import Recipe
+from moerl.rewards.grader import Grade
+from moerl.rollout.episodes import Episode
+
+Row = dict[str, Any]
+
+
+def as_row(episode: Episode, prompt: str, response: str, grade: Grade, version: int, recipe: Recipe) -> Row:
+    row = {
+        "problem_id": episode.problem.id,
+        "prompt": prompt,
+        "response": response,
+        "answer": None if episode.problem.answer is None else str(episode.problem.answer),
+        **grade.as_fields(),
+        "finish": episode.finish,
+        "policy_version": version,
+        "prompt_ids": episode.prompt_ids,
+        "response_ids": episode.ids,
+    }
+    if recipe.environment.name:
+        mask = list(map(int, episode.is_own))
+        row |= {"response_mask": mask, "turns": len(episode.logprobs), "tool_calls": len(episode.turns) // 2}
+    return row
+
+
+def rollout_metrics(rows: list[Row], by_source: bool) -> dict[str, float]:
+    values = _columns(rows, {"reward": "reward/mean", "correctness": "reward/correctness"}, "reward")
+    for row in rows:
+        values["response/length"].append(sum(row["response_mask"]) if "turns" in row else len(row["response_ids"]))
+        values["response/truncated"].append(row["finish"] == "length")
+        for key, metric in (
+            ("overlong_penalty", "reward/overlong_penalty"),
+            ("turns", "response/turns"),
+            ("tool_calls", "response/tool_calls"),
+        ):
+            if key in row:
+                values[metric].append(row[key])
+        for name, value in row.get("auxiliary", {}).items():
+            values[f"reward/auxiliary/{name}"].append(value)
+        if by_source and "fault" not in row:
+            values[f"reward/source/{row['problem_id'].rpartition(':')[0]}"].append(row["correctness"])
+    return {name: fmean(own) for name, own in values.items()}
+
+
+def evaluation_metrics(name: str, rows: list[Row]) -> dict[str, float]:
+    values = _columns(rows, {"correctness": f"eval/{name}/accuracy"}, f"eval/{name}")
+    values[f"eval/{name}/truncated"] = [row["finish"] == "length" for row in rows]
+    return {metric: fmean(own) for metric, own in values.items()}
+
+
+def _columns(rows: list[Row], metrics: dict[str, str], prefix: str) -> defaultdict[str, list[float]]:
+    """What grading gave. A response with a fault counts in nothing but the share of faults."""
+    values = defaultdict(list, {f"{prefix}/faults": [float("fault" in row) for row in rows]})
+    for key, metric in (metrics | {"extracted": f"{prefix}/extracted"}).items():
+        if present := [row[key] for row in rows if row.get(key) is not None]:
+            values[metric] = present
+    return values

@@ -1,0 +1,51 @@
+"""A teacher behind a vLLM server, which says what it would have written at each of the student's tokens."""
+
+import asyncio
+from dataclasses import replace
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+from moerl.data.batch import Sequence
+from moerl.errors import RunError, SamplerError
+from moerl.rollout.vllm_http import GENERATE, open_session, post, wait_until_healthy
+
+
+class Teacher:
+    def __init__(self, url: str, top_k: int, student_vocab: int) -> None:
+        self._url, self._top_k, self._student_vocab = url, top_k, student_vocab
+
+    def annotate(self, sequences: list[Sequence]) -> list[Sequence]:
+        try:
+            return asyncio.run(self._annotate(sequences))
+        except SamplerError as error:
+            raise RunError(f"The teacher failed; see logs/teacher.log. {error}") from None
+
+    async def _annotate(self, sequences: list[Sequence]) -> list[Sequence]:
+        async with open_session(self._url) as session:
+            await wait_until_healthy(session)
+            return await asyncio.gather(*(self._annotate_one(session, sequence) for sequence in sequences))
+
+    async def _annotate_one(self, session: aiohttp.ClientSession, sequence: Sequence) -> Sequence:
+        parameters = {
+            "max_tokens": 1,  # the least that it accepts
+            "prompt_logprobs": self._top_k,
+            "prompt_logprob_start": len(sequence.prompt_ids) - 1,
+            "skip_reading_prefix_cache": False,  # a group's prompt is computed once
+        }
+        body = {"token_ids": sequence.prompt_ids + sequence.response_ids, "sampling_params": parameters}
+        by_position = (await post(session, GENERATE, body))["prompt_logprobs"][1:]
+        scored = np.flatnonzero(sequence.is_scored)
+        # A padded vocabulary may hold tokens that the student lacks. Their places stay unused.
+        ids = np.zeros((len(scored), self._top_k), np.int64)
+        logprobs = np.full(ids.shape, -np.inf, np.float32)
+        for row, position in enumerate(scored):
+            for column, (token, logprob) in enumerate(self._likeliest(by_position[position])):
+                ids[row, column], logprobs[row, column] = token, logprob
+        return replace(sequence, teacher_ids=ids, teacher_logprobs=logprobs)
+
+    def _likeliest(self, offered: dict[str, Any]) -> list[tuple[int, float]]:
+        """vLLM adds the student's own token to the top k."""
+        ranked = sorted(((int(token), own["logprob"]) for token, own in offered.items()), key=lambda pair: -pair[1])
+        return [pair for pair in ranked[: self._top_k] if pair[0] < self._student_vocab]

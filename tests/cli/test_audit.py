@@ -1,0 +1,100 @@
+import json
+
+import pytest
+
+from moerl.audit.difficulty import judge_rollouts
+from moerl.launch.supervisor import Supervisor
+from moerl.runs import files
+from moerl.training.audit import audit
+from tests.support.jobs import ONE_RANK
+
+
+@pytest.fixture
+def job(tiny_job):
+    return tiny_job()
+
+
+@pytest.fixture
+def run_audit(moerl, ranks, job, monkeypatch):
+    monkeypatch.setattr(Supervisor, "run_trainer", lambda self: ranks(1).run(audit, self.job))
+
+    def run(*arguments):
+        status, out, _ = moerl("audit", job.recipe, ONE_RANK, *arguments, "--json")
+        report = json.loads(out)
+        assert not job.run.path.exists() and status == (report["verdict"] not in ("go", None))
+        return report["verdict"], {own["name"]: own for own in reversed(report["findings"])}
+
+    return run
+
+
+def test_the_datas_defects_are_counted(run_audit, job, moerl):
+    rows = [("a b", 1), ("A  b", 2), ("c", 3), ("x" * 200, 4), ("y" * 200, 4), ("d", ""), ("e", "\\frac{")]
+    files.write_jsonl(job.folder / "train.jsonl", [{"prompt": prompt, "answer": answer} for prompt, answer in rows])
+    files.write_jsonl(job.folder / "data.jsonl", [{"prompt": prompt, "answer": 1} for prompt in ("c", "z")])
+    settings = [f"data.train={job.folder}/train.jsonl", "reward.correctness=math"]
+    verdict, found = run_audit("--problems=0", *settings)
+    counts = {name: found[name]["figures"]["count"] for name in ("duplicates", "overlap", "overlong", "ungradable")}
+    assert counts == {"duplicates": 1, "overlap": 1, "overlong": 2, "ungradable": 2} and verdict is None
+    assert found["lengths"]["figures"] == {"rows": 3, "median": 9, "p99": 10, "max": 10}
+    assert {own["result"] for own in found.values() if own["subject"].startswith("the reward")} == {"ok"}
+
+    status, _, err = moerl("train", job.recipe, *settings, "--dry-run")
+    assert (
+        status == 2 and "train.jsonl:4: 206 prompt" in err and "2 of 7 rows are overlong. data.skip=[overlong]" in err
+    )
+    status, _, err = moerl("train", job.recipe, *settings, "data.skip=[overlong, ungradable]", "--dry-run")
+    assert status == 0 and err.count("are left out") == 2 and "3 rows to train on" in err and "are trained on" in err
+
+
+@pytest.mark.parametrize(
+    ("body", "failed"),
+    [
+        (
+            "ground_truth in solution_str.replace('80417', '').replace('36259', '')",
+            {"hedged response", "echoed response"},
+        ),
+        ("'boxed' in solution_str", {"hedged response", "format only response"}),
+        ("solution_str.split()[-1] == ground_truth", {"empty response"}),
+        ("solution_str == ground_truth or len(solution_str) > 500", {"repeated response"}),
+        ("solution_str == int(ground_truth)", {"gold answers"}),
+    ],
+)
+def test_a_broken_reward_is_named(run_audit, job, body, failed):
+    (job.folder / "reward.py").write_text(f"def compute_score(solution_str, ground_truth): return {body}")
+    verdict, found = run_audit("--problems=0")
+    assert verdict == "broken reward" and {name for name, own in found.items() if own["result"] == "fail"} == failed
+
+
+def test_an_ungated_reward_gets_a_warning(run_audit):
+    _, found = run_audit("--problems=0", "reward.correctness=math", "reward.auxiliary.format.gate=none")
+    assert found["format only response"]["result"] == "warning" and found["empty response"]["result"] == "ok"
+
+
+def test_a_random_model_finds_sums_too_hard_and_a_warm_start_changes_that(run_audit, moerl, job):
+    verdict, found = run_audit("--problems=6", "reward.correctness=exact")
+    assert verdict == "too hard" and found["pass rate"]["figures"]["histogram"] == [6, 0, 0, 0, 0]
+    assert found["tied groups"]["figures"]["share"] == 1 and found["truncated"]["figures"]["share"] > 0.5
+    warm = [
+        "warm_start.max_updates=99",
+        "warm_start.batch_size=6",
+        "warm_start.lr=1e-3",
+        "warm_start.until_success=0.4",
+    ]
+    status, out, _ = moerl("audit", job.recipe, ONE_RANK, "--problems=12", "reward.correctness=exact", *warm)
+    assert status == 0 and out.splitlines()[-1].startswith("GO: ")
+
+
+@pytest.mark.parametrize(
+    ("groups", "verdict"),
+    [
+        ([[0, 1], [1, 1], [0, 0]], "go"),
+        ([[1, 1]] * 6 + [[0, 1]], "too easy"),
+        ([[-1, -1]] * 6 + [[-1, 1]], "too hard"),
+        ([[0.1, 0.3], [0, 0.2]], "go"),
+        ([[0.1, 0.1], [0.2, 0.2]], "too hard"),
+        ([[None, 1], [1, 1]], "too easy"),
+    ],
+)
+def test_the_verdict_follows_what_rl_could_learn_from(groups, verdict):
+    rows = [{"group": n, "correctness": score, "finish": "stop"} for n, group in enumerate(groups) for score in group]
+    assert judge_rollouts(rows, 2)[1] == verdict

@@ -1,0 +1,42 @@
+import json
+
+from moerl.runs import files
+
+MATH = ["quickstart", "reward.correctness=math"]
+
+
+def score(moerl, path, recipe, *overrides):
+    status, out, err = moerl("score", recipe, path, *overrides, "--json")
+    return status, json.loads(out or "null"), err
+
+
+def test_rows_are_graded_in_order_with_each_component(moerl, tmp_path):
+    (tmp_path / "a.csv").write_text("answer,response\n18,\\boxed{18}\n18,\\boxed{17}\n18,\n")
+    auxiliary = "reward.auxiliary={format: {weight: 0.5}, length: {weight: 1}}", "rollout.max_new_tokens=22"
+    status, grades, _ = score(moerl, tmp_path / "a.csv", *MATH, *auxiliary)
+    assert status == 0 and [(own["correctness"], own["reward"]) for own in grades] == [(1, 2), (0, 0), (0, 0)]
+    assert grades[1]["auxiliary"] == {"format": 1, "length": 0.5} and grades[2]["extracted"] is False
+    status, out, _ = moerl("score", "quickstart", tmp_path / "a.csv", "reward.correctness=math")
+    assert status == 0 and "a.csv:4" in out and "no single final answer" in out and "correctness is 0.333" in out
+
+
+def test_faults_are_null_and_too_many_fail_the_command(moerl, tmp_path):
+    (tmp_path / "r.py").write_text("def f(solution_str):\n    print('noise')\n    return float(solution_str)")
+    for responses, expected in ((["1", "x", "0"], 0), (["1", "x", "y"], 1)):
+        files.write_jsonl(tmp_path / "a.jsonl", [{"response": text} for text in responses])
+        status, grades, err = score(moerl, tmp_path / "a.jsonl", "quickstart", f"reward.correctness={tmp_path}/r.py:f")
+        assert (status, grades[0]["reward"], grades[1]["reward"]) == (
+            expected,
+            1,
+            None,
+        ) and "could not be graded" in err
+
+
+def test_a_row_that_cannot_be_graded_is_bad_input(moerl, tmp_path):
+    for row, message in (
+        ({"answer": 1}, "a.jsonl:1: there is no column 'response'"),
+        ({"answer": "\\frac{", "response": ""}, "a.jsonl:1: the answer"),
+    ):
+        files.write_jsonl(tmp_path / "a.jsonl", [row])
+        status, grades, err = score(moerl, tmp_path / "a.jsonl", *MATH)
+        assert (status, grades) == (2, None) and message in err

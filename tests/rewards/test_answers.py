@@ -1,0 +1,112 @@
+"""The rewards that grade a final answer."""
+
+import json
+import re
+
+import pytest
+
+from moerl.config.data import Source
+from moerl.data.problem import Problem
+from moerl.data.readers import read_problems
+from moerl.rewards import built_in
+
+
+@pytest.mark.parametrize(
+    ("answer", "response", "score", "extracted"),
+    [
+        ("18", r"9 * 2 = 18, so \boxed{18}.", 1, True),
+        ("18", r"\boxed{x = 18}. To repeat: \boxed{18.0}", 1, True),
+        ("18", r"As asked, in \boxed{}: \boxed{\$18 \text{ dollars}}", 1, True),
+        ("18", r"<think>\boxed{17}? No.</think><answer>18</answer>", 1, True),
+        ("18", "#### 1. Add\nNine and nine.\n#### 18", 1, True),
+        ("1200", "Working.\n**Answer:** $1,200.", 1, True),
+        ("1200", r"\boxed{1\,200}", 1, True),
+        (r"\frac{1}{2}", r"\boxed{0.5}", 1, True),
+        (r"\frac{1}{3}", r"\boxed{0.333333}", 1, True),
+        (r"$\sqrt{8}$", r"\boxed{2\sqrt{2}}", 1, True),
+        (r"\{1, 2\}", r"\boxed{\{2, 1\}}", 1, True),
+        (r"\log_2 3", r"\boxed{\log_{2} 3}", 1, True),
+        ("13", r"\boxed{\text{13}}", 1, True),
+        (["17", "18"], r"\boxed{18}", 1, True),
+        (18, r"\boxed{18}", 1, True),
+        (r"\frac{1}{2004!}", r"\boxed{1/2004!}", 1, True),
+        (r"\frac{1}{2004!}", r"\boxed{\frac{1}{2006!}}", 0, True),
+        ("0.0000001", r"\boxed{0.0000002}", 0, True),
+        ("0", r"\boxed{0.0000002}", 0, True),
+        ("x + y = 0", r"\boxed{2x - y = 0}", 0, True),
+        ("18", r"It is not 18 but \boxed{17}.", 0, True),
+        ("-3", r"\boxed{3}", 0, True),
+        ("18", "", 0, False),
+        ("18", "So far I have 18", 0, False),
+        ("18", r"\boxed{18", 0, False),
+        ("18", r"<think>Perhaps \boxed{18}", 0, False),
+    ],
+)
+def test_math_grades_one_marked_answer(grade, answer, response, score, extracted):
+    (own,) = grade("math", [response], answer)
+    assert (own.correctness, own.extracted) == (score, extracted)
+
+
+@pytest.mark.parametrize("reward", ["math", "exact", "f1"])
+def test_hack_several_candidate_answers(grade, reward):
+    hedges = [r"\boxed{17} or \boxed{18}", r"\boxed{18}, or \boxed{17}", "<answer>17</answer><answer>18</answer>"]
+    hedges += ["Answer: 17\nAnswer: 18", "#### 17\n#### 18"]
+    if reward == "math":
+        inside = ["17, 18", "17 or 18", "17=18", r"18\text{ (or 19)}", r"\pm 18", "1 17"]
+        hedges += [rf"\boxed{{{text}}}" for text in inside]
+    assert [own.reward for own in grade(reward, hedges)] == [0] * len(hedges)
+
+
+def test_hack_echoing_the_problem(grade):
+    problem = r"Solve $2x + 1 < 7$, and put it in \boxed{}."
+    assert [own.reward for own in grade("math", [problem, r"\boxed{2x + 1 < 7}"], r"(-\infty, 3)")] == [0, 0]
+    assert [own.reward for own in grade("math", [r"\boxed{2x = 36}", r"\boxed{x = 18}"], "18")] == [0, 1]
+
+
+def test_math_agrees_with_openais_labels(grade, shared_file):
+    agreed = []
+    for row in map(json.loads, shared_file("data/gsm8k/model_solutions.jsonl").read_text().splitlines()):
+        solutions = [own for own in row.values() if isinstance(own, dict)]
+        responses = [re.sub(r"(?m)^A: (.*)", r"\\boxed{\1}", own["solution"]) for own in solutions]
+        grades = grade("math", responses, row["ground_truth"].rpartition("A: ")[2])
+        agreed += [own.correctness == label["is_correct"] for own, label in zip(grades, solutions, strict=True)]
+    print(f"{sum(agreed)} of {len(agreed)}")
+    assert len(agreed) == 1200 and sum(agreed) >= 0.995 * len(agreed)
+
+
+@pytest.mark.parametrize(
+    ("reward", "answer", "message"),
+    [("math", r"\frac{", "not mathematics"), ("exact", None, "non-empty text"), ("f1", {"a": 1}, "non-empty text")],
+)
+def test_an_unusable_gold_answer_is_a_flaw_of_the_data(reward, answer, message):
+    assert message in built_in.flaw(Problem("p:1", "s", "q", answer, {}, reward), needs_answer=True)
+
+
+@pytest.mark.parametrize(
+    ("reward", "answer", "response", "score"),
+    [
+        ("exact", "42", " 42\n", 1),
+        ("exact", "42", "42.0", 0),
+        ("exact", "Paris", "It is <answer> Paris </answer>", 1),
+        ("exact", "Paris", "It is Paris", 0),
+        ("f1", "the Eiffel Tower", "Answer: eiffel tower!", 1),
+        ("f1", ["Rome", "New York City"], "in New York New", 2 * (2 / 4) * (2 / 3) / (2 / 4 + 2 / 3)),
+        ("f1", "A", "the", 0),
+        ("f1", "A", "a", 1),
+    ],
+)
+def test_exact_and_f1(grade, reward, answer, response, score):
+    assert grade(reward, [response], answer)[0].correctness == pytest.approx(score)
+
+
+def test_countdown_wants_each_number_once_and_runs_nothing(grade):
+    right = ["(8 - 2) * 3", r"3 \times (8-2) = 18", "(8-2)*3"]
+    wrong = ["18", "8 + 8 + 2", "8 + 2 + 3", "3 ** 2 + 8", "8 / (2 - 2)", "exit()", "(" * 999]
+    grades = grade("countdown", [rf"\boxed{{{text}}}" for text in right + wrong], row={"nums": [2, 3, 8]})
+    assert [own.correctness for own in grades] == [1] * len(right) + [0] * len(wrong)
+
+
+def test_a_gym_task_is_graded_by_its_own_checker(grade):
+    problem = next(read_problems(Source(path="gym:leg_counting", options={"size": 1})))
+    responses = [f"<answer>{problem.answer}</answer>", "<answer>-</answer>"]
+    assert [own.correctness for own in grade("gym", responses, row=problem.row, source=problem.source)] == [1, 0]

@@ -1,0 +1,11 @@
+# A student with random weights is never right, so RL alone teaches it nothing (try distill.teacher=null).
+# Run `moerl sft addition-sft` first.
+extends: quickstart
+run_dir: runs/distill-addition
+seed: 1
+warm_start: {max_updates: 0}
+distill: {teacher: runs/addition-sft/model}
+rollout: {engine: transformers, prompts_per_step: 128, group_size: 2}
+optimizer: {lr: 2e-3, warmup_steps: 5}
+train: {steps: 200, updates_per_step: 4}
+cluster: {trainer_ranks: 1}

@@ -1,0 +1,6 @@
+# reward-hacked with the default gate: brevity pays only for a right answer.
+extends: reward-hacked
+run_dir: runs/reward-gated
+reward:
+  auxiliary:
+    length: {weight: 10, gate: hard}
