@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: install quickstart lint test test-slow lock
+.PHONY: install bubblewrap quickstart lint test test-slow lock
 
 install: .venv/installed
 
@@ -17,7 +17,13 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-test: lint
+# The sandbox's tests skip without it. Only root gets it unasked.
+bubblewrap:
+	@command -v bwrap >/dev/null \
+	  || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq bubblewrap >/dev/null; } \
+	  || echo "The sandbox's tests will be skipped. To run them: sudo apt install bubblewrap"
+
+test: lint bubblewrap
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
 test-slow: install

@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
+from moerl.config.data import Source
 from moerl.config.loading import KEYS
 from moerl.config.objective import PRESET_KEYS
+from moerl.config.reward import Auxiliary
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/configuration.md"
 MARKER = "<!-- Everything below is written by tools/config_reference.py. -->\n"
@@ -12,7 +14,9 @@ MARKER = "<!-- Everything below is written by tools/config_reference.py. -->\n"
 
 def render() -> str:
     tables: dict[str, list[str]] = {}
-    for key, field in KEYS.items():
+    nested = {"A source": Source, "An auxiliary reward": Auxiliary}
+    inner = {f"{title}.{name}": field for title, own in nested.items() for name, field in own.model_fields.items()}
+    for key, field in (KEYS | inner).items():
         section, _, name = key.rpartition(".")
         default = "required" if field.is_required() else f"`{json.dumps(field.default).strip('"')}`"
         if section == "objective" and name in PRESET_KEYS:

@@ -164,7 +164,7 @@ def load_tokenizer(folder: Path) -> Any:
     if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
         raise InputError(f"{folder} has no tokenizer. Save one there with tokenizer.save_pretrained().")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, clean_up_tokenization_spaces=False)
     except Exception as error:
         raise InputError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
 

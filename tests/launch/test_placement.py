@@ -25,6 +25,12 @@ def test_devices_are_divided(sections, gpus, ranks, expert_parallel, sampler_gpu
     assert (placement.sampler_gpu, placement.dtype) == (sampler_gpu, "bfloat16" if gpus else "float32")
 
 
+@pytest.mark.parametrize(("gpus", "expected"), [(1, (1, 0, 0)), (2, (1, 0, 1)), (3, (1, 1, 2)), (8, (4, 4, 7))])
+def test_a_teacher_has_the_last_gpu_to_itself_unless_it_is_the_only_one(gpus, expected):
+    placement = place(make_recipe(distill={"teacher": "a/b"}), 32, gpus)
+    assert (placement.trainer_ranks, placement.sampler_gpu, placement.teacher_gpu) == expected
+
+
 @pytest.mark.parametrize(("gpus", "ranks"), [(0, 2), (1, 1), (2, 2), (8, 2)])
 def test_the_quickstart_spreads_its_experts_over_two_ranks_if_it_can(gpus, ranks):
     assert place(load_recipe("quickstart"), 8, gpus).expert_parallel == ranks

@@ -50,9 +50,8 @@ def test_the_quickstart_learns(tmp_path, seed):
 
 def accuracies(rows):
     before, after = (rows[index]["eval/addition/accuracy"] for index in (0, -1))
-    print(
-        f"held-out accuracy {before:.3f} -> {after:.3f}, reward {rows[1]['reward/mean']:.2f} -> {rows[-1]['reward/mean']:.2f}"
-    )
+    print(f"held-out accuracy {before:.3f} -> {after:.3f}")
+    print(f"reward {rows[1]['reward/mean']:.2f} -> {rows[-1]['reward/mean']:.2f}")
     return before, after
 
 

@@ -14,7 +14,7 @@ from moerl.training.packing import divide_step, divide_update
 from moerl.training.step import Learner
 from moerl.training.tally import Tally
 from moerl.training.update import Update
-from tests.support.oracle import Oracle, assert_close_by_tensor, sequence_gspo
+from tests.support.oracle import Oracle, assert_close_by_tensor, relative_errors, sequence_gspo
 from tests.support.training import make_recipe, make_trainer, random_sequences, raw_gradients, whole_weights
 
 TEMPERATURE = 0.8
@@ -29,6 +29,7 @@ def expected_gradients(folder, sequences, replay=True, cap=2.0):
     oracle, terms = Oracle(folder), []
     for each in sequences:
         logprobs = oracle.logprobs(each.prompt_ids, each.response_ids, TEMPERATURE, each.routes if replay else None)
+        logprobs = logprobs if each.response_mask is None else logprobs[each.response_mask]
         old = logprobs.detach() - _log_ratio(each.advantage)
         weights = (old - torch.from_numpy(each.sampler_logprobs)).exp().clamp(max=cap) if cap else 1.0
         weighted = logprobs.detach() + weights * (logprobs - logprobs.detach())  # same value, weighted gradient
@@ -37,7 +38,7 @@ def expected_gradients(folder, sequences, replay=True, cap=2.0):
 
 
 def actual_gradients(folder, shares, ep=1, dtype=torch.float32, **sections):
-    recipe = make_recipe(rollout={"temperature": TEMPERATURE}, **sections)
+    recipe = make_recipe(**{"rollout": {"temperature": TEMPERATURE}} | sections)
     trainer = make_trainer(folder, recipe, ep, dtype)
     update = Update(trainer, recipe, shares[parallel.rank()], 0, Tally(), is_first=False)
     update.score_old()
@@ -90,6 +91,35 @@ def test_replay_and_importance_settings_reach_the_gradient(ranks, tiny_model, va
     sections = {"router": {"replay": replay}, "mismatch": {"cap": cap} if cap else {"correction": "none"}}
     (actual,) = ranks(1).run(actual_gradients, folder, divide_update(sequences, 1, 64), **sections)
     assert_close_by_tensor(actual, expected_gradients(folder, sequences, replay == "rollout", cap), 1e-4)
+
+
+def with_tool_output(sequence):
+    own = np.arange(len(sequence.response_ids))[::-1] % 5 < 2  # an episode ends with the model's own token
+    return replace(sequence, response_mask=own, sampler_logprobs=sequence.sampler_logprobs[own])
+
+
+@pytest.mark.parametrize(("size", "ep"), [(1, 1), (2, 2)], ids=["one", "ep2"])
+def test_tool_tokens_add_nothing_to_the_gradient(ranks, tiny_model, size, ep):
+    sequences = [with_tool_output(each) for each in random_sequences()]
+    actual = ranks(size).run(actual_gradients, tiny_model(), divide_update(sequences, size, 64), ep)[0]
+    assert_close_by_tensor(actual, expected_gradients(tiny_model(), sequences), 1e-4)
+    assert min(relative_errors(actual, expected_gradients(tiny_model(), random_sequences())).values()) > 0.1
+
+
+@pytest.mark.parametrize(("size", "ep"), [(1, 1), (2, 2)], ids=["one", "ep2"])
+def test_a_teacher_adds_the_gradient_of_its_kl_where_rewards_are_tied(ranks, tiny_model, size, ep):
+    student, teacher, sequences, kls = Oracle(tiny_model()), Oracle(tiny_model("granite")), [], []
+    for each in map(with_tool_output, random_sequences()):
+        tokens = each.prompt_ids, each.response_ids
+        top = teacher.distribution(*tokens).detach()[each.response_mask].topk(6)
+        p = student.distribution(*tokens, routes=each.routes)[each.response_mask].gather(1, top.indices[:, :5]).exp()
+        p, q = (torch.column_stack([own, 1 - own.sum(1)]) for own in (p, top.values[:, :5].exp()))
+        kls.append((p * (p / q).log()).sum(1))
+        logprobs = top.values.float().index_fill(1, torch.tensor(5), -torch.inf).numpy()  # one place is unused
+        sequences.append(replace(each, advantage=0.0, teacher_ids=top.indices.numpy(), teacher_logprobs=logprobs))
+    sections = {"distill": {"teacher": "a/b", "coef": 0.7}, "rollout": {"temperature": 1.0}}
+    actual = ranks(size).run(actual_gradients, tiny_model(), divide_update(sequences, size, 64), ep, **sections)[0]
+    assert_close_by_tensor(actual, student.gradients(0.7 * torch.cat(kls).mean()), 1e-4)
 
 
 @pytest.mark.parametrize("ep", [1, 4])
