@@ -7,6 +7,7 @@ from moerl.config.data import Source
 from moerl.config.loading import KEYS
 from moerl.config.objective import PRESET_KEYS
 from moerl.config.reward import Auxiliary
+from moerl.config.section import Section
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/configuration.md"
 MARKER = "<!-- Everything below is written by tools/config_reference.py. -->\n"
@@ -14,7 +15,7 @@ MARKER = "<!-- Everything below is written by tools/config_reference.py. -->\n"
 
 def render() -> str:
     tables: dict[str, list[str]] = {}
-    nested = {"A source": Source, "An auxiliary reward": Auxiliary}
+    nested: dict[str, type[Section]] = {"A source": Source, "An auxiliary reward": Auxiliary}
     inner = {f"{title}.{name}": field for title, own in nested.items() for name, field in own.model_fields.items()}
     for key, field in (KEYS | inner).items():
         section, _, name = key.rpartition(".")

@@ -72,7 +72,8 @@ def test_the_head_gives_float32_results_from_bfloat16():
     device = parallel.device()
     inputs = _bfloat16(50, 64, device=device), _bfloat16(256, 64, device=device)
     targets = torch.randint(131, (50,), device=device)
-    actual = logprobs_and_entropy(*inputs, targets, vocab=131, scale=0.2, chunk_tokens=16)
+    logprobs, entropy = logprobs_and_entropy(*inputs, targets[:, None], vocab=131, scale=0.2, chunk_tokens=16)
+    actual = logprobs[:, 0], entropy
     logits = inputs[0].double() @ inputs[1][:131].double().T * 0.2
     expected = -F.cross_entropy(logits, targets, reduction="none"), torch.special.entr(logits.softmax(-1)).sum(-1)
     assert {tensor.dtype for tensor in actual} == {torch.float32}

@@ -85,6 +85,7 @@ def test_moerl_train_reports_vllms_death_and_torchrun_resumes_the_run_exactly(ra
         assert job.run.read_metrics()[step]["optim/lr"] == undisturbed.run.read_metrics()[step]["optim/lr"]
 
 
+@pytest.mark.slow
 def test_torchrun_shows_an_error_in_the_collector_and_moerl_train_finishes_the_run(tiny_job):
     job = tiny_job("vllm", "granite")
     processes = job.start_and_pause_in_step_5(*torchrun(job.recipe, "train.recompute=true"))
@@ -120,7 +121,9 @@ def test_a_killed_rank_is_named_and_the_resumed_run_ends_as_if_undisturbed(ranks
     assert_identical(stored_tensors(job.run.model), stored_tensors(undisturbed.run.model))
 
 
-@pytest.mark.parametrize("launcher", LAUNCHERS)
+@pytest.mark.parametrize(
+    "launcher", ["moerl train", "torchrun", "moerl launch", pytest.param("nemo experiment", marks=pytest.mark.slow)]
+)
 def test_an_error_on_rank_1_fails_the_command_and_is_what_the_user_sees(tiny_job, monkeypatch, launcher):
     job = tiny_job()
     (job.folder / "sitecustomize.py").write_text(FAIL_ON_RANK_1)

@@ -58,7 +58,7 @@ def describe(size: Size, folder: Path) -> Recipe:
             "run_dir": str(folder),
             "model": {"path": str(folder), "init": "random"},
             "data": {"train": "builtin:addition"},
-            "objective": {"clip_low": 0.2, "clip_high": 0.2},  # so that rounding cannot decide what is clipped
+            "objective": {"clip_low": 0.04, "clip_high": 0.04},  # so that rounding cannot decide what is clipped
             "train": {"updates_per_step": UPDATES, "max_tokens_per_microbatch": size.max_tokens},
         }
     )
