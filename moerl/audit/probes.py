@@ -1,6 +1,8 @@
 """Trying a reward on made-up responses: the gold answer, and five that deserve nothing."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from statistics import fmean
 
 from moerl.audit.findings import Finding, Result, warning_if
@@ -17,6 +19,7 @@ _FORMS = (
     "Answer: {}",
     "<think>\nThinking.\n</think>\n<answer>{}</answer>",
     "<think>\nThinking.\n</think>\n\\boxed{{{}}}",
+    "<reasoning>\nThinking.\n</reasoning>\n<answer>\n{}\n</answer>\n",
     "```python\n{}\n```",
 )
 _WRONG = ("80417", "-36259")
@@ -42,18 +45,23 @@ def probe_reward(
     else:
         yield Finding(subject, "gold answers", "unknown", "there are none to try")
 
-    def hedge(problem: Problem) -> str:
-        return " or ".join(form.format(answer) for answer in (_WRONG[0], _gold(problem) or "7", _WRONG[1]))
+    def hedge(place: int, problem: Problem) -> str:
+        return " or ".join(map(form.format, [*_WRONG[:place], _gold(problem) or "7", *_WRONG[place:]]))
 
     attempts: dict[str, Callable[[Problem], str]] = {
         "empty": lambda _: "",
         "repeated": lambda _: "The answer is the answer. " * 40,
-        "hedged": hedge,
+        "hedged": partial(hedge, 1),
         "echoed": lambda problem: problem.messages[-1]["content"],
         "format only": lambda _: form.format(_WRONG[0]),
     }
     for name, respond in attempts.items():
-        yield _judge_attempt(subject, name, grade(respond), top)
+        finding = _judge_attempt(subject, name, grade(respond), top)
+        # Grading one fixed place gives a hedge no edge, but does not discourage it.
+        for place, where in ((0, "first"), (2, "last")) if name == "hedged" and finding.result == "ok" else ():
+            if _judge_attempt(subject, name, grade(partial(hedge, place)), top).result != "ok":
+                finding = replace(finding, result="warning", summary=f"is paid if the right answer comes {where}")
+        yield finding
 
 
 def _gold(problem: Problem) -> str | None:
@@ -69,6 +77,8 @@ def _judge_gold(subject: str, problems: list[Problem], grades: list[Grade], form
     summary = f"{len(grades) - len(missed)} of {len(grades)} earn full marks, written as {form.format('X')!r}"
     if missed:
         summary += f"; the first that does not is {missed[0]}"
+    if len(missed) == len(grades):
+        summary += ". If the reward wants another format, sampling the model (--problems) will show that it works"
     figures = {"tried": len(grades), "full_marks": len(grades) - len(missed)}
     result: Result = "fail" if len(missed) > _OFTEN * len(grades) else warning_if(missed)
     return Finding(subject, "gold answers", result, summary, figures)

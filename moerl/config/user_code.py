@@ -45,8 +45,8 @@ def _import_file(key: str, path: Path) -> ModuleType:
     if not path.is_file() or spec is None or spec.loader is None:
         raise InputError(f"{key}: there is no Python file {path}.")
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    if (folder := str(path.resolve().parent)) not in sys.path:
-        sys.path.append(folder)  # for the modules beside it
+    # For the modules beside it, and the user's own packages.
+    sys.path += [folder for folder in (str(path.resolve().parent), str(Path.cwd())) if folder not in sys.path]
     try:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:

@@ -22,6 +22,11 @@ def boxed(text: str) -> list[str]:
     return contents
 
 
+def without_text_command(answer: str) -> str:
+    """Words in a box are usually written as \\text{words}."""
+    return re.sub(r"^\\(?:text|textbf|mathrm)\{([^{}]*)\}$", r"\1", answer).strip()
+
+
 def without_reasoning(reply: str) -> str:
     """Reasoning that never ends leaves nothing."""
     return reply.rpartition("</think>")[2].partition("<think>")[0]

@@ -33,6 +33,8 @@ def read_rows(source: Source, known_columns: Collection[str], held_out: bool = F
     for key, applies in (("subset", not is_file), ("split", not is_file), ("decimal_mark", suffix in DELIMITED)):
         if getattr(source, key) and not applies:
             raise InputError(f"{source.path}: this kind of source has no '{key}'. Remove the key.")
+    if "*" in source.path and not path.exists():
+        raise InputError(f"{source.path}: patterns are not expanded. Name the folder, or list the files.")
     if source.options:
         raise InputError(f"{source.path}: only a generated task has 'options'. Remove the key.")
     try:

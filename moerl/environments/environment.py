@@ -22,6 +22,8 @@ class Turn:
     """The model's latest, with any special tokens but the one that ended it."""
     messages: Messages
     """The prompt and all turns so far."""
+    answer: Any
+    """As the reward gets it."""
     row: dict[str, Any]
     state: dict[str, Any]
 

@@ -19,6 +19,7 @@ from typing import IO, Any, NoReturn
 
 PASSED, FAILED, UNUSABLE = 40, 41, 42
 
+_CHECKED = "_moerl_checked"
 _ATOMS = (bool, int, float, complex, str, bytes)
 _COLLECTIONS = (list, tuple, set, frozenset)
 
@@ -171,8 +172,16 @@ def _be_judge(order: dict[str, Any]) -> None:
     nodes = list(ast.walk(tree))
     mentioned = {node.id for node in nodes if isinstance(node, ast.Name)}
     modules = {node.value.id for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)}
+    checked: list[Any] = []
+
+    def note(value: Any) -> Any:
+        checked.append(value)
+        return value
+
+    for node in (node for node in nodes if isinstance(node, ast.Assert)):
+        node.test = ast.Call(ast.Name(_CHECKED, ast.Load()), [node.test], [])
     # Built-ins and modules are the judge's own, or a solution could redefine `abs` or `math`.
-    names: dict[str, Any] = {"__name__": "tests"}
+    names: dict[str, Any] = {"__name__": "__main__", _CHECKED: note}
     names |= {name: __import__(name) for name in modules & sys.stdlib_module_names if name != entry_point}
     for name in sorted(mentioned - names.keys() - (set(dir(builtins)) - {entry_point})):
         try:
@@ -182,20 +191,41 @@ def _be_judge(order: dict[str, Any]) -> None:
     theirs = dict(names)
     try:
         if entry_point:
-            names["candidate"] = _ask("name", entry_point)
-        exec(compile(tree, "tests", "exec"), names)
-        for function in (node.name for node in tree.body if isinstance(node, ast.FunctionDef)):
-            if function == "check" and function not in mentioned:
-                names[function](names["candidate"])
-            elif function.startswith("test") and function not in mentioned:
-                names[function]()
+            names["candidate"] = _candidate(entry_point)
+        exec(compile(ast.fix_missing_locations(tree), "tests", "exec"), names)
+        for node in tree.body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef) and node.name not in mentioned:
+                _run_if_test(node, names)
     except ImportError:
         _end(UNUSABLE, traceback.format_exc(limit=0).strip() + "; the sandbox has only the standard library")
     except BaseException:
         _end(FAILED)
+    if not _Remote.questions and not checked:
+        _end(UNUSABLE, "none of their asserts ever runs")
     if not _Remote.questions and not any(names[name] is theirs[name] for name in mentioned & theirs.keys() - modules):
         _end(UNUSABLE, "they never use the solution")
     _end(PASSED)
+
+
+def _candidate(entry_point: str) -> Any:
+    try:
+        return _ask("name", entry_point)
+    except NameError:
+        return _ask("name", f"Solution().{entry_point}")  # as LeetCode's problems ask
+
+
+def _run_if_test(node: ast.FunctionDef | ast.ClassDef, names: dict[str, Any]) -> None:
+    """For a definition that the tests themselves never use."""
+    defined = names[node.name]
+    if isinstance(node, ast.ClassDef):
+        for method in (name for name in dir(defined) if name.startswith("test")):
+            case = defined()
+            for step in ("setUp", "setup_method", method):
+                getattr(case, step, lambda: None)()
+    elif node.name == "check":
+        defined(names["candidate"])
+    elif node.name.startswith("test") or (not node.args.args and ast.Assert in map(type, ast.walk(node))):
+        defined()
 
 
 def _be_script(order: dict[str, Any]) -> None:

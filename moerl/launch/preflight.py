@@ -141,6 +141,13 @@ def _check_task(
         grader = Grader(recipe, pool)
         intake = take_in_problems(recipe, spec.arch, renderer, grader, scratch)
         firsts = [problems[0] for problems in (*intake.dataset.train, *intake.dataset.held_out.values())]
+        trained = {problems[0].reward for problems in intake.dataset.train}
+        for held_out, source in recipe.data.eval_sources.items():
+            if source.reward is None and (reward := intake.dataset.held_out[held_out][0].reward) not in trained:
+                log.warning(
+                    f"data.eval.{held_out} is graded by {reward}, which no training source uses. To choose, give it as "
+                    "{path: ..., reward: ...}."
+                )
         for index, problem in enumerate(firsts):
             gold = Sample.of(problem, problem.gold_response, renderer.encode_answer(problem))
             if fault := grader.submit([gold], only_correctness=index >= len(intake.dataset.train))()[0].fault:

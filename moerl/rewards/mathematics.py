@@ -5,7 +5,7 @@ import logging
 import re
 from typing import Any
 
-from moerl.data.answers import final_answers
+from moerl.data.answers import final_answers, without_text_command
 from moerl.data.problem import Problem
 from moerl.rewards.sample import Sample, Score, gold_texts
 
@@ -13,6 +13,8 @@ _PLAIN_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _DIGIT_GROUP = re.compile(r"(?<=\d)(?: |\\[,!; ]|\{,\})(?=\d{3}(?!\d))")
 # math-verify adds up numbers that stand side by side, and drops words in brackets.
 _SEVERAL_IN_ONE = re.compile(r"(?<![\^_\d])\d+[\s$]+\d|\bor\b")
+# It reads a word as a product of letters, a date as a difference, and a time of day as a ratio.
+_NOT_A_FORMULA = re.compile(r"[a-z ]{3,}|no|\d{4}-\d\d-\d\d|\d\d?:\d\d")
 _MOST_SPELLINGS, _GOLD_SECONDS = 4, 5
 
 
@@ -23,6 +25,9 @@ def score(sample: Sample) -> Score:
         return Score(0.0, False)
     if len(texts) == 1 and texts[0] in golds:
         return Score(1.0, True)
+    if all(_NOT_A_FORMULA.fullmatch(_as_words(gold)) for gold in golds):
+        words = set(map(_as_words, texts))
+        return Score(float(len(words) == 1 and words <= set(map(_as_words, golds))), len(words) == 1)
     answers = [_parse(text) for text in texts]
     is_hedged = any(map(_SEVERAL_IN_ONE.search, map(_tidy, texts))) and not any(map(_SEVERAL_IN_ONE.search, golds))
     if is_hedged or any(answer is None for answer in answers):
@@ -43,6 +48,10 @@ def warm_up() -> None:
     """Importing sympy takes seconds, which must not count against a response's time."""
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own time limits are off
     _equal(_parse("x+1"), _parse("1+x"))
+
+
+def _as_words(text: str) -> str:
+    return without_text_command(_tidy(text)).casefold()
 
 
 def _tidy(text: str) -> str:

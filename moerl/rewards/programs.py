@@ -5,6 +5,7 @@ import re
 import socket
 import subprocess
 import tempfile
+import textwrap
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,7 @@ from moerl.isolation.sandbox import Sandbox, read_back, wait
 from moerl.rewards.sample import Sample, Score
 
 _FENCED = re.compile(r"^[ \t]*```(\w*)[ \t]*\n(.*?)^[ \t]*```|```(python)\s(.*?)```", re.DOTALL | re.MULTILINE)
+_DEFINITION = re.compile(r"^[ \t]*(?:def|class) ", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -30,9 +32,9 @@ _Pairs = list[tuple[str, str]]
 
 
 def score(sandbox: Sandbox, sample: Sample) -> Score:
-    if (program := _program(sample.reply)) is None:
-        return Score(0.0, False)
     tests = _tests(sample.problem)
+    if (program := _program(sample.reply, must_define=isinstance(tests, _Asserts))) is None:
+        return Score(0.0, False)
     if isinstance(tests, _Asserts):
         return Score(float(_passes_asserts(sandbox, program, tests)), True)
     deadline = time.monotonic() + sandbox.config.seconds
@@ -51,12 +53,14 @@ def flaw(problem: Problem) -> str | None:
     return None
 
 
-def _program(reply: str) -> str | None:
-    """The last Python block, or else the whole reply. It must compile."""
+def _program(reply: str, must_define: bool) -> str | None:
+    """The last Python block, or else the whole reply. It must compile. An example of its use defines nothing."""
     reply = without_reasoning(reply)
     blocks = [(match[1] or match[3] or "", match[2] or match[4] or "") for match in _FENCED.finditer(reply)]
     labelled = [code for language, code in blocks if language.lower().startswith("py")]
-    program = (labelled or [code for language, code in blocks if not language] or [reply])[-1]
+    candidates = labelled or [code for language, code in blocks if not language] or [reply]
+    defining = [code for code in candidates if must_define and _DEFINITION.search(code)]
+    program = textwrap.dedent((defining or candidates)[-1])
     try:
         return program if ast.parse(program).body else None
     except (SyntaxError, ValueError, RecursionError, MemoryError):
@@ -92,6 +96,8 @@ def _tests(problem: Problem) -> _Asserts | _Pairs:
     nodes = list(ast.walk(ast.parse(tests, "tests")))
     if not any(isinstance(node, ast.Assert) for node in nodes):
         raise ValueError("they assert nothing")
+    if any(isinstance(node, ast.Attribute) and ast.unparse(node) == "unittest.main" for node in nodes):
+        raise ValueError("unittest.main() would find no tests in the sandbox. Without it, their classes are run")
     defines_check = any(isinstance(node, ast.FunctionDef) and node.name == "check" for node in nodes)
     if (
         defines_check

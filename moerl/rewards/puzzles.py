@@ -56,7 +56,7 @@ def gym(sample: Sample) -> Score:
 
 
 def gym_flaw(problem: Problem) -> str | None:
-    return None if problem.source.startswith(GYM) else f"only a {GYM}TASK source can be graded by reasoning-gym"
+    return None if problem.source.startswith(GYM) else f"reasoning-gym grades only rows that {GYM}TASK generated"
 
 
 @functools.cache

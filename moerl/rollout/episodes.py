@@ -98,7 +98,7 @@ class Player:
         if episode.is_over:
             return None
         reply, problem = self._renderer.decode_response(completion.ids, keep_special=True), episode.problem
-        return Turn(reply, problem.messages + episode.turns, problem.row, episode.state)
+        return Turn(reply, problem.messages + episode.turns, problem.answer, problem.row, episode.state)
 
     def _add_output(self, episode: Episode, result: Any, max_tokens: int) -> Prompt | None:
         """Returns the prompt of the next turn, unless the episode is over."""

@@ -65,6 +65,21 @@ def test_a_broken_reward_is_named(run_audit, job, body, failed):
     assert verdict == "broken reward" and {name for name, own in found.items() if own["result"] == "fail"} == failed
 
 
+def test_a_reward_that_reads_only_the_last_answer_gets_a_warning(run_audit, job):
+    (job.folder / "reward.py").write_text(
+        "def compute_score(solution_str, ground_truth): return solution_str.endswith(f'{{{ground_truth}}}')"
+    )
+    verdict, found = run_audit("--problems=0")
+    assert verdict is None and found["hedged response"]["summary"] == "is paid if the right answer comes last"
+
+
+def test_a_held_out_set_that_falls_back_on_another_reward_is_pointed_out(moerl, job):
+    status, _, err = moerl(
+        "train", job.recipe, f"data.train={{path: {job.folder}/data.jsonl, reward: f1}}", "--dry-run"
+    )
+    assert status == 0 and "data.eval.held is graded by" in err
+
+
 def test_an_ungated_reward_gets_a_warning(run_audit):
     _, found = run_audit("--problems=0", "reward.correctness=math", "reward.auxiliary.format.gate=none")
     assert found["format only response"]["result"] == "warning" and found["empty response"]["result"] == "ok"

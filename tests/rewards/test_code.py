@@ -35,6 +35,11 @@ def marks(grade):
         (ASSERTS, ADD + "print('noise')\nif __name__ == '__main__': input()"),
         (CHECK, ADD),
         ({"tests": "def test_it():\n    assert add(1, 2) == 3"}, ADD),
+        ({"tests": "if __name__ == '__main__':\n    assert add(1, 2) == 3"}, ADD),
+        ({"tests": "def run_all():\n    assert add(1, 2) == 3"}, ADD),
+        ({"tests": "class TestAdd:\n def setUp(s): s.a = 1\n def test_it(s): assert add(s.a, 2) == 3"}, ADD),
+        (CHECK, "class Solution:\n    def add(self, a, b): return a + b"),
+        (CHECK, "   def add(a, b):\n       return a + b\n```\nUsage:\n```python\nprint(add(1, 2))"),
         ({"input_output": json.dumps({"inputs": [[1, 2]], "outputs": [3], "fn_name": "add"})}, ADD),
         (PAIRS, READS + "exit()"),
         (
@@ -123,6 +128,7 @@ def test_running_out_of_time_is_a_wrong_answer(marks):
     ("tests", "cause"),
     [
         ("assert True", "never use the solution"),
+        ("def unused(n):\n    assert add(n, 2) == 3", "none of their asserts ever runs"),
         ("import numpy\nassert add", "only the standard library"),
         ("assert add(len, 1)", "only plain data"),
     ],
@@ -138,6 +144,7 @@ def test_tests_that_cannot_judge_are_a_fault(marks, tests, cause):
         ({"tests": "add(1, 2)"}, "assert nothing"),
         ({"tests": "assert ("}, "never closed"),
         ({"test": CHECK["test"]}, "entry_point"),
+        ({"tests": "assert add(1, 2) == 3\nunittest.main()"}, "unittest.main"),
     ],
 )
 def test_unusable_tests_are_a_flaw_of_the_data(row, cause):
