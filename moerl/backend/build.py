@@ -62,7 +62,7 @@ def _transformer_config(arch: Architecture, dtype: torch.dtype, recompute: bool)
         num_query_groups=arch.kv_heads,
         kv_channels=arch.head_dim,
         softmax_scale=arch.attention_scale,
-        qk_layernorm=arch.qk_norm,
+        qk_layernorm=arch.qk_norm is not None,
         normalization="RMSNorm",
         layernorm_epsilon=arch.norm_eps,
         add_bias_linear=False,
@@ -88,7 +88,9 @@ def _transformer_config(arch: Architecture, dtype: torch.dtype, recompute: bool)
 
 
 def _stack_spec(arch: Architecture) -> ModuleSpec:
-    qk_norm = _RMSNorm if arch.qk_norm else IdentityOp
+    def qk_norm(heads: int) -> Any:
+        return {"each head": _RMSNorm, "all heads": partial(_RMSNormOverHeads, heads), None: IdentityOp}[arch.qk_norm]
+
     attention = ModuleSpec(
         SelfAttention,
         params={"attn_mask_type": AttnMaskType.causal},
@@ -96,8 +98,8 @@ def _stack_spec(arch: Architecture) -> ModuleSpec:
             linear_qkv=ColumnParallelLinear,
             core_attention=PackedAttention,
             linear_proj=RowParallelLinear,
-            q_layernorm=qk_norm,
-            k_layernorm=qk_norm,
+            q_layernorm=qk_norm(arch.heads),
+            k_layernorm=qk_norm(arch.kv_heads),
         ),
     )
     router = partial(ReplayRouter, normalise_gates=arch.normalise_gates)
@@ -122,6 +124,16 @@ class _RMSNorm(torch.nn.RMSNorm):
 
     def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
         super().__init__(hidden_size, eps, dtype=config.params_dtype)
+
+
+class _RMSNormOverHeads(_RMSNorm):
+    """Megatron hands it [..., heads, head_dim], and gives the size of one head."""
+
+    def __init__(self, heads: int, config: TransformerConfig, hidden_size: int, eps: float) -> None:
+        super().__init__(config, heads * hidden_size, eps)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.flatten(-2)).view(x.shape)
 
 
 def _residual_add(scale: float) -> Callable[..., Any]:

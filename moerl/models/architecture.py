@@ -1,7 +1,7 @@
 """The few numbers that tell one supported decoder from another."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from moerl.errors import InputError
 
@@ -23,7 +23,8 @@ class Architecture:
     max_positions: int
     norm_eps: float
     tied_embeddings: bool
-    qk_norm: bool = False
+    qk_norm: Literal["each head", "all heads"] | None = None
+    """What one RMS norm of the queries, and one of the keys, spans."""
     normalise_gates: bool = True
     """Softmax over the chosen experts; otherwise over all of them."""
     attention_scale: float | None = None
@@ -41,7 +42,8 @@ class Architecture:
         """Read what transformers spells alike for every family; `specifics` are the family's own fields."""
         rope = config.rope_parameters
         require_feature("hidden_act", config.hidden_act, ("silu",))
-        require_feature("attention_bias", config.attention_bias, (False,))
+        require_feature("attention_bias", getattr(config, "attention_bias", False), (False,))
+        require_feature("sliding_window", getattr(config, "sliding_window", None), (None,))
         require_feature("quantization_config", getattr(config, "quantization_config", None), (None,))
         require_feature("rope_type", rope["rope_type"], _ROPE_TYPES)
         require_feature("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,))

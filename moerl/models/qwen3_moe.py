@@ -20,6 +20,6 @@ def architecture(config: Any) -> Architecture:
         config,
         experts=config.num_experts,
         expert_hidden=config.moe_intermediate_size,
-        qk_norm=True,
+        qk_norm="each head",
         normalise_gates=config.norm_topk_prob,
     )

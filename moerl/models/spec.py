@@ -11,12 +11,12 @@ from transformers import AutoConfig
 
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
-from moerl.models import granite_moe, qwen3_moe
+from moerl.models import granite_moe, mixtral, olmoe, qwen3_moe
 from moerl.models.architecture import Architecture
 from moerl.models.spellings import Shape
 from moerl.models.weight_map import Weight, decoder_weights, match_stored, select
 
-_FAMILIES = {"qwen3_moe": qwen3_moe, "granitemoe": granite_moe}
+_FAMILIES = {"qwen3_moe": qwen3_moe, "granitemoe": granite_moe, "olmoe": olmoe, "mixtral": mixtral}
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class ModelSpec:
         except (OSError, ValueError, AttributeError) as error:
             raise InputError(f"{path} is missing or not a JSON object ({error}).") from None
         if model_type not in _FAMILIES:
-            raise InputError(f"{path}: model_type '{model_type}' is not supported; use {' or '.join(_FAMILIES)}.")
+            raise InputError(f"{path}: model_type '{model_type}' is not supported; use one of {', '.join(_FAMILIES)}.")
         family = _FAMILIES[model_type]
         try:
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)

@@ -21,7 +21,9 @@ class Weight:
     shape: Shape
     """Over all ranks."""
     in_memory: Spelling
-    """As transformers' modules and vLLM's loader name it."""
+    """As transformers' modules name it."""
+    for_vllm: Spelling
+    """As vLLM's loader takes it."""
     stored: Spelling
     """As the model's own files name it."""
     alternatives: tuple[Spelling, ...]
@@ -29,9 +31,12 @@ class Weight:
     """Whether the first axis counts experts, and so is divided among the expert-parallel ranks."""
 
 
-def weight(name: str, shape: Shape, in_memory: Spelling | str, *others: Spelling, by_expert: bool = False) -> Weight:
+def weight(
+    name: str, shape: Shape, in_memory: Spelling | str, *others: Spelling, for_vllm: int = 0, by_expert: bool = False
+) -> Weight:
     spelling = Same(in_memory, shape) if isinstance(in_memory, str) else in_memory
-    return Weight(name, shape, spelling, spelling, others, by_expert)
+    served = (spelling, *others)[for_vllm]  # also how a model without files is exported
+    return Weight(name, shape, spelling, served, served, others, by_expert)
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,8 @@ class MoeNames:
     gate_up: tuple[str | tuple[str, ...], ...]
     """A fused tensor's name, or per-expert templates."""
     down: tuple[str | tuple[str, ...], ...]
+    for_vllm: int = 0
+    """Which of each vLLM's loader takes."""
 
 
 def decoder_weights(arch: Architecture, moe: MoeNames) -> list[Weight]:
@@ -73,8 +80,9 @@ def _attention_weights(arch: Architecture, ours: str, theirs: str) -> Iterator[W
     ours, theirs = f"{ours}self_attention.", f"{theirs}self_attn."
     yield weight(f"{ours}linear_qkv.weight", (queries + 2 * keys, arch.hidden), InterleavedQkv(qkv, arch.kv_heads))
     yield weight(f"{ours}linear_proj.weight", (arch.hidden, queries), f"{theirs}o_proj.weight")
-    for part in "qk" if arch.qk_norm else "":
-        yield weight(f"{ours}{part}_layernorm.weight", (arch.head_dim,), f"{theirs}{part}_norm.weight")
+    for part, rows in (("q", queries), ("k", keys)) if arch.qk_norm else ():
+        width = rows if arch.qk_norm == "all heads" else arch.head_dim
+        yield weight(f"{ours}{part}_layernorm.weight", (width,), f"{theirs}{part}_norm.weight")
 
 
 def _moe_weights(arch: Architecture, names: MoeNames, ours: str, theirs: str) -> Iterator[Weight]:
@@ -90,7 +98,9 @@ def _moe_weights(arch: Architecture, names: MoeNames, ours: str, theirs: str) ->
             else PerExpert(tuple(theirs + template for template in option), shape)
             for option in options
         ]
-        yield weight(f"{ours}mlp.{name}", shape, *spellings, by_expert=name.startswith("experts"))
+        yield weight(
+            f"{ours}mlp.{name}", shape, *spellings, for_vllm=names.for_vllm, by_expert=name.startswith("experts")
+        )
 
 
 def match_stored(weights: list[Weight], found: Mapping[str, Shape], origin: str) -> list[Weight]:

@@ -29,6 +29,7 @@ class Feed:
 
     def __init__(self, job: Job, trainer: Trainer) -> None:
         self._trainer = trainer
+        self._is_vllm = job.recipe.rollout.engine == "vllm"
         self._chunk_bytes = job.recipe.rollout.sync_chunk_mib * 2**20
         self._engine: Engine | None = None
         self._ask: Callable[[Request], Any]
@@ -57,7 +58,10 @@ class Feed:
         return self._ask(("probe", (responses, max_new_tokens)))
 
     def sync_weights(self, version: int, alter: Callable[[Tensor], Tensor] = lambda whole: whole) -> None:
-        tensors = (entry.in_memory.split(alter(whole)) for entry, whole in self._trainer.gather_weights())
+        tensors = (
+            (entry.for_vllm if self._is_vllm else entry.in_memory).split(alter(whole))
+            for entry, whole in self._trainer.gather_weights()
+        )
         if parallel.rank() == 0:
             assert self._engine is not None
             self._engine.load_weights(in_chunks(tensors, self._chunk_bytes), version)

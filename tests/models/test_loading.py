@@ -21,7 +21,9 @@ def folder(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mixtral"}, "model_type 'mixtral' is not supported"),
+        ({"model_type": "jamba"}, "model_type 'jamba' is not supported"),
+        ({"model_type": "mixtral", "sliding_window": 64}, "sliding_window=64"),
+        ({"model_type": "olmoe", "clip_qkv": 8.0}, "clip_qkv=8.0"),
         ({"attention_bias": True}, "attention_bias=True"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
         ({"use_sliding_window": True}, "use_sliding_window=True"),

@@ -5,7 +5,14 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoModelForCausalLM, GraniteMoeConfig, PreTrainedTokenizerFast, Qwen3MoeConfig
+from transformers import (
+    AutoModelForCausalLM,
+    GraniteMoeConfig,
+    MixtralConfig,
+    OlmoeConfig,
+    PreTrainedTokenizerFast,
+    Qwen3MoeConfig,
+)
 
 VOCAB, LAYERS, EXPERTS, TOP_K = 131, 2, 8, 2
 EOS, BOS, END_OF_TURN = 0, 1, 2
@@ -44,6 +51,8 @@ _GRANITE = _COMMON | {
     "residual_multiplier": 0.6,
     "logits_scaling": 2.5,
 }
+_OLMOE = _COMMON | {"hidden_size": 128, "intermediate_size": 32, "num_experts": EXPERTS, "pad_token_id": None}
+_MIXTRAL = _COMMON | {"hidden_size": 128, "intermediate_size": 32, "num_local_experts": EXPERTS}
 # Config class, its arguments, and how the files are then laid out.
 VARIANTS = {
     "qwen": (Qwen3MoeConfig, _QWEN, ()),
@@ -58,6 +67,9 @@ VARIANTS = {
     "qwen-linear": (Qwen3MoeConfig, _QWEN | {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, ()),
     "granite": (GraniteMoeConfig, _GRANITE, ()),
     "granite-fused-untied": (GraniteMoeConfig, _GRANITE | {"tie_word_embeddings": False}, ("fused",)),
+    "olmoe": (OlmoeConfig, _OLMOE, ()),
+    "mixtral": (MixtralConfig, _MIXTRAL, ()),
+    "mixtral-fused": (MixtralConfig, _MIXTRAL, ("fused",)),
 }
 
 

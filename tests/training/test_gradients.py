@@ -84,6 +84,15 @@ def test_frozen_embeddings_leave_every_other_gradient_whole(ranks, tiny_model, v
     assert_close_by_tensor(actual, expected, 1e-4)
 
 
+@pytest.mark.parametrize("variant", ["olmoe", "mixtral"])
+@pytest.mark.parametrize(("size", "ep"), [(1, 1), (2, 2)], ids=["one", "ep2"])
+def test_the_other_families_have_transformers_gradients(ranks, tiny_model, variant, size, ep):
+    folder, sequences = tiny_model(variant), random_sequences()
+    shares = divide_update(sequences, size, 64)
+    actual = ranks(size).run(actual_gradients, folder, shares, ep, train={"recompute": True})[0]
+    assert_close_by_tensor(actual, expected_gradients(folder, sequences), 1e-4)
+
+
 @pytest.mark.parametrize("variant", ["qwen", "qwen-raw-gates"])
 @pytest.mark.parametrize(("replay", "cap"), [("none", 2.0), ("rollout", None), ("rollout", 1.2)])
 def test_replay_and_importance_settings_reach_the_gradient(ranks, tiny_model, variant, replay, cap):

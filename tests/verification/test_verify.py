@@ -180,6 +180,15 @@ def test_the_command_against_vllm(tiny_job, monkeypatch, fault):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("engine", ["vllm", "transformers"])
+@pytest.mark.parametrize("variant", ["olmoe", "mixtral"])
+def test_the_other_families_pass(tiny_job, variant, engine):
+    job = tiny_job(engine, variant)
+    status, output = job.execute(*MOERL, "verify", job.recipe)
+    assert status == 0 and "PASSED" in output.splitlines()[-1], output
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_replay_at_least_halves_the_mismatch_of_granite_with_a_bfloat16_sampler(shared_file, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
