@@ -5,8 +5,8 @@ data:
   train: builtin:addition
   eval: {addition: "builtin:addition"}
 sft: {batch_size: 128}
-optimizer: {lr: 2e-3, schedule: cosine, warmup_steps: 20, beta2: 0.95}
-train: {steps: 1000}
-eval: {every: 250}
+optimizer: {lr: 1e-3, schedule: cosine, warmup_steps: 20, beta2: 0.95}
+train: {steps: 2000}
+eval: {every: 500}
 checkpoint: {every: 500}
 cluster: {trainer_ranks: 1}

@@ -6,6 +6,6 @@ seed: 1
 warm_start: {max_updates: 0}
 distill: {teacher: runs/addition-sft/model}
 rollout: {engine: transformers, prompts_per_step: 128, group_size: 2}
-optimizer: {lr: 2e-3, warmup_steps: 5}
-train: {steps: 200, updates_per_step: 4}
+optimizer: {lr: 1e-3, schedule: constant, warmup_steps: 5}
+train: {steps: 300, updates_per_step: 4}
 cluster: {trainer_ranks: 1}

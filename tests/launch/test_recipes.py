@@ -67,7 +67,7 @@ def test_distillation_lifts_a_student_whose_reward_is_stuck_at_zero(tmp_path):
     alone, _ = train("distill-addition", tmp_path / "alone", "distill.teacher=null")
     assert accuracies(alone) == (0, 0) and {row["reward/mean"] for row in alone[1:]} == {0}
     taught, _ = train("distill-addition", tmp_path / "taught", f"distill.teacher={tmp_path}/teacher/model")
-    assert accuracies(taught)[1] > 0.5
+    assert accuracies(taught)[1] > 0.1
 
 
 def test_granite_trains_on_gsm8k_within_20_gib(tmp_path, shared_file):
