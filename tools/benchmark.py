@@ -26,6 +26,7 @@ from benchmarks.padded_baseline import PaddedBaseline
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Scores, Trainer
+from moerl.config.job import Layout
 from moerl.config.schema import Recipe
 from moerl.data.batch import MicroBatch, Sequence
 from moerl.models.sources import open_model
@@ -73,7 +74,7 @@ def main() -> None:
 
 def compare(size: workload.Size, groups: list[list[Sequence]], folder: Path, repeats: int) -> dict[str, Any]:
     parallel.connect()
-    parallel.set_layout(1)
+    parallel.set_layout(Layout())
     device = parallel.device()
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
     recipe = workload.describe(size, folder)

@@ -21,7 +21,7 @@ from xml.etree import ElementTree
 ROOT = Path(__file__).resolve().parents[1]
 NEVER_COVERED = [
     "vLLM: the learning run samples with the in-process engine",
-    "several GPUs: expert and data parallelism over NCCL",
+    "several GPUs: every kind of parallelism over NCCL",
 ]
 
 
@@ -51,17 +51,19 @@ class Suite:
     def tests(self) -> dict[str, Any]:
         results = self.scratch / "tests.xml"
         selection = ["-m", "gpu"] if self.cpu else ["--gpu"]
-        process = self.python("-m", "pytest", "-q", "--tb=short", f"--junit-xml={results}", *selection, seconds=170)
+        report = [f"--junit-xml={results}", "--override-ini=junit_family=xunit1"]
+        process = self.python("-m", "pytest", "-q", "--tb=short", *report, *selection, seconds=240)
         require_success(process)
         cases = list(ElementTree.parse(results).iter("testcase"))
         skips = [f"{case.get('name')}: {skip.get('message')}" for case in cases for skip in case.iter("skipped")]
         self.skipped.extend(skips)
-        return {"passed": len(cases) - len(skips)}
+        figures = {own.get("name", ""): own.get("value") for case in cases for own in case.iter("property")}
+        return {"passed": len(cases) - len(skips), **figures}
 
     def learning(self) -> dict[str, Any]:
         run = self.scratch / "run"
         overrides = [f"run_dir={run}", "rollout.engine=transformers", "cluster.trainer_ranks=1", "train.steps=60"]
-        require_success(self.python("-m", "moerl", "train", "quickstart", *overrides, seconds=190))
+        require_success(self.python("-m", "moerl", "train", "quickstart", *overrides, seconds=170))
         rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
         before, after = (rows[index]["eval/addition/accuracy"] for index in (0, -1))
         if after < before + 0.05:
@@ -81,7 +83,7 @@ class Suite:
                 "the benchmark on GSM8K's text, which is not under MOERL_TEST_DATA: it used --synthetic"
             )
             options.append("--synthetic")
-        process = self.python("tools/benchmark.py", "--json", *options, seconds=210)
+        process = self.python("tools/benchmark.py", "--json", *options, seconds=180)
         require_success(process)
         return json.loads(process.stdout)
 

@@ -27,12 +27,13 @@ class PackedAttention(torch.nn.Module):
     ) -> Tensor:
         packed = packed_seq_params
         attend = attend_varlen if query.is_cuda else attend_by_length
-        return attend(_rotate(query, packed), _rotate(key, packed), value, packed, self.scale)
+        return attend(rotate(query, packed), rotate(key, packed), value, packed, self.scale)
 
 
-def _rotate(heads: Tensor, packed: Packed) -> Tensor:
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * packed.cos - second * packed.sin, second * packed.cos + first * packed.sin], dim=-1)
+def rotate(heads: Tensor, packed: Packed) -> Tensor:
+    cos, sin, half = packed.cos, packed.sin, packed.cos.shape[-1]
+    first, second, still = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, still], dim=-1)
 
 
 def attend_varlen(query: Tensor, key: Tensor, value: Tensor, packed: Packed, scale: float | None) -> Tensor:

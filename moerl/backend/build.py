@@ -1,11 +1,11 @@
-"""From an architecture to a Megatron `HybridModel` whose layers need only PyTorch."""
+"""From an architecture to this rank's part of a Megatron `HybridModel`."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from megatron.core import parallel_state
+import torch.nn.functional as F
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -19,24 +19,31 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 
-from moerl.backend import parallel
-from moerl.backend.attention import PackedAttention
-from moerl.backend.moe import GroupedExperts, ReplayRouter
+from moerl.backend import cpu_support, parallel
+from moerl.backend.kernels import Kernels, kernels_of
+from moerl.backend.latent import LatentAttention
+from moerl.backend.layers import GatedMlp, RMSNormOverHeads, SharedExpert
+from moerl.backend.moe import ReplayRouter
 from moerl.models.architecture import Architecture
 
 
-def build_model(arch: Architecture, dtype: torch.dtype, recompute: bool) -> HybridModel:
-    """This rank's part of the model, with uninitialised weights."""
-    model = HybridModel(
-        _transformer_config(arch, dtype, recompute),
-        _stack_spec(arch),
-        vocab_size=arch.padded_vocab,
-        max_sequence_length=arch.max_positions,
-        hybrid_layer_pattern="*E" * arch.layers,
-        share_embeddings_and_output_weights=arch.tied_embeddings,
-        position_embedding_type="none",  # PackedAttention applies rope
-        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
-    )
+def build_model(arch: Architecture, dtype: torch.dtype, recompute: bool, backend: str) -> HybridModel:
+    """Its weights are uninitialised."""
+    layout, stage = parallel.layout(), parallel.stage()
+    stages = [layout.stage_layers(number, arch.layers) for number in range(layout.pipeline)]
+    with cpu_support.staying_on_cpu():
+        model = HybridModel(
+            _transformer_config(arch, dtype, recompute, backend),
+            _stack_spec(arch, kernels_of(backend)),
+            vocab_size=arch.padded_vocab,
+            max_sequence_length=arch.max_positions,
+            hybrid_layer_pattern="|".join("".join("*-" if n < arch.dense_layers else "*E" for n in s) for s in stages),
+            pre_process=stage == 0,
+            post_process=parallel.is_last_stage(),
+            share_embeddings_and_output_weights=arch.tied_embeddings,
+            position_embedding_type="none",  # the attention applies rope
+            pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+        )
 
     def finish_embedding(module: torch.nn.Module, inputs: Any, embedded: Tensor) -> Tensor:
         embedded = embedded * arch.embedding_scale
@@ -44,17 +51,39 @@ def build_model(arch: Architecture, dtype: torch.dtype, recompute: bool) -> Hybr
         # would silently train almost nothing.
         return embedded.requires_grad_() if torch.is_grad_enabled() else embedded
 
-    model.embedding.register_forward_hook(finish_embedding)
-    if model.config.expert_model_parallel_size == 1:
-        for layer in model.decoder.layers[1::2]:
+    if model.pre_process:
+        model.embedding.register_forward_hook(finish_embedding)
+    if model.post_process:
+        # The chunked head takes its place. It is still called, because that waits for its weights to be gathered.
+        model.output_layer.forward = lambda: None
+    for number, layer in zip(stages[stage], model.decoder.layers[1::2], strict=True):
+        layer.register_forward_hook(partial(_record_output, number), with_kwargs=True)
+        if layout.expert == 1 and number >= arch.dense_layers:
             # With several local experts the dispatcher re-sorts the tokens that arrive from other ranks, copying
             # them twice. None arrive here, and nothing else that it does at this size reads the count.
             layer.mlp.token_dispatcher.num_local_experts = 1
     return model.to(parallel.device())
 
 
-def _transformer_config(arch: Architecture, dtype: torch.dtype, recompute: bool) -> TransformerConfig:
+def _record_output(layer: int, module: Any, args: Any, kwargs: dict[str, Any], output: tuple[Tensor, Any]) -> None:
+    packed = kwargs["packed_seq_params"]
+    if packed.layer_outputs is not None:
+        packed.layer_outputs[:, layer] = packed.all_tokens(output[0])
+
+
+def _transformer_config(arch: Architecture, dtype: torch.dtype, recompute: bool, backend: str) -> TransformerConfig:
+    layout = parallel.layout()
     every_layer = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    mixture = {
+        "num_moe_experts": arch.experts,
+        "moe_ffn_hidden_size": arch.expert_hidden,
+        "moe_shared_expert_intermediate_size": arch.shared_hidden or None,
+        "moe_grouped_gemm": backend == "te",
+        "moe_router_topk": arch.top_k,
+        "moe_router_pre_softmax": True,  # ReplayRouter decides; Megatron's check refuses False with top-1 routing
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",
+    }
     return TransformerConfig(
         num_layers=2 * arch.layers,
         hidden_size=arch.hidden,
@@ -65,75 +94,67 @@ def _transformer_config(arch: Architecture, dtype: torch.dtype, recompute: bool)
         qk_layernorm=arch.qk_norm is not None,
         normalization="RMSNorm",
         layernorm_epsilon=arch.norm_eps,
+        gated_linear_unit=True,
+        activation_func=F.silu,
         add_bias_linear=False,
+        add_qkv_bias=arch.qkv_bias,
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        num_moe_experts=arch.experts,
-        moe_ffn_hidden_size=arch.expert_hidden,
-        moe_router_topk=arch.top_k,
-        moe_router_pre_softmax=True,  # ReplayRouter decides; Megatron's check refuses False with top-1 routing
-        moe_router_dtype="fp32",
-        moe_router_load_balancing_type="none",
         moe_token_dispatcher_type="alltoall",
-        expert_model_parallel_size=parallel_state.get_expert_model_parallel_world_size(),
+        expert_model_parallel_size=layout.expert,
         expert_tensor_parallel_size=1,
+        tensor_model_parallel_size=layout.tensor,
+        sequence_parallel=layout.tensor > 1,
+        pipeline_model_parallel_size=layout.pipeline,
+        pipeline_dtype=dtype,
+        variable_seq_lengths=True,
         params_dtype=dtype,
         bf16=dtype == torch.bfloat16,
-        transformer_impl="local",
+        transformer_impl="transformer_engine" if backend == "te" else "local",
         perform_initialization=False,
         use_cpu_initialization=parallel.device().type == "cpu",
         calculate_per_token_loss=True,  # sums over micro-batches and ranks; the losses bring their own denominators
+        **(mixture if arch.experts else {}),
         **(every_layer if recompute else {}),
     )
 
 
-def _stack_spec(arch: Architecture) -> ModuleSpec:
-    def qk_norm(heads: int) -> Any:
-        return {"each head": _RMSNorm, "all heads": partial(_RMSNormOverHeads, heads), None: IdentityOp}[arch.qk_norm]
+def _stack_spec(arch: Architecture, kernels: Kernels) -> ModuleSpec:
+    def layer(**submodules: Any) -> ModuleSpec:
+        return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**submodules))
 
-    attention = ModuleSpec(
+    router, shared = partial(ReplayRouter, arch), partial(SharedExpert, arch.shared_hidden)
+    moe = partial(MoELayer, submodules=MoESubmodules(kernels.experts, shared, router))
+    norm, add = kernels.norm, _residual_add(arch.residual_scale)
+    return ModuleSpec(
+        HybridStack,
+        submodules=HybridStackSubmodules(
+            attention_layer=layer(input_layernorm=norm, self_attention=_attention(arch, kernels), self_attn_bda=add),
+            mlp_layer=layer(pre_mlp_layernorm=norm, mlp=partial(GatedMlp, arch.dense_hidden), mlp_bda=add),
+            moe_layer=layer(pre_mlp_layernorm=norm, mlp=moe, mlp_bda=add),
+            final_norm=norm,
+        ),
+    )
+
+
+def _attention(arch: Architecture, kernels: Kernels) -> ModuleSpec:
+    def qk_norm(heads: int) -> Any:
+        by_span = {"each head": kernels.norm, "all heads": partial(RMSNormOverHeads, heads), None: IdentityOp}
+        return by_span[arch.qk_norm]
+
+    if arch.latent:
+        return ModuleSpec(LatentAttention, params={"arch": arch, "core": kernels.attention})
+    return ModuleSpec(
         SelfAttention,
         params={"attn_mask_type": AttnMaskType.causal},
         submodules=SelfAttentionSubmodules(
             linear_qkv=ColumnParallelLinear,
-            core_attention=PackedAttention,
+            core_attention=kernels.attention,
             linear_proj=RowParallelLinear,
             q_layernorm=qk_norm(arch.heads),
             k_layernorm=qk_norm(arch.kv_heads),
         ),
     )
-    router = partial(ReplayRouter, normalise_gates=arch.normalise_gates)
-    moe = partial(MoELayer, submodules=MoESubmodules(experts=GroupedExperts, router=router))
-    add = _residual_add(arch.residual_scale)
-
-    def layer(**submodules: Any) -> ModuleSpec:
-        return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**submodules))
-
-    return ModuleSpec(
-        HybridStack,
-        submodules=HybridStackSubmodules(
-            attention_layer=layer(input_layernorm=_RMSNorm, self_attention=attention, self_attn_bda=add),
-            moe_layer=layer(pre_mlp_layernorm=_RMSNorm, mlp=moe, mlp_bda=add),
-            final_norm=_RMSNorm,
-        ),
-    )
-
-
-class _RMSNorm(torch.nn.RMSNorm):
-    returns_residual = False
-
-    def __init__(self, config: TransformerConfig, hidden_size: int, eps: float) -> None:
-        super().__init__(hidden_size, eps, dtype=config.params_dtype)
-
-
-class _RMSNormOverHeads(_RMSNorm):
-    """Megatron hands it [..., heads, head_dim], and gives the size of one head."""
-
-    def __init__(self, heads: int, config: TransformerConfig, hidden_size: int, eps: float) -> None:
-        super().__init__(config, heads * hidden_size, eps)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.flatten(-2)).view(x.shape)
 
 
 def _residual_add(scale: float) -> Callable[..., Any]:

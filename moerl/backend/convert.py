@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,19 +11,27 @@ from megatron.core.dist_checkpointing import ShardedObject, check_is_distributed
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
 from torch import Tensor
 
+from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.models import hf_folder
+from moerl.models.adapters import DOWN, UP, merged
 from moerl.models.hf_folder import TensorFiles
 from moerl.models.spec import ModelSpec
+from moerl.models.weight_map import Weight
 from moerl.runs import files
 
-_STORED_TENSORS = "hf_tensors.json"
+_STORED_TENSORS, _ADAPTERS = "hf_tensors.json", "adapters.json"
 
 
-def describe_model(spec: ModelSpec, checkpoint: Path) -> None:
+def describe_model(spec: ModelSpec, checkpoint: Path, recipe: Recipe | None = None) -> None:
     """Add what turning the checkpoint back into the source's own layout needs."""
     hf_folder.copy_description(spec.folder, checkpoint)
     files.write_json(checkpoint / _STORED_TENSORS, spec.stored_shapes())
+    if recipe and recipe.lora.rank:
+        digest = None if recipe.model.starts_random else TensorFiles(spec.folder).digest()
+        files.write_json(
+            checkpoint / _ADAPTERS, {"base": str(spec.folder), "digest": digest, "scale": recipe.lora.scale}
+        )
 
 
 def convert(source: Path, destination: Path) -> str:
@@ -54,15 +61,8 @@ def _to_megatron(source: Path, folder: Path) -> None:
     spec = ModelSpec.read(source)
     tensors = TensorFiles(source)
     spec = spec.stored_as(tensors.shapes)
-    # Megatron's loader wants these objects beside the tensors, although they are empty.
-    linears = [
-        "output_layer",
-        *(entry.name.removesuffix(".weight") for entry in spec.weights if ".linear_" in entry.name),
-    ]
-    objects: dict[str, Any] = {"common_state": {}} | dict.fromkeys(f"{linear}._extra_state" for linear in linears)
-    outline: dict[str, Any] = {
-        ShardedObject(key, None, (1,), (0,)).unique_key: [value] for key, value in objects.items()
-    }
+    # Megatron's loader wants this beside the tensors, although it is empty.
+    outline: dict[str, Any] = {ShardedObject("common_state", None, (1,), (0,)).unique_key: [{}]}
     for entry in spec.weights:
         dtypes = {tensors.dtypes[name] for name in entry.stored.shapes}
         if len(dtypes) > 1:
@@ -82,14 +82,38 @@ def _to_hugging_face(source: Path, folder: Path) -> None:
     spec = ModelSpec.read(source).stored_as({name: tuple(shape) for name, shape in shapes.items()})
     saved: dict[str, Any] = dcp.FileSystemReader(source).read_metadata().state_dict_metadata
 
-    def tensors() -> Iterator[dict[str, Tensor]]:
-        for entry in spec.weights:
-            state = {entry.name: torch.empty(entry.shape, dtype=saved[entry.name].properties.dtype)}
-            try:
-                dcp.load(state, storage_reader=dcp.FileSystemReader(source), no_dist=True)
-            except dcp.CheckpointException:
-                raise InputError(f"{source} is damaged: {entry.name} cannot be read.") from None
-            yield entry.stored.split(state[entry.name])
+    def read(name: str) -> Tensor:
+        state = {name: torch.empty(saved[name].size, dtype=saved[name].properties.dtype)}
+        try:
+            dcp.load(state, storage_reader=dcp.FileSystemReader(source), no_dist=True)
+        except dcp.CheckpointException:
+            raise InputError(f"{source} is damaged: {name} cannot be read.") from None
+        return state[name]
 
-    hf_folder.write_weights(folder, tensors())
-    hf_folder.copy_description(source, folder, saved[spec.weights[0].name].properties.dtype)
+    base, scale = _base_of(source) if (source / _ADAPTERS).is_file() else (None, 0.0)
+    like = next(name for name in saved if name.endswith(UP)) if base else spec.weights[0].name
+    dtype = saved[like].properties.dtype
+
+    def whole(entry: Weight) -> Tensor:
+        if base is None or entry.name in saved:
+            return read(entry.name)
+        values = base.read(entry, slice(None)).to(entry.dtype(dtype))
+        is_adapted = entry.name + UP in saved
+        return merged(values, read(entry.name + DOWN), read(entry.name + UP), scale) if is_adapted else values
+
+    hf_folder.write_weights(folder, (entry.stored.split(whole(entry)) for entry in spec.weights))
+    hf_folder.copy_description(source, folder, dtype)
+
+
+def _base_of(checkpoint: Path) -> tuple[TensorFiles, float]:
+    """The model that a checkpoint's adapters belong to, and their scale."""
+    noted = json.loads((checkpoint / _ADAPTERS).read_text())
+    if noted["digest"] is None:
+        raise InputError(f"{checkpoint} holds adapters for random weights. The finished run's model/ has them merged.")
+    folder = Path(noted["base"])
+    if not hf_folder.has_weights(folder) or (base := TensorFiles(folder)).digest() != noted["digest"]:
+        raise InputError(
+            f"{checkpoint} holds only adapters, and their base model is no longer in {folder}. If it has moved, "
+            f"correct `base` in {checkpoint / _ADAPTERS}."
+        )
+    return base, noted["scale"]

@@ -6,7 +6,7 @@ torch's factories for the whole process is no alternative: transformers then loa
 
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
@@ -106,6 +106,11 @@ def install() -> None:
     if "megatron.core" in sys.modules:
         raise ImportError("On a CPU, import moerl.backend before megatron.core.")
     sys.meta_path.insert(0, _Finder())
+
+
+def staying_on_cpu() -> AbstractContextManager[Any]:
+    """A pipeline's constructor calls `.cuda()` on the tied embedding."""
+    return nullcontext() if torch.cuda.is_available() else mock.patch.object(torch.Tensor, "cuda", lambda self: self)
 
 
 @contextmanager

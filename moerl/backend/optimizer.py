@@ -1,30 +1,48 @@
-"""Megatron's distributed AdamW, with float32 master weights."""
+"""Megatron's distributed AdamW, with float32 master weights, on the device or in host memory."""
 
 import math
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from megatron.core.optimizer import OptimizerConfig as MegatronOptimizerConfig
 from megatron.core.optimizer import get_megatron_optimizer
-from megatron.core.optimizer.clip_grads import clip_grad_by_total_norm_fp32
 from torch import Tensor
+from torch.nn.utils import get_total_norm
 
-from moerl.backend import cpu_support
+from moerl.backend import cpu_support, parallel
+from moerl.backend.weights import Weights
 from moerl.config.schema import OptimizerConfig
 
-_SHARDING = {
-    "distrib_optim_sharding_type": "fully_reshardable",  # loads under any layout
-    "distrib_optim_fully_reshardable_mem_efficient": True,  # gathers in host memory rather than on every GPU
-}
+
+@dataclass(frozen=True)
+class Span:
+    """The stretch of a flattened parameter that this rank steps."""
+
+    parameter: Tensor
+    elements: slice
+    master: Tensor
+    adam: torch.optim.Optimizer
+    copies: int
+    """Ranks that step the same values, as tensor-parallel ranks do a norm's."""
+
+    @property
+    def gradient(self) -> Tensor:
+        return vars(self.parameter)["main_grad"].view(-1)[self.elements]
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        return self.adam.state[self.master]
 
 
 class Optimizer:
-    def __init__(self, ddp: Any, config: OptimizerConfig) -> None:
+    def __init__(self, ddp: Any, weights: Weights, config: OptimizerConfig, on_host: bool) -> None:
         """Master weights are copied from the model now, so load it first."""
-        self._config = config
+        self._config, self._on_host = config, on_host
         settings = MegatronOptimizerConfig(
-            lr=0.0,  # `step` sets it. Megatron would refuse a checkpoint that was saved under another peak rate
+            lr=0.0,  # `step` sets it
             adam_beta1=config.beta1,
             adam_beta2=config.beta2,
             adam_eps=config.eps,
@@ -32,67 +50,99 @@ class Optimizer:
             bf16=ddp.config.bf16,
             params_dtype=ddp.config.params_dtype,
             use_distributed_optimizer=True,
+            overlap_param_gather=True,
         )
+        ddp.offload_grad_buffers()  # Megatron makes the master weights on the device, wherever they are to stay
         with cpu_support.tensor_types_named_as_cuda():
-            self._chain = get_megatron_optimizer(settings, [ddp])
-        # One for the dense parameters and one for the experts, unless all of a kind are frozen.
-        self.parts = [part for part in self._chain.chained_optimizers if not part.is_stub_optimizer]
+            chain = get_megatron_optimizer(settings, [ddp])
+        # One for the dense parameters and one for the experts, unless this rank trains none of a kind.
+        self._parts = [part for part in chain.chained_optimizers if not part.is_stub_optimizer]
+        for part in self._parts if on_host else ():
+            _move_to_host(part)
+        ddp.restore_grad_buffers()
+        self.spans = [span for part in self._parts for span in _spans(part, weights)]
         self.reset()
 
     def reset(self) -> None:
         """Start Adam afresh. The state is made now, because Megatron can neither save nor load an empty one."""
-        for adam in (part.optimizer for part in self.parts):
-            # Where apex or Transformer Engine is installed Megatron takes its Adam, which counts steps by group.
-            is_torch = isinstance(adam, torch.optim.AdamW)
-            for group in adam.param_groups:
-                group.update({"fused": True} if is_torch else {"step": 0})
-                for shard in group["params"]:
-                    moments = {name: torch.zeros_like(shard) for name in ("exp_avg", "exp_avg_sq")}
-                    adam.state[shard] = moments | ({"step": shard.new_zeros(())} if is_torch else {})
-
-    def zero_grad(self) -> None:
-        self._chain.zero_grad()
+        for span in self.spans:
+            span.state.clear()
+            span.state.update({name: torch.zeros_like(span.master) for name in ("exp_avg", "exp_avg_sq")})
+        self._count_from(0)
 
     def step(self, lr: float, frozen: Collection[Tensor] = ()) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, no rank changes anything.
 
         `frozen` parameters are left out of the norm and keep their values.
         """
-        for parameter in frozen:
-            vars(parameter)["main_grad"].zero_()
-        self._chain.prepare_grads()
-        norm = float(self._chain.get_grad_norm())
-        if math.isfinite(norm):
-            for part in self.parts:
-                clip_grad_by_total_norm_fp32(part.get_parameters(), self._config.max_grad_norm, norm)
-                for group in part.optimizer.param_groups:
-                    # Megatron marks the norms with `wd_mult` 0, and leaves applying that to its scheduler.
-                    group.update(lr=lr, weight_decay=self._config.weight_decay * group["wd_mult"])
-            # Momentum and weight decay would move them still, and Megatron cannot save an Adam that skipped some.
-            kept = [(tensor, tensor.clone()) for parameter in frozen for tensor in self._copies(parameter)]
-            self._chain.step_with_ready_grads()
-            for tensor, values in kept:
-                tensor.copy_(values)
+        held = set(frozen)
+        spans = [span for span in self.spans if span.parameter not in held]
+        norm = _norm(spans)
+        if not math.isfinite(norm):
+            return norm
+        for group in (group for part in self._parts for group in part.optimizer.param_groups):
+            # Megatron marks the norms with `wd_mult` 0, and leaves applying that to its scheduler.
+            group.update(lr=lr, weight_decay=self._config.weight_decay * group["wd_mult"])
+        clipping = self._config.max_grad_norm / (norm + 1e-6)
+        for span in spans:
+            span.master.grad = (span.gradient.mul_(clipping) if clipping < 1 else span.gradient).to(span.master.device)
+            if self._on_host:  # one at a time, so that the host never holds the whole gradient
+                span.adam.step()
+                span.master.grad = None
+        for part in self._parts:
+            part.step_with_ready_grads()  # and copies the master weights to the model
+            part.optimizer.zero_grad(set_to_none=True)
+        self._updates += 1
         return norm
 
-    def _copies(self, parameter: Tensor) -> Iterator[Tensor]:
-        """The model's values, and this rank's shard of their master copy."""
-        yield parameter.data
-        for part in self.parts:
-            if parameter in part.model_param_group_index_map:
-                group, index = part.model_param_group_index_map[parameter]
-                yield part.optimizer.param_groups[group]["params"][index].data
+    def on_device(self) -> Iterator[Tensor]:
+        for span in () if self._on_host else self.spans:
+            yield from (span.master, *span.state.values())
 
-    def sharded_state(self, model_state: dict[str, Any], metadata: dict[str, Any], loading: bool) -> dict[int, Any]:
-        return {
-            index: part.sharded_state_dict(model_state, is_loading=loading, metadata=metadata | _SHARDING)
-            for index, part in enumerate(self.parts)
-        }
+    def sharded_state(self, model_state: dict[str, Any], loading: bool) -> dict[str, Any]:
+        """In the model's own shapes, so it loads under any layout, back end and offload."""
+        in_host_memory = {"distrib_optim_fully_reshardable_mem_efficient": True}
+        parts = [
+            part.sharded_param_state_fully_reshardable(model_state, loading, in_host_memory) for part in self._parts
+        ]
+        return {"parts": {index: own for index, own in enumerate(parts) if own}, "updates": self._updates}
 
-    def load_state(self, state: dict[int, Any]) -> None:
-        for index, part in enumerate(self.parts):
-            part.load_state_dict(state[index])
-            # Megatron gives all parameters one step counter, which AdamW would then advance once for each of them.
-            for shard, moments in part.optimizer.state.items():
-                if "step" in moments:
-                    moments["step"] = moments["step"].to(shard.device, copy=True)
+    def load_state(self, state: dict[str, Any]) -> None:
+        for index, part in enumerate(self._parts):
+            part.load_parameter_state_from_fully_reshardable(state["parts"][index])
+        self._count_from(state["updates"])
+
+    def _count_from(self, updates: int) -> None:
+        """Where apex or Transformer Engine is installed Megatron takes its Adam, which counts steps by group."""
+        self._updates = updates
+        for adam in (part.optimizer for part in self._parts):
+            is_torch = isinstance(adam, torch.optim.AdamW)
+            for group in adam.param_groups:
+                group.update({"fused": True} if is_torch else {"step": updates})
+                for master in group["params"] if is_torch else ():
+                    adam.state[master]["step"] = master.new_full((), updates)
+
+
+def _move_to_host(part: Any) -> None:
+    groups = part.optimizer.param_groups
+    for master in (master for group in groups for master in group["params"]):
+        master.data = master.data.to("cpu", copy=True)
+    part.optimizer = torch.optim.AdamW(groups)  # the other Adams have only GPU kernels
+
+
+def _spans(part: Any, weights: Weights) -> Iterator[Span]:
+    for shard in weights.shards.values():
+        if shard.values in part.model_param_group_index_map:
+            group, index = part.model_param_group_index_map[shard.values]
+            own = part._get_model_param_range_map(shard.values)["param"]
+            master = part.optimizer.param_groups[group]["params"][index]
+            copies = len(weights.holders.of(shard)) // part.data_parallel_group.size()
+            yield Span(shard.values, slice(own.start, own.end), master, part.optimizer, copies)
+
+
+def _norm(spans: list[Span]) -> float:
+    squares = torch.zeros((), device=parallel.device())
+    for copies in {span.copies for span in spans}:
+        squares += get_total_norm([span.gradient for span in spans if span.copies == copies]).square() / copies
+    dist.all_reduce(squares)
+    return squares.sqrt().item()

@@ -1,6 +1,7 @@
 """Process groups, and the few collectives that moerl issues itself."""
 
 import functools
+import io
 import os
 from collections.abc import Callable
 from datetime import timedelta
@@ -12,6 +13,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
+
+from moerl.config.job import Layout
 
 
 def device() -> torch.device:
@@ -42,11 +45,39 @@ def disconnect() -> None:
     dist.destroy_process_group()
 
 
-def set_layout(expert_parallel: int) -> None:
-    """Every rank holds different data. Each run of `expert_parallel` ranks holds one copy of the experts."""
+def set_layout(layout: Layout) -> None:
+    assert layout.ranks == world_size()
     parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(expert_model_parallel_size=expert_parallel, expert_tensor_parallel_size=1)
+    parallel_state.initialize_model_parallel(
+        layout.tensor, layout.pipeline, expert_model_parallel_size=layout.expert, expert_tensor_parallel_size=1
+    )
     model_parallel_cuda_manual_seed(0)  # recompute needs the tracker; no layer draws from it
+    assert layout.data_rank(rank()) == data_rank(), "the collector deals out shares by the layout"
+
+
+def layout() -> Layout:
+    stages = parallel_state.get_pipeline_model_parallel_world_size()
+    return Layout(world_size(), expert_group().size(), tensor_group().size(), stages)
+
+
+def tensor_group() -> Any:
+    return parallel_state.get_tensor_model_parallel_group()
+
+
+def expert_group() -> Any:
+    return parallel_state.get_expert_model_parallel_group()
+
+
+def stage() -> int:
+    return parallel_state.get_pipeline_model_parallel_rank()
+
+
+def is_last_stage() -> bool:
+    return parallel_state.is_pipeline_last_stage()
+
+
+def data_rank() -> int:
+    return parallel_state.get_data_parallel_rank()
 
 
 def rank() -> int:
@@ -87,23 +118,23 @@ def from_all[T](value: T) -> list[T]:
 
 
 def total(tensor: Tensor) -> Tensor:
-    dist.all_reduce(tensor)
+    """Over the ranks that see different tokens."""
+    dist.all_reduce(tensor, group=parallel_state.get_data_parallel_group())
     return tensor
 
 
-def local_experts(experts: int) -> slice:
-    count = experts // parallel_state.get_expert_model_parallel_world_size()
-    first = parallel_state.get_expert_model_parallel_rank() * count
-    return slice(first, first + count)
+def from_last_stage[T](value: T | None) -> T:
+    """The last stage's `value` on every stage. Tensors that were on its card arrive on this one."""
+    group = parallel_state.get_pipeline_model_parallel_group()
+    if group.size() > 1:
+        buffer = io.BytesIO()
+        torch.save(value, buffer)
+        sent = [buffer.getvalue()]
+        dist.broadcast_object_list(sent, group_src=group.size() - 1, group=group)
+        value = torch.load(io.BytesIO(sent[0]), map_location=_on_own_card, weights_only=False)
+    assert value is not None
+    return value
 
 
-def gather_experts(local: Tensor) -> Tensor | None:
-    """All experts of one parameter on rank 0, and None elsewhere."""
-    group = parallel_state.get_expert_model_parallel_group()
-    if 0 not in dist.get_process_group_ranks(group):
-        return None
-    if group.size() == 1:
-        return local
-    whole = local.new_empty(len(local) * group.size(), *local.shape[1:]) if rank() == 0 else None
-    dist.gather(local, None if whole is None else list(whole.chunk(group.size())), dst=0, group=group)
-    return whole
+def _on_own_card(storage: Any, location: str) -> Any:
+    return storage if location == "cpu" else storage.cuda()

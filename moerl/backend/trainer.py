@@ -1,30 +1,36 @@
-"""One rank's model and optimizer. Every method is a collective: all ranks call it, with as many micro-batches."""
+"""One rank's model and optimizer. Every method is a collective: all ranks call it, with as many micro-batches.
+
+Tensor- and pipeline-parallel ranks are given the same micro-batches. Only the last stage calls `keep` and `loss`.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.core import dist_checkpointing, parallel_state
+from megatron.core import dist_checkpointing
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.build import build_model
-from moerl.backend.head import log_distribution, logprobs_and_entropy
+from moerl.backend.head import logprobs_and_entropy, scaled_logits
 from moerl.backend.optimizer import Optimizer
 from moerl.backend.packed import Packed
+from moerl.backend.parking import Parked
+from moerl.backend.weights import Weights
 from moerl.config.schema import Recipe
 from moerl.data.batch import MicroBatch
-from moerl.errors import InputError
 from moerl.models.sources import WeightSource
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
 from moerl.routing.steering import RouterTrace, Steering
+
+BUCKET_ELEMENTS = 40_000_000
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,8 @@ class Scores:
     routers: RouterTrace
     teacher_token_logprobs: Tensor
     """[R, k], of the batch's `teacher_ids`."""
+    layer_outputs: Tensor | None
+    """[T, layers, hidden], if they were asked for."""
 
 
 Loss = Callable[[int, Scores], Tensor]
@@ -53,66 +61,78 @@ class Trainer:
         frequencies, rope_scale = spec.rope()
         self._rope = frequencies.to(self.device), rope_scale
 
-        self.model = build_model(spec.arch, dtype, recipe.train.recompute)
-        self.parameters: dict[str, Tensor] = dict(self.model.named_parameters())
-        assert self.parameters.keys() == {entry.name for entry in spec.weights}, "the weight map must cover the model"
-        frozen = spec.frozen(recipe)
-        for entry in spec.weights:
-            values = source(entry, self._rows(entry))
-            # Freeze before wrapping: DDP and the optimizer set aside memory for whatever requires a gradient.
-            self.parameters[entry.name].requires_grad_(entry.name not in frozen).data.copy_(values)
-            if not self.parameters[entry.name].isfinite().all():
-                raise InputError(f"model.path: {' or '.join(entry.in_memory.shapes)} holds NaN or infinite values.")
-
-        settings = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=True)
+        self.model = build_model(spec.arch, dtype, recipe.train.recompute, recipe.model.backend)
+        self.weights = Weights(self.model, spec, source, recipe, dtype)
+        self.parameters = {name: shard.values for name, shard in self.weights.shards.items()}
+        settings = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True,
+            use_distributed_optimizer=True,
+            overlap_grad_reduce=True,
+            overlap_param_gather=True,
+            bucket_size=BUCKET_ELEMENTS,
+        )
         self._ddp = DistributedDataParallel(self.model.config, settings, self.model)
         self.model.config.finalize_model_grads_func = finalize_model_grads
-        self.optimizer = Optimizer(self._ddp, recipe.optimizer)
+        self.model.config.no_sync_func = self._ddp.no_sync
+        self.optimizer = Optimizer(self._ddp, self.weights, recipe.optimizer, recipe.offload.optimizer)
+        self._awaits_gather = True
+        self._parked: tuple[Parked, Callable[[], None]] | None = None
 
     def score[T](
-        self, batches: list[MicroBatch], steering: list[Steering], temperature: float, keep: Callable[[int, Scores], T]
+        self,
+        batches: list[MicroBatch],
+        steering: list[Steering],
+        temperature: float,
+        keep: Callable[[int, Scores], T],
+        layer_outputs: bool = False,
     ) -> list[T]:
         """What `keep` takes from each micro-batch's index and scores. Whole scores are too large to pile up."""
+        self._return_to_card()
         self._ddp.eval()
-        kept: list[T] = []
+        kept: dict[int, T] = {}
 
         def no_loss(index: int, scores: Scores) -> Tensor:
-            kept.append(keep(index, scores))
+            kept[index] = keep(index, scores)
             return scores.logprobs.new_zeros(())
 
         with torch.no_grad():
-            self._run(batches, steering, temperature, no_loss)
-        return kept
+            self._run(batches, steering, temperature, no_loss, layer_outputs)
+        self._awaits_gather = False
+        return [parallel.from_last_stage(kept.get(index)) for index in range(len(batches))]
 
     def backward(self, batches: list[MicroBatch], steering: list[Steering], temperature: float, loss: Loss) -> None:
         """Leave the gradient of the summed loss, reduced over ranks, for `optimizer.step`."""
+        self._return_to_card()
         self._ddp.train()
         self._ddp.zero_grad_buffer()
-        self.optimizer.zero_grad()
         with torch.enable_grad():
             self._run(batches, steering, temperature, loss)
+        self._awaits_gather = True
 
     def log_distribution(self, hidden: Tensor, temperature: float) -> Tensor:
-        """[R, vocabulary] log-probs from `Scores.hidden`. Not a collective."""
-        arch = self.spec.arch
-        weight = self.parameters["embedding.word_embeddings.weight" if arch.tied_embeddings else "output_layer.weight"]
-        return log_distribution(hidden, weight.detach()[: arch.vocab], arch.logit_scale / temperature)
+        """[R, vocabulary] log-probs from `Scores.hidden`."""
+        self._return_to_card()
+        self._finish_gather()
+        arch, logprobs = self.spec.arch, None
+        if parallel.is_last_stage():
+            own = scaled_logits(hidden, self._head().detach(), arch.logit_scale / temperature)
+            logprobs = gather_from_tensor_model_parallel_region(own)[:, : arch.vocab].log_softmax(-1)
+        return parallel.from_last_stage(logprobs)
 
     def trained_routers(self) -> list[Tensor]:
-        routers = (self.parameters[entry.name] for entry in self.spec.routers())
-        return [parameter for parameter in routers if parameter.requires_grad]
+        return [shard.values for shard in self.weights.changing().values() if shard.entry.is_router]
 
-    def read_trained(self, source: WeightSource) -> dict[str, Tensor]:
-        """In host memory, `source`'s values for those of this rank's parameters that training changes."""
-        return {
-            entry.name: source(entry, self._rows(entry)).to("cpu", self.parameters[entry.name].dtype, copy=True)
-            for entry in self.spec.weights
-            if self.parameters[entry.name].requires_grad
-        }
+    def move_selection_biases(self, change: Tensor) -> None:
+        """By [L, E]."""
+        for shard in self.weights.shards.values():
+            if shard.entry.is_selection_bias and shard.entry.layer is not None:
+                shard.values.data += change[shard.entry.layer - self.spec.arch.dense_layers].to(shard.values)
 
     @contextmanager
     def using(self, weights: dict[str, Tensor]) -> Iterator[None]:
-        """Score with the result of `read_trained`, which is on the device only meanwhile."""
+        """Score with the result of `weights.read_changing`, which is on the device only meanwhile."""
+        self._return_to_card()
+        self._finish_gather()  # or it would overwrite them
         own = {name: self.parameters[name].data for name in weights}
         try:
             for name, values in weights.items():
@@ -122,50 +142,75 @@ class Trainer:
             for name, values in own.items():
                 self.parameters[name].data = values
 
-    @contextmanager
-    def recording_layers(self) -> Iterator[dict[int, Tensor]]:
-        """Each layer's [T, hidden] output for the latest micro-batch."""
-        outputs: dict[int, Tensor] = {}
-
-        def record(layer: int, module: Any, inputs: Any, output: tuple[Tensor, Any]) -> None:
-            outputs[layer] = output[0][:, 0]
-
-        with ExitStack() as hooks:
-            for layer, module in enumerate(self.model.decoder.layers[1::2]):
-                hooks.enter_context(module.register_forward_hook(partial(record, layer)))
-            yield outputs
-
     def gather_weights(self) -> Iterator[tuple[Weight, Tensor]]:
-        """Each whole parameter in turn, on rank 0. The other ranks get nothing, but must iterate too."""
-        for entry in self.spec.weights:
-            local = self.parameters[entry.name].detach()
-            whole = parallel.gather_experts(local) if entry.by_expert else local
-            if parallel.rank() == 0:
-                assert whole is not None
-                yield entry, whole
+        """Each whole weight in turn, with its adapter merged, on rank 0. Other ranks get nothing, but iterate too."""
+        self._finish_gather()
+        return self.weights.gather(self._parked[0].read if self._parked else Tensor.detach)
+
+    @property
+    def is_on_card(self) -> bool:
+        return self._parked is None
+
+    def leave_card(self, before_return: Callable[[], None]) -> None:
+        """Rank 0 waits in host memory until it next has to compute. It can give out weights from there."""
+        self._finish_gather()
+        if parallel.rank() == 0 and not self._parked:
+            self._ddp.offload_grad_buffers()
+            self._parked = Parked([*self.parameters.values(), *self.optimizer.on_device()]), before_return
 
     def save(self, folder: Path) -> None:
         dist_checkpointing.save(self._sharded_state(loading=False), str(folder))
 
     def load(self, folder: Path) -> None:
         state = dist_checkpointing.load(self._sharded_state(loading=True), str(folder))
-        self.model.load_state_dict(state["model"])
+        for name, values in state["model"].items():
+            self.parameters[name].data.copy_(values)
         self.optimizer.load_state(state["optimizer"])
 
+    def _return_to_card(self) -> None:
+        if self._parked:
+            (parked, before_return), self._parked = self._parked, None
+            before_return()
+            parked.restore()
+            self._ddp.restore_grad_buffers()
+
+    def _finish_gather(self) -> None:
+        """After an update a rank has only its own span of the new weights. A forward pass gathers them as it goes."""
+        if self._awaits_gather:
+            with torch.no_grad():
+                self._ddp.start_param_sync(force_sync=True)
+            self._awaits_gather = False
+
     def _sharded_state(self, loading: bool) -> dict[str, Any]:
-        metadata = {"dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True)}
-        model = self.model.sharded_state_dict(metadata=metadata)
-        return {"model": model, "optimizer": self.optimizer.sharded_state(model, metadata, loading)}
+        self._return_to_card()
+        self._finish_gather()
+        model = self.weights.for_checkpoint()
+        return {"model": model, "optimizer": self.optimizer.sharded_state(model, loading)}
 
-    def _rows(self, entry: Weight) -> slice:
-        return parallel.local_experts(self.spec.arch.experts) if entry.by_expert else slice(None)
+    def _head(self) -> Tensor:
+        model = self.model
+        return (
+            model.shared_embedding_or_output_weight() if self.spec.arch.tied_embeddings else model.output_layer.weight
+        )
 
-    def _run(self, batches: list[MicroBatch], steering: list[Steering], temperature: float, loss: Loss) -> None:
-        def forward_step(pending: Iterator[int], model: Any) -> tuple[Tensor, Callable[..., Any]]:
+    def _run(
+        self, batches: list[MicroBatch], steering: list[Steering], temperature: float, loss: Loss, outputs: bool = False
+    ) -> None:
+        arch = self.spec.arch
+
+        def forward_step(pending: Iterator[int], model: Any) -> tuple[Tensor, Callable[..., Any] | None]:
             index = next(pending)
-            term = loss(index, self._forward(model, batches[index], steering[index], temperature))
+            batch = batches[index]
+            packed = Packed.describe(batch, arch, self._rope, self.dtype, steering[index])
+            if outputs:
+                packed.layer_outputs = packed.cos.new_zeros(len(batch.tokens), arch.layers, arch.hidden)
+            if not self.model.pre_process:
+                self.model.set_input_tensor(packed.receive(self.model.decoder.input_tensor, arch.hidden))
+            hidden = model(packed.tokens[None], None, None, packed_seq_params=packed, output_processor=_hidden_states)
+            if not self.model.post_process:
+                return packed.send(hidden), None
             # Megatron divides gradients by the token count returned here, unless that is zero.
-            return term, lambda term: (term, 0, None)
+            return loss(index, self._scores(hidden, batch, packed, temperature)), lambda term: (term, 0, None)
 
         get_forward_backward_func()(
             forward_step_func=forward_step,
@@ -177,25 +222,21 @@ class Trainer:
             forward_only=not torch.is_grad_enabled(),
         )
 
-    def _forward(self, model: Any, batch: MicroBatch, steering: Steering, temperature: float) -> Scores:
+    def _scores(self, hidden: Tensor, batch: MicroBatch, packed: Packed, temperature: float) -> Scores:
         arch = self.spec.arch
-
-        targets = torch.column_stack([ids for ids in (batch.targets, batch.teacher_ids) if ids is not None])
-
-        def head(hidden_states: Tensor, output_layer: Any, output_weight: Tensor | None, **_: Any) -> Any:
-            hidden = hidden_states[:, 0].index_select(0, batch.scored)
-            return *logprobs_and_entropy(
-                hidden,
-                output_layer.weight if output_weight is None else output_weight,
-                targets,
-                vocab=arch.vocab,
-                scale=arch.logit_scale / temperature,
-                chunk_tokens=self._chunk_tokens,
-            ), hidden.detach()
-
-        packed = Packed.describe(batch, self._rope, self.dtype, steering)
-        logprobs, entropy, hidden = model(
-            batch.tokens[None], None, None, packed_seq_params=packed, output_processor=head
+        hidden = packed.all_tokens(hidden, sum_gradients=True).index_select(0, batch.scored)
+        logprobs, entropy = logprobs_and_entropy(
+            hidden,
+            self._head(),
+            torch.column_stack([ids for ids in (batch.targets, batch.teacher_ids) if ids is not None]),
+            vocab=arch.vocab,
+            scale=arch.logit_scale / temperature,
+            chunk_tokens=self._chunk_tokens,
+            group=parallel.tensor_group(),
         )
-        routers = RouterTrace.stack([packed.traces[layer] for layer in range(arch.layers)])
-        return Scores(logprobs[:, 0], entropy, hidden, routers, logprobs[:, 1:])
+        return Scores(logprobs[:, 0], entropy, hidden.detach(), packed.trace, logprobs[:, 1:], packed.layer_outputs)
+
+
+def _hidden_states(hidden_states: Tensor, output_layer: Callable[[], None], **_: Any) -> Tensor:
+    output_layer()
+    return hidden_states

@@ -8,6 +8,7 @@ from moerl.config.schema import Recipe
 
 _READ_BY_SFT = (
     *("run_dir", "seed", "model.", "data.", "sft.", "optimizer.", "eval.", "parallel.", "checkpoint."),
+    *("lora.", "offload.optimizer", "cluster.require_fit"),
     *("train.steps", "train.max_tokens_per_microbatch", "train.recompute", "train.logit_chunk_tokens"),
     *("router.freeze_after", "environment.name", "cluster.trainer_ranks", "cluster.max_gpus"),
 )
@@ -24,6 +25,8 @@ def cautions(recipe: Recipe) -> Iterator[str]:
     if tuned and train.updates_per_step == 1:
         keys = " and ".join(f"objective.{key}" for key in tuned)
         yield f"With train.updates_per_step=1 every ratio is 1, so {keys} can have no effect."
+    if recipe.lora.rank and recipe.model.starts_random:
+        yield "LoRA leaves the random embeddings and output head as they are, so this model will learn very little."
     if freeze_after is not None and freeze_after >= train.steps:
         yield f"router.freeze_after={freeze_after} comes too late to freeze any of train.steps={train.steps}."
 

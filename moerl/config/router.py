@@ -18,6 +18,8 @@ class RouterConfig(Section):
     """Weight of the load-balancing loss. A checkpoint's own auxiliary-loss setting is never used."""
     balance_scope: Literal["global", "sequence"] = "global"
     """Balance the load over the whole update (`global`), or within each `sequence`."""
+    bias_update: NonNegativeFloat = 0.0
+    """How far each step moves a sigmoid router's selection biases towards an even load. Published: 1e-3."""
     z_coef: NonNegativeFloat = 0.0
     """Weight of the z-loss, which keeps router logits small."""
     kl_coef: NonNegativeFloat = 0.0
@@ -42,4 +44,6 @@ class RouterConfig(Section):
         self.refuse_idle("router", "balance_coef", "balance_scope")
         self.refuse_idle("router", "kl_coef", "kl_anchor")
         self.refuse_idle("router", "shift_coef", "shift_floor")
+        if self.bias_update and self.freeze_after == 0:
+            raise ValueError("router.bias_update does nothing while router.freeze_after=0 holds the biases too")
         return self

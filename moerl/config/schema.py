@@ -1,10 +1,20 @@
 """The recipe, and those of its sections that have no file of their own."""
 
+import re
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from moerl.config.data import DataConfig
+from moerl.config.fitting import ClusterConfig, LoraConfig, OffloadConfig, ParallelConfig
 from moerl.config.objective import EntropyConfig, MismatchConfig, ObjectiveConfig
 from moerl.config.reward import EnvironmentConfig, RewardConfig, SandboxConfig
 from moerl.config.router import RouterConfig
@@ -21,6 +31,19 @@ class ModelConfig(Section):
     """Precision of weights and activations. `auto` is bfloat16 on a GPU and float32 on a CPU."""
     freeze: list[Text] = []
     """Shell-style patterns over transformers' parameter names, such as `*.experts.*`, that are not trained."""
+    backend: Literal["torch", "te"] = "torch"
+    """Whose attention, norms and grouped matmuls run: PyTorch's, or on a GPU Transformer Engine's."""
+    trust_tokenizer_code: bool = False
+    """Run the Python file that comes with the model's tokenizer, as Moonlight's needs. Read it first."""
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _refuse_fp8(cls, dtype: object) -> object:
+        if re.match(r"(mx)?fp8|float8", str(dtype), re.IGNORECASE):
+            raise ValueError(
+                f"model.dtype={dtype}: FP8 training is not supported. For sampling, see rollout.quantization"
+            )
+        return dtype
 
     @property
     def starts_random(self) -> bool:
@@ -151,26 +174,6 @@ class EvalConfig(Section):
     """Use only the first problems of each held-out set."""
 
 
-class ParallelConfig(Section):
-    expert: PositiveInt | Literal["auto"] = "auto"
-    """Ranks that share each layer's experts. `auto` is the largest valid size."""
-    tensor: Literal[1] = 1
-    """Tensor parallelism. Only 1 is supported."""
-    pipeline: Literal[1] = 1
-    """Pipeline parallelism. Only 1 is supported."""
-
-
-class ClusterConfig(Section):
-    trainer_ranks: PositiveInt | Literal["auto"] = "auto"
-    """GPUs, or processes on a CPU, that train. `auto` is 2 on a CPU, else the most GPUs that divide the experts."""
-    rollout_ranks: Literal["auto", 1] = "auto"
-    """GPUs, or processes on a CPU, that run vLLM. Only one is supported."""
-    colocate: bool | Literal["auto"] = "auto"
-    """Whether the sampler shares the first trainer GPU. `auto` shares only when there is one GPU."""
-    max_gpus: PositiveInt | None = None
-    """Use at most this many of the visible GPUs."""
-
-
 class CheckpointConfig(Section):
     every: PositiveInt = 20
     """Steps between checkpoints. The last step always has one."""
@@ -201,12 +204,19 @@ class Recipe(Section):
     eval: EvalConfig = EvalConfig()
     parallel: ParallelConfig = ParallelConfig()
     cluster: ClusterConfig = ClusterConfig()
+    lora: LoraConfig = LoraConfig()
+    offload: OffloadConfig = OffloadConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
 
     @property
     def needs_reference(self) -> bool:
         """Whether the weights that RL began with must be kept."""
         return self.objective.kl_coef > 0 or self.router.anchored_to("initial")
+
+    @property
+    def stores_reference(self) -> bool:
+        """Under LoRA the reference is the base model, with its adapters off."""
+        return self.needs_reference and not self.lora.rank
 
     def require_time_for_sandbox(self) -> None:
         if self.sandbox.seconds >= self.reward.timeout:
@@ -219,6 +229,24 @@ class Recipe(Section):
             raise ValueError("reward.auxiliary.tool_use has no tool to reward. Set environment.name")
         if self.distill.teacher and self.rollout.temperature != 1:
             raise ValueError("distill.teacher is scored at temperature 1, so rollout.temperature must be 1 too")
+        return self
+
+    @model_validator(mode="after")
+    def _check_fitting(self) -> Self:
+        if self.offload.trainer and (self.rollout.engine != "vllm" or self.cluster.colocate is False):
+            raise ValueError(
+                "offload.trainer makes room for vLLM on a shared card, so it needs rollout.engine=vllm, and "
+                "cluster.colocate must not be false"
+            )
+        if self.lora.rank and self.model.backend == "te":
+            raise ValueError("lora.rank needs model.backend=torch: Transformer Engine's experts have no adapters")
+        if self.lora.rank and self.router.freeze_after:
+            raise ValueError("router.freeze_after has nothing to wait for: LoRA never trains the routers. Set it to 0")
+        if self.lora.rank and self.warm_start.max_updates and self.needs_reference:
+            raise ValueError(
+                "warm_start.max_updates would move the policy from its reference, which under LoRA is the base model. "
+                "Warm up with `moerl sft`, and start from its model"
+            )
         return self
 
     @model_validator(mode="after")

@@ -1,7 +1,7 @@
 """Sequences to train on, and their packed form.
 
-Shapes: T input tokens, R response tokens, S sequences, L layers, E experts, K experts per token. A whole update
-has B sequences and M response tokens.
+Shapes: T input tokens, R response tokens, S sequences, L layers with experts, E experts, K experts per token.
+A whole update has B sequences and M response tokens.
 """
 
 from dataclasses import dataclass, fields, replace

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from transformers import AutoTokenizer, GenerationConfig
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from moerl.config.data import DataConfig
 from moerl.config.reward import EnvironmentConfig
@@ -23,12 +23,19 @@ _NEEDS_TEMPLATE = "a list of messages needs a chat template; this tokenizer has 
 
 
 class Renderer:
-    def __init__(self, model_folder: Path, data: DataConfig, today: datetime, instructions: str | None = None) -> None:
+    def __init__(
+        self,
+        model_folder: Path,
+        data: DataConfig,
+        today: datetime,
+        instructions: str | None = None,
+        trust_code: bool = False,
+    ) -> None:
         """`today` is the date that templates print. A run fixes it, so that its prompts do not change overnight.
 
         `instructions` are the system prompt if the recipe has none.
         """
-        self.tokenizer = load_tokenizer(model_folder)
+        self.tokenizer = load_tokenizer(model_folder, trust_code)
         self.stop_ids = _stop_ids(model_folder, self.tokenizer)
         self._stop_texts = [text for token in self.stop_ids if (text := self.tokenizer.decode([token]))]
         self.template: str | None = self.tokenizer.get_chat_template() if self.tokenizer.chat_template else None
@@ -159,12 +166,20 @@ def _with_date(template: str, today: datetime) -> str:
     return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: repr(today.strftime(call[2])), template)
 
 
-def load_tokenizer(folder: Path) -> Any:
+def load_tokenizer(folder: Path, trust_code: bool = False) -> Any:
     # Given only a config, transformers builds a tokenizer with an empty vocabulary and no error.
-    if not any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
+    is_standard = any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    code = next(folder.glob("tokenization_*.py"), None)
+    if not (is_standard or code):
         raise InputError(f"{folder} has no tokenizer. Save one there with tokenizer.save_pretrained().")
+    if not (is_standard or trust_code):
+        raise InputError(f"This tokenizer is a program, {code}. Read it, and set model.trust_tokenizer_code=true.")
     try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, clean_up_tokenization_spaces=False)
+        # With a config of its own, or it would run the model's config code too.
+        options = {"trust_remote_code": True, "config": PreTrainedConfig()} if trust_code else {}
+        return AutoTokenizer.from_pretrained(
+            folder, **{"trust_remote_code": False, "clean_up_tokenization_spaces": False} | options
+        )
     except Exception as error:
         raise InputError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
 

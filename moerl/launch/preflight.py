@@ -17,17 +17,20 @@ import torch
 
 from moerl.config.cautions import cautions, unused_by_sft
 from moerl.config.job import Placement, Task
-from moerl.config.schema import DistillConfig, Recipe
+from moerl.config.schema import Recipe
 from moerl.config.user_code import file_of, is_user_function
 from moerl.data.rendering import Renderer
 from moerl.environments.environment import Environment
 from moerl.errors import InputError
 from moerl.launch.intake import Intake, take_in_demonstrations, take_in_problems
-from moerl.launch.placement import describe, place
+from moerl.launch.plan import require_fit
 from moerl.models import sources
+from moerl.models.hf_folder import TensorFiles
 from moerl.models.spec import ModelSpec
 from moerl.models.teacher import TeacherSpec
 from moerl.objectives.user_loss import UserLoss
+from moerl.planning.placement import describe, place, without_servers
+from moerl.planning.plan import Workload
 from moerl.rewards.grader import Grader, open_pool
 from moerl.rewards.sample import Sample
 from moerl.rollout.episodes import open_renderer
@@ -65,9 +68,11 @@ def preflight(
 
     model = sources.locate_description(recipe.model.path, scratch, earlier.get("model_revision"))
     spec = ModelSpec.read(model.folder)
-    spec.frozen(recipe)
-    placed = recipe if engine else _without_servers(recipe)
-    placement = place(placed, spec.arch.experts, torch.cuda.device_count(), launched_ranks)
+    spec.require_usable_by(recipe)
+    placed = recipe if engine else without_servers(recipe)
+    placement = place(placed, spec.arch, torch.cuda.device_count(), launched_ranks)
+    if recipe.model.backend == "te" and importlib.util.find_spec("transformer_engine") is None:
+        raise InputError("Transformer Engine is not installed. Install moerl's `te` extra, or set model.backend=torch.")
     created = datetime.fromisoformat(earlier["created"]) if earlier else datetime.now().astimezone()
     renderer = open_renderer(model.folder, recipe, created)
     code: dict[str, list[Path]]
@@ -76,15 +81,19 @@ def preflight(
     else:
         intake, code = _check_task(recipe, spec, renderer, scratch)
     if engine == "vllm":
-        require_servable(spec.arch, recipe.rollout, placement, intake.max_length)
+        require_servable(spec.arch, recipe, placement, intake.max_length)
     teacher = _check_teacher(recipe, spec, intake.max_length, download) if has_teacher else None
+    work = Workload(spec, intake.max_length, teacher.size if teacher else None, is_supervised=task == "sft")
+    require_fit(recipe, work, launched_ranks, refuses=download and recipe.cluster.require_fit)
 
     hashes = _hashes(spec, renderer, code) | {"data": intake.digest}
-    if earlier:
-        manifest.require_same_inputs(run, hashes)
     if not recipe.model.starts_random and (download or model.revision is None):
         sources.locate(recipe.model.path, with_weights=True, revision=model.revision)
         sources.open_model(model.folder, recipe)
+        if recipe.lora.rank:  # its checkpoints do not hold these
+            hashes["base_weights"] = TensorFiles(model.folder).digest()
+    if earlier:
+        manifest.require_same_inputs(run, hashes)
     if task != "audit":  # which reports these itself
         for remark in (*(unused_by_sft(recipe) if task == "sft" else cautions(recipe)), *intake.remarks()):
             log.warning(remark)
@@ -117,15 +126,10 @@ def _earlier_manifest(run: RunDirectory, recipe: Recipe, task: Task) -> dict[str
         raise InputError(f"{run.path} is already at step {saved.step}, past train.steps={recipe.train.steps}.")
     if saved is None and run.model.exists():
         raise InputError(f"{run.path} has a trained model but no checkpoint to continue from. Choose a new run_dir.")
-    for record in (run.probe, run.reference) if recipe.needs_reference else (run.probe,):
+    for record in (run.probe, run.reference) if recipe.stores_reference else (run.probe,):
         if task == "train" and saved and saved.step < recipe.train.steps and not record.exists():
             raise InputError(f"{record} is missing. It records the initial policy: restore it or choose a new run_dir.")
     return run.read_manifest()
-
-
-def _without_servers(recipe: Recipe) -> Recipe:
-    cluster = recipe.cluster.model_copy(update={"colocate": True})
-    return recipe.model_copy(update={"cluster": cluster, "distill": DistillConfig()})
 
 
 def _check_task(

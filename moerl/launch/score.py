@@ -44,4 +44,4 @@ def _encoder(recipe: Recipe) -> Callable[[str], list[int]]:
 
     with tempfile.TemporaryDirectory(prefix="moerl-") as scratch:
         folder = locate_description(recipe.model.path, Path(scratch)).folder
-        return Renderer(folder, recipe.data, datetime.now()).encode_response
+        return Renderer(folder, recipe.data, datetime.now(), None, recipe.model.trust_tokenizer_code).encode_response

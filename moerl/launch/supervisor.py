@@ -17,11 +17,11 @@ from moerl.config.job import Endpoints, Job, Task
 from moerl.config.loading import dump_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import RunError
-from moerl.launch import placement
 from moerl.launch.diagnosis import first_error
 from moerl.launch.display import Display
 from moerl.launch.preflight import Checked, engine_of, preflight
 from moerl.launch.processes import Children
+from moerl.planning import placement
 from moerl.rollout import vllm_server
 from moerl.runs import files, reports
 from moerl.runs.directory import RunDirectory
@@ -44,7 +44,7 @@ class Supervisor:
     def run_trainer(self) -> None:
         # Both rendezvous go through files, because torch's TCP store listens on every interface.
         torchrun = [
-            f"--nproc-per-node={self.job.placement.trainer_ranks}",
+            f"--nproc-per-node={self.job.placement.layout.ranks}",
             "--rdzv-backend=c10d",
             f"--rdzv-endpoint={self.scratch / 'agents'}",
             "--rdzv-conf=store_type=file",
@@ -114,7 +114,7 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
             children.start("teacher", command, environment, is_server=True)
         if job.endpoints is not None:
             port = job.endpoints.vllm_port
-            command = vllm_server.server_command(checked.spec, recipe.rollout, job.placement, port, max_length)
+            command = vllm_server.server_command(checked.spec, recipe, job.placement, port, max_length)
             environment = vllm_server.server_environment(job.placement, scratch) | _threads(job)
             children.start("vllm", command, environment, is_server=True)
             collector = job.to_environment() | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
@@ -162,5 +162,5 @@ def free_port() -> int:
 
 def _threads(job: Job) -> dict[str, str]:
     """Ranks share the cores. vLLM gets as many as one rank: more threads than cores is several times slower."""
-    share = max(1, len(os.sched_getaffinity(0)) // job.placement.trainer_ranks)
+    share = max(1, len(os.sched_getaffinity(0)) // job.placement.layout.ranks)
     return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(share))}

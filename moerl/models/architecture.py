@@ -10,27 +10,62 @@ _ROPE_TYPES = ("default", "linear", "yarn")
 
 
 @dataclass(frozen=True)
+class Gating:
+    """How a router's logits become a choice of experts, and their gates."""
+
+    normalise: bool = True
+    """Whether the chosen experts' scores are made to sum to 1."""
+    sigmoid: bool = False
+    """Scores are sigmoids instead of a softmax, and a bias that no gradient reaches takes part in the choice."""
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    """A token's experts all come from this many of the `groups`."""
+
+
+@dataclass(frozen=True)
+class Latent:
+    """Attention whose keys and values, and perhaps queries, pass through a narrow projection."""
+
+    query_rank: int | None
+    key_value_rank: int
+    value_dim: int
+
+
+@dataclass(frozen=True)
 class Architecture:
     layers: int
     hidden: int
     heads: int
     kv_heads: int
     head_dim: int
-    experts: int
-    top_k: int
-    expert_hidden: int
+    rope_dim: int
+    """The part of a head that rotates with its position."""
     vocab: int
     max_positions: int
     norm_eps: float
     tied_embeddings: bool
+    experts: int = 0
+    top_k: int = 0
+    expert_hidden: int = 0
+    gating: Gating = Gating()
+    shared_hidden: int = 0
+    """The width of an expert that every token uses."""
+    dense_layers: int = 0
+    """The first layers, which have a plain MLP of `dense_hidden` instead of experts."""
+    dense_hidden: int = 0
     qk_norm: Literal["each head", "all heads"] | None = None
     """What one RMS norm of the queries, and one of the keys, spans."""
-    normalise_gates: bool = True
-    """Softmax over the chosen experts; otherwise over all of them."""
+    qkv_bias: bool = False
+    latent: Latent | None = None
     attention_scale: float | None = None
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+
+    @property
+    def moe_layers(self) -> int:
+        return self.layers - self.dense_layers
 
     @property
     def padded_vocab(self) -> int:
@@ -42,29 +77,46 @@ class Architecture:
         """Read what transformers spells alike for every family; `specifics` are the family's own fields."""
         rope = config.rope_parameters
         require_feature("hidden_act", config.hidden_act, ("silu",))
-        require_feature("attention_bias", getattr(config, "attention_bias", False), (False,))
         require_feature("sliding_window", getattr(config, "sliding_window", None), (None,))
         require_feature("quantization_config", getattr(config, "quantization_config", None), (None,))
         require_feature("rope_type", rope["rope_type"], _ROPE_TYPES)
-        require_feature("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,))
-        architecture = cls(
-            layers=config.num_hidden_layers,
-            hidden=config.hidden_size,
-            heads=config.num_attention_heads,
-            kv_heads=config.num_key_value_heads,
-            head_dim=getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-            top_k=config.num_experts_per_tok,
-            vocab=config.vocab_size,
-            max_positions=config.max_position_embeddings,
-            norm_eps=config.rms_norm_eps,
-            tied_embeddings=config.tie_word_embeddings,
-            **specifics,
-        )
-        if architecture.hidden % 8 or architecture.expert_hidden % 8:
-            raise InputError("grouped matmuls need the hidden size and the experts' width to be multiples of 8.")
-        if not 1 <= architecture.top_k < architecture.experts:
-            raise InputError(f"num_experts_per_tok must be between 1 and {architecture.experts - 1}.")
+        if "qkv_bias" not in specifics:
+            require_feature("attention_bias", getattr(config, "attention_bias", False), (False,))
+        if "rope_dim" not in specifics:
+            require_feature("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,))
+        common = {
+            "layers": config.num_hidden_layers,
+            "hidden": config.hidden_size,
+            "heads": config.num_attention_heads,
+            "kv_heads": config.num_key_value_heads,
+            "head_dim": head_size(config),
+            "rope_dim": head_size(config),
+            "top_k": config.num_experts_per_tok if "experts" in specifics else 0,
+            "vocab": config.vocab_size,
+            "max_positions": config.max_position_embeddings,
+            "norm_eps": config.rms_norm_eps,
+            "tied_embeddings": config.tie_word_embeddings,
+        }
+        architecture = cls(**common | specifics)
+        if "experts" in specifics:
+            architecture._require_routable()
         return architecture
+
+    def _require_routable(self) -> None:
+        gating = self.gating
+        if self.moe_layers < 1:
+            raise InputError("first_k_dense_replace leaves no layer with experts.")
+        if self.hidden % 8 or self.expert_hidden % 8:
+            raise InputError("grouped matmuls need the hidden size and the experts' width to be multiples of 8.")
+        if not 1 <= self.top_k < self.experts:
+            raise InputError(f"num_experts_per_tok must be between 1 and {self.experts - 1}.")
+        per_group, rest = divmod(self.experts, gating.groups)
+        if rest or per_group < 2 or not self.top_k <= gating.top_groups * per_group <= self.experts:
+            raise InputError("n_group must make equal groups, and topk_group of them must hold num_experts_per_tok.")
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def require_feature(key: str, value: Any, supported: tuple[Any, ...]) -> None:

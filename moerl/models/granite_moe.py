@@ -3,7 +3,7 @@
 from typing import Any
 
 from moerl.models.architecture import Architecture
-from moerl.models.weight_map import MoeNames
+from moerl.models.decoder import MoeNames
 
 NAMES = MoeNames(
     router=("block_sparse_moe.router.weight", "block_sparse_moe.router.layer.weight"),

@@ -1,5 +1,6 @@
 """Reading and writing a Hugging Face model folder, a tensor or a shard at a time."""
 
+import hashlib
 import json
 import shutil
 from collections.abc import Iterable
@@ -27,10 +28,13 @@ DESCRIPTION_FILES = (
     "added_tokens.json",
     "vocab.json",
     "merges.txt",
+    "tiktoken.model",
+    "tokenization_*.py",
     "chat_template.jinja",
     "chat_template.json",
 )
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SAMPLES, _SAMPLE_BYTES = 1024, 4096
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
@@ -53,6 +57,17 @@ class TensorFiles:
         """`rows` of a trainer parameter. The files are mapped for this call only, so their pages do not pile up."""
         opened = {path: safe_open(path, "pt") for path in {self._paths[name] for name in entry.stored.shapes}}
         return entry.stored.join(lambda name: opened[self._paths[name]].get_tensor(name), rows)
+
+    def digest(self) -> str:
+        """Of a sample of each file: quick at any size, and enough to tell one training run's weights from another's."""
+        hashed = hashlib.sha256()
+        for path in sorted(set(self._paths.values())):
+            size = path.stat().st_size
+            with path.open("rb") as stream:
+                for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                    stream.seek(offset)
+                    hashed.update(stream.read(_SAMPLE_BYTES))
+        return hashed.hexdigest()
 
     def _add(self, name: str, header: Any, path: Path) -> None:
         if name in self._paths:
@@ -92,7 +107,6 @@ def write_weights(folder: Path, groups: Iterable[dict[str, Tensor]], shard_bytes
         save_tensors(shard, folder / f"shard-{len(shards)}")
         shards.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
-        shard.clear()  # or it stays in memory while the next one fills
     count = len(shards)
     names = (
         [f"model-{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)] if count > 1 else [_SINGLE]
@@ -107,9 +121,8 @@ def write_weights(folder: Path, groups: Iterable[dict[str, Tensor]], shard_bytes
 
 def copy_description(source: Path, destination: Path, dtype: torch.dtype | None = None) -> None:
     """Copy the config and tokenizer as they are spelled, changing only the recorded `dtype`."""
-    for name in DESCRIPTION_FILES:
-        if (source / name).is_file():
-            shutil.copyfile(source / name, destination / name)
+    for found in (found for pattern in DESCRIPTION_FILES for found in source.glob(pattern) if found.is_file()):
+        shutil.copyfile(found, destination / found.name)
     if dtype is not None:
         path = destination / "config.json"
         config = json.loads(path.read_text())

@@ -3,7 +3,7 @@
 from typing import Any
 
 from moerl.models.architecture import Architecture
-from moerl.models.weight_map import MoeNames
+from moerl.models.decoder import MoeNames
 
 _EXPERT = "block_sparse_moe.experts.{}."
 

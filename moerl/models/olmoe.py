@@ -3,7 +3,7 @@
 from typing import Any
 
 from moerl.models import qwen3_moe
-from moerl.models.architecture import Architecture, require_feature
+from moerl.models.architecture import Architecture, Gating, require_feature
 
 NAMES = qwen3_moe.NAMES
 
@@ -15,5 +15,5 @@ def architecture(config: Any) -> Architecture:
         experts=config.num_experts,
         expert_hidden=config.intermediate_size,
         qk_norm="all heads",
-        normalise_gates=config.norm_topk_prob,
+        gating=Gating(normalise=config.norm_topk_prob),
     )

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from moerl.models.architecture import Architecture, require_feature
-from moerl.models.weight_map import MoeNames
+from moerl.models.architecture import Architecture, Gating, require_feature
+from moerl.models.decoder import MoeNames
 
 NAMES = MoeNames(
     router=("mlp.gate.weight",),
@@ -21,5 +21,5 @@ def architecture(config: Any) -> Architecture:
         experts=config.num_experts,
         expert_hidden=config.moe_intermediate_size,
         qk_norm="each head",
-        normalise_gates=config.norm_topk_prob,
+        gating=Gating(normalise=config.norm_topk_prob),
     )

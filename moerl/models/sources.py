@@ -82,7 +82,7 @@ def _draw(entry: Weight, rows: slice, seed: int, std: float) -> Tensor:
         return torch.empty(shape).normal_(0, std, generator=torch.Generator().manual_seed(derive_seed(seed, *key)))
 
     if len(entry.shape) == 1:
-        return torch.ones(entry.shape)[rows]
+        return torch.full(entry.shape, 0.0 if entry.name.endswith("bias") else 1.0)[rows]
     if entry.by_expert:
         return torch.stack([normal(entry.shape[1:], entry.name, expert) for expert in range(entry.shape[0])[rows]])
     return entry.in_memory.join(lambda name: normal(entry.in_memory.shapes[name], name), rows)

@@ -1,6 +1,8 @@
 """A model as its folder's config describes it."""
 
 import json
+import math
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -9,14 +11,25 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
+from moerl.config.router import RouterConfig
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
-from moerl.models import granite_moe, mixtral, olmoe, qwen3_moe
+from moerl.models import deepseek_v3, glm4_moe, granite_moe, mixtral, olmoe, qwen3, qwen3_moe
+from moerl.models.adapters import adapters_of
 from moerl.models.architecture import Architecture
+from moerl.models.decoder import decoder_weights
 from moerl.models.spellings import Shape
-from moerl.models.weight_map import Weight, decoder_weights, match_stored, select
+from moerl.models.weight_map import Weight, match_stored, select
 
-_FAMILIES = {"qwen3_moe": qwen3_moe, "granitemoe": granite_moe, "olmoe": olmoe, "mixtral": mixtral}
+_FAMILIES = {
+    "qwen3_moe": qwen3_moe,
+    "granitemoe": granite_moe,
+    "olmoe": olmoe,
+    "mixtral": mixtral,
+    "glm4_moe": glm4_moe,
+    "deepseek_v3": deepseek_v3,
+    "qwen3": qwen3,
+}
 
 
 @dataclass(frozen=True)
@@ -44,38 +57,69 @@ class ModelSpec:
             raise InputError(f"{path}: {error}") from None
         return cls(folder, config, arch, decoder_weights(arch, family.NAMES))
 
+    @property
+    def parameters(self) -> int:
+        """As transformers counts them: without padding, a tied head or selection biases."""
+        counted = (entry for entry in self.weights if not entry.is_selection_bias)
+        return sum(math.prod(shape) for entry in counted for shape in entry.in_memory.shapes.values())
+
     def stored_as(self, shapes: dict[str, Shape]) -> Self:
         """The same model, exporting under the tensor names that it was stored with."""
-        return replace(self, weights=match_stored(self.weights, shapes, str(self.folder)))
+        own = {name: shape for name, shape in shapes.items() if not self._is_extra(name)}
+        return replace(self, weights=match_stored(self.weights, own, str(self.folder)))
 
     def stored_shapes(self) -> dict[str, Shape]:
         return {name: shape for entry in self.weights for name, shape in entry.stored.shapes.items()}
 
-    def routers(self) -> list[Weight]:
-        return [entry for entry in self.weights if entry.name.endswith(".router.weight")]
+    def tensors_in(self, model: torch.nn.Module) -> dict[str, Tensor]:
+        """A transformers model's own tensors for all of `weights`. Some are buffers there."""
+        held = model.state_dict()
+        return {name: held[name] for entry in self.weights for name in entry.in_memory.shapes}
 
     def router_names(self) -> list[str]:
-        """Each layer's router matrix, by transformers' name."""
-        return [name for entry in self.routers() for name in entry.in_memory.shapes]
+        """Each MoE layer's router matrix, by transformers' name."""
+        return [name for entry in self.weights if entry.is_router for name in entry.in_memory.shapes]
 
     def quantised_names(self) -> set[str]:
         """What `rollout.quantization` rounds, by transformers' names: the layers' matrices, but not the routers."""
-        matrices = [entry for entry in self.weights if ".layers." in entry.name and len(entry.shape) > 1]
-        return {name for entry in matrices for name in entry.in_memory.shapes} - set(self.router_names())
+        matrices = [entry for entry in self.weights if entry.layer is not None and len(entry.shape) > 1]
+        return {name for entry in matrices if not entry.is_router for name in entry.in_memory.shapes}
 
-    def frozen(self, recipe: Recipe) -> set[str]:
-        routers = self.router_names() if recipe.router.freeze_after == 0 else []
-        frozen = select(self.weights, [*recipe.model.freeze, *routers])
-        if len(frozen) == len(self.weights):
+    def trained(self, recipe: Recipe) -> list[Weight]:
+        """What the optimizer steps: the weights that are not frozen, or under LoRA their adapters."""
+        frozen = select(self.weights, recipe.model.freeze)
+        if recipe.router.freeze_after == 0:
+            frozen |= {entry.name for entry in self.weights if entry.is_router}
+        trained = [entry for entry in self.weights if entry.name not in frozen and not entry.is_selection_bias]
+        if recipe.lora.rank:
+            pairs = adapters_of(self.weights, recipe.lora)
+            trained = [adapter for entry in trained for adapter in pairs.get(entry.name, ())]
+        if not trained:
             raise InputError("model.freeze leaves nothing to train.")
-        return frozen
+        return trained
+
+    def require_usable_by(self, recipe: Recipe) -> None:
+        self.trained(recipe)
+        router, kind = recipe.router, self.config.model_type
+        if router.bias_update and not self.arch.gating.sigmoid:
+            raise InputError(f"router.bias_update needs a selection bias, and {kind} has none. Set it to 0.")
+        for key, field in RouterConfig.model_fields.items() if not self.arch.experts else ():
+            if getattr(router, key) != field.default and key != "probe_every" and getattr(router, key) != "none":
+                default = json.dumps(field.default)
+                raise InputError(f"router.{key} does nothing: {kind} has no routers. Leave it at {default}.")
 
     def rope(self) -> tuple[Tensor, float]:
-        """[head_dim / 2] angular frequencies, and the factor on their sines and cosines."""
+        """[rope_dim / 2] angular frequencies, and the factor on their sines and cosines."""
         parameters = self.config.rope_parameters
         if parameters["rope_type"] == "default":
-            exponents = torch.arange(0, self.arch.head_dim, 2, dtype=torch.float32) / self.arch.head_dim
+            exponents = torch.arange(0, self.arch.rope_dim, 2, dtype=torch.float32) / self.arch.rope_dim
             return 1.0 / parameters["rope_theta"] ** exponents, 1.0
         from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
         return ROPE_INIT_FUNCTIONS[parameters["rope_type"]](self.config)
+
+    def _is_extra(self, name: str) -> bool:
+        """Stored tensors that no sampled token depends on: multi-token-prediction layers, and rope's frequencies."""
+        layer = re.match(r"model\.layers\.(\d+)\.", name)
+        drafting = range(self.arch.layers, self.arch.layers + getattr(self.config, "num_nextn_predict_layers", 0))
+        return name.endswith("rotary_emb.inv_freq") or (layer is not None and int(layer[1]) in drafting)

@@ -61,7 +61,8 @@ class PaddedVocabulary:
                 raise InputError(
                     f"{name} differs from {self.names[0]}. Set tie_word_embeddings to false in config.json."
                 )
-        return torch.nn.functional.pad(matrix, (0, 0, 0, self.padded_rows - len(matrix)))[rows]
+        real = matrix[rows]
+        return torch.nn.functional.pad(real, (0, 0, 0, len(range(self.padded_rows)[rows]) - len(real)))
 
     def split(self, parameter: Tensor) -> dict[str, Tensor]:
         matrix = parameter[: self.shape[0]]
@@ -69,20 +70,20 @@ class PaddedVocabulary:
 
 
 @dataclass(frozen=True)
-class InterleavedQkv:
-    """Megatron keeps each KV group's queries, key and value together."""
+class Interleaved:
+    """Rows that work together lie together, such as a KV group's queries, key and value, so ranks can divide them."""
 
     shapes: dict[str, Shape]
     groups: int
 
     def join(self, read: Read, rows: slice) -> Tensor:
-        parts = [rearrange(read(name), "(g r) h -> g r h", g=self.groups) for name in self.shapes]
-        return rearrange(torch.cat(parts, dim=1), "g r h -> (g r) h")[rows]
+        parts = [rearrange(read(name), "(g r) ... -> g r ...", g=self.groups) for name in self.shapes]
+        return rearrange(torch.cat(parts, dim=1), "g r ... -> (g r) ...")[rows]
 
     def split(self, parameter: Tensor) -> dict[str, Tensor]:
         sizes = [shape[0] // self.groups for shape in self.shapes.values()]
-        parts = rearrange(parameter, "(g r) h -> g r h", g=self.groups).split(sizes, dim=1)
-        return {name: rearrange(part, "g r h -> (g r) h") for name, part in zip(self.shapes, parts, strict=True)}
+        parts = rearrange(parameter, "(g r) ... -> g r ...", g=self.groups).split(sizes, dim=1)
+        return {name: part.flatten(0, 1) for name, part in zip(self.shapes, parts, strict=True)}
 
 
 @dataclass(frozen=True)

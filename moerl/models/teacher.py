@@ -5,25 +5,38 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from transformers import AutoConfig
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from moerl.data.rendering import load_tokenizer
 from moerl.errors import InputError
+from moerl.models.architecture import head_size
 from moerl.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class TeacherSize:
+    parameters: int
+    cached_values: int
+    """Keys and values for one token."""
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        config = _config(folder)
+        with torch.device("meta"):
+            parameters = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+        kv_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+        return cls(parameters, 2 * config.num_hidden_layers * kv_heads * head_size(config))
 
 
 @dataclass(frozen=True)
 class TeacherSpec:
     folder: Path
-    cached_values: int
-    """Keys and values for one token."""
+    size: TeacherSize
 
     @classmethod
     def read(cls, folder: Path, student: ModelSpec, top_k: int, max_length: int) -> Self:
-        try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
-        except (OSError, ValueError) as error:
-            raise InputError(f"distill.teacher: {folder} has no config that transformers can read ({error}).") from None
+        config = _config(folder)
         theirs, ours = (_conventions(load_tokenizer(own)) for own in (folder, student.folder))
         if differing := [name for name in ours if ours[name] != theirs[name]]:
             raise InputError(
@@ -41,9 +54,14 @@ class TeacherSpec:
                 f"distill.teacher has {config.max_position_embeddings} positions, too few for sequences of "
                 f"{max_length} tokens. Lower rollout.max_new_tokens."
             )
-        heads = config.num_attention_heads
-        head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        return cls(folder, 2 * config.num_hidden_layers * getattr(config, "num_key_value_heads", heads) * head_size)
+        return cls(folder, TeacherSize.read(folder))
+
+
+def _config(folder: Path) -> Any:
+    try:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False).get_text_config()
+    except (OSError, ValueError) as error:
+        raise InputError(f"distill.teacher: {folder} has no config that transformers can read ({error}).") from None
 
 
 def _conventions(tokenizer: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""One map per family between the trainer's parameters and Hugging Face's tensors.
+"""The map between the trainer's parameters and Hugging Face's tensors.
 
 Import, export, conversion and live sync all read it.
 """
@@ -6,18 +6,23 @@ Import, export, conversion and live sync all read it.
 import fnmatch
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Literal
 
+import torch
 from torch import Tensor
 
 from moerl.errors import InputError
-from moerl.models.architecture import Architecture
-from moerl.models.spellings import InterleavedQkv, PaddedVocabulary, PerExpert, Same, Shape, Spelling
+from moerl.models.spellings import Same, Shape, Spelling
+
+SELECTION_BIAS = "selection_bias"
+
+Split = Literal["experts", "rows", "columns"] | None
 
 
 @dataclass(frozen=True)
 class Weight:
     name: str
-    """In the Megatron model."""
+    """In the Megatron model, with layers counted over all pipeline stages."""
     shape: Shape
     """Over all ranks."""
     in_memory: Spelling
@@ -27,80 +32,39 @@ class Weight:
     stored: Spelling
     """As the model's own files name it."""
     alternatives: tuple[Spelling, ...]
-    by_expert: bool
-    """Whether the first axis counts experts, and so is divided among the expert-parallel ranks."""
+    split: Split
+    """Expert-parallel ranks divide the first axis by `experts`; tensor-parallel ones divide `rows` or `columns`."""
+    layer: int | None
+
+    @property
+    def by_expert(self) -> bool:
+        return self.split == "experts"
+
+    @property
+    def is_router(self) -> bool:
+        return self.name.endswith(".router.weight")
+
+    @property
+    def is_selection_bias(self) -> bool:
+        return self.name.endswith(SELECTION_BIAS)
+
+    def dtype(self, models: torch.dtype) -> torch.dtype:
+        """Selection biases differ from each other by less than bfloat16 can tell."""
+        return torch.float32 if self.is_selection_bias else models
 
 
 def weight(
-    name: str, shape: Shape, in_memory: Spelling | str, *others: Spelling, for_vllm: int = 0, by_expert: bool = False
+    name: str,
+    shape: Shape,
+    in_memory: Spelling | str,
+    *others: Spelling,
+    for_vllm: int = 0,
+    split: Split = None,
+    layer: int | None = None,
 ) -> Weight:
     spelling = Same(in_memory, shape) if isinstance(in_memory, str) else in_memory
     served = (spelling, *others)[for_vllm]  # also how a model without files is exported
-    return Weight(name, shape, spelling, served, served, others, by_expert)
-
-
-@dataclass(frozen=True)
-class MoeNames:
-    """A family's names within one layer. The first of each is transformers' own."""
-
-    router: tuple[str, ...]
-    gate_up: tuple[str | tuple[str, ...], ...]
-    """A fused tensor's name, or per-expert templates."""
-    down: tuple[str | tuple[str, ...], ...]
-    for_vllm: int = 0
-    """Which of each vLLM's loader takes."""
-
-
-def decoder_weights(arch: Architecture, moe: MoeNames) -> list[Weight]:
-    vocabulary, padded = (arch.vocab, arch.hidden), (arch.padded_vocab, arch.hidden)
-
-    def vocabulary_matrix(*names: str) -> PaddedVocabulary:
-        return PaddedVocabulary(names, vocabulary, arch.padded_vocab)
-
-    embedding, head = "model.embed_tokens.weight", "lm_head.weight"
-    with_copy = [vocabulary_matrix(embedding, head)] if arch.tied_embeddings else []
-    weights = [weight("embedding.word_embeddings.weight", padded, vocabulary_matrix(embedding), *with_copy)]
-    for layer in range(arch.layers):
-        # Megatron's hybrid stack counts attention and MoE as a layer each.
-        weights += _attention_weights(arch, f"decoder.layers.{2 * layer}.", f"model.layers.{layer}.")
-        weights += _moe_weights(arch, moe, f"decoder.layers.{2 * layer + 1}.", f"model.layers.{layer}.")
-    weights.append(weight("decoder.final_norm.weight", (arch.hidden,), "model.norm.weight"))
-    if not arch.tied_embeddings:
-        weights.append(weight("output_layer.weight", padded, vocabulary_matrix(head)))
-    return weights
-
-
-def _attention_weights(arch: Architecture, ours: str, theirs: str) -> Iterator[Weight]:
-    queries, keys = arch.heads * arch.head_dim, arch.kv_heads * arch.head_dim
-    qkv: dict[str, Shape] = {
-        f"{theirs}self_attn.{part}_proj.weight": (rows, arch.hidden)
-        for part, rows in (("q", queries), ("k", keys), ("v", keys))
-    }
-    yield weight(f"{ours}input_layernorm.weight", (arch.hidden,), f"{theirs}input_layernorm.weight")
-    ours, theirs = f"{ours}self_attention.", f"{theirs}self_attn."
-    yield weight(f"{ours}linear_qkv.weight", (queries + 2 * keys, arch.hidden), InterleavedQkv(qkv, arch.kv_heads))
-    yield weight(f"{ours}linear_proj.weight", (arch.hidden, queries), f"{theirs}o_proj.weight")
-    for part, rows in (("q", queries), ("k", keys)) if arch.qk_norm else ():
-        width = rows if arch.qk_norm == "all heads" else arch.head_dim
-        yield weight(f"{ours}{part}_layernorm.weight", (width,), f"{theirs}{part}_norm.weight")
-
-
-def _moe_weights(arch: Architecture, names: MoeNames, ours: str, theirs: str) -> Iterator[Weight]:
-    yield weight(f"{ours}pre_mlp_layernorm.weight", (arch.hidden,), f"{theirs}post_attention_layernorm.weight")
-    for name, shape, options in (
-        ("router.weight", (arch.experts, arch.hidden), names.router),
-        ("experts.gate_up_proj", (arch.experts, 2 * arch.expert_hidden, arch.hidden), names.gate_up),
-        ("experts.down_proj", (arch.experts, arch.hidden, arch.expert_hidden), names.down),
-    ):
-        spellings: list[Spelling] = [
-            Same(theirs + option, shape)
-            if isinstance(option, str)
-            else PerExpert(tuple(theirs + template for template in option), shape)
-            for option in options
-        ]
-        yield weight(
-            f"{ours}mlp.{name}", shape, *spellings, for_vllm=names.for_vllm, by_expert=name.startswith("experts")
-        )
+    return Weight(name, shape, spelling, served, served, others, split, layer)
 
 
 def match_stored(weights: list[Weight], found: Mapping[str, Shape], origin: str) -> list[Weight]:
@@ -136,14 +100,18 @@ def select(weights: list[Weight], patterns: Iterable[str]) -> set[str]:
 
 
 def in_chunks(groups: Iterable[dict[str, Tensor]], max_bytes: float) -> Iterator[dict[str, Tensor]]:
-    """Merge tensors into chunks of at most `max_bytes`. A larger tensor travels alone."""
+    """Merge tensors into chunks of at most `max_bytes`. A larger tensor travels alone.
+
+    A chunk is emptied when the next one is asked for, or the caller's loop variable would keep it in memory.
+    """
     chunk: dict[str, Tensor] = {}
     size = 0
     for group in groups:
         for name, tensor in group.items():
             if chunk and size + tensor.nbytes > max_bytes:
                 yield chunk
-                chunk, size = {}, 0
+                chunk.clear()
+                size = 0
             chunk[name] = tensor
             size += tensor.nbytes
     if chunk:

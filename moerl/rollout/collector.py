@@ -94,7 +94,9 @@ class Collector:
             log.warning(f"Step {step}: every group's rewards are tied, so the rewards teach nothing.")
         rows = [row for group in sampled for row in group.rows]
         metrics = records.rollout_metrics(rows, by_source=len(self._dataset.train) > 1)
-        metrics |= {"reward/tied_groups": tied, "router/prompt_disagreement": fmean(disagreements)}
+        metrics["reward/tied_groups"] = tied
+        if self._arch.experts:
+            metrics["router/prompt_disagreement"] = fmean(disagreements)
         if objective.dynamic_sampling_rounds > 1:
             metrics["reward/dropped_groups"] = 1 - len(kept) / len(sampled)
         after = replace(progress, step=step, problems_issued=progress.problems_issued + len(sampled))

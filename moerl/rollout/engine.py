@@ -35,8 +35,8 @@ class Completion:
     """With the stop token, if one was reached."""
     logprobs: np.ndarray
     """Of `ids`, at the sampling temperature."""
-    routes: np.ndarray
-    """[prompt + response - 1, layers, K]"""
+    routes: np.ndarray | None
+    """[prompt + response - 1, L, K], unless the model is dense."""
     finish: Literal["stop", "length"]
     policy_version: int
     """The oldest weights that produced any of it."""

@@ -24,7 +24,8 @@ from moerl.seeds import derive_seed
 
 
 def open_renderer(model_folder: Path, recipe: Recipe, today: datetime) -> Renderer:
-    return Renderer(model_folder, recipe.data, today, INSTRUCTIONS.get(recipe.environment.name or ""))
+    instructions = INSTRUCTIONS.get(recipe.environment.name or "")
+    return Renderer(model_folder, recipe.data, today, instructions, recipe.model.trust_tokenizer_code)
 
 
 @dataclass
@@ -122,7 +123,9 @@ class Player:
 
 def routes_of(completion: Completion, tokens: int, arch: Architecture) -> np.ndarray:
     """`tokens` counts the prompt's too."""
-    return checked_routes(completion.routes, (tokens - 1, arch.layers, arch.top_k), arch.experts)
+    shape = (tokens - 1, arch.moe_layers, arch.top_k)
+    routes = np.zeros((tokens - 1, 0, 0), np.uint8) if completion.routes is None else completion.routes
+    return checked_routes(routes, shape, arch.experts)
 
 
 def _if_over(groups: dict[int, list[Episode]], index: int) -> Iterator[tuple[int, list[Episode]]]:

@@ -25,6 +25,7 @@ class TransformersEngine(Engine):
         with device, no_init_weights():
             self._model = AutoModelForCausalLM.from_config(spec.config, dtype=dtype).eval().requires_grad_(False)
         self._model.tie_weights()
+        self._tensors = spec.tensors_in(self._model)
         self._device, self._max_concurrent = device, config.max_concurrent
         self._quantised = spec.quantised_names() if config.quantization else set()
         self._cache_class = fp8.RoundingCache if config.kv_cache_dtype == "fp8" else DynamicCache
@@ -35,7 +36,7 @@ class TransformersEngine(Engine):
 
     def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
         self._version = None
-        pending = dict(self._model.named_parameters())
+        pending = dict(self._tensors)
         for chunk in chunks:
             for name, tensor in chunk.items():
                 pending.pop(name).copy_(fp8.round_weight(tensor) if name in self._quantised else tensor)
@@ -44,7 +45,7 @@ class TransformersEngine(Engine):
         self._version = version
 
     def fingerprints(self) -> Fingerprints:
-        return fingerprints(self._model.named_parameters())
+        return fingerprints(self._tensors.items())
 
     def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
         rows = [replace(prompt, seed=prompt.seed + index) for prompt in prompts for index in range(sampling.count)]
@@ -86,21 +87,21 @@ class TransformersEngine(Engine):
                 inputs, mask, positions, cache, use_cache=True, logits_to_keep=1, output_router_logits=False
             )
             inputs, logprob = _sample(output.logits[:, -1].float(), sampling.temperature, draws[:, len(tokens), None])
-            routes.append(rearrange(self._layer_routes, "l (b t) k -> b t l k", b=len(rows)))
+            if self._layer_routes:
+                routes.append(rearrange(self._layer_routes, "l (b t) k -> b t l k", b=len(rows)))
             tokens.append(inputs)
             logprobs.append(logprob)
             lengths += running
             running &= ~torch.isin(inputs[:, 0], stop_ids) & (lengths < limits)
             mask = torch.nn.functional.pad(mask, (0, 1), value=True)
 
-        all_tokens, all_logprobs, all_routes = (
-            torch.cat(parts, 1).cpu().numpy() for parts in (tokens, logprobs, routes)
-        )
+        all_tokens, all_logprobs = (torch.cat(parts, 1).cpu().numpy() for parts in (tokens, logprobs))
+        all_routes = torch.cat(routes, 1).cpu().numpy() if routes else None
         return [
             Completion(
                 ids=all_tokens[row, :length].tolist(),
                 logprobs=all_logprobs[row, :length],
-                routes=all_routes[row, padding[row] : width + length - 1],
+                routes=None if all_routes is None else all_routes[row, padding[row] : width + length - 1],
                 finish="stop" if all_tokens[row, length - 1] in sampling.stop_ids else "length",
                 policy_version=self._version,
             )

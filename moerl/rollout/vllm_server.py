@@ -9,12 +9,15 @@ import torch
 
 from moerl import vllm_plugin
 from moerl.config.job import Placement
-from moerl.config.schema import RolloutConfig
+from moerl.config.schema import Recipe
 from moerl.errors import InputError
+from moerl.models import deepseek_v3
 from moerl.models.architecture import Architecture
 from moerl.models.spec import ModelSpec
 from moerl.models.teacher import TeacherSpec
 
+CARD_SHARE = 0.85
+"""What vLLM takes of a card that it has to itself. The rest is for the weight sync, and a waiting trainer."""
 _GIB = 2**30
 _BLOCK_TOKENS = 32
 _TEACHER_SEQUENCES = 16
@@ -23,8 +26,9 @@ _SHARED_CACHE_CAP_GIB = {"cpu": 2, "cuda": 16}
 _CPU_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
 
 
-def require_servable(arch: Architecture, rollout: RolloutConfig, placement: Placement, max_length: int) -> None:
-    _kv_cache_bytes(arch, rollout, placement, max_length)
+def require_servable(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> None:
+    rollout = recipe.rollout
+    kv_cache_bytes(arch, recipe, placement, max_length)
     if placement.device == "cpu" and (rollout.quantization or rollout.kv_cache_dtype != "auto"):
         raise InputError(
             "rollout.quantization and rollout.kv_cache_dtype have no vLLM kernels on a CPU. "
@@ -37,9 +41,8 @@ def require_servable(arch: Architecture, rollout: RolloutConfig, placement: Plac
         )
 
 
-def server_command(
-    spec: ModelSpec, rollout: RolloutConfig, placement: Placement, port: int, max_length: int
-) -> list[str]:
+def server_command(spec: ModelSpec, recipe: Recipe, placement: Placement, port: int, max_length: int) -> list[str]:
+    rollout, flags = recipe.rollout, ["--enable-return-routed-experts"] * bool(spec.arch.experts)
     options: dict[str, object] = {
         "dtype": placement.sampler_dtype,
         "max-model-len": max_length,
@@ -53,18 +56,21 @@ def server_command(
     }
     if rollout.quantization:
         options["quantization"] = "fp8_per_tensor"  # plain `fp8` is for checkpoints that are stored in it
-    if (cache_bytes := _kv_cache_bytes(spec.arch, rollout, placement, max_length)) is not None:
+    if (cache_bytes := kv_cache_bytes(spec.arch, recipe, placement, max_length)) is not None:
         options["kv-cache-memory-bytes"] = cache_bytes
-    command = _command(spec.folder, port, options, placement, placement.sampler_shares_device)
-    return [*command, "--enable-return-routed-experts"]
+    if spec.arch.latent:
+        options["hf-overrides"] = json.dumps(deepseek_v3.ROUTING)
+    if recipe.offload.trainer and placement.device == "cuda":  # on a CPU it sleeps in name only
+        flags.append("--enable-sleep-mode")
+    is_crowded = placement.sampler_shares_device and not recipe.offload.trainer
+    return [*_command(spec.folder, port, options, placement, is_crowded), *flags]
 
 
 def teacher_command(teacher: TeacherSpec, top_k: int, placement: Placement, port: int, max_length: int) -> list[str]:
     options: dict[str, object] = {"dtype": placement.dtype, "max-model-len": max_length + 1, "max-logprobs": top_k}
     is_shared = placement.device == "cpu" or placement.teacher_gpu == 0
-    if is_shared:  # it only reads, so a few sequences at a time keep it busy
-        token_bytes = teacher.cached_values * getattr(torch, placement.dtype).itemsize
-        options["kv-cache-memory-bytes"] = _TEACHER_SEQUENCES * (max_length + 2 * _BLOCK_TOKENS) * token_bytes
+    if is_shared:
+        options["kv-cache-memory-bytes"] = teacher_cache_bytes(teacher.size.cached_values, placement, max_length)
     return _command(teacher.folder, port, options, placement, is_shared)
 
 
@@ -75,8 +81,8 @@ def _command(folder: Path, port: int, options: dict[str, object], placement: Pla
     if placement.device == "cpu":
         options["block-size"] = _BLOCK_TOKENS
         flags.append("enforce-eager")
-    elif is_shared:
-        options["gpu-memory-utilization"] = 0.1  # with the cache's size given, only what must be free at start-up
+    else:  # with the cache's size given, this is only what must be free at start-up
+        options["gpu-memory-utilization"] = 0.1 if is_shared else CARD_SHARE
     arguments = [f"--{name}={value}" for name, value in options.items()] + [f"--{flag}" for flag in flags]
     return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *arguments]
 
@@ -94,6 +100,7 @@ def server_environment(placement: Placement, scratch: Path, is_teacher: bool = F
         return environment | {
             vllm_plugin.CPU_VARIABLE: "1",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "VLLM_MLA_DISABLE": "1",  # latent attention then runs as ordinary heads
             "TORCHDYNAMO_DISABLE": "1",  # there may be no compiler
             "CUDA_VISIBLE_DEVICES": "-1",  # vLLM takes an empty value for a GPU worker's, and then calls Triton
         }
@@ -103,15 +110,29 @@ def server_environment(placement: Placement, scratch: Path, is_teacher: bool = F
     return environment | {"CUDA_VISIBLE_DEVICES": card}
 
 
-def _kv_cache_bytes(arch: Architecture, rollout: RolloutConfig, placement: Placement, max_length: int) -> int | None:
-    value_bytes = 1 if rollout.kv_cache_dtype == "fp8" else getattr(torch, placement.sampler_dtype).itemsize
-    token_bytes = 2 * arch.layers * arch.kv_heads * arch.head_dim * value_bytes
-    sequence_bytes = (max_length + 2 * _BLOCK_TOKENS) * token_bytes  # a part-filled block, and vLLM's reserved one
+def sequence_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int:
+    values = 2 * arch.kv_heads * arch.head_dim
+    if arch.latent and placement.device == "cuda":
+        values = arch.latent.key_value_rank + arch.rope_dim
+    value_bytes = 1 if recipe.rollout.kv_cache_dtype == "fp8" else getattr(torch, placement.sampler_dtype).itemsize
+    # With a part-filled block, and vLLM's reserved one.
+    return (max_length + 2 * _BLOCK_TOKENS) * arch.layers * values * value_bytes
+
+
+def kv_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int | None:
+    """None where vLLM fills what is left of its `CARD_SHARE`."""
+    rollout, sequence_bytes = recipe.rollout, sequence_cache_bytes(arch, recipe, placement, max_length)
     if rollout.kv_cache_gib is not None:
         if rollout.kv_cache_gib * _GIB < sequence_bytes:
             raise InputError(f"rollout.kv_cache_gib must be at least {sequence_bytes / _GIB:.2g} to hold one sequence.")
         return int(rollout.kv_cache_gib * _GIB)
-    if not placement.sampler_shares_device:
+    if placement.device == "cuda" and (recipe.offload.trainer or not placement.sampler_shares_device):
         return None
     cap = _SHARED_CACHE_CAP_GIB[placement.device] * _GIB
     return max(sequence_bytes, min(rollout.max_concurrent * sequence_bytes, cap))
+
+
+def teacher_cache_bytes(cached_values: int, placement: Placement, max_length: int) -> int:
+    """On a shared card. A teacher only reads, so a few sequences at a time keep it busy."""
+    token_bytes = cached_values * getattr(torch, placement.dtype).itemsize
+    return _TEACHER_SEQUENCES * (max_length + 2 * _BLOCK_TOKENS) * token_bytes

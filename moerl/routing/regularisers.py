@@ -24,15 +24,15 @@ class RouterLoss:
     terms: dict[tuple[str, int], Tensor] = field(default_factory=dict)
     """By name and layer, before their coefficients."""
 
-    def __call__(self, layer: int, logits: Tensor, used: Tensor) -> Tensor:
-        config, log_probs = self.config, logits.log_softmax(-1)
+    def __call__(self, layer: int, logits: Tensor, log_scores: Tensor, used: Tensor) -> Tensor:
+        config, log_probs = self.config, log_scores.log_softmax(-1)
         weighted = {}
         if config.balance_coef:
             weighted["balance"] = config.balance_coef, self._balance(layer, log_probs.exp(), used)
         if config.z_coef:
             weighted["z"] = config.z_coef, logits.logsumexp(-1).square().sum() / self.whole.input_tokens
         if config.kl_coef:
-            anchor = logits.detach() if self.anchor_logits is None else self.anchor_logits[:, layer].to(logits.device)
+            anchor = log_scores.detach() if self.anchor_logits is None else self.anchor_logits[:, layer].to(logits)
             weighted["kl"] = config.kl_coef, _kl(anchor.log_softmax(-1), log_probs).sum() / self.whole.input_tokens
         self.terms.update({(name, layer): term.detach() / self.layers for name, (_, term) in weighted.items()})
         return torch.stack([coef * term for coef, term in weighted.values()]).sum() / self.layers
@@ -52,6 +52,11 @@ class RouterLoss:
 def _kl(anchor: Tensor, log_probs: Tensor) -> Tensor:
     """The added probabilities cancel in the sum. With them, equal inputs give exactly no gradient for Adam to scale."""
     return anchor.exp() * (anchor - log_probs) + (log_probs.exp() - anchor.exp())
+
+
+def bias_change(load: Tensor, rate: float) -> Tensor:
+    """[L, E] steps for the selection biases: up for experts with less than the mean `load`, and down for the rest."""
+    return rate * (load.double().mean(-1, keepdim=True) - load).sign()
 
 
 def chosen_logprobs(logits: Tensor, routes: Tensor) -> Tensor:

@@ -26,6 +26,8 @@ def checked_routes(routes: np.ndarray, shape: tuple[int, int, int], experts: int
 
 def share_prompt_routes(group: list[np.ndarray], prompt_length: int) -> tuple[list[np.ndarray], float]:
     """Give every member the first one's prompt routes. Also returns the share of decisions that this changed."""
+    if not group[0].size:
+        return group, 0.0
     first = group[0][:prompt_length]
     expected = np.sort(first, axis=-1)
     changed = np.mean([(np.sort(routes[:prompt_length], axis=-1) != expected).any(-1).mean() for routes in group])

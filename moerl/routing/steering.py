@@ -1,7 +1,7 @@
 """What the routers are told about a micro-batch, and what they report back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -10,29 +10,32 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Steering:
-    """The functions take a layer's number. Recomputing a layer calls them again, and must get the same answer."""
+    """The functions take a layer's place among the L. Recomputing it calls them again, for the same answer."""
 
     replayed: Tensor | None = None
     """[T, L, K] experts to use instead of the routers' own."""
     noise: Callable[[int], Tensor] | None = None
     """[T, hidden] to add to the router's input."""
-    loss: Callable[[int, Tensor, Tensor], Tensor] | None = None
-    """From [T, E] logits and the mask of the experts in use, a term to add to the update's loss."""
+    loss: Callable[[int, Tensor, Tensor, Tensor], Tensor] | None = None
+    """From [T, E] logits, log-scores and the mask of the experts in use, a term to add to the update's loss."""
 
 
 @dataclass(frozen=True)
 class RouterTrace:
-    """Without gradients. One layer's trace lacks the L axis."""
+    """Without gradients."""
 
     logits: Tensor
-    """[T, L, E]"""
+    """[T, L, E], whose softmax is each expert's share of the scores. A sigmoid router's are its log-sigmoids."""
     preferred: Tensor
     """[T, L, K], the routers' own choice, even where another was replayed."""
     margin: Tensor
-    """[T, L], by how much the last preferred expert's logit beat the next one."""
+    """[T, L], by how much the last preferred expert's logit, or biased sigmoid, beat the next one's."""
     jitter: Tensor
     """[T, L], how far noise moved the logits on average."""
 
     @classmethod
-    def stack(cls, layers: list[Self]) -> Self:
-        return cls(*(torch.stack([getattr(layer, field.name) for layer in layers], dim=1) for field in fields(cls)))
+    def blank(cls, tokens: Tensor, layers: int, experts: int, top_k: int) -> Self:
+        def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            return tokens.new_zeros(len(tokens), layers, *shape, dtype=dtype)
+
+        return cls(zeros(experts), zeros(top_k, dtype=torch.int16), zeros(), zeros())

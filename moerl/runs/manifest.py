@@ -38,6 +38,8 @@ _FREE_ON_RESUME = (
     "checkpoint.",
     "cluster.",
     "parallel.",
+    "offload.",
+    "model.backend",
 )
 
 log = logging.getLogger(__name__)

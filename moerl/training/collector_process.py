@@ -5,6 +5,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Listener
 
 from moerl.config.job import Job
+from moerl.models.spec import ModelSpec
 from moerl.rollout.vllm_engine import VllmEngine
 from moerl.runs.directory import RunDirectory
 from moerl.runs.reports import reporting
@@ -14,9 +15,9 @@ from moerl.training.responder import Responder
 def serve(job: Job) -> None:
     """Take rank 0's requests until it hangs up."""
     assert job.endpoints is not None
-    engine = VllmEngine(job.endpoints.vllm_url)
+    engine = VllmEngine(job.endpoints.vllm_url, ModelSpec.read(job.model_folder).arch)
     ranks: dict[int, Connection] = {}
-    count = job.placement.trainer_ranks
+    count = job.placement.layout.ranks
     with Listener(job.endpoints.collector_socket, backlog=count, authkey=job.endpoints.collector_key.encode()) as door:
         responder = Responder(job, engine)
         while len(ranks) < count:

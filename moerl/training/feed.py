@@ -32,11 +32,14 @@ class Feed:
         self._is_vllm = job.recipe.rollout.engine == "vllm"
         self._chunk_bytes = job.recipe.rollout.sync_chunk_mib * 2**20
         self._engine: Engine | None = None
+        self._vacate_card: Callable[[], None] | None = None
+        self._version = 0
         self._ask: Callable[[Request], Any]
         self.close: Callable[[], None] = lambda: None
         if job.endpoints is not None:
             self._ask = functools.partial(_ask_over_socket, _connect(job.endpoints))
-            self._engine = VllmEngine(job.endpoints.vllm_url)
+            self._engine = vllm = VllmEngine(job.endpoints.vllm_url, trainer.spec.arch, job.recipe.offload.trainer)
+            self._vacate_card = vllm.sleep if job.recipe.offload.trainer else None
         elif parallel.rank() == 0:
             from moerl.rollout.transformers_engine import TransformersEngine  # slow to import
 
@@ -49,15 +52,18 @@ class Feed:
         self._ask(("ready", None))
 
     def collect(self, progress: Progress) -> StepBatch:
-        return self._ask(("collect", progress))
+        return self._sample(("collect", progress))
 
     def evaluate(self, step: int) -> dict[str, float]:
-        return self._ask(("evaluate", step))
+        return self._sample(("evaluate", step))
 
     def probe(self, responses: int, max_new_tokens: int) -> ProbeSample:
-        return self._ask(("probe", (responses, max_new_tokens)))
+        return self._sample(("probe", (responses, max_new_tokens)))
 
     def sync_weights(self, version: int, alter: Callable[[Tensor], Tensor] = lambda whole: whole) -> None:
+        self._version = version
+        if self._vacate_card:
+            self._trainer.leave_card(before_return=self._vacate_card)
         tensors = (
             (entry.for_vllm if self._is_vllm else entry.in_memory).split(alter(whole))
             for entry, whole in self._trainer.gather_weights()
@@ -72,6 +78,11 @@ class Feed:
         """On rank 0 alone."""
         assert self._engine is not None
         return self._engine.fingerprints()
+
+    def _sample(self, request: Request) -> Any:
+        if self._vacate_card and parallel.on_first_rank(lambda: self._trainer.is_on_card):
+            self.sync_weights(self._version)  # vLLM dropped its weights to make room
+        return self._ask(request)
 
 
 def _connect(endpoints: Endpoints) -> Connection:

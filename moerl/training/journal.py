@@ -44,7 +44,7 @@ class Journal:
             self._board.flush()
 
     def record_layers(self, step: int, layers: dict[str, Tensor]) -> None:
-        if self._board is not None:
+        if self._board is not None and layers:
             arrays = {name: (t.float() if t.is_floating_point() else t).cpu().numpy() for name, t in layers.items()}
             buffer = io.BytesIO()
             np.savez_compressed(buffer, allow_pickle=False, **arrays)

@@ -27,7 +27,7 @@ def train(job: Job) -> None:
 
     with Journal.resuming(run, saved) as journal, closing(Feed(job, trainer)) as feed:
         probe = _resume(job, trainer, feed, run, saved) if saved else _begin(job, trainer, feed, run, journal)
-        learner = Learner(trainer, recipe, load_reference(trainer, run) if recipe.needs_reference else None)
+        learner = Learner(trainer, recipe, load_reference(job, trainer, run) if recipe.needs_reference else None)
         progress, skipped_steps = saved or Progress(), 0
         for step in range(progress.step + 1, recipe.train.steps + 1):
             is_last = step == recipe.train.steps
@@ -37,12 +37,12 @@ def train(job: Job) -> None:
                 with journal.timed("update"):
                     report = learner.step(batch.shares, batch.progress, learning_rates(recipe, step))
                 progress, metrics, layers = report.progress, batch.metrics | report.metrics, report.layers
-                with journal.timed("sync"):
-                    feed.sync_weights(step)
                 if is_last or step % recipe.router.probe_every == 0:
                     with journal.timed("probe"):
                         drift, drift_by_layer = probe.measure()
                     metrics, layers = metrics | drift, layers | drift_by_layer
+                with journal.timed("sync"):
+                    feed.sync_weights(step)
 
             if recipe.data.eval and (is_last or step % recipe.eval.every == 0):
                 with journal.timed("eval"):
@@ -54,7 +54,7 @@ def train(job: Job) -> None:
             if skipped_steps == _MOST_SKIPPED_STEPS:
                 raise RunError(f"No gradient has been finite for {skipped_steps} steps, so nothing is being learnt.")
             if is_last or step % recipe.checkpoint.every == 0:
-                save_checkpoint(trainer, run, progress, recipe.checkpoint.keep)
+                save_checkpoint(trainer, run, progress, recipe)
     export_model(trainer, run, progress, run.model)
 
 
@@ -66,7 +66,7 @@ def _begin(job: Job, trainer: Trainer, feed: Feed, run: RunDirectory, journal: J
             metrics = warm_start(job, trainer)
     feed.sync_weights(0)
     probe = Probe.create(trainer, recipe, run.probe, require_sound_sampler(job, trainer, feed, version=0))
-    if recipe.needs_reference:
+    if recipe.stores_reference:
         export_model(trainer, run, Progress(), run.reference)
     if recipe.data.eval:
         with journal.timed("eval"):
@@ -74,7 +74,7 @@ def _begin(job: Job, trainer: Trainer, feed: Feed, run: RunDirectory, journal: J
     if metrics:
         journal.record(0, metrics)
     if recipe.warm_start.max_updates:
-        save_checkpoint(trainer, run, Progress(), recipe.checkpoint.keep)
+        save_checkpoint(trainer, run, Progress(), recipe)
     return probe
 
 

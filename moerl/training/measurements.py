@@ -31,6 +31,8 @@ def observe_old_policy(tally: Tally, batch: MicroBatch, scores: Scores, recipe: 
     tally.average("weight", weights)
     tally.average("squared weight", weights.square())
     tally.peak("mismatch/max_abs", log_rho.abs().max())
+    if not routers.logits.numel():  # a dense model
+        return
 
     tally.add("load", statistics.expert_load(routers.preferred, routers.logits.shape[-1]))
     tally.add("flips", statistics.count_flips(batch.routes, routers.preferred))
@@ -41,7 +43,7 @@ def observe_old_policy(tally: Tally, batch: MicroBatch, scores: Scores, recipe: 
 
 def observe_movement(tally: Tally, old_routes: Tensor, scores: Scores) -> None:
     tally.add("update flips", statistics.count_flips(old_routes, scores.routers.preferred))
-    tally.add("update choices", torch.tensor(old_routes[:, 0].numel()))
+    tally.add("update choices", torch.tensor(old_routes.shape[0] * old_routes.shape[2]))
 
 
 def summarise(whole: Tally, updates: int) -> tuple[dict[str, float], dict[str, Tensor]]:
@@ -52,7 +54,8 @@ def summarise(whole: Tally, updates: int) -> tuple[dict[str, float], dict[str, T
     weight, squared = metrics.pop("weight"), metrics.pop("squared weight")
     metrics["mismatch/ess"] = weight * weight / squared if squared else 0.0
 
-    load = whole.sums["load"]
+    if (load := whole.sums.get("load")) is None:
+        return metrics, {}
     layers = statistics.describe_load(load) | {
         "flip_rate": whole.sums["flips"] / load.sum(-1),
         "low_margin": statistics.margin_quantile(whole.sums["margins"], _LOW_QUANTILE),

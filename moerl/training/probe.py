@@ -51,13 +51,15 @@ class Probe:
         """Metrics, and router statistics by layer."""
         now = _view(self._trainer, self._recipe, self._sequences)
         initial = {name: self._initial[name].to(self._trainer.device) for name in now}
+        metrics = {"policy/drift_kl": forward_kl(initial["logprobs"], now["logprobs"]).mean().item()}
+        if not self._trainer.spec.arch.experts:
+            return metrics, {}
         layers = {
             "drift": fisher_rao(initial["router_logits"], now["router_logits"]).mean(0),
             "drift_kl": forward_kl(initial["router_logits"], now["router_logits"]).mean(0),
             "drift_flip_rate": flip_rate(initial["routes"], now["routes"]),
         }
-        token_kl = forward_kl(initial["logprobs"], now["logprobs"]).mean().item()
-        return summarise_layers(layers) | {"policy/drift_kl": token_kl}, layers
+        return summarise_layers(layers) | metrics, layers
 
 
 def _view(trainer: Trainer, recipe: Recipe, sequences: list[Sequence]) -> dict[str, Tensor]:

@@ -41,7 +41,8 @@ class Responder:
 
     def answer(self, request: Request) -> list[Any]:
         kind, argument = request
-        ranks, config = self._job.placement.trainer_ranks, self._job.recipe.train
+        layout, config = self._job.placement.layout, self._job.recipe.train
+        ranks = layout.ranks
         if kind == "ready":
             return [None] * ranks
         if kind == "evaluate":
@@ -49,5 +50,5 @@ class Responder:
         if kind == "probe":
             return [self._collector.probe(*argument)] * ranks
         rollouts = self._collector.collect(argument)
-        by_rank = divide_step(rollouts.groups, config.updates_per_step, ranks, config.max_tokens_per_microbatch)
-        return [StepBatch(shares, rollouts.metrics, rollouts.progress) for shares in by_rank]
+        shares = divide_step(rollouts.groups, config.updates_per_step, layout.data, config.max_tokens_per_microbatch)
+        return [StepBatch(shares[layout.data_rank(rank)], rollouts.metrics, rollouts.progress) for rank in range(ranks)]

@@ -48,7 +48,7 @@ def expected_in_sampler(
     dtype = getattr(torch, job.placement.sampler_dtype)
     skipped = trainer.spec.quantised_names() if job.recipe.rollout.quantization else set()
     return [
-        fingerprints(entry.in_memory.split(alter(whole).to(dtype)).items())
+        fingerprints(entry.in_memory.split(alter(whole).to(entry.dtype(dtype))).items())
         for entry, whole in trainer.gather_weights()
         if skipped.isdisjoint(entry.in_memory.shapes)
     ]
@@ -68,18 +68,18 @@ def check_sample(stage: str, job: Job, trainer: Trainer, sample: ProbeSample, ve
         read(trainer, sample.sequences, recipe.train.max_tokens_per_microbatch, temperature, replay)
         for replay in (True, False)
     )
+    logits, arch = trainer.log_distribution(replayed.hidden[:_FITTED_TOKENS], 1.0), trainer.spec.arch
 
     def judge() -> list[Check]:
         batch = MicroBatch.pack(sample.sequences)
         assert batch.routes is not None and batch.sampler_logprobs is not None
         sampler = batch.sampler_logprobs.to(trainer.device)
         flips = flip_rate(batch.routes[batch.scored], replayed.preferred_routes.cpu())
-        logits = trainer.log_distribution(replayed.hidden[:_FITTED_TOKENS], 1.0)
         gaps = Gap.between(replayed.logprobs, sampler), Gap.between(free.logprobs, sampler)
         checks = [
-            check_routes(stage, batch, free.preferred_routes.cpu(), flips, trainer.spec.arch.experts),
+            *([check_routes(stage, batch, free.preferred_routes.cpu(), flips, arch)] if arch.experts else []),
             check_temperature(stage, logits, batch, temperature),
-            *check_gaps(stage, *gaps, flips, Limits.for_sampler(job), trains_free=recipe.router.replay != "rollout"),
+            *check_gaps(stage, *gaps, flips, arch, Limits.for_sampler(job), recipe.router.replay != "rollout"),
         ]
         if sample.policy_version != version:
             stale = Check(stage, "version", f"sampled from version {sample.policy_version} instead of {version}")

@@ -10,28 +10,33 @@ from moerl.backend import parallel
 from moerl.backend.convert import describe_model
 from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
+from moerl.config.schema import Recipe
 from moerl.models import hf_folder
 from moerl.models.sources import open_model
+from moerl.rollout.vllm_engine import VllmEngine
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
 
 
 def load_trainer(job: Job) -> Trainer:
-    parallel.set_layout(job.placement.expert_parallel)
-    return Trainer(*open_model(job.model_folder, job.recipe), job.recipe, getattr(torch, job.placement.dtype))
+    parallel.set_layout(job.placement.layout)
+    spec, source = open_model(job.model_folder, job.recipe)
+    if job.recipe.offload.trainer and job.endpoints:  # vLLM starts with the card to itself
+        parallel.on_first_rank(VllmEngine(job.endpoints.vllm_url, spec.arch).sleep)
+    return Trainer(spec, source, job.recipe, getattr(torch, job.placement.dtype))
 
 
-def save_checkpoint(trainer: Trainer, run: RunDirectory, progress: Progress, keep: int) -> None:
+def save_checkpoint(trainer: Trainer, run: RunDirectory, progress: Progress, recipe: Recipe) -> None:
     final = run.checkpoint(progress.step)
     partial = files.partial_path(final)
     partial.mkdir(parents=True, exist_ok=True)
     parallel.barrier()
     trainer.save(partial)
     if parallel.rank() == 0:
-        describe_model(trainer.spec, partial)
+        describe_model(trainer.spec, partial, recipe)
         run.stamp(partial, progress)
         files.publish_folder(final)
-        run.rotate_checkpoints(keep)
+        run.rotate_checkpoints(recipe.checkpoint.keep)
     parallel.barrier()
 
 
@@ -47,5 +52,7 @@ def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destin
     parallel.barrier()
 
 
-def load_reference(trainer: Trainer, run: RunDirectory) -> dict[str, Tensor]:
-    return trainer.read_trained(hf_folder.TensorFiles(run.reference).read)
+def load_reference(job: Job, trainer: Trainer, run: RunDirectory) -> dict[str, Tensor]:
+    stored = job.recipe.stores_reference
+    source = hf_folder.TensorFiles(run.reference).read if stored else open_model(job.model_folder, job.recipe)[1]
+    return trainer.weights.read_changing(source)

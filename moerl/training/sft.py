@@ -35,7 +35,7 @@ def sft(job: Job) -> None:
                 metrics |= _evaluate(trainer, dataset, budget)
             journal.record(step, metrics)
             if is_last or step % recipe.checkpoint.every == 0:
-                save_checkpoint(trainer, run, progress, recipe.checkpoint.keep)
+                save_checkpoint(trainer, run, progress, recipe)
     export_model(trainer, run, progress, run.model)
 
 

@@ -12,6 +12,7 @@ from moerl.config.schema import Recipe
 from moerl.data.batch import Share
 from moerl.objectives.entropy import adapt_bonus
 from moerl.objectives.loss import Objective
+from moerl.routing.regularisers import bias_change
 from moerl.runs.directory import Progress
 from moerl.seeds import derive_seed
 from moerl.training.measurements import summarise
@@ -35,7 +36,7 @@ class StepReport:
 
 class Learner:
     def __init__(self, trainer: Trainer, recipe: Recipe, reference: dict[str, Tensor] | None = None) -> None:
-        """`reference` is the initial policy, from `Trainer.read_trained`."""
+        """`reference` is the initial policy, from `Weights.read_changing`."""
         assert (reference is not None) == recipe.needs_reference
         self._trainer, self._recipe, self._reference = trainer, recipe, reference
         self._objective = Objective(recipe)
@@ -62,6 +63,8 @@ class Learner:
             norms.append(self._trainer.optimizer.step(rate, frozen))
 
         metrics, layers = summarise(tally.over_ranks(), len(updates))
+        if recipe.router.bias_update and not recipe.router.is_frozen_in(progress.step):
+            self._trainer.move_selection_biases(bias_change(layers["load"], recipe.router.bias_update))
         metrics |= _optimizer_metrics(norms, rates)
         if metrics["mismatch/ess"] == 0:
             log.warning(

@@ -12,7 +12,7 @@ from moerl.backend.trainer import Scores, Trainer
 from moerl.data.batch import Sequence
 from moerl.errors import RunError
 from moerl.routing.steering import Steering
-from moerl.training.packing import divide_update
+from moerl.training.tally import own_share
 
 
 class Fit(NamedTuple):
@@ -28,8 +28,8 @@ class Fit(NamedTuple):
 def supervised_update(
     trainer: Trainer, sequences: list[Sequence], lr: float, max_tokens: int, frozen: Collection[Tensor] = ()
 ) -> Fit:
-    share = divide_update(sequences, parallel.world_size(), max_tokens)[parallel.rank()]
-    batches, totals = share.to(trainer.device).micro_batches, torch.zeros(2, device=trainer.device)
+    share = own_share(sequences, max_tokens)
+    batches, totals = share.micro_batches, torch.zeros(2, device=trainer.device)
 
     def cross_entropy(index: int, scores: Scores) -> Tensor:
         loss = -scores.logprobs.sum() / share.whole.response_tokens
@@ -39,12 +39,12 @@ def supervised_update(
     trainer.backward(batches, [Steering()] * len(batches), 1.0, cross_entropy)
     if not math.isfinite(norm := trainer.optimizer.step(lr, list(frozen))):
         raise RunError("The supervised gradient is not finite. Lower the learning rate.")
-    loss, success = parallel.total(totals).tolist()
+    loss, success = parallel.total(parallel.from_last_stage(totals)).tolist()
     return Fit(loss, success / share.whole.sequences, norm)
 
 
 def mean_loss(trainer: Trainer, sequences: list[Sequence], max_tokens: int) -> float:
-    share = divide_update(sequences, parallel.world_size(), max_tokens)[parallel.rank()].to(trainer.device)
+    share = own_share(sequences, max_tokens)
     steering = [Steering()] * len(share.micro_batches)
     sums = trainer.score(share.micro_batches, steering, 1.0, lambda _, scores: scores.logprobs.sum())
     return -parallel.total(torch.stack(sums).sum()).item() / share.whole.response_tokens

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from moerl.backend import parallel
-from moerl.data.batch import Share
+from moerl.data.batch import Sequence, Share
+from moerl.training.packing import divide_update
 
 
 class Tally:
@@ -34,7 +35,10 @@ class Tally:
     def over_ranks(self) -> "Tally":
         on_host = [{name: value.cpu() for name, value in own.items()} for own in (self.sums, self.peaks)]
         merged = Tally()
-        for sums, peaks, counts in parallel.from_all((on_host[0], on_host[1], self._counts)):
+        # Tensor-parallel ranks repeat each other. Pipeline stages do not.
+        for sums, peaks, counts in parallel.from_all((on_host[0], on_host[1], self._counts))[
+            :: parallel.layout().tensor
+        ]:
             for name, value in sums.items():
                 merged.add(name, value)
             for name, value in peaks.items():
@@ -47,10 +51,15 @@ def _fold(values: dict[str, Tensor], name: str, value: Tensor, combine: Callable
     values[name] = combine(values[name], value) if name in values else value
 
 
+def own_share(sequences: list[Sequence], max_tokens: int) -> Share:
+    """This rank's part of sequences that every rank has, on its device."""
+    return divide_update(sequences, parallel.layout().data, max_tokens)[parallel.data_rank()].to(parallel.device())
+
+
 def assemble(share: Share, values: list[Tensor]) -> Tensor:
     """From [R, ...] for each of this rank's micro-batches to the whole update's [M, ...], on every rank."""
     dtype = torch.promote_types(values[0].dtype, torch.int32)  # no collective takes 16-bit integers
     whole = values[0].new_zeros(share.whole.response_tokens, *values[0].shape[1:], dtype=dtype)
     for batch, own in zip(share.micro_batches, values, strict=True):
         whole[share.whole.rows(batch)] = own.to(dtype)
-    return parallel.total(whole)
+    return parallel.total(whole) if whole.numel() else whole

@@ -130,7 +130,7 @@ class Update:
         return self._trainer.score(batches, steering, self._recipe.rollout.temperature, keep)
 
     def _router_losses(self, steering: list[Steering]) -> list[RouterLoss | None]:
-        config, layers = self._recipe.router, self._trainer.spec.arch.layers
+        config, layers = self._recipe.router, self._trainer.spec.arch.moe_layers
         if not (config.balance_coef or config.z_coef or config.kl_coef):
             return [None] * len(steering)
         load = self._global_load(steering) if config.balance_coef and config.balance_scope == "global" else None
@@ -150,7 +150,7 @@ class Update:
         routes = [own.replayed for own in steering]
         if self._recipe.router.replay == "none":
             routes = self._trainer.score(batches, steering, 1.0, lambda _, scores: scores.routers.preferred)
-        load = torch.zeros(arch.layers, arch.experts, dtype=torch.long, device=self._trainer.device)
+        load = torch.zeros(arch.moe_layers, arch.experts, dtype=torch.long, device=self._trainer.device)
         for batch, own in zip(batches, routes, strict=True):
             if own is not None and not batch.is_filler:
                 load += expert_load(own, arch.experts)

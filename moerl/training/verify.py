@@ -15,11 +15,11 @@ from moerl.models.sources import open_model
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.training.feed import Feed
-from moerl.training.packing import divide_update
 from moerl.training.reading import read
 from moerl.training.sampler_check import check_sample, check_sampler_weights, expected_in_sampler
 from moerl.training.saving import load_trainer
 from moerl.training.step import Learner
+from moerl.training.tally import own_share
 from moerl.verification.logprobs import Gap, Limits, first_rise
 from moerl.verification.report import Check
 from moerl.verification.stock_model import StockScores, score_with_transformers
@@ -110,9 +110,9 @@ def _update_visibly(stage: str, job: Job, trainer: Trainer, sequences: list[Sequ
     recipe, budget = job.recipe, job.recipe.train.max_tokens_per_microbatch
     graded = [replace(each, reward=index % 2, advantage=index % 2 * 2 - 1.0) for index, each in enumerate(sequences)]
     longest = max(sequence.input_length for sequence in sequences)
-    share = divide_update(graded, parallel.world_size(), max(budget, longest))[parallel.rank()]
-    reference = trainer.read_trained(open_model(job.model_folder, recipe)[1]) if recipe.needs_reference else None
-    learner = Learner(trainer, recipe, reference)
+    share = own_share(graded, max(budget, longest))
+    source = open_model(job.model_folder, recipe)[1]
+    learner = Learner(trainer, recipe, trainer.weights.read_changing(source) if recipe.needs_reference else None)
 
     def logprobs() -> Tensor:
         return read(trainer, sequences, budget, recipe.rollout.temperature, replay=True).logprobs

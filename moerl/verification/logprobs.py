@@ -8,6 +8,7 @@ from torch import Tensor
 
 from moerl.config.job import Job
 from moerl.data.batch import MicroBatch
+from moerl.models.architecture import Architecture
 from moerl.objectives.mismatch import token_kl
 from moerl.verification.contexts import is_new_context
 from moerl.verification.report import Check
@@ -102,7 +103,9 @@ def check_temperature(stage: str, logits: Tensor, batch: MicroBatch, expected: f
     return Check(stage, "temperature", summary, {"temperature": 1 / coldness}, fault)
 
 
-def check_gaps(stage: str, replayed: Gap, free: Gap, flips: Tensor, limits: Limits, trains_free: bool) -> list[Check]:
+def check_gaps(
+    stage: str, replayed: Gap, free: Gap, flips: Tensor, arch: Architecture, limits: Limits, trains_free: bool
+) -> list[Check]:
     """What remains under replay is numerics; what replay removes is routing. `flips` is by layer."""
     fault = None
     if not limits.accept(replayed):
@@ -112,11 +115,13 @@ def check_gaps(stage: str, replayed: Gap, free: Gap, flips: Tensor, limits: Limi
         else:
             fault += "Suspect its attention, its kernels or a stale cache"
             if flips.any():
-                fault += f"; its routes differ from layer {first_rise(flips)}"
+                fault += f"; its routes differ from layer {arch.dense_layers + first_rise(flips)}"
     free_fault = None
     if trains_free and not free.kl <= limits.max_kl:
         free_fault = f"without replay the gap is too wide ({free}; limit {limits.max_kl:g}). Set router.replay=rollout"
     lossy = f" for {', '.join(limits.lossy)}" if limits.lossy else ""
+    if not arch.experts:
+        return [Check(stage, "numerics", f"{replayed} (limit {limits}{lossy})", vars(replayed), fault)]
     return [
         Check(stage, "numerics", f"{replayed} with replay (limit {limits}{lossy})", vars(replayed), fault),
         Check(

@@ -20,7 +20,7 @@ class StockScores:
     logprobs: Tensor
     """[M]"""
     layer_outputs: Tensor
-    """[M, L, hidden]"""
+    """[M, layers, hidden]"""
     weights: Fingerprints
 
 
@@ -34,16 +34,17 @@ def score_with_transformers(
         model = AutoModelForCausalLM.from_pretrained(spec.folder, dtype=dtype, trust_remote_code=False)
     else:
         model = AutoModelForCausalLM.from_config(spec.config, dtype=dtype).eval()
-        for name, parameter in model.named_parameters():
-            parameter.copy_(drawn[name])
+        for name, tensor in spec.tensors_in(model).items():
+            tensor.copy_(drawn[name])
     routes: list[Tensor] = []
     outputs: list[Tensor] = []
 
     def record_routes(router: Any, inputs: Any, results: tuple[Tensor, ...]) -> None:
         routes.extend(result for result in results if not result.is_floating_point())
 
-    for name, layer in zip(spec.router_names(), model.model.layers, strict=True):
+    for name in spec.router_names():
         model.get_submodule(name.removesuffix(".weight")).register_forward_hook(record_routes)
+    for layer in model.model.layers:
         layer.register_forward_hook(lambda layer, inputs, output: outputs.append(output[0]))
 
     routed, logprobs, layer_outputs = [], [], []
@@ -53,7 +54,10 @@ def score_with_transformers(
         targets = torch.tensor(sequence.response_ids)
         inputs = torch.tensor([sequence.prompt_ids + sequence.response_ids[:-1]])
         logits = model(inputs, use_cache=False, logits_to_keep=len(targets), output_router_logits=False).logits[0]
-        routed.append(replace(sequence, routes=torch.stack(routes, dim=1).short().numpy()))
+        routed.append(replace(sequence, routes=torch.stack(routes, dim=1).short().numpy() if routes else None))
         logprobs.append((logits.float() / temperature).log_softmax(-1).gather(1, targets[:, None])[:, 0])
         layer_outputs.append(torch.stack([output[-len(targets) :] for output in outputs], dim=1))
-    return StockScores(routed, torch.cat(logprobs), torch.cat(layer_outputs), fingerprints(model.named_parameters()))
+    # transformers keeps some routers in float32 whatever the model's dtype.
+    tensors, routers = spec.tensors_in(model).items(), spec.router_names()
+    held = fingerprints((name, tensor.to(dtype) if name in routers else tensor) for name, tensor in tensors)
+    return StockScores(routed, torch.cat(logprobs), torch.cat(layer_outputs), held)

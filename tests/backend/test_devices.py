@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from moerl.backend import attention, parallel
 from moerl.backend.head import logprobs_and_entropy
 from moerl.backend.packed import Packed
+from moerl.config.job import Layout
 from moerl.data.batch import MicroBatch
 from moerl.routing.steering import Steering
 from moerl.training.packing import divide_update
 from moerl.training.warm_start import supervised_update
-from tests.support.models import assert_identical
+from tests.support.models import ARCH, assert_identical
 from tests.support.oracle import Oracle, assert_close_by_tensor
 from tests.support.training import (
     make_recipe,
@@ -26,9 +27,15 @@ from tests.support.training import (
 from tests.training.test_gradients import actual_gradients, expected_gradients
 
 
+@pytest.fixture(autouse=True)
+def connected(ranks):
+    ranks(1).run(lambda: None)
+
+
 def _packed(device):
     batch = MicroBatch.pack(random_sequences((1, 130, 7, 4, 64))).to(device)
-    return Packed.describe(batch, (torch.zeros(32, device=device), 1.0), torch.bfloat16, Steering())
+    parallel.set_layout(Layout())
+    return Packed.describe(batch, ARCH, (torch.zeros(32, device=device), 1.0), torch.bfloat16, Steering())
 
 
 def _bfloat16(*shape, device):
@@ -99,11 +106,11 @@ def test_a_bfloat16_checkpoint_restores_and_trains_on(ranks, tiny_model, tmp_pat
         first = make_trainer(tiny_model(), dtype=torch.bfloat16)
         supervised_update(first, sequences, 1e-3, 64)
         first.save(tmp_path)
-        weights, moments = whole_weights(first), optimizer_view(first, lambda shard, state: state["exp_avg"])
+        weights, moments = whole_weights(first), optimizer_view(first, lambda span: span.state["exp_avg"])
         second = make_trainer(tiny_model(), dtype=torch.bfloat16)
         second.load(tmp_path)
         assert_identical(whole_weights(second), weights)
-        assert_identical(optimizer_view(second, lambda shard, state: state["exp_avg"]), moments)
+        assert_identical(optimizer_view(second, lambda span: span.state["exp_avg"]), moments)
         before = score_packed(second, sequences).logprobs.mean()
         supervised_update(second, sequences, 1e-3, 64)
         assert score_packed(second, sequences).logprobs.mean() > before

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -6,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 from moerl.backend.head import logprobs_and_entropy
 from moerl.data.batch import MicroBatch
 from moerl.routing.steering import Steering
+from tests.support.models import edit_config
 from tests.support.training import make_recipe, make_trainer, random_sequences
 
 
@@ -34,15 +37,19 @@ class _LogitRows(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         for tensor in filter(torch.is_tensor, tree_leaves(result)):
-            if tensor.ndim > 1 and 131 in tensor.shape and 64 not in tensor.shape:  # 64: the matrix itself
-                self.largest = max(self.largest, tensor.numel() // 131)
+            if tensor.ndim > 1 and 640 in tensor.shape and 64 not in tensor.shape:  # 64: the matrix itself
+                self.largest = max(self.largest, tensor.numel() // 640)
         return result
 
 
 @pytest.mark.parametrize("chunk_tokens", [16, 200])
-def test_no_more_than_a_chunk_of_logits_exists_in_a_training_pass(ranks, tiny_model, chunk_tokens):
+def test_no_more_than_a_chunk_of_logits_exists_in_a_training_pass(ranks, tiny_model, tmp_path, chunk_tokens):
+    edit_config(shutil.copytree(tiny_model(), tmp_path / "model"), vocab_size=640)
+
     def largest():
-        trainer = make_trainer(tiny_model(), make_recipe(train={"logit_chunk_tokens": chunk_tokens}))
+        trainer = make_trainer(
+            tmp_path / "model", make_recipe(model={"init": "random"}, train={"logit_chunk_tokens": chunk_tokens})
+        )
         batches = [MicroBatch.pack(random_sequences())]
         with _LogitRows() as watcher:
             trainer.backward(batches, [Steering()], 1.0, lambda _, s: (s.logprobs + s.entropy).sum())

@@ -61,7 +61,7 @@ def test_master_weights_keep_updates_too_small_for_bfloat16(ranks, tiny_model):
         trainer = make_trainer(tiny_model(), dtype=torch.bfloat16)
         before = whole_weights(trainer)["model.norm.weight"]
         supervised_update(trainer, random_sequences(), 1e-6, 100)
-        master = optimizer_view(trainer, lambda shard, state: shard.detach())["model.norm.weight"]
+        master = optimizer_view(trainer, lambda span: span.master)["model.norm.weight"]
         return before, whole_weights(trainer)["model.norm.weight"], master
 
     ((before, after, master),) = ranks(1).run(update)
@@ -78,7 +78,7 @@ def test_frozen_parameters_hold_no_gradient_or_state_and_never_move(ranks, tiny_
         supervised_update(trainer, random_sequences(), 1e-2, 100)
         for name, parameter in trainer.parameters.items():
             assert (parameter.grad is None and not hasattr(parameter, "main_grad")) == (".mlp." in name), name
-        states = [state for part in trainer.optimizer.parts for state in part.optimizer.state.values()]
+        states = [span.state for span in trainer.optimizer.spans]
         trained = sum(p.numel() for name, p in trainer.parameters.items() if ".mlp." not in name)
         assert sum(state["exp_avg"].numel() for state in states) == trained
         return whole_weights(trainer)
@@ -96,6 +96,7 @@ def _update_with_a_nan_on_rank_1(folder):
     norm = trainer.optimizer.step(1e-2)
     assert_identical(trainer.parameters, before)
     supervised_update(trainer, random_sequences(), 1e-2, 100)
+    whole_weights(trainer)  # finishes gathering them
     assert all(p.isfinite().all() and not torch.equal(p, before[name]) for name, p in trainer.parameters.items())
     return norm
 

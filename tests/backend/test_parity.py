@@ -31,7 +31,7 @@ def test_packed_logprobs_entropy_and_routes_match_transformers(ranks, tiny_model
         distribution = oracle.distribution(each.prompt_ids, each.response_ids, 0.7)
         logprobs.append(distribution[range(len(each.response_ids)), each.response_ids])
         entropy.append(-(distribution.exp() * distribution).sum(-1))
-        routes.append(oracle.routes)
+        routes.append(getattr(oracle, "routes", np.zeros((each.input_length, 0, 0))))
     assert (scores.logprobs - torch.cat(logprobs)).abs().max() < 1e-4
     assert (scores.entropy - torch.cat(entropy)).abs().max() < 1e-4
     assert np.array_equal(np.sort(scores.routers.preferred.numpy()), np.sort(np.concatenate(routes)))

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from moerl.backend import parallel
 from moerl.backend.convert import convert, describe_model
 from moerl.backend.trainer import Trainer
+from moerl.config.job import Layout
 from moerl.errors import InputError
 from moerl.models import hf_folder
 from moerl.models.sources import open_model
@@ -28,7 +29,7 @@ def _import_and_export(folder, destination, ep):
     groups = [entry.stored.split(whole) for entry, whole in trainer.gather_weights()]
     if parallel.rank() == 0:
         hf_folder.write_weights(destination, groups, shard_bytes=50_000)
-    return trainer.parameters["decoder.layers.1.mlp.experts.down_proj"].detach().clone()
+    return next((p.detach().clone() for name, p in trainer.parameters.items() if "experts.down_proj" in name), None)
 
 
 def _number_every_element(tensors):
@@ -57,7 +58,7 @@ def _experts_read(folder):
     recipe = make_recipe(folder)
     spec, source = open_model(folder, recipe)
     rows = set()
-    parallel.set_layout(2)
+    parallel.set_layout(Layout(2, 2))
 
     def recording(entry, wanted):
         if entry.by_expert:
@@ -86,11 +87,12 @@ def _load_with_megatron(folder, checkpoint):
     from megatron.core import dist_checkpointing
 
     trainer = make_trainer(folder, make_recipe(model={"init": "random"}), ep=2)
-    trainer.model.load_state_dict(dist_checkpointing.load(trainer.model.sharded_state_dict(), str(checkpoint)))
+    for name, values in dist_checkpointing.load(trainer.weights.for_checkpoint(), str(checkpoint)).items():
+        trainer.parameters[name].data.copy_(values)
     return whole_weights(trainer)
 
 
-@pytest.mark.parametrize("variant", ["qwen", "granite"])
+@pytest.mark.parametrize("variant", ["qwen", "granite", "deepseek"])
 def test_megatron_itself_loads_a_converted_checkpoint(ranks, tiny_model, tmp_path, variant):
     convert(tiny_model(variant), tmp_path / "megatron")
     loaded = ranks(2).run(_load_with_megatron, tiny_model(variant), tmp_path / "megatron")[0]
@@ -124,6 +126,7 @@ print(status("VmHWM") - before)
 """
 
 
+@pytest.mark.slow
 def test_conversion_holds_a_fraction_of_the_model(tiny_model, tmp_path):
     source = shutil.copytree(tiny_model("qwen-fused"), tmp_path / "source")
     edit_config(source, num_hidden_layers=48, moe_intermediate_size=2048)
@@ -133,6 +136,33 @@ def test_conversion_holds_a_fraction_of_the_model(tiny_model, tmp_path):
     growth = int(subprocess.run(command, check=True, capture_output=True, cwd=Path(__file__).parents[2]).stdout)
     assert growth < sum(tensor.nbytes for tensor in tensors.values()) / 4
     shutil.rmtree(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "layout", [Layout(2, 1, tensor=2), Layout(2, 1, pipeline=2), Layout(4, 4, tensor=2), Layout(4, 2, 2, 2)], ids=str
+)
+@pytest.mark.parametrize("variant", ["granite", "olmoe", "glm", "deepseek"])
+def test_every_element_survives_tensor_and_pipeline_parallelism(ranks, tiny_model, tmp_path, variant, layout):
+    source = shutil.copytree(tiny_model(variant), tmp_path / "source")
+    edit_tensors(source, _number_every_element)
+    ranks(layout.ranks).run(_import_and_export, source, tmp_path, layout)
+    assert_identical(stored_tensors(tmp_path), stored_tensors(source))
+
+
+def test_layers_for_multi_token_prediction_are_left_out_and_take_nothing_with_them(ranks, tiny_model, tmp_path):
+    source, model = shutil.copytree(tiny_model("glm"), tmp_path / "source"), stored_tensors(tiny_model("glm"))
+    (source / "model.safetensors").unlink()
+    extras = [{f"model.layers.3.part{index}.weight": torch.ones(4)} for index in range(len(model))]
+    extras[0] = {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}
+    groups = [{name: tensor} | extra for (name, tensor), extra in zip(model.items(), extras, strict=True)]
+    hf_folder.write_weights(source, groups, shard_bytes=50_000)
+    ranks(1).run(_import_and_export, source, tmp_path, 1)
+    assert_identical(stored_tensors(tmp_path), model)
+    assert json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].keys() == model.keys()
+
+    edit_config(source, num_nextn_predict_layers=0)
+    with pytest.raises(InputError, match="belong to no part of this model"):
+        open_model(source, make_recipe())
 
 
 def _random_weights(folder, seed, ep):
@@ -151,10 +181,10 @@ def test_random_weights_need_only_a_config_and_follow_the_seed_not_the_layout(ra
 
 def _state(trainer):
     picks = {
-        "master": lambda shard, state: shard.detach(),
-        "first": lambda shard, state: state["exp_avg"],
-        "second": lambda shard, state: state["exp_avg_sq"],
-        "step": lambda shard, state: state["step"],
+        "master": lambda span: span.master,
+        "first": lambda span: span.state["exp_avg"],
+        "second": lambda span: span.state["exp_avg_sq"],
+        "step": lambda span: span.state["step"],
     }
     views = {kind: optimizer_view(trainer, pick) for kind, pick in picks.items()} | {"weight": whole_weights(trainer)}
     return {f"{kind} {name}": tensor for kind, view in views.items() for name, tensor in view.items()}
@@ -184,6 +214,9 @@ def _train_around_a_checkpoint(folder, checkpoint, saving, ep, dtype, freeze):
         ((2, 2), (1, 1), torch.float32, []),
         ((1, 1), (2, 2), torch.float32, []),
         ((2, 1), (4, 2), torch.float32, []),
+        ((2, Layout(2, 2, tensor=2)), (2, Layout(2, 1, pipeline=2)), torch.float32, []),
+        ((4, Layout(4, 2, pipeline=2)), (4, Layout(4, 1, tensor=2)), torch.float32, []),
+        ((4, Layout(4, 1, 2, 2)), (1, 1), torch.float32, ["*embed*", "*.layers.0.*"]),
         ((2, 2), (2, 2), torch.bfloat16, []),
         ((2, 2), (1, 1), torch.float32, ["*.experts.*", "*embed*"]),
         ((2, 2), (2, 1), torch.float32, ["*norm*", "*attn*", "*router*", "*embed*"]),

@@ -1,5 +1,6 @@
 """Real jobs through each launcher: their results, their failures, and the processes that they leave."""
 
+import json
 import signal
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 from moerl.launch.supervisor import free_port
 from tests.support.jobs import MOERL, ROOT, assert_all_end, process_with
 from tests.support.models import assert_identical, stored_tensors
+from tests.support.oracle import Oracle
 
 # Python imports this in every process of a job. Rank 1 fails in its second step, while rank 0 is in a collective.
 FAIL_ON_RANK_1 = """
@@ -104,6 +106,7 @@ def test_torchrun_shows_an_error_in_the_collector_and_moerl_train_finishes_the_r
     assert_all_end(processes)
 
 
+@pytest.mark.slow
 def test_a_killed_rank_is_named_and_the_resumed_run_ends_as_if_undisturbed(ranks, tiny_job):
     job = tiny_job()
     processes = job.start_and_pause_in_step_5(*MOERL, "train", job.recipe)
@@ -142,3 +145,24 @@ def test_stopping_the_supervisor_stops_the_job(tiny_job, stop):
     status, output = job.finish()
     assert status != 0 and "Traceback" not in output
     assert_all_end(processes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("variant", "overrides"),
+    [
+        ("glm", ["parallel.tensor=2", "router.bias_update=0.01", "offload.optimizer=true"]),
+        ("deepseek", ["parallel.pipeline=2", "lora.rank=4", "offload.trainer=true"]),
+    ],
+    ids=["tensor", "pipeline"],
+)
+def test_a_whole_job_with_vllm_under_tensor_or_pipeline_parallelism(tiny_job, variant, overrides):
+    job = tiny_job("vllm", variant)
+    regularisers = ["router.balance_coef=0.01", "router.kl_coef=1", "router.jitter=1e-6"]
+    status, output = job.execute(*MOERL, "train", job.recipe, *overrides, *regularisers)
+    assert status == 0, output
+    steps = job.run.read_metrics()[1:]
+    assert len(steps) == 6 and all(row["mismatch/max_abs"] < 1e-3 and row["optim/grad_norm"] > 0 for row in steps)
+    last = json.loads(job.run.evaluation("held", 6).read_text().splitlines()[0])
+    greedy = Oracle(job.run.model).distribution(last["prompt_ids"], last["response_ids"]).argmax(-1)
+    assert greedy.tolist() == last["response_ids"]

@@ -9,11 +9,11 @@ import torch
 
 from moerl.errors import RunError
 from moerl.fingerprints import fingerprints
-from moerl.launch.placement import place
 from moerl.launch.processes import Children
 from moerl.launch.supervisor import free_port
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
+from moerl.planning.placement import place
 from moerl.rollout import vllm_server
 from moerl.rollout.engine import Prompt, Sampling
 from moerl.rollout.transformers_engine import TransformersEngine
@@ -35,14 +35,14 @@ def sampling(count=4, tokens=12, temperature=1.0, stop_ids=(EOS, END_OF_TURN)):
 
 def start_vllm(spec, scratch, stack):
     recipe, port = RECIPE, free_port()
-    placement = place(recipe, spec.arch.experts, visible_gpus=0)
+    placement = place(recipe, spec.arch, visible_gpus=0)
     children = stack.enter_context(Children(scratch))
-    command = vllm_server.server_command(spec, recipe.rollout, placement, port, max_length=160)
+    command = vllm_server.server_command(spec, recipe, placement, port, max_length=160)
     children.start("vllm", command, vllm_server.server_environment(placement, scratch))
     while "Application startup complete" not in children["vllm"].output():
         assert not children.failed(), children["vllm"].output()
         time.sleep(0.2)
-    engine = VllmEngine(f"http://127.0.0.1:{port}")
+    engine = VllmEngine(f"http://127.0.0.1:{port}", spec.arch)
     engine.wait_until_ready()
     return engine
 

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from moerl.errors import SamplerError
-from moerl.launch.placement import place
 from moerl.models.spec import ModelSpec
+from moerl.planning.placement import place
 from moerl.rollout import vllm_server
 from moerl.rollout.engine import Prompt, Sampling
 from moerl.rollout.vllm_engine import VllmEngine
+from tests.support.models import ARCH
 from tests.support.training import make_recipe
 
 
@@ -33,7 +34,7 @@ def answering(status, body):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
-            yield VllmEngine(f"http://127.0.0.1:{server.server_port}"), routes
+            yield VllmEngine(f"http://127.0.0.1:{server.server_port}", ARCH), routes
         finally:
             server.shutdown()
 
@@ -57,9 +58,9 @@ def test_on_gpus_vllm_gets_its_card_and_leaves_a_shared_one_to_the_trainer(
 ):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(["3", "5", "7"][:gpus]))
     recipe, spec = make_recipe(), ModelSpec.read(tiny_model())
-    placement = place(recipe, spec.arch.experts, gpus)
+    placement = place(recipe, spec.arch, gpus)
     environment = vllm_server.server_environment(placement, tmp_path)
-    flags = {part.partition("=")[0] for part in vllm_server.server_command(spec, recipe.rollout, placement, 1, 64)}
+    flags = {part.partition("=")[0] for part in vllm_server.server_command(spec, recipe, placement, 1, 64)}
     assert environment["CUDA_VISIBLE_DEVICES"] == card and "MOERL_VLLM_CPU" not in environment
-    assert ({"--kv-cache-memory-bytes", "--gpu-memory-utilization"} <= flags) == cache_is_bounded
+    assert ("--kv-cache-memory-bytes" in flags) == cache_is_bounded
     assert "--enforce-eager" not in flags

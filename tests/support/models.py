@@ -7,14 +7,20 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoModelForCausalLM,
+    DeepseekV3Config,
+    Glm4MoeConfig,
     GraniteMoeConfig,
     MixtralConfig,
     OlmoeConfig,
     PreTrainedTokenizerFast,
+    Qwen3Config,
     Qwen3MoeConfig,
 )
 
+from moerl.models.architecture import Architecture
+
 VOCAB, LAYERS, EXPERTS, TOP_K = 131, 2, 8, 2
+ARCH = Architecture(4, 64, 8, 4, 32, 32, VOCAB, 512, 1e-6, False, experts=32, top_k=TOP_K, expert_hidden=32)
 EOS, BOS, END_OF_TURN = 0, 1, 2
 TEMPLATE = (
     "{{ bos_token }}{% if dated %}{{ strftime_now('%Y-%m-%d') }}{% endif %}"
@@ -53,6 +59,36 @@ _GRANITE = _COMMON | {
 }
 _OLMOE = _COMMON | {"hidden_size": 128, "intermediate_size": 32, "num_experts": EXPERTS, "pad_token_id": None}
 _MIXTRAL = _COMMON | {"hidden_size": 128, "intermediate_size": 32, "num_local_experts": EXPERTS}
+# A dense layer comes first, so these too have LAYERS with experts.
+_SIGMOID = _COMMON | {
+    "num_hidden_layers": LAYERS + 1,
+    "first_k_dense_replace": 1,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": EXPERTS,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.7,
+}
+_GLM = _SIGMOID | {"head_dim": 32, "attention_bias": True, "use_qk_norm": True}
+_DEEPSEEK = _SIGMOID | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 16,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 16,
+}
+_MOONLIGHT = _DEEPSEEK | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "norm_topk_prob": False}
+_DEEPSEEK_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}
+_DENSE = {key: value for key, value in _COMMON.items() if key != "num_experts_per_tok"} | {
+    "hidden_size": 64,
+    "head_dim": 32,
+    "intermediate_size": 96,
+    "tie_word_embeddings": True,
+}
 # Config class, its arguments, and how the files are then laid out.
 VARIANTS = {
     "qwen": (Qwen3MoeConfig, _QWEN, ()),
@@ -70,6 +106,11 @@ VARIANTS = {
     "olmoe": (OlmoeConfig, _OLMOE, ()),
     "mixtral": (MixtralConfig, _MIXTRAL, ()),
     "mixtral-fused": (MixtralConfig, _MIXTRAL, ("fused",)),
+    "glm": (Glm4MoeConfig, _GLM, ()),
+    "deepseek": (DeepseekV3Config, _DEEPSEEK, ()),
+    "deepseek-yarn": (DeepseekV3Config, _DEEPSEEK | {"rope_parameters": _DEEPSEEK_YARN}, ("fused",)),
+    "moonlight": (DeepseekV3Config, _MOONLIGHT, ()),
+    "dense": (Qwen3Config, _DENSE, ()),
 }
 
 
@@ -95,6 +136,9 @@ def save_variant(name, folder):
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.data.uniform_(0.5, 1.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            buffer.uniform_(0.9, 1.1)
     # A second EOS, and sampling defaults that a run must not pick up.
     model.generation_config.update(eos_token_id=[EOS, END_OF_TURN], do_sample=True, top_p=0.5, top_k=5)
     model.to(torch.bfloat16 if "bf16" in layout else torch.float32).save_pretrained(

@@ -20,23 +20,29 @@ class Oracle:
         # The order of a router's outputs differs between families and releases; their shapes and types do not.
         (experts,) = (output for output in outputs if not output.is_floating_point())
         layer, hidden = len(self._chosen), inputs[0].reshape(len(experts), -1)
-        logits = (hidden if self._noise is None else hidden + self._noise[layer]) @ router.weight.T
-        own = experts if self._noise is None else logits.topk(experts.shape[1]).indices
+        hidden = hidden if self._noise is None else hidden + self._noise[layer]
+        logits = hidden @ router.weight.T
+        (own,) = (output for output in router.forward(hidden) if not output.is_floating_point())
         self._chosen.append(own.numpy())
         self._logits.append(logits.double())
         if self._forced is None and self._noise is None:
             return outputs
         forced = own if self._forced is None else torch.from_numpy(self._forced[:, layer].astype(np.int64))
-        gates = logits.softmax(-1).gather(1, forced)
+        gates = self.scores(logits).gather(1, forced)
         if self._normalise:
             gates = gates / gates.sum(-1, keepdim=True)
+        gates = gates * getattr(router, "routed_scaling_factor", 1.0)
         return tuple(forced if out is experts else gates if out.shape == forced.shape else out for out in outputs)
+
+    def scores(self, logits):
+        return logits.sigmoid() if hasattr(self.model.config, "n_routed_experts") else logits.softmax(-1)
 
     def distribution(self, prompt_ids, response_ids, temperature=1.0, routes=None, noise=None):
         """[response, vocab] float64 log-probs. Also sets `routes`, the routers' own choices, and `router_logits`."""
         self._forced, self._noise, self._chosen, self._logits = routes, noise, [], []
         logits = self.model(torch.tensor([prompt_ids + response_ids[:-1]]), use_cache=False).logits[0]
-        self.routes, self.router_logits = np.stack(self._chosen, axis=1), torch.stack(self._logits, dim=1)
+        if self._chosen:
+            self.routes, self.router_logits = np.stack(self._chosen, axis=1), torch.stack(self._logits, dim=1)
         return (logits[len(prompt_ids) - 1 :].double() / temperature).log_softmax(-1)
 
     def logprobs(self, prompt_ids, response_ids, temperature=1.0, routes=None):
@@ -44,7 +50,8 @@ class Oracle:
         return distribution[range(len(response_ids)), response_ids]
 
     def weights(self):
-        return {name: parameter.detach().clone() for name, parameter in self.model.named_parameters()}
+        biases = [(name, buffer) for name, buffer in self.model.named_buffers() if name.endswith("bias")]
+        return {name: tensor.detach().clone() for name, tensor in (*self.model.named_parameters(), *biases)}
 
     def gradients(self, loss):
         self.model.zero_grad()

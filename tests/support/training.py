@@ -5,6 +5,7 @@ import torch
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
+from moerl.config.job import Layout
 from moerl.config.schema import Recipe
 from moerl.data.batch import MicroBatch, Sequence
 from moerl.models.sources import open_model
@@ -21,8 +22,9 @@ def make_recipe(folder="unused", **sections):
 
 
 def make_trainer(folder, recipe=None, ep=1, dtype=torch.float32):
+    """`ep` is the expert-parallel size, or a whole layout."""
     recipe = recipe or make_recipe(folder)
-    parallel.set_layout(ep)
+    parallel.set_layout(ep if isinstance(ep, Layout) else Layout(parallel.world_size(), ep))
     return Trainer(*open_model(folder, recipe), recipe, dtype)
 
 
@@ -56,26 +58,20 @@ def whole_weights(trainer):
 
 
 def optimizer_view(trainer, pick):
-    """Whole tensors by transformers' names, from `pick(shard, adam_state)` of each rank's optimizer shards."""
-    assembled = {}
-    for entry in trainer.spec.weights:
-        parameter = trainer.parameters[entry.name]
-        if not parameter.requires_grad:
-            continue
-        whole = torch.zeros(entry.shape, device=trainer.device)
-        local = whole[parallel.local_experts(trainer.spec.arch.experts)] if entry.by_expert else whole
-        for part in trainer.optimizer.parts:
-            if parameter in part.model_param_group_index_map:
-                group, index = part.model_param_group_index_map[parameter]
-                shard = part.optimizer.param_groups[group]["params"][index]
-                span = part._get_model_param_range_map(parameter)["param"]
-                local.view(-1)[span.start : span.end] = pick(shard, part.optimizer.state[shard])
-        assembled |= entry.in_memory.split(parallel.total(whole).cpu())
-    return assembled
+    """Whole tensors by transformers' names, from `pick(span)` of each rank's part of the optimizer."""
+    spans, pieces, entries = {span.parameter: span for span in trainer.optimizer.spans}, [], {}
+    for shard in trainer.weights.shards.values():
+        if span := spans.get(shard.values):
+            pieces.append((shard.entry, shard.part, span.elements, pick(span).detach().cpu().clone()))
+    for entry, part, elements, values in (piece for own in parallel.from_all(pieces) for piece in own):
+        place = part.of(entries.setdefault(entry.name, (entry, torch.full(entry.shape, torch.nan)))[1])
+        flat = place.flatten().clone()
+        assert (flat[elements].isnan() | (flat[elements] == values)).all(), f"copies of {entry.name} differ"
+        flat[elements] = values
+        place.copy_(flat.view_as(place))
+    return {name: tensor for entry, whole in entries.values() for name, tensor in entry.in_memory.split(whole).items()}
 
 
 def raw_gradients(trainer):
     """What Adam is about to be given, before clipping."""
-    for part in trainer.optimizer.parts:
-        part.prepare_grads()
-    return optimizer_view(trainer, lambda shard, state: shard.grad)
+    return optimizer_view(trainer, lambda span: span.gradient)

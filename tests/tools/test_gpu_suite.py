@@ -2,11 +2,14 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.jobs import ROOT
 
 SUITE = [sys.executable, ROOT / "tools/gpu_suite.py"]
 
 
+@pytest.mark.slow
 def test_the_cpu_rehearsal_tests_learns_benchmarks_and_says_what_it_skipped(tmp_path, monkeypatch):
     monkeypatch.setenv("MOERL_TEST_DATA", str(tmp_path))
     process = subprocess.run([*SUITE, "--cpu"], cwd=tmp_path, capture_output=True, text=True)

@@ -40,7 +40,7 @@ def expected_gradients(folder, sequences, replay=True, cap=2.0):
 def actual_gradients(folder, shares, ep=1, dtype=torch.float32, **sections):
     recipe = make_recipe(**{"rollout": {"temperature": TEMPERATURE}} | sections)
     trainer = make_trainer(folder, recipe, ep, dtype)
-    update = Update(trainer, recipe, shares[parallel.rank()], 0, Tally(), is_first=False)
+    update = Update(trainer, recipe, shares[parallel.data_rank()], 0, Tally(), is_first=False)
     update.score_old()
     update.old = [
         replace(own, logprobs=own.logprobs - _log_ratio(batch.advantages)[batch.sequence])
@@ -84,11 +84,11 @@ def test_frozen_embeddings_leave_every_other_gradient_whole(ranks, tiny_model, v
     assert_close_by_tensor(actual, expected, 1e-4)
 
 
-@pytest.mark.parametrize("variant", ["olmoe", "mixtral"])
+@pytest.mark.parametrize("variant", ["olmoe", "mixtral", "glm", "deepseek", "moonlight", "dense"])
 @pytest.mark.parametrize(("size", "ep"), [(1, 1), (2, 2)], ids=["one", "ep2"])
 def test_the_other_families_have_transformers_gradients(ranks, tiny_model, variant, size, ep):
     folder, sequences = tiny_model(variant), random_sequences()
-    shares = divide_update(sequences, size, 64)
+    shares, ep = divide_update(sequences, size, 64), 1 if variant == "dense" else ep
     actual = ranks(size).run(actual_gradients, folder, shares, ep, train={"recompute": True})[0]
     assert_close_by_tensor(actual, expected_gradients(folder, sequences), 1e-4)
 
@@ -144,7 +144,7 @@ def test_ranks_with_five_one_and_no_micro_batches(ranks, tiny_model, ep):
 def _two_steps(folder, groups, ep, recompute):
     recipe = make_recipe(optimizer={"eps": 1e-4}, train={"recompute": recompute}, objective={"clip_low": None})
     trainer = make_trainer(folder, recipe, ep)
-    shares = divide_step(groups, 2, parallel.world_size(), 64)[parallel.rank()]
+    shares = divide_step(groups, 2, parallel.layout().data, 64)[parallel.data_rank()]
     metrics = [train_step(trainer, shares, recipe, [1e-3, 1e-3]) for _ in range(2)]
     return metrics, whole_weights(trainer)
 

@@ -5,6 +5,7 @@ The live, old and initial policies have different weights, so that no term vanis
 
 import shutil
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -60,22 +61,32 @@ def recipe_with(names, **more):
     return make_recipe(**sections)
 
 
-@pytest.fixture(scope="module")
-def policies(tiny_model, tmp_path_factory):
+def _disturb(scale, tensors):
+    for name, tensor in tensors.items():
+        if not name.endswith("correction_bias"):
+            tensor.mul_(1 + scale * torch.randn_like(tensor))
+
+
+def make_policies(model, tmp_path_factory):
     """Folders of the live, old and initial policy. Their config asks for an auxiliary loss, which must go unused."""
     folders = []
     for scale in (0, 0.02, 0.1):
-        folders.append(shutil.copytree(tiny_model(), tmp_path_factory.mktemp("policy") / "model"))
+        folders.append(shutil.copytree(model, tmp_path_factory.mktemp("policy") / "model"))
         torch.manual_seed(len(folders))
-        edit_tensors(folders[-1], lambda named, s=scale: [t.mul_(1 + s * torch.randn_like(t)) for t in named.values()])
+        edit_tensors(folders[-1], partial(_disturb, scale))
         edit_config(folders[-1], router_aux_loss_coef=0.5, router_jitter_noise=0.5)
     return folders
 
 
+@pytest.fixture(scope="module")
+def policies(tiny_model, tmp_path_factory):
+    return make_policies(tiny_model(), tmp_path_factory)
+
+
 def second_update(policies, recipe, max_tokens=64, ep=1, sequences=SEQUENCES, dtype=torch.float32):
     trainer = make_trainer(policies[0], recipe, ep, dtype)
-    old, initial = (trainer.read_trained(open_model(folder, recipe)[1]) for folder in policies[1:])
-    share, tally = divide_update(sequences, parallel.world_size(), max_tokens)[parallel.rank()], Tally()
+    old, initial = (trainer.weights.read_changing(open_model(folder, recipe)[1]) for folder in policies[1:])
+    share, tally = divide_update(sequences, parallel.layout().data, max_tokens)[parallel.data_rank()], Tally()
     share.micro_batches.append(MicroBatch.pack([]))
     with trainer.using(old):
         _, update = Learner(trainer, recipe, initial if recipe.needs_reference else None).prepare([share] * 2, 1, tally)
@@ -90,6 +101,7 @@ class View:
     logprobs: torch.Tensor
     entropy: torch.Tensor
     logits: torch.Tensor
+    shares: torch.Tensor
     preferred: np.ndarray
     used: torch.Tensor
 
@@ -99,7 +111,9 @@ class View:
         distribution = oracle.distribution(sequence.prompt_ids, ids, 1.0, routes, noise)
         used = torch.from_numpy(oracle.routes if routes is None else routes).long()
         entropy = -(distribution.exp() * distribution).sum(-1)
-        return cls(distribution[range(len(ids)), ids], entropy, oracle.router_logits, oracle.routes, used)
+        scores = oracle.scores(oracle.router_logits)
+        shares = scores / scores.sum(-1, keepdim=True)
+        return cls(distribution[range(len(ids)), ids], entropy, oracle.router_logits, shares, oracle.routes, used)
 
 
 def views(policies, recipe, sequences):
@@ -116,9 +130,9 @@ def views(policies, recipe, sequences):
     return oracles[0], live, old, initial
 
 
-def balance(logits, used):
+def balance(shares, used):
     load = torch.nn.functional.one_hot(used, EXPERTS).sum((0, 2)) / (len(used) * TOP_K)
-    return (EXPERTS * load.double() * logits.softmax(-1).mean(0)).sum(-1).mean()
+    return (EXPERTS * load.double() * shares.mean(0)).sum(-1).mean()
 
 
 def expected(policies, recipe, sequences=SEQUENCES):
@@ -147,7 +161,7 @@ def expected(policies, recipe, sequences=SEQUENCES):
         log_ratio = now.logprobs - then.logprobs
         ratio = log_ratio.mean().exp().detach() * (now.logprobs - now.logprobs.detach()).exp()
         losses = -torch.minimum(ratio * advantages[i], ratio.clamp(1 - CLIP, 1 + CLIP) * advantages[i])
-        drift = (now.logits.log_softmax(-1) - then.logits.log_softmax(-1)).gather(2, then.used).abs().mean((1, 2))
+        drift = (now.shares / then.shares).log().gather(2, then.used).abs().mean((1, 2))
         gammas.append((-router.shift_coef * drift[-lengths[i] :]).exp().clamp(min=router.shift_floor).detach())
         weights = (then.logprobs - torch.from_numpy(each.sampler_logprobs)).exp().clamp(max=2) * gammas[-1]
         losses = losses * weights * ~dropped.split(lengths)[i] + held.split(lengths)[i] * log_ratio.abs()
@@ -162,15 +176,16 @@ def expected(policies, recipe, sequences=SEQUENCES):
         d = joined(live, "logprobs") - joined(initial, "logprobs")
         metrics["policy/reference_kl"] = ((-d).exp() - 1 + d).mean()
 
-    logits, anchor = joined(live, "logits"), joined(old if router.kl_anchor == "old" else initial, "logits").softmax(-1)
+    logits, shares = joined(live, "logits"), joined(live, "shares")
+    anchor = joined(old if router.kl_anchor == "old" else initial, "shares")
     balances = {
-        "global": balance(logits, joined(live, "used")),
-        "sequence": torch.stack([balance(view.logits, view.used) for view in live]).mean(),
+        "global": balance(shares, joined(live, "used")),
+        "sequence": torch.stack([balance(view.shares, view.used) for view in live]).mean(),
     }
     for name, coef, value in (
         ("balance", router.balance_coef, balances[router.balance_scope]),
         ("z", router.z_coef, logits.logsumexp(-1).square().mean()),
-        ("kl", router.kl_coef, (anchor * (anchor / logits.softmax(-1)).log()).sum(-1).mean()),
+        ("kl", router.kl_coef, (anchor * (anchor / shares).log()).sum(-1).mean()),
     ):
         if coef:
             loss, metrics[f"router/{name}_loss"] = loss + coef * value, value
@@ -238,12 +253,12 @@ def test_zero_advantages_give_exactly_no_gradient_whatever_the_checkpoint_asks_f
 
 
 def _four_steps(folder, dtype, checkpoint):
-    recipe = recipe_with(["z-loss"], router={"freeze_after": 2}, optimizer={"weight_decay": 0.5})
+    recipe = recipe_with(["z-loss"], router={"freeze_after": 2}, optimizer={"weight_decay": 0.5, "max_grad_norm": 1e9})
     trainer = make_trainer(folder, recipe, parallel.world_size(), dtype)
-    shares, history = [divide_update(SEQUENCES, parallel.world_size(), 64)[parallel.rank()]], []
+    shares, history = [divide_update(SEQUENCES, parallel.layout().data, 64)[parallel.data_rank()]], []
     for step in range(1, 5):
         metrics = Learner(trainer, recipe).step(shares, Progress(step), [1e-2]).metrics
-        history.append((whole_weights(trainer), optimizer_view(trainer, lambda shard, _: shard.detach()), metrics))
+        history.append((whole_weights(trainer), optimizer_view(trainer, lambda span: span.master), metrics))
         if step == 3:
             trainer.save(checkpoint)
             trainer.load(checkpoint)
@@ -264,4 +279,5 @@ def test_a_router_frozen_after_a_warm_up_stays_bit_identical(ranks, tiny_model, 
     for copy in (0, 1):  # the model's weights, and their master copies
         assert unchanged(0, 1, copy) == set() and unchanged(1, 3, copy) == routers and len(routers) == LAYERS
     assert [metrics["router/frozen"] for *_, metrics in history] == [0, 0, 1, 1]
-    assert not any(last_gradients[name].any() for name in routers), "or they would count in the clipping norm"
+    others = torch.cat([gradient.flatten() for name, gradient in last_gradients.items() if name not in routers])
+    assert history[-1][2]["optim/grad_norm"] == pytest.approx(others.norm().item(), rel=1e-4)

@@ -41,6 +41,9 @@ def figures(report, stage, name):
     [
         (2, "qwen", ["rollout.temperature=0.7", "objective.name=grpo", "router.jitter=0.1", "router.replay=trainer"]),
         (2, "granite", ["model.dtype=bfloat16"]),
+        (2, "deepseek", ["parallel.pipeline=2", "lora.rank=4", "objective.kl_coef=0.1"]),
+        (2, "olmoe", ["parallel.tensor=2"]),
+        (1, "dense", []),
         (1, "granite", ["model.init=random", "model.freeze=['*.experts.*']", "rollout.max_new_tokens=1"]),
     ],
 )
@@ -180,11 +183,10 @@ def test_the_command_against_vllm(tiny_job, monkeypatch, fault):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["vllm", "transformers"])
-@pytest.mark.parametrize("variant", ["olmoe", "mixtral"])
-def test_the_other_families_pass(tiny_job, variant, engine):
-    job = tiny_job(engine, variant)
-    status, output = job.execute(*MOERL, "verify", job.recipe)
+@pytest.mark.parametrize("variant", ["olmoe", "mixtral", "glm", "deepseek", "moonlight", "dense"])
+def test_the_other_families_pass_against_vllm(tiny_job, variant):
+    job = tiny_job("vllm", variant)
+    status, output = job.execute(*MOERL, "verify", job.recipe, "cluster.trainer_ranks=1")
     assert status == 0 and "PASSED" in output.splitlines()[-1], output
 
 

@@ -2,7 +2,8 @@ import pytest
 
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError
-from moerl.launch.placement import place
+from moerl.planning.placement import place
+from tests.support.models import ARCH
 from tests.support.training import make_recipe
 
 
@@ -15,31 +16,45 @@ from tests.support.training import make_recipe
         ({}, 8, 4, 4, 4),
         ({"cluster": {"colocate": True}}, 8, 8, 8, 0),
         ({"cluster": {"trainer_ranks": 6}}, 8, 6, 2, 6),
+        ({"offload": {"trainer": True}}, 8, 8, 8, 0),
+        ({"parallel": {"tensor": 2, "pipeline": 2}}, 0, 4, 2, 0),
+        ({"parallel": {"pipeline": 3}}, 8, 6, 2, 6),
         ({"cluster": {"max_gpus": 1}}, 8, 1, 1, 0),
         ({"rollout": {"engine": "transformers"}, "parallel": {"expert": 2}}, 4, 4, 2, 0),
     ],
 )
 def test_devices_are_divided(sections, gpus, ranks, expert_parallel, sampler_gpu):
-    placement = place(make_recipe(**sections), experts=32, visible_gpus=gpus)
-    assert (placement.trainer_ranks, placement.expert_parallel) == (ranks, expert_parallel)
+    placement = place(make_recipe(**sections), ARCH, visible_gpus=gpus)
+    assert (placement.layout.ranks, placement.layout.expert) == (ranks, expert_parallel)
     assert (placement.sampler_gpu, placement.dtype) == (sampler_gpu, "bfloat16" if gpus else "float32")
 
 
 @pytest.mark.parametrize(("gpus", "expected"), [(1, (1, 0, 0)), (2, (1, 0, 1)), (3, (1, 1, 2)), (8, (4, 4, 7))])
 def test_a_teacher_has_the_last_gpu_to_itself_unless_it_is_the_only_one(gpus, expected):
-    placement = place(make_recipe(distill={"teacher": "a/b"}), 32, gpus)
-    assert (placement.trainer_ranks, placement.sampler_gpu, placement.teacher_gpu) == expected
+    placement = place(make_recipe(distill={"teacher": "a/b"}), ARCH, gpus)
+    assert (placement.layout.ranks, placement.sampler_gpu, placement.teacher_gpu) == expected
 
 
 @pytest.mark.parametrize(("gpus", "ranks"), [(0, 2), (1, 1), (2, 2), (8, 2)])
 def test_the_quickstart_spreads_its_experts_over_two_ranks_if_it_can(gpus, ranks):
-    assert place(load_recipe("quickstart"), 8, gpus).expert_parallel == ranks
+    assert place(load_recipe("quickstart"), ARCH, gpus).layout.expert == ranks
 
 
 @pytest.mark.parametrize(
     ("sections", "gpus", "launched", "message"),
     [
-        ({"parallel": {"expert": 4}}, 0, None, "Valid sizes: 1, 2"),
+        ({"parallel": {"expert": 4}}, 0, None, "2 trainer ranks:\n  parallel.expert=2 parallel.tensor=1 parallel.pi"),
+        (
+            {"parallel": {"tensor": 8}},
+            0,
+            None,
+            "KV heads, 4. .*\n  parallel.expert=8 parallel.tensor=4 parallel.pipeline=1",
+        ),
+        ({"parallel": {"pipeline": 5}}, 0, None, "more than the model's 4 layers"),
+        ({"parallel": {"tensor": 2}, "cluster": {"trainer_ranks": 3}}, 0, None, "must divide cluster.trainer_ranks"),
+        ({"parallel": {"pipeline": 2, "expert": 2}}, 0, None, "ranks of a pipeline stage"),
+        ({"parallel": {"tensor": 2}}, 2, None, "needs 2 GPUs and vLLM one more"),
+        ({"model": {"backend": "te"}}, 0, None, "needs a GPU"),
         ({"cluster": {"trainer_ranks": 2}}, 2, None, "and vLLM one more"),
         ({"cluster": {"colocate": False}}, 1, None, "and vLLM one more"),
         ({"cluster": {"colocate": False}}, 0, None, "needs two GPUs"),
@@ -49,4 +64,4 @@ def test_the_quickstart_spreads_its_experts_over_two_ranks_if_it_can(gpus, ranks
 )
 def test_an_impossible_placement_is_refused(sections, gpus, launched, message):
     with pytest.raises(InputError, match=message):
-        place(make_recipe(**sections), 32, gpus, launched)
+        place(make_recipe(**sections), ARCH, gpus, launched)

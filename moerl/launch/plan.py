@@ -1,0 +1,47 @@
+"""`moerl plan`: a job's needs from its recipe and the model's config, with no weights, tokenizer or data."""
+
+import logging
+import shutil
+import tempfile
+from pathlib import Path
+
+from moerl.config.schema import Recipe
+from moerl.errors import InputError
+from moerl.models import sources
+from moerl.models.spec import ModelSpec
+from moerl.models.teacher import TeacherSize
+from moerl.planning.plan import GIB, Machine, Workload, make_plan
+from moerl.planning.search import fitting_overrides, verdict
+
+log = logging.getLogger(__name__)
+
+_PROMPT_TOKENS = 1024
+
+
+def workload_of(recipe: Recipe) -> Workload:
+    with tempfile.TemporaryDirectory(prefix="moerl-") as scratch:
+        spec = ModelSpec.read(sources.locate_description(recipe.model.path, Path(scratch)).folder)
+    spec.require_usable_by(recipe)
+    response, budget = recipe.rollout.max_new_tokens, recipe.train.max_tokens_per_microbatch
+    if response > budget:
+        raise InputError(
+            f"train.max_tokens_per_microbatch={budget} cannot hold a response of rollout.max_new_tokens={response}."
+        )
+    teacher = recipe.distill.teacher
+    size = TeacherSize.read(sources.locate(teacher, with_weights=False).folder) if teacher else None
+    return Workload(spec, min(response + _PROMPT_TOKENS, budget), size)
+
+
+def require_fit(recipe: Recipe, work: Workload, launched_ranks: int | None, refuses: bool) -> None:
+    """Unless it `refuses` a job that is too large, it warns."""
+    machine, run = Machine.here(), Path(recipe.run_dir).resolve()
+    plan = make_plan(recipe, work, machine, launched_ranks)
+    if plan.overfull:
+        said = verdict(plan, fitting_overrides(recipe, work, machine))
+        if refuses:
+            raise InputError(f"{said}\n`moerl plan` shows why. To start all the same, set cluster.require_fit=false.")
+        log.warning(said)
+    free = shutil.disk_usage(next(folder for folder in (run, *run.parents) if folder.exists())).free
+    used = sum(path.stat().st_size for path in run.glob("checkpoints/*/*"))
+    if free + used < plan.disk_bytes:
+        log.warning(f"This job may need {plan.disk_bytes / GIB:.0f} GiB of disk, and {free / GIB:.0f} GiB are free.")

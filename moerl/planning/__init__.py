@@ -1,0 +1,1 @@
+"""Where a job's parts go, and whether they fit there."""

@@ -1,0 +1,87 @@
+"""Resident memory while a model of over 1 GB is loaded, exported and synced."""
+
+import re
+import shutil
+import threading
+from contextlib import closing, contextmanager
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+import torch
+
+from moerl.backend import parallel
+from moerl.config.job import Layout
+from moerl.models import hf_folder
+from moerl.models.spec import ModelSpec
+from moerl.models.weight_map import in_chunks
+from moerl.rollout.vllm_engine import VllmEngine
+from moerl.runs.directory import Progress, RunDirectory
+from moerl.training.saving import export_model
+from tests.support.models import edit_config
+from tests.support.ranks import Pool
+from tests.support.training import make_recipe, make_trainer
+
+CHUNK = 64 * 2**20
+
+
+def _status(key):
+    return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+class _Accepting(BaseHTTPRequestHandler):
+    def do_POST(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(b"{}")
+
+
+def _peaks(small, folder, run, lora):
+    """Above what the process held before, less this rank's own shard."""
+    hf_folder.write_weights = partial(hf_folder.write_weights, shard_bytes=CHUNK)
+    make_trainer(small, make_recipe(lora=lora), Layout(2, 2))  # what is imported or compiled on first use
+    before, peaks = _status("VmRSS"), {}
+
+    @contextmanager
+    def measuring(name):
+        Path("/proc/self/clear_refs").write_text("5")
+        yield
+        peaks[name] = _status("VmHWM") - before
+
+    with measuring("load"):
+        trainer = make_trainer(folder, make_recipe(lora=lora), Layout(2, 2))
+    with measuring("export"):
+        export_model(trainer, run, Progress(), run.model)
+    with HTTPServer(("127.0.0.1", 0), _Accepting) as server, measuring("sync"):
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        chunks = in_chunks((entry.for_vllm.split(whole) for entry, whole in trainer.gather_weights()), CHUNK)
+        if parallel.rank() == 0:
+            VllmEngine(f"http://127.0.0.1:{server.server_port}", trainer.spec.arch).load_weights(chunks, 0)
+        list(chunks)
+        server.shutdown()
+    held = [*trainer.parameters.values(), *trainer.optimizer.on_device()]
+    held += [span.parameter.main_grad for span in trainer.optimizer.spans]
+    shard = sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in held})
+    return {name: peak - shard for name, peak in peaks.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [{}, {"rank": 8}], ids=["full", "lora"])
+def test_no_rank_holds_more_than_its_shard_and_two_chunks(tiny_model, tmp_path, monkeypatch, lora):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # or freed tensors stay resident, and would be counted
+    folder, run = shutil.copytree(tiny_model(), tmp_path / "model"), RunDirectory(tmp_path)
+    edit_config(folder, hidden_size=512, num_hidden_layers=48, moe_intermediate_size=512)
+    (folder / "model.safetensors").unlink()
+    hf_folder.write_weights(
+        folder, ({n: torch.ones(shape)} for n, shape in ModelSpec.read(folder).stored_shapes().items())
+    )
+    assert ModelSpec.read(folder).parameters * 4 > 1e9
+    run.manifest.write_text("{}")
+    with closing(Pool(2, tmp_path / "store")) as ranks:
+        by_rank = ranks.run(_peaks, tiny_model(), folder, run, lora)
+    print([{name: f"{peak / CHUNK:.2f} chunks" for name, peak in peaks.items()} for peaks in by_rank])
+    shutil.rmtree(tmp_path)
+    assert all(peak < 2 * CHUNK for peaks in by_rank for peak in peaks.values())

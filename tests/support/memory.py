@@ -1,0 +1,29 @@
+"""Measuring tensor memory on a CPU, which has no allocator statistics."""
+
+import weakref
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class TensorMemory(TorchDispatchMode):
+    """The most bytes in live storages that operators have returned. It cannot see scratch space inside a kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._now, self._sizes = 0, 0, {}
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for tensor in filter(torch.is_tensor, tree_leaves(result)):
+            storage = tensor.untyped_storage()
+            if id(storage) not in self._sizes:
+                weakref.finalize(storage, self._free, id(storage))
+            self._now += storage.nbytes() - self._sizes.get(id(storage), 0)
+            self._sizes[id(storage)] = storage.nbytes()
+        self.peak = max(self.peak, self._now)
+        return result
+
+    def _free(self, key):
+        self._now -= self._sizes.pop(key)
