@@ -75,7 +75,9 @@ class Trainer:
         self.model.config.finalize_model_grads_func = finalize_model_grads
         self.model.config.no_sync_func = self._ddp.no_sync
         self.optimizer = Optimizer(self._ddp, self.weights, recipe.optimizer, recipe.offload.optimizer)
-        self._awaits_gather = True
+        for buckets in (*self._ddp.bucket_groups, *self._ddp.expert_parallel_bucket_groups):
+            buckets.param_gather_dispatched = True  # every rank has just loaded all of its weights
+        self._awaits_gather = False
         self._parked: tuple[Parked, Callable[[], None]] | None = None
 
     def score[T](

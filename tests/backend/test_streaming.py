@@ -31,6 +31,9 @@ def _status(key):
 
 
 class _Accepting(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
     def do_POST(self):
         self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.send_response(200)
