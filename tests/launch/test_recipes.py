@@ -85,14 +85,10 @@ def test_granite_trains_on_gsm8k_within_20_gib(tmp_path, shared_file):
     assert greedy.tolist() == last["response_ids"]
 
 
-@pytest.mark.slow
-@pytest.mark.timeout(1800)
 def test_the_quickstart_task_learns_with_lora_under_recompute(tmp_path):
-    base, run = tmp_path / "base", RunDirectory(tmp_path / "lora")
     quick = ["rollout.engine=transformers", "cluster.trainer_ranks=1"]
-    subprocess.run([*MOERL, "train", "quickstart", f"run_dir={base}", "train.steps=1", *quick], check=True)
-    overrides = [f"run_dir={run.path}", f"model.path={base}/model", *quick]
-    subprocess.run([*MOERL, "train", "quickstart-lora", *overrides], check=True)
-    before, after = (run.read_metrics()[index]["eval/addition/accuracy"] for index in (0, -1))
-    print(f"held-out accuracy with LoRA: {before:.3f} to {after:.3f}")
+    train("quickstart", tmp_path / "base", "train.steps=1", *quick)
+    before, after = accuracies(
+        train("quickstart-lora", tmp_path / "lora", f"model.path={tmp_path}/base/model", *quick)[0]
+    )
     assert after > before + 0.1
