@@ -38,7 +38,7 @@ def test_a_dry_run_prints_the_resolved_recipe_and_writes_nothing(moerl, tmp_path
         ("model.path=builtin:huge-moe", "no model 'builtin:huge-moe'"),
         ("model.path={folder}x", "Did you mean the folder"),
         ("model.freeze=[nothing]", "matches no parameter"),
-        ("parallel.expert=3", "Valid sizes"),
+        ("parallel.expert=3", "layouts for 2 trainer ranks:\n  parallel.expert=2 "),
         ("rollout.kv_cache_gib=1e-9", "to hold one sequence"),
         ("rollout.quantization=fp8", "no vLLM kernels on a CPU"),
         ("objective.name={folder}/reward.py:compute_score", "It may take any of: logprobs"),
@@ -51,7 +51,7 @@ def test_bad_input_gets_one_message_and_status_2_before_anything_starts(moerl, t
     status, out, err = moerl(
         "train", job.recipe, "train.max_tokens_per_microbatch=999", override.format(folder=job.folder)
     )
-    assert (status, out) == (2, "") and err.startswith("error: ") and err.count("\n") == 1
+    assert (status, out) == (2, "") and err.startswith("error: ") and err.replace("\n  ", " ").count("\n") == 1
     assert message in err
     assert set(job.folder.glob("*.*")) == before and not job.run.path.exists()
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
@@ -167,11 +167,13 @@ def _lora_step_of_qwen3(folder, recipe):
 
 
 @pytest.mark.gpu
-def test_qwen3_30b_takes_a_lora_step_on_one_card_as_planned(ranks, shapes, tmp_path, record_property):
+def test_qwen3_30b_takes_a_lora_step_on_one_card_as_planned(ranks, tmp_path, record_property):
+    recipe = load_recipe("qwen3-30b-lora-1gpu")
+    sizes = {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True}  # its other defaults are this model's
+    Qwen3MoeConfig(**sizes).save_pretrained(tmp_path)
+    assert ModelSpec.read(tmp_path).parameters == 30_532_122_624
     if Machine.here().gpu_bytes < 78 * GIB:
         pytest.skip("it needs an 80 GB card")
-    recipe = load_recipe("qwen3-30b-lora-1gpu")
-    (tmp_path / "config.json").write_text(json.dumps(shapes[recipe.model.path]["config"]))
     ((fit, measured, planned),) = ranks(1).run(_lora_step_of_qwen3, tmp_path, recipe)
     gc.collect()
     torch.cuda.empty_cache()
