@@ -21,3 +21,9 @@ class SamplerError(RunError):
 
 class PeerLostError(RunError):
     """Another process of the job went away. The cause is in that process."""
+
+
+class StoppedError(MoerlError):
+    """The job was asked to stop, and has saved. The status is the shell's for SIGUSR1."""
+
+    exit_status = 138

@@ -19,5 +19,15 @@ def fingerprints(tensors: Iterable[tuple[str, Tensor]]) -> Fingerprints:
     }
 
 
+def combine_shards(by_rank: list[Fingerprints]) -> Fingerprints:
+    """Tensor-parallel ranks hold either copies of a tensor, which agree exactly, or parts, which add up."""
+    combined = {}
+    for name, first in by_rank[0].items():
+        parts = [own[name] for own in by_rank]
+        is_copied = all(part == first for part in parts)
+        combined[name] = first if is_copied else [sum(values) for values in zip(*parts, strict=True)]
+    return combined
+
+
 def _sum_of_squares(tensor: Tensor) -> Tensor:
     return torch.stack([chunk.double().square().sum() for chunk in tensor.flatten().split(_CHUNK_ELEMENTS)]).sum()

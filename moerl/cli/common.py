@@ -12,7 +12,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from moerl.errors import MoerlError
+from moerl.errors import MoerlError, StoppedError
 from moerl.runs.reports import logging_to
 
 RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the name of a shipped recipe.")]
@@ -44,5 +44,5 @@ def user_facing() -> Iterator[None]:
         with logging_to(logging.StreamHandler()):
             yield
     except MoerlError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(error if isinstance(error, StoppedError) else f"error: {error}", file=sys.stderr)
         sys.exit(error.exit_status)

@@ -28,16 +28,26 @@ class ParallelConfig(Section):
 
 
 class ClusterConfig(Section):
+    nodes: PositiveInt = 1
+    """Machines that each run the same command, and share `run_dir`'s file system. Ranks are counted over all."""
     trainer_ranks: PositiveInt | Literal["auto"] = "auto"
     """GPUs, or processes on a CPU, that train. `auto` is the most GPUs that suit the model, or on a CPU at least 2."""
-    rollout_ranks: Literal["auto", 1] = "auto"
-    """GPUs, or processes on a CPU, that run vLLM. Only one is supported."""
+    rollout_ranks: PositiveInt | Literal["auto"] = "auto"
+    """GPUs, or processes on a CPU, that run vLLM. `auto` is every GPU that it may use, or on a CPU one server's."""
+    rollout_tensor: PositiveInt = 1
+    """Of those, how many make one tensor-parallel server."""
     colocate: bool | Literal["auto"] = "auto"
-    """Whether the sampler shares the first trainer GPU. `auto` does with one GPU, or with `offload.trainer`."""
+    """Whether the sampler shares the trainer's GPUs. `auto` does with one GPU, or with `offload.trainer=true`."""
     max_gpus: PositiveInt | None = None
-    """Use at most this many of the visible GPUs."""
+    """Use at most this many of each node's visible GPUs."""
     require_fit: bool = True
     """Refuse to start a job that `moerl plan` says will not fit in memory."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.rollout_ranks != "auto" and self.rollout_ranks % self.rollout_tensor:
+            raise ValueError("cluster.rollout_tensor must divide cluster.rollout_ranks")
+        return self
 
 
 class LoraConfig(Section):
@@ -61,5 +71,5 @@ class LoraConfig(Section):
 class OffloadConfig(Section):
     optimizer: bool = False
     """Keep Adam's state and the float32 master weights in host memory, and step them there."""
-    trainer: bool = False
-    """Take turns on the card shared with vLLM: the trainer waits in host memory, and vLLM sleeps while it works."""
+    trainer: bool | Literal["auto"] = "auto"
+    """Wait in host memory while vLLM samples, which sleeps in turn. `auto` does on shared cards, if synchronous."""

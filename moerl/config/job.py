@@ -7,10 +7,11 @@ from datetime import datetime
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from moerl.config.schema import Recipe
 
+SECRET_VARIABLE = "MOERL_SECRET"
 _VARIABLE = "MOERL_JOB"
 
 Task = Literal["train", "sft", "verify", "audit"]
@@ -50,24 +51,31 @@ class Placement(BaseModel):
     sampler_dtype: Literal["float32", "bfloat16"]
     layout: Layout
     sampler_shares_device: bool
+    servers: tuple[tuple[int, ...], ...] = ()
+    """The cards of each vLLM server that the job starts. Cards count on through the nodes, and rank r has card r."""
+    takes_turns: bool = False
+    """Whether the trainer leaves its cards while vLLM samples, and vLLM sleeps while it trains."""
     teacher_gpu: int = 0
+    cards_per_node: int = 1
+    """On a CPU, a card is only a place for a process."""
+
+    def node_of(self, card: int) -> int:
+        return card // self.cards_per_node
+
+    def ranks_on(self, node: int) -> range:
+        return range(self.layout.ranks)[node * self.cards_per_node : (node + 1) * self.cards_per_node]
 
     @property
-    def sampler_gpu(self) -> int:
-        """The sampler's card among the visible ones. Trainer rank r has card r."""
-        return 0 if self.sampler_shares_device else self.layout.ranks
+    def server_cards(self) -> list[int]:
+        return [card for cards in self.servers for card in cards]
 
 
 class Endpoints(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    vllm_port: int
-    collector_socket: str
-    collector_key: str
-
-    @property
-    def vllm_url(self) -> str:
-        return f"http://127.0.0.1:{self.vllm_port}"
+    servers: dict[str, str]
+    """Each sampling server's address by its name. The job's own are in the order of `Placement.servers`."""
+    collector: str | tuple[str, int]
 
 
 class Job(BaseModel):
@@ -79,11 +87,28 @@ class Job(BaseModel):
     model_folder: Path
     data: Path
     """The checked `Dataset`."""
+    max_length: int
+    """Of a prompt with its response."""
     created: datetime
     """When the run first started."""
+    scratch: Path
+    """A folder that all of the job's processes see, and that goes when it ends."""
+    secret: str = Field(repr=False)
+    """What the servers and the collector ask of a caller."""
     endpoints: Endpoints | None
     """None without a vLLM sampler."""
+    teacher_folder: Path | None
     teacher_url: str | None
+
+    @property
+    def stop_request(self) -> Path:
+        """Once this exists, the ranks finish their step, save and end."""
+        return self.scratch / "stop"
+
+    @property
+    def cards_taken(self) -> Path:
+        """While this exists the trainer has the shared cards, so no server could start."""
+        return self.scratch / "cards-taken"
 
     def to_environment(self) -> dict[str, str]:
         """The environment, unlike a command line, is hidden from other users."""
@@ -91,4 +116,6 @@ class Job(BaseModel):
 
     @classmethod
     def from_environment(cls) -> Self:
-        return cls.model_validate_json(os.environ[_VARIABLE])
+        """It leaves the environment, so that a reward's process does not inherit the secret."""
+        os.environ.pop(SECRET_VARIABLE, None)
+        return cls.model_validate_json(os.environ.pop(_VARIABLE))

@@ -17,6 +17,7 @@ from moerl.config.data import DataConfig
 from moerl.config.fitting import ClusterConfig, LoraConfig, OffloadConfig, ParallelConfig
 from moerl.config.objective import EntropyConfig, MismatchConfig, ObjectiveConfig
 from moerl.config.reward import EnvironmentConfig, RewardConfig, SandboxConfig
+from moerl.config.rollout import RolloutConfig
 from moerl.config.router import RouterConfig
 from moerl.config.section import BUILTIN, Fraction, Section, Text
 from moerl.errors import InputError
@@ -48,51 +49,6 @@ class ModelConfig(Section):
     @property
     def starts_random(self) -> bool:
         return self.init == "random" or self.path.startswith(BUILTIN)
-
-
-class RolloutConfig(Section):
-    engine: Literal["vllm", "transformers"] = "vllm"
-    """`vllm` starts a server; `transformers` samples inside the first trainer rank."""
-    prompts_per_step: PositiveInt = 64
-    """Problems in one step, over all ranks."""
-    group_size: Annotated[int, Field(ge=2)] = 8
-    """Responses to each problem."""
-    max_new_tokens: PositiveInt = 512
-    """Longest response, the stop token included. All of an episode's turns and tool output count."""
-    temperature: Annotated[float, Field(ge=0.01)] = 1.0
-    """Sampling temperature. The trainer scores at the same one."""
-    top_p: float = 1.0
-    """Must be 1: the trainer scores over the whole vocabulary."""
-    top_k: int = 0
-    """Must be 0 (off), for the same reason."""
-    max_staleness: Literal[0] = 0
-    """Steps by which the sampler may lag the trainer. Only 0 is supported."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The sampler's precision. `auto` is the trainer's."""
-    quantization: Literal["fp8"] | None = None
-    """Round the sampler's attention and expert weights to 8 bits. Check the cost with `moerl verify`."""
-    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
-    """The precision of the sampler's KV cache. `auto` is `dtype`."""
-    max_concurrent: PositiveInt = 256
-    """Responses that the engine decodes at once."""
-    kv_cache_gib: PositiveFloat | None = None
-    """vLLM's KV cache. By default, room for `max_concurrent` longest sequences, within a cap."""
-    sync_chunk_mib: PositiveFloat = 256.0
-    """Weights move to the engine in chunks of at most this size, or of one tensor if that is larger."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        for key, off in (("top_p", 1), ("top_k", 0)):
-            if getattr(self, key) != off:
-                raise ValueError(
-                    f"rollout.{key} makes the sampler renormalise over fewer tokens than the trainer scores, "
-                    f"which biases every importance ratio. Leave it at {off} and lower rollout.temperature instead"
-                )
-        if self.max_concurrent < self.group_size:
-            raise ValueError("rollout.max_concurrent must be at least rollout.group_size")
-        if self.engine != "vllm" and self.kv_cache_gib is not None:
-            raise ValueError("rollout.kv_cache_gib applies only to rollout.engine=vllm. Set it to null")
-        return self
 
 
 class OptimizerConfig(Section):
@@ -233,7 +189,7 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _check_fitting(self) -> Self:
-        if self.offload.trainer and (self.rollout.engine != "vllm" or self.cluster.colocate is False):
+        if self.offload.trainer is True and (self.rollout.engine != "vllm" or self.cluster.colocate is False):
             raise ValueError(
                 "offload.trainer makes room for vLLM on a shared card, so it needs rollout.engine=vllm, and "
                 "cluster.colocate must not be false"
@@ -246,6 +202,31 @@ class Recipe(Section):
             raise ValueError(
                 "warm_start.max_updates would move the policy from its reference, which under LoRA is the base model. "
                 "Warm up with `moerl sft`, and start from its model"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_servers(self) -> Self:
+        cluster, rollout = self.cluster, self.rollout
+        is_placed = cluster.rollout_ranks != "auto" or cluster.rollout_tensor > 1
+        if rollout.engine != "vllm" and (is_placed or cluster.colocate is False):
+            raise ValueError(
+                "rollout.engine=transformers samples inside the first trainer rank. "
+                "Set cluster.rollout_ranks and cluster.colocate to auto, and cluster.rollout_tensor to 1"
+            )
+        if rollout.servers and (cluster.rollout_ranks != "auto" or self.offload.trainer is True):
+            raise ValueError(
+                "rollout.servers have their own cards and never sleep. Set cluster.rollout_ranks and offload.trainer "
+                "to auto"
+            )
+        if rollout.max_staleness and self.offload.trainer is True:
+            raise ValueError(
+                "rollout.max_staleness samples while the trainer works, but under offload.trainer they take turns. "
+                "Turn one of them off"
+            )
+        if rollout.max_staleness and self.mismatch.correction == "none":
+            raise ValueError(
+                "rollout.max_staleness needs a mismatch.correction: it is what reweights tokens of older policies"
             )
         return self
 
@@ -270,10 +251,5 @@ class Recipe(Section):
             raise ValueError(
                 f"train.updates_per_step ({self.train.updates_per_step}) must divide "
                 f"rollout.prompts_per_step ({self.rollout.prompts_per_step}): every update holds whole groups"
-            )
-        if self.rollout.engine != "vllm" and (self.cluster.rollout_ranks != "auto" or self.cluster.colocate is False):
-            raise ValueError(
-                "rollout.engine=transformers samples inside the first trainer rank. "
-                "Set cluster.rollout_ranks and cluster.colocate to auto"
             )
         return self

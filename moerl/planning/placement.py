@@ -5,6 +5,7 @@ import math
 from typing import Literal
 
 from moerl.config.job import Layout, Placement
+from moerl.config.rollout import RolloutConfig
 from moerl.config.schema import DistillConfig, Recipe
 from moerl.errors import InputError
 from moerl.models.architecture import Architecture
@@ -21,36 +22,72 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
         )
     requested = requested or launched_ranks
 
+    cluster, rollout, tensor = recipe.cluster, recipe.rollout, recipe.cluster.rollout_tensor
+    starts_servers = rollout.engine == "vllm" and not rollout.servers
+    if starts_servers:
+        require_divisible(arch, tensor)
+    asked = None if cluster.rollout_ranks == "auto" else cluster.rollout_ranks
+
     dtype: Literal["float32", "bfloat16"]
     teacher_gpu = 0
     if visible_gpus == 0:
-        if recipe.cluster.colocate is False:
+        if cluster.colocate is False:
             raise InputError("cluster.colocate=false needs two GPUs, and none is visible. Set it to auto.")
         if recipe.model.backend == "te":
             raise InputError("model.backend=te needs a GPU, and none is visible. Set it to torch.")
         ranks, shared = requested or max(_CPU_RANKS, recipe.parallel.tensor * recipe.parallel.pipeline), True
+        servers = list(itertools.batched(range(asked or tensor), tensor)) if starts_servers else []
+        per_node = tensor * math.ceil(max(ranks, tensor * len(servers)) / cluster.nodes / tensor)
         dtype = "float32" if recipe.model.dtype == "auto" else recipe.model.dtype
     else:
         if recipe.model.dtype == "float32":
             raise InputError("model.dtype=float32 has no attention or grouped-matmul kernel on a GPU. Set it to auto.")
-        gpus = min(visible_gpus, recipe.cluster.max_gpus or visible_gpus)
+        per_node = min(visible_gpus, cluster.max_gpus or visible_gpus)
+        gpus = per_node * cluster.nodes
         teacher_gpu = gpus - 1 if recipe.distill.teacher else 0  # the last card, which is its own unless it is the only
-        ranks, shared = _divide_gpus(recipe, arch, teacher_gpu or gpus, requested)
+        gpus = teacher_gpu or gpus
+        shared = (gpus == 1 or recipe.offload.trainer is True) if cluster.colocate == "auto" else cluster.colocate
+        shared |= not starts_servers
+        ranks = _trainer_gpus(recipe, arch, gpus, requested, reserved=0 if shared else asked or tensor)
+        servers = _serving_gpus(range(0 if shared else ranks, gpus), per_node, tensor, asked) if starts_servers else []
         dtype = "bfloat16"
 
+    busy = {card // per_node for card in (*range(ranks), *itertools.chain(*servers), teacher_gpu)}
+    if len(busy) < cluster.nodes:
+        raise InputError(f"cluster.nodes is {cluster.nodes}, but the trainer and the servers fill only {len(busy)}.")
+    is_colocated = shared and bool(servers) and (visible_gpus > 0 or cluster.colocate is True)
+    turns = recipe.offload.trainer
     return Placement(
         device="cuda" if visible_gpus else "cpu",
         dtype=dtype,
-        sampler_dtype=dtype if recipe.rollout.dtype == "auto" else recipe.rollout.dtype,
+        sampler_dtype=dtype if rollout.dtype == "auto" else rollout.dtype,
         layout=_layout(recipe, arch, ranks),
-        sampler_shares_device=shared,
+        sampler_shares_device=shared and not rollout.servers,
+        servers=tuple(servers),
+        takes_turns=is_colocated and not rollout.max_staleness if turns == "auto" else turns,
         teacher_gpu=teacher_gpu,
+        cards_per_node=per_node,
     )
 
 
 def without_servers(recipe: Recipe) -> Recipe:
-    cluster = recipe.cluster.model_copy(update={"colocate": True})
-    return recipe.model_copy(update={"cluster": cluster, "distill": DistillConfig()})
+    offload = recipe.offload.model_copy(update={"trainer": False})
+    cluster = recipe.cluster.model_copy(update={"colocate": True, "rollout_tensor": 1})
+    rollout = RolloutConfig(engine="transformers")
+    changes = {"cluster": cluster, "offload": offload, "rollout": rollout, "distill": DistillConfig()}
+    return recipe.model_copy(update=changes)
+
+
+def require_divisible(arch: Architecture, tensor: int) -> None:
+    """vLLM would copy KV heads that it cannot divide, and then no fingerprint of the weights would add up."""
+    if arch.kv_heads % tensor:
+        raise InputError(f"cluster.rollout_tensor={tensor} must divide the number of KV heads, {arch.kv_heads}.")
+
+
+def suitable_ranks(recipe: Recipe, arch: Architecture, most: int) -> list[int]:
+    """The numbers of trainer ranks that divide the experts evenly."""
+    unit, stages = recipe.parallel.tensor * recipe.parallel.pipeline, recipe.parallel.pipeline
+    return [ranks for ranks in range(unit, most + 1, unit) if arch.experts % (ranks // stages) == 0]
 
 
 def valid_layouts(arch: Architecture, ranks: int) -> list[Layout]:
@@ -60,29 +97,45 @@ def valid_layouts(arch: Architecture, ranks: int) -> list[Layout]:
 
 
 def describe(placement: Placement, engine: str | None) -> str:
-    ranks = placement.layout.ranks
-    unit = "CPU rank" if placement.device == "cpu" else "GPU"
-    where = "" if placement.device == "cpu" else f" on GPU {placement.sampler_gpu}"
-    precision = "" if placement.sampler_dtype == placement.dtype else f" in {placement.sampler_dtype}"
-    sampler = f"; {engine} samples{precision}{where}" if engine else ""
-    return f"The trainer runs in {placement.dtype} on {ranks} {unit}{'s' * (ranks > 1)} ({placement.layout}){sampler}."
+    ranks, servers, on_gpu = placement.layout.ranks, placement.servers, placement.device == "cuda"
+    trainer = f"{ranks} {'GPU' if on_gpu else 'CPU rank'}{'s' * (ranks > 1)} ({placement.layout})"
+    sampler = f"; {engine} samples" if engine else ""
+    if engine and placement.sampler_dtype != placement.dtype:
+        sampler += f" in {placement.sampler_dtype}"
+    if engine == "vllm" and not servers:
+        sampler += " on rollout.servers"
+    elif len(cards := placement.server_cards) > 1:
+        sampler += f" on {len(servers)} server{'s' * (len(servers) > 1)}"
+        sampler += f" of {len(servers[0])} ranks" * (len(servers[0]) > 1) + f", on {_gpus(cards)}" * on_gpu
+    elif engine and on_gpu:
+        sampler += f" on {_gpus(cards or [0])}"
+    return f"The trainer runs in {placement.dtype} on {trainer}{sampler}{', taking turns' * placement.takes_turns}."
 
 
-def _divide_gpus(recipe: Recipe, arch: Architecture, gpus: int, requested: int | None) -> tuple[int, bool]:
-    """The number of trainer ranks, and whether the sampler shares the first one's card."""
-    colocate = recipe.cluster.colocate
-    shared = (
-        (gpus == 1 or recipe.rollout.engine != "vllm" or recipe.offload.trainer) if colocate == "auto" else colocate
-    )
-    available = gpus if shared else gpus - 1
-    tensor, stages = recipe.parallel.tensor, recipe.parallel.pipeline
-    suitable = [n for n in range(tensor * stages, available + 1, tensor * stages) if arch.experts % (n // stages) == 0]
-    ranks = requested or max(suitable, default=tensor * stages)
-    if ranks > available:
-        sampler = "" if shared else " and vLLM one more (or set cluster.colocate=true)"
+def _gpus(cards: list[int]) -> str:
+    return f"GPU{'s' * (len(cards) > 1)} {', '.join(map(str, cards))}"
+
+
+def _trainer_gpus(recipe: Recipe, arch: Architecture, gpus: int, requested: int | None, reserved: int) -> int:
+    least = recipe.parallel.tensor * recipe.parallel.pipeline
+    ranks = requested or max(suitable_ranks(recipe, arch, gpus - reserved), default=least)
+    if ranks + reserved > gpus:
+        sampler = f" and vLLM {reserved} more (or set cluster.colocate=true)" if reserved else ""
         beside = " beside the teacher's" if recipe.distill.teacher else ""
         raise InputError(f"The trainer needs {ranks} GPUs{sampler}, but this job may use {gpus}{beside}.")
-    return ranks, shared
+    return ranks
+
+
+def _serving_gpus(free: range, per_node: int, tensor: int, asked: int | None) -> list[tuple[int, ...]]:
+    """A server stays within one node."""
+    by_node = itertools.groupby(free, lambda card: card // per_node)
+    servers = [own for _, cards in by_node for own in itertools.batched(cards, tensor) if len(own) == tensor]
+    if tensor * len(servers) < (asked or tensor):
+        raise InputError(
+            f"vLLM needs {asked or tensor} GPUs, with {tensor} on one node for each server, but the {len(free)} that "
+            "it may use do not allow that. Lower cluster.rollout_ranks or cluster.rollout_tensor."
+        )
+    return servers[: asked // tensor] if asked else servers
 
 
 def _layout(recipe: Recipe, arch: Architecture, ranks: int) -> Layout:

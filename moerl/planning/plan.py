@@ -87,6 +87,7 @@ class _Planner:
     def __init__(self, recipe: Recipe, work: Workload, machine: Machine, placement: Placement) -> None:
         self._recipe, self._work, self._machine, self._placement = recipe, work, machine, placement
         self._engine = None if work.is_supervised else recipe.rollout.engine
+        self._samples_here = self._engine is not None and not recipe.rollout.servers
         self._on_gpu, layout = placement.device == "cuda", placement.layout
         sequences = (
             recipe.sft.batch_size if work.is_supervised else recipe.rollout.prompts_per_step * recipe.rollout.group_size
@@ -100,16 +101,19 @@ class _Planner:
         tokens = min(recipe.train.max_tokens_per_microbatch, most * work.max_length)
         self._stages = [RankMemory(work.spec, recipe, placement, stage, tokens) for stage in range(layout.pipeline)]
         self._per_stage = layout.ranks // layout.pipeline
-        self._takes_turns = recipe.offload.trainer and self._engine == "vllm"
+        self._takes_turns = placement.takes_turns
+        # Host memory is the first node's, which is the fullest.
+        self._local_ranks = placement.ranks_on(0)
+        self._local_servers = [cards for cards in placement.servers if placement.node_of(cards[0]) == 0]
         self._sequence_bytes = vllm_server.sequence_cache_bytes(work.spec.arch, recipe, placement, work.max_length)
 
     def plan(self) -> Plan:
         phases = [*self._gpu_phases(), *self._host_phases()] if self._on_gpu else self._cpu_phases()
         cached = None
-        if self._engine == "vllm":
+        if self._placement.servers:
             spare = next(phase.limit - phase.total for phase in phases if phase.title.endswith("sampling"))
             cache = self._vllm_cache() or max(0, self._sequence_bytes + spare)
-            cached = int(cache // self._sequence_bytes)
+            cached = int(cache // self._sequence_bytes) * len(self._placement.servers)
         return Plan(self._placement, phases, self._disk(), cached)
 
     def _gpu_phases(self) -> list[Phase]:
@@ -119,24 +123,30 @@ class _Planner:
         beside = self._sampler(is_sampling=False) if placement.sampler_shares_device else {}
         if self._takes_turns:
             beside = {"overhead": _CUDA_PROCESS}
-        training = [_sum(self._training(own), *([beside, teacher] if own is first else [])) for own in self._stages]
+        sampling_cards = placement.server_cards or [0]
+        training = [
+            _sum(self._training(own), beside if stage * self._per_stage in sampling_cards else {})
+            for stage, own in enumerate(self._stages)
+        ]
+        training[0] = _sum(training[0], teacher)
         stage = max(range(len(training)), key=lambda index: sum(training[index].values()))
         phases = [Phase(f"GPU {stage * self._per_stage}, training", True, training[stage], card)]
-        if self._engine:
+        if self._samples_here:
             stays = placement.sampler_shares_device and not self._takes_turns
             rows = _sum(self._sampler(is_sampling=True), teacher, self._resting(first) if stays else {})
             fills_card = self._engine == "vllm" and self._vllm_cache() is None
             if self._takes_turns and not fills_card:
                 rows["overhead"] += _CUDA_PROCESS
             limit = card * (vllm_server.CARD_SHARE if fills_card else 1)
-            phases.append(Phase(f"GPU {placement.sampler_gpu}, sampling", True, rows, limit))
+            phases.append(Phase(f"GPU {sampling_cards[0]}, sampling", True, rows, limit))
         if self._work.teacher and not teacher_shares:
             limit = card * vllm_server.CARD_SHARE
             phases.append(Phase(f"GPU {placement.teacher_gpu}, teaching", True, self._teacher(), limit))
         return phases
 
     def _host_phases(self) -> list[Phase]:
-        parked = {"waiting trainer": self._stages[0].weights + self._optimizer_on_device(self._stages[0])}
+        by_stage = [{"waiting trainer": rank.weights + self._optimizer_on_device(rank)} for rank in self._stages]
+        parked = self._over_ranks(by_stage)
         return [
             Phase(f"host, {title}", False, _sum(self._always_on_host(), rows), self._machine.host_bytes)
             for title, rows in (("stepping", parked if self._takes_turns else {}), ("checkpoint", self._checkpoint()))
@@ -148,10 +158,12 @@ class _Planner:
         training, resting = (
             self._over_ranks(list(map(rows, self._stages))) for rows in (self._training, self._resting)
         )
+        copies = sum(map(len, self._local_servers)) or 1
+        idle, sampling = (_sum(*[self._sampler(is_sampling)] * copies) for is_sampling in (False, True))
         by_title = {
-            "training": (training, self._sampler(is_sampling=False)),
-            **({"sampling": (resting, self._sampler(is_sampling=True))} if self._engine else {}),
-            "checkpoint": (resting, self._sampler(is_sampling=False), self._checkpoint()),
+            "training": (training, idle),
+            **({"sampling": (resting, sampling)} if self._samples_here else {}),
+            "checkpoint": (resting, idle, self._checkpoint()),
         }
         return [
             Phase(f"host, {title}", False, _sum(*rows, teacher, self._always_on_host()), self._machine.host_bytes)
@@ -159,7 +171,7 @@ class _Planner:
         ]
 
     def _over_ranks(self, by_stage: list[Rows]) -> Rows:
-        return _sum(*by_stage * self._per_stage)
+        return _sum(*(by_stage[rank // self._per_stage] for rank in self._local_ranks))
 
     def _optimizer_on_device(self, rank: RankMemory) -> float:
         return 0 if self._recipe.offload.optimizer else rank.optimizer
@@ -187,11 +199,14 @@ class _Planner:
         return vllm_server.kv_cache_bytes(self._work.spec.arch, self._recipe, self._placement, self._work.max_length)
 
     def _sampler(self, is_sampling: bool) -> Rows:
+        """On one card."""
         rollout, spec = self._recipe.rollout, self._work.spec
+        if not self._samples_here:
+            return {}
         weights = spec.parameters * getattr(torch, self._placement.sampler_dtype).itemsize
         if self._engine != "vllm":
             cache = min(rollout.max_concurrent, self._step_tokens // self._work.max_length) * self._sequence_bytes
-            return {"sampler weights": weights, "KV cache": cache * is_sampling} if self._engine else {}
+            return {"sampler weights": weights, "KV cache": cache * is_sampling}
         if rollout.quantization:
             rounded, shapes = (
                 spec.quantised_names(),
@@ -201,7 +216,7 @@ class _Planner:
                 weights // spec.parameters - 1
             )
         return {
-            "sampler weights": weights,
+            "sampler weights": weights / self._recipe.cluster.rollout_tensor,
             "KV cache": self._vllm_cache() or self._sequence_bytes,
             "overhead": _VLLM_WORKSPACE * self._on_gpu,
         }
@@ -215,8 +230,9 @@ class _Planner:
 
     def _always_on_host(self) -> Rows:
         recipe, arch, layout = self._recipe, self._work.spec.arch, self._placement.layout
-        # Each server is two processes, and vLLM's client one more.
-        processes = layout.ranks + 3 * (self._engine == "vllm") + 2 * (self._work.teacher is not None)
+        # A server is two processes, and one for each card if it has several. The collector is one more.
+        servers = sum(2 + len(cards) * (len(cards) > 1) for cards in self._local_servers)
+        processes = len(self._local_ranks) + servers + (self._engine == "vllm") + 2 * (self._work.teacher is not None)
         rows: Rows = {"overhead": (processes + 1) * _HOST_PROCESS[self._placement.device]}
         if recipe.offload.optimizer:
             rows |= self._over_ranks([{"optimizer": rank.optimizer} for rank in self._stages])
@@ -225,7 +241,7 @@ class _Planner:
         if recipe.needs_reference:
             rows |= self._over_ranks([{"reference model": rank.trained_weights} for rank in self._stages])
         repeats = layout.tensor * layout.pipeline
-        routes = (_TOKEN_BYTES + arch.moe_layers * arch.top_k) * (_HOST_COPIES + repeats)
+        routes = (_TOKEN_BYTES + arch.moe_layers * arch.top_k) * (_HOST_COPIES + repeats + recipe.rollout.max_staleness)
         anchors = 4 * arch.moe_layers * arch.experts * repeats * bool(recipe.router.kl_coef)
         return rows | {"routes and tokens": (routes + anchors) * self._step_tokens}
 
@@ -233,7 +249,7 @@ class _Planner:
         """To load one, every rank holds the optimizer's state for all of the weights that it trains."""
         saved = [rank.trained_weights if self._recipe.lora.rank else rank.weights for rank in self._stages]
         by_stage = [3 * rank.gradients + own * self._on_gpu for rank, own in zip(self._stages, saved, strict=True)]
-        return {"checkpoint buffers": sum(by_stage) * self._per_stage}
+        return self._over_ranks([{"checkpoint buffers": size} for size in by_stage])
 
     def _disk(self) -> float:
         """The model's own files in 16 bits, the kept checkpoints and one being written, the export, any reference."""

@@ -57,16 +57,23 @@ def _activations(recipe: Recipe, work: Workload) -> list[Option]:
 def _placements(recipe: Recipe, work: Workload, machine: Machine) -> list[Option]:
     def others() -> Iterator[Option]:
         sharing: list[Option] = [(0, {})]
-        if machine.gpus and recipe.rollout.engine == "vllm" and not work.is_supervised:
+        if machine.gpus and recipe.rollout.engine == "vllm" and not (work.is_supervised or recipe.rollout.servers):
             sharing += [
                 (0.5, {"cluster.colocate": False, "offload.trainer": False}),
                 (2, {"cluster.colocate": True, "offload.trainer": True}),
             ]
-        for ranks in range(machine.gpus or 1, 0, -1):
+            if recipe.cluster.rollout_tensor == 1:
+                sharing += [
+                    (cost + math.log2(tensor), own | {"cluster.rollout_tensor": tensor})
+                    for (cost, own), tensor in itertools.product(sharing[1:], (2, 4))
+                    if tensor <= machine.gpus
+                ]
+        cards = (machine.gpus or 1) * recipe.cluster.nodes
+        for ranks in range(cards, 0, -1):
             more = {"cluster.max_gpus": None} if machine.gpus > (recipe.cluster.max_gpus or machine.gpus) else {}
             for layout, (cost, shared) in itertools.product(valid_layouts(work.spec.arch, ranks), sharing):
                 if layout.expert == math.gcd(ranks // layout.pipeline, work.spec.arch.experts or 1):
-                    idle = math.log2(max(machine.gpus, 1) / ranks)
+                    idle = math.log2(cards / ranks)
                     sizes = {"parallel.tensor": layout.tensor, "parallel.pipeline": layout.pipeline}
                     if recipe.parallel.expert != "auto":
                         sizes["parallel.expert"] = layout.expert

@@ -3,7 +3,9 @@
 import itertools
 import logging
 import math
+import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -20,8 +22,10 @@ from moerl.objectives.advantages import group_advantages
 from moerl.rewards.grader import Grade, Grader, require_few_faults
 from moerl.rewards.sample import Sample
 from moerl.rollout import records
+from moerl.rollout.background import in_thread
 from moerl.rollout.engine import Engine, Prompt, Sampling
 from moerl.rollout.episodes import Episode, Player, routes_of
+from moerl.rollout.ledger import Ledger
 from moerl.rollout.teacher import Teacher
 from moerl.routing.routes import share_prompt_routes
 from moerl.runs import files
@@ -58,6 +62,15 @@ class _GradedGroup:
         return [math.nan if row["reward"] is None else row["reward"] for row in self.rows]
 
 
+@dataclass(frozen=True)
+class _Batch:
+    groups: list[list[Sequence]]
+    rows: list[records.Row]
+    metrics: dict[str, float]
+    positions: list[int]
+    """Of the problems that it uses up."""
+
+
 class Collector:
     def __init__(
         self,
@@ -74,33 +87,26 @@ class Collector:
         self._stream = dataset.stream(recipe.seed)
         self._player, self._grader = Player(recipe, arch, renderer, engine, pool), Grader(recipe, pool)
         self._run = RunDirectory(recipe.run_dir)
+        self._ledger, self._reading = Ledger(Progress()), threading.Lock()
+        self._ahead: dict[int, Future[_Batch]] = {}
 
     def collect(self, progress: Progress) -> Rollouts:
-        """The batch for the step after `progress`."""
-        step, objective = progress.step + 1, self._recipe.objective
-        sampled, kept = self._fill_batch(progress)
-        for number, group in enumerate(kept):
-            advantages = group_advantages(group.rewards, [number] * len(group.rows), objective.advantage)
-            for row, advantage in zip(group.rows, advantages, strict=True):
-                row.update(group=number, advantage=advantage)
-        files.write_jsonl(self._run.rollouts(step), [row for group in kept for row in group.rows])
+        """The batch for the step after `progress`, whose weights the sampler holds.
 
-        by_group, disagreements = zip(*map(self._sequences, kept), strict=True)
-        sequences = [sequence for group in by_group for sequence in group]
-        tied = fmean(group.is_tied("reward") for group in kept)
-        if self._teacher is not None:
-            sequences = self._teacher.annotate(sequences)
-        elif tied == 1:
-            log.warning(f"Step {step}: every group's rewards are tied, so the rewards teach nothing.")
-        rows = [row for group in sampled for row in group.rows]
-        metrics = records.rollout_metrics(rows, by_source=len(self._dataset.train) > 1)
-        metrics["reward/tied_groups"] = tied
-        if self._arch.experts:
-            metrics["router/prompt_disagreement"] = fmean(disagreements)
-        if objective.dynamic_sampling_rounds > 1:
-            metrics["reward/dropped_groups"] = 1 - len(kept) / len(sampled)
-        after = replace(progress, step=step, problems_issued=progress.problems_issued + len(sampled))
-        return Rollouts(list(map(list, itertools.batched(sequences, self._recipe.rollout.group_size))), metrics, after)
+        Under `rollout.max_staleness` this also starts every later batch that may use those weights. Each batch waits
+        for its longest response, so nothing grows too stale and nothing is dropped.
+        """
+        step, config = progress.step + 1, self._recipe.rollout
+        if not self._ahead:
+            self._ledger = Ledger(progress)
+        if config.max_staleness:
+            for later in range(step + len(self._ahead), min(step + config.max_staleness, self._recipe.train.steps) + 1):
+                self._ahead[later] = in_thread(self._make_batch, later, self._ledger.draw(config.prompts_per_step))
+            batch = self._ahead.pop(step).result()
+        else:
+            batch = self._make_batch(step, self._ledger.draw(config.prompts_per_step))
+        files.write_jsonl(self._run.rollouts(step), batch.rows)
+        return Rollouts(batch.groups, batch.metrics, self._ledger.settle(batch.positions, replace(progress, step=step)))
 
     def probe(self, responses: int, max_new_tokens: int) -> ProbeSample:
         """Ungraded first turns, always on the same problems: held-out ones if there are any."""
@@ -120,7 +126,7 @@ class Collector:
         greedy = Sampling(1, self._recipe.rollout.max_new_tokens, 0.0, self._renderer.stop_ids)
         metrics: dict[str, float] = {}
         for name, problems in self._dataset.held_out.items():
-            graded = self._play_and_grade([(problem, 0) for problem in problems], greedy, step, held_out=name)
+            graded = self._play_and_grade([(problem, 0) for problem in problems], greedy, range(step, step + 1), name)
             rows = [group.rows[0] for group in graded]
             path = self._run.evaluation(name, step)
             files.write_jsonl(path, [{key: row[key] for key in row if key != "reward"} for row in rows])
@@ -128,38 +134,71 @@ class Collector:
             metrics |= records.evaluation_metrics(name, rows)
         return metrics
 
-    def _fill_batch(self, progress: Progress) -> tuple[list[_GradedGroup], list[_GradedGroup]]:
-        """The groups that this step uses up, and those of them to train on. They differ under dynamic sampling."""
+    def _make_batch(self, step: int, positions: list[int]) -> _Batch:
+        config, objective = self._recipe.rollout, self._recipe.objective
+        sampled, kept = self._fill_batch(step, positions)
+        self._ledger.give_back(positions[len(sampled) :])
+        for number, group in enumerate(kept):
+            advantages = group_advantages(group.rewards, [number] * len(group.rows), objective.advantage)
+            for row, advantage in zip(group.rows, advantages, strict=True):
+                row.update(group=number, advantage=advantage)
+
+        by_group, disagreements = zip(*map(self._sequences, kept), strict=True)
+        sequences = [sequence for group in by_group for sequence in group]
+        tied = fmean(group.is_tied("reward") for group in kept)
+        if self._teacher is not None:
+            sequences = self._teacher.annotate(sequences)
+        elif tied == 1:
+            log.warning(f"Step {step}: every group's rewards are tied, so the rewards teach nothing.")
+        seen, rows = ([row for group in groups for row in group.rows] for groups in (sampled, kept))
+        metrics = records.rollout_metrics(seen, by_source=len(self._dataset.train) > 1)
+        metrics["reward/tied_groups"] = tied
+        if self._arch.experts:
+            metrics["router/prompt_disagreement"] = fmean(disagreements)
+        if objective.dynamic_sampling_rounds > 1:
+            metrics["reward/dropped_groups"] = 1 - len(kept) / len(sampled)
+        if config.max_staleness:
+            metrics |= records.staleness_metrics(rows, step - 1)
+        groups = list(map(list, itertools.batched(sequences, config.group_size)))
+        return _Batch(groups, rows, metrics, positions[: len(sampled)])
+
+    def _fill_batch(self, step: int, positions: list[int]) -> tuple[list[_GradedGroup], list[_GradedGroup]]:
+        """The groups that this step uses up, and those of them to train on.
+
+        They differ under dynamic sampling, which adds its further draws to `positions`.
+        """
         config, rounds = self._recipe.rollout, self._recipe.objective.dynamic_sampling_rounds
         sampling = Sampling(config.group_size, config.max_new_tokens, config.temperature, self._renderer.stop_ids)
-        size = config.prompts_per_step
+        size, versions = config.prompts_per_step, range(max(0, step - 1 - config.max_staleness), step)
         signal = "reward" if self._recipe.reward.control else "correctness"  # a control must not see correctness
         sampled: list[_GradedGroup] = []
         mixed: list[int] = []
         while len(mixed) < size and len(sampled) < rounds * size:
-            likely_needed = math.ceil((size - len(mixed)) * len(sampled) / len(mixed)) if mixed else size
-            first = progress.problems_issued + len(sampled)
-            positions = range(first, first + min(likely_needed, size, rounds * size - len(sampled)))
-            seeded = [(self._stream[at], derive_seed(self._recipe.seed, "sample", at)) for at in positions]
-            sampled += self._play_and_grade(seeded, sampling, version=progress.step)
+            if sampled:
+                likely_needed = math.ceil((size - len(mixed)) * len(sampled) / len(mixed)) if mixed else size
+                positions += self._ledger.draw(min(likely_needed, size, rounds * size - len(sampled)))
+            with self._reading:  # the stream keeps one epoch's order at a time
+                fresh = positions[len(sampled) :]
+                seeded = [(self._stream[at], derive_seed(self._recipe.seed, "sample", at)) for at in fresh]
+            sampled += self._play_and_grade(seeded, sampling, versions)
             mixed = [index for index, group in enumerate(sampled) if not group.is_tied(signal)]
-        if len(mixed) >= size:  # problems past the last one needed are left for the next step
+        if len(mixed) >= size:  # problems past the last one needed are left for a later step
             return sampled[: mixed[size - 1] + 1], [sampled[index] for index in mixed[:size]]
         if rounds > 1:
             log.warning(
-                f"Step {progress.step + 1}: only {len(mixed)} of {len(sampled)} groups differ in {signal}, so tied "
-                "ones fill the batch. Raise objective.dynamic_sampling_rounds, or match the problems to the model."
+                f"Step {step}: only {len(mixed)} of {len(sampled)} groups differ in {signal}, so tied ones fill the "
+                "batch. Raise objective.dynamic_sampling_rounds, or match the problems to the model."
             )
         tied = sorted(set(range(len(sampled))) - set(mixed))
         return sampled, [sampled[index] for index in sorted(mixed + tied[: size - len(mixed)])]
 
     def _play_and_grade(
-        self, seeded: list[tuple[Problem, int]], sampling: Sampling, version: int, held_out: str | None = None
+        self, seeded: list[tuple[Problem, int]], sampling: Sampling, versions: range, held_out: str | None = None
     ) -> list[_GradedGroup]:
         """Each group is graded while the later ones are still being sampled."""
         renderer = self._renderer
         started: dict[int, tuple[list[Episode], list[Sample], Callable[[], list[Grade]]]] = {}
-        for index, episodes in self._player.play(seeded, sampling, version):
+        for index, episodes in self._player.play(seeded, sampling, versions):
             samples = [Sample(e.problem, renderer.decode_response(e.ids), e.turns, e.ids, e.seed) for e in episodes]
             started[index] = episodes, samples, self._grader.submit(samples, only_correctness=held_out is not None)
 
@@ -168,12 +207,12 @@ class Collector:
             grades = [Grade(fault=e.fault) if e.fault else grade for e, grade in zip(episodes, wait(), strict=True)]
             prompt = renderer.decode_prompt(episodes[0].prompt_ids)
             rows = [
-                records.as_row(episode, prompt, sample.response, grade, version, self._recipe)
+                records.as_row(episode, prompt, sample.response, grade, self._recipe)
                 for episode, sample, grade in zip(episodes, samples, grades, strict=True)
             ]
             groups.append(_GradedGroup(episodes, rows))
             every_grade += grades
-        what = f"data.eval.{held_out}" if held_out else f"step {version + 1}"
+        what = f"data.eval.{held_out}" if held_out else f"step {versions.stop}"
         require_few_faults(every_grade, self._recipe.reward, what)
         return groups
 

@@ -1,7 +1,7 @@
 """What moerl asks of a sampler. It speaks token ids only."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import numpy as np
@@ -20,6 +20,13 @@ class Sampling:
     stop_ids: tuple[int, ...]
 
 
+@dataclass
+class Home:
+    """The server whose cache has a group's prefix. The engine fills it in."""
+
+    server: str | None = None
+
+
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
@@ -27,6 +34,7 @@ class Prompt:
     """Response i is drawn with `seed + i`."""
     max_new_tokens: int | None = None
     """Below the sampling's, for a turn that has only part of it left."""
+    home: Home = field(default_factory=Home, compare=False)
 
 
 @dataclass(frozen=True)
@@ -38,8 +46,12 @@ class Completion:
     routes: np.ndarray | None
     """[prompt + response - 1, L, K], unless the model is dense."""
     finish: Literal["stop", "length"]
-    policy_version: int
-    """The oldest weights that produced any of it."""
+    versions: np.ndarray
+    """For each of `ids`, the steps completed by the weights that produced it."""
+
+    @property
+    def policy_version(self) -> int:
+        return int(self.versions.min())
 
 
 class Engine(Protocol):
@@ -54,5 +66,5 @@ class Engine(Protocol):
     def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
         """Replace every weight, and forget whatever was computed from the old ones. Names are transformers'."""
 
-    def fingerprints(self) -> Fingerprints:
-        """Of the weights that it really holds, under its own names."""
+    def fingerprints(self) -> dict[str, Fingerprints]:
+        """For each copy of the model, of the weights that it really holds, under its own names."""

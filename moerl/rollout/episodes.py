@@ -18,7 +18,7 @@ from moerl.environments.tools import INSTRUCTIONS
 from moerl.errors import SamplerError
 from moerl.isolation.pool import Fault, WorkerPool
 from moerl.models.architecture import Architecture
-from moerl.rollout.engine import Completion, Engine, Prompt, Sampling
+from moerl.rollout.engine import Completion, Engine, Home, Prompt, Sampling
 from moerl.routing.routes import checked_routes
 from moerl.seeds import derive_seed
 
@@ -33,11 +33,13 @@ class Episode:
     problem: Problem
     prompt_ids: list[int]
     seed: int
+    home: Home
     ids: list[int] = field(default_factory=list)
     """All that follows the prompt. It only ever grows, and ends with the model's own."""
     is_own: list[bool] = field(default_factory=list)
     logprobs: list[np.ndarray] = field(default_factory=list)
-    """By turn, as are `routes`."""
+    """By turn, as are `versions` and `routes`."""
+    versions: list[np.ndarray] = field(default_factory=list)
     routes: list[np.ndarray] = field(default_factory=list)
     turns: Messages = field(default_factory=list)
     state: dict[str, Any] = field(default_factory=dict)
@@ -55,21 +57,25 @@ class Player:
         self._environment = partial(Environment, recipe.environment, recipe.sandbox)
 
     def play(
-        self, seeded: list[tuple[Problem, int]], sampling: Sampling, version: int
+        self, seeded: list[tuple[Problem, int]], sampling: Sampling, versions: range
     ) -> Iterator[tuple[int, list[Episode]]]:
-        """Each problem's index and group, as soon as that is over. The environment works while others are sampled."""
+        """Each problem's index and group, as soon as that is over. The environment works while others are sampled.
+
+        A token from weights outside `versions` is an error.
+        """
         encoded = self._renderer.encode_prompts([problem for problem, _ in seeded])
+        firsts = [Prompt(ids, seed) for (_, seed), ids in zip(seeded, encoded, strict=True)]
         groups = {
-            index: [Episode(problem, ids, seed + member) for member in range(sampling.count)]
-            for index, ((problem, seed), ids) in enumerate(zip(seeded, encoded, strict=True))
+            index: [Episode(problem, first.ids, first.seed + member, first.home) for member in range(sampling.count)]
+            for index, ((problem, _), first) in enumerate(zip(seeded, firsts, strict=True))
         }
-        requests = [(index, group, Prompt(group[0].prompt_ids, group[0].seed)) for index, group in groups.items()]
+        requests = [(index, group, firsts[index]) for index, group in groups.items()]
         while requests:
             waiting: list[tuple[int, Episode, Future[list[Any]]]] = []
             for position, completions in self._engine.stream([prompt for *_, prompt in requests], sampling):
                 index, episodes, _ = requests[position]
                 for episode, completion in zip(episodes, completions, strict=True):
-                    if turn := self._add_reply(episode, completion, version):
+                    if turn := self._add_reply(episode, completion, versions):
                         waiting.append((index, episode, self._pool.submit(self._environment, [turn])))
                 yield from _if_over(groups, index)
 
@@ -80,12 +86,12 @@ class Player:
                 yield from _if_over(groups, index)
             sampling = replace(sampling, count=1)
 
-    def _add_reply(self, episode: Episode, completion: Completion, version: int) -> Turn | None:
+    def _add_reply(self, episode: Episode, completion: Completion, versions: range) -> Turn | None:
         """Returns what to ask the environment, unless the episode is over."""
-        if completion.policy_version != version:
-            raise SamplerError(
-                f"The sampler used the weights of step {completion.policy_version}, not those of step {version}."
-            )
+        if wrong := set(completion.versions.tolist()).difference(versions):
+            allowed = f"step {versions[0]}" if len(versions) == 1 else f"steps {versions[0]} to {versions[-1]}"
+            raise SamplerError(f"The sampler used the weights of step {min(wrong)}, not those of {allowed}.")
+        episode.versions.append(completion.versions)
         episode.ids += completion.ids
         episode.is_own += [True] * len(completion.ids)
         episode.logprobs.append(completion.logprobs)
@@ -118,7 +124,8 @@ class Player:
         episode.ids += ids
         episode.is_own += [False] * len(ids)
         episode.turns.append({"role": self._config.role, "content": output})
-        return Prompt(episode.prompt_ids + episode.ids, derive_seed(episode.seed, "turn", len(episode.turns)), room)
+        seed = derive_seed(episode.seed, "turn", len(episode.turns))
+        return Prompt(episode.prompt_ids + episode.ids, seed, room, episode.home)
 
 
 def routes_of(completion: Completion, tokens: int, arch: Architecture) -> np.ndarray:

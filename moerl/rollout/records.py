@@ -1,5 +1,6 @@
 """Graded episodes as rows of the run directory, and those rows as metrics."""
 
+import itertools
 from collections import defaultdict
 from statistics import fmean
 from typing import Any
@@ -11,7 +12,8 @@ from moerl.rollout.episodes import Episode
 Row = dict[str, Any]
 
 
-def as_row(episode: Episode, prompt: str, response: str, grade: Grade, version: int, recipe: Recipe) -> Row:
+def as_row(episode: Episode, prompt: str, response: str, grade: Grade, recipe: Recipe) -> Row:
+    versions = [version for turn in episode.versions for version in turn.tolist()]
     row = {
         "problem_id": episode.problem.id,
         "prompt": prompt,
@@ -19,10 +21,12 @@ def as_row(episode: Episode, prompt: str, response: str, grade: Grade, version: 
         "answer": None if episode.problem.answer is None else str(episode.problem.answer),
         **grade.as_fields(),
         "finish": episode.finish,
-        "policy_version": version,
+        "policy_version": min(versions),
         "prompt_ids": episode.prompt_ids,
         "response_ids": episode.ids,
     }
+    if recipe.rollout.max_staleness:
+        row["token_versions"] = [[version, len(list(tokens))] for version, tokens in itertools.groupby(versions)]
     if recipe.environment.name:
         mask = list(map(int, episode.is_own))
         row |= {"response_mask": mask, "turns": len(episode.logprobs), "tool_calls": len(episode.turns) // 2}
@@ -46,6 +50,12 @@ def rollout_metrics(rows: list[Row], by_source: bool) -> dict[str, float]:
         if by_source and "fault" not in row:
             values[f"reward/source/{row['problem_id'].rpartition(':')[0]}"].append(row["correctness"])
     return {name: fmean(own) for name, own in values.items()}
+
+
+def staleness_metrics(rows: list[Row], version: int) -> dict[str, float]:
+    """How far the tokens' weights lag `version`, which trains on them."""
+    lags, tokens = zip(*((version - own, count) for row in rows for own, count in row["token_versions"]), strict=True)
+    return {"staleness/mean": fmean(lags, tokens), "staleness/max": max(lags)}
 
 
 def evaluation_metrics(name: str, rows: list[Row]) -> dict[str, float]:

@@ -4,30 +4,32 @@ import asyncio
 from dataclasses import replace
 from typing import Any
 
-import aiohttp
 import numpy as np
 
 from moerl.data.batch import Sequence
 from moerl.errors import RunError, SamplerError
-from moerl.rollout.vllm_http import GENERATE, open_session, post, wait_until_healthy
+from moerl.rollout.background import on_loop
+from moerl.rollout.vllm_http import GENERATE, Server
+
+_CONNECTIONS = 512
 
 
 class Teacher:
-    def __init__(self, url: str, top_k: int, student_vocab: int) -> None:
-        self._url, self._top_k, self._student_vocab = url, top_k, student_vocab
+    def __init__(self, server: Server, top_k: int, student_vocab: int) -> None:
+        self._server, self._top_k, self._student_vocab = server, top_k, student_vocab
+        self._connections = asyncio.Semaphore(_CONNECTIONS)
 
     def annotate(self, sequences: list[Sequence]) -> list[Sequence]:
         try:
-            return asyncio.run(self._annotate(sequences))
+            return on_loop(self._annotate(sequences)).result()
         except SamplerError as error:
             raise RunError(f"The teacher failed; see logs/teacher.log. {error}") from None
 
     async def _annotate(self, sequences: list[Sequence]) -> list[Sequence]:
-        async with open_session(self._url) as session:
-            await wait_until_healthy(session)
-            return await asyncio.gather(*(self._annotate_one(session, sequence) for sequence in sequences))
+        await self._server.wait_until_up()
+        return await asyncio.gather(*map(self._annotate_one, sequences))
 
-    async def _annotate_one(self, session: aiohttp.ClientSession, sequence: Sequence) -> Sequence:
+    async def _annotate_one(self, sequence: Sequence) -> Sequence:
         parameters = {
             "max_tokens": 1,  # the least that it accepts
             "prompt_logprobs": self._top_k,
@@ -35,7 +37,8 @@ class Teacher:
             "skip_reading_prefix_cache": False,  # a group's prompt is computed once
         }
         body = {"token_ids": sequence.prompt_ids + sequence.response_ids, "sampling_params": parameters}
-        by_position = (await post(session, GENERATE, body))["prompt_logprobs"][1:]
+        async with self._connections:
+            by_position = (await self._server.post(GENERATE, body))["prompt_logprobs"][1:]
         scored = np.flatnonzero(sequence.is_scored)
         # A padded vocabulary may hold tokens that the student lacks. Their places stay unused.
         ids = np.zeros((len(scored), self._top_k), np.int64)

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.initialization import no_init_weights
 
-from moerl.config.schema import RolloutConfig
+from moerl.config.rollout import RolloutConfig
 from moerl.errors import RunError
 from moerl.fingerprints import Fingerprints, fingerprints
 from moerl.models.spec import ModelSpec
@@ -44,8 +44,8 @@ class TransformersEngine(Engine):
             raise RunError(f"The weight sync left out {len(pending)} tensors, such as {min(pending)}.")
         self._version = version
 
-    def fingerprints(self) -> Fingerprints:
-        return fingerprints(self._tensors.items())
+    def fingerprints(self) -> dict[str, Fingerprints]:
+        return {"the sampler": fingerprints(self._tensors.items())}
 
     def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
         rows = [replace(prompt, seed=prompt.seed + index) for prompt in prompts for index in range(sampling.count)]
@@ -103,7 +103,7 @@ class TransformersEngine(Engine):
                 logprobs=all_logprobs[row, :length],
                 routes=None if all_routes is None else all_routes[row, padding[row] : width + length - 1],
                 finish="stop" if all_tokens[row, length - 1] in sampling.stop_ids else "length",
-                policy_version=self._version,
+                versions=np.full(length, self._version),
             )
             for row, length in enumerate(lengths.tolist())
         ]

@@ -1,125 +1,117 @@
-"""The client of a running vLLM server."""
+"""The client of a job's vLLM servers."""
 
-import asyncio
 import base64
 import io
-import tempfile
+import resource
 from collections.abc import Iterable, Iterator
+from concurrent.futures import as_completed
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import aiohttp
 import numpy as np
+import torch
 from torch import Tensor
 
-from moerl.errors import SamplerError
-from moerl.fingerprints import Fingerprints
+from moerl import vllm_plugin
+from moerl.config.job import Job, Placement
+from moerl.config.schema import Recipe
+from moerl.errors import PeerLostError, SamplerError
+from moerl.fingerprints import Fingerprints, combine_shards
 from moerl.models.architecture import Architecture
-from moerl.models.hf_folder import save_tensors
+from moerl.models.spec import ModelSpec
+from moerl.rollout.background import on_loop
+from moerl.rollout.dispatch import Dispatcher
 from moerl.rollout.engine import Completion, Engine, Prompt, Sampling
-from moerl.rollout.vllm_http import GENERATE, open_session, post, wait_until_healthy
+from moerl.rollout.transports import CudaIpc, Files, Nccl, Transport
+from moerl.rollout.vllm_http import GENERATE, Server, on_each
+from moerl.rollout.weight_sync import Delivery, WeightSync
+
+# A group counts whole until its longest response ends, so a server needs several batches' worth to stay full.
+_QUEUED_BATCHES = 4
 
 
 class VllmEngine(Engine):
-    def __init__(self, url: str, arch: Architecture, sleeps: bool = False) -> None:
-        """If it `sleeps` at times, loading weights wakes it."""
-        self._url, self._arch, self._sleeps = url, arch, sleeps
+    def __init__(
+        self, servers: list[Server], spec: ModelSpec, recipe: Recipe, placement: Placement, scratch: Path
+    ) -> None:
+        self._servers, self._arch = servers, spec.arch
+        own_cards = [torch.device("cuda", card) for cards in placement.servers if 0 in cards for card in cards]
+        transports: dict[str, Transport[Any]] = {
+            vllm_plugin.TRANSFER_BACKEND: Files(scratch),
+            "ipc": CudaIpc(own_cards),
+            "nccl": Nccl(),
+        }
+        self.sync = WeightSync(servers, transports, spec, recipe, placement.takes_turns)
+        self.dispatcher = Dispatcher(servers, _QUEUED_BATCHES * recipe.rollout.max_concurrent)
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each request has a connection
 
-    def wait_until_ready(self) -> None:
-        """Call once for each server, before anything else."""
-        asyncio.run(self._wait_until_ready())
+    @classmethod
+    def of(cls, job: Job, spec: ModelSpec) -> Self:
+        assert job.endpoints is not None
+        servers = [Server(name, url, job.secret) for name, url in job.endpoints.servers.items()]
+        return cls(servers, spec, job.recipe, job.placement, job.scratch)
 
     def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
-        """The event loop rests while the caller has a group, but the server goes on."""
-        finished: asyncio.Queue[Any] = asyncio.Queue()
-        with asyncio.Runner() as runner:
-            loop = runner.get_loop()
-            requests = loop.create_task(self._generate(prompts, sampling, finished))
-            for _ in prompts:
-                if isinstance(result := loop.run_until_complete(finished.get()), Exception):
-                    raise result
-                yield result
-            loop.run_until_complete(requests)
+        """Several threads may call it at once."""
+        requests = {
+            on_loop(self.dispatcher.run(partial(self._generate, prompt, sampling), sampling.count, prompt.home)): index
+            for index, prompt in enumerate(prompts)
+        }
+        try:
+            for request in as_completed(requests):
+                yield requests[request], request.result()
+        finally:
+            for request in requests:
+                request.cancel()
 
-    def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
-        asyncio.run(self._load_weights(chunks, version))
+    def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int, delivery: Delivery | None = None) -> None:
+        self.sync.send(chunks, version, delivery or self.sync.plan())
 
-    def sleep(self) -> None:
-        """Give up the card. The weights are dropped, not kept, so waking cannot bring old ones back."""
-        asyncio.run(self._sleep())
+    def fingerprints(self) -> dict[str, Fingerprints]:
+        async def ask(server: Server) -> Fingerprints:
+            return combine_shards(await server.ask_workers("moerl_fingerprints"))
 
-    def fingerprints(self) -> Fingerprints:
-        return asyncio.run(self._fingerprints())
+        loaded = [server for server in self._servers if on_loop(server.holds_weights()).result()]
+        held = on_loop(on_each(loaded, ask)).result()
+        if not held:
+            raise SamplerError("No server holds any weights.")
+        return {server.name if len(self._servers) > 1 else "the sampler": own for server, own in held.items()}
 
-    async def _wait_until_ready(self) -> None:
-        async with open_session(self._url) as session:
-            await wait_until_healthy(session)
-            await post(session, "/init_weight_transfer_engine", {"init_info": {}})
-
-    async def _sleep(self) -> None:
-        async with open_session(self._url) as session:
-            await wait_until_healthy(session)
-            await post(session, "/sleep?level=2&mode=wait")
-
-    async def _generate(self, prompts: list[Prompt], sampling: Sampling, finished: asyncio.Queue[Any]) -> None:
-        """Puts each index and group in `finished`, or else the first error."""
+    async def _generate(self, prompt: Prompt, sampling: Sampling, server: Server) -> list[Completion]:
         parameters = {
             "n": sampling.count,
             "temperature": sampling.temperature,
+            "seed": prompt.seed,
+            "max_tokens": prompt.max_new_tokens or sampling.max_new_tokens,
             "logprobs": 0,
             # Otherwise vLLM adds stop tokens of its own finding.
             "ignore_eos": True,
             "stop_token_ids": sampling.stop_ids,
         }
-
-        async def generate_group(session: aiohttp.ClientSession, index: int, prompt: Prompt) -> None:
-            own = {"seed": prompt.seed, "max_tokens": prompt.max_new_tokens or sampling.max_new_tokens}
-            answer = await post(session, GENERATE, {"token_ids": prompt.ids, "sampling_params": parameters | own})
+        async with server.unless_lost():
+            answer = await server.request("POST", GENERATE, {"token_ids": prompt.ids, "sampling_params": parameters})
             choices = sorted(answer["choices"], key=lambda choice: choice["index"])
-            finished.put_nowait((index, [_completion(choice, self._arch) for choice in choices]))
-
-        try:
-            async with open_session(self._url) as session, asyncio.TaskGroup() as requests:
-                for index, prompt in enumerate(prompts):
-                    requests.create_task(generate_group(session, index, prompt))
-        except ExceptionGroup as errors:
-            finished.put_nowait(errors.exceptions[0])
-
-    async def _fingerprints(self) -> Fingerprints:
-        async with open_session(self._url) as session:
-            (only_worker,) = (await post(session, "/collective_rpc", {"method": "moerl_fingerprints"}))["results"]
-            return only_worker
-
-    async def _load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
-        """After an error the server stays paused, so half-replaced weights are never sampled from."""
-        async with open_session(self._url) as session:
-            if self._sleeps:  # the cache's room is free for the chunks until the end
-                await post(session, "/wake_up?tags=weights")
-            # Only the pause clears the prefix cache; an update does not.
-            await post(session, "/pause?mode=wait&clear_cache=true")
-            await post(session, "/start_weight_update")
-            with tempfile.TemporaryDirectory(prefix="moerl-sync-") as folder:
-                path = Path(folder) / "chunk.safetensors"
-                for chunk in chunks:
-                    save_tensors(chunk, path)
-                    await post(session, "/update_weights", {"update_info": {"path": str(path)}})
-                    path.unlink()  # never rewritten in place: the server may still have it mapped
-            await post(session, "/finish_weight_update", {"weight_version": str(version)})
-            if self._sleeps:
-                await post(session, "/wake_up")
-            await post(session, "/resume")
+            return [_completion(choice, self._arch, server.name) for choice in choices]
 
 
-def _completion(choice: dict[str, Any], arch: Architecture) -> Completion:
+def _completion(choice: dict[str, Any], arch: Architecture, server: str) -> Completion:
     if choice["finish_reason"] not in ("stop", "length"):  # an aborted request also has status 200
-        raise SamplerError(f"vLLM cut a response short, with finish_reason '{choice['finish_reason']}'.")
+        raise SamplerError(f"{server} cut a response short, with finish_reason '{choice['finish_reason']}'.")
     if arch.experts and not choice.get("routed_experts"):
-        raise SamplerError("vLLM returned no routed experts.")
+        raise SamplerError(f"{server} returned no routed experts.")
+    spans = choice["weight_versions"]
+    if not all(span["version"].isdigit() for span in spans):
+        raise PeerLostError(f"{server} has restarted, and sampled from no policy's weights.")
+    versions = np.repeat([int(span["version"]) for span in spans], [span["end"] - span["start"] for span in spans])
+    if len(versions) != len(choice["token_ids"]):
+        raise SamplerError(f"{server} gave versions for {len(versions)} of {len(choice['token_ids'])} tokens.")
     routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"]))) if arch.experts else None
     return Completion(
         ids=choice["token_ids"],
         logprobs=np.array([token["logprob"] for token in choice["logprobs"]["content"]], dtype=np.float32),
         routes=None if routes is None else routes[:, arch.dense_layers :],  # it has rows of zeros for those
         finish=choice["finish_reason"],
-        policy_version=min(int(span["version"]) for span in choice["weight_versions"]),
+        versions=versions,
     )

@@ -1,45 +1,91 @@
-"""Talking to a vLLM server."""
+"""Talking to vLLM servers."""
 
 import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
 
 from moerl.errors import PeerLostError, SamplerError
 
+log = logging.getLogger(__name__)
+
 GENERATE = "/inference/v1/generate"
-_START_UP_SECONDS = 1800
-_CONNECTIONS = 512
+START_UP_SECONDS = 1800
+POLL_SECONDS = 0.25
+_DYING_SECONDS = 1.0
 
 
-def open_session(url: str) -> aiohttp.ClientSession:
-    # No time limit: a response queues behind the whole step's. No keep-alive: the server drops idle connections.
-    connector = aiohttp.TCPConnector(limit=_CONNECTIONS, force_close=True)
-    return aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout())
+@dataclass(frozen=True)
+class Server:
+    name: str
+    url: str
+    secret: str = field(repr=False)
 
+    async def post(self, route: str, body: dict[str, Any] | None = None) -> Any:
+        """Raises `PeerLostError` if the server has died, and `SamplerError` if it lives and refuses."""
+        async with self.unless_lost():
+            return await self.request("POST", route, body)
 
-async def wait_until_healthy(session: aiohttp.ClientSession) -> None:
-    try:
-        async with asyncio.timeout(_START_UP_SECONDS):
-            while not await _is_healthy(session):
-                await asyncio.sleep(0.25)
-    except TimeoutError:
-        raise SamplerError(f"vLLM did not come up within {_START_UP_SECONDS} seconds.") from None
+    async def ask_workers(self, method: str) -> list[Any]:
+        return (await self.post("/collective_rpc", {"method": method}))["results"]
 
+    async def holds_weights(self) -> bool | None:
+        """None if it does not answer. The engine's own loop replies, so this waits for as long as that is stuck."""
+        with suppress(SamplerError):
+            return (await self.request("GET", "/weight_info"))["weight_version"].isdigit()
+        return None
 
-async def _is_healthy(session: aiohttp.ClientSession) -> bool:
-    try:
-        async with session.get("/health") as response:
-            return response.ok
-    except aiohttp.ClientConnectionError:
+    async def wait_until_up(self) -> None:
+        try:
+            async with asyncio.timeout(START_UP_SECONDS):
+                while not await self._is_healthy():
+                    await asyncio.sleep(POLL_SECONDS)
+        except TimeoutError:
+            raise SamplerError(f"{self.name} did not come up within {START_UP_SECONDS} seconds.") from None
+
+    @asynccontextmanager
+    async def unless_lost(self) -> AsyncIterator[None]:
+        """A dying server's last answers are errors of many kinds. Its health a moment later tells them apart."""
+        try:
+            yield
+        except SamplerError as error:
+            await asyncio.sleep(_DYING_SECONDS)
+            if await self._is_healthy():
+                raise
+            raise PeerLostError(str(error)) from None
+
+    async def request(self, method: str, route: str, body: dict[str, Any] | None = None) -> Any:
+        # No time limit: a response may queue behind a whole step's. No keep-alive: the server drops idle connections.
+        options: dict[str, Any] = {"timeout": aiohttp.ClientTimeout(), "json": body}
+        headers = {"Authorization": f"Bearer {self.secret}", "Connection": "close"}
+        try:
+            async with aiohttp.request(method, self.url + route, headers=headers, **options) as response:
+                if not response.ok:
+                    text = await response.text()
+                    raise SamplerError(f"{self.name} answered {route} with status {response.status}: {text}")
+                return await response.json() if await response.read() else None
+        except aiohttp.ClientError as error:
+            raise SamplerError(f"{self.name} did not answer {route}: {error}") from None
+
+    async def _is_healthy(self) -> bool:
+        with suppress(SamplerError):
+            await self.request("GET", "/health")
+            return True
         return False
 
 
-async def post(session: aiohttp.ClientSession, route: str, body: dict[str, Any] | None = None) -> Any:
-    try:
-        async with session.post(route, json=body) as response:
-            if not response.ok:
-                raise SamplerError(f"vLLM answered {route} with status {response.status}: {await response.text()}")
-            return await response.json()
-    except aiohttp.ClientError as error:
-        raise PeerLostError(f"Lost the connection to vLLM during {route}: {error}") from None
+async def on_each[T](servers: list[Server], work: Callable[[Server], Awaitable[T]]) -> dict[Server, T]:
+    """The results of those that lived through it."""
+    results: dict[Server, T] = {}
+    for server, result in zip(servers, await asyncio.gather(*map(work, servers), return_exceptions=True), strict=True):
+        if isinstance(result, PeerLostError):
+            log.warning(f"Going on without {server.name} for now. {result}")
+        elif isinstance(result, BaseException):
+            raise result
+        else:
+            results[server] = result
+    return results

@@ -26,6 +26,8 @@ class Progress:
     problems_issued: int = 0
     entropy_bonus: float = 0.0
     """The adaptive bonus's weight."""
+    pending: tuple[int, ...] = ()
+    """Positions in the stream of problems that were issued but not yet trained on. A resumed run takes them first."""
 
 
 class RunDirectory:
@@ -134,7 +136,8 @@ def _step_of(path: Path) -> int:
 
 
 def _read_progress(folder: Path) -> Progress:
-    return Progress(**_read_json(folder / _PROGRESS))
+    fields = _read_json(folder / _PROGRESS)
+    return Progress(**fields | {"pending": tuple(fields.get("pending", ()))})
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""All that runs inside vLLM's processes. vLLM imports this module very early, so it stays light."""
+"""All that imports vLLM. It loads this module very early in each of its processes, so it stays light."""
 
 import os
 from pathlib import Path

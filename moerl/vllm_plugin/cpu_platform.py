@@ -24,7 +24,8 @@ class TorchCpuPlatform(CpuPlatform):
         _permit_route_capture(type(vllm_config))
         super().check_and_update_config(vllm_config)
         # Each saves a process from importing torch and vLLM again.
-        vllm_config.parallel_config.distributed_executor_backend = "uni"
+        if vllm_config.parallel_config.world_size == 1:
+            vllm_config.parallel_config.distributed_executor_backend = "uni"
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
 
 

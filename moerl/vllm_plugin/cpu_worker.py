@@ -49,3 +49,11 @@ class TorchCpuWorker(CPUWorker):
         super().__init__(*args, **kwargs)
         if self.vllm_config.aux_output_config.enabled:  # a teacher reports no routes
             standalone_model_runner.StandaloneCPUModelRunner = RouteCapturingRunner
+
+    def sleep(self, level: int = 1) -> None:
+        """On a GPU, level 2 loses the weights. Lose them here too, so that one which is not sent again shows."""
+        for parameter in self.get_model().parameters() if level == 2 else ():
+            parameter.data.fill_(torch.nan)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        """Nothing was freed."""

@@ -1,0 +1,76 @@
+"""The keys of sampling, and of the servers that do it."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from moerl.config.section import Section, Text
+
+_VLLM_KEYS = ("kv_cache_gib", "max_staleness", "servers", "transport", "max_restarts", "hang_seconds")
+
+
+class RolloutConfig(Section):
+    engine: Literal["vllm", "transformers"] = "vllm"
+    """`vllm` starts servers; `transformers` samples inside the first trainer rank."""
+    prompts_per_step: PositiveInt = 64
+    """Problems in one step, over all ranks."""
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """Responses to each problem."""
+    max_new_tokens: PositiveInt = 512
+    """Longest response, the stop token included. All of an episode's turns and tool output count."""
+    temperature: Annotated[float, Field(ge=0.01)] = 1.0
+    """Sampling temperature. The trainer scores at the same one."""
+    top_p: float = 1.0
+    """Must be 1: the trainer scores over the whole vocabulary."""
+    top_k: int = 0
+    """Must be 0 (off), for the same reason."""
+    max_staleness: NonNegativeInt = 0
+    """Steps by which a trained token's weights may lag the trainer's. Above 0, sampling goes on through training."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The sampler's precision. `auto` is the trainer's."""
+    quantization: Literal["fp8"] | None = None
+    """Round the sampler's attention and expert weights to 8 bits. Check the cost with `moerl verify`."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """The precision of the sampler's KV cache. `auto` is `dtype`."""
+    max_concurrent: PositiveInt = 256
+    """Responses that the engine, or each server, decodes at once."""
+    kv_cache_gib: PositiveFloat | None = None
+    """vLLM's KV cache on each card. By default, room for `max_concurrent` longest sequences, within a cap."""
+    sync_chunk_mib: PositiveFloat = 256.0
+    """Weights move to the engine in chunks of at most this size, or of one tensor if that is larger."""
+    transport: Literal["auto", "files"] = "auto"
+    """How they reach vLLM. `auto` is CUDA IPC on the first trainer card, NCCL on other cards, and files on a CPU."""
+    servers: list[Text] = []
+    """Addresses of running `moerl serve` commands, such as `http://127.0.0.1:8000`. The job then starts none."""
+    max_restarts: NonNegativeInt = 3
+    """Times that each server is restarted after it dies or hangs, before the job fails."""
+    hang_seconds: Annotated[float, Field(ge=5)] = 300.0
+    """A server whose engine gives no sign of life for this long is hung."""
+
+    @field_validator("servers")
+    @classmethod
+    def _check_addresses(cls, servers: list[str]) -> list[str]:
+        addresses = [address.rstrip("/") for address in servers]
+        for address in addresses:
+            if not re.fullmatch(r"http://[\w.-]+:\d{1,5}", address):
+                raise ValueError(f"rollout.servers: '{address}' is not of the form http://HOST:PORT")
+            if addresses.count(address) > 1:
+                raise ValueError(f"rollout.servers names {address} twice")
+        return addresses
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key, off in (("top_p", 1), ("top_k", 0)):
+            if getattr(self, key) != off:
+                raise ValueError(
+                    f"rollout.{key} makes the sampler renormalise over fewer tokens than the trainer scores, "
+                    f"which biases every importance ratio. Leave it at {off} and lower rollout.temperature instead"
+                )
+        if self.max_concurrent < self.group_size:
+            raise ValueError("rollout.max_concurrent must be at least rollout.group_size")
+        for key in _VLLM_KEYS if self.engine != "vllm" else ():
+            if getattr(self, key) != (default := type(self).model_fields[key].default):
+                off = "null" if default is None else default
+                raise ValueError(f"rollout.{key} applies only to rollout.engine=vllm. Set it to {off}")
+        return self

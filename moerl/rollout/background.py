@@ -1,0 +1,38 @@
+"""Work beside the calling thread. It runs on daemon threads, so that a stuck call never keeps a failed job alive."""
+
+import asyncio
+import functools
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any
+
+
+def in_thread[T](work: Callable[..., T], *arguments: Any) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(work(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
+
+
+def on_loop[T](work: Coroutine[Any, Any, T]) -> Future[T]:
+    """On this process's one event loop, in the order of the calls."""
+    with _starting:
+        return asyncio.run_coroutine_threadsafe(work, _loop())
+
+
+_starting = threading.Lock()
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    in_thread(loop.run_forever)
+    return loop

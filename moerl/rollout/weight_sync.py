@@ -1,0 +1,130 @@
+"""Replacing the servers' weights, and putting the servers to sleep. The first trainer rank does this."""
+
+import re
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from typing import Any
+
+from moerl.config.schema import Recipe
+from moerl.errors import RunError, SamplerError
+from moerl.models.spec import ModelSpec
+from moerl.models.weight_map import Weight
+from moerl.rollout.background import on_loop
+from moerl.rollout.transports import Chunk, Transport
+from moerl.rollout.vllm_http import Server, on_each
+
+_WORTH_SKIPPING = 0.05
+
+
+def resent_weights(spec: ModelSpec, recipe: Recipe) -> list[Weight]:
+    """What a server that stayed awake needs again. vLLM reloads a module whole, or not at all.
+
+    It takes a part only in its slower, layer-by-layer mode, so a few frozen tensors are simply sent.
+    """
+
+    def module(entry: Weight) -> str:
+        return re.sub(r"(self_attention|experts|router)\..*", r"\1", entry.name)
+
+    changing = {module(entry) for entry in spec.changing(recipe)}
+    resent = [entry for entry in spec.weights if module(entry) in changing]
+    sent, whole = (sum(prod(entry.shape) for entry in entries) for entries in (resent, spec.weights))
+    return resent if sent <= (1 - _WORTH_SKIPPING) * whole else spec.weights
+
+
+@dataclass(frozen=True)
+class Delivery:
+    servers: list[Server]
+    weights: list[Weight]
+    keeps_requests: bool
+    """Whether requests may be under way. They pause, and go on with the new weights."""
+
+
+class WeightSync:
+    """A server that dies meanwhile is left out. It comes back empty, and gets a delivery of its own."""
+
+    def __init__(
+        self, servers: list[Server], transports: dict[str, Transport[Any]], spec: ModelSpec, recipe: Recipe, sleeps: bool
+    ) -> None:
+        """`transports` are by the name of vLLM's back end."""
+        self._servers, self._transports, self._sleeps = servers, transports, sleeps
+        self._weights, self._resent = spec.weights, resent_weights(spec, recipe)
+        self._overlaps = recipe.rollout.max_staleness > 0
+        self._settings: dict[Server, dict[str, Any]] = {}
+        """Of the servers that are connected, and have had every weight."""
+        self._is_first = True
+
+    def plan(self, whole: bool = True, only_empty: bool = False) -> Delivery:
+        """Unless it must be `whole`, it leaves out the frozen weights if no receiver has lost them."""
+        if self._is_first:
+            on_loop(on_each(self._servers, Server.wait_until_up)).result()
+            self._is_first = False
+        states = on_loop(on_each(self._servers, Server.holds_weights)).result()
+        for server, holds_weights in states.items():
+            if not holds_weights:
+                self._settings.pop(server, None)
+        servers = [server for server, holds in states.items() if holds is False or (holds and not only_empty)]
+        keep_frozen = all(self._settings.get(server, {}).get("takes_parts") for server in servers)
+        weights = self._resent if keep_frozen and not (whole or self._sleeps) else self._weights
+        return Delivery(servers, weights, self._overlaps or only_empty)
+
+    def send(self, chunks: Iterable[Chunk], version: int, delivery: Delivery) -> None:
+        """After an error the servers stay paused, so half-replaced weights are never sampled from."""
+        missing = {name for entry in delivery.weights for name in entry.for_vllm.shapes}
+        sending = on_loop(on_each(delivery.servers, partial(self._begin, delivery.keeps_requests)))
+        kinds = {self._settings[server]["transport"] for server in sending.result()}
+        with ExitStack() as in_flight:
+            for chunk in chunks:  # gathered and packed while the one before is on its way
+                if unexpected := chunk.keys() - missing:  # vLLM would ignore it
+                    raise RunError(f"The weight sync sent {min(unexpected)} twice, or the model has no such tensor.")
+                missing -= chunk.keys()
+                with ExitStack() as packed:
+                    parcels = {kind: packed.enter_context(self._transports[kind].pack(chunk)) for kind in kinds}
+                    servers = list(sending.result())
+                    in_flight.close()
+                    in_flight.push(packed.pop_all())
+                sending = on_loop(on_each(servers, partial(self._deliver, parcels)))
+            servers = list(sending.result())
+        if missing:
+            raise RunError(f"The weight sync left out {len(missing)} tensors, such as {min(missing)}.")
+        on_loop(on_each(servers, partial(self._finish, version))).result()
+
+    def sleep(self) -> None:
+        """Give up the cards. The weights are dropped, not kept, so waking cannot bring old ones back."""
+
+        async def put_to_sleep(server: Server) -> None:
+            await server.wait_until_up()  # one that is starting holds its cards too
+            await server.post("/sleep?level=2&mode=wait")
+
+        awake = self._servers
+        while awake:
+            asleep = on_loop(on_each(awake, put_to_sleep)).result()
+            awake = [server for server in awake if server not in asleep]
+
+    async def _begin(self, keeps_requests: bool, server: Server) -> None:
+        if self._sleeps:  # the cache's room stays free for the chunks until the end
+            await server.post("/wake_up?tags=weights")
+        # Only the pause clears the prefix cache; an update does not. A kept request recomputes its own.
+        await server.post(f"/pause?mode={'keep' if keeps_requests else 'wait'}&clear_cache=true")
+        if server not in self._settings:
+            settings = (await server.ask_workers("moerl_settings"))[0]
+            await self._transports[settings["transport"]].connect(server, settings["ranks"])
+            self._settings[server] = settings
+        try:
+            await server.post("/start_weight_update")
+        except SamplerError:  # a job that died may have left its update open
+            with suppress(SamplerError):
+                await server.post("/finish_weight_update")
+            await server.post("/start_weight_update")
+
+    async def _deliver(self, parcels: dict[str, Any], server: Server) -> None:
+        kind = self._settings[server]["transport"]
+        await self._transports[kind].deliver(server, parcels[kind])
+
+    async def _finish(self, version: int, server: Server) -> None:
+        await server.post("/finish_weight_update", {"weight_version": str(version)})
+        if self._sleeps:
+            await server.post("/wake_up")
+        await server.post("/resume")
