@@ -1,7 +1,7 @@
-# OLMoE-1B-7B in full on one H100. Adam steps in host memory, and the trainer and vLLM share the card.
+# OLMoE-1B-7B in full on one H100. Adam steps in host memory, and the trainer and vLLM both stay on the card.
 # Needs: 1 GPU, 190 GiB of host RAM, 300 GiB of disk. Planned, not yet run.
 extends: granite-gsm8k
 run_dir: runs/olmoe-1gpu
 model: {path: allenai/OLMoE-1B-7B-0125-Instruct}
 rollout: {max_new_tokens: 1024, kv_cache_gib: 12}
-offload: {optimizer: true}
+offload: {optimizer: true, trainer: false}

@@ -144,19 +144,19 @@ class Trainer:
             for name, values in own.items():
                 self.parameters[name].data = values
 
-    def gather_weights(self) -> Iterator[tuple[Weight, Tensor]]:
+    def gather_weights(self, only: list[Weight] | None = None) -> Iterator[tuple[Weight, Tensor]]:
         """Each whole weight in turn, with its adapter merged, on rank 0. Other ranks get nothing, but iterate too."""
         self._finish_gather()
-        return self.weights.gather(self._parked[0].read if self._parked else Tensor.detach)
+        return self.weights.gather(only or self.spec.weights, self._parked[0].read if self._parked else Tensor.detach)
 
     @property
     def is_on_card(self) -> bool:
         return self._parked is None
 
     def leave_card(self, before_return: Callable[[], None]) -> None:
-        """Rank 0 waits in host memory until it next has to compute. It can give out weights from there."""
+        """Wait in host memory until there is something to compute. Weights can be gathered from there."""
         self._finish_gather()
-        if parallel.rank() == 0 and not self._parked:
+        if not self._parked:
             self._ddp.offload_grad_buffers()
             self._parked = Parked([*self.parameters.values(), *self.optimizer.on_device()]), before_return
 

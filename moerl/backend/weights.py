@@ -20,7 +20,7 @@ from moerl.models.weight_map import Weight
 class Weights:
     def __init__(self, model: Any, spec: ModelSpec, source: WeightSource, recipe: Recipe, dtype: torch.dtype) -> None:
         """Fills `model`, gives it any adapters, and marks what is trained. A collective."""
-        self._spec, self._recipe, self._dtype = spec, recipe, dtype
+        self._recipe, self._dtype = recipe, dtype
         trained = {entry.name for entry in spec.trained(recipe)}
         self._pairs = {name: p for name, p in adapters_of(spec.weights, recipe.lora).items() if p[0].name in trained}
         self.shards = find_shards(model, spec)
@@ -59,7 +59,7 @@ class Weights:
         kept = self.changing() if self._pairs else self.shards
         return {name: self.holders.for_checkpoint(shard) for name, shard in kept.items()}
 
-    def gather(self, read: Callable[[Tensor], Tensor]) -> Iterator[tuple[Weight, Tensor]]:
+    def gather(self, entries: list[Weight], read: Callable[[Tensor], Tensor]) -> Iterator[tuple[Weight, Tensor]]:
         """`read` turns a parameter into a tensor that can be computed with."""
 
         def own(entry: Weight, part: Part) -> Tensor:
@@ -69,7 +69,7 @@ class Weights:
             down, up = (read(self.shards[adapter.name].values) for adapter in self._pairs[entry.name])
             return merged(values, down, up, self._recipe.lora.scale)
 
-        for entry in self._spec.weights:
+        for entry in entries:
             if (whole := self.holders.gather(entry, entry.dtype(self._dtype), partial(own, entry))) is not None:
                 yield entry, whole
 

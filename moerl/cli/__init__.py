@@ -8,6 +8,7 @@ from moerl.cli.convert import convert
 from moerl.cli.launch import launch
 from moerl.cli.plan import plan
 from moerl.cli.score import score
+from moerl.cli.serve import serve
 from moerl.cli.train import sft, train
 from moerl.cli.verify import verify
 
@@ -17,7 +18,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, launch, sft, plan, audit, score, verify, convert):
+for command in (train, launch, serve, sft, plan, audit, score, verify, convert):
     app.command()(command)
 
 

@@ -1,25 +1,50 @@
-from typing import Annotated, Literal
+import importlib.util
+import logging
+from typing import Annotated, Any, Literal
 
 import typer
 
 from moerl.cli.common import Overrides, RecipeName
+from moerl.config import yaml_text
 from moerl.config.loading import load_recipe
+from moerl.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 def launch(
     recipe: RecipeName,
     overrides: Overrides = None,
-    executor: Annotated[Literal["local"], typer.Option(help="Where nemo-run starts the job.")] = "local",
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the job, and print the task's script.")] = False,
+    executor: Annotated[Literal["local", "docker", "slurm"], typer.Option(help="Where the job starts.")] = "local",
+    option: Annotated[
+        list[str] | None,
+        typer.Option("--option", "-o", metavar="KEY=VALUE", help="For nemo-run's executor, such as time=4:00:00."),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the job, and print what would be run.")] = False,
 ) -> None:
     """Run the RL job through nemo-run."""
-    resolved = load_recipe(recipe, overrides or [])
+    load_recipe(recipe, overrides or [])  # its errors come before the slow imports
+    options = dict(map(_parse_option, option or []))
+    if importlib.util.find_spec("nemo_run") is None:
+        raise InputError("nemo-run is not installed. Install moerl's `nemo` extra, or use `moerl train`.")
     from moerl.launch import nemo, preflight
 
-    nemo.require_nemo_run()
-    preflight.rehearse(resolved)
-    script = nemo.train_script(recipe, overrides or [])
+    task = nemo.train_task(recipe, overrides or [], executor, **options)
+    if executor == "local":
+        preflight.rehearse(task.recipe)
+    elif not task.executor.container_image:  # an image has packages and files that this machine may lack
+        if not task.executor.gpus_per_node:
+            log.warning("This asks Slurm for no GPUs. To have some, add -o gpus_per_node=N.")
+        preflight.rehearse(task.recipe, gpus_elsewhere=task.executor.gpus_per_node or 0)
     if dry_run:
-        typer.echo(script, nl=False)
+        typer.echo(nemo.describe(task), nl=False)
     else:
-        {"local": nemo.run_locally}[executor](script)
+        nemo.submit([task])
+
+
+def _parse_option(text: str) -> tuple[str, Any]:
+    key, equals, value = text.partition("=")
+    if not equals or key in ("recipe", "overrides", "executor"):
+        raise InputError(f"-o {text}: write a field of nemo-run's executor as KEY=VALUE, such as partition=gpu.")
+    is_text = not value.startswith(("[", "{")) and not value.isdigit() and value not in ("true", "false", "null")
+    return key, value if is_text else yaml_text.parse(value, f"-o {key}")  # YAML reads 4:00:00 as a number

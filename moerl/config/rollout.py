@@ -71,6 +71,7 @@ class RolloutConfig(Section):
             raise ValueError("rollout.max_concurrent must be at least rollout.group_size")
         for key in _VLLM_KEYS if self.engine != "vllm" else ():
             if getattr(self, key) != (default := type(self).model_fields[key].default):
-                off = "null" if default is None else default
-                raise ValueError(f"rollout.{key} applies only to rollout.engine=vllm. Set it to {off}")
+                raise ValueError(
+                    f"rollout.{key} applies only to rollout.engine=vllm. Set it to {'null' if default is None else default}"
+                )
         return self

@@ -36,7 +36,7 @@ def audit(recipe: Recipe, problems: int) -> Report:
         data={"skip": ["overlong", "ungradable"]},
         reward={"control": None},
         objective={"dynamic_sampling_rounds": 1},
-        rollout={"prompts_per_step": per_step * math.ceil(max(problems, 1) / per_step)},
+        rollout={"prompts_per_step": per_step * math.ceil(max(problems, 1) / per_step), "max_staleness": 0},
     )
     if not problems:
         with tempfile.TemporaryDirectory(prefix="moerl-") as scratch:

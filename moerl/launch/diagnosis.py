@@ -1,6 +1,7 @@
 """When one process fails, the others soon do too. This finds the failure that came first."""
 
 import re
+from collections.abc import Sequence
 
 from moerl.errors import InputError, MoerlError, RunError
 from moerl.launch.processes import Child, Children
@@ -14,30 +15,32 @@ _TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n(?:[ \t].*\n|\n
 _RANK_SIGNAL = re.compile(r"exitcode: -(\d+)\) local_rank: (\d+)")
 
 
-def first_error(run: RunDirectory, children: Children) -> MoerlError:
+def first_error(run: RunDirectory, children: Children, elsewhere: Sequence[MoerlError] = ()) -> MoerlError:
+    """`elsewhere` is what the other nodes have found."""
     failures = read_failures(run)
     if cause := next((failure for failure in failures if failure.origin != "peer"), None):
         message = f"{cause.process} failed: {cause.message}"
-        if cause.origin == "sampler" and "vllm" in children:
-            message += f"\nFrom {children['vllm'].log}:\n{_excerpt(children['vllm'])}"
+        if cause.origin == "sampler" and (server := children.get(cause.message.split()[0])):
+            message += f"\nFrom {server.log}:\n{_excerpt(server)}"
         return InputError(message) if cause.exit_status == InputError.exit_status else RunError(message)
 
     # Nobody recorded a cause, so it lies with a process that was killed or that is not ours.
     for child in children.failed():
-        status = child.process.returncode
-        if child.name == "trainer" and (killed := _RANK_SIGNAL.search(child.output())):
+        if child.name.startswith("trainer") and (killed := _RANK_SIGNAL.search(child.output())):
             return RunError(_killed(f"rank {killed[2]}", int(killed[1])))
-        if status < 0:
-            return RunError(_killed(child.name, -status))
-        if child.is_server:
-            return _exited(child)
+        if child.is_server or child.process.returncode < 0:
+            return RunError(ending_of(child))
+    if elsewhere:
+        return elsewhere[0]
     if failures:
         return RunError(f"{failures[0].process} failed: {failures[0].message}")
-    return _exited(children.failed()[0])
+    return RunError(ending_of(children.failed()[0]))
 
 
-def _exited(child: Child) -> RunError:
-    return RunError(f"{child.name} exited with status {child.process.returncode}. From {child.log}:\n{_excerpt(child)}")
+def ending_of(child: Child) -> str:
+    if (status := child.process.returncode) < 0:
+        return _killed(child.name, -status)
+    return f"{child.name} exited with status {status}. From {child.log}:\n{_excerpt(child)}"
 
 
 def _killed(name: str, signal: int) -> str:

@@ -1,6 +1,7 @@
 """What the user sees of a running job. It follows the run directory's files, so it needs nothing from the ranks."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,6 +11,9 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from moerl.runs.directory import RunDirectory
 from moerl.runs.reports import events_path
 
+Row = dict[str, Any]
+
+_STEPS_BEFORE_ADVICE = 10
 _SHOWN = (
     ("reward", "reward/mean", ".3f"),
     ("loss", "sft/loss", ".3f"),
@@ -39,7 +43,8 @@ class _Follower:
 class Display:
     """A progress bar on a terminal; elsewhere a line for each step. Without a `total` it only relays messages."""
 
-    def __init__(self, run: RunDirectory, done: int, total: int | None) -> None:
+    def __init__(self, run: RunDirectory, done: int, total: int | None, advise: Callable[[list[Row]], str]) -> None:
+        self._advise, self._timed_rows = advise, list[Row]()
         self._metrics, self._events = _Follower(run.metrics), _Follower(events_path(run))
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (MofNCompleteColumn(), BarColumn(), TimeElapsedColumn(), TimeRemainingColumn())
@@ -59,7 +64,7 @@ class Display:
         for line in self._metrics.new_lines():
             self._show(json.loads(line))
 
-    def _show(self, row: dict[str, Any]) -> None:
+    def _show(self, row: Row) -> None:
         step = row["step"]
         summary = "  ".join(f"{label} {row[key]:{form}}" for label, key, form in _SHOWN if row.get(key) is not None)
         self._bar.update(self._task, completed=step, description=summary or "sampling")
@@ -69,6 +74,10 @@ class Display:
             if key.startswith("eval/") and key.endswith(("/accuracy", "/loss")) and value is not None:
                 _, name, measure = key.split("/")
                 self._console.print(f"step {step}  held-out {measure} on {name}: {value:.3f}")
+        if "time/sampler_idle" in row and len(self._timed_rows) < _STEPS_BEFORE_ADVICE:
+            self._timed_rows.append(row)
+            if len(self._timed_rows) == _STEPS_BEFORE_ADVICE:
+                self._console.print(self._advise(self._timed_rows))
 
     def __enter__(self) -> Self:
         self._bar.start()

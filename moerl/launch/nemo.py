@@ -1,36 +1,172 @@
-"""Submitting the supervisor as a nemo-run task."""
+"""Submitting a job through nemo-run: one supervisor task on each node, because its tasks do not stop each other."""
 
-import importlib.util
+import dataclasses
+import difflib
+import os
 import shlex
+import shutil
+import subprocess
 import sys
+import tempfile
+from collections.abc import Iterable, Sequence
+from contextlib import closing, redirect_stdout
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from moerl.errors import InputError, RunError
+import nemo_run
 
+from moerl.config.loading import load_recipe
+from moerl.config.schema import Recipe
+from moerl.errors import InputError, RunError, StoppedError
 
-def train_script(recipe: str, overrides: list[str]) -> str:
-    """The task as shell text. One task runs the whole job, because nemo-run's tasks do not stop each other."""
-    command = shlex.join([sys.executable, "-m", "moerl", "train", recipe, *overrides])
-    return f"cd {shlex.quote(str(Path.cwd()))} && exec {command}\n"
+ExecutorName = Literal["local", "docker", "slurm"]
 
-
-def require_nemo_run() -> None:
-    if importlib.util.find_spec("nemo_run") is None:
-        raise InputError("nemo-run is not installed. Install moerl's `nemo` extra, or use `moerl train`.")
-
-
-def run_locally(script: str) -> None:
-    import nemo_run
-
-    with nemo_run.Experiment("moerl", enable_goodbye_message=False) as experiment:
-        experiment.add(nemo_run.Script(inline=script), nemo_run.LocalExecutor(), name="train", tail_logs=True)
-        experiment.run(sequential=True, tail_logs=True)
-    require_success(experiment)
+_STATUS = "exit_status"
+_CPUS_PER_GPU = 8
+_DECIDED = {"nodes", "ntasks_per_node", "packager", "tunnel", "launcher"}
 
 
-def require_success(experiment: Any) -> None:
-    """nemo-run itself ends with status 0 after a failed task."""
-    for job in experiment.jobs:
-        if job.state.name != "SUCCEEDED":
-            raise RunError(f"The nemo-run task '{job.id}' ended as {job.state.name}. Its logs: {job.executor.job_dir}")
+@dataclasses.dataclass(frozen=True)
+class Task:
+    recipe: Recipe
+    script: str
+    executor: Any
+
+    def add_to(self, experiment: Any) -> None:
+        name = "".join(letter if letter.isalnum() else "-" for letter in Path(self.recipe.run_dir).name)
+        experiment.add(nemo_run.Script(inline=self.script), self.executor, name=f"moerl-{name}", tail_logs=True)
+
+
+def train_task(recipe: str, overrides: Sequence[str], executor: ExecutorName = "local", **options: Any) -> Task:
+    """`moerl train` in this folder. `options` are fields of nemo-run's executor."""
+    resolved = load_recipe(recipe, overrides)
+    if resolved.cluster.nodes > 1 and executor != "slurm":
+        raise InputError(f"--executor {executor} has one node. Use slurm, or run `moerl train` on each node.")
+    kind, settings = {"local": _local, "docker": _docker, "slurm": _slurm}[executor](resolved, options)
+    known = sorted({field.name for field in dataclasses.fields(kind) if field.init} - _DECIDED)
+    for key, value in options.items():
+        if key not in known:
+            choices = ", ".join(difflib.get_close_matches(key, known) or known)
+            raise InputError(f"The {executor} executor has no option '{key}' to set. Try: {choices}.")
+        if isinstance(settings.get(key), list) and not isinstance(value, list):
+            raise InputError(f"The option '{key}' takes a list, such as '{key}=[{value}]'.")
+        settings[key] = settings[key] + value if isinstance(settings.get(key), list) else value
+
+    python = "python" if settings.get("container_image") else sys.executable
+    script = (
+        f'status="$(dirname "$(realpath "$0")")/{_STATUS}"\n'
+        f"export HF_HOME={shlex.quote(str(_hub_home()))}\n"
+        f"cd {shlex.quote(str(Path.cwd()))} || exit\n"
+        f'exec {shlex.quote(python)} -m moerl.cli.task "$status" train {shlex.join([recipe, *overrides])}\n'
+    )
+    return Task(resolved, script, kind(**settings))
+
+
+def submit(tasks: Iterable[Task], title: str = "moerl") -> None:
+    """As one experiment, and wait. Slurm gets them all at once; elsewhere they take turns. Raises as the job would."""
+    tasks = list(tasks)
+    if len({Path(task.recipe.run_dir).resolve() for task in tasks}) < len(tasks):
+        raise InputError("Each task of an experiment needs its own run_dir.")
+    kinds = {type(task.executor) for task in tasks}
+    if nemo_run.SlurmExecutor in kinds:
+        _require_slurm()
+    if nemo_run.DockerExecutor in kinds:
+        _require_docker()
+    _hub_home().mkdir(parents=True, exist_ok=True)  # it may be mounted
+    with nemo_run.Experiment(title, enable_goodbye_message=False) as experiment:
+        for task in tasks:
+            Path(task.recipe.run_dir).resolve().parent.mkdir(parents=True, exist_ok=True)
+            task.add_to(experiment)
+        experiment.run(sequential=kinds != {nemo_run.SlurmExecutor}, tail_logs=True)
+
+    # nemo-run itself ends with status 0 after a failed task.
+    failed = [job for job in experiment.jobs if job.state.name != "SUCCEEDED"]
+    if failed:
+        said = (f"The task '{job.id}' ended as {job.state.name}. Its logs: {job.executor.job_dir}" for job in failed)
+        recorded = Path(failed[0].executor.job_dir, "scripts", _STATUS)
+        status = recorded.read_text() if recorded.exists() else None
+        kind = next((own for own in (InputError, StoppedError) if str(own.exit_status) == status), RunError)
+        raise kind("\n".join(said))
+
+
+def describe(task: Task) -> str:
+    """What would be run, as shell text."""
+    if isinstance(task.executor, nemo_run.DockerExecutor):
+        return f"# In the image {task.executor.container_image}, with {', '.join(task.executor.volumes)}\n{task.script}"
+    if not isinstance(task.executor, nemo_run.SlurmExecutor):
+        return task.script
+    with tempfile.TemporaryDirectory(prefix="moerl-") as folder, redirect_stdout(sys.stderr):
+        task.executor.tunnel = nemo_run.LocalTunnel(job_dir=f"{folder}/experiments")
+        with nemo_run.Experiment("moerl", base_dir=folder, clean_mode=True) as experiment:
+            task.add_to(experiment)
+            experiment.dryrun(log=False, delete_exp_dir=False)
+        batch = next(Path(folder).rglob("*_sbatch.sh")).read_text()
+    return f"{batch}\n# The script that srun runs on each node:\n" + "".join(
+        f"#   {line}\n" for line in task.script.splitlines()
+    )
+
+
+def _local(recipe: Recipe, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return nemo_run.LocalExecutor, {}
+
+
+def _docker(recipe: Recipe, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return nemo_run.DockerExecutor, {
+        "container_image": "moerl",
+        "num_gpus": recipe.cluster.max_gpus or -1,
+        "ipc_mode": "host",  # NCCL and CUDA IPC need more shared memory than Docker's 64 MB
+        "volumes": _mounts(recipe),
+        "packager": nemo_run.Packager(),  # the default insists on a git repository
+    }
+
+
+def _slurm(recipe: Recipe, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    gpus = options.pop("gpus_per_node", recipe.cluster.max_gpus) or None
+    if not isinstance(gpus, int | None):
+        raise InputError("The option 'gpus_per_node' takes a number. Choose a kind of GPU with 'constraint'.")
+    cpus = options.get("cpus_per_task", gpus and _CPUS_PER_GPU * gpus)
+    requeue = f"""trap '[ $? != {StoppedError.exit_status} ] || scontrol requeue "$SLURM_JOB_ID"' EXIT"""
+    return nemo_run.SlurmExecutor, {
+        "account": None,
+        "job_name_prefix": "nemo.",
+        "time": None,  # the partition's own, instead of nemo-run's ten minutes
+        "nodes": recipe.cluster.nodes,
+        "gpus_per_node": gpus,
+        "cpus_per_task": cpus,
+        "signal": "USR1@600",
+        "setup_lines": "\n".join(filter(None, [requeue, options.pop("setup_lines", None)])),
+        # The supervisors end each other, and Slurm's kill would replace their status.
+        "srun_args": ["--kill-on-bad-exit=0", *([f"--cpus-per-task={cpus}"] if cpus else [])],
+        "container_mounts": _mounts(recipe) if options.get("container_image") else [],
+        "packager": nemo_run.Packager(),
+        "poll_estimated_start_time": False,
+    }
+
+
+def _hub_home() -> Path:
+    return Path(
+        os.environ.get("HF_HOME", Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
+    ).expanduser()
+
+
+def _mounts(recipe: Recipe) -> list[str]:
+    """Each at its own path, so that the recipe means the same inside."""
+    folders = {Path.cwd(), Path(recipe.run_dir).resolve().parent, _hub_home()}
+    return [f"{own}:{own}" for own in sorted(folders) if folders.isdisjoint(own.parents)]
+
+
+def _require_slurm() -> None:
+    if not (shutil.which("sbatch") and shutil.which("sacct")):
+        raise InputError("Slurm's sbatch and sacct are not on this machine. Launch from the cluster's login node.")
+    if (asked := subprocess.run(["sacct", "--noheader"], capture_output=True, text=True)).returncode:
+        raise InputError(f"nemo-run follows a job through sacct, which fails here: {asked.stderr.strip()}")
+
+
+def _require_docker() -> None:
+    import docker
+
+    try:
+        with closing(docker.from_env()) as client:
+            client.ping()
+    except docker.errors.DockerException as error:
+        raise InputError(f"Docker does not answer on this machine ({error}). Start it, or use `moerl train`.") from None

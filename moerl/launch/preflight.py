@@ -22,6 +22,7 @@ from moerl.config.user_code import file_of, is_user_function
 from moerl.data.rendering import Renderer
 from moerl.environments.environment import Environment
 from moerl.errors import InputError
+from moerl.launch.attach import require_suitable
 from moerl.launch.intake import Intake, take_in_demonstrations, take_in_problems
 from moerl.launch.plan import require_fit
 from moerl.models import sources
@@ -57,20 +58,28 @@ def engine_of(recipe: Recipe, task: Task) -> str | None:
 
 
 def preflight(
-    recipe: Recipe, scratch: Path, task: Task = "train", launched_ranks: int | None = None, download: bool = True
+    recipe: Recipe,
+    scratch: Path,
+    task: Task = "train",
+    launched_ranks: int | None = None,
+    download: bool = True,
+    gpus_elsewhere: int | None = None,
 ) -> Checked:
-    """Writes only to `scratch` and the hub's cache. Without `download`, a hub model's weights go unchecked."""
+    """Writes only to `scratch` and the hub's cache. Without `download`, a hub model's weights go unchecked.
+
+    `gpus_elsewhere` is for a job that will run on other machines, whose memory is unknown.
+    """
     run, engine = RunDirectory(recipe.run_dir), engine_of(recipe, task)
     earlier, has_teacher = _earlier_manifest(run, recipe, task), task == "train" and recipe.distill.teacher
-    if (engine == "vllm" or has_teacher) and importlib.util.find_spec("vllm") is None:
-        otherwise = "distill.teacher=null" if has_teacher else "rollout.engine=transformers"
-        raise InputError(f"vLLM is not installed. Install moerl's `vllm` extra, or set {otherwise}.")
+    if engine == "vllm" or has_teacher:
+        require_vllm("set distill.teacher=null" if has_teacher else "set rollout.engine=transformers")
 
     model = sources.locate_description(recipe.model.path, scratch, earlier.get("model_revision"))
     spec = ModelSpec.read(model.folder)
     spec.require_usable_by(recipe)
     placed = recipe if engine else without_servers(recipe)
-    placement = place(placed, spec.arch, torch.cuda.device_count(), launched_ranks)
+    gpus = torch.cuda.device_count() if gpus_elsewhere is None else gpus_elsewhere
+    placement = place(placed, spec.arch, gpus, launched_ranks)
     if recipe.model.backend == "te" and importlib.util.find_spec("transformer_engine") is None:
         raise InputError("Transformer Engine is not installed. Install moerl's `te` extra, or set model.backend=torch.")
     created = datetime.fromisoformat(earlier["created"]) if earlier else datetime.now().astimezone()
@@ -82,9 +91,12 @@ def preflight(
         intake, code = _check_task(recipe, spec, renderer, scratch)
     if engine == "vllm":
         require_servable(spec.arch, recipe, placement, intake.max_length)
+        for url in recipe.rollout.servers if gpus_elsewhere is None else ():
+            require_suitable(url, spec, recipe, placement, intake.max_length)
     teacher = _check_teacher(recipe, spec, intake.max_length, download) if has_teacher else None
     work = Workload(spec, intake.max_length, teacher.size if teacher else None, is_supervised=task == "sft")
-    require_fit(recipe, work, launched_ranks, refuses=download and recipe.cluster.require_fit)
+    if gpus_elsewhere is None:
+        require_fit(recipe, work, launched_ranks, refuses=download and recipe.cluster.require_fit)
 
     hashes = _hashes(spec, renderer, code) | {"data": intake.digest}
     if not recipe.model.starts_random and (download or model.revision is None):
@@ -101,10 +113,15 @@ def preflight(
     return Checked(spec, placement, renderer, intake, teacher, created, described)
 
 
-def rehearse(recipe: Recipe, task: Task = "train") -> None:
+def require_vllm(otherwise: str) -> None:
+    if importlib.util.find_spec("vllm") is None:
+        raise InputError(f"vLLM is not installed. Install moerl's `vllm` extra, or {otherwise}.")
+
+
+def rehearse(recipe: Recipe, task: Task = "train", gpus_elsewhere: int | None = None) -> None:
     """The checks alone, and a line on how the job would be placed."""
     with tempfile.TemporaryDirectory(prefix="moerl-") as scratch:
-        checked = preflight(recipe, Path(scratch), task, download=False)
+        checked = preflight(recipe, Path(scratch), task, download=False, gpus_elsewhere=gpus_elsewhere)
     log.info(checked.intake.describe())
     log.info(describe(checked.placement, engine_of(recipe, task)))
     if saved := RunDirectory(recipe.run_dir).saved_progress():

@@ -1,9 +1,9 @@
 """Child processes that log to files and do not outlive their parent."""
 
-import ctypes
+import json
 import os
-import signal
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -11,28 +11,37 @@ from typing import Self
 import psutil
 
 import moerl
+from moerl.launch import warden
 
-_PR_SET_PDEATHSIG = 1
-_GRACE_SECONDS = 5
 # A child that saw the variables of a torchrun around us would try to join it.
 _TORCHRUN_PREFIXES = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 class Child:
+    """`process` is its warden, which ends as it does."""
+
     def __init__(self, name: str, command: list[str], environment: dict[str, str], log: Path, is_server: bool) -> None:
         self.name, self.log, self.is_server = name, log, is_server
-        prctl = ctypes.CDLL(None).prctl
+        self.will_restart = False
         with log.open("ab") as stream:
             self._log_start = stream.tell()
             self.process = subprocess.Popen(
-                command,
-                env=_child_environment(environment),
-                stdin=subprocess.DEVNULL,
+                [sys.executable, "-P", warden.__file__, name],
+                env=_child_environment(environment) | {warden.COMMAND_VARIABLE: json.dumps(command)},
+                stdin=subprocess.PIPE,
                 stdout=stream,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops everything in order
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
             )
+
+    def kill(self) -> None:
+        with suppress(psutil.NoSuchProcess):
+            for command in psutil.Process(self.process.pid).children():
+                command.kill()
+
+    def release(self) -> None:
+        assert self.process.stdin is not None
+        self.process.stdin.close()
 
     def output(self) -> str:
         """What this process has logged, without earlier attempts' lines."""
@@ -46,7 +55,8 @@ class Children(dict[str, Child]):
         self._logs = logs
 
     def start(self, name: str, command: list[str], environment: dict[str, str], is_server: bool = False) -> None:
-        """Call from the main thread: the kernel's parent-death signal follows the thread that started the child."""
+        if name in self:
+            self[name].release()
         self[name] = Child(name, command, environment, self._logs / f"{name}.log", is_server)
 
     def failed(self) -> list[Child]:
@@ -54,26 +64,16 @@ class Children(dict[str, Child]):
         return [
             child
             for child in self.values()
-            if child.process.poll() is not None and (child.process.returncode or child.is_server)
+            if child.process.poll() is not None
+            and (child.process.returncode or child.is_server)
+            and not child.will_restart
         ]
 
     def stop(self) -> None:
-        running = [child.process for child in self.values() if child.process.poll() is None]
-        descendants = []
-        for process in running:
-            with suppress(psutil.NoSuchProcess):
-                descendants += psutil.Process(process.pid).children(recursive=True)
-            process.terminate()
-        for process in running:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_GRACE_SECONDS)
-        for child in self.values():  # the group also holds what a dead child left behind
-            with suppress(ProcessLookupError):
-                os.killpg(child.process.pid, signal.SIGKILL)
+        for child in self.values():
+            child.release()
+        for child in self.values():
             child.process.wait()
-        for descendant in descendants:  # torchrun puts each rank in a group of its own
-            with suppress(psutil.NoSuchProcess):
-                descendant.kill()
 
     def __enter__(self) -> Self:
         return self

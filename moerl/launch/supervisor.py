@@ -1,34 +1,34 @@
 """One command that starts, watches and stops a job's processes, and owns its exit status."""
 
 import logging
-import os
 import secrets
 import shutil
-import socket
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
+from moerl import vllm_plugin
 from moerl.config.job import Endpoints, Job, Task
 from moerl.config.loading import dump_recipe
 from moerl.config.schema import Recipe
-from moerl.errors import RunError
+from moerl.errors import InputError, RunError, StoppedError
+from moerl.launch.attach import users_secret
+from moerl.launch.cluster import POLL_SECONDS, Cluster, follow, node_index
 from moerl.launch.diagnosis import first_error
 from moerl.launch.display import Display
+from moerl.launch.node import Node, save_and_stop_on_usr1
 from moerl.launch.preflight import Checked, engine_of, preflight
 from moerl.launch.processes import Children
-from moerl.planning import placement
-from moerl.rollout import vllm_server
+from moerl.planning import bottleneck, placement
 from moerl.runs import files, reports
 from moerl.runs.directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
-_POLL_SECONDS = 0.2
 _LAST_WORDS_SECONDS = 1.0
 
 
@@ -36,36 +36,32 @@ _LAST_WORDS_SECONDS = 1.0
 class Supervisor:
     job: Job
     run: RunDirectory
-    children: Children
+    node: Node
+    cluster: Cluster
     display: Display
-    scratch: Path
     checked: Checked
 
     def run_trainer(self) -> None:
-        # Both rendezvous go through files, because torch's TCP store listens on every interface.
-        torchrun = [
-            f"--nproc-per-node={self.job.placement.layout.ranks}",
-            "--rdzv-backend=c10d",
-            f"--rdzv-endpoint={self.scratch / 'agents'}",
-            "--rdzv-conf=store_type=file",
-            "--local-addr=127.0.0.1",
-        ]
-        rank = ["-m", "moerl.training.rank", str(self.scratch / "ranks")]
-        environment = self.job.to_environment() | _threads(self.job) | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-        self.children.start("trainer", [sys.executable, "-m", "torch.distributed.run", *torchrun, *rank], environment)
-        self.watch(lambda: self.children["trainer"].process.poll() == 0)
+        self.node.start_trainer()
+        self.watch(self.node.has_trained)
 
     def watch(self, is_done: Callable[[], bool]) -> None:
         """Show progress until `is_done()`. Raises the first real error if a process fails before that."""
         while not is_done():
-            if self.children.failed() or reports.read_failures(self.run):
-                time.sleep(_LAST_WORDS_SECONDS)  # the cause may still be writing its report
-                raise first_error(self.run, self.children)
+            self.node.tend()
+            if self.node.children.failed() or reports.read_failures(self.run) or self.cluster.errors():
+                # The cause may still be writing its report, or another node may be about to send one.
+                time.sleep(_LAST_WORDS_SECONDS * (3 if self.job.recipe.cluster.nodes > 1 else 1))
+                raise first_error(self.run, self.node.children, self.cluster.errors())
             self.display.refresh()
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
 
 
 def train(recipe: Recipe, task: Task = "train") -> None:
+    save_and_stop_on_usr1()
+    if index := node_index(recipe):
+        follow(recipe, index)
+        return
     with supervising(recipe, task=task) as supervisor:
         if supervisor is not None:
             supervisor.run_trainer()
@@ -74,12 +70,14 @@ def train(recipe: Recipe, task: Task = "train") -> None:
 @contextmanager
 def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = "train") -> Iterator[Supervisor | None]:
     """Check the job, take its run directory, and run all of it but the trainer. None if it has finished already."""
-    run = RunDirectory(recipe.run_dir)
+    run, is_kept = RunDirectory(recipe.run_dir), task in ("train", "sft")
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="moerl-")))
+        scratch = Path(stack.enter_context(_scratch(recipe)))
         existed = run.path.is_dir()
         if existed:
             stack.enter_context(run.locked())
+        cluster = stack.enter_context(Cluster(recipe))
+        cluster.gather()  # first, so that the other nodes hear of bad input
         checked = preflight(recipe, scratch, task, launched_ranks)
         if not existed:  # bad input leaves no folder behind
             stack.enter_context(run.locked())
@@ -89,37 +87,17 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
             return
 
         _open_run(run, recipe, checked)
-        is_kept, engine, teacher_port = task in ("train", "sft"), engine_of(recipe, task), free_port()
-        job = Job(
-            task=task,
-            recipe=recipe,
-            placement=checked.placement,
-            model_folder=checked.spec.folder,
-            data=checked.intake.dataset.save(scratch / "dataset"),
-            created=checked.created,
-            endpoints=_endpoints() if engine == "vllm" else None,
-            teacher_url=f"http://127.0.0.1:{teacher_port}" if checked.teacher else None,
-        )
-        logs = f" Logs are in {run.logs}." if is_kept else ""
-        log.info(placement.describe(job.placement, engine) + logs)
-        saved = run.saved_progress()
+        job = _describe_job(recipe, task, checked, scratch, cluster)
+        log.info(placement.describe(job.placement, engine_of(recipe, task)) + f" Logs are in {run.logs}." * is_kept)
+        saved, advise = run.saved_progress(), partial(bottleneck.advise, job=job, arch=checked.spec.arch)
         steps = recipe.train.steps if is_kept else None
-        display = stack.enter_context(Display(run, saved.step if saved else 0, steps))
-        children = stack.enter_context(Children(run.logs))
-        max_length = checked.intake.max_length
-        if checked.teacher:
-            top_k = recipe.distill.top_k
-            command = vllm_server.teacher_command(checked.teacher, top_k, job.placement, teacher_port, max_length)
-            environment = vllm_server.server_environment(job.placement, scratch, is_teacher=True) | _threads(job)
-            children.start("teacher", command, environment, is_server=True)
-        if job.endpoints is not None:
-            port = job.endpoints.vllm_port
-            command = vllm_server.server_command(checked.spec, recipe, job.placement, port, max_length)
-            environment = vllm_server.server_environment(job.placement, scratch) | _threads(job)
-            children.start("vllm", command, environment, is_server=True)
-            collector = job.to_environment() | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-            children.start("collector", [sys.executable, "-m", "moerl.training.collector_process"], collector)
-        yield Supervisor(job, run, children, display, scratch, checked)
+        display = stack.enter_context(Display(run, saved.step if saved else 0, steps, advise))
+        vllm_plugin.advertise(scratch)
+        cluster.announce(job)
+        node = Node(job, 0, cluster.address, stack.enter_context(Children(run.logs)))
+        yield Supervisor(job, run, node, cluster, display, checked)
+        if is_kept and run.exported_step() != steps and (saved := run.saved_progress()):
+            raise StoppedError(f"Stopped as asked, and saved step {saved.step}. The same command resumes.")
     if is_kept:
         log.info(f"Done. The model is in {run.model}.")
 
@@ -127,6 +105,8 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
 @contextmanager
 def supervising_aside(recipe: Recipe, task: Task) -> Iterator[Supervisor]:
     """The recipe's processes and layout, in a run directory that is then removed."""
+    if recipe.cluster.nodes > 1:
+        raise InputError(f"`moerl {task}` runs on one node. Set cluster.nodes=1.")
     folder, keep_logs = Path(tempfile.mkdtemp(prefix=f"moerl-{task}-")), False
     try:
         with supervising(recipe.model_copy(update={"run_dir": str(folder)}), task=task) as supervisor:
@@ -148,19 +128,41 @@ def _open_run(run: RunDirectory, recipe: Recipe, checked: Checked) -> None:
     run.rewind()
 
 
-def _endpoints() -> Endpoints:
-    # An abstract Unix socket: no file to clean up, and no limit from a long temporary path.
-    return Endpoints(
-        vllm_port=free_port(), collector_socket=f"\0moerl-{secrets.token_hex(8)}", collector_key=secrets.token_hex(16)
+def _scratch(recipe: Recipe) -> tempfile.TemporaryDirectory[str]:
+    """Beside the run directory, if other machines may have to see it."""
+    if recipe.cluster.nodes == 1 and not recipe.rollout.servers:
+        return tempfile.TemporaryDirectory(prefix="moerl-")
+    parent = Path(recipe.run_dir).resolve().parent
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory(prefix=".moerl-", dir=parent, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise InputError(f"run_dir: cannot write in {parent}: {error.strerror}.") from None
+
+
+def _describe_job(recipe: Recipe, task: Task, checked: Checked, scratch: Path, cluster: Cluster) -> Job:
+    placed, attached = checked.placement, recipe.rollout.servers
+    cards = [0, placed.teacher_gpu, *(own[0] for own in placed.servers)]
+    collector, *listeners = cluster.free_endpoints(list(map(placed.node_of, cards)))
+    teacher_url, *urls = (f"http://{address}:{port}" for address, port in listeners)
+    names = ["vllm"] if len(urls) == 1 else [f"vllm-{index}" for index in range(len(urls))]
+    endpoints = Endpoints(
+        servers=dict(zip(attached or names, attached or urls, strict=True)),
+        # An abstract Unix socket: no file to clean up, and no limit from a long temporary path.
+        collector=collector if recipe.cluster.nodes > 1 else f"\0moerl-{secrets.token_hex(8)}",
     )
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
-def _threads(job: Job) -> dict[str, str]:
-    """Ranks share the cores. vLLM gets as many as one rank: more threads than cores is several times slower."""
-    share = max(1, len(os.sched_getaffinity(0)) // job.placement.layout.ranks)
-    return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(share))}
+    has_vllm = engine_of(recipe, task) == "vllm"
+    return Job(
+        task=task,
+        recipe=recipe,
+        placement=placed,
+        model_folder=checked.spec.folder,
+        data=checked.intake.dataset.save(scratch / "dataset"),
+        max_length=checked.intake.max_length,
+        created=checked.created,
+        scratch=scratch,
+        secret=users_secret() if attached and has_vllm else secrets.token_hex(32),
+        endpoints=endpoints if has_vllm else None,
+        teacher_folder=checked.teacher.folder if checked.teacher else None,
+        teacher_url=teacher_url if checked.teacher else None,
+    )

@@ -15,8 +15,8 @@ from moerl.training.rank import run_rank
 def train_under_torchrun(recipe: Recipe) -> None:
     if "RANK" not in os.environ:
         raise InputError("Start this script with torchrun, or use `moerl train`.")
-    if os.environ["WORLD_SIZE"] != os.environ["LOCAL_WORLD_SIZE"]:
-        raise InputError("moerl runs on one node. Start torchrun with --nnodes 1.")
+    if os.environ["WORLD_SIZE"] != os.environ["LOCAL_WORLD_SIZE"] or recipe.cluster.nodes > 1:
+        raise InputError("This script runs on one node. For several, run `moerl train` on each, with cluster.nodes.")
     from moerl.backend import parallel
 
     parallel.connect()
@@ -42,5 +42,5 @@ def _watch(supervisor: Supervisor, done: threading.Event) -> None:
         supervisor.watch(done.is_set)
     except MoerlError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
-        supervisor.children.stop()
+        supervisor.node.children.stop()
         os._exit(error.exit_status)  # the main thread may be inside a collective; torchrun stops the other ranks

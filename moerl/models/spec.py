@@ -15,7 +15,7 @@ from moerl.config.router import RouterConfig
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.models import deepseek_v3, glm4_moe, granite_moe, mixtral, olmoe, qwen3, qwen3_moe
-from moerl.models.adapters import adapters_of
+from moerl.models.adapters import DOWN, adapters_of
 from moerl.models.architecture import Architecture
 from moerl.models.decoder import decoder_weights
 from moerl.models.spellings import Shape
@@ -97,6 +97,12 @@ class ModelSpec:
         if not trained:
             raise InputError("model.freeze leaves nothing to train.")
         return trained
+
+    def changing(self, recipe: Recipe) -> list[Weight]:
+        """The weights whose values move, once any adapter is merged."""
+        trained = {entry.name.removesuffix(DOWN) for entry in self.trained(recipe)}
+        moves_biases = recipe.router.bias_update > 0
+        return [entry for entry in self.weights if entry.name in trained or (moves_biases and entry.is_selection_bias)]
 
     def require_usable_by(self, recipe: Recipe) -> None:
         self.trained(recipe)

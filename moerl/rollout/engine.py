@@ -66,5 +66,9 @@ class Engine(Protocol):
     def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
         """Replace every weight, and forget whatever was computed from the old ones. Names are transformers'."""
 
+    def take_metrics(self) -> dict[str, float]:
+        """About the time since the last call."""
+        return {}
+
     def fingerprints(self) -> dict[str, Fingerprints]:
         """For each copy of the model, of the weights that it really holds, under its own names."""

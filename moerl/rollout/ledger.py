@@ -34,4 +34,6 @@ class Ledger:
         """Where the run stands once these have been used up."""
         with self._lock:
             self._drawn.difference_update(positions)
-            return replace(progress, problems_issued=self._issued, pending=tuple(sorted([*self._waiting, *self._drawn])))
+            return replace(
+                progress, problems_issued=self._issued, pending=tuple(sorted([*self._waiting, *self._drawn]))
+            )

@@ -44,6 +44,7 @@ class VllmEngine(Engine):
         }
         self.sync = WeightSync(servers, transports, spec, recipe, placement.takes_turns)
         self.dispatcher = Dispatcher(servers, _QUEUED_BATCHES * recipe.rollout.max_concurrent)
+        self._idle_seconds = 0.0
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each request has a connection
 
@@ -68,6 +69,10 @@ class VllmEngine(Engine):
 
     def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int, delivery: Delivery | None = None) -> None:
         self.sync.send(chunks, version, delivery or self.sync.plan())
+
+    def take_metrics(self) -> dict[str, float]:
+        before, self._idle_seconds = self._idle_seconds, self.dispatcher.idle_seconds
+        return {"time/sampler_idle": self._idle_seconds - before}
 
     def fingerprints(self) -> dict[str, Fingerprints]:
         async def ask(server: Server) -> Fingerprints:

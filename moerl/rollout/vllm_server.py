@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import torch
 
@@ -14,7 +15,8 @@ from moerl.errors import InputError
 from moerl.models import deepseek_v3
 from moerl.models.architecture import Architecture
 from moerl.models.spec import ModelSpec
-from moerl.models.teacher import TeacherSpec
+from moerl.models.teacher import TeacherSize
+from moerl.rollout.weight_sync import resent_weights
 
 CARD_SHARE = 0.85
 """What vLLM takes of a card that it has to itself. The rest is for the weight sync, and a waiting trainer."""
@@ -41,15 +43,18 @@ def require_servable(arch: Architecture, recipe: Recipe, placement: Placement, m
         )
 
 
-def server_command(spec: ModelSpec, recipe: Recipe, placement: Placement, port: int, max_length: int) -> list[str]:
+def server_command(
+    spec: ModelSpec, recipe: Recipe, placement: Placement, cards: tuple[int, ...], url: str, max_length: int
+) -> list[str]:
     rollout, flags = recipe.rollout, ["--enable-return-routed-experts"] * bool(spec.arch.experts)
     options: dict[str, object] = {
         "dtype": placement.sampler_dtype,
         "max-model-len": max_length,
         "max-num-seqs": rollout.max_concurrent,
+        "tensor-parallel-size": len(cards),
         # Weights only ever come from the trainer, so a resumed run cannot sample from the base model.
         "load-format": "dummy",
-        "weight-transfer-config": json.dumps({"backend": vllm_plugin.TRANSFER_BACKEND}),
+        "weight-transfer-config": json.dumps({"backend": _transport(recipe, placement, cards)}),
         "logprobs-mode": "processed_logprobs",  # the default ignores temperature
         "worker-extension-cls": f"{vllm_plugin.__name__}.inspection.Inspection",
         "kv-cache-dtype": rollout.kv_cache_dtype,
@@ -60,39 +65,37 @@ def server_command(spec: ModelSpec, recipe: Recipe, placement: Placement, port: 
         options["kv-cache-memory-bytes"] = cache_bytes
     if spec.arch.latent:
         options["hf-overrides"] = json.dumps(deepseek_v3.ROUTING)
-    if recipe.offload.trainer and placement.device == "cuda":  # on a CPU it sleeps in name only
+    if placement.takes_turns and placement.device == "cuda":  # on a CPU it frees nothing when it sleeps
         flags.append("--enable-sleep-mode")
-    is_crowded = placement.sampler_shares_device and not recipe.offload.trainer
-    return [*_command(spec.folder, port, options, placement, is_crowded), *flags]
+    is_crowded = placement.sampler_shares_device and not placement.takes_turns
+    return [*_command(spec.folder, url, options, placement, is_crowded), *flags]
 
 
-def teacher_command(teacher: TeacherSpec, top_k: int, placement: Placement, port: int, max_length: int) -> list[str]:
+def server_environment(
+    spec: ModelSpec, recipe: Recipe, placement: Placement, cards: tuple[int, ...], scratch: Path
+) -> dict[str, str]:
+    environment = base_environment(placement, cards, scratch) | {"VLLM_SERVER_DEV_MODE": "1"}  # the weight routes
+    if not placement.takes_turns and resent_weights(spec, recipe) != spec.weights:
+        environment["VLLM_RELOAD_MODE"] = "layerwise"
+    if _transport(recipe, placement, cards) == "ipc":  # its handles are pickled; only the secret's holder can send any
+        environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
+    return environment
+
+
+def teacher_command(folder: Path, top_k: int, placement: Placement, url: str, max_length: int) -> list[str]:
     options: dict[str, object] = {"dtype": placement.dtype, "max-model-len": max_length + 1, "max-logprobs": top_k}
     is_shared = placement.device == "cpu" or placement.teacher_gpu == 0
     if is_shared:
-        options["kv-cache-memory-bytes"] = teacher_cache_bytes(teacher.size.cached_values, placement, max_length)
-    return _command(teacher.folder, port, options, placement, is_shared)
+        cached_values = TeacherSize.read(folder).cached_values
+        options["kv-cache-memory-bytes"] = teacher_cache_bytes(cached_values, placement, max_length)
+    return _command(folder, url, options, placement, is_shared)
 
 
-def _command(folder: Path, port: int, options: dict[str, object], placement: Placement, is_shared: bool) -> list[str]:
-    # Or the checkpoint's own top-p applies unasked.
-    options = {"host": "127.0.0.1", "port": port, "generation-config": "vllm"} | options
-    flags = ["tokens-only", "enable-prefix-caching", "disable-uvicorn-access-log"]
-    if placement.device == "cpu":
-        options["block-size"] = _BLOCK_TOKENS
-        flags.append("enforce-eager")
-    else:  # with the cache's size given, this is only what must be free at start-up
-        options["gpu-memory-utilization"] = 0.1 if is_shared else CARD_SHARE
-    arguments = [f"--{name}={value}" for name, value in options.items()] + [f"--{flag}" for flag in flags]
-    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *arguments]
-
-
-def server_environment(placement: Placement, scratch: Path, is_teacher: bool = False) -> dict[str, str]:
-    """`scratch` must outlive the server."""
-    vllm_plugin.advertise(scratch)
+def base_environment(placement: Placement, cards: tuple[int, ...], scratch: Path) -> dict[str, str]:
+    """Of any server, but for its secret. `scratch` must have the plugin advertised, and outlive the server."""
     environment = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch), os.environ.get("PYTHONPATH")])),
-        "VLLM_SERVER_DEV_MODE": "0" if is_teacher else "1",  # the weight routes
+        "VLLM_SERVER_DEV_MODE": "0",
         "VLLM_HOST_IP": "127.0.0.1",  # or it opens a socket towards a public address to learn its own
         "VLLM_NO_USAGE_STATS": "1",
     }
@@ -104,14 +107,37 @@ def server_environment(placement: Placement, scratch: Path, is_teacher: bool = F
             "TORCHDYNAMO_DISABLE": "1",  # there may be no compiler
             "CUDA_VISIBLE_DEVICES": "-1",  # vLLM takes an empty value for a GPU worker's, and then calls Triton
         }
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    number = placement.teacher_gpu if is_teacher else placement.sampler_gpu
-    card = visible.split(",")[number] if visible else str(number)
-    return environment | {"CUDA_VISIBLE_DEVICES": card}
+    visible, numbers = os.environ.get("CUDA_VISIBLE_DEVICES"), [card % placement.cards_per_node for card in cards]
+    names = [visible.split(",")[number] if visible else str(number) for number in numbers]
+    return environment | {"CUDA_VISIBLE_DEVICES": ",".join(names)}
+
+
+def _transport(recipe: Recipe, placement: Placement, cards: tuple[int, ...]) -> str:
+    if placement.device == "cpu" or recipe.rollout.transport == "files":
+        return vllm_plugin.TRANSFER_BACKEND
+    return "ipc" if placement.sampler_shares_device and 0 in cards else "nccl"
+
+
+def _command(folder: Path, url: str, options: dict[str, object], placement: Placement, is_shared: bool) -> list[str]:
+    options = options | {
+        "host": urlsplit(url).hostname,
+        "port": urlsplit(url).port,
+        "middleware": f"{vllm_plugin.__name__}.guard.Guard",
+        "generation-config": "vllm",  # or the checkpoint's own top-p applies unasked
+    }
+    flags = ["tokens-only", "enable-prefix-caching", "disable-uvicorn-access-log"]
+    if placement.device == "cpu":
+        options["block-size"] = _BLOCK_TOKENS
+        flags.append("enforce-eager")
+    else:  # with the cache's size given, this is only what must be free at start-up
+        options["gpu-memory-utilization"] = 0.1 if is_shared else CARD_SHARE
+    arguments = [f"--{name}={value}" for name, value in options.items()] + [f"--{flag}" for flag in flags]
+    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *arguments]
 
 
 def sequence_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int:
-    values = 2 * arch.kv_heads * arch.head_dim
+    """On each of a server's cards."""
+    values = 2 * arch.kv_heads * arch.head_dim // recipe.cluster.rollout_tensor
     if arch.latent and placement.device == "cuda":
         values = arch.latent.key_value_rank + arch.rope_dim
     value_bytes = 1 if recipe.rollout.kv_cache_dtype == "fp8" else getattr(torch, placement.sampler_dtype).itemsize
@@ -126,7 +152,7 @@ def kv_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max
         if rollout.kv_cache_gib * _GIB < sequence_bytes:
             raise InputError(f"rollout.kv_cache_gib must be at least {sequence_bytes / _GIB:.2g} to hold one sequence.")
         return int(rollout.kv_cache_gib * _GIB)
-    if placement.device == "cuda" and (recipe.offload.trainer or not placement.sampler_shares_device):
+    if placement.device == "cuda" and (placement.takes_turns or not placement.sampler_shares_device):
         return None
     cap = _SHARED_CACHE_CAP_GIB[placement.device] * _GIB
     return max(sequence_bytes, min(rollout.max_concurrent * sequence_bytes, cap))

@@ -46,7 +46,12 @@ class WeightSync:
     """A server that dies meanwhile is left out. It comes back empty, and gets a delivery of its own."""
 
     def __init__(
-        self, servers: list[Server], transports: dict[str, Transport[Any]], spec: ModelSpec, recipe: Recipe, sleeps: bool
+        self,
+        servers: list[Server],
+        transports: dict[str, Transport[Any]],
+        spec: ModelSpec,
+        recipe: Recipe,
+        sleeps: bool,
     ) -> None:
         """`transports` are by the name of vLLM's back end."""
         self._servers, self._transports, self._sleeps = servers, transports, sleeps

@@ -137,7 +137,7 @@ def _step_of(path: Path) -> int:
 
 def _read_progress(folder: Path) -> Progress:
     fields = _read_json(folder / _PROGRESS)
-    return Progress(**fields | {"pending": tuple(fields.get("pending", ()))})
+    return Progress(pending=tuple(fields.pop("pending", ())), **fields)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
-from moerl.config.job import Endpoints, Job
+from moerl.config.job import Job
 from moerl.errors import PeerLostError
 from moerl.fingerprints import Fingerprints
 from moerl.models.weight_map import in_chunks
@@ -21,25 +21,27 @@ from moerl.rollout.collector import ProbeSample
 from moerl.rollout.engine import Engine
 from moerl.rollout.vllm_engine import VllmEngine
 from moerl.runs.directory import Progress
-from moerl.training.responder import Request, Responder, StepBatch
+from moerl.training.responder import NeedsWeights, Request, Responder, StepBatch
+
+
+def _unaltered(weight: Tensor) -> Tensor:
+    return weight
 
 
 class Feed:
     """All ranks call every method together. None of them waits for the sampler inside NCCL."""
 
     def __init__(self, job: Job, trainer: Trainer) -> None:
-        self._trainer = trainer
-        self._is_vllm = job.recipe.rollout.engine == "vllm"
-        self._chunk_bytes = job.recipe.rollout.sync_chunk_mib * 2**20
+        self._job, self._trainer = job, trainer
         self._engine: Engine | None = None
-        self._vacate_card: Callable[[], None] | None = None
+        self._vllm: VllmEngine | None = None
         self._version = 0
+        self._alter: Callable[[Tensor], Tensor] = _unaltered
         self._ask: Callable[[Request], Any]
         self.close: Callable[[], None] = lambda: None
         if job.endpoints is not None:
-            self._ask = functools.partial(_ask_over_socket, _connect(job.endpoints))
-            self._engine = vllm = VllmEngine(job.endpoints.vllm_url, trainer.spec.arch, job.recipe.offload.trainer)
-            self._vacate_card = vllm.sleep if job.recipe.offload.trainer else None
+            self._ask = functools.partial(self._ask_collector, _connect(job.endpoints.collector, job.secret))
+            self._engine = self._vllm = VllmEngine.of(job, trainer.spec)
         elif parallel.rank() == 0:
             from moerl.rollout.transformers_engine import TransformersEngine  # slow to import
 
@@ -60,36 +62,67 @@ class Feed:
     def probe(self, responses: int, max_new_tokens: int) -> ProbeSample:
         return self._sample(("probe", (responses, max_new_tokens)))
 
-    def sync_weights(self, version: int, alter: Callable[[Tensor], Tensor] = lambda whole: whole) -> None:
-        self._version = version
-        if self._vacate_card:
-            self._trainer.leave_card(before_return=self._vacate_card)
-        tensors = (
-            (entry.for_vllm if self._is_vllm else entry.in_memory).split(alter(whole))
-            for entry, whole in self._trainer.gather_weights()
-        )
-        if parallel.rank() == 0:
-            assert self._engine is not None
-            self._engine.load_weights(in_chunks(tensors, self._chunk_bytes), version)
-        else:
-            deque(tensors, maxlen=0)
+    def sync_weights(self, version: int, alter: Callable[[Tensor], Tensor] = _unaltered) -> None:
+        changes_frozen = alter is not self._alter
+        self._version, self._alter = version, alter
+        self._send(whole=changes_frozen)
 
-    def sampler_fingerprints(self) -> Fingerprints:
+    def sampler_fingerprints(self) -> dict[str, Fingerprints]:
         """On rank 0 alone."""
         assert self._engine is not None
         return self._engine.fingerprints()
 
+    def _send(self, whole: bool = True, only_empty: bool = False) -> None:
+        job, vllm, delivery = self._job, self._vllm, None
+        if vllm is not None:
+            if job.placement.takes_turns:
+                self._trainer.leave_card(before_return=lambda: take_cards(job, vllm))
+                parallel.barrier()
+                job.cards_taken.unlink(missing_ok=True)
+            delivery = parallel.on_first_rank(lambda: vllm.sync.plan(whole, only_empty))
+            if not delivery.servers:
+                return
+        tensors = (
+            (entry.for_vllm if vllm else entry.in_memory).split(self._alter(values))
+            for entry, values in self._trainer.gather_weights(delivery.weights if delivery else None)
+        )
+        chunks = in_chunks(tensors, job.recipe.rollout.sync_chunk_mib * 2**20)
+        if parallel.rank() != 0:
+            deque(tensors, maxlen=0)
+        elif vllm is not None:
+            vllm.load_weights(chunks, self._version, delivery)
+        else:
+            assert self._engine is not None
+            self._engine.load_weights(chunks, self._version)
+
     def _sample(self, request: Request) -> Any:
-        if self._vacate_card and parallel.on_first_rank(lambda: self._trainer.is_on_card):
-            self.sync_weights(self._version)  # vLLM dropped its weights to make room
+        if self._job.placement.takes_turns and self._trainer.is_on_card:
+            self._send()  # vLLM dropped its weights to make room
         return self._ask(request)
 
+    def _ask_collector(self, connection: Connection, request: Request) -> Any:
+        reply = _exchange(connection, request)
+        while isinstance(reply, NeedsWeights):
+            self._send(only_empty=True)
+            reply = _exchange(connection, None)
+        return reply
 
-def _connect(endpoints: Endpoints) -> Connection:
+
+def take_cards(job: Job, vllm: VllmEngine) -> None:
+    """Returns on every rank once the servers have left the shared cards."""
+
+    def put_to_sleep() -> None:
+        vllm.sync.sleep()
+        job.cards_taken.touch()
+
+    parallel.on_first_rank(put_to_sleep)
+
+
+def _connect(address: str | tuple[str, int], secret: str) -> Connection:
     """Waits while the collector starts. If it dies instead, the supervisor stops this rank."""
     while True:
         try:
-            connection = Client(endpoints.collector_socket, authkey=endpoints.collector_key.encode())
+            connection = Client(address, authkey=secret.encode())
         except (FileNotFoundError, ConnectionError, EOFError):
             time.sleep(0.1)
         else:
@@ -97,7 +130,8 @@ def _connect(endpoints: Endpoints) -> Connection:
             return connection
 
 
-def _ask_over_socket(connection: Connection, request: Request) -> Any:
+def _exchange(connection: Connection, request: Request | None) -> Any:
+    """None goes on with the last request."""
     try:
         if parallel.rank() == 0:
             connection.send(request)

@@ -11,7 +11,7 @@ from moerl.training.feed import Feed
 from moerl.training.journal import Journal
 from moerl.training.probe import Probe
 from moerl.training.sampler_check import require_sound_sampler
-from moerl.training.saving import export_model, load_reference, load_trainer, save_checkpoint
+from moerl.training.saving import export_model, load_reference, load_trainer, save_checkpoint, save_if_due
 from moerl.training.schedule import learning_rates
 from moerl.training.step import Learner
 from moerl.training.warm_start import warm_start
@@ -53,8 +53,8 @@ def train(job: Job) -> None:
             skipped_steps = skipped_steps + 1 if metrics["optim/skipped_updates"] == len(batch.shares) else 0
             if skipped_steps == _MOST_SKIPPED_STEPS:
                 raise RunError(f"No gradient has been finite for {skipped_steps} steps, so nothing is being learnt.")
-            if is_last or step % recipe.checkpoint.every == 0:
-                save_checkpoint(trainer, run, progress, recipe)
+            if save_if_due(job, trainer, run, progress):
+                return
     export_model(trainer, run, progress, run.model)
 
 

@@ -1,4 +1,4 @@
-"""What the supervisor's torchrun starts: `python -m moerl.training.rank STORE_FILE`."""
+"""What the supervisor's torchrun starts: `python -m moerl.training.rank FIRST_RANK`."""
 
 import os
 import pkgutil
@@ -25,4 +25,8 @@ def run_rank(job: Job, store_file: Path | None = None) -> None:
 
 
 if __name__ == "__main__":
-    run_rank(Job.from_environment(), Path(sys.argv[1]))
+    _job = Job.from_environment()
+    # Each node has a torchrun of its own, which counts from zero.
+    os.environ["RANK"] = str(int(sys.argv[1]) + int(os.environ["LOCAL_RANK"]))
+    os.environ["WORLD_SIZE"] = str(_job.placement.layout.ranks)
+    run_rank(_job, _job.scratch / "ranks")

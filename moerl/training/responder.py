@@ -12,6 +12,7 @@ from moerl.rollout.collector import Collector
 from moerl.rollout.engine import Engine
 from moerl.rollout.episodes import open_renderer
 from moerl.rollout.teacher import Teacher
+from moerl.rollout.vllm_http import Server
 from moerl.runs.directory import Progress
 from moerl.training.packing import divide_step
 
@@ -28,12 +29,18 @@ class StepBatch:
     progress: Progress
 
 
+class NeedsWeights:
+    """An interim reply: a server has restarted, and the request may not finish until the ranks have filled it."""
+
+
 class Responder:
     def __init__(self, job: Job, engine: Engine) -> None:
-        self._job = job
+        self._job, self._engine = job, engine
         recipe, arch = job.recipe, ModelSpec.read(job.model_folder).arch
         renderer, self._pool = open_renderer(job.model_folder, recipe, job.created), open_pool(recipe.reward)
-        teacher = Teacher(job.teacher_url, recipe.distill.top_k, arch.vocab) if job.teacher_url else None
+        teacher = None
+        if job.teacher_url:
+            teacher = Teacher(Server("teacher", job.teacher_url, job.secret), recipe.distill.top_k, arch.vocab)
         self._collector = Collector(recipe, arch, Dataset.load(job.data), renderer, engine, self._pool, teacher)
 
     def close(self) -> None:
@@ -51,4 +58,5 @@ class Responder:
             return [self._collector.probe(*argument)] * ranks
         rollouts = self._collector.collect(argument)
         shares = divide_step(rollouts.groups, config.updates_per_step, layout.data, config.max_tokens_per_microbatch)
-        return [StepBatch(shares[layout.data_rank(rank)], rollouts.metrics, rollouts.progress) for rank in range(ranks)]
+        metrics = rollouts.metrics | self._engine.take_metrics()
+        return [StepBatch(shares[layout.data_rank(rank)], metrics, rollouts.progress) for rank in range(ranks)]

@@ -57,9 +57,12 @@ def expected_in_sampler(
 def check_sampler_weights(
     stage: str, feed: Feed, expected: list[Fingerprints], earlier: list[Fingerprints] | None = None
 ) -> Check:
-    return parallel.on_first_rank(
-        lambda: check_weights(stage, "the sampler", feed.sampler_fingerprints(), expected, earlier)
-    )
+    def judge() -> Check:
+        held = feed.sampler_fingerprints()
+        checks = [check_weights(stage, holder, own, expected, earlier) for holder, own in held.items()]
+        return next((check for check in checks if check.fault), checks[0])
+
+    return parallel.on_first_rank(judge)
 
 
 def check_sample(stage: str, job: Job, trainer: Trainer, sample: ProbeSample, version: int) -> list[Check]:

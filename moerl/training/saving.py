@@ -16,13 +16,14 @@ from moerl.models.sources import open_model
 from moerl.rollout.vllm_engine import VllmEngine
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
+from moerl.training.feed import take_cards
 
 
 def load_trainer(job: Job) -> Trainer:
     parallel.set_layout(job.placement.layout)
     spec, source = open_model(job.model_folder, job.recipe)
-    if job.recipe.offload.trainer and job.endpoints:  # vLLM starts with the card to itself
-        parallel.on_first_rank(VllmEngine(job.endpoints.vllm_url, spec.arch).sleep)
+    if job.placement.takes_turns:  # vLLM starts with the cards to itself
+        take_cards(job, VllmEngine.of(job, spec))
     return Trainer(spec, source, job.recipe, getattr(torch, job.placement.dtype))
 
 
@@ -38,6 +39,16 @@ def save_checkpoint(trainer: Trainer, run: RunDirectory, progress: Progress, rec
         files.publish_folder(final)
         run.rotate_checkpoints(recipe.checkpoint.keep)
     parallel.barrier()
+
+
+def save_if_due(job: Job, trainer: Trainer, run: RunDirectory, progress: Progress) -> bool:
+    """After a step. Returns whether the job has been asked to stop short."""
+    recipe = job.recipe
+    is_last = progress.step == recipe.train.steps
+    stops = not is_last and parallel.on_first_rank(job.stop_request.exists)
+    if is_last or stops or progress.step % recipe.checkpoint.every == 0:
+        save_checkpoint(trainer, run, progress, recipe)
+    return stops
 
 
 def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destination: Path) -> None:

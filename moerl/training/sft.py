@@ -6,7 +6,7 @@ from moerl.data.batch import Sequence
 from moerl.data.store import Dataset
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.training.journal import Journal
-from moerl.training.saving import export_model, load_trainer, save_checkpoint
+from moerl.training.saving import export_model, load_trainer, save_if_due
 from moerl.training.schedule import learning_rates
 from moerl.training.supervised import mean_loss, supervised_update
 
@@ -34,8 +34,8 @@ def sft(job: Job) -> None:
             if is_last or step % recipe.eval.every == 0:
                 metrics |= _evaluate(trainer, dataset, budget)
             journal.record(step, metrics)
-            if is_last or step % recipe.checkpoint.every == 0:
-                save_checkpoint(trainer, run, progress, recipe)
+            if save_if_due(job, trainer, run, progress):
+                return
     export_model(trainer, run, progress, run.model)
 
 

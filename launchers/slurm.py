@@ -1,0 +1,13 @@
+"""One job on Slurm, to copy and edit: python launchers/slurm.py RECIPE [KEY=VALUE]..."""
+
+import sys
+
+from moerl.cli.common import user_facing
+from moerl.launch.nemo import submit, train_task
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    with user_facing():
+        # Any field of nemo-run's SlurmExecutor goes here. The recipe's cluster.nodes gives the nodes.
+        submit([train_task(sys.argv[1], sys.argv[2:], "slurm", gpus_per_node=8, mem="0", time="4:00:00")])

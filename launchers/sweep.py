@@ -1,0 +1,23 @@
+"""Seeds and settings as one nemo-run experiment, to copy and edit: python launchers/sweep.py RECIPE [KEY=VALUE]..."""
+
+import sys
+
+from moerl.cli.common import user_facing
+from moerl.config.loading import load_recipe
+from moerl.launch.nemo import submit, train_task
+
+SEEDS = [0, 1]
+ARMS = {"replay": ["router.replay=rollout"], "free": ["router.replay=none"]}
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    recipe, overrides = sys.argv[1], sys.argv[2:]
+    with user_facing():
+        folder = load_recipe(recipe, overrides).run_dir
+        submit(
+            # With "slurm", and its options, they all run at once.
+            train_task(recipe, [*overrides, *arm, f"seed={seed}", f"run_dir={folder}/{name}-{seed}"], "local")
+            for name, arm in ARMS.items()
+            for seed in SEEDS
+        )

@@ -1,0 +1,110 @@
+"""One machine's part of a job: its servers, its trainer ranks, and on the first the collector."""
+
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from moerl.config.job import SECRET_VARIABLE, Job, Placement
+from moerl.config.schema import Recipe
+from moerl.launch.keeper import Keeper
+from moerl.launch.network import interface_variables
+from moerl.launch.processes import Child, Children
+from moerl.models.spec import ModelSpec
+from moerl.rollout import vllm_server
+from moerl.rollout.vllm_http import Server
+
+_stop_asked = threading.Event()
+
+
+def save_and_stop_on_usr1() -> None:
+    signal.signal(signal.SIGUSR1, lambda *_: _stop_asked.set())
+
+
+def keep_server(
+    children: Children,
+    server: Server,
+    spec: ModelSpec,
+    recipe: Recipe,
+    placement: Placement,
+    cards: tuple[int, ...],
+    max_length: int,
+    scratch: Path,
+    environment: dict[str, str],
+) -> Keeper:
+    command = vllm_server.server_command(spec, recipe, placement, cards, server.url, max_length)
+    own = vllm_server.server_environment(spec, recipe, placement, cards, scratch) | {SECRET_VARIABLE: server.secret}
+
+    def start() -> Child:
+        children.start(server.name, command, environment | own, is_server=True)
+        return children[server.name]
+
+    return Keeper(server, start, recipe.rollout)
+
+
+class Node:
+    def __init__(self, job: Job, index: int, address: str, children: Children) -> None:
+        """Starts all but the trainer."""
+        self._job, self._index, self.children = job, index, children
+        self._environment = interface_variables(address) | {"OMP_NUM_THREADS": _threads(job, index)}
+        self._trainer = f"trainer-{index}" if index else "trainer"
+        self._keepers: list[Keeper] = []
+        if job.placement.node_of(job.placement.teacher_gpu) == index:
+            self._start_teacher()
+        self._start_servers()
+        if job.endpoints is not None and index == 0:
+            environment = job.to_environment() | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+            children.start("collector", [sys.executable, "-m", "moerl.training.collector_process"], environment)
+
+    def start_trainer(self) -> None:
+        if not (ranks := self._job.placement.ranks_on(self._index)):
+            return
+        # Both rendezvous go through files, because torch's TCP store listens on every interface.
+        torchrun = [
+            f"--nproc-per-node={len(ranks)}",
+            "--rdzv-backend=c10d",
+            f"--rdzv-endpoint={self._job.scratch / self._trainer}",
+            "--rdzv-conf=store_type=file",
+            "--local-addr=127.0.0.1",
+        ]
+        command = [sys.executable, "-m", "torch.distributed.run", *torchrun, "-m", "moerl.training.rank", str(ranks[0])]
+        environment = self._job.to_environment() | self._environment | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        self.children.start(self._trainer, command, environment)
+
+    def has_trained(self) -> bool:
+        return self.children[self._trainer].process.poll() == 0
+
+    def tend(self) -> None:
+        """Call it often. Raises if a server is beyond saving."""
+        if _stop_asked.is_set():
+            self._job.stop_request.touch()
+            _stop_asked.clear()
+        for keeper in self._keepers:
+            keeper.tend(may_start=not self._job.cards_taken.exists())
+
+    def _start_teacher(self) -> None:
+        job, placement = self._job, self._job.placement
+        if job.teacher_folder and job.teacher_url:
+            top_k, secret = job.recipe.distill.top_k, {SECRET_VARIABLE: job.secret}
+            command = vllm_server.teacher_command(job.teacher_folder, top_k, placement, job.teacher_url, job.max_length)
+            own = vllm_server.base_environment(placement, (placement.teacher_gpu,), job.scratch)
+            self.children.start("teacher", command, self._environment | own | secret, is_server=True)
+
+    def _start_servers(self) -> None:
+        job, placement = self._job, self._job.placement
+        if job.endpoints is None or not placement.servers:
+            return
+        spec = ModelSpec.read(job.model_folder)
+        for (name, url), cards in zip(job.endpoints.servers.items(), placement.servers, strict=True):
+            if placement.node_of(cards[0]) == self._index:
+                server, settings = Server(name, url, job.secret), (job.max_length, job.scratch, self._environment)
+                self._keepers.append(keep_server(self.children, server, spec, job.recipe, placement, cards, *settings))
+
+
+def _threads(job: Job, node: int) -> str:
+    """Processes that work at the same time share the cores: more threads than cores is several times slower."""
+    placement = job.placement
+    workers = len(placement.ranks_on(node)), sum(placement.node_of(card) == node for card in placement.server_cards)
+    at_once = sum(workers) if job.recipe.rollout.max_staleness else max(workers)
+    return os.environ.get("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // max(1, at_once))))

@@ -1,0 +1,75 @@
+"""`moerl serve`: one sampling server that outlives the jobs which attach to it."""
+
+import logging
+import socket
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+
+from moerl import vllm_plugin
+from moerl.config.job import Layout, Placement
+from moerl.config.schema import Recipe
+from moerl.errors import InputError
+from moerl.launch.attach import users_secret
+from moerl.launch.cluster import POLL_SECONDS
+from moerl.launch.network import interface_variables, resolve
+from moerl.launch.node import keep_server
+from moerl.launch.preflight import require_vllm
+from moerl.launch.processes import Children
+from moerl.models import sources
+from moerl.models.spec import ModelSpec
+from moerl.planning.placement import require_divisible
+from moerl.rollout.vllm_http import Server
+from moerl.rollout.vllm_server import require_servable
+
+log = logging.getLogger(__name__)
+
+
+def serve(recipe: Recipe, host: str, port: int) -> None:
+    """Until it is stopped. It has no weights of its own: a job sends them."""
+    if recipe.rollout.engine != "vllm":
+        raise InputError("`moerl serve` starts vLLM, so it needs rollout.engine=vllm.")
+    require_vllm("use rollout.engine=transformers without a server")
+    address = resolve(host)
+    server, environment = Server("vllm", f"http://{address}:{port}", users_secret()), interface_variables(address)
+    try:
+        socket.create_server((address, port)).close()
+    except OSError as error:
+        raise InputError(f"Cannot listen on {address}:{port}: {error.strerror}. Choose another --port.") from None
+
+    with tempfile.TemporaryDirectory(prefix="moerl-") as folder, Children(scratch := Path(folder)) as children:
+        spec = ModelSpec.read(sources.locate_description(recipe.model.path, scratch).folder)
+        spec.require_usable_by(recipe)
+        require_divisible(spec.arch, recipe.cluster.rollout_tensor)
+        placement = _place(recipe)
+        # The longest sequence that this recipe could train on, whatever its data.
+        max_length = min(recipe.train.max_tokens_per_microbatch + 1, spec.arch.max_positions)
+        require_servable(spec.arch, recipe, placement, max_length)
+        vllm_plugin.advertise(scratch)
+        (cards,) = placement.servers
+        keeper = keep_server(children, server, spec, recipe, placement, cards, max_length, scratch, environment)
+        log.info(f"Starting vLLM. Its log is {children[server.name].log}.")
+        while True:
+            was_up = keeper.has_been_up
+            keeper.tend()
+            if keeper.has_been_up and not was_up:
+                log.info(f"Ready. Train with 'rollout.servers=[{server.url}]'.")
+            time.sleep(POLL_SECONDS)
+
+
+def _place(recipe: Recipe) -> Placement:
+    gpus, tensor = torch.cuda.device_count(), recipe.cluster.rollout_tensor
+    if 0 < gpus < tensor:
+        raise InputError(f"cluster.rollout_tensor is {tensor}, but the visible GPUs number {gpus}.")
+    dtype = ("bfloat16" if gpus else "float32") if recipe.model.dtype == "auto" else recipe.model.dtype
+    return Placement(
+        device="cuda" if gpus else "cpu",
+        dtype=dtype,
+        sampler_dtype=dtype if recipe.rollout.dtype == "auto" else recipe.rollout.dtype,
+        layout=Layout(),
+        sampler_shares_device=False,
+        servers=(tuple(range(tensor)),),
+        cards_per_node=tensor,
+    )

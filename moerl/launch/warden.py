@@ -1,0 +1,62 @@
+"""Runs a command, and sees that none of its processes outlives it or the supervisor.
+
+The supervisor holds the other end of stdin, so however it ends, stdin closes. A parent-death signal would reach only
+the first process, and vLLM's engines would keep their cards.
+"""
+
+import ctypes
+import json
+import os
+import signal
+import subprocess
+import threading
+import time
+from contextlib import suppress
+
+import psutil
+
+COMMAND_VARIABLE = "MOERL_COMMAND"
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_GRACE_SECONDS = 5
+
+
+def main() -> None:
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, whatever their session
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # inherited. Slurm warns every process; only the supervisor may act
+    command = subprocess.Popen(
+        json.loads(os.environ.pop(COMMAND_VARIABLE)),
+        stdin=subprocess.DEVNULL,
+        preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+    )
+    signal.signal(signal.SIGTERM, lambda *_: _send(command.pid, signal.SIGTERM))
+    threading.Thread(target=_stop_when_released, args=(command.pid,), daemon=True).start()
+
+    while (ended := os.wait())[0] != command.pid:
+        pass
+    while left := psutil.Process().children(recursive=True):
+        for process in left:
+            _send(process.pid, signal.SIGKILL)
+        psutil.wait_procs(left, timeout=0.1)
+
+    if (status := os.waitstatus_to_exitcode(ended[1])) < 0:
+        with suppress(OSError):  # SIGKILL has no handler
+            signal.signal(-status, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    os._exit(status)
+
+
+def _stop_when_released(pid: int) -> None:
+    os.read(0, 1)
+    _send(pid, signal.SIGTERM)
+    time.sleep(_GRACE_SECONDS)
+    _send(pid, signal.SIGKILL)
+
+
+def _send(pid: int, number: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, number)
+
+
+if __name__ == "__main__":
+    main()
