@@ -15,7 +15,7 @@ RUN pip install --no-deps --requirement /opt/moerl/requirements/dev.txt && pip i
 # 9.0 is the H100. Each compiler job takes about 4 GiB of RAM.
 ARG TORCH_CUDA_ARCH_LIST=9.0
 ARG MAX_JOBS=4
-ARG TRANSFORMER_ENGINE_VERSION=@@TE
+ARG TRANSFORMER_ENGINE_VERSION=2.21.0
 ARG APEX_REVISION=master
 
 # Transformer Engine takes cuDNN and NCCL from torch's own wheels, so that one process never loads two of either.

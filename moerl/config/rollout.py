@@ -1,5 +1,6 @@
 """The keys of sampling, and of the servers that do it."""
 
+import json
 import re
 from typing import Annotated, Literal, Self
 
@@ -71,7 +72,5 @@ class RolloutConfig(Section):
             raise ValueError("rollout.max_concurrent must be at least rollout.group_size")
         for key in _VLLM_KEYS if self.engine != "vllm" else ():
             if getattr(self, key) != (default := type(self).model_fields[key].default):
-                raise ValueError(
-                    f"rollout.{key} applies only to rollout.engine=vllm. Set it to {'null' if default is None else default}"
-                )
+                raise ValueError(f"rollout.{key} applies only to rollout.engine=vllm. Set it to {json.dumps(default)}")
         return self

@@ -54,8 +54,8 @@ def _train(folder, layout, lora, leaves):
         supervised_update(trainer, random_sequences(seed=seed), 1e-2, 64)
         if leaves:
             trainer.leave_card(before_return=lambda: returns.append(_bytes_held(trainer)))
-            assert (_bytes_held(trainer) == 0) == (parallel.rank() == 0)
-    assert returns == [0] * (leaves and parallel.rank() == 0), "the card is asked for while it is still free"
+            assert _bytes_held(trainer) == 0
+    assert returns == [0] * leaves, "the card is asked for while it is still free"
     return whole_weights(trainer)
 
 

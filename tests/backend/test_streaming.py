@@ -2,10 +2,8 @@
 
 import re
 import shutil
-import threading
 from contextlib import closing, contextmanager
 from functools import partial
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -16,11 +14,11 @@ from moerl.config.job import Layout
 from moerl.models import hf_folder
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
-from moerl.rollout.vllm_engine import VllmEngine
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.training.saving import export_model
 from tests.support.models import edit_config
 from tests.support.ranks import Pool
+from tests.support.servers import StandIn, client
 from tests.support.training import make_recipe, make_trainer
 
 CHUNK = 64 * 2**20
@@ -28,18 +26,6 @@ CHUNK = 64 * 2**20
 
 def _status(key):
     return int(re.search(rf"{key}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
-
-
-class _Accepting(BaseHTTPRequestHandler):
-    def log_message(self, *_):
-        pass
-
-    def do_POST(self):
-        self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(b"{}")
 
 
 def _peaks(small, folder, run, lora):
@@ -58,13 +44,11 @@ def _peaks(small, folder, run, lora):
         trainer = make_trainer(folder, make_recipe(lora=lora), Layout(2, 2))
     with measuring("export"):
         export_model(trainer, run, Progress(), run.model)
-    with HTTPServer(("127.0.0.1", 0), _Accepting) as server, measuring("sync"):
-        threading.Thread(target=server.serve_forever, daemon=True).start()
+    with StandIn() as stand_in, measuring("sync"):
         chunks = in_chunks((entry.for_vllm.split(whole) for entry, whole in trainer.gather_weights()), CHUNK)
         if parallel.rank() == 0:
-            VllmEngine(f"http://127.0.0.1:{server.server_port}", trainer.spec.arch).load_weights(chunks, 0)
+            client([stand_in.server], trainer.spec, make_recipe(), run.path).load_weights(chunks, 0)
         list(chunks)
-        server.shutdown()
     held = [*trainer.parameters.values(), *trainer.optimizer.on_device()]
     held += [span.parameter.main_grad for span in trainer.optimizer.spans]
     shard = sum(storage.nbytes() for storage in {tensor.untyped_storage() for tensor in held})

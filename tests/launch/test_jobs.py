@@ -7,7 +7,7 @@ import sys
 import psutil
 import pytest
 
-from moerl.launch.supervisor import free_port
+from moerl.launch.network import free_ports
 from tests.support.jobs import MOERL, ROOT, assert_all_end, process_with
 from tests.support.models import assert_identical, stored_tensors
 from tests.support.oracle import Oracle
@@ -32,7 +32,7 @@ if os.environ.get("RANK") == "1":
 
 
 def torchrun(*arguments):
-    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
     return [sys.executable, "-m", "torch.distributed.run", *options, "launchers/train.py", *arguments]
 
 
@@ -40,7 +40,6 @@ LAUNCHERS = {
     "moerl train": lambda *arguments: [*MOERL, "train", *arguments],
     "torchrun": torchrun,
     "moerl launch": lambda *arguments: [*MOERL, "launch", *arguments, "--executor", "local"],
-    "nemo experiment": lambda *arguments: [sys.executable, "launchers/nemo_experiment.py", *arguments],
 }
 
 
@@ -58,7 +57,7 @@ def assert_sampler_followed_real_updates(job):
 
 def test_moerl_train_reports_vllms_death_and_torchrun_resumes_the_run_exactly(ranks, tiny_job):
     job = tiny_job("vllm")
-    arguments = [job.recipe, "rollout.temperature=0.7", "rollout.sync_chunk_mib=0.1"]
+    arguments = [job.recipe, "rollout.temperature=0.7", "rollout.sync_chunk_mib=0.1", "rollout.max_restarts=0"]
     processes = job.start_and_pause_in_step_5(*MOERL, "train", *arguments)
     sockets = [socket for process in processes for socket in process.net_connections("inet")]
     assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
@@ -124,9 +123,7 @@ def test_a_killed_rank_is_named_and_the_resumed_run_ends_as_if_undisturbed(ranks
     assert_identical(stored_tensors(job.run.model), stored_tensors(undisturbed.run.model))
 
 
-@pytest.mark.parametrize(
-    "launcher", ["moerl train", "torchrun", "moerl launch", pytest.param("nemo experiment", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("launcher", ["moerl train", "torchrun", "moerl launch"])
 def test_an_error_on_rank_1_fails_the_command_and_is_what_the_user_sees(tiny_job, monkeypatch, launcher):
     job = tiny_job()
     (job.folder / "sitecustomize.py").write_text(FAIL_ON_RANK_1)

@@ -1,19 +1,44 @@
+import functools
+from contextlib import ExitStack
 from datetime import datetime
 
 import pytest
 
 from moerl.data.problem import Problem
 from moerl.data.store import Dataset
+from moerl.launch.processes import Children
 from moerl.models.spec import ModelSpec
 from moerl.rollout.collector import Collector
 from moerl.rollout.episodes import open_renderer
+from tests.support.servers import start_server
 from tests.support.training import make_recipe
+
+# Frozen experts put the second server in vLLM's layer-by-layer mode.
+SERVED = {
+    "qwen": make_recipe(rollout={"max_concurrent": 64}),
+    "granite": make_recipe(rollout={"max_concurrent": 64}, model={"path": "x", "freeze": ["*.experts.*"]}),
+}
+
+
+@pytest.fixture(scope="package")
+def served(tiny_model, tmp_path_factory):
+    """served(variant) is a real server, its model's spec and its log."""
+
+    @functools.cache
+    def start(variant):
+        spec, scratch = ModelSpec.read(tiny_model(variant)), tmp_path_factory.mktemp("vllm")
+        server = start_server(spec, SERVED[variant], stack.enter_context(Children(scratch)), scratch)
+        return server, spec, scratch / "vllm.log"
+
+    with ExitStack() as stack:
+        yield start
 
 
 @pytest.fixture
 def collector(tiny_model, tmp_path, pool):
     def build(engine, max_new_tokens=4, **sections):
         rollout = {"prompts_per_step": 4, "group_size": len(engine.responses), "max_new_tokens": max_new_tokens}
+        rollout |= sections.pop("rollout", {})
         recipe = make_recipe(run_dir=str(tmp_path), rollout=rollout, **{"reward": {"correctness": "exact"}} | sections)
         problems = [
             Problem("p:1", "p", "6+6", "12", {"level": 3}, recipe.reward.correctness)

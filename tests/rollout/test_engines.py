@@ -1,7 +1,5 @@
 """One contract for both engines. The vLLM one is a real server, started as a job starts it."""
 
-import time
-from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -9,19 +7,15 @@ import torch
 
 from moerl.errors import RunError
 from moerl.fingerprints import fingerprints
-from moerl.launch.processes import Children
-from moerl.launch.supervisor import free_port
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
-from moerl.planning.placement import place
-from moerl.rollout import vllm_server
 from moerl.rollout.engine import Prompt, Sampling
 from moerl.rollout.transformers_engine import TransformersEngine
-from moerl.rollout.vllm_engine import VllmEngine
 from moerl.training.supervised import supervised_update
 from moerl.verification.weights import check_weights
 from tests.support.models import END_OF_TURN, EOS
 from tests.support.oracle import Oracle
+from tests.support.servers import client
 from tests.support.training import make_recipe, make_trainer, random_sequences, score_packed, whole_weights
 
 RECIPE = make_recipe(rollout={"max_concurrent": 64})
@@ -33,29 +27,13 @@ def sampling(count=4, tokens=12, temperature=1.0, stop_ids=(EOS, END_OF_TURN)):
     return Sampling(count, tokens, temperature, stop_ids)
 
 
-def start_vllm(spec, scratch, stack):
-    recipe, port = RECIPE, free_port()
-    placement = place(recipe, spec.arch, visible_gpus=0)
-    children = stack.enter_context(Children(scratch))
-    command = vllm_server.server_command(spec, recipe, placement, port, max_length=160)
-    children.start("vllm", command, vllm_server.server_environment(placement, scratch))
-    while "Application startup complete" not in children["vllm"].output():
-        assert not children.failed(), children["vllm"].output()
-        time.sleep(0.2)
-    engine = VllmEngine(f"http://127.0.0.1:{port}", spec.arch)
-    engine.wait_until_ready()
-    return engine
-
-
 @pytest.fixture(scope="module", params=["transformers-qwen", "transformers-granite", "vllm-qwen", "vllm-granite"])
-def started(request, tiny_model, tmp_path_factory):
+def started(request, served, tiny_model, tmp_path_factory):
     kind, variant = request.param.split("-")
     spec = ModelSpec.read(tiny_model(variant))
-    with ExitStack() as stack:
-        if kind == "vllm":
-            yield start_vllm(spec, tmp_path_factory.mktemp("vllm"), stack), spec.folder
-        else:
-            yield TransformersEngine(spec, torch.float32, torch.device("cpu"), RECIPE.rollout), spec.folder
+    if kind == "vllm":
+        return client([served(variant)[0]], spec, RECIPE, tmp_path_factory.mktemp("chunks")), spec.folder
+    return TransformersEngine(spec, torch.float32, torch.device("cpu"), RECIPE.rollout), spec.folder
 
 
 @pytest.fixture
@@ -161,11 +139,11 @@ def test_a_sync_reaches_every_weight_and_leaves_no_stale_cache(ranks, started, e
 def test_fingerprints_find_the_weights_in_the_engines_own_layout_and_name_swapped_experts(started, engine, oracle):
     weights, spec = oracle.weights(), ModelSpec.read(started[1])
     expected = [fingerprints((name, weights[name]) for name in entry.in_memory.shapes) for entry in spec.weights]
-    assert check_weights("", "X", engine.fingerprints(), expected).fault is None
+    assert check_weights("", "X", engine.fingerprints()["the sampler"], expected).fault is None
     name = next(name for name in weights if ".layers.1." in name and name.endswith("gate_up_proj"))
     engine.load_weights([weights | {name: weights[name][[0, 1, 5, 3, 4, 2, 6, 7]]}], version=8)
     assert (
-        check_weights("", "X", engine.fingerprints(), expected).fault
+        check_weights("", "X", engine.fingerprints()["the sampler"], expected).fault
         == f"experts 2 and 5 are swapped in {name}, as X holds it"
     )
 

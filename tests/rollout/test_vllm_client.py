@@ -1,66 +1,234 @@
-"""Answers that a healthy server never gives, and the GPU command line, which no CPU server can run."""
+"""What no healthy CPU server can show: bad answers, deaths on cue, and what GPU servers are told."""
 
 import json
 import threading
-from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import time
+from collections import Counter
+from contextlib import ExitStack
+from unittest.mock import MagicMock, create_autospec
 
 import pytest
 import torch
 
-from moerl.errors import SamplerError
+from moerl.errors import RunError, SamplerError
 from moerl.models.spec import ModelSpec
+from moerl.models.weight_map import in_chunks
 from moerl.planning.placement import place
-from moerl.rollout import vllm_server
-from moerl.rollout.engine import Prompt, Sampling
-from moerl.rollout.vllm_engine import VllmEngine
-from tests.support.models import ARCH
+from moerl.rollout import transports, vllm_server
+from moerl.rollout.background import in_thread
+from moerl.rollout.engine import Home, Prompt, Sampling
+from moerl.rollout.vllm_http import GENERATE
+from tests.support.servers import StandIn, client
 from tests.support.training import make_recipe
 
-
-@contextmanager
-def answering(status, body):
-    routes = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            routes.append(self.path)
-            self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield VllmEngine(f"http://127.0.0.1:{server.server_port}", ARCH), routes
-        finally:
-            server.shutdown()
+ONE_TOKEN = Sampling(1, 1, 1.0, ())
 
 
-def test_a_cache_that_cannot_be_cleared_aborts_the_sync():
-    with answering(500, {"error": "cannot reset"}) as (engine, routes), pytest.raises(SamplerError, match="reset"):
-        engine.load_weights([{"weight": torch.ones(1)}], version=1)
-    assert routes == ["/pause?mode=wait&clear_cache=true"]
+@pytest.fixture
+def stand_ins(tiny_model, tmp_path, monkeypatch):
+    """Each answers a prompt with its seed."""
+    monkeypatch.setattr("moerl.rollout.vllm_http._DYING_SECONDS", 0.05)
+
+    def start(count=1, variant="dense", recipe=None, gpus=0, **settings):
+        servers = [stack.enter_context(StandIn(f"vllm-{index}", **settings)) for index in range(count)]
+        for own in servers:
+            own.answers[GENERATE] = lambda body, own=own: answer(body, own.version)
+        spec = ModelSpec.read(tiny_model(variant))
+        weights = {name: torch.ones(shape) for entry in spec.weights for name, shape in entry.for_vllm.shapes.items()}
+        return client([own.server for own in servers], spec, recipe or make_recipe(), tmp_path, gpus), weights, *servers
+
+    with ExitStack() as stack:
+        yield start
+
+
+def answer(body, version, finish="stop"):
+    choice = {"index": 0, "finish_reason": finish, "token_ids": [body["sampling_params"]["seed"]]}
+    choice |= {
+        "logprobs": {"content": [{"logprob": 0}]},
+        "weight_versions": [{"version": version, "start": 0, "end": 1}],
+    }
+    return 200, {"choices": [choice]}
+
+
+def sample(engine, count, home=None):
+    groups = engine.generate([Prompt([1], seed, home=home or Home()) for seed in range(count)], ONE_TOKEN)
+    assert [own.ids for (own,) in groups] == [[seed] for seed in range(count)]
+    return {own.policy_version for (own,) in groups}
+
+
+def test_a_cache_that_cannot_be_cleared_aborts_the_sync(stand_ins):
+    engine, weights, server = stand_ins()
+    server.answers["/pause"] = lambda _: (500, {"error": "cannot reset"})
+    with pytest.raises(SamplerError, match="reset"):
+        engine.load_weights([weights], version=1)
+    assert server.routes() == ["/pause?mode=wait&clear_cache=true"]
+
+
+@pytest.mark.parametrize(
+    ("chunks", "message"),
+    [(lambda own: [dict([*own.items()][1:])], "left out 1 tensors"), (lambda own: [own, own], "twice")],
+)
+def test_a_sync_that_is_not_exactly_the_model_never_finishes(stand_ins, chunks, message):
+    engine, weights, server = stand_ins()
+    with pytest.raises(RunError, match=message):
+        engine.load_weights(chunks(weights), version=1)
+    assert {"/finish_weight_update", "/resume"}.isdisjoint(server.routes())
 
 
 @pytest.mark.parametrize(("finish", "message"), [("abort", "cut a response short"), ("stop", "no routed experts")])
-def test_an_unusable_response_is_an_error_despite_status_200(finish, message):
-    choice = {"index": 0, "finish_reason": finish, "routed_experts": None}
-    with answering(200, {"choices": [choice]}) as (engine, _), pytest.raises(SamplerError, match=message):
-        engine.generate([Prompt([1], 0)], Sampling(1, 1, 1.0, ()))
+def test_an_unusable_response_is_an_error_despite_status_200(stand_ins, finish, message):
+    engine, _, server = stand_ins(variant="qwen")
+    server.answers[GENERATE] = lambda body: answer(body, "1", finish)
+    with pytest.raises(SamplerError, match=message):
+        sample(engine, 1)
 
 
-@pytest.mark.parametrize(("gpus", "card", "cache_is_bounded"), [(1, "3", True), (3, "7", False)])
-def test_on_gpus_vllm_gets_its_card_and_leaves_a_shared_one_to_the_trainer(
-    tiny_model, tmp_path, monkeypatch, gpus, card, cache_is_bounded
-):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(["3", "5", "7"][:gpus]))
-    recipe, spec = make_recipe(), ModelSpec.read(tiny_model())
+def test_the_next_chunk_is_gathered_while_one_is_sent(stand_ins):
+    engine, weights, server = stand_ins()
+    gathered, (first, *rest) = threading.Event(), weights.items()
+    server.answers["/update_weights"] = lambda _: (200 if gathered.wait(10) else 500, {})
+
+    def chunks():
+        yield dict([first])
+        gathered.set()
+        yield dict(rest)
+
+    engine.load_weights(chunks(), version=3)
+    assert server.version == "3"
+
+
+def test_groups_spread_over_the_servers_and_each_keeps_to_its_own(stand_ins):
+    engine, weights, *servers = stand_ins(3)
+    engine.load_weights([weights], version=1)
+    together = threading.Barrier(12, timeout=20)
+    for own in servers:
+        own.answers[GENERATE] = lambda body: (together.wait(), answer(body, "1"))[1]
+    sample(engine, 12)
+    assert [len(own.bodies(GENERATE)) for own in servers] == [4, 4, 4]
+    sample(engine, 12, Home("vllm-2"))
+    assert [len(own.bodies(GENERATE)) for own in servers] == [4, 4, 16]
+
+
+def test_a_dead_servers_groups_are_sampled_once_elsewhere(stand_ins):
+    engine, weights, dying, living = stand_ins(2)
+    engine.load_weights([weights], version=1)
+    dying.answers[GENERATE] = lambda _: (200, setattr(dying, "is_dead", True))
+    assert sample(engine, 10) == {1} and dying.is_dead
+    assert Counter(body["sampling_params"]["seed"] for body in living.bodies(GENERATE)) == Counter(range(10))
+
+
+def test_a_server_that_dies_in_a_sync_is_not_sampled_from_until_it_has_every_weight(stand_ins):
+    engine, weights, dying, living = stand_ins(2)
+    dying.answers["/update_weights"] = lambda _: (200, setattr(dying, "is_dead", True))
+    engine.load_weights(in_chunks([weights], 100_000), version=5)
+    assert (dying.version, living.version) == ("default", "5")
+
+    del dying.answers["/update_weights"]
+    dying.is_dead, living.is_dead = False, True
+    sampling = in_thread(sample, engine, 4)
+    while not engine.dispatcher.needs_weights:
+        assert not sampling.done()
+        time.sleep(0.02)
+    engine.load_weights([weights], 5, engine.sync.plan(only_empty=True))
+    assert sampling.result(20) == {5} and not engine.dispatcher.needs_weights
+
+
+def test_waking_makes_room_for_the_cache_only_once_the_weights_are_in(stand_ins):
+    engine, weights, server = stand_ins(recipe=make_recipe(offload={"trainer": True}))
+    engine.load_weights([weights], version=1)
+    server.posts.clear()
+    engine.sync.sleep()
+    engine.load_weights([weights], version=2)
+    assert server.routes() == [
+        "/sleep?level=2&mode=wait",
+        "/wake_up?tags=weights",
+        "/pause?mode=wait&clear_cache=true",
+        *("/start_weight_update", "/update_weights", "/finish_weight_update"),
+        *("/wake_up", "/resume"),
+    ]
+
+
+def described(info):
+    return {
+        name: (getattr(torch, dtype), tuple(shape))
+        for name, dtype, shape in zip(info.names, info.dtype_names, info.shapes, strict=True)
+    }
+
+
+def test_nccl_requests_are_vllms_and_describe_the_broadcasts_in_order(stand_ins, monkeypatch):
+    from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
+    from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine as Receiver
+
+    from moerl.vllm_plugin import broadcaster
+
+    sent, library = [], create_autospec(broadcaster.NCCLLibrary)
+    library.return_value.ncclGetUniqueId.return_value.internal = bytes(range(128))
+    joined = create_autospec(broadcaster.uid_init_process_group)
+    joined.return_value = group = create_autospec(PyNcclCommunicator, instance=True)
+    group.broadcast.side_effect = lambda tensor, src, stream: sent.append((src, tensor.is_contiguous(), tensor))
+    monkeypatch.setattr(broadcaster, "NCCLLibrary", library)
+    monkeypatch.setattr(broadcaster, "uid_init_process_group", joined)
+    for name in ("Stream", "device", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+
+    engine, weights, server = stand_ins(transport="nccl", ranks=2)
+    weights = {name: tensor.t().contiguous().t().bfloat16() for name, tensor in weights.items()}
+    engine.load_weights(in_chunks([weights], 50_000), version=1)
+    (invitation,) = (
+        Receiver.init_info_cls(**body["init_info"]) for body in server.bodies("/init_weight_transfer_engine")
+    )
+    assert (invitation.rank_offset, invitation.world_size, invitation.packed) == (1, 3, False)
+    assert joined.call_args.args[:3] == (invitation.nccl_unique_id_bytes, 0, 3)
+    updates = [Receiver.update_info_cls(**body["update_info"]) for body in server.bodies("/update_weights")]
+    announced = [(info.src, True, *own) for info in updates for own in described(info).values()]
+    assert announced == [(src, is_dense, own.dtype, own.shape) for src, is_dense, own in sent]
+    assert len(updates) > 1 and [name for info in updates for name in info.names] == list(weights)
+
+
+def test_ipc_requests_are_vllms_and_hand_each_card_a_copy_of_its_own(monkeypatch):
+    from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferEngine as Receiver
+
+    monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
+    monkeypatch.setattr(transports, "_uuid", str)
+    monkeypatch.setattr(transports, "reduce_tensor", lambda tensor: (None, (tensor.data_ptr(), tensor.tolist())))
+    for name in ("synchronize", "ipc_collect"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    chunk = {"a": torch.arange(6.0).view(2, 3).t(), "b": torch.ones(4, dtype=torch.bfloat16)}
+    with transports.CudaIpc([torch.device("cpu"), torch.device("cpu", 1)]).pack(chunk) as parcel:
+        info = Receiver.update_info_cls(**json.loads(json.dumps(parcel)))
+    assert not Receiver.init_info_cls().packed
+    assert described(info) == {name: (tensor.dtype, tensor.shape) for name, tensor in chunk.items()}
+    for tensor, handles in zip(chunk.values(), info.ipc_handles, strict=True):
+        addresses, values = zip(*(handles[card] for card in ("cpu", "cpu:1")), strict=True)
+        assert values == (tensor.tolist(),) * 2 and len({*addresses, tensor.data_ptr()}) == 3
+
+
+@pytest.mark.parametrize(
+    ("sections", "gpus", "expected"),
+    [
+        ({}, 1, [("3", "ipc", "sleeps")]),
+        ({"offload": {"trainer": False}}, 1, [("3", "ipc", "crowded")]),
+        ({"rollout": {"max_staleness": 1}}, 1, [("3", "ipc", "crowded")]),
+        ({"rollout": {"transport": "files"}}, 3, [("7", "moerl_files", "alone")]),
+        ({}, 4, [("7", "nccl", "alone"), ("1", "nccl", "alone")]),
+        (
+            {"cluster": {"colocate": True, "rollout_tensor": 2}},
+            4,
+            [("3,5", "ipc", "sleeps"), ("7,1", "nccl", "sleeps")],
+        ),
+        ({"cluster": {"nodes": 2}}, 2, [("3", "nccl", "alone"), ("5", "nccl", "alone")]),
+    ],
+)
+def test_on_gpus_each_server_gets_its_cards_and_transport(tiny_model, tmp_path, monkeypatch, sections, gpus, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join("3571"[:gpus]))
+    recipe, spec = make_recipe(**sections), ModelSpec.read(tiny_model())
     placement = place(recipe, spec.arch, gpus)
-    environment = vllm_server.server_environment(placement, tmp_path)
-    flags = {part.partition("=")[0] for part in vllm_server.server_command(spec, recipe, placement, 1, 64)}
-    assert environment["CUDA_VISIBLE_DEVICES"] == card and "MOERL_VLLM_CPU" not in environment
-    assert ("--kv-cache-memory-bytes" in flags) == cache_is_bounded
-    assert "--enforce-eager" not in flags
+    for cards, (visible, transport, state) in zip(placement.servers, expected, strict=True):
+        environment = vllm_server.server_environment(spec, recipe, placement, cards, tmp_path)
+        command = vllm_server.server_command(spec, recipe, placement, cards, "http://127.0.0.1:1", 64)
+        flags = dict(part.partition("=")[::2] for part in command)
+        assert environment["CUDA_VISIBLE_DEVICES"] == visible and "MOERL_VLLM_CPU" not in environment
+        assert json.loads(flags["--weight-transfer-config"]) == {"backend": transport}
+        assert ("VLLM_ALLOW_INSECURE_SERIALIZATION" in environment) == (transport == "ipc")
+        assert ("--kv-cache-memory-bytes" in flags) == (state == "crowded")
+        assert ("--enable-sleep-mode" in flags) == (state == "sleeps") and "--enforce-eager" not in flags

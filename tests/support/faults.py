@@ -8,11 +8,11 @@ import numpy as np
 def _swapped_experts(engine):
     real = engine.load_weights
 
-    def load_weights(self, chunks, version):
+    def load_weights(self, chunks, version, *rest):
         def swap(name, tensor):
             return tensor[[0, 1, 5, 3, 4, 2, 6, 7]] if ".layers.1." in name and ".experts." in name else tensor
 
-        real(self, ({name: swap(name, tensor) for name, tensor in chunk.items()} for chunk in chunks), version)
+        real(self, ({name: swap(name, tensor) for name, tensor in chunk.items()} for chunk in chunks), version, *rest)
 
     return {"load_weights": load_weights}
 
@@ -20,10 +20,10 @@ def _swapped_experts(engine):
 def _skipped_sync(engine):
     real, sent = engine.load_weights, {}
 
-    def load_weights(self, chunks, version):
+    def load_weights(self, chunks, version, *rest):
         """It reports the new version, but the last of verification's syncs brings the weights of the one before."""
         sent[version] = [{name: tensor.clone() for name, tensor in chunk.items()} for chunk in chunks]
-        real(self, sent[min(version, 1)], version)
+        real(self, sent[min(version, 1)], version, *rest)
 
     return {"load_weights": load_weights}
 

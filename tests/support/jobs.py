@@ -101,7 +101,15 @@ class TinyJob:
         while not (self.folder / "paused").exists():
             assert self.process.poll() is None, self._output.read_text()
             time.sleep(0.1)
+        return self.processes()
+
+    def processes(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+    def wait_for(self, text):
+        while text not in self._output.read_text():
+            assert self.process.poll() is None, self._output.read_text()
+            time.sleep(0.05)
 
     def unpause(self):
         (self.folder / "pause").unlink()
@@ -121,6 +129,9 @@ class TinyJob:
     def rollouts(self, step):
         return [json.loads(line) for line in self.run.rollouts(step).read_text().splitlines()]
 
+    def groups(self, step):
+        return [(row["group"], row["problem_id"]) for row in self.rollouts(step)]
+
     def timeless_metrics(self):
         return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in self.run.read_metrics()]
 
@@ -133,14 +144,14 @@ def process_with(processes, text, rank=None):
     )
 
 
-def assert_all_end(processes):
+def assert_all_end(processes, seconds=15):
     def alive(process):
         try:
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + seconds
     while (left := list(filter(alive, processes))) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not left

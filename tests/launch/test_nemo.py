@@ -1,0 +1,69 @@
+"""What `moerl launch` would submit, and the examples in `launchers/`."""
+
+import subprocess
+import sys
+
+import pytest
+
+from moerl.runs.directory import RunDirectory
+from tests.support.jobs import ONE_RANK, ROOT
+
+
+def test_the_slurm_script_has_one_supervisor_on_each_node_and_none_of_nemo_runs_surprises(moerl, tiny_job):
+    options = ["-o", "gpus_per_node=2", "-o", "partition=big", "-o", "setup_lines=module load cuda"]
+    status, out, error = moerl(
+        "launch", tiny_job("vllm").recipe, "cluster.nodes=2", "--executor=slurm", *options, "--dry-run"
+    )
+    assert status == 0 and "on 2 GPUs" in error, error
+    flags = {line.removeprefix("#SBATCH --") for line in out.splitlines() if line.startswith("#SBATCH")}
+    assert {"nodes=2", "ntasks-per-node=1", "gpus-per-node=2", "partition=big", "signal=USR1@600"} < flags
+    assert "--time" not in out and "--container" not in out and "scontrol requeue" in out and "module load" in out
+    subprocess.run(["bash", "-n"], input=out, text=True, check=True)
+
+
+@pytest.mark.parametrize(
+    "arguments", [["--executor=docker"], ["--executor=slurm", "-o", "container_image=mine.sqsh", "-o", "time=4:00:00"]]
+)
+def test_a_container_sees_this_folder_and_the_runs_at_their_own_paths(moerl, tmp_path, monkeypatch, arguments):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    status, out, _ = moerl("launch", "quickstart", f"run_dir={tmp_path}/runs/one", *arguments, "--dry-run")
+    assert status == 0 and f"{here}:{here}" in out and f"{tmp_path}/runs:{tmp_path}/runs" in out
+    assert "exec python -m" in out and ("--time=4:00:00" in out) == (len(arguments) > 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--executor=slurm", "-o", "partiton=gpu"], "no option 'partiton' to set. Try: partition"),
+        (["--executor=slurm", "-o", "nodes=2"], "no option 'nodes'"),
+        (["--executor=docker", "-o", "volumes=a:b"], "takes a list"),
+        (["-o", "gpu"], "KEY=VALUE"),
+        (["cluster.nodes=2"], "has one node"),
+        (["--executor=slurm"], "not on this machine"),
+        (["--executor=docker"], "Docker does not answer"),
+    ],
+)
+def test_what_cannot_be_submitted_is_refused(moerl, tiny_job, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/absent.sock")
+    status, _, error = moerl("launch", tiny_job().recipe, *arguments)
+    assert status == 2 and message in error, error
+
+
+@pytest.mark.slow
+def test_the_sweep_runs_every_arm_and_seed(tiny_job, tmp_path, monkeypatch):
+    monkeypatch.setenv("NEMORUN_HOME", str(tmp_path / "nemo"))
+    job = tiny_job()
+    status, output = job.execute(sys.executable, ROOT / "launchers/sweep.py", job.recipe, ONE_RANK, "train.steps=2")
+    assert status == 0, output
+    assert [RunDirectory(own).exported_step() for own in job.run.path.iterdir()] == [2] * 4
+    assert len(list(tmp_path.glob("nemo/experiments/moerl/*"))) == 1
+
+
+@pytest.mark.slow
+def test_a_task_refused_for_its_input_ends_the_command_with_status_2(tiny_job, tmp_path, monkeypatch):
+    monkeypatch.setenv("NEMORUN_HOME", str(tmp_path / "nemo"))
+    job = tiny_job()
+    status, output = job.execute(sys.executable, ROOT / "launchers/sweep.py", job.recipe, "data.train=absent.jsonl")
+    assert status == 2 and "absent.jsonl" in output and output.count("ended as FAILED") == 4, output

@@ -1,0 +1,93 @@
+"""The warden and the keeper, on small scripts."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from moerl.config.rollout import RolloutConfig
+from moerl.errors import RunError
+from moerl.launch.keeper import Keeper
+from moerl.launch.processes import Children
+from tests.support.jobs import ROOT, assert_all_end
+from tests.support.servers import StandIn
+
+# Deaf to SIGTERM, with a grandchild that has left its session and its parent.
+STUBBORN = "trap '' TERM; (setsid sleep 600 &); sleep 600 & echo ready; wait"
+PARENT = f"""
+import sys, time, pathlib
+from moerl.launch.processes import Children
+with Children(pathlib.Path(sys.argv[1])) as children:
+    children.start("stubborn", ["bash", "-c", {STUBBORN!r}], {{}})
+    while "ready" not in children["stubborn"].output():
+        time.sleep(0.05)
+    print(flush=True)
+    time.sleep(600)
+"""
+
+
+def test_nothing_outlives_a_killed_parent(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", PARENT, tmp_path], cwd=ROOT, stdout=subprocess.PIPE) as parent:
+        parent.stdout.readline()
+        processes = psutil.Process(parent.pid).children(recursive=True)
+        parent.kill()
+    assert len(processes) == 4
+    assert_all_end(processes)
+
+
+@pytest.mark.parametrize(
+    ("script", "status"), [("exit 3", 3), ("kill -KILL $$", -9), ("kill -TERM $$", -15), ("kill -USR1 $$ $PPID", 0)]
+)
+def test_a_child_ends_as_its_command_does_and_takes_its_orphans_along(tmp_path, script, status):
+    with Children(tmp_path) as children:
+        children.start("own", ["bash", "-c", f"setsid sleep 600 & echo $!; {script}"], {})
+        assert children["own"].process.wait() == status
+        assert not psutil.pid_exists(int(children["own"].output()))
+
+
+@pytest.fixture
+def kept(tmp_path, monkeypatch):
+    """A keeper whose process sleeps, while a stand-in answers for it."""
+    monkeypatch.setattr("moerl.launch.keeper._ASK_EVERY_SECONDS", 0.01)
+    starts = []
+
+    def start():
+        children.start("vllm", ["sleep", "600"], {}, is_server=True)
+        starts.append(children["vllm"])
+        while not psutil.Process(starts[-1].process.pid).children():
+            time.sleep(0.02)
+        return starts[-1]
+
+    with Children(tmp_path) as children, StandIn() as stand_in:
+        config = RolloutConfig(max_restarts=1).model_copy(update={"hang_seconds": 1})
+        yield Keeper(stand_in.server, start, config), stand_in, starts
+
+
+def tend_until(keeper, is_done, **options):
+    while not is_done():
+        keeper.tend(**options)
+        time.sleep(0.02)
+
+
+def test_a_dead_or_hung_server_is_restarted_a_bounded_number_of_times(kept):
+    keeper, stand_in, starts = kept
+    tend_until(keeper, lambda: keeper.has_been_up)
+    stand_in.is_dead = True
+    tend_until(keeper, lambda: starts[0].process.poll() == -signal.SIGKILL, may_start=False)
+    keeper.tend(may_start=False)
+    assert len(starts) == 1, "the trainer has the cards"
+    keeper.tend()
+    starts[1].kill()
+    with pytest.raises(RunError, match=r"(?s)vllm was killed by signal 9.*used up rollout.max_restarts=1"):
+        tend_until(keeper, lambda: len(starts) > 2)
+
+
+def test_a_server_that_never_came_up_is_not_restarted(kept):
+    keeper, _, starts = kept
+    starts[0].kill()
+    starts[0].process.wait()
+    with pytest.raises(RunError, match="killed by signal 9"):
+        keeper.tend()

@@ -1,0 +1,76 @@
+"""A real vLLM server as a job starts it, and a stand-in for answers and deaths that must come on cue."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from moerl import vllm_plugin
+from moerl.launch.network import free_ports, interface_variables
+from moerl.launch.node import keep_server
+from moerl.planning.placement import place
+from moerl.rollout.vllm_engine import VllmEngine
+from moerl.rollout.vllm_http import Server
+
+SECRET = "a secret for the tests"
+
+
+def start_server(spec, recipe, children, scratch):
+    server, placement = Server("vllm", f"http://127.0.0.1:{free_ports(1)[0]}", SECRET), place(recipe, spec.arch, 0)
+    vllm_plugin.advertise(scratch)
+    settings = placement.servers[0], 1200, scratch, interface_variables("127.0.0.1")
+    keeper = keep_server(children, server, spec, recipe, placement, *settings)
+    while not keeper.has_been_up:
+        keeper.tend()
+        time.sleep(0.1)
+    return server
+
+
+def client(servers, spec, recipe, scratch, gpus=0):
+    return VllmEngine(servers, spec, recipe, place(recipe, spec.arch, gpus), scratch)
+
+
+class StandIn(ThreadingHTTPServer):
+    """`answers` maps a route to a function from the body to a status and a reply. `posts` has all that was asked."""
+
+    def __init__(self, name="vllm", **settings):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.server = Server(name, f"http://127.0.0.1:{self.server_port}", SECRET)
+        self.posts, self.version, self.is_dead = [], "default", False
+        settings = {"transport": vllm_plugin.TRANSFER_BACKEND, "ranks": 1, "takes_parts": False} | settings
+        self.answers = {
+            "/weight_info": lambda _: (200, {"weight_version": self.version}),
+            "/collective_rpc": lambda _: (200, {"results": [settings]}),
+            "/finish_weight_update": lambda body: (200, setattr(self, "version", body["weight_version"])),
+        }
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def routes(self):
+        return [route for route, _ in self.posts]
+
+    def bodies(self, route):
+        return [body for own, body in self.posts if own == route]
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        if self.server.is_dead:
+            return
+        if self.command == "POST":
+            self.server.posts.append((self.path, body))
+        status, reply = self.server.answers.get(self.path.partition("?")[0], lambda _: (200, {}))(body)
+        if not self.server.is_dead:
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps(reply).encode())
+
+    do_GET = do_POST
