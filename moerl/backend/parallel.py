@@ -45,14 +45,15 @@ def disconnect() -> None:
     dist.destroy_process_group()
 
 
-def set_layout(layout: Layout) -> None:
-    assert layout.ranks == world_size()
-    parallel_state.destroy_model_parallel()
-    parallel_state.initialize_model_parallel(
-        layout.tensor, layout.pipeline, expert_model_parallel_size=layout.expert, expert_tensor_parallel_size=1
-    )
+def set_layout(wanted: Layout) -> None:
+    assert wanted.ranks == world_size()
+    if not parallel_state.is_initialized() or layout() != wanted:
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(
+            wanted.tensor, wanted.pipeline, expert_model_parallel_size=wanted.expert, expert_tensor_parallel_size=1
+        )
     model_parallel_cuda_manual_seed(0)  # recompute needs the tracker; no layer draws from it
-    assert layout.data_rank(rank()) == data_rank(), "the collector deals out shares by the layout"
+    assert wanted.data_rank(rank()) == data_rank(), "the collector deals out shares by the layout"
 
 
 def layout() -> Layout:

@@ -1,19 +1,25 @@
 """Long-lived Megatron ranks, because importing Megatron takes longer than most tests."""
 
+import ctypes
+import gc
 import multiprocessing
 import os
 import pickle
+import signal
 import traceback
 from multiprocessing.connection import wait
 
 DEADLINE_SECONDS = 180
+_PR_SET_PDEATHSIG = 1
 
 
 def _serve(rank, size, store, pipe):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-    from moerl.backend import parallel
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a stopped process would not see its pipe close
+    from moerl.backend import parallel, trainer  # noqa: F401 (imported before the freeze)
 
     parallel.connect(store)
+    gc.freeze()
     while True:
         try:
             function, args, kwargs = pickle.loads(pipe.recv_bytes())
@@ -23,6 +29,7 @@ def _serve(rank, size, store, pipe):
             reply = True, function(*args, **kwargs)
         except BaseException:
             reply = False, traceback.format_exc()
+        gc.collect()  # an old trainer keeps its process groups, and their threads
         pipe.send_bytes(pickle.dumps(reply))
 
 
@@ -40,6 +47,7 @@ class Pool:
     def run(self, function, *args, **kwargs):
         """Each rank's result. An error or a hang fails the test, and the next test gets fresh ranks."""
         results = {}
+        self._signal(signal.SIGCONT)
         try:
             for pipe in self.pipes:
                 pipe.send_bytes(pickle.dumps((function, args, kwargs)))
@@ -51,7 +59,12 @@ class Pool:
         except BaseException:
             self.close()
             raise
+        self._signal(signal.SIGSTOP)  # each of gloo's many groups has a thread that polls even when idle
         return [results[pipe] for pipe in self.pipes]
+
+    def _signal(self, number):
+        for process in self.processes:
+            os.kill(process.pid, number)
 
     def close(self):
         for process in self.processes:
