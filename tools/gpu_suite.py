@@ -1,8 +1,9 @@
 """Checks moerl on this machine's GPU: the GPU-marked tests, a short learning run and the benchmark.
 
-    python tools/gpu_suite.py [--output FILE] [--cpu]
+    python tools/gpu_suite.py [--full] [--only TEXT] [--output FILE] [--cpu]
 
-It works offline from a bare checkout, without vLLM or Transformer Engine. `--cpu` rehearses it without a GPU.
+It works offline from a bare checkout, without vLLM or Transformer Engine. `--full` needs vLLM, and adds colocation,
+each weight transport, the `te` back end, and throughput on 1, 2, 4 and 8 cards. `--cpu` rehearses without a GPU.
 """
 
 import argparse
@@ -12,17 +13,32 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import metadata
+from functools import partial
+from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parents[1]
-NEVER_COVERED = [
-    "vLLM: the learning run samples with the in-process engine",
-    "several GPUs: every kind of parallelism over NCCL",
-]
+Stage = Callable[[], dict[str, Any]]
+
+# The cards that each needs, and its overrides of the quickstart.
+TAKING_TURNS = "offload.trainer=true"
+APART = "cluster.colocate=false"
+VERIFIED = {
+    "files": (1, ["rollout.transport=files"]),
+    "CUDA IPC": (1, []),
+    "colocation": (1, [TAKING_TURNS]),
+    "te": (1, ["model.backend=te"]),
+    "NCCL": (2, [APART]),
+    "NCCL without frozen experts": (2, [APART, "model.freeze=['*.experts.*']"]),
+    "colocation with tensor parallelism": (2, [TAKING_TURNS, "parallel.tensor=2", "cluster.rollout_tensor=2"]),
+    "colocation of two servers, with a pipeline": (2, [TAKING_TURNS, "parallel.pipeline=2"]),
+    "NCCL to a tensor-parallel server": (4, [APART, "cluster.trainer_ranks=2", "cluster.rollout_tensor=2"]),
+}
+LEARNT = {"colocation": (1, [TAKING_TURNS]), "overlap": (2, [APART, "rollout.max_staleness=2"])}
 
 
 class StageFailed(Exception):
@@ -36,7 +52,7 @@ class Suite:
     skipped: list[str]
 
     def python(self, *arguments: str, seconds: int) -> subprocess.CompletedProcess[str]:
-        """On a GPU, the stages' limits add up to under ten minutes."""
+        """On a GPU, the limits of the three basic stages add up to under ten minutes."""
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
         if self.cpu:
@@ -60,10 +76,10 @@ class Suite:
         figures = {own.get("name", ""): own.get("value") for case in cases for own in case.iter("property")}
         return {"passed": len(cases) - len(skips), **figures}
 
-    def learning(self) -> dict[str, Any]:
-        run = self.scratch / "run"
-        overrides = [f"run_dir={run}", "rollout.engine=transformers", "cluster.trainer_ranks=1", "train.steps=60"]
-        require_success(self.python("-m", "moerl", "train", "quickstart", *overrides, seconds=170))
+    def learning(self, *overrides: str, seconds: int) -> dict[str, Any]:
+        run = Path(tempfile.mkdtemp(dir=self.scratch), "run")
+        job = ["quickstart", f"run_dir={run}", "cluster.trainer_ranks=1", "train.steps=60", *overrides]
+        require_success(self.python("-m", "moerl", "train", *job, seconds=seconds))
         rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
         before, after = (rows[index]["eval/addition/accuracy"] for index in (0, -1))
         if after < before + 0.05:
@@ -87,6 +103,48 @@ class Suite:
         require_success(process)
         return json.loads(process.stdout)
 
+    def verify(self, *overrides: str, seconds: int) -> dict[str, Any]:
+        process = self.python("-m", "moerl", "verify", "quickstart", *overrides, "--json", seconds=seconds)
+        require_success(process)
+        return {"checks": json.loads(process.stdout)["checks"]}
+
+    def throughput(self, cards: int, staleness: int) -> dict[str, Any]:
+        """At Granite 1B's shape. Synchronous jobs share every card, and overlapped ones split them in half."""
+        sys.path.append(str(ROOT))
+        from benchmarks import whole_job, workload
+
+        from moerl.runs.directory import RunDirectory
+
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        size, problems, tokens = ("tiny", 2, 8) if self.cpu else ("granite-1b", 64, 256)
+        recipe = whole_job.write_recipe(folder, workload.SIZES[size], problems, tokens, steps=10)
+        split = [APART, f"cluster.trainer_ranks={cards // 2}", f"rollout.max_staleness={staleness}"]
+        overrides = [f"cluster.max_gpus={cards}", *(split if staleness else [TAKING_TURNS])]
+        require_success(self.python("-m", "moerl", "train", str(recipe), *overrides, seconds=1200))
+        return whole_job.pace(RunDirectory(folder / "run"), staleness)
+
+    def basic_stages(self) -> dict[str, Stage]:
+        learning = partial(self.learning, "rollout.engine=transformers", seconds=170)
+        return {"tests": self.tests, "learning": learning, "benchmark": self.benchmark}
+
+    def full_stages(self, cards: int) -> dict[str, Stage]:
+        wanted: dict[str, tuple[int, Stage]] = {}
+        for title, work, cases in (("verify", self.verify, VERIFIED), ("learning", self.learning, LEARNT)):
+            for name, (needed, overrides) in cases.items():
+                stage = partial(work, f"cluster.max_gpus={needed}", *overrides, seconds=900)
+                wanted[f"{title}: {name}"] = needed, stage
+        for needed in (1, 2, 4, 8):
+            wanted[f"throughput on {needed}: colocation"] = needed, partial(self.throughput, needed, staleness=0)
+            if needed > 1:
+                wanted[f"throughput on {needed}: overlap"] = needed, partial(self.throughput, needed, staleness=1)
+        if self.cpu or util.find_spec("transformer_engine") is None:
+            del wanted["verify: te"]
+            self.skipped.append("verify: te, which needs Transformer Engine and a GPU")
+        if self.cpu:
+            del wanted["verify: CUDA IPC"]
+        self.skipped.extend(f"{name}, which needs {n} GPUs" for name, (n, _) in wanted.items() if n > cards)
+        return {name: stage for name, (needed, stage) in wanted.items() if needed <= cards}
+
 
 def require_success(process: subprocess.CompletedProcess[str]) -> None:
     if process.returncode:
@@ -97,12 +155,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--output", type=Path, default=Path("gpu_suite.json"))
     parser.add_argument("--cpu", action="store_true")
+    parser.add_argument("--full", action="store_true")
+    parser.add_argument("--only", metavar="TEXT", default="", help="run the stages whose names contain it")
     arguments = parser.parse_args()
     import torch
 
     if not arguments.cpu and not torch.cuda.is_available():
         parser.error("no GPU is visible. Use --cpu to rehearse the suite without one.")
-    skipped = [*NEVER_COVERED, *(["everything on a GPU: this was a --cpu rehearsal"] if arguments.cpu else [])]
+    if arguments.full and util.find_spec("vllm") is None:
+        parser.error("--full needs vLLM. Install moerl's `vllm` extra.")
+    skipped = ["several nodes"] if arguments.full else ["vLLM, several GPUs and the te back end, which --full adds"]
+    skipped += ["everything on a GPU: this was a --cpu rehearsal"] * arguments.cpu
     stages: dict[str, dict[str, Any]] = {}
     report = {
         "device": "cpu" if arguments.cpu else torch.cuda.get_device_name(),
@@ -112,14 +175,21 @@ def main() -> None:
     }
     with tempfile.TemporaryDirectory() as scratch:
         suite = Suite(arguments.cpu, Path(scratch), skipped)
-        for stage in (suite.tests, suite.learning, suite.benchmark):
+        cards = 1 if arguments.cpu else torch.cuda.device_count()
+        chosen = suite.basic_stages() | (suite.full_stages(cards) if arguments.full else {})
+        if not any(arguments.only in name for name in chosen):
+            parser.error(f"--only matches none of: {'; '.join(chosen)}.")
+        for name, stage in chosen.items():
+            if arguments.only not in name:
+                skipped.append(f"{name}, which --only left out")
+                continue
             start = time.perf_counter()
             try:
                 result = {"ok": True, **stage()}
             except StageFailed as failure:
                 result = {"ok": False, "error": str(failure)}
-            stages[stage.__name__] = result | {"seconds": round(time.perf_counter() - start)}
-            print(f"{stage.__name__}: {result.get('error', 'ok')}", flush=True)
+            stages[name] = result | {"seconds": round(time.perf_counter() - start)}
+            print(f"{name}: {result.get('error', 'ok')}", flush=True)
             arguments.output.write_text(json.dumps(report, indent=2) + "\n")  # kept, even if a later stage hangs
     print("".join(f"skipped: {item}\n" for item in skipped) + f"Wrote {arguments.output}.")
     sys.exit(not all(stage["ok"] for stage in stages.values()))

@@ -2,14 +2,15 @@
 
 import dataclasses
 import difflib
+import io
 import os
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
-from contextlib import closing, redirect_stdout
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, Literal
 
@@ -73,7 +74,7 @@ def submit(tasks: Iterable[Task], title: str = "moerl") -> None:
     if nemo_run.DockerExecutor in kinds:
         _require_docker()
     _hub_home().mkdir(parents=True, exist_ok=True)  # it may be mounted
-    with nemo_run.Experiment(title, enable_goodbye_message=False) as experiment:
+    with _without_stdin(), nemo_run.Experiment(title, enable_goodbye_message=False) as experiment:
         for task in tasks:
             Path(task.recipe.run_dir).resolve().parent.mkdir(parents=True, exist_ok=True)
             task.add_to(experiment)
@@ -95,7 +96,7 @@ def describe(task: Task) -> str:
         return f"# In the image {task.executor.container_image}, with {', '.join(task.executor.volumes)}\n{task.script}"
     if not isinstance(task.executor, nemo_run.SlurmExecutor):
         return task.script
-    with tempfile.TemporaryDirectory(prefix="moerl-") as folder, redirect_stdout(sys.stderr):
+    with tempfile.TemporaryDirectory(prefix="moerl-") as folder, redirect_stdout(sys.stderr), _without_stdin():
         task.executor.tunnel = nemo_run.LocalTunnel(job_dir=f"{folder}/experiments")
         with nemo_run.Experiment("moerl", base_dir=folder, clean_mode=True) as experiment:
             task.add_to(experiment)
@@ -104,6 +105,16 @@ def describe(task: Task) -> str:
     return f"{batch}\n# The script that srun runs on each node:\n" + "".join(
         f"#   {line}\n" for line in task.script.splitlines()
     )
+
+
+@contextmanager
+def _without_stdin() -> Iterator[None]:
+    """nemo-run's shell commands would swallow it, and with it the rest of a `while read` loop."""
+    kept, sys.stdin = sys.stdin, io.StringIO()
+    try:
+        yield
+    finally:
+        sys.stdin = kept
 
 
 def _local(recipe: Recipe, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

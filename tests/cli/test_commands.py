@@ -24,7 +24,7 @@ def test_a_dry_run_prints_the_resolved_recipe_and_writes_nothing(moerl, tmp_path
     assert status == 0 and "2 CPU ranks" in err
     assert yaml.safe_load(out)["optimizer"]["lr"] == 3e-5
     status, out, _ = moerl("launch", "quickstart", f"run_dir={tmp_path}/run", "--executor", "local", "--dry-run")
-    assert status == 0 and "-m moerl train quickstart run_dir=" in out
+    assert status == 0 and " train quickstart run_dir=" in out
     assert not list(tmp_path.iterdir())
 
 

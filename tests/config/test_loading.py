@@ -120,8 +120,12 @@ def test_every_key_is_described():
         (MINIMAL, "rollout.top_p=0.8", "override 'rollout.top_p=0.8': rollout.top_p makes the sampler renormalise"),
         (MINIMAL, "rollout.top_k=20", "rollout.top_k makes the sampler renormalise"),
         (MINIMAL, "rollout.group_size=1", "greater than or equal to 2"),
-        (MINIMAL, "rollout.max_staleness=2", "Only 0 is supported"),
-        (MINIMAL, "parallel.tensor=2", "Only 1 is supported"),
+        (MINIMAL + "offload: {trainer: true}", "rollout.max_staleness=2", "they take turns"),
+        (MINIMAL + "mismatch: {correction: none}", "rollout.max_staleness=2", "needs a mismatch.correction"),
+        (MINIMAL + "rollout: {engine: transformers}", "rollout.max_staleness=2", "applies only to"),
+        (MINIMAL, "rollout.servers=[localhost]", "is not of the form http://HOST:PORT"),
+        (MINIMAL + "cluster: {rollout_ranks: 3}", "cluster.rollout_tensor=2", "must divide"),
+        (MINIMAL, "parallel.context=2", "context parallelism is not supported"),
         (MINIMAL, "train.updates_per_step=5", "must divide rollout.prompts_per_step"),
         (MINIMAL, "optimizer.min_lr=1e-7", "needs optimizer.schedule=cosine"),
         (MINIMAL, "data.eval={../up: x}", "should match pattern"),
@@ -164,7 +168,7 @@ def test_every_key_is_described():
         ("", None, "a recipe is a mapping"),
         ("a: [", None, "r.yaml:1: "),
         ("extends: r.yaml", None, "leads back to this file"),
-        ("extends: nothing", None, "granite-gsm8k, granite-gsm8k-cpu, quickstart"),
+        ("extends: nothing", None, "granite-gsm8k, granite-gsm8k-cpu, "),
     ],
 )
 def test_a_bad_recipe_is_explained(load, text, override, message):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import time
+from statistics import fmean
 
 import psutil
 import pytest
@@ -39,13 +40,32 @@ def default_threads(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2])
-def test_the_quickstart_learns(tmp_path, seed):
-    rows, _ = train("quickstart", tmp_path / "run", f"seed={seed}")
+def test_the_quickstart_learns_and_does_as_well_on_two_servers_at_staleness_2(tmp_path):
+    synchronous, overlapped = [], []
+    for seed in range(3):
+        rows, _ = train("quickstart", tmp_path / f"{seed}", f"seed={seed}")
+        mismatch = max(row["mismatch/max_abs"] for row in rows[1:])
+        print(f"largest mismatch {mismatch:.1e}")
+        assert mismatch < 1e-3
+        synchronous.append(gain(rows))
+
+        run, ahead = RunDirectory(tmp_path / f"{seed}-ahead"), ["cluster.rollout_ranks=2", "rollout.max_staleness=2"]
+        overlapped.append(gain(train("quickstart", run.path, f"seed={seed}", *ahead)[0]))
+        lags = [
+            step - 1 - version
+            for step in range(1, 151)
+            for line in run.rollouts(step).read_text().splitlines()
+            for version, _ in json.loads(line)["token_versions"]
+        ]
+        print(f"mean staleness {fmean(lags):.2f}")
+        assert min(lags) == 0 and max(lags) == 2
+    assert min(synchronous) >= 0.15
+    assert fmean(overlapped) > fmean(synchronous) - 0.04  # two standard errors of a difference on 3 × 494 sums
+
+
+def gain(rows):
     before, after = accuracies(rows)
-    mismatch = max(row["mismatch/max_abs"] for row in rows[1:])
-    print(f"largest mismatch {mismatch:.1e}")
-    assert after - before >= 0.15 and mismatch < 1e-3
+    return after - before
 
 
 def accuracies(rows):

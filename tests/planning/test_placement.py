@@ -47,7 +47,7 @@ def test_a_teacher_has_the_last_gpu_to_itself_unless_it_is_the_only_one(gpus, ex
     ("staleness", "seconds", "bottleneck", "advice"),
     [
         (0, (20, 10, 10), "Training", "10.0 s with rollout.max_staleness=1, if"),
-        (1, (30, 25, 0), "Sampling", "20.0 s with cluster.trainer_ranks=2 cluster.rollout_ranks=6"),
+        (1, (30, 24, 0), "Sampling", "20.0 s with cluster.trainer_ranks=2 cluster.rollout_ranks=6"),
         (1, (10, 0.2, 0.3), "Training", None),
     ],
 )

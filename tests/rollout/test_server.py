@@ -135,8 +135,8 @@ def test_weights_change_under_a_running_response_and_each_token_knows_its_own(se
 @pytest.mark.parametrize(
     ("variant", "sections", "max_length", "secret", "message"),
     [
-        ("qwen", {}, 1200, SECRET, None),
-        ("qwen", {}, 1201, SECRET, "max_length=1200, but this job needs 1201"),
+        ("qwen", {}, 500, SECRET, None),
+        ("qwen", {}, 501, SECRET, "max_length=500, but this job needs 501"),
         ("qwen", {"rollout": {"dtype": "bfloat16"}}, 10, SECRET, "dtype=float32, but this job needs bfloat16"),
         ("olmoe", {}, 10, SECRET, "has a model with architectures"),
         ("qwen", {}, 10, SECRET.upper(), "(?s)status 401.*the same MOERL_SECRET"),

@@ -67,14 +67,14 @@ def test_sampling_runs_ahead_by_the_bound_and_a_slow_batch_is_waited_for(collect
     assert lags == [1, 2, 2]
 
     resumed = Scripted(engine.responses, version=1)
-    assert collector(resumed).collect(first.progress).progress == Progress(2, 12, pending=tuple(range(8, 12)))
+    assert collector(resumed).collect(first.progress).progress == Progress(2, 8)
     assert {own.seed for own in resumed.prompts} < {own.seed for own in engine.prompts[:12]} - {engine.slow_seed}
 
 
 def test_tokens_beyond_the_bound_are_refused_and_an_evaluation_takes_only_its_own_version(collector):
     stale = collector(Scripted([[20, 0], [21, 0]], version=2), rollout={"max_staleness": 2})
     assert stale.evaluate(2)
-    with pytest.raises(RunError, match="version"):
+    with pytest.raises(RunError, match="weights of step 2"):
         stale.evaluate(3)
-    with pytest.raises(RunError, match="version"):
+    with pytest.raises(RunError, match="weights of step 2"):
         stale.collect(Progress(5, 20))

@@ -18,7 +18,7 @@ SECRET = "a secret for the tests"
 def start_server(spec, recipe, children, scratch):
     server, placement = Server("vllm", f"http://127.0.0.1:{free_ports(1)[0]}", SECRET), place(recipe, spec.arch, 0)
     vllm_plugin.advertise(scratch)
-    settings = placement.servers[0], 1200, scratch, interface_variables("127.0.0.1")
+    settings = placement.servers[0], 500, scratch, interface_variables("127.0.0.1")
     keeper = keep_server(children, server, spec, recipe, placement, *settings)
     while not keeper.has_been_up:
         keeper.tend()

@@ -1,0 +1,91 @@
+"""Steps per minute with and without `rollout.max_staleness`, when sampling and training each have one CPU core.
+
+    python tools/overlap_benchmark.py [--repeats N] [--json] [KEY=VALUE]...
+
+One `moerl serve` is pinned to a core, and the jobs take turns on another. The server decodes no more responses at
+once than one step has, so that running ahead gives it no larger batches.
+"""
+
+import argparse
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import median
+
+from benchmarks import whole_job, workload
+
+from moerl.config.job import SECRET_VARIABLE
+from moerl.launch.network import free_ports
+from moerl.runs.directory import RunDirectory
+
+SIZE = workload.Size(layers=4, hidden=256, experts=8, top_k=2, expert_hidden=256, vocab=2048, groups=8, max_tokens=512)
+ARMS = {"synchronous": 0, "overlapped": 1}
+
+
+def on_core(core: int, *arguments: str) -> list[str]:
+    return ["taskset", "--cpu-list", str(core), sys.executable, "-m", "moerl", *arguments]
+
+
+@contextmanager
+def serving(core: int, job: list[str]) -> Iterator[str]:
+    (port,) = free_ports(1)
+    with subprocess.Popen(on_core(core, "serve", *job, f"--port={port}"), stderr=subprocess.PIPE, text=True) as server:
+        try:
+            said = ""
+            for line in server.stderr or ():
+                if "Ready." in (said := said + line):
+                    break
+            else:
+                sys.exit(said)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()
+
+
+def measure(core: int, job: list[str], run: Path, staleness: int) -> dict[str, float]:
+    command = on_core(core, "train", *job, f"run_dir={run}", f"rollout.max_staleness={staleness}")
+    if (process := subprocess.run(command, capture_output=True, text=True)).returncode:
+        sys.exit(process.stderr)
+    return whole_job.pace(RunDirectory(run), staleness)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--repeats", type=int, default=2)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("overrides", nargs="*", help="for the recipe, to balance the two sides on another machine")
+    arguments, cores = parser.parse_args(), sorted(os.sched_getaffinity(0))
+    if len(cores) < 2 or arguments.repeats < 1:
+        parser.error("it needs two cores, and at least one repeat.")
+    os.environ.update({SECRET_VARIABLE: secrets.token_hex(16), "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"})
+
+    runs: dict[str, list[dict[str, float]]] = {name: [] for name in ARMS}
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = whole_job.write_recipe(Path(folder), SIZE, SIZE.groups, new_tokens=16, steps=20)
+        job = [str(recipe), "cluster.trainer_ranks=1", f"rollout.max_concurrent={8 * SIZE.groups}"]
+        job += arguments.overrides
+        with serving(cores[0], job) as url:
+            for repeat in range(arguments.repeats):
+                for name, staleness in ARMS.items():
+                    run = Path(folder, f"{name}-{repeat}")
+                    runs[name].append(measure(cores[-1], [*job, f"rollout.servers=['{url}']"], run, staleness))
+
+    before, after = (median(own["steps_per_minute"] for own in runs[name]) for name in ARMS)
+    if arguments.json:
+        print(json.dumps({"speedup": after / before, **runs}, indent=2))
+        return
+    for name, repeats in runs.items():
+        for own in repeats:
+            parts = ", ".join(f"{part} {own[f'{part}_seconds']:.2f} s" for part in ("collect", "update", "sync"))
+            print(f"{name:12} {own['steps_per_minute']:5.1f} steps a minute ({parts})")
+    print(f"Overlap gives {after / before:.2f} times the steps per minute.")
+
+
+if __name__ == "__main__":
+    main()
