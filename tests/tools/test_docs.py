@@ -16,5 +16,6 @@ def test_the_metrics_page_lists_exactly_the_metrics_that_a_run_writes(ranks, tin
     job.train_on(ranks(1), "train.steps=1", ONE_RANK, "warm_start.max_updates=1", *task, *EVERY_FEATURE)
     supervised.train_on(ranks(1), "train.steps=1", ONE_RANK, task="sft")
     keys = {key for own in (job, supervised) for row in own.run.read_metrics() for key in row} - {"step"}
-    written = {re.sub("held|format|data.jsonl", "NAME", key) for key in keys} | {"distill/kl"}  # which needs a server
+    written = {re.sub("held|format|data.jsonl", "NAME", key) for key in keys}
+    written |= {"distill/kl", "staleness/mean", "staleness/max", "time/sampler_idle"}  # these need a server
     assert set(re.findall(r"^\| `(\w+/[\w/]+)` \|", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)) == written
