@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -17,6 +18,7 @@ def pytest_configure(config):
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["OMP_NUM_THREADS"] = "1"  # ranks and servers outnumber the cores
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # or jobs inherit a background shell's deafness
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import resource
 from collections.abc import Iterable, Iterator
 from concurrent.futures import as_completed
@@ -76,7 +77,7 @@ class VllmEngine(Engine):
 
     def fingerprints(self) -> dict[str, Fingerprints]:
         async def ask(server: Server) -> Fingerprints:
-            return combine_shards(await server.ask_workers("moerl_fingerprints"))
+            return combine_shards(list(map(json.loads, await server.ask_workers("moerl_fingerprints"))))
 
         loaded = [server for server in self._servers if on_loop(server.holds_weights()).result()]
         held = on_loop(on_each(loaded, ask)).result()

@@ -6,13 +6,14 @@ from typing import Any
 
 from vllm import envs
 
-from moerl.fingerprints import Fingerprints, fingerprints
+from moerl.fingerprints import fingerprints
 
 
 class Inspection:
-    def moerl_fingerprints(self: Any) -> Fingerprints:
+    def moerl_fingerprints(self: Any) -> str:
         # vLLM's own checksums depend on its layouts, so the trainer could not compute what they should be.
-        return fingerprints(self.get_model().named_parameters())
+        # As text, because the route refuses NaN.
+        return json.dumps(fingerprints(self.get_model().named_parameters()))
 
     def moerl_settings(self: Any) -> dict[str, Any]:
         config, model = self.vllm_config, self.vllm_config.model_config

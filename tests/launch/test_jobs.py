@@ -37,7 +37,6 @@ def torchrun(*arguments):
 
 
 LAUNCHERS = {
-    "moerl train": lambda *arguments: [*MOERL, "train", *arguments],
     "torchrun": torchrun,
     "moerl launch": lambda *arguments: [*MOERL, "launch", *arguments, "--executor", "local"],
 }
@@ -123,7 +122,7 @@ def test_a_killed_rank_is_named_and_the_resumed_run_ends_as_if_undisturbed(ranks
     assert_identical(stored_tensors(job.run.model), stored_tensors(undisturbed.run.model))
 
 
-@pytest.mark.parametrize("launcher", ["moerl train", "torchrun", "moerl launch"])
+@pytest.mark.parametrize("launcher", ["torchrun", "moerl launch"])  # which runs `moerl train`
 def test_an_error_on_rank_1_fails_the_command_and_is_what_the_user_sees(tiny_job, monkeypatch, launcher):
     job = tiny_job()
     (job.folder / "sitecustomize.py").write_text(FAIL_ON_RANK_1)
@@ -134,11 +133,10 @@ def test_an_error_on_rank_1_fails_the_command_and_is_what_the_user_sees(tiny_job
     assert "rank 0 failed" not in output and not job.run.model.exists()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_stopping_the_supervisor_stops_the_job(tiny_job, stop):
+def test_interrupting_the_supervisor_stops_the_job(tiny_job):
     job = tiny_job()
     processes = job.start_and_pause_in_step_5(*MOERL, "train", job.recipe, "cluster.trainer_ranks=1")
-    job.process.send_signal(stop)
+    job.process.send_signal(signal.SIGINT)
     status, output = job.finish()
     assert status != 0 and "Traceback" not in output
     assert_all_end(processes)

@@ -87,7 +87,7 @@ def test_a_mistyped_folder_is_not_sent_to_the_hub(tmp_path):
 )
 def test_a_freeze_pattern_that_cannot_be_honoured_is_refused(tiny_model, patterns, message):
     with pytest.raises(InputError, match=message):
-        ModelSpec.read(tiny_model()).frozen(make_recipe(model={"freeze": patterns}))
+        ModelSpec.read(tiny_model()).trained(make_recipe(model={"freeze": patterns}))
 
 
 def test_chunks_keep_to_their_bound_and_an_oversized_tensor_goes_alone():

@@ -1,6 +1,5 @@
 """One contract for both engines. The vLLM one is a real server, started as a job starts it."""
 
-
 import numpy as np
 import pytest
 import torch

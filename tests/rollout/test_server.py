@@ -15,7 +15,7 @@ from moerl.launch.attach import require_suitable
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
 from moerl.planning.placement import place
-from moerl.rollout.background import in_thread, on_loop
+from moerl.rollout.background import in_thread
 from moerl.rollout.engine import Prompt, Sampling
 from tests.rollout.conftest import SERVED
 from tests.support.oracle import Oracle
@@ -28,7 +28,7 @@ PROMPTS = [Prompt([1, 50, 7], 10), Prompt(list(range(3, 103)), 20)]
 def shake(oracle, seed, names=None):
     """Changes the oracle's own weights."""
     generator = torch.Generator().manual_seed(seed)
-    for name, tensor in oracle.weights().items():
+    for name, tensor in oracle.model.named_parameters():
         if names is None or name in names:
             tensor.data += 0.02 * torch.randn(tensor.shape, generator=generator)
     return oracle.weights()
@@ -71,8 +71,8 @@ def test_after_sleep_has_poisoned_the_weights_waking_brings_the_new_ones(served,
     for version in (1, 2):
         engine.generate(PROMPTS, Sampling(1, 2, 1.0, ()))  # fills the prefix cache
         engine.sync.sleep()
-        (held,) = on_loop(server.ask_workers("moerl_fingerprints")).result()
-        assert not any(np.isfinite(np.array(own, float)).any() for own in held.values())
+        (held,) = engine.fingerprints().values()
+        assert held and all(np.isnan(own).all() for own in held.values())
         delivery = engine.sync.plan(whole=False)
         assert delivery.weights == spec.weights, "the frozen ones too"
         engine.load_weights(in_chunks([shake(oracle, version)], 100_000), version, delivery)
@@ -124,12 +124,7 @@ def test_weights_change_under_a_running_response_and_each_token_knows_its_own(se
             oracles[own].logprobs(PROMPTS[0].ids, completion.ids)
             preferred.append(np.sort(oracles[own].routes)[2:])
         expected = np.where((completion.versions % 2 == 0)[:, None, None], *preferred)
-        print(
-            "routes as sampled",
-            (np.sort(completion.routes)[2:] == expected).all((1, 2)).mean(),
-            [(np.sort(completion.routes)[2:] == p).all((1, 2)).mean() for p in preferred],
-            completion.versions,
-        )
+        assert (np.sort(completion.routes)[2:] == expected).all() and (preferred[0] != preferred[1]).any()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from moerl.backend.trainer import Trainer
+from moerl.backend.weights import Weights
 from moerl.config.objective import PRESETS
 from moerl.errors import RunError
 from moerl.runs import files
@@ -22,7 +22,7 @@ def test_every_objective_trains_and_only_grpo_keeps_a_reference(ranks, tiny_job,
     job = tiny_job()
     (job.folder / "mine.py").write_text("def loss(logprobs, advantages): return -advantages * logprobs")
     if name != "grpo":
-        monkeypatch.delattr(Trainer, "read_trained")
+        monkeypatch.delattr(Weights, "read_changing")
     job.train_on(
         ranks(1), ONE_RANK, "train.steps=2", "data.eval={}", f"objective.name={name.format(folder=job.folder)}"
     )
