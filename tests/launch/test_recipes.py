@@ -60,7 +60,7 @@ def test_the_quickstart_learns_and_does_as_well_on_two_servers_at_staleness_2(tm
         print(f"mean staleness {fmean(lags):.2f}")
         assert min(lags) == 0 and max(lags) == 2
     assert min(synchronous) >= 0.15
-    assert fmean(overlapped) > fmean(synchronous) - 0.04  # two standard errors of a difference on 3 × 494 sums
+    assert fmean(overlapped) > fmean(synchronous) - 0.04  # two standard errors of a difference on 1,482 sums
 
 
 def gain(rows):
