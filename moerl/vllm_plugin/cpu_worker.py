@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from vllm.distributed.aux_output_connector.worker import get_aux_output_connector
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.v1.worker.cpu import standalone_model_runner
 
 from moerl.vllm_plugin import cpu_batch_ops, cpu_model_ops
@@ -46,6 +47,8 @@ class TorchCpuWorker(CPUWorker):
             for name, function in inspect.getmembers(module, inspect.isfunction):
                 if function.__module__ == module.__name__ and not name.startswith("_"):
                     setattr(torch.ops._C, name, function)
+        # Ours need no padding, and vLLM would not repeat it when it reloads layer by layer.
+        CPUUnquantizedExperts._pad_moe_intermediate = lambda self, layer: None
         super().__init__(*args, **kwargs)
         if self.vllm_config.aux_output_config.enabled:  # a teacher reports no routes
             standalone_model_runner.StandaloneCPUModelRunner = RouteCapturingRunner
