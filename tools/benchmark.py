@@ -1,9 +1,9 @@
-"""Times a GSPO training step in moerl and in padded transformers: same weights, batch, precision and threads.
+"""Times moerl and TRL's GRPOTrainer in turns: same weights, precision, threads, batch and number of updates.
 
-    python tools/benchmark.py [--json] [--solutions FILE | --synthetic]
+    python tools/benchmark.py [--json] [--case NAME]... [--size NAME] [--solutions FILE | --synthetic]
 
-A step is the old log-probs and the optimizer updates, without sampling. They take turns within one process.
-transformers runs twice: with as many micro-batches as moerl, and with one group in each, which pads far less.
+Each runs its real loop. `train` is the old log-probs and the updates; `step` adds sampling, rewards, the weight sync
+and logging. docs/performance.md describes the cases.
 """
 
 import argparse
@@ -13,33 +13,52 @@ import os
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
+from importlib import metadata, util
 from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from benchmarks import workload
-from benchmarks.padded_baseline import PaddedBaseline
+from benchmarks.turns import Contender
+from benchmarks.workload import CASES, SIZES, Workload
 
-from moerl.backend import parallel
-from moerl.backend.trainer import Scores, Trainer
-from moerl.config.job import Layout
-from moerl.config.schema import Recipe
-from moerl.data.batch import MicroBatch, Sequence
-from moerl.models.sources import open_model
-from moerl.routing.steering import Steering
-from moerl.runs.directory import Progress
-from moerl.training.packing import divide_step
-from moerl.training.step import Learner
-
-Step = Callable[[], float]
-"""Trains on the batch once, and returns the mean gradient norm."""
+Steps = list[dict[str, float]]
 
 
 def main() -> None:
+    arguments = parse_arguments()
+    with tempfile.TemporaryDirectory() as folder:
+        workloads = {name: prepare(name, arguments, Path(folder)) for name in arguments.case}
+        runs = {("moerl", name): own for name, own in workloads.items()}
+        for name in () if arguments.without_trl else workloads:
+            name = CASES[name].trl_case or name
+            runs["trl", name] = workloads.get(name) or prepare(name, arguments, Path(folder))
+        steps = take_turns(runs, arguments.repeats, Path(folder))
+
+    cases = {
+        name: compare(own, steps["moerl", name], steps.get(("trl", own.case.trl_case or name)))
+        for name, own in workloads.items()
+    }
+    packages = ["torch", "transformers"] + ["trl"] * (not arguments.without_trl)
+    report = {
+        "device": torch.cuda.get_device_name()
+        if torch.cuda.is_available()
+        else f"{torch.get_num_threads()} CPU threads",
+        "dtype": str(workload.precision()).removeprefix("torch."),
+        "packages": {name: metadata.version(name) for name in packages},
+        "data": "synthetic" if arguments.synthetic else "gsm8k",
+        "cases": cases,
+        **{key: value for key, value in cases[arguments.case[0]].items() if key.endswith("speedup")},
+    }
+    print(
+        json.dumps(report, indent=2) if arguments.json else yaml.dump(report, sort_keys=False, default_flow_style=None)
+    )
+
+
+def parse_arguments() -> argparse.Namespace:
     data = Path(os.environ.get("MOERL_TEST_DATA", Path(__file__).resolve().parents[2] / "shared"))
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     source = parser.add_mutually_exclusive_group()
@@ -50,98 +69,102 @@ def main() -> None:
         help="GSM8K's example_model_solutions.jsonl (default: under MOERL_TEST_DATA)",
     )
     source.add_argument("--synthetic", action="store_true", help="random tokens with GSM8K's lengths")
-    parser.add_argument("--size", choices=workload.SIZES, default="granite-1b" if torch.cuda.is_available() else "30m")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--case", choices=CASES, action="append", help="default: all on a CPU, main on a GPU")
+    parser.add_argument("--size", choices=SIZES, help="default: 30m on a CPU, granite-1b on a GPU, tiny for quickstart")
+    parser.add_argument("--repeats", type=positive, default=3, help="timed steps, after one that warms up")
+    parser.add_argument("--groups", type=positive, help="in a step")
+    parser.add_argument("--updates", type=positive, help="in a step. With 1, the two gradient norms must agree")
+    parser.add_argument("--max-tokens", type=positive, help="in a micro-batch of moerl's")
+    parser.add_argument("--trl-rows", type=positive, help="most sequences in a micro-batch of TRL's")
+    parser.add_argument("--without-trl", action="store_true")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
+    arguments.case = arguments.case or (["main"] if torch.cuda.is_available() else list(CASES))
     if not arguments.synthetic and not arguments.solutions.is_file():
         parser.error(f"{arguments.solutions} does not exist. Give --solutions FILE, or --synthetic.")
-    if arguments.repeats < 1:
-        parser.error("--repeats must be at least 1.")
+    if not arguments.without_trl and util.find_spec("trl") is None:
+        parser.error("TRL is not installed. Install moerl's `bench` extra, or give --without-trl.")
+    return arguments
 
-    size = workload.SIZES[arguments.size]
-    groups = (
-        workload.synthetic_groups(size) if arguments.synthetic else workload.gsm8k_groups(size, arguments.solutions)
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be at least 1")
+    return int(text)
+
+
+def prepare(name: str, arguments: argparse.Namespace, folder: Path) -> Workload:
+    case = replace(CASES[name], updates=arguments.updates or CASES[name].updates)
+    size_name = arguments.size or case.size or ("granite-1b" if torch.cuda.is_available() else "30m")
+    size = SIZES[size_name]
+    size = replace(
+        size, max_tokens=arguments.max_tokens or size.max_tokens, trl_rows=arguments.trl_rows or size.trl_rows
     )
-    report = {"size": arguments.size, "data": "synthetic" if arguments.synthetic else "gsm8k"}
-    with tempfile.TemporaryDirectory() as folder:
-        report |= compare(size, groups, Path(folder), arguments.repeats)
-    if arguments.json:
-        print(json.dumps(report, indent=2))
-    else:
-        print("\n".join(f"{key:32}{value}" for key, value in report.items()))
+    if (count := arguments.groups or case.groups or size.groups) % case.updates:
+        sys.exit(f"The {case.updates} updates of {name} do not divide {count} groups. Change --groups or --updates.")
+    try:
+        solutions = None if arguments.synthetic else arguments.solutions
+        groups = workload.draw_groups(case, count, size.config.vocab_size, solutions)
+    except ValueError as error:
+        sys.exit(str(error))
+    if not (folder / size_name).exists():
+        workload.write_model(size, folder / size_name)
+    return Workload(case, size, folder / size_name, groups)
 
 
-def compare(size: workload.Size, groups: list[list[Sequence]], folder: Path, repeats: int) -> dict[str, Any]:
-    parallel.connect()
-    parallel.set_layout(Layout())
-    device = parallel.device()
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    recipe = workload.describe(size, folder)
-    trainer = Trainer(*open_model(folder, recipe), recipe, dtype)
-    groups = [as_if_sampled(trainer, group) for group in groups]
-    weights = {name: t for entry, whole in trainer.gather_weights() for name, t in entry.in_memory.split(whole).items()}
-    baseline = PaddedBaseline(trainer.spec.config, weights, recipe, groups)
-    sequences = sum(map(len, groups))
-    (shares,) = divide_step(groups, recipe.train.updates_per_step, 1, recipe.train.max_tokens_per_microbatch)
-    rows = {
-        "transformers": math.ceil(sequences / sum(len(share.micro_batches) for share in shares)),
-        "transformers_by_group": len(groups[0]),
+def take_turns(runs: dict[tuple[str, str], Workload], repeats: int, folder: Path) -> dict[tuple[str, str], Steps]:
+    steps: dict[tuple[str, str], Steps] = {key: [] for key in runs}
+    with ExitStack() as stack:
+        contenders = {
+            (who, name): stack.enter_context(
+                closing(Contender(f"benchmarks.{who}_run:run", own, folder / (who + name)))
+            )
+            for (who, name), own in runs.items()
+        }
+        for turn in range(1 + repeats):
+            for key, contender in contenders.items():
+                steps[key].append(contender.step())
+                print(f"{', '.join(key)}, step {turn}: {steps[key][-1]['step_seconds']:.2f} s", file=sys.stderr)
+    return steps
+
+
+def compare(own: Workload, ours: Steps, theirs: Steps | None) -> dict[str, Any]:
+    responses = [len(response) for group in own.groups for response in group.responses]
+    tokens = sum(responses) + sum(len(group.prompt) * len(group.responses) for group in own.groups)
+    for step in (*ours, *(theirs or ())):
+        if not math.isclose(step["response_length"], statistics.fmean(responses), rel_tol=1e-5):
+            sys.exit(f"A contender did not sample the workload's responses: {step}")
+    report = {
+        "model": own.model.name,
+        "groups": len(own.groups),
+        "tied_groups": sum(group.is_tied for group in own.groups),
+        "updates": own.case.updates,
+        "tokens": tokens,
+        "moerl": summarise(ours, tokens),
     }
-    steps: dict[str, Step] = {"moerl": partial(moerl_step, trainer, groups, recipe)}
-    steps |= {name: partial(baseline.step, count) for name, count in rows.items()}
-
-    norms = {name: step() for name, step in steps.items()}  # also the warm-up
-    if not math.isclose(norms["moerl"], norms["transformers"], rel_tol=1e-2 if dtype == torch.float32 else 0.3):
-        sys.exit(f"The two do not compute the same step. Gradient norms: {norms}")
-    times: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(repeats):
-        for name, step in steps.items():
-            times[name].append(seconds(step))
-    parallel.disconnect()
-
-    medians = {name: statistics.median(own) for name, own in times.items()}
-    return {
-        "device": torch.cuda.get_device_name() if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads",
-        "dtype": str(dtype).removeprefix("torch."),
-        "parameters": sum(tensor.numel() for tensor in weights.values()),
-        "sequences": sequences,
-        "packed_tokens": sum(sequence.input_length for group in groups for sequence in group),
-        "padded_tokens": {name: baseline.padded_tokens(count) for name, count in rows.items()},
-        "padded_rows": rows,
-        "gradient_norms": norms,
-        **{
-            f"{name}_seconds": {"median": round(medians[name], 3), "min": round(min(own), 3), "max": round(max(own), 3)}
-            for name, own in times.items()
-        },
-        "train_speedup": round(medians["transformers"] / medians["moerl"], 2),
-        "train_speedup_by_group": round(medians["transformers_by_group"] / medians["moerl"], 2),
-    }
+    if theirs is None:
+        return report
+    # With more updates each divides the batch in its own way.
+    if own.case.updates == 1 and not own.case.trl_case:
+        norms, tolerance = (ours[0]["grad_norm"], theirs[0]["grad_norm"]), 0.3 if torch.cuda.is_available() else 1e-3
+        if not math.isclose(*norms, rel_tol=tolerance):
+            sys.exit(f"The two do not compute the same step. Gradient norms: {norms}")
+        report["gradient_norms"] = list(norms)
+    report["trl"] = summarise(theirs, tokens)
+    for part in ("train", "step"):
+        slow, fast = (statistics.median(step[f"{part}_seconds"] for step in steps[1:]) for steps in (theirs, ours))
+        report[f"{part}_speedup"] = round(slow / fast, 2)
+    return report
 
 
-def as_if_sampled(trainer: Trainer, group: list[Sequence]) -> list[Sequence]:
-    """Attach the log-probs and routes that a sampler with these weights would have reported."""
-    batches = [MicroBatch.pack([sequence]).to(trainer.device) for sequence in group]
-
-    def attach(index: int, scores: Scores) -> Sequence:
-        logprobs, routes = scores.logprobs.cpu().numpy(), scores.routers.preferred.byte().cpu().numpy()
-        return replace(group[index], sampler_logprobs=logprobs, routes=routes)
-
-    return trainer.score(batches, [Steering()] * len(batches), 1.0, attach)
-
-
-def moerl_step(trainer: Trainer, groups: list[list[Sequence]], recipe: Recipe) -> float:
-    (shares,) = divide_step(groups, recipe.train.updates_per_step, 1, recipe.train.max_tokens_per_microbatch)
-    report = Learner(trainer, recipe).step(shares, Progress(step=1), [recipe.optimizer.lr] * len(shares))
-    return report.metrics["optim/grad_norm"]
-
-
-def seconds(step: Step) -> float:
-    start = time.perf_counter()
-    step()
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
+def summarise(steps: Steps, tokens: int) -> dict[str, Any]:
+    """Throughput counts the batch's own tokens, however many were computed."""
+    summary: dict[str, Any] = {}
+    for key in (key for key in steps[0] if key not in ("grad_norm", "response_length")):
+        values = [round(step[key], 4) for step in steps[1:]]
+        spread = {"median": statistics.median(values), "min": min(values), "max": max(values)}
+        summary[key] = spread if key.endswith("seconds") else spread["max" if key.startswith("peak") else "median"]
+    return summary | {"train_tokens_per_second": round(tokens / summary["train_seconds"]["median"])}
 
 
 if __name__ == "__main__":

@@ -52,7 +52,6 @@ class Suite:
     skipped: list[str]
 
     def python(self, *arguments: str, seconds: int) -> subprocess.CompletedProcess[str]:
-        """On a GPU, the limits of the three basic stages add up to under ten minutes."""
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1"}
         if self.cpu:
@@ -91,15 +90,17 @@ class Suite:
             "seconds_per_step": sum(row["time/step"] for row in rows[1:]) / len(rows[1:]),
         }
 
-    def benchmark(self) -> dict[str, Any]:
+    def benchmark(self, size: str) -> dict[str, Any]:
         solutions = Path(os.environ.get("MOERL_TEST_DATA", ROOT.parent / "shared")) / "data/gsm8k/model_solutions.jsonl"
-        options = ["--size=tiny"] if self.cpu else []
-        if not solutions.is_file():
-            self.skipped.append(
-                "the benchmark on GSM8K's text, which is not under MOERL_TEST_DATA: it used --synthetic"
-            )
-            options.append("--synthetic")
-        process = self.python("tools/benchmark.py", "--json", *options, seconds=180)
+        options = ["--json", "--case=main", f"--size={size}", "--repeats=2"]
+        for is_missing, option, what in (
+            (not solutions.is_file(), "--synthetic", "GSM8K's text, which is not under MOERL_TEST_DATA"),
+            (util.find_spec("trl") is None, "--without-trl", "TRL, which is not installed"),
+        ):
+            if is_missing:
+                self.skipped.append(f"the benchmark at size {size} with {what}: it used {option}")
+                options.append(option)
+        process = self.python("tools/benchmark.py", *options, seconds=280)
         require_success(process)
         return json.loads(process.stdout)
 
@@ -125,7 +126,9 @@ class Suite:
 
     def basic_stages(self) -> dict[str, Stage]:
         learning = partial(self.learning, "rollout.engine=transformers", seconds=170)
-        return {"tests": self.tests, "learning": learning, "benchmark": self.benchmark}
+        sizes = ["tiny"] if self.cpu else ["granite-1b", "olmoe"]
+        benchmarks = {f"benchmark: {size}": partial(self.benchmark, size) for size in sizes}
+        return {"tests": self.tests, "learning": learning, **benchmarks}
 
     def full_stages(self, cards: int) -> dict[str, Stage]:
         wanted: dict[str, tuple[int, Stage]] = {}

@@ -24,7 +24,8 @@ from moerl.config.job import SECRET_VARIABLE
 from moerl.launch.network import free_ports
 from moerl.runs.directory import RunDirectory
 
-SIZE = workload.Size(layers=4, hidden=256, experts=8, top_k=2, expert_hidden=256, vocab=2048, groups=8, max_tokens=512)
+MODEL = workload.granite(layers=4, hidden=256, experts=8, top_k=2, expert_hidden=256, vocab=2048)
+SIZE = workload.Size(MODEL, groups=8, max_tokens=512)
 ARMS = {"synchronous": 0, "overlapped": 1}
 
 

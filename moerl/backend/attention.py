@@ -1,18 +1,12 @@
 """Causal attention within each packed sequence. Tensors are [tokens, heads, head_dim]."""
 
-import inspect
-import itertools
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 
+from moerl.backend import flash
 from moerl.backend.packed import Packed
-
-_VARLEN_HAS_GQA = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
 
 
 class PackedAttention(torch.nn.Module):
@@ -26,8 +20,7 @@ class PackedAttention(torch.nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: Packed, **_: Any
     ) -> Tensor:
         packed = packed_seq_params
-        attend = attend_varlen if query.is_cuda else attend_by_length
-        return attend(rotate(query, packed), rotate(key, packed), value, packed, self.scale)
+        return _Attend.apply(rotate(query, packed), rotate(key, packed), value.contiguous(), packed, self.scale)
 
 
 def rotate(heads: Tensor, packed: Packed) -> Tensor:
@@ -36,25 +29,33 @@ def rotate(heads: Tensor, packed: Packed) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, still], dim=-1)
 
 
-def attend_varlen(query: Tensor, key: Tensor, value: Tensor, packed: Packed, scale: float | None) -> Tensor:
-    options: dict[str, Any] = {"scale": scale, "window_size": (-1, 0)}  # all of the past and none of the future
-    if _VARLEN_HAS_GQA:
-        options["enable_gqa"] = True
-    else:
-        key, value = (heads.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for heads in (key, value))
-    bounds, longest = packed.cu_seqlens_q, packed.max_seqlen_q
-    output = varlen_attn(query, key, value.contiguous(), bounds, bounds, longest, longest, **options)
-    assert isinstance(output, Tensor)
-    return output
+class _Attend(torch.autograd.Function):
+    """Every span attends to itself. Then all responses to a shared prompt attend to it together, as one span.
 
+    The two softmaxes are joined by their log-sums, so a prompt's keys and values are never copied for its responses.
+    """
 
-def attend_by_length(query: Tensor, key: Tensor, value: Tensor, packed: Packed, scale: float | None) -> Tensor:
-    """A CPU has no variable-length kernel, so each run of equally long sequences is one batched call."""
-    runs = [(length, len(list(run))) for length, run in itertools.groupby(packed.lengths)]
-    sizes = [length * count for length, count in runs]
-    outputs = []
-    for (length, _), *parts in zip(runs, query.split(sizes), key.split(sizes), value.split(sizes), strict=True):
-        q, k, v = (rearrange(part, "(b t) h d -> b h t d", t=length) for part in parts)
-        output = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
-        outputs.append(rearrange(output, "b h t d -> (b t) h d"))
-    return torch.cat(outputs)
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, packed: Packed, scale: float | None) -> Tensor:
+        output, log_sums = flash.forward(query, key, value, packed.spans, scale)
+        if shared := packed.shared:
+            spans, rows, prompts = shared
+            other, other_sums = flash.forward(query[rows], key[prompts], value[prompts], spans, scale)
+            prompts_share = (other_sums - log_sums[rows]).sigmoid()[..., None]
+            output[rows] = output[rows].float().lerp_(other.float(), prompts_share)
+            log_sums[rows] = log_sums[rows].logaddexp(other_sums)
+        ctx.save_for_backward(query, key, value, output, log_sums)
+        ctx.spans, ctx.shared, ctx.scale = packed.spans, packed.shared, scale
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, log_sums = ctx.saved_tensors
+        grads = flash.backward(grad, query, key, value, output, log_sums, ctx.spans, ctx.scale)
+        if ctx.shared:
+            spans, rows, prompts = ctx.shared
+            inputs = query[rows], key[prompts], value[prompts]
+            others = flash.backward(grad[rows], *inputs, output[rows], log_sums[rows], spans, ctx.scale)
+            for own, place, other in zip(grads, (rows, prompts, prompts), others, strict=True):
+                own[place] += other
+        return *grads, None, None

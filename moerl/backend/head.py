@@ -1,4 +1,7 @@
-"""Log-probs and entropy from hidden states, a chunk of tokens at a time, so that full logits never exist."""
+"""Log-probs and entropy from hidden states, a chunk of the vocabulary at a time, so that full logits never exist.
+
+Chunks of tokens would do that too, but each would read the whole matrix, and add to its whole gradient.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +14,7 @@ _IMPOSSIBLE = -1e30  # finite, so that p log p is 0
 
 
 def logprobs_and_entropy(
-    hidden: Tensor, weight: Tensor, targets: Tensor, *, vocab: int, scale: float, chunk_tokens: int, group: Any = None
+    hidden: Tensor, weight: Tensor, targets: Tensor, *, vocab: int, scale: float, chunk: int, group: Any = None
 ) -> tuple[Tensor, Tensor]:
     """Under softmax(`scale` * logits), the float32 log-probs of [R, n] `targets`, and the [R] entropies.
 
@@ -20,8 +23,9 @@ def logprobs_and_entropy(
     """
     group = group if group is not None and group.size() > 1 else None
     first = group.rank() * len(weight) if group else 0
-    chunks = [slice(start, start + chunk_tokens) for start in range(0, len(hidden), chunk_tokens)]
-    return _ChunkedHead.apply(hidden, weight, targets - first, _Settings(max(0, vocab - first), scale, chunks, group))
+    real = min(len(weight), max(0, vocab - first))
+    chunks = [slice(start, min(start + chunk, real)) for start in range(0, real, chunk)]
+    return _ChunkedHead.apply(hidden, weight, targets - first, _Settings(real, scale, chunks, group))
 
 
 def scaled_logits(hidden: Tensor, weight: Tensor, scale: float) -> Tensor:
@@ -41,54 +45,63 @@ class _Settings:
     chunks: list[slice]
     group: Any
 
-    def logits(self, hidden: Tensor, weight: Tensor) -> Tensor:
-        logits = scaled_logits(hidden, weight, self.scale)
-        logits[:, self.real_rows :] = _IMPOSSIBLE
-        return logits
+
+def _places(targets: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
+    """Within the chunk, and which of the targets are in it at all."""
+    places = targets.clamp(chunk.start, chunk.stop - 1)
+    return places - chunk.start, places == targets
+
+
+def _join(log_sums: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
+    """The whole's, from those of [parts, R] separate softmaxes."""
+    log_shares = log_sums.log_softmax(0)
+    return log_sums.logsumexp(0), (log_shares.exp() * (entropies - log_shares)).sum(0)
 
 
 class _ChunkedHead(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, how: _Settings) -> tuple[Tensor, Tensor]:
-        places = targets.clamp(0, len(weight) - 1)
-        is_own = places == targets
-        logprobs = hidden.new_empty(targets.shape, dtype=torch.float32)
-        entropy, log_sums = logprobs.new_empty(len(hidden)), logprobs.new_empty(len(hidden), 1)
-        for rows in how.chunks:
-            logits = how.logits(hidden[rows], weight)
-            log_sum = logits.logsumexp(-1, keepdim=True)
-            if how.group:
-                by_rank = [torch.empty_like(log_sum) for _ in range(how.group.size())]
-                dist.all_gather(by_rank, log_sum, how.group)
-                log_sum = torch.stack(by_rank).logsumexp(0)
-            log_sums[rows] = log_sum
-            logprobs[rows] = logits.sub_(log_sum).gather(1, places[rows]) * is_own[rows]
-            entropy[rows] = -logits.exp().mul_(logits).sum(-1)
-        for result in (logprobs, entropy) if how.group and len(hidden) else ():
-            dist.all_reduce(result, group=how.group)
-        ctx.save_for_backward(hidden, weight, places, is_own, entropy, log_sums)
+        picked = hidden.new_zeros(targets.shape, dtype=torch.float32)
+        # The extra part stands for a rank that holds only padding.
+        parts = picked.new_zeros(2, len(how.chunks) + 1, len(hidden))
+        parts[0, -1] = _IMPOSSIBLE
+        for index, chunk in enumerate(how.chunks):
+            logits, (places, is_in) = scaled_logits(hidden, weight[chunk], how.scale), _places(targets, chunk)
+            picked += logits.gather(1, places) * is_in
+            peak = logits.amax(-1)
+            powers = logits.sub_(peak[:, None]).exp()
+            total = powers.sum(-1)
+            parts[0, index] = peak + total.log()
+            parts[1, index] = total.log() - powers.mul_(logits).sum(-1) / total
+            del logits, powers  # or they stay while the next chunk's are made
+        log_sums, entropy = _join(*parts)
+        if how.group and len(hidden):
+            by_rank = [picked.new_empty(2, len(hidden)) for _ in range(how.group.size())]
+            dist.all_gather(by_rank, torch.stack([log_sums, entropy]), how.group)
+            dist.all_reduce(picked, group=how.group)
+            log_sums, entropy = _join(*torch.stack(by_rank, dim=1))
+        ctx.save_for_backward(hidden, weight, targets, entropy, log_sums)
         ctx.how = how
         ctx.set_materialize_grads(False)
-        return logprobs, entropy
+        return picked - log_sums[:, None], entropy
 
     @staticmethod
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        (hidden, weight, places, is_own, entropy, log_sums), how = ctx.saved_tensors, ctx.how
-        if grad_logprobs is None:
-            grad_logprobs = entropy.new_zeros(places.shape)
-        grad_hidden = torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows in how.chunks:
+        (hidden, weight, targets, entropy, log_sums), how = ctx.saved_tensors, ctx.how
+        on_target = entropy.new_zeros(targets.shape) if grad_logprobs is None else grad_logprobs * how.scale
+        grad_hidden, grad_weight = torch.zeros_like(hidden, dtype=torch.float32), None
+        if ctx.needs_input_grad[1]:
+            grad_weight = torch.empty_like(weight)
+            grad_weight[how.real_rows :] = 0
+        for chunk in how.chunks:
             # By the logits, a log-prob's gradient is onehot - p, and the entropy's is -p (log p + entropy).
-            log_p = how.logits(hidden[rows], weight).sub_(log_sums[rows])
-            on_target = grad_logprobs[rows] * how.scale
-            on_all = on_target.sum(1, keepdim=True)
+            log_p = scaled_logits(hidden, weight[chunk], how.scale).sub_(log_sums[:, None])
+            on_all, (places, is_in) = on_target.sum(1, keepdim=True), _places(targets, chunk)
             if grad_entropy is not None:
-                on_all = (log_p + entropy[rows, None]).mul_(grad_entropy[rows, None] * how.scale).add_(on_all)
-            grad_logits = log_p.exp_().mul_(on_all.neg_()).scatter_add_(1, places[rows], on_target * is_own[rows])
-            grad_logits = grad_logits.to(hidden.dtype)
-            grad_hidden[rows] = grad_logits @ weight
+                on_all = (log_p + entropy[:, None]).mul_(grad_entropy[:, None] * how.scale).add_(on_all)
+            grad_logits = log_p.exp_().mul_(on_all.neg_()).scatter_add_(1, places, on_target * is_in).to(hidden.dtype)
+            grad_hidden += _matmul_to_float32(grad_logits, weight[chunk])
             if grad_weight is not None:
-                grad_weight += _matmul_to_float32(grad_logits.T, hidden[rows])
-            del log_p, on_all, grad_logits  # or they stay while the next chunk's are made
-        return grad_hidden, None if grad_weight is None else grad_weight.to(weight.dtype), None, None
+                torch.mm(grad_logits.T, hidden, out=grad_weight[chunk])
+            del log_p, on_all, grad_logits
+        return grad_hidden.to(hidden.dtype), grad_weight, None, None

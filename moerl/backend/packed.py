@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +11,23 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
 from moerl.backend import parallel
+from moerl.backend.flash import Spans
 from moerl.data.batch import MicroBatch
 from moerl.models.architecture import Architecture
 from moerl.routing.steering import RouterTrace, Steering
+
+
+class SharedPrompts(NamedTuple):
+    spans: Spans
+    responses: slice
+    prompts: slice
+
+    @classmethod
+    def of(cls, batch: MicroBatch) -> Self | None:
+        if not (queries := tuple(filter(None, batch.continuations))):
+            return None
+        keys, end = batch.lengths[: len(queries)], len(batch.tokens)
+        return cls(Spans(queries, keys, False, batch.tokens.device), slice(end - sum(queries), end), slice(sum(keys)))
 
 
 @dataclass(kw_only=True)
@@ -25,7 +39,8 @@ class Packed(PackedSeqParams):
 
     tokens: Tensor
     """Padded with one more span, until the tensor-parallel ranks can divide them. All else sees only the real T."""
-    lengths: tuple[int, ...]
+    spans: Spans
+    shared: SharedPrompts | None
     cos: Tensor
     """[padded T, 1, rope_dim / 2]"""
     sin: Tensor
@@ -41,18 +56,18 @@ class Packed(PackedSeqParams):
     ) -> Self:
         (frequencies, scale), padding = rope, -len(batch.tokens) % parallel.layout().tensor
         angles = F.pad(batch.positions, (0, padding))[:, None, None].float() * frequencies
+        lengths = (*batch.lengths, padding) if padding else batch.lengths
         packed = cls(
             tokens=F.pad(batch.tokens, (0, padding)),
-            lengths=(*batch.lengths, padding) if padding else batch.lengths,
+            spans=Spans(lengths, lengths, True, batch.tokens.device),
+            shared=SharedPrompts.of(batch),
             cos=(angles.cos() * scale).to(dtype),
             sin=(angles.sin() * scale).to(dtype),
             steering=steering,
             trace=RouterTrace.blank(batch.tokens, arch.moe_layers, arch.experts, arch.top_k),
         )
-        boundaries = list(itertools.accumulate(packed.lengths, initial=0))
         packed.qkv_format = "thd"
-        packed.cu_seqlens_q = packed.cu_seqlens_kv = batch.tokens.new_tensor(boundaries, dtype=torch.int32)
-        packed.max_seqlen_q = packed.max_seqlen_kv = max(packed.lengths)
+        packed.cu_seqlens_q, packed.cu_seqlens_kv, packed.max_seqlen_q, packed.max_seqlen_kv = packed.spans.bounds
         return packed
 
     def all_tokens(self, own: Tensor, sum_gradients: bool = False) -> Tensor:

@@ -36,12 +36,14 @@ def connect(store_file: Path | None = None) -> None:
         options |= {"store": dist.FileStore(str(store_file), size), "rank": int(os.environ["RANK"]), "world_size": size}
     dist.init_process_group(**options)
     _host_group()
+    writing_group()
 
 
 def disconnect() -> None:
     barrier()
     parallel_state.destroy_model_parallel()
     _host_group.cache_clear()
+    writing_group.cache_clear()
     dist.destroy_process_group()
 
 
@@ -92,6 +94,12 @@ def world_size() -> int:
 @functools.cache
 def _host_group() -> Any:
     """For waits that may outlast NCCL's watchdog, such as while rank 0 samples or writes."""
+    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+
+
+@functools.cache
+def writing_group() -> Any:
+    """For the thread that writes checkpoints, whose collectives keep no order with the others."""
     return dist.new_group(backend="gloo", timeout=timedelta(days=1))
 
 

@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing.mapping import is_main_replica
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from torch import Tensor
 
-from moerl.backend import parallel
+from moerl.backend import checkpoints, parallel
 from moerl.backend.build import build_model
 from moerl.backend.head import logprobs_and_entropy, scaled_logits
 from moerl.backend.optimizer import Optimizer
@@ -28,6 +29,7 @@ from moerl.data.batch import MicroBatch
 from moerl.models.sources import WeightSource
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
+from moerl.models.work import Work
 from moerl.routing.steering import RouterTrace, Steering
 
 BUCKET_ELEMENTS = 40_000_000
@@ -57,7 +59,8 @@ Loss = Callable[[int, Scores], Tensor]
 class Trainer:
     def __init__(self, spec: ModelSpec, source: WeightSource, recipe: Recipe, dtype: torch.dtype) -> None:
         self.spec, self.dtype, self.device = spec, dtype, parallel.device()
-        self._chunk_tokens = recipe.train.logit_chunk_tokens
+        self.shares_prompts, self._logit_chunk = recipe.shares_prompts, recipe.train.logit_chunk
+        self.work = Work(spec, recipe)
         frequencies, rope_scale = spec.rope()
         self._rope = frequencies.to(self.device), rope_scale
 
@@ -160,8 +163,13 @@ class Trainer:
             self._ddp.offload_grad_buffers()
             self._parked = Parked([*self.parameters.values(), *self.optimizer.on_device()]), before_return
 
-    def save(self, folder: Path) -> None:
-        dist_checkpointing.save(self._sharded_state(loading=False), str(folder))
+    def stage_checkpoint(self, folder: Path) -> Callable[[], None]:
+        """All ranks call the result to write it. They may train meanwhile."""
+        state = self._sharded_state(loading=False)  # the optimizer's part is gathered into new host memory
+        for shard in state["model"].values():
+            if is_main_replica(shard.replica_id):
+                shard.data = shard.data.to("cpu", copy=True)
+        return checkpoints.stage(state, folder)
 
     def load(self, folder: Path) -> None:
         state = dist_checkpointing.load(self._sharded_state(loading=True), str(folder))
@@ -203,6 +211,7 @@ class Trainer:
         def forward_step(pending: Iterator[int], model: Any) -> tuple[Tensor, Callable[..., Any] | None]:
             index = next(pending)
             batch = batches[index]
+            self.work.count(batch, with_gradients=torch.is_grad_enabled())
             packed = Packed.describe(batch, arch, self._rope, self.dtype, steering[index])
             if outputs:
                 packed.layer_outputs = packed.cos.new_zeros(len(batch.tokens), arch.layers, arch.hidden)
@@ -233,7 +242,7 @@ class Trainer:
             torch.column_stack([ids for ids in (batch.targets, batch.teacher_ids) if ids is not None]),
             vocab=arch.vocab,
             scale=arch.logit_scale / temperature,
-            chunk_tokens=self._chunk_tokens,
+            chunk=self._logit_chunk,
             group=parallel.tensor_group(),
         )
         return Scores(logprobs[:, 0], entropy, hidden.detach(), packed.trace, logprobs[:, 1:], packed.layer_outputs)

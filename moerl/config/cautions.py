@@ -8,8 +8,8 @@ from moerl.config.schema import Recipe
 
 _READ_BY_SFT = (
     *("run_dir", "seed", "model.", "data.", "sft.", "optimizer.", "eval.", "parallel.", "checkpoint."),
-    *("lora.", "offload.optimizer", "cluster.require_fit", "cluster.nodes"),
-    *("train.steps", "train.max_tokens_per_microbatch", "train.recompute", "train.logit_chunk_tokens"),
+    *("train.profile_steps", "lora.", "offload.optimizer", "cluster.require_fit", "cluster.nodes"),
+    *("train.steps", "train.max_tokens_per_microbatch", "train.recompute", "train.logit_chunk"),
     *("router.freeze_after", "environment.name", "cluster.trainer_ranks", "cluster.max_gpus"),
 )
 

@@ -89,8 +89,14 @@ class TrainConfig(Section):
     """Tokens in one rank's forward pass. It bounds activation memory and does not change the gradient."""
     recompute: bool = False
     """Recompute each layer's activations in the backward pass instead of keeping them."""
-    logit_chunk_tokens: PositiveInt = 1024
-    """Tokens whose logits exist at one time."""
+    logit_chunk: PositiveInt = 4096
+    """Entries of the vocabulary whose logits exist at one time."""
+    share_prompts: bool | Literal["auto"] = "auto"
+    """Compute a group's prompt once, not once for each response. `auto` is on, unless `model.backend` is `te`."""
+    skip_tied: bool = True
+    """Leave out responses with no advantage whenever no other term needs them. Turn it off to have metrics of all."""
+    profile_steps: list[PositiveInt] = []
+    """Steps of which each rank writes a profiler trace to `profiles/`."""
 
 
 class WarmStartConfig(Section):
@@ -135,6 +141,8 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. The last step always has one."""
     keep: PositiveInt = 2
     """Newest checkpoints to keep."""
+    background: bool = True
+    """Go on training while a checkpoint is written. Its copy stays in host memory meanwhile."""
 
 
 class Recipe(Section):
@@ -174,6 +182,19 @@ class Recipe(Section):
         """Under LoRA the reference is the base model, with its adapters off."""
         return self.needs_reference and not self.lora.rank
 
+    @property
+    def shares_prompts(self) -> bool:
+        return self.model.backend == "torch" and self.train.share_prompts is not False
+
+    @property
+    def skips_tied(self) -> bool:
+        objective, entropy, router = self.objective, self.entropy, self.router
+        return self.train.skip_tied and not (
+            (objective.is_users or objective.kl_coef or self.distill.teacher)
+            or (entropy.clip_cov_fraction or entropy.kl_cov_fraction or entropy.bonus_target)
+            or (router.balance_coef or router.z_coef or router.kl_coef or router.bias_update)
+        )
+
     def require_time_for_sandbox(self) -> None:
         if self.sandbox.seconds >= self.reward.timeout:
             raise InputError("reward.timeout must be above sandbox.seconds, or slow programs would count as faults.")
@@ -196,6 +217,8 @@ class Recipe(Section):
             )
         if self.lora.rank and self.model.backend == "te":
             raise ValueError("lora.rank needs model.backend=torch: Transformer Engine's experts have no adapters")
+        if self.train.share_prompts is True and self.model.backend == "te":
+            raise ValueError("train.share_prompts needs model.backend=torch. Set it to auto")
         if self.lora.rank and self.router.freeze_after:
             raise ValueError("router.freeze_after has nothing to wait for: LoRA never trains the routers. Set it to 0")
         if self.lora.rank and self.warm_start.max_updates and self.needs_reference:
@@ -252,4 +275,6 @@ class Recipe(Section):
                 f"train.updates_per_step ({self.train.updates_per_step}) must divide "
                 f"rollout.prompts_per_step ({self.rollout.prompts_per_step}): every update holds whole groups"
             )
+        if (last := max(self.train.profile_steps, default=0)) > self.train.steps:
+            raise ValueError(f"train.profile_steps has step {last}, past train.steps={self.train.steps}")
         return self

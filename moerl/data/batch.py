@@ -1,9 +1,10 @@
 """Sequences to train on, and their packed form.
 
 Shapes: T input tokens, R response tokens, S sequences, L layers with experts, E experts, K experts per token.
-A whole update has B sequences and M response tokens.
+A whole update has B sequences and M response tokens. U is T with a shared prompt counted once for each sequence.
 """
 
+import itertools
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -46,13 +47,37 @@ class Sequence:
         """The last token is predicted but never read, so it has no route and no place in the input."""
         return len(self.prompt_ids) + len(self.response_ids) - 1
 
+    def has_prompt_of(self, other: "Sequence") -> bool:
+        """Whether one computation of the prompt serves both. Router noise goes by the group."""
+        if self.group != other.group or self.prompt_ids != other.prompt_ids:
+            return False
+        if self.routes is None or other.routes is None:
+            return self.routes is other.routes
+        return np.array_equal(self.routes[: len(self.prompt_ids)], other.routes[: len(self.prompt_ids)])
+
+
+def families(sequences: list[Sequence]) -> list[list[int]]:
+    """The indices of each run of sequences that can share a prompt."""
+    runs: list[list[int]] = []
+    for index, sequence in enumerate(sequences):
+        if not (runs and sequence.has_prompt_of(sequences[index - 1])):
+            runs.append([])
+        runs[-1].append(index)
+    return runs
+
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Sequences laid end to end, with no padding."""
+    """Sequences laid end to end, with no padding. If they share prompts, those come first, once each."""
 
     lengths: tuple[int, ...]
-    """Input tokens of each attention span."""
+    """Input tokens of each attention span: a whole sequence, a shared prompt, or a response to one."""
+    continuations: tuple[int, ...]
+    """For each shared prompt, the input tokens of all responses to it. Those with none come last."""
+    reads: Tensor
+    """[U], each sequence's input tokens in turn, as places among the T. Router terms and statistics count these."""
+    reader: Tensor
+    """[U], that sequence."""
     tokens: Tensor
     """[T]"""
     positions: Tensor
@@ -81,20 +106,28 @@ class MicroBatch:
     """[S], each sequence's place in its update, which no layout changes."""
 
     @classmethod
-    def pack(cls, sequences: list[Sequence], slots: list[int] | None = None) -> Self:
+    def pack(cls, sequences: list[Sequence], slots: list[int] | None = None, share_prompts: bool = False) -> Self:
         """With no sequences this is a filler: one token that is never scored, so a rank can join the collectives."""
         lengths = [sequence.input_length for sequence in sequences] or [1]
         response_lengths = np.array([sequence.scored_length for sequence in sequences], dtype=np.int64)
         inputs = [token for sequence in sequences for token in sequence.prompt_ids + sequence.response_ids[:-1]]
-        positions = np.arange(sum(lengths)) - np.repeat(np.cumsum(lengths) - lengths, lengths)
         following = [token for sequence in sequences for token in sequence.prompt_ids[1:] + sequence.response_ids]
-        scored = _long(np.flatnonzero(np.concatenate([sequence.is_scored for sequence in sequences] or [np.zeros(0)])))
+        scored = np.flatnonzero(np.concatenate([sequence.is_scored for sequence in sequences] or [np.zeros(0)]))
+        reader, reads = np.repeat(np.arange(len(lengths)), lengths), np.arange(sum(lengths))
+        positions = reads - (np.cumsum(lengths) - lengths)[reader]
+        continuations: list[int] = []
+        if share_prompts and sequences:
+            lengths, continuations, reads = _share_prompts(sequences, reader, positions)
+        kept, routes = _long(np.unique(reads, return_index=True)[1]), _concatenate([own.routes for own in sequences])
         return cls(
             lengths=tuple(lengths),
-            tokens=_long(inputs or [0]),
-            positions=_long(positions),
-            routes=_concatenate([sequence.routes for sequence in sequences]),
-            scored=scored,
+            continuations=tuple(continuations),
+            reads=_long(reads),
+            reader=_long(reader),
+            tokens=_long(inputs or [0])[kept],
+            positions=_long(positions)[kept],
+            routes=None if routes is None else routes[kept],
+            scored=_long(reads[scored]),
             targets=_long(following)[scored],
             sequence=_long(np.repeat(np.arange(len(sequences)), response_lengths)),
             sampler_logprobs=_concatenate([sequence.sampler_logprobs for sequence in sequences]),
@@ -113,10 +146,6 @@ class MicroBatch:
     def sum_by_sequence(self, values: Tensor) -> Tensor:
         """[R] -> [S]"""
         return values.new_zeros(len(self.advantages)).index_add(0, self.sequence, values)
-
-    def input_sequence(self) -> Tensor:
-        """[T], the sequence that each input token belongs to."""
-        return (self.positions == 0).cumsum(0) - 1
 
     def to(self, device: torch.device) -> Self:
         return replace(self, **_tensors_on(self, device))
@@ -168,9 +197,26 @@ class Share:
         return Share(batches, replace(self.whole, **_tensors_on(self.whole, device)))
 
 
+def _share_prompts(
+    sequences: list[Sequence], reader: np.ndarray, positions: np.ndarray
+) -> tuple[list[int], list[int], np.ndarray]:
+    """A micro-batch's `lengths`, `continuations` and `reads`."""
+    prompts = np.array([len(sequence.prompt_ids) for sequence in sequences])
+    responses = np.array([len(sequence.response_ids) - 1 for sequence in sequences])
+    runs = sorted(families(sequences), key=lambda run: not responses[run].any())
+    order = list(itertools.chain(*runs))
+    lengths = np.concatenate([prompts[[run[0] for run in runs]], responses[order]])
+    starts = lengths.cumsum() - lengths
+    prompt_starts, response_starts = np.empty_like(prompts), np.empty_like(prompts)
+    prompt_starts[order] = starts[: len(runs)].repeat([len(run) for run in runs])
+    response_starts[order] = starts[len(runs) :]
+    shifts = np.where(positions < prompts[reader], prompt_starts[reader], (response_starts - prompts)[reader])
+    return lengths[lengths > 0].tolist(), [int(responses[run].sum()) for run in runs], positions + shifts
+
+
 def _tensors_on(record: Any, device: torch.device) -> dict[str, Any]:
     values = {field.name: getattr(record, field.name) for field in fields(record)}
-    return {name: value.to(device) for name, value in values.items() if torch.is_tensor(value)}
+    return {name: value.to(device, non_blocking=True) for name, value in values.items() if torch.is_tensor(value)}
 
 
 def _long(values: list[int] | np.ndarray) -> Tensor:

@@ -16,9 +16,13 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
 
 def describe_tiny_moe(folder: Path) -> None:
     """Write its config and tokenizer. It has no stored weights."""
+    byte_tokenizer().save_pretrained(folder)
+    tiny_moe_config().save_pretrained(folder)
+
+
+def tiny_moe_config() -> Qwen3MoeConfig:
     tokenizer = byte_tokenizer()
-    tokenizer.save_pretrained(folder)
-    Qwen3MoeConfig(
+    return Qwen3MoeConfig(
         architectures=["Qwen3MoeForCausalLM"],
         vocab_size=len(tokenizer),
         hidden_size=128,
@@ -32,4 +36,4 @@ def describe_tiny_moe(folder: Path) -> None:
         norm_topk_prob=True,
         max_position_embeddings=2048,
         eos_token_id=tokenizer.eos_token_id,
-    ).save_pretrained(folder)
+    )

@@ -146,10 +146,10 @@ class _Planner:
 
     def _host_phases(self) -> list[Phase]:
         by_stage = [{"waiting trainer": rank.weights + self._optimizer_on_device(rank)} for rank in self._stages]
-        parked = self._over_ranks(by_stage)
+        stepping = _sum(self._over_ranks(by_stage) if self._takes_turns else {}, self._still_writing())
         return [
             Phase(f"host, {title}", False, _sum(self._always_on_host(), rows), self._machine.host_bytes)
-            for title, rows in (("stepping", parked if self._takes_turns else {}), ("checkpoint", self._checkpoint()))
+            for title, rows in (("stepping", stepping), ("checkpoint", self._checkpoint()))
         ]
 
     def _cpu_phases(self) -> list[Phase]:
@@ -161,8 +161,8 @@ class _Planner:
         copies = sum(map(len, self._local_servers)) or 1
         idle, sampling = (_sum(*[self._sampler(is_sampling)] * copies) for is_sampling in (False, True))
         by_title = {
-            "training": (training, idle),
-            **({"sampling": (resting, sampling)} if self._samples_here else {}),
+            "training": (training, idle, self._still_writing()),
+            **({"sampling": (resting, sampling, self._still_writing())} if self._samples_here else {}),
             "checkpoint": (resting, idle, self._checkpoint()),
         }
         return [
@@ -245,10 +245,13 @@ class _Planner:
         anchors = 4 * arch.moe_layers * arch.experts * repeats * bool(recipe.router.kl_coef)
         return rows | {"routes and tokens": (routes + anchors) * self._step_tokens}
 
+    def _still_writing(self) -> Rows:
+        return self._checkpoint() if self._recipe.checkpoint.background else {}
+
     def _checkpoint(self) -> Rows:
         """To load one, every rank holds the optimizer's state for all of the weights that it trains."""
         saved = [rank.trained_weights if self._recipe.lora.rank else rank.weights for rank in self._stages]
-        by_stage = [3 * rank.gradients + own * self._on_gpu for rank, own in zip(self._stages, saved, strict=True)]
+        by_stage = [3 * rank.gradients + own for rank, own in zip(self._stages, saved, strict=True)]
         return self._over_ranks([{"checkpoint buffers": size} for size in by_stage])
 
     def _disk(self) -> float:

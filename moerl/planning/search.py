@@ -33,6 +33,7 @@ def verdict(plan: Plan, overrides: list[str] | None) -> str:
 def fitting_overrides(recipe: Recipe, work: Workload, machine: Machine) -> list[str] | None:
     current, activations = flatten(recipe), _activations(recipe, work)
     offloads: list[Option] = [(0, {}), (4, {"offload.optimizer": True})]
+    offloads += [(cost + 0.25, own | {"checkpoint.background": False}) for cost, own in offloads]
     for lora in ({},) if recipe.lora.rank else ({}, {"lora.rank": _LORA_RANK}):
         # Most placements fail even with the fewest activations, which rules them out at once.
         placements = [

@@ -160,14 +160,12 @@ class RankMemory:
     @property
     def _head(self) -> float:
         arch = self.spec.arch
-        logits = (
-            min(self.tokens, self.recipe.train.logit_chunk_tokens) * arch.padded_vocab / self.placement.layout.tensor
-        )
-        matrix = self._differentiated.get(EMBEDDING if arch.tied_embeddings else HEAD, 0)
+        logits = self.tokens * min(self.recipe.train.logit_chunk, arch.padded_vocab / self.placement.layout.tensor)
+        matrix = self._differentiated.get(EMBEDDING if arch.tied_embeddings else HEAD, 0) * self._size
         rounded = self._size if self._size < _FLOAT32 else 0
         backward = logits * (_FLOAT32 + rounded + _FLOAT32 * bool(self.recipe.entropy.bonus_target))
         hidden = self._norm(self._own_tokens * arch.hidden) + 2 * self.tokens * arch.hidden * self._size
-        return hidden + max(2 * logits * _FLOAT32, backward + 2 * matrix * _FLOAT32)
+        return hidden + max(2 * logits * _FLOAT32, backward + matrix + 2 * self.tokens * arch.hidden * _FLOAT32)
 
     @property
     def _embedding(self) -> float:

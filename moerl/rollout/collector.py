@@ -153,6 +153,8 @@ class Collector:
         seen, rows = ([row for group in groups for row in group.rows] for groups in (sampled, kept))
         metrics = records.rollout_metrics(seen, by_source=len(self._dataset.train) > 1)
         metrics["reward/tied_groups"] = tied
+        logprobs = [turn for group in sampled for episode in group.episodes for turn in episode.logprobs]
+        metrics["policy/sampled_entropy"] = -float(np.concatenate(logprobs).mean(dtype=np.float64))
         if self._arch.experts:
             metrics["router/prompt_disagreement"] = fmean(disagreements)
         if objective.dynamic_sampling_rounds > 1:

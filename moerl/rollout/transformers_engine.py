@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from einops import rearrange
 from torch import Tensor
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.initialization import no_init_weights
@@ -18,6 +17,9 @@ from moerl.fingerprints import Fingerprints, fingerprints
 from moerl.models.spec import ModelSpec
 from moerl.rollout import fp8
 from moerl.rollout.engine import Completion, Engine, Prompt, Sampling
+
+_WORTH_DROPPING = 0.9
+"""Dropping finished rows copies the cache, so it waits until at most this share of the batch is still running."""
 
 
 class TransformersEngine(Engine):
@@ -64,62 +66,75 @@ class TransformersEngine(Engine):
     def _generate_rows(self, rows: tuple[Prompt, ...], sampling: Sampling) -> list[Completion]:
         if self._version is None:
             raise RunError("The sampler has no complete set of weights.")
-        width = max(len(row.ids) for row in rows)
-        padding = [width - len(row.ids) for row in rows]
-        inputs = self._tensor([[0] * pad + row.ids for pad, row in zip(padding, rows, strict=True)])
-        mask = torch.arange(width, device=self._device) >= self._tensor(padding)[:, None]
-        # Each row's draws come from its own seed, so its neighbours in the batch cannot change them.
-        draws = self._tensor(
-            np.stack([np.random.default_rng(row.seed).random(sampling.max_new_tokens) for row in rows])
-        )
-        stop_ids = self._tensor(sampling.stop_ids)
-        limits = self._tensor([row.max_new_tokens or sampling.max_new_tokens for row in rows])
-        running = torch.ones(len(rows), dtype=torch.bool, device=self._device)
-        lengths = torch.zeros_like(running, dtype=torch.long)
+        prompts = {ids: number for number, ids in enumerate(dict.fromkeys(tuple(row.ids) for row in rows))}
+        width, prompt_of = max(map(len, prompts)), [prompts[tuple(row.ids)] for row in rows]
+        inputs = self._tensor([(0,) * (width - len(ids)) + ids for ids in prompts])
+        mask = torch.arange(width, device=self._device) >= self._tensor([width - len(ids) for ids in prompts])[:, None]
         cache = self._cache_class(config=self._model.config)
-        tokens: list[Tensor] = []
-        logprobs, routes = [], []
+        logits, prompt_routes = self._forward(inputs, mask, cache)
 
-        while running.any():
-            self._layer_routes.clear()
-            positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
-            output = self._model(
-                inputs, mask, positions, cache, use_cache=True, logits_to_keep=1, output_router_logits=False
-            )
-            inputs, logprob = _sample(output.logits[:, -1].float(), sampling.temperature, draws[:, len(tokens), None])
-            if self._layer_routes:
-                routes.append(rearrange(self._layer_routes, "l (b t) k -> b t l k", b=len(rows)))
-            tokens.append(inputs)
-            logprobs.append(logprob)
-            lengths += running
-            running &= ~torch.isin(inputs[:, 0], stop_ids) & (lengths < limits)
+        draws = np.stack([uniform_draws(row, sampling.max_new_tokens) for row in rows])
+        limits = np.array([row.max_new_tokens or sampling.max_new_tokens for row in rows])
+        tokens, logprobs = np.zeros(draws.shape, np.int64), np.zeros(draws.shape, np.float32)
+        routes = np.zeros(draws.shape + prompt_routes.shape[2:], np.int16)
+        lengths = np.zeros(len(rows), np.int64)
+        live, places = np.arange(len(rows)), np.array(prompt_of)
+        logits = logits[places]
+        for step in itertools.count():
+            drawn = _choose(logits, sampling.temperature, self._tensor(draws[live, step, None]))
+            tokens[live, step], logprobs[live, step] = (own.flatten().cpu().numpy() for own in drawn)
+            has_ended = np.isin(tokens[live, step], sampling.stop_ids) | (limits[live] == step + 1)
+            lengths[live[has_ended & (lengths[live] == 0)]] = step + 1
+            if not (running := lengths[live] == 0).any():
+                break
+            if step == 0 or running.mean() <= _WORTH_DROPPING:
+                live, kept = live[running], self._tensor(places[running])
+                cache.batch_select_indices(kept)
+                mask, places = mask[kept], np.arange(len(live))
             mask = torch.nn.functional.pad(mask, (0, 1), value=True)
+            logits, routes[live, step : step + 1] = self._forward(self._tensor(tokens[live, step, None]), mask, cache)
 
-        all_tokens, all_logprobs = (torch.cat(parts, 1).cpu().numpy() for parts in (tokens, logprobs))
-        all_routes = torch.cat(routes, 1).cpu().numpy() if routes else None
         return [
             Completion(
-                ids=all_tokens[row, :length].tolist(),
-                logprobs=all_logprobs[row, :length],
-                routes=None if all_routes is None else all_routes[row, padding[row] : width + length - 1],
-                finish="stop" if all_tokens[row, length - 1] in sampling.stop_ids else "length",
+                ids=tokens[row, :length].tolist(),
+                logprobs=logprobs[row, :length],
+                routes=np.concatenate([prompt_routes[prompt_of[row], -len(rows[row].ids) :], routes[row, : length - 1]])
+                if routes.size
+                else None,
+                finish="stop" if tokens[row, length - 1] in sampling.stop_ids else "length",
                 versions=np.full(length, self._version),
             )
             for row, length in enumerate(lengths.tolist())
         ]
 
+    def _forward(self, inputs: Tensor, mask: Tensor, cache: DynamicCache) -> tuple[Tensor, np.ndarray]:
+        """The next token's [rows, vocabulary] logits, and the inputs' [rows, tokens, L, K] routes."""
+        self._layer_routes.clear()
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
+        output = self._model(
+            inputs, mask, positions, cache, use_cache=True, logits_to_keep=1, output_router_logits=False
+        )
+        routes = torch.stack(self._layer_routes, 1) if self._layer_routes else inputs.new_zeros(inputs.numel(), 0, 0)
+        return output.logits[:, -1].float(), routes.unflatten(0, inputs.shape).cpu().numpy()
+
     def _tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self._device)
 
 
-def _sample(logits: Tensor, temperature: float, uniform: Tensor) -> tuple[Tensor, Tensor]:
+def uniform_draws(row: Prompt, count: int) -> np.ndarray:
+    """From the row's own seed, so that its neighbours in the batch cannot change them."""
+    return np.random.default_rng(row.seed).random(count)
+
+
+def _choose(logits: Tensor, temperature: float, uniform: Tensor) -> tuple[Tensor, Tensor]:
     """[rows, 1] tokens and their log-probs."""
     logprobs = (logits / (temperature or 1.0)).log_softmax(-1)
-    if temperature == 0:
-        tokens = logprobs.argmax(-1, keepdim=True)
-    else:
-        cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-        if cumulative[:, -1].isnan().any():
-            raise RunError("The sampler's logits are not finite: the weights are damaged or have diverged.")
-        tokens = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+    tokens = _sample(logprobs, uniform) if temperature else logprobs.argmax(-1, keepdim=True)
     return tokens, logprobs.gather(1, tokens)
+
+
+def _sample(logprobs: Tensor, uniform: Tensor) -> Tensor:
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    if cumulative[:, -1].isnan().any():
+        raise RunError("The sampler's logits are not finite: the weights are damaged or have diverged.")
+    return torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)

@@ -12,7 +12,7 @@ _STRIDE, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF
 class Jitter:
     def __init__(self, batch: MicroBatch, whole: Outline, seed: int, hidden: int, std: float) -> None:
         """`seed` is the update's own."""
-        sequence = batch.input_sequence()
+        sequence = torch.empty_like(batch.tokens).scatter_(0, batch.reads, batch.reader)  # any one that reads it
         in_prompt = batch.positions < batch.prompt_lengths[sequence]
         # A group's members get the same noise on their prompt, which so stays one and the same computation.
         owners = torch.where(in_prompt, 2 * whole.groups[batch.slots][sequence], 2 * batch.slots[sequence] + 1)

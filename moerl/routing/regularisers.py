@@ -1,4 +1,7 @@
-"""Losses on the routers. Each is a mean over layers and over a whole update's input tokens, prompts included."""
+"""Losses on the routers. Each is a mean over layers and over a whole update's input tokens, prompts included.
+
+A shared prompt counts once for each sequence that reads it.
+"""
 
 from dataclasses import dataclass, field
 
@@ -25,15 +28,17 @@ class RouterLoss:
     """By name and layer, before their coefficients."""
 
     def __call__(self, layer: int, logits: Tensor, log_scores: Tensor, used: Tensor) -> Tensor:
-        config, log_probs = self.config, log_scores.log_softmax(-1)
+        config, reads = self.config, self.batch.reads
+        log_probs = log_scores.log_softmax(-1).index_select(0, reads)
         weighted = {}
         if config.balance_coef:
-            weighted["balance"] = config.balance_coef, self._balance(layer, log_probs.exp(), used)
+            weighted["balance"] = config.balance_coef, self._balance(layer, log_probs.exp(), used[reads])
         if config.z_coef:
-            weighted["z"] = config.z_coef, logits.logsumexp(-1).square().sum() / self.whole.input_tokens
+            weighted["z"] = config.z_coef, logits.logsumexp(-1).square()[reads].sum() / self.whole.input_tokens
         if config.kl_coef:
             anchor = log_scores.detach() if self.anchor_logits is None else self.anchor_logits[:, layer].to(logits)
-            weighted["kl"] = config.kl_coef, _kl(anchor.log_softmax(-1), log_probs).sum() / self.whole.input_tokens
+            kl = _kl(anchor.log_softmax(-1)[reads], log_probs)
+            weighted["kl"] = config.kl_coef, kl.sum() / self.whole.input_tokens
         self.terms.update({(name, layer): term.detach() / self.layers for name, (_, term) in weighted.items()})
         return torch.stack([coef * term for coef, term in weighted.values()]).sum() / self.layers
 
@@ -43,10 +48,11 @@ class RouterLoss:
         if self.config.balance_scope == "global":
             assert self.global_load is not None
             return experts * (self.global_load[layer] * probs).sum() / self.whole.input_tokens
-        sequence = self.batch.input_sequence()
-        counts = probs.new_zeros(len(self.batch.lengths), experts).index_add(0, sequence, used.to(probs.dtype))
-        load, lengths = counts / counts.sum(-1, keepdim=True), probs.new_tensor(self.batch.lengths)
-        return experts * ((load / lengths[:, None])[sequence] * probs).sum() / self.whole.sequences
+        sequence = self.batch.reader
+        counts = probs.new_zeros(len(self.batch.slots), experts).index_add(0, sequence, used.to(probs.dtype))
+        choices = counts.sum(-1, keepdim=True)
+        load, lengths = counts / choices, choices / used[0].sum()
+        return experts * ((load / lengths)[sequence] * probs).sum() / self.whole.sequences
 
 
 def _kl(anchor: Tensor, log_probs: Tensor) -> Tensor:

@@ -49,6 +49,9 @@ class RunDirectory:
     def router_statistics(self, step: int) -> Path:
         return self.path / "router" / f"step_{step:06d}.npz"
 
+    def profile(self, step: int, rank: int) -> Path:
+        return self.path / "profiles" / f"step_{step:06d}_rank_{rank}.json.gz"
+
     def evaluation(self, name: str, step: int) -> Path:
         return self.path / "eval" / name / f"step_{step:06d}.jsonl"
 

@@ -11,8 +11,9 @@ from moerl.training.feed import Feed
 from moerl.training.journal import Journal
 from moerl.training.probe import Probe
 from moerl.training.sampler_check import require_sound_sampler
-from moerl.training.saving import export_model, load_reference, load_trainer, save_checkpoint, save_if_due
+from moerl.training.saving import Checkpointer, export_model, load_reference, load_trainer
 from moerl.training.schedule import learning_rates
+from moerl.training.speed import Speedometer, profiling
 from moerl.training.step import Learner
 from moerl.training.warm_start import warm_start
 
@@ -23,20 +24,27 @@ _MOST_SKIPPED_STEPS = 3
 
 def train(job: Job) -> None:
     recipe, run, trainer = job.recipe, RunDirectory(job.recipe.run_dir), load_trainer(job)
-    saved = run.saved_progress()
+    saved, speed = run.saved_progress(), Speedometer(trainer)
 
-    with Journal.resuming(run, saved) as journal, closing(Feed(job, trainer)) as feed:
+    with (
+        Journal.resuming(run, saved) as journal,
+        closing(Feed(job, trainer)) as feed,
+        closing(Checkpointer(job, trainer, run)) as checkpointer,
+    ):
         probe = _resume(job, trainer, feed, run, saved) if saved else _begin(job, trainer, feed, run, journal)
+        if not saved and recipe.warm_start.max_updates:
+            checkpointer.save(Progress())
         learner = Learner(trainer, recipe, load_reference(job, trainer, run) if recipe.needs_reference else None)
         progress, skipped_steps = saved or Progress(), 0
         for step in range(progress.step + 1, recipe.train.steps + 1):
             is_last = step == recipe.train.steps
-            with journal.timed("step"):
+            with profiling(recipe, run, step), journal.timed("step"):
                 with journal.timed("collect"):
                     batch = feed.collect(progress)
-                with journal.timed("update"):
+                with journal.timed("update"), speed.measuring():
                     report = learner.step(batch.shares, batch.progress, learning_rates(recipe, step))
-                progress, metrics, layers = report.progress, batch.metrics | report.metrics, report.layers
+                progress, layers = report.progress, report.layers
+                metrics = batch.metrics | report.metrics | speed.metrics
                 if is_last or step % recipe.router.probe_every == 0:
                     with journal.timed("probe"):
                         drift, drift_by_layer = probe.measure()
@@ -53,7 +61,7 @@ def train(job: Job) -> None:
             skipped_steps = skipped_steps + 1 if metrics["optim/skipped_updates"] == len(batch.shares) else 0
             if skipped_steps == _MOST_SKIPPED_STEPS:
                 raise RunError(f"No gradient has been finite for {skipped_steps} steps, so nothing is being learnt.")
-            if save_if_due(job, trainer, run, progress):
+            if checkpointer.save_if_due(progress):
                 return
     export_model(trainer, run, progress, run.model)
 
@@ -73,8 +81,6 @@ def _begin(job: Job, trainer: Trainer, feed: Feed, run: RunDirectory, journal: J
             metrics |= feed.evaluate(0)
     if metrics:
         journal.record(0, metrics)
-    if recipe.warm_start.max_updates:
-        save_checkpoint(trainer, run, Progress(), recipe)
     return probe
 
 

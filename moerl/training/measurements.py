@@ -34,16 +34,17 @@ def observe_old_policy(tally: Tally, batch: MicroBatch, scores: Scores, recipe: 
     if not routers.logits.numel():  # a dense model
         return
 
-    tally.add("load", statistics.expert_load(routers.preferred, routers.logits.shape[-1]))
-    tally.add("flips", statistics.count_flips(batch.routes, routers.preferred))
-    tally.add("margins", statistics.margin_histogram(routers.margin))
+    preferred = routers.preferred[batch.reads]
+    tally.add("load", statistics.expert_load(preferred, routers.logits.shape[-1]))
+    tally.add("flips", statistics.count_flips(batch.routes[batch.reads], preferred))
+    tally.add("margins", statistics.margin_histogram(routers.margin[batch.reads]))
     if recipe.router.jitter:
-        tally.average("router/jitter", routers.jitter)
+        tally.average("router/jitter", routers.jitter[batch.reads])
 
 
-def observe_movement(tally: Tally, old_routes: Tensor, scores: Scores) -> None:
-    tally.add("update flips", statistics.count_flips(old_routes, scores.routers.preferred))
-    tally.add("update choices", torch.tensor(old_routes.shape[0] * old_routes.shape[2]))
+def observe_movement(tally: Tally, batch: MicroBatch, old_routes: Tensor, scores: Scores) -> None:
+    tally.add("update flips", statistics.count_flips(old_routes[batch.reads], scores.routers.preferred[batch.reads]))
+    tally.add("update choices", torch.tensor(len(batch.reads) * old_routes.shape[2]))
 
 
 def summarise(whole: Tally, updates: int) -> tuple[dict[str, float], dict[str, Tensor]]:

@@ -30,7 +30,7 @@ def read(
 ) -> Reading:
     # A held-out prompt may be longer than any that is trained on, and a pass without gradients needs little memory.
     budget = max(max_tokens, *(sequence.input_length for sequence in sequences))
-    share = own_share(sequences, budget)
+    share = own_share(sequences, budget, trainer.shares_prompts)  # so that the checks see what training runs
     steering = [Steering(batch.routes if replay else None) for batch in share.micro_batches]
 
     def keep(index: int, scores: Scores) -> list[Tensor]:

@@ -48,7 +48,7 @@ class Responder:
 
     def answer(self, request: Request) -> list[Any]:
         kind, argument = request
-        layout, config = self._job.placement.layout, self._job.recipe.train
+        layout, recipe = self._job.placement.layout, self._job.recipe
         ranks = layout.ranks
         if kind == "ready":
             return [None] * ranks
@@ -57,6 +57,7 @@ class Responder:
         if kind == "probe":
             return [self._collector.probe(*argument)] * ranks
         rollouts = self._collector.collect(argument)
-        shares = divide_step(rollouts.groups, config.updates_per_step, layout.data, config.max_tokens_per_microbatch)
+        updates, budget = recipe.train.updates_per_step, recipe.train.max_tokens_per_microbatch
+        shares = divide_step(rollouts.groups, updates, layout.data, budget, recipe.shares_prompts, recipe.skips_tied)
         metrics = rollouts.metrics | self._engine.take_metrics()
         return [StepBatch(shares[layout.data_rank(rank)], metrics, rollouts.progress) for rank in range(ranks)]

@@ -1,6 +1,7 @@
 """A run's weights on disk. Each folder appears whole or not at all. All ranks call these together."""
 
 from collections import deque
+from concurrent.futures import Future
 from pathlib import Path
 
 import torch
@@ -10,9 +11,9 @@ from moerl.backend import parallel
 from moerl.backend.convert import describe_model
 from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
-from moerl.config.schema import Recipe
 from moerl.models import hf_folder
 from moerl.models.sources import open_model
+from moerl.rollout.background import in_thread
 from moerl.rollout.vllm_engine import VllmEngine
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
@@ -27,28 +28,50 @@ def load_trainer(job: Job) -> Trainer:
     return Trainer(spec, source, job.recipe, getattr(torch, job.placement.dtype))
 
 
-def save_checkpoint(trainer: Trainer, run: RunDirectory, progress: Progress, recipe: Recipe) -> None:
-    final = run.checkpoint(progress.step)
-    partial = files.partial_path(final)
-    partial.mkdir(parents=True, exist_ok=True)
-    parallel.barrier()
-    trainer.save(partial)
-    if parallel.rank() == 0:
-        describe_model(trainer.spec, partial, recipe)
-        run.stamp(partial, progress)
-        files.publish_folder(final)
-        run.rotate_checkpoints(recipe.checkpoint.keep)
-    parallel.barrier()
+class Checkpointer:
+    """Training waits for a copy in host memory. Under `checkpoint.background`, a thread then writes it."""
 
+    def __init__(self, job: Job, trainer: Trainer, run: RunDirectory) -> None:
+        self._job, self._trainer, self._run = job, trainer, run
+        self._writing: Future[None] | None = None
 
-def save_if_due(job: Job, trainer: Trainer, run: RunDirectory, progress: Progress) -> bool:
-    """After a step. Returns whether the job has been asked to stop short."""
-    recipe = job.recipe
-    is_last = progress.step == recipe.train.steps
-    stops = not is_last and parallel.on_first_rank(job.stop_request.exists)
-    if is_last or stops or progress.step % recipe.checkpoint.every == 0:
-        save_checkpoint(trainer, run, progress, recipe)
-    return stops
+    def save(self, progress: Progress) -> None:
+        self.close()
+        recipe, run, final = self._job.recipe, self._run, self._run.checkpoint(progress.step)
+        partial = files.partial_path(final)
+        partial.mkdir(parents=True, exist_ok=True)
+        parallel.barrier()
+        write = self._trainer.stage_checkpoint(partial)
+
+        def write_and_publish() -> None:
+            write()
+            if parallel.rank() == 0:
+                describe_model(self._trainer.spec, partial, recipe)
+                run.stamp(partial, progress)
+                files.publish_folder(final)
+                run.rotate_checkpoints(recipe.checkpoint.keep)
+
+        self._writing = in_thread(write_and_publish)
+        if not recipe.checkpoint.background:
+            self.close()
+            parallel.barrier()
+
+    def save_if_due(self, progress: Progress) -> bool:
+        """After a step. Returns whether the job has been asked to stop short."""
+        recipe = self._job.recipe
+        if self._writing is not None and self._writing.done():
+            self.close()
+        is_last = progress.step == recipe.train.steps
+        stops = not is_last and parallel.on_first_rank(self._job.stop_request.exists)
+        if is_last or stops or progress.step % recipe.checkpoint.every == 0:
+            self.save(progress)
+        return stops
+
+    def close(self) -> None:
+        """Wait for the checkpoint that is being written, and raise its error if it had one."""
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
 
 
 def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destination: Path) -> None:

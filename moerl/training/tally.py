@@ -51,9 +51,10 @@ def _fold(values: dict[str, Tensor], name: str, value: Tensor, combine: Callable
     values[name] = combine(values[name], value) if name in values else value
 
 
-def own_share(sequences: list[Sequence], max_tokens: int) -> Share:
+def own_share(sequences: list[Sequence], max_tokens: int, share_prompts: bool = False) -> Share:
     """This rank's part of sequences that every rank has, on its device."""
-    return divide_update(sequences, parallel.layout().data, max_tokens)[parallel.data_rank()].to(parallel.device())
+    shares = divide_update(sequences, parallel.layout().data, max_tokens, share_prompts)
+    return shares[parallel.data_rank()].to(parallel.device())
 
 
 def assemble(share: Share, values: list[Tensor]) -> Tensor:

@@ -87,7 +87,7 @@ class Update:
             if self._recipe.objective.kl_coef:
                 tally.average("policy/reference_kl", token_kl(self.initial[index].logprobs, scores.logprobs))
             if not (self._is_first or batch.is_filler):
-                observe_movement(tally, self.old[index].preferred_routes, scores)
+                observe_movement(tally, batch, self.old[index].preferred_routes, scores)
             if batch.teacher_logprobs is None:
                 return term.loss
             kl = top_k_kl(scores.teacher_token_logprobs, batch.teacher_logprobs)
@@ -153,7 +153,7 @@ class Update:
         load = torch.zeros(arch.moe_layers, arch.experts, dtype=torch.long, device=self._trainer.device)
         for batch, own in zip(batches, routes, strict=True):
             if own is not None and not batch.is_filler:
-                load += expert_load(own, arch.experts)
+                load += expert_load(own[batch.reads], arch.experts)
         return parallel.total(load) / (self.share.whole.input_tokens * arch.top_k)
 
     def _select_tokens(self) -> dict[str, Tensor]:

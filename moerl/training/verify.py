@@ -110,7 +110,7 @@ def _update_visibly(stage: str, job: Job, trainer: Trainer, sequences: list[Sequ
     recipe, budget = job.recipe, job.recipe.train.max_tokens_per_microbatch
     graded = [replace(each, reward=index % 2, advantage=index % 2 * 2 - 1.0) for index, each in enumerate(sequences)]
     longest = max(sequence.input_length for sequence in sequences)
-    share = own_share(graded, max(budget, longest))
+    share = own_share(graded, max(budget, longest), trainer.shares_prompts)
     source = open_model(job.model_folder, recipe)[1]
     learner = Learner(trainer, recipe, trainer.weights.read_changing(source) if recipe.needs_reference else None)
 

@@ -17,6 +17,7 @@ from moerl.training.warm_start import supervised_update
 from tests.support.models import ARCH, assert_identical
 from tests.support.oracle import Oracle, assert_close_by_tensor
 from tests.support.training import (
+    grouped_sequences,
     make_recipe,
     make_trainer,
     optimizer_view,
@@ -32,10 +33,10 @@ def connected(ranks):
     ranks(1).run(lambda: None)
 
 
-def _packed(device):
-    batch = MicroBatch.pack(random_sequences((1, 130, 7, 4, 64))).to(device)
+def _packed(device, share_prompts):
+    batch = MicroBatch.pack(grouped_sequences((1, 130, 7), (1, 1), (4, 64, 4)), None, share_prompts).to(device)
     parallel.set_layout(Layout())
-    return Packed.describe(batch, ARCH, (torch.zeros(32, device=device), 1.0), torch.bfloat16, Steering())
+    return batch, Packed.describe(batch, ARCH, (torch.zeros(32, device=device), 1.0), torch.bfloat16, Steering())
 
 
 def _bfloat16(*shape, device):
@@ -48,27 +49,28 @@ def _values_and_gradients(outputs, inputs):
 
 
 @pytest.mark.gpu
-def test_attention_is_causal_and_stays_within_each_sequence():
+@pytest.mark.parametrize("share_prompts", [False, True])
+def test_attention_is_causal_and_stays_within_each_sequence(share_prompts):
     torch.manual_seed(0)
     device = parallel.device()
-    packed = _packed(device)
-    inputs = [_bfloat16(sum(packed.lengths), heads, 64, device=device) for heads in (4, 2, 2)]
+    batch, packed = _packed(device, share_prompts)
+    inputs = [_bfloat16(len(batch.tokens), heads, 64, device=device) for heads in (4, 2, 2)]
     actual = attention.PackedAttention(0.1)(*inputs, None, packed_seq_params=packed)
 
     q, k, v = (heads.double().repeat_interleave(4 // heads.shape[1], dim=1) for heads in inputs)
-    visible = torch.block_diag(*(torch.ones(n, n, device=device).tril() for n in packed.lengths)).bool()
+    visible = torch.zeros(len(q), len(q), dtype=torch.bool, device=device)
+    earlier, later = (batch.reader[:, None] == batch.reader).triu().nonzero().T
+    visible[batch.reads[later], batch.reads[earlier]] = True
     weights = (0.1 * torch.einsum("qhd,khd->hqk", q, k)).masked_fill(~visible, -torch.inf).softmax(-1)
     expected = torch.einsum("hqk,khd->qhd", weights, v)
     assert_close_by_tensor(_values_and_gradients([actual], inputs), _values_and_gradients([expected], inputs), 0.02)
 
 
-@pytest.mark.parametrize("has_gqa", sorted({False, attention._VARLEN_HAS_GQA}))
-def test_the_variable_length_call_fits_the_installed_torch(monkeypatch, has_gqa):
+def test_the_variable_length_calls_fit_the_installed_torch():
     """Meta tensors run torch's own argument checks and shape rules without the CUDA kernel."""
-    monkeypatch.setattr(attention, "_VARLEN_HAS_GQA", has_gqa)
-    packed = _packed("meta")
-    inputs = [_bfloat16(sum(packed.lengths), heads, 64, device="meta") for heads in (4, 2, 2)]
-    output = attention.attend_varlen(*inputs, packed, 0.1)
+    batch, packed = _packed("meta", share_prompts=True)
+    inputs = [_bfloat16(len(batch.tokens), heads, 64, device="meta") for heads in (4, 2, 2)]
+    output = attention.PackedAttention(0.1)(*inputs, None, packed_seq_params=packed)
     gradients = torch.autograd.grad(output.sum(), inputs)
     assert [tensor.shape for tensor in (output, *gradients)] == [tensor.shape for tensor in (inputs[0], *inputs)]
 
@@ -79,7 +81,7 @@ def test_the_head_gives_float32_results_from_bfloat16():
     device = parallel.device()
     inputs = _bfloat16(50, 64, device=device), _bfloat16(256, 64, device=device)
     targets = torch.randint(131, (50,), device=device)
-    logprobs, entropy = logprobs_and_entropy(*inputs, targets[:, None], vocab=131, scale=0.2, chunk_tokens=16)
+    logprobs, entropy = logprobs_and_entropy(*inputs, targets[:, None], vocab=131, scale=0.2, chunk=48)
     actual = logprobs[:, 0], entropy
     logits = inputs[0].double() @ inputs[1][:131].double().T * 0.2
     expected = -F.cross_entropy(logits, targets, reduction="none"), torch.special.entr(logits.softmax(-1)).sum(-1)
@@ -105,7 +107,7 @@ def test_a_bfloat16_checkpoint_restores_and_trains_on(ranks, tiny_model, tmp_pat
         sequences = random_sequences()
         first = make_trainer(tiny_model(), dtype=torch.bfloat16)
         supervised_update(first, sequences, 1e-3, 64)
-        first.save(tmp_path)
+        first.stage_checkpoint(tmp_path)()
         weights, moments = whole_weights(first), optimizer_view(first, lambda span: span.state["exp_avg"])
         second = make_trainer(tiny_model(), dtype=torch.bfloat16)
         second.load(tmp_path)

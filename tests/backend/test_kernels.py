@@ -10,14 +10,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from moerl.backend import kernels, parallel
-from moerl.backend.attention import attend_by_length
+from moerl.backend import kernels
+from moerl.backend.attention import _Attend
 from moerl.backend.layers import RMSNorm
 from moerl.config.job import Layout
 from moerl.training.packing import divide_update
-from moerl.training.supervised import supervised_update
 from tests.support.oracle import assert_close_by_tensor
-from tests.support.training import make_recipe, make_trainer, random_sequences, whole_weights
+from tests.support.training import (
+    make_recipe,
+    random_sequences,
+    updates_through_checkpoints,
+    whole_weights,
+)
 from tests.training.test_gradients import actual_gradients, expected_gradients
 
 REAL = kernels.TESpecProvider()
@@ -41,7 +45,7 @@ class _Attention(torch.nn.Module):
 
     def forward(self, *tensors, **options):
         _attention_signature("forward")(self, *tensors, **options)
-        return attend_by_length(*tensors[:3], options["packed_seq_params"], self.scale).flatten(1)
+        return _Attend.apply(*tensors[:3], options["packed_seq_params"], self.scale).flatten(1)
 
 
 class _GroupedLinear(torch.nn.Module):
@@ -82,14 +86,8 @@ def test_parameters_by_expert_go_through_the_same_maps(ranks, tiny_model, varian
 
 
 def _updates_through_checkpoints(folder, checkpoints, backends):
-    for seed, backend in enumerate(backends):
-        trainer = make_trainer(folder, make_recipe(model={"backend": backend}, optimizer={"eps": 1e-4}), 2)
-        if seed:
-            trainer.load(checkpoints / str(seed - 1))
-        supervised_update(trainer, random_sequences(seed=seed), 1e-2, 64)
-        (checkpoints / str(seed)).mkdir(parents=True, exist_ok=True)
-        parallel.barrier()
-        trainer.save(checkpoints / str(seed))
+    recipes = [make_recipe(model={"backend": backend}, optimizer={"eps": 1e-4}) for backend in backends]
+    *_, trainer = updates_through_checkpoints(folder, checkpoints, recipes, 2)
     return whole_weights(trainer)
 
 

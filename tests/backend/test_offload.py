@@ -1,12 +1,17 @@
 import pytest
 import torch
 
-from moerl.backend import parallel
 from moerl.config.job import Layout
 from moerl.training.supervised import supervised_update
 from tests.support.models import assert_identical
 from tests.support.oracle import assert_close_by_tensor
-from tests.support.training import make_recipe, make_trainer, random_sequences, whole_weights
+from tests.support.training import (
+    make_recipe,
+    make_trainer,
+    random_sequences,
+    updates_through_checkpoints,
+    whole_weights,
+)
 
 _ADAM = {"eps": 1e-4, "weight_decay": 0.1, "max_grad_norm": 0.5}
 
@@ -20,15 +25,10 @@ def assert_same_weights(actual, expected):
 
 
 def _three_updates(folder, checkpoint, layout, dtype, offloads):
-    """Each with a new trainer, which takes over through a checkpoint."""
-    for seed, on_host in enumerate(offloads):
-        trainer = make_trainer(folder, make_recipe(optimizer=_ADAM, offload={"optimizer": on_host}), layout, dtype)
-        if seed:
-            trainer.load(checkpoint / str(seed - 1))
-        supervised_update(trainer, random_sequences(seed=seed), 1e-2, 64)
-        (checkpoint / str(seed)).mkdir(parents=True, exist_ok=True)
-        parallel.barrier()
-        trainer.save(checkpoint / str(seed))
+    recipes = [make_recipe(optimizer=_ADAM, offload={"optimizer": on_host}) for on_host in offloads]
+    for trainer, on_host in zip(
+        updates_through_checkpoints(folder, checkpoint, recipes, layout, dtype), offloads, strict=True
+    ):
         for span in trainer.optimizer.spans if on_host else ():
             assert {tensor.device.type for tensor in (span.master, *span.state.values())} == {"cpu"}
             assert span.master.untyped_storage() is not span.parameter.untyped_storage()
@@ -46,6 +46,35 @@ def test_offloaded_and_plain_optimizers_give_the_same_weights(ranks, tiny_model,
         for name, offloads in (("plain", [False] * 3), ("offloaded", [True, False, True]))
     )
     assert_same_weights(offloaded, plain)
+
+
+def _trained_on(folder, checkpoints, layout, dtype, on_host, updates_meanwhile):
+    recipes = [make_recipe(optimizer=_ADAM, offload={"optimizer": on_host})] * 2
+    for trainer in updates_through_checkpoints(folder, checkpoints, recipes, layout, dtype):
+        weights = whole_weights(trainer)
+        for _ in range(updates_meanwhile):
+            supervised_update(trainer, random_sequences(seed=9), 1e-2, 64)
+            whole_weights(trainer)
+    return weights
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype", "on_host"),
+    [
+        (Layout(), torch.float32, False),
+        pytest.param(Layout(), torch.bfloat16, True, marks=pytest.mark.gpu),
+        (Layout(2, 2), torch.float32, True),
+    ],
+    ids=str,
+)
+def test_updates_between_staging_and_writing_do_not_reach_a_checkpoint(
+    ranks, tiny_model, tmp_path, layout, dtype, on_host
+):
+    busy, idle = (
+        ranks(layout.ranks).run(_trained_on, tiny_model(), tmp_path / str(updates), layout, dtype, on_host, updates)[0]
+        for updates in (1, 0)
+    )
+    assert_same_weights(busy, idle)
 
 
 def _train(folder, layout, lora, leaves):

@@ -197,7 +197,7 @@ def _train_around_a_checkpoint(folder, checkpoint, saving, ep, dtype, freeze):
     if saving:
         for seed in (1, 2):
             supervised_update(trainer, random_sequences(seed=seed), 1e-2, 100)
-        trainer.save(checkpoint)
+        trainer.stage_checkpoint(checkpoint)()
         if parallel.rank() == 0:
             describe_model(trainer.spec, checkpoint)
     else:

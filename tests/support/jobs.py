@@ -133,7 +133,9 @@ class TinyJob:
         return [(row["group"], row["problem_id"]) for row in self.rollouts(step)]
 
     def timeless_metrics(self):
-        return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in self.run.read_metrics()]
+        return [
+            {k: v for k, v in row.items() if not k.startswith(("time/", "speed/"))} for row in self.run.read_metrics()
+        ]
 
 
 def process_with(processes, text, rank=None):

@@ -10,14 +10,17 @@ from torch.utils._pytree import tree_leaves
 class TensorMemory(TorchDispatchMode):
     """The most bytes in live storages that operators have returned. It cannot see scratch space inside a kernel."""
 
-    def __init__(self):
+    def __init__(self, ignored=()):
         super().__init__()
+        self._ignored = {tensor.untyped_storage() for tensor in ignored}
         self.peak, self._now, self._sizes = 0, 0, {}
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         for tensor in filter(torch.is_tensor, tree_leaves(result)):
             storage = tensor.untyped_storage()
+            if storage in self._ignored:
+                continue
             if id(storage) not in self._sizes:
                 weakref.finalize(storage, self._free, id(storage))
             self._now += storage.nbytes() - self._sizes.get(id(storage), 0)

@@ -1,5 +1,7 @@
 """Building trainers and batches. The functions that take a trainer run on every rank."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -10,6 +12,7 @@ from moerl.config.schema import Recipe
 from moerl.data.batch import MicroBatch, Sequence
 from moerl.models.sources import open_model
 from moerl.routing.steering import Steering
+from moerl.training.supervised import supervised_update
 from tests.support.models import EXPERTS, LAYERS, TOP_K, VOCAB
 
 
@@ -39,6 +42,32 @@ def random_sequences(response_lengths=(1, 3, 17, 40, 9, 9), seed=0, experts=EXPE
         sampler = rng.normal(-5, 1, length).astype(np.float32)
         sequences.append(Sequence(prompt, rng.integers(VOCAB, size=length).tolist(), advantage, sampler, routes))
     return sequences
+
+
+def grouped_sequences(*response_lengths):
+    """A group for each list of lengths. Its members have one prompt, with one set of routes."""
+    sequences = []
+    for group, lengths in enumerate(response_lengths):
+        *members, source = random_sequences((*lengths, 9), seed=group)
+        prompt = source.response_ids[: 8 - 3 * group % 8]
+        for index, each in enumerate(members):
+            routes = np.concatenate([source.routes[: len(prompt)], each.routes[len(each.prompt_ids) :]])
+            sequences.append(replace(each, prompt_ids=prompt, routes=routes, group=group, reward=index % 2))
+    return sequences
+
+
+def updates_through_checkpoints(folder, checkpoints, recipes, layout, dtype=torch.float32):
+    """Each with a new trainer, which takes over through a checkpoint. Yields each after its update."""
+    for seed, recipe in enumerate(recipes):
+        trainer = make_trainer(folder, recipe, layout, dtype)
+        if seed:
+            trainer.load(checkpoints / str(seed - 1))
+        supervised_update(trainer, random_sequences(seed=seed), 1e-2, 64)
+        (checkpoints / str(seed)).mkdir(parents=True, exist_ok=True)
+        parallel.barrier()
+        write = trainer.stage_checkpoint(checkpoints / str(seed))
+        yield trainer
+        write()
 
 
 def score_packed(trainer, sequences, temperature=1.0, replay=False):

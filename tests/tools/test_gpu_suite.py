@@ -21,10 +21,10 @@ def test_the_cpu_rehearsal_tests_learns_benchmarks_and_says_what_it_skipped(tmp_
     process = subprocess.run([*SUITE, "--cpu"], cwd=tmp_path, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
     report = json.loads((tmp_path / "gpu_suite.json").read_text())
-    tests, learning, benchmark = (report["stages"][name] for name in ("tests", "learning", "benchmark"))
+    tests, learning, benchmark = (report["stages"][name] for name in ("tests", "learning", "benchmark: tiny"))
     assert tests["passed"] >= 10
     assert learning["accuracy_after"] > learning["accuracy_before"] + 0.05
-    assert benchmark["data"] == "synthetic" and benchmark["padded_tokens"]["transformers"] > benchmark["packed_tokens"]
+    assert benchmark["data"] == "synthetic" and benchmark["cases"]["main"]["trl"]["train_tokens_per_second"] > 0
     assert all(any(word in item for item in report["skipped"]) for word in ("vLLM", "--cpu", "GSM8K"))
 
 

@@ -86,7 +86,8 @@ def policies(tiny_model, tmp_path_factory):
 def second_update(policies, recipe, max_tokens=64, ep=1, sequences=SEQUENCES, dtype=torch.float32):
     trainer = make_trainer(policies[0], recipe, ep, dtype)
     old, initial = (trainer.weights.read_changing(open_model(folder, recipe)[1]) for folder in policies[1:])
-    share, tally = divide_update(sequences, parallel.layout().data, max_tokens)[parallel.data_rank()], Tally()
+    shares = divide_update(sequences, parallel.layout().data, max_tokens, recipe.shares_prompts, recipe.skips_tied)
+    share, tally = shares[parallel.data_rank()], Tally()
     share.micro_batches.append(MicroBatch.pack([]))
     with trainer.using(old):
         _, update = Learner(trainer, recipe, initial if recipe.needs_reference else None).prepare([share] * 2, 1, tally)
@@ -194,8 +195,8 @@ def expected(policies, recipe, sequences=SEQUENCES):
     return oracle.gradients(loss), {name: value.item() for name, value in metrics.items()}
 
 
-def assert_matches_the_formulas(actual, policies, recipe):
-    (gradients, metrics), (expected_gradients, expected_metrics) = actual, expected(policies, recipe)
+def assert_matches_the_formulas(actual, policies, recipe, sequences=SEQUENCES):
+    (gradients, metrics), (expected_gradients, expected_metrics) = actual, expected(policies, recipe, sequences)
     assert_close_by_tensor(gradients, expected_gradients, 1e-4)
     assert {name: metrics[name] for name in expected_metrics} == pytest.approx(expected_metrics, rel=1e-3, abs=1e-6)
 
@@ -260,7 +261,7 @@ def _four_steps(folder, dtype, checkpoint):
         metrics = Learner(trainer, recipe).step(shares, Progress(step), [1e-2]).metrics
         history.append((whole_weights(trainer), optimizer_view(trainer, lambda span: span.master), metrics))
         if step == 3:
-            trainer.save(checkpoint)
+            trainer.stage_checkpoint(checkpoint)()
             trainer.load(checkpoint)
     return history, raw_gradients(trainer)
 

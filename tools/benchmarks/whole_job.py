@@ -1,6 +1,5 @@
 """A whole RL job on random weights, whose pace can be measured. Nothing is downloaded."""
 
-import json
 from pathlib import Path
 from statistics import fmean
 
@@ -16,17 +15,15 @@ _WARM_UP_STEPS = 3
 def write_recipe(folder: Path, size: workload.Size, problems: int, new_tokens: int, steps: int) -> Path:
     """Its reward is a coin's toss, so that nearly every group has a gradient."""
     model = folder / "model"
-    workload.describe(size, model)
+    size.config.save_pretrained(model)
     byte_tokenizer().save_pretrained(model)
-    config = json.loads((model / "config.json").read_text()) | {"architectures": ["GraniteMoeForCausalLM"]}
-    (model / "config.json").write_text(json.dumps(config | {"eos_token_id": 0}))
     recipe = {
         "run_dir": str(folder / "run"),
         "model": {"path": str(model), "init": "random"},
         "data": {"train": "builtin:addition"},
         "reward": {"correctness": "exact", "control": "random"},
         "rollout": {"prompts_per_step": problems, "group_size": 8, "max_new_tokens": new_tokens},
-        "train": {"steps": steps, "updates_per_step": workload.UPDATES, "max_tokens_per_microbatch": size.max_tokens},
+        "train": {"steps": steps, "updates_per_step": 2, "max_tokens_per_microbatch": size.max_tokens},
         "checkpoint": {"every": steps},
     }
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))

@@ -1,98 +1,192 @@
 """The benchmark's models and batches. Nothing is downloaded."""
 
 import json
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
-from transformers import GraniteMoeConfig
+from transformers import AutoModelForCausalLM, GraniteMoeConfig, OlmoeConfig, PreTrainedTokenizerFast
 
-from moerl.config.schema import Recipe
-from moerl.data.batch import Sequence
-from moerl.objectives.advantages import group_advantages
+from moerl.config.loading import load_recipe
+from moerl.models.tiny import tiny_moe_config
 
-UPDATES = 2
+GROUP_SIZE = 8
+STOP, WRONG, RIGHT = 0, 1, 2
+"""A response's first token says what it earns."""
+
 _SOLVERS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
-# Mean and standard deviation of the log of GSM8K's lengths, in the tokens of `gsm8k_groups`.
-_LOG_PROMPT, _LOG_RESPONSE = (3.91, 0.37), (4.44, 0.41)
+_LONGEST_SOLUTION = 256
+# Mean and standard deviation of the log of a prompt's and a response's length. GSM8K's are in `_solutions`' tokens.
+_LOG_LENGTHS = {
+    "gsm8k": ((3.91, 0.37), (4.44, 0.41)),
+    "long": ((math.log(16), 0.2), (math.log(400), 0.25)),
+    "addition": ((math.log(6.5), 0.0), (math.log(4), 0.1)),
+}
 
 
 @dataclass(frozen=True)
 class Size:
-    layers: int
-    hidden: int
-    experts: int
-    top_k: int
-    expert_hidden: int
-    vocab: int
+    config: Any
     groups: int
     max_tokens: int
+    """In a micro-batch of moerl's."""
+    trl_rows: int = 8
+    """In one of TRL's."""
+
+
+def granite(layers: int, hidden: int, experts: int, top_k: int, expert_hidden: int, vocab: int) -> Any:
+    return GraniteMoeConfig(
+        architectures=["GraniteMoeForCausalLM"],
+        num_hidden_layers=layers,
+        hidden_size=hidden,
+        num_attention_heads=hidden // 64,
+        num_key_value_heads=hidden // 128,
+        num_local_experts=experts,
+        num_experts_per_tok=top_k,
+        intermediate_size=expert_hidden,
+        vocab_size=vocab,
+        tie_word_embeddings=True,
+        attention_multiplier=0.125,
+        eos_token_id=STOP,
+    )
 
 
 SIZES = {
-    "tiny": Size(layers=2, hidden=128, experts=8, top_k=2, expert_hidden=32, vocab=4096, groups=4, max_tokens=1024),
-    "30m": Size(layers=6, hidden=256, experts=32, top_k=8, expert_hidden=192, vocab=8192, groups=8, max_tokens=2048),
-    "granite-1b": Size(
-        layers=24, hidden=1024, experts=32, top_k=8, expert_hidden=512, vocab=49155, groups=128, max_tokens=4096
+    "tiny": Size(tiny_moe_config(), groups=4, max_tokens=8192, trl_rows=128),
+    "30m": Size(granite(6, 256, 32, 8, 192, 8192), groups=20, max_tokens=1024),
+    "granite-1b": Size(granite(24, 1024, 32, 8, 512, 49155), groups=40, max_tokens=8192, trl_rows=16),
+    # A quarter of its layers, so that both contenders fit one card.
+    "olmoe": Size(
+        OlmoeConfig(num_hidden_layers=4, intermediate_size=1024, eos_token_id=STOP, pad_token_id=None),
+        groups=80,
+        max_tokens=16384,
+        trl_rows=40,
     ),
 }
 
 
-def describe(size: Size, folder: Path) -> Recipe:
-    """Write a GraniteMoe config to `folder`, and return a recipe that draws its weights."""
-    GraniteMoeConfig(
-        num_hidden_layers=size.layers,
-        hidden_size=size.hidden,
-        num_attention_heads=size.hidden // 64,
-        num_key_value_heads=size.hidden // 128,
-        num_local_experts=size.experts,
-        num_experts_per_tok=size.top_k,
-        intermediate_size=size.expert_hidden,
-        vocab_size=size.vocab,
-        tie_word_embeddings=True,
-        attention_multiplier=0.125,
-    ).save_pretrained(folder)
-    return Recipe.model_validate(
-        {
-            "run_dir": str(folder),
-            "model": {"path": str(folder), "init": "random"},
-            "data": {"train": "builtin:addition"},
-            "objective": {"clip_low": 0.04, "clip_high": 0.04},  # so that rounding cannot decide what is clipped
-            "train": {"updates_per_step": UPDATES, "max_tokens_per_microbatch": size.max_tokens},
-        }
-    )
+@dataclass(frozen=True)
+class Case:
+    lengths: str = "gsm8k"
+    tied: float = 0.45
+    updates: int = 4
+    sections: dict[str, Any] = field(default_factory=dict)
+    """Of moerl's recipe."""
+    trl_case: str | None = None
+    """Another case with the same tokens to compute, whose run of TRL serves for this one too."""
+    size: str | None = None
+    groups: int | None = None
 
 
-def gsm8k_groups(size: Size, solutions: Path) -> list[list[Sequence]]:
-    """The first problems, each with its four model-written solutions and OpenAI's labels as rewards."""
-    rows = [json.loads(line) for line in solutions.read_text().splitlines()]
+CASES = {
+    "main": Case(),
+    "no-ties": Case(tied=0.0, trl_case="main"),
+    "granite-gsm8k": Case(
+        sections=load_recipe("granite-gsm8k", []).model_dump(include={"objective", "router"}), trl_case="main"
+    ),
+    "long-responses": Case(lengths="long", updates=2, tied=0.5, groups=4),
+    "quickstart": Case(lengths="addition", tied=0.0, updates=2, size="tiny", groups=32),
+}
+
+
+@dataclass(frozen=True)
+class Group:
+    prompt: tuple[int, ...]
+    responses: list[list[int]]
+    """Each ends with `STOP`."""
+
+    @property
+    def is_tied(self) -> bool:
+        return len({response[0] for response in self.responses}) == 1
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Every step trains on these groups. Each contender samples as usual, and then has its draws replaced by them."""
+
+    case: Case
+    size: Size
+    model: Path
+    groups: list[Group]
+
+    @property
+    def prompts(self) -> list[str]:
+        return [" ".join(map(str, group.prompt)) for group in self.groups]
+
+    @property
+    def max_new_tokens(self) -> int:
+        return max(len(response) for group in self.groups for response in group.responses)
+
+    def responses_to(self, prompts: list[tuple[int, ...]]) -> list[list[int]]:
+        """A group's rows must be neighbours."""
+        by_prompt = {group.prompt: group.responses for group in self.groups}
+        return [by_prompt[prompt][row % GROUP_SIZE] for row, prompt in enumerate(prompts)]
+
+
+def write_model(size: Size, folder: Path) -> None:
+    """Random weights, and a tokenizer that spells each token as its number."""
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        AutoModelForCausalLM.from_config(size.config, dtype=precision()).save_pretrained(folder)
+    torch.cuda.empty_cache()
+    tokenizer = Tokenizer(models.WordLevel({"<eos>": STOP} | {str(n): n for n in range(1, size.config.vocab_size)}))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", pad_token="<eos>").save_pretrained(folder)
+
+
+def precision() -> torch.dtype:
+    return torch.bfloat16 if torch.cuda.is_available() else torch.float32
+
+
+def draw_groups(case: Case, count: int, vocab: int, solutions: Path | None) -> list[Group]:
+    """The first groups that are tied and the first that are not. Ties beyond the case's share are then broken."""
+    is_real = solutions is not None and case.lengths == "gsm8k"
+    every = _solutions(solutions, vocab) if solutions and is_real else _random_groups(case.lengths, 2 * count, vocab)
+    ties = round(count * (case.tied or Case.tied))
+    tied = [group for group in every if group.is_tied][:ties]
+    mixed = [group for group in every if not group.is_tied][: count - ties]
+    if len(tied) + len(mixed) < count:
+        raise ValueError(f"{solutions} has too few problems for {count} groups. Use --synthetic.")
+    return mixed + (tied if case.tied else list(map(_untied, tied)))
+
+
+def _untied(group: Group) -> Group:
+    (first, *rest), *others = group.responses
+    return replace(group, responses=[[RIGHT if first == WRONG else WRONG, *rest], *others])
+
+
+def _solutions(path: Path, vocab: int) -> list[Group]:
+    """Each problem's four model-written solutions twice, with OpenAI's labels as rewards."""
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
     texts = [text for row in rows for text in (row["question"], *(row[solver]["solution"] for solver in _SOLVERS))]
-    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=size.vocab, show_progress=False))
-    return [
-        _group(
-            tokenizer.encode(row["question"]).ids,
-            [[*tokenizer.encode(row[solver]["solution"]).ids, 0] for solver in _SOLVERS],
-            [float(row[solver]["is_correct"]) for solver in _SOLVERS],
-        )
-        for row in rows[: size.groups]
-    ]
+    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=vocab - 1, show_progress=False))
+
+    def encode(text: str) -> list[int]:
+        return [token + 1 for token in tokenizer.encode(text).ids]
+
+    def respond(own: dict[str, Any]) -> list[int]:
+        return [RIGHT if own["is_correct"] else WRONG, *encode(own["solution"])[1 : _LONGEST_SOLUTION - 1], STOP]
+
+    return [Group(tuple(encode(row["question"])), [respond(row[solver]) for solver in _SOLVERS] * 2) for row in rows]
 
 
-def synthetic_groups(size: Size) -> list[list[Sequence]]:
-    rng = np.random.default_rng(0)
+def _random_groups(lengths: str, count: int, vocab: int) -> list[Group]:
+    """Every second one is tied."""
+    rng, (prompt, response) = np.random.default_rng(0), _LOG_LENGTHS[lengths]
 
     def tokens(log_length: tuple[float, float]) -> list[int]:
-        return rng.integers(size.vocab, size=min(int(rng.lognormal(*log_length)), 500)).tolist()
+        return rng.integers(1, vocab, size=int(rng.lognormal(*log_length))).tolist()
 
     return [
-        _group(tokens(_LOG_PROMPT), [tokens(_LOG_RESPONSE) for _ in _SOLVERS], rng.integers(2, size=4).tolist())
-        for _ in range(size.groups)
+        Group(
+            tuple(tokens(prompt)),
+            [[RIGHT if n % 2 and row % 2 else WRONG, *tokens(response)[2:], STOP] for row in range(GROUP_SIZE)],
+        )
+        for n in range(count)
     ]
-
-
-def _group(prompt: list[int], responses: list[list[int]], rewards: list[float]) -> list[Sequence]:
-    advantages = group_advantages(rewards, [0] * len(rewards), "zscore")
-    return [Sequence(prompt, response, advantage) for response, advantage in zip(responses, advantages, strict=True)]
