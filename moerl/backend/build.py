@@ -23,6 +23,7 @@ from moerl.backend import cpu_support, parallel
 from moerl.backend.kernels import Kernels, kernels_of
 from moerl.backend.latent import LatentAttention
 from moerl.backend.layers import GatedMlp, RMSNormOverHeads, SharedExpert
+from moerl.backend.local_moe import LocalMoELayer
 from moerl.backend.moe import ReplayRouter
 from moerl.models.architecture import Architecture
 
@@ -34,7 +35,7 @@ def build_model(arch: Architecture, dtype: torch.dtype, recompute: bool, backend
     with cpu_support.staying_on_cpu():
         model = HybridModel(
             _transformer_config(arch, dtype, recompute, backend),
-            _stack_spec(arch, kernels_of(backend)),
+            _stack_spec(arch, kernels_of(backend), is_local=layout.expert == 1 and backend == "torch"),
             vocab_size=arch.padded_vocab,
             max_sequence_length=arch.max_positions,
             hybrid_layer_pattern="|".join("".join("*-" if n < arch.dense_layers else "*E" for n in s) for s in stages),
@@ -58,10 +59,6 @@ def build_model(arch: Architecture, dtype: torch.dtype, recompute: bool, backend
         model.output_layer.forward = lambda: None
     for number, layer in zip(stages[stage], model.decoder.layers[1::2], strict=True):
         layer.register_forward_hook(partial(_record_output, number), with_kwargs=True)
-        if layout.expert == 1 and number >= arch.dense_layers:
-            # With several local experts the dispatcher re-sorts the tokens that arrive from other ranks, copying
-            # them twice. None arrive here, and nothing else that it does at this size reads the count.
-            layer.mlp.token_dispatcher.num_local_experts = 1
     return model.to(parallel.device())
 
 
@@ -119,12 +116,12 @@ def _transformer_config(arch: Architecture, dtype: torch.dtype, recompute: bool,
     )
 
 
-def _stack_spec(arch: Architecture, kernels: Kernels) -> ModuleSpec:
+def _stack_spec(arch: Architecture, kernels: Kernels, is_local: bool) -> ModuleSpec:
     def layer(**submodules: Any) -> ModuleSpec:
         return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**submodules))
 
     router, shared = partial(ReplayRouter, arch), partial(SharedExpert, arch.shared_hidden)
-    moe = partial(MoELayer, submodules=MoESubmodules(kernels.experts, shared, router))
+    moe = partial(LocalMoELayer if is_local else MoELayer, submodules=MoESubmodules(kernels.experts, shared, router))
     norm, add = kernels.norm, _residual_add(arch.residual_scale)
     return ModuleSpec(
         HybridStack,

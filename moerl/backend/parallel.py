@@ -109,6 +109,8 @@ def barrier() -> None:
 
 def scatter[T](values: list[T] | None) -> T:
     """Rank 0 gives one value for each rank."""
+    if values is not None and len(values) == 1:
+        return values[0]
     received: list[Any] = [None]
     dist.scatter_object_list(received, values, src=0, group=_host_group())
     return received[0]

@@ -134,7 +134,8 @@ class RankMemory:
         plain = self._own_tokens * (arch.dense_hidden if is_dense else arch.shared_hidden) * self._size
         routed = 0 if is_dense else self._own_tokens * arch.top_k * self._size
         routing = 0 if is_dense else self.tokens * arch.experts * 4 * _FLOAT32
-        copies = 1 if self.placement.layout.expert == 1 else 3  # the all-to-all's, and sorting what it brings
+        is_local = self.placement.layout.expert == 1 and self.recipe.model.backend == "torch"
+        copies = 1 if is_local else 3  # the all-to-all's, and sorting what it brings
         return self._block(
             2 * layer + 1,
             4 * plain + routed * (arch.hidden + 3 * arch.expert_hidden) + routing,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, DynamicCache
+from transformers import AutoModelForCausalLM, Cache
 from transformers.initialization import no_init_weights
 
 from moerl.config.rollout import RolloutConfig
@@ -17,6 +17,7 @@ from moerl.fingerprints import Fingerprints, fingerprints
 from moerl.models.spec import ModelSpec
 from moerl.rollout import fp8
 from moerl.rollout.engine import Completion, Engine, Prompt, Sampling
+from moerl.rollout.kv_cache import new_cache
 
 _WORTH_DROPPING = 0.9
 """Dropping finished rows copies the cache, so it waits until at most this share of the batch is still running."""
@@ -30,7 +31,7 @@ class TransformersEngine(Engine):
         self._tensors = spec.tensors_in(self._model)
         self._device, self._max_concurrent = device, config.max_concurrent
         self._quantised = spec.quantised_names() if config.quantization else set()
-        self._cache_class = fp8.RoundingCache if config.kv_cache_dtype == "fp8" else DynamicCache
+        self._has_fp8_cache = config.kv_cache_dtype == "fp8"
         self._version: int | None = None
         self._layer_routes: list[Tensor] = []
         for name in spec.router_names():
@@ -70,7 +71,7 @@ class TransformersEngine(Engine):
         width, prompt_of = max(map(len, prompts)), [prompts[tuple(row.ids)] for row in rows]
         inputs = self._tensor([(0,) * (width - len(ids)) + ids for ids in prompts])
         mask = torch.arange(width, device=self._device) >= self._tensor([width - len(ids) for ids in prompts])[:, None]
-        cache = self._cache_class(config=self._model.config)
+        cache = new_cache(self._has_fp8_cache)
         logits, prompt_routes = self._forward(inputs, mask, cache)
 
         draws = np.stack([uniform_draws(row, sampling.max_new_tokens) for row in rows])
@@ -107,7 +108,7 @@ class TransformersEngine(Engine):
             for row, length in enumerate(lengths.tolist())
         ]
 
-    def _forward(self, inputs: Tensor, mask: Tensor, cache: DynamicCache) -> tuple[Tensor, np.ndarray]:
+    def _forward(self, inputs: Tensor, mask: Tensor, cache: Cache) -> tuple[Tensor, np.ndarray]:
         """The next token's [rows, vocabulary] logits, and the inputs' [rows, tokens, L, K] routes."""
         self._layer_routes.clear()
         positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
