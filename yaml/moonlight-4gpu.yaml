@@ -7,3 +7,4 @@ model: {path: moonshotai/Moonlight-16B-A3B-Instruct}
 rollout: {max_new_tokens: 2048}
 offload: {optimizer: true, trainer: true}
 cluster: {max_gpus: 4}
+checkpoint: {background: false}  # saves host RAM

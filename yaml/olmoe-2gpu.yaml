@@ -5,3 +5,4 @@ run_dir: runs/olmoe-2gpu
 rollout: {kv_cache_gib: null}
 offload: {optimizer: false, trainer: true}
 cluster: {max_gpus: 2}
+checkpoint: {background: false}  # saves host RAM

@@ -8,3 +8,4 @@ lora: {rank: 8}
 optimizer: {lr: 1e-5}
 train: {max_tokens_per_microbatch: 9216}
 offload: {optimizer: true, trainer: true}
+checkpoint: {background: false}  # saves host RAM

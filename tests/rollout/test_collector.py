@@ -29,6 +29,7 @@ def test_the_trainer_gets_the_sampled_ids_never_a_re_encoding(collector, tmp_pat
         "reward/extracted": 1,
         "reward/faults": 0,
         "reward/tied_groups": 0,
+        "policy/sampled_entropy": pytest.approx(0.25 * (0 + 1 + 2 + 0 + 1) / 5),
         "response/length": 2.5,
         "response/truncated": 0.25,
         "router/prompt_disagreement": 0,

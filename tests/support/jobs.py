@@ -98,7 +98,7 @@ class TinyJob:
         (self.folder / "pause").touch()
         (self.folder / "paused").unlink(missing_ok=True)
         self.start(*command)
-        while not (self.folder / "paused").exists():
+        while not ((self.folder / "paused").exists() and self.run.checkpoints()):
             assert self.process.poll() is None, self._output.read_text()
             time.sleep(0.1)
         return self.processes()

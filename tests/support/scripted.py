@@ -18,4 +18,6 @@ class Scripted(Engine):
         ids = ids[: prompt.max_new_tokens]
         routes = np.tile([0, 1], (len(prompt.ids) + len(ids) - 1 - self.missing_routes, 2, 1))
         finish = "stop" if ids[-1] in sampling.stop_ids else "length"
-        return Completion(ids, np.zeros(len(ids), np.float32), routes, finish, np.full(len(ids), self.version))
+        return Completion(
+            ids, -0.25 * np.arange(len(ids), dtype=np.float32), routes, finish, np.full(len(ids), self.version)
+        )

@@ -1,7 +1,9 @@
 """The whole loop with the in-process engine: what it writes, and that resuming changes nothing."""
 
+import gzip
 import json
 import shutil
+import time
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from moerl.config.loading import load_recipe
 from moerl.errors import InputError
 from moerl.launch.supervisor import supervising
 from moerl.runs import files
+from tests.support.jobs import ONE_RANK
 from tests.support.models import assert_identical, stored_tensors
 from tests.support.oracle import Oracle
 
@@ -105,6 +108,34 @@ def test_a_finished_run_takes_more_steps_under_another_layout_but_no_other_chang
     with pytest.raises(InputError, match="other contents of: data"):
         job.train_on(ranks(2))
     assert job.run.metrics.read_bytes() == before
+
+
+def test_only_the_chosen_steps_leave_a_trace(ranks, tiny_job):
+    job = tiny_job()
+    job.train_on(ranks(1), ONE_RANK, "train.steps=2", "train.profile_steps=[2]", "rollout.max_new_tokens=2")
+    assert list((job.run.path / "profiles").iterdir()) == [job.run.profile(2, 0)]
+    events = json.loads(gzip.decompress(job.run.profile(2, 0).read_bytes()))["traceEvents"]
+    assert "aten::_grouped_mm" in {event["name"] for event in events}
+
+
+@pytest.mark.parametrize("background", [True, False])
+def test_a_checkpoint_that_cannot_be_written_stops_the_run_and_keeps_the_last(ranks, tiny_job, monkeypatch, background):
+    job, publish = tiny_job(), files.publish_folder
+
+    def fail_at_step_2(path):
+        if path == job.run.checkpoint(2):
+            while background and len(job.run.read_metrics()) < 4:  # step 3 is trained meanwhile
+                time.sleep(0.01)
+            raise OSError("the disk is full")
+        publish(path)
+
+    monkeypatch.setattr(files, "publish_folder", fail_at_step_2)
+    with pytest.raises(OSError, match="the disk is full"):
+        job.train_on(
+            ranks(1), ONE_RANK, "checkpoint.every=1", "checkpoint.keep=1", f"checkpoint.background={background}"
+        )
+    assert job.run.checkpoints() == [job.run.checkpoint(1)]
+    assert job.run.read_metrics()[-1]["step"] == (3 if background else 2)
 
 
 def test_another_seed_gives_other_samples(ranks, tiny_job):
