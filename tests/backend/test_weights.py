@@ -19,6 +19,7 @@ from moerl.models import hf_folder
 from moerl.models.sources import open_model
 from moerl.models.spec import ModelSpec
 from moerl.training.warm_start import supervised_update
+from tests.support.marks import slow
 from tests.support.models import VARIANTS, assert_identical, edit_config, edit_tensors, stored_tensors
 from tests.support.oracle import Oracle, assert_close_by_tensor
 from tests.support.training import make_recipe, make_trainer, optimizer_view, random_sequences, whole_weights
@@ -213,9 +214,9 @@ def _train_around_a_checkpoint(folder, checkpoint, saving, ep, dtype, freeze):
         ((2, 2), (2, 2), torch.float32, []),
         ((2, 2), (1, 1), torch.float32, []),
         ((1, 1), (2, 2), torch.float32, []),
-        ((2, 1), (4, 2), torch.float32, []),
+        slow((2, 1), (4, 2), torch.float32, []),
         ((2, Layout(2, 2, tensor=2)), (2, Layout(2, 1, pipeline=2)), torch.float32, []),
-        ((4, Layout(4, 2, pipeline=2)), (4, Layout(4, 1, tensor=2)), torch.float32, []),
+        slow((4, Layout(4, 2, pipeline=2)), (4, Layout(4, 1, tensor=2)), torch.float32, []),
         ((4, Layout(4, 1, 2, 2)), (1, 1), torch.float32, ["*embed*", "*.layers.0.*"]),
         ((2, 2), (2, 2), torch.bfloat16, []),
         ((2, 2), (1, 1), torch.float32, ["*.experts.*", "*embed*"]),

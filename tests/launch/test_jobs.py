@@ -9,6 +9,7 @@ import pytest
 
 from moerl.launch.network import free_ports
 from tests.support.jobs import MOERL, ROOT, assert_all_end, process_with
+from tests.support.marks import slow
 from tests.support.models import assert_identical, stored_tensors
 from tests.support.oracle import Oracle
 
@@ -122,7 +123,7 @@ def test_a_killed_rank_is_named_and_the_resumed_run_ends_as_if_undisturbed(ranks
     assert_identical(stored_tensors(job.run.model), stored_tensors(undisturbed.run.model))
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", "moerl launch"])  # which runs `moerl train`
+@pytest.mark.parametrize("launcher", ["torchrun", slow("moerl launch")])  # which runs `moerl train`
 def test_an_error_on_rank_1_fails_the_command_and_is_what_the_user_sees(tiny_job, monkeypatch, launcher):
     job = tiny_job()
     (job.folder / "sitecustomize.py").write_text(FAIL_ON_RANK_1)
@@ -133,6 +134,7 @@ def test_an_error_on_rank_1_fails_the_command_and_is_what_the_user_sees(tiny_job
     assert "rank 0 failed" not in output and not job.run.model.exists()
 
 
+@pytest.mark.slow
 def test_interrupting_the_supervisor_stops_the_job(tiny_job):
     job = tiny_job()
     processes = job.start_and_pause_in_step_5(*MOERL, "train", job.recipe, "cluster.trainer_ranks=1")

@@ -23,6 +23,7 @@ def start_nodes(leader, follower, *overrides):
         job.start("env", *variables, *MOERL, "train", leader.recipe, NODES, *overrides)
 
 
+@pytest.mark.slow
 def test_two_nodes_train_as_one_does_and_a_warning_to_either_saves_and_stops_both(ranks, tiny_job):
     leader, follower = tiny_job(), tiny_job()
     (leader.folder / "pause").touch()

@@ -31,6 +31,7 @@ def kill_while_it_samples(job, name):
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 def test_killing_one_of_two_asynchronous_servers_loses_and_repeats_no_group(ranks, tiny_job):
     job, settings = tiny_job("vllm"), [ONE_RANK, "train.steps=10", "rollout.max_new_tokens=40", PATIENT]
     (job.folder / "pause").touch()

@@ -90,6 +90,7 @@ def test_a_job_that_is_too_large_gets_overrides_that_fit(plan, recipe, gpus, cha
     assert plan(recipe, *change, *made["overrides"], *machine)[0] == 0
 
 
+@pytest.mark.slow
 def test_a_hopeless_job_is_called_that(plan):
     status, out = plan("qwen3-30b-8gpu", "--gpus", 8, "--gpu-memory", 24)
     assert status == 1 and "No layout, recompute, offload or LoRA" in out and "--host-memory" in out

@@ -12,6 +12,7 @@ from moerl.rollout.engine import Prompt, Sampling
 from moerl.rollout.transformers_engine import TransformersEngine
 from moerl.training.supervised import supervised_update
 from moerl.verification.weights import check_weights
+from tests.support.marks import slow
 from tests.support.models import END_OF_TURN, EOS
 from tests.support.oracle import Oracle
 from tests.support.servers import client
@@ -26,7 +27,7 @@ def sampling(count=4, tokens=12, temperature=1.0, stop_ids=(EOS, END_OF_TURN)):
     return Sampling(count, tokens, temperature, stop_ids)
 
 
-@pytest.fixture(scope="module", params=["transformers-qwen", "transformers-granite", "vllm-qwen", "vllm-granite"])
+@pytest.fixture(scope="module", params=["transformers-qwen", "transformers-granite", "vllm-qwen", slow("vllm-granite")])
 def started(request, served, tiny_model, tmp_path_factory):
     kind, variant = request.param.split("-")
     spec = ModelSpec.read(tiny_model(variant))

@@ -14,6 +14,7 @@ from moerl.training.packing import divide_step, divide_update
 from moerl.training.step import Learner
 from moerl.training.tally import Tally
 from moerl.training.update import Update
+from tests.support.marks import slow
 from tests.support.oracle import Oracle, assert_close_by_tensor, relative_errors, sequence_gspo
 from tests.support.training import make_recipe, make_trainer, random_sequences, raw_gradients, whole_weights
 
@@ -63,7 +64,7 @@ def test_the_fixture_clips_at_both_edges_and_passes_both_signs():
 
 @pytest.mark.parametrize("variant", ["qwen", "granite"])
 @pytest.mark.parametrize(("size", "ep"), [(1, 1), (2, 1), (2, 2), (4, 2)], ids=["one", "dp2", "ep2", "dp2-ep2"])
-@pytest.mark.parametrize("max_tokens", [42, 64, 1000])
+@pytest.mark.parametrize("max_tokens", [42, slow(64), slow(1000)])
 @pytest.mark.parametrize("recompute", [False, True], ids=["stored", "recomputed"])
 def test_no_layout_or_split_changes_the_gradient(ranks, tiny_model, variant, size, ep, max_tokens, recompute):
     folder, sequences = tiny_model(variant), random_sequences()

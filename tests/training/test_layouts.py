@@ -14,6 +14,7 @@ from moerl.routing.steering import Steering
 from moerl.training.packing import divide_update
 from moerl.training.reading import read
 from moerl.training.supervised import supervised_update
+from tests.support.marks import slow
 from tests.support.models import TOP_K
 from tests.support.oracle import Oracle, assert_close_by_tensor
 from tests.support.ranks import Pool
@@ -37,7 +38,7 @@ def policies(tiny_model, tmp_path_factory):
     return functools.cache(lambda variant: make_policies(tiny_model(variant), tmp_path_factory))
 
 
-@pytest.mark.parametrize("layout", [Layout(), TP, PP, TP_EP, PP_EP, TP_PP], ids=str)
+@pytest.mark.parametrize("layout", [Layout(), TP, PP, slow(TP_EP), slow(PP_EP), slow(TP_PP)], ids=str)
 @pytest.mark.parametrize(
     ("variant", "names", "replay", "recompute"),
     [
@@ -113,7 +114,7 @@ def _clipped_updates(folder, layout):
     return norms, weights
 
 
-@pytest.mark.parametrize("layout", [TP, TP_EP, PP_EP, Layout(4, 1, tensor=2)], ids=str)
+@pytest.mark.parametrize("layout", [slow(TP), TP_EP, slow(PP_EP), slow(Layout(4, 1, tensor=2))], ids=str)
 @pytest.mark.parametrize("variant", ["granite", "glm"])
 def test_the_norm_counts_each_weight_once_and_every_copy_takes_the_same_step(ranks, tiny_model, variant, layout):
     oracle, folder = Oracle(tiny_model(variant)), tiny_model(variant)

@@ -15,6 +15,7 @@ from moerl.errors import InputError
 from moerl.launch.supervisor import supervising
 from moerl.runs import files
 from tests.support.jobs import ONE_RANK
+from tests.support.marks import slow
 from tests.support.models import assert_identical, stored_tensors
 from tests.support.oracle import Oracle
 
@@ -24,7 +25,7 @@ router/load_entropy time/step eval/held/accuracy"""
 CONTRACT_ROLLOUT = "problem_id group prompt response prompt_ids response_ids finish correctness reward advantage"
 
 
-@pytest.mark.parametrize("variant", ["qwen-old-rope", "granite"])
+@pytest.mark.parametrize("variant", ["qwen-old-rope", slow("granite")])
 def test_a_run_writes_its_directory_and_an_export_that_is_the_final_policy(ranks, tiny_job, tiny_model, variant):
     job = tiny_job(variant=variant)
     job.train_on(ranks(2), "checkpoint.every=2", "rollout.temperature=0.6")
@@ -66,10 +67,10 @@ def test_a_run_writes_its_directory_and_an_export_that_is_the_final_policy(ranks
     ("size", "last_kept", "overrides"),
     [
         (2, 3, []),
-        (1, 2, []),
-        (2, 6, []),
-        (2, 0, ["warm_start.max_updates=3", "warm_start.batch_size=4", "warm_start.lr=1e-3"]),
-        (2, None, []),
+        slow(1, 2, []),
+        slow(2, 6, []),
+        slow(2, 0, ["warm_start.max_updates=3", "warm_start.batch_size=4", "warm_start.lr=1e-3"]),
+        slow(2, None, []),
     ],
     ids=["epoch-boundary", "mid-epoch", "before-export", "after-warm-start", "before-any-checkpoint"],
 )

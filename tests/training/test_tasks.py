@@ -65,6 +65,7 @@ def test_verls_and_trls_data_and_rewards_train_unchanged_in_one_mixture(ranks, t
         assert metrics["reward/source/trl/train.parquet"] == np.mean([row["reward"] for row in by_source["trl"]])
 
 
+@pytest.mark.slow
 def test_turns_through_vllm_and_a_teacher_match_transformers(tiny_job, tiny_model):
     """One job, because each server takes long to start. The teacher is of another family."""
     job = tiny_job("vllm")

@@ -15,6 +15,7 @@ from moerl.rollout.transformers_engine import TransformersEngine
 from moerl.training.verify import verify
 from tests.support.faults import FAULTS, plant
 from tests.support.jobs import MOERL, ROOT
+from tests.support.marks import slow
 
 
 @pytest.fixture
@@ -40,9 +41,9 @@ def figures(report, stage, name):
     ("size", "variant", "overrides"),
     [
         (2, "qwen", ["rollout.temperature=0.7", "objective.name=grpo", "router.jitter=0.1", "router.replay=trainer"]),
-        (2, "granite", ["model.dtype=bfloat16"]),
+        slow(2, "granite", ["model.dtype=bfloat16"]),
         (2, "deepseek", ["parallel.pipeline=2", "lora.rank=4", "objective.kl_coef=0.1"]),
-        (2, "olmoe", ["parallel.tensor=2"]),
+        slow(2, "olmoe", ["parallel.tensor=2"]),
         (1, "dense", []),
         (1, "granite", ["model.init=random", "model.freeze=['*.experts.*']", "rollout.max_new_tokens=1"]),
     ],
@@ -58,7 +59,7 @@ def test_a_sound_set_up_passes_in_bfloat16_on_this_device(run_verify):
     assert status == 0, out
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", slow("bfloat16")])
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault_in_the_sampler_is_named(run_verify, monkeypatch, fault, dtype):
     plant(fault, TransformersEngine, monkeypatch.setattr)
@@ -100,7 +101,7 @@ def test_a_wrong_layer_in_the_trainer_is_named(run_verify, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "setting", ["rollout.dtype=bfloat16", "rollout.quantization=fp8", "rollout.kv_cache_dtype=fp8"]
+    "setting", ["rollout.dtype=bfloat16", slow("rollout.quantization=fp8"), slow("rollout.kv_cache_dtype=fp8")]
 )
 def test_a_lossy_setting_is_gated_by_its_kl(run_verify, setting):
     status, report = run_verify("--json", setting)
