@@ -79,6 +79,7 @@ def test_after_sleep_has_poisoned_the_weights_waking_brings_the_new_ones(served,
         assert largest_gap(engine, oracle) < 1e-4 and largest_gap(engine, base) > 0.01
 
 
+@pytest.mark.slow
 def test_a_receiver_that_defers_its_loads_ends_three_syncs_of_tiny_chunks_like_a_fresh_load(served, tmp_path):
     server, spec, _ = served("granite")
     engine, oracle = client([server], spec, SERVED["granite"], tmp_path), Oracle(spec.folder)
@@ -89,6 +90,7 @@ def test_a_receiver_that_defers_its_loads_ends_three_syncs_of_tiny_chunks_like_a
         assert largest_gap(engine, oracle) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_server_that_stayed_awake_keeps_its_frozen_weights(served, tmp_path):
     server, spec, _ = served("granite")
     engine, oracle = client([server], spec, SERVED["granite"], tmp_path), Oracle(spec.folder)
