@@ -157,6 +157,8 @@ def _suggest_key(key: str) -> str:
     same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
     same_name += [known for known in KEYS if known.startswith(f"{key}_")]
     matches = same_name or difflib.get_close_matches(key, [*KEYS, *SECTIONS, "extends"], n=1)
+    if matches == [section := key.partition(".")[0]] and section in SECTIONS:
+        return f" The keys there are {', '.join(known for known in KEYS if known.startswith(f'{section}.'))}."
     return f" Did you mean {' or '.join(map(repr, matches))}?" if matches else " See docs/configuration.md."
 
 
@@ -169,7 +171,7 @@ def _explain(errors: list[ErrorDetails], draft: _Draft, recipe_name: str) -> str
     if first["type"] == "value_error":
         message = str(first["ctx"]["error"])  # it starts with the key at fault
         return f"{draft.origins.get(_outer_key(message.split()[0].partition('=')[0]), recipe_name)}: {message}."
-    inner = ".".join(str(part) for part in first["loc"] if not str(part).startswith(("<", "[")))
+    inner = ".".join(str(part) for part in first["loc"] if not str(part).startswith(("<", "[", "list[")))
     if first["type"] == "extra_forbidden":
         known = ", ".join((Source if key.startswith("data.") else Auxiliary).model_fields)
         return f"{draft.origins[key]}: unknown key '{inner}'. The keys there are {known}."
@@ -179,7 +181,8 @@ def _explain(errors: list[ErrorDetails], draft: _Draft, recipe_name: str) -> str
         return f"{recipe_name}: '{key}' is required. {KEYS[key].description}"
     # A union reports once for each of its members.
     expected = dict.fromkeys(error["msg"].removeprefix("Input ") for error in errors if key_of(error) == key)
+    example = f", such as [{draft.values[key]}]" if list(expected)[-1].endswith("valid list") else ""
     return (
-        f"{draft.origins[key]}: {key} is {draft.values[key]!r}, but {' or '.join(expected)}. "
+        f"{draft.origins[key]}: {key} is {draft.values[key]!r}, but {' or '.join(expected)}{example}. "
         f"({key}: {KEYS[key].description})"
     )

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import io
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -52,6 +53,9 @@ def train_task(recipe: str, overrides: Sequence[str], executor: ExecutorName = "
         if isinstance(settings.get(key), list) and not isinstance(value, list):
             raise InputError(f"The option '{key}' takes a list, such as '{key}=[{value}]'.")
         settings[key] = settings[key] + value if isinstance(settings.get(key), list) else value
+
+    if executor == "slurm":
+        _require_time_before_signal(str(settings["time"]), str(settings["signal"]))
 
     python = "python" if settings.get("container_image") else sys.executable
     script = (
@@ -152,6 +156,20 @@ def _slurm(recipe: Recipe, options: dict[str, Any]) -> tuple[Any, dict[str, Any]
         "packager": nemo_run.Packager(),
         "poll_estimated_start_time": False,
     }
+
+
+def _require_time_before_signal(limit: str, signal: str) -> None:
+    """Or the job would be told to stop as soon as it started, and requeue itself for ever."""
+    clock, lead = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit), re.search(r"@(\d+)$", signal)
+    if clock and lead:
+        parts = list(map(int, clock[2].split(":")))
+        units = (3600, 60, 1) if clock[1] or len(parts) == 3 else (60, 1)
+        seconds = 86400 * int(clock[1] or 0) + sum(part * unit for part, unit in zip(parts, units, strict=False))
+        if 0 < seconds <= int(lead[1]):
+            raise InputError(
+                f"time={limit} leaves no time to train: signal={signal} stops the job {lead[1]} seconds before its "
+                "limit. Ask for more time, or for a later signal, such as -o signal=USR1@60."
+            )
 
 
 def _hub_home() -> Path:

@@ -141,6 +141,9 @@ def _earlier_manifest(run: RunDirectory, recipe: Recipe, task: Task) -> dict[str
     manifest.require_same_recipe(run, recipe)
     if saved and saved.step > recipe.train.steps:
         raise InputError(f"{run.path} is already at step {saved.step}, past train.steps={recipe.train.steps}.")
+    past = [step for step in recipe.train.profile_steps if saved and step <= saved.step]
+    if untraced := [step for step in past if not run.profile(step, rank=0).exists()]:
+        log.warning(f"train.profile_steps: the run is already past step {max(untraced)}, so that will not be traced.")
     if saved is None and run.model.exists():
         raise InputError(f"{run.path} has a trained model but no checkpoint to continue from. Choose a new run_dir.")
     for record in (run.probe, run.reference) if recipe.stores_reference else (run.probe,):

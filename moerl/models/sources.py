@@ -48,7 +48,8 @@ def locate(path: str, with_weights: bool, revision: str | None = None) -> Locate
     except Exception as error:
         reason = str(error).strip().splitlines()[0]
         raise InputError(
-            f"The model '{path}' is not a folder, and the hub did not supply it ({reason}).{hint}"
+            f"The model '{path}' is not a folder, and the hub did not supply it ({reason}).{hint} "
+            "Without the hub, give a local copy's folder; `moerl plan` needs only its config.json."
         ) from None
     return Located(folder, revision=folder.name)
 

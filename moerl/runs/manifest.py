@@ -93,9 +93,8 @@ def require_same_inputs(run: RunDirectory, hashes: dict[str, str]) -> None:
             changed.remove(f"{name}_code")
             log.warning(f"The {name}'s code has changed since this run began.")
     if changed:
-        raise InputError(
-            f"{run.path} began with other contents of: {', '.join(changed)}. Restore them or choose a new run_dir."
-        )
+        named = ", ".join(f"{name} (those at model.path)" if name == "base_weights" else name for name in changed)
+        raise InputError(f"{run.path} began with other contents of: {named}. Restore them or choose a new run_dir.")
 
 
 def _installed_version(package: str) -> str | None:

@@ -67,3 +67,12 @@ def test_a_task_refused_for_its_input_ends_the_command_with_status_2(tiny_job, t
     job = tiny_job()
     status, output = job.execute(sys.executable, ROOT / "launchers/sweep.py", job.recipe, "data.train=absent.jsonl")
     assert status == 2 and "absent.jsonl" in output and output.count("ended as FAILED") == 4, output
+
+
+@pytest.mark.parametrize(
+    ("time", "is_refused"),
+    [("10", True), ("9:59", True), ("0:10:00", True), ("0-0:5", True), ("11", False), ("0-1", False), ("0", False)],
+)
+def test_a_time_limit_within_the_warning_signals_lead_is_refused(moerl, time, is_refused):
+    status, _, error = moerl("launch", "quickstart", "--executor=slurm", "--dry-run", "-o", f"time={time}")
+    assert (status, "leaves no time to train" in error) == (2 * is_refused, is_refused), error
