@@ -77,6 +77,7 @@ def test_a_recipe_that_extends_the_quickstart_loads_the_weights_that_it_names(ti
     assert source(spec.weights[-2], slice(None)).equal(stored_tensors(tiny_model())["model.norm.weight"])
 
 
+@pytest.mark.slow
 def test_convert_goes_both_ways_and_overwrites_nothing(moerl, tiny_model, tmp_path):
     assert moerl("convert", tiny_model(), tmp_path / "megatron")[0] == 0
     script = [sys.executable, ROOT / "tools/convert_checkpoint.py", tmp_path / "megatron", tmp_path / "back"]

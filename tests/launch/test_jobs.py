@@ -9,7 +9,6 @@ import pytest
 
 from moerl.launch.network import free_ports
 from tests.support.jobs import MOERL, ROOT, assert_all_end, process_with
-from tests.support.marks import slow
 from tests.support.models import assert_identical, stored_tensors
 from tests.support.oracle import Oracle
 
@@ -123,7 +122,8 @@ def test_a_killed_rank_is_named_and_the_resumed_run_ends_as_if_undisturbed(ranks
     assert_identical(stored_tensors(job.run.model), stored_tensors(undisturbed.run.model))
 
 
-@pytest.mark.parametrize("launcher", ["torchrun", slow("moerl launch")])  # which runs `moerl train`
+@pytest.mark.slow
+@pytest.mark.parametrize("launcher", ["torchrun", "moerl launch"])  # which runs `moerl train`
 def test_an_error_on_rank_1_fails_the_command_and_is_what_the_user_sees(tiny_job, monkeypatch, launcher):
     job = tiny_job()
     (job.folder / "sitecustomize.py").write_text(FAIL_ON_RANK_1)

@@ -38,7 +38,7 @@ def policies(tiny_model, tmp_path_factory):
     return functools.cache(lambda variant: make_policies(tiny_model(variant), tmp_path_factory))
 
 
-@pytest.mark.parametrize("layout", [Layout(), TP, PP, slow(TP_EP), slow(PP_EP), slow(TP_PP)], ids=str)
+@pytest.mark.parametrize("layout", [slow(Layout()), TP, PP, slow(TP_EP), slow(PP_EP), slow(TP_PP)], ids=str)
 @pytest.mark.parametrize(
     ("variant", "names", "replay", "recompute"),
     [

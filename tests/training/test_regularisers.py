@@ -221,6 +221,7 @@ def test_all_terms_together_match_under_every_kind_of_replay(ranks, policies, na
 
 
 @pytest.mark.parametrize("names", [EVERYTHING, THE_OTHERS], ids=["everything", "the-other-variants"])
+@pytest.mark.slow
 def test_with_all_terms_on_no_layout_or_split_changes_the_gradient(ranks, policies, names):
     def run(size, ep, max_tokens, recompute):
         recipe = recipe_with(names, entropy={"clip_cov_fraction": 0.05}, train={"recompute": recompute})

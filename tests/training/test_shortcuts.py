@@ -13,6 +13,7 @@ from moerl.config.job import Layout
 from moerl.data.batch import MicroBatch, Sequence
 from moerl.routing.steering import Steering
 from moerl.training.packing import divide_update
+from tests.support.marks import slow
 from tests.support.oracle import assert_close_by_tensor
 from tests.support.training import grouped_sequences, make_recipe, make_trainer
 from tests.training.test_gradients import actual_gradients, expected_gradients, with_tool_output
@@ -44,7 +45,7 @@ def policies(tiny_model, tmp_path_factory):
         (Layout(2, 2), "qwen", THE_OTHERS, "rollout", True, 1000),
         (TP_EP, "deepseek", THE_OTHERS, "trainer", False, 1000),
         (PP_EP, "glm", EVERYTHING, "none", True, 43),
-        (TP_PP, "qwen", EVERYTHING, "rollout", True, 43),
+        slow(TP_PP, "qwen", EVERYTHING, "rollout", True, 43),
     ],
     ids=lambda value: "" if isinstance(value, list) else str(value),
 )

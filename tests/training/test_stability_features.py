@@ -31,6 +31,7 @@ def test_every_objective_trains_and_only_grpo_keeps_a_reference(ranks, tiny_job,
     assert job.run.reference.exists() == (last.get("policy/reference_kl", 0) > 0) == (name == "grpo")
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_reference_probe_bonus_and_problem_order(ranks, tiny_job, tiny_model):
     job = tiny_job()
     warm_start = ["warm_start.max_updates=2", "warm_start.batch_size=4", "warm_start.lr=1e-3"]

@@ -89,6 +89,7 @@ def test_turns_through_vllm_and_a_teacher_match_transformers(tiny_job, tiny_mode
     assert metrics[0]["distill/kl"] == pytest.approx(torch.cat(kls).mean().item(), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_with_several_turns_is_the_uninterrupted_one(ranks, tiny_job, tiny_model):
     job = tiny_job()
     settings = [*job.make_talkative(tiny_model()), "train.steps=2", "checkpoint.every=1", "router.jitter=1e-6"]

@@ -42,7 +42,7 @@ def figures(report, stage, name):
     [
         (2, "qwen", ["rollout.temperature=0.7", "objective.name=grpo", "router.jitter=0.1", "router.replay=trainer"]),
         slow(2, "granite", ["model.dtype=bfloat16"]),
-        (2, "deepseek", ["parallel.pipeline=2", "lora.rank=4", "objective.kl_coef=0.1"]),
+        slow(2, "deepseek", ["parallel.pipeline=2", "lora.rank=4", "objective.kl_coef=0.1"]),
         slow(2, "olmoe", ["parallel.tensor=2"]),
         (1, "dense", []),
         (1, "granite", ["model.init=random", "model.freeze=['*.experts.*']", "rollout.max_new_tokens=1"]),
@@ -155,7 +155,7 @@ def test_a_weight_that_is_not_finite_is_named(ranks, tiny_job, tiny_model):
         job.train_on(ranks(1), "cluster.trainer_ranks=1", f"model.path={weights.parent}")
 
 
-@pytest.mark.parametrize("fault", ["swapped experts", "wrong temperature", "late routes"])
+@pytest.mark.parametrize("fault", ["swapped experts", slow("wrong temperature"), slow("late routes")])
 def test_a_broken_run_stops_before_its_first_step_unless_told_not_to_check(ranks, tiny_job, monkeypatch, fault):
     job, settings = tiny_job(), ["cluster.trainer_ranks=1", "train.steps=1"]
     plant(fault, TransformersEngine, monkeypatch.setattr)
