@@ -17,6 +17,7 @@ def pytest_configure(config):
         config.option.markexpr = "gpu"
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        os.environ["TRITON_INTERPRET"] = "1"
     os.environ["OMP_NUM_THREADS"] = "1"  # ranks and servers outnumber the cores
     signal.signal(signal.SIGINT, signal.default_int_handler)  # or jobs inherit a background shell's deafness
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moerl.backend import flash
+from moerl.backend import flash, ops
 from moerl.backend.packed import Packed
 
 
@@ -24,9 +24,19 @@ class PackedAttention(torch.nn.Module):
 
 
 def rotate(heads: Tensor, packed: Packed) -> Tensor:
-    cos, sin, half = packed.cos, packed.sin, packed.cos.shape[-1]
-    first, second, still = heads.split([half, half, heads.shape[-1] - 2 * half], dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin, still], dim=-1)
+    return _Rotate.apply(heads, packed.cos, packed.sin)
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.angles = cos, sin
+        return ops.active.rotate(heads, cos, sin, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.angles
+        return ops.active.rotate(grad, cos, sin, -1), None, None
 
 
 class _Attend(torch.autograd.Function):
@@ -40,10 +50,8 @@ class _Attend(torch.autograd.Function):
         output, log_sums = flash.forward(query, key, value, packed.spans, scale)
         if shared := packed.shared:
             spans, rows, prompts = shared
-            other, other_sums = flash.forward(query[rows], key[prompts], value[prompts], spans, scale)
-            prompts_share = (other_sums - log_sums[rows]).sigmoid()[..., None]
-            output[rows] = output[rows].float().lerp_(other.float(), prompts_share)
-            log_sums[rows] = log_sums[rows].logaddexp(other_sums)
+            others = flash.forward(query[rows], key[prompts], value[prompts], spans, scale)
+            ops.active.join_attention(output[rows], log_sums[rows], *others)
         ctx.save_for_backward(query, key, value, output, log_sums)
         ctx.spans, ctx.shared, ctx.scale = packed.spans, packed.shared, scale
         return output
@@ -57,5 +65,5 @@ class _Attend(torch.autograd.Function):
             inputs = query[rows], key[prompts], value[prompts]
             others = flash.backward(grad[rows], *inputs, output[rows], log_sums[rows], spans, ctx.scale)
             for own, place, other in zip(grads, (rows, prompts, prompts), others, strict=True):
-                own[place] += other
+                own[place].add_(other)
         return *grads, None, None

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from moerl.backend import ops
+
 _IMPOSSIBLE = -1e30  # finite, so that p log p is 0
 
 
@@ -28,11 +30,7 @@ def logprobs_and_entropy(
     return _ChunkedHead.apply(hidden, weight, targets - first, _Settings(real, scale, chunks, group))
 
 
-def scaled_logits(hidden: Tensor, weight: Tensor, scale: float) -> Tensor:
-    return _matmul_to_float32(hidden, weight.T).mul_(scale)
-
-
-def _matmul_to_float32(left: Tensor, right: Tensor) -> Tensor:
+def matmul_to_float32(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda and left.dtype != torch.float32:  # keeps the accumulator's precision; CUDA only
         return torch.mm(left, right, out_dtype=torch.float32)
     return torch.mm(left, right).float()
@@ -46,16 +44,11 @@ class _Settings:
     group: Any
 
 
-def _places(targets: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
-    """Within the chunk, and which of the targets are in it at all."""
-    places = targets.clamp(chunk.start, chunk.stop - 1)
-    return places - chunk.start, places == targets
-
-
-def _join(log_sums: Tensor, entropies: Tensor) -> tuple[Tensor, Tensor]:
-    """The whole's, from those of [parts, R] separate softmaxes."""
+def _join(summaries: Tensor) -> Tensor:
+    """The whole's [2, R] log-sums and entropies, from those of [parts, 2, R] separate softmaxes."""
+    log_sums, entropies = summaries.unbind(1)
     log_shares = log_sums.log_softmax(0)
-    return log_sums.logsumexp(0), (log_shares.exp() * (entropies - log_shares)).sum(0)
+    return torch.stack([log_sums.logsumexp(0), (log_shares.exp() * (entropies - log_shares)).sum(0)])
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -63,45 +56,36 @@ class _ChunkedHead(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, how: _Settings) -> tuple[Tensor, Tensor]:
         picked = hidden.new_zeros(targets.shape, dtype=torch.float32)
         # The extra part stands for a rank that holds only padding.
-        parts = picked.new_zeros(2, len(how.chunks) + 1, len(hidden))
-        parts[0, -1] = _IMPOSSIBLE
-        for index, chunk in enumerate(how.chunks):
-            logits, (places, is_in) = scaled_logits(hidden, weight[chunk], how.scale), _places(targets, chunk)
-            picked += logits.gather(1, places) * is_in
-            peak = logits.amax(-1)
-            powers = logits.sub_(peak[:, None]).exp()
-            total = powers.sum(-1)
-            parts[0, index] = peak + total.log()
-            parts[1, index] = total.log() - powers.mul_(logits).sum(-1) / total
-            del logits, powers  # or they stay while the next chunk's are made
-        log_sums, entropy = _join(*parts)
+        parts = picked.new_zeros(len(how.chunks) + 1, 2, len(hidden))
+        parts[-1, 0] = _IMPOSSIBLE
+        for part, chunk in zip(parts, how.chunks, strict=False):
+            logits = matmul_to_float32(hidden, weight[chunk].T)
+            ops.active.summarise_logits(logits, how.scale, targets - chunk.start, picked, part)
+            del logits  # or they stay while the next chunk's are made
+        summary = _join(parts)
         if how.group and len(hidden):
-            by_rank = [picked.new_empty(2, len(hidden)) for _ in range(how.group.size())]
-            dist.all_gather(by_rank, torch.stack([log_sums, entropy]), how.group)
+            by_rank = [torch.empty_like(summary) for _ in range(how.group.size())]
+            dist.all_gather(by_rank, summary, how.group)
             dist.all_reduce(picked, group=how.group)
-            log_sums, entropy = _join(*torch.stack(by_rank, dim=1))
-        ctx.save_for_backward(hidden, weight, targets, entropy, log_sums)
+            summary = _join(torch.stack(by_rank))
+        ctx.save_for_backward(hidden, weight, targets, summary)
         ctx.how = how
         ctx.set_materialize_grads(False)
-        return picked - log_sums[:, None], entropy
+        return picked - summary[0, :, None], summary[1].clone()
 
     @staticmethod
     def backward(ctx: Any, grad_logprobs: Tensor | None, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        (hidden, weight, targets, entropy, log_sums), how = ctx.saved_tensors, ctx.how
-        on_target = entropy.new_zeros(targets.shape) if grad_logprobs is None else grad_logprobs * how.scale
+        (hidden, weight, targets, summary), how = ctx.saved_tensors, ctx.how
+        grads = summary.new_zeros(targets.shape) if grad_logprobs is None else grad_logprobs, grad_entropy
         grad_hidden, grad_weight = torch.zeros_like(hidden, dtype=torch.float32), None
         if ctx.needs_input_grad[1]:
             grad_weight = torch.empty_like(weight)
             grad_weight[how.real_rows :] = 0
         for chunk in how.chunks:
-            # By the logits, a log-prob's gradient is onehot - p, and the entropy's is -p (log p + entropy).
-            log_p = scaled_logits(hidden, weight[chunk], how.scale).sub_(log_sums[:, None])
-            on_all, (places, is_in) = on_target.sum(1, keepdim=True), _places(targets, chunk)
-            if grad_entropy is not None:
-                on_all = (log_p + entropy[:, None]).mul_(grad_entropy[:, None] * how.scale).add_(on_all)
-            grad_logits = log_p.exp_().mul_(on_all.neg_()).scatter_add_(1, places, on_target * is_in).to(hidden.dtype)
-            grad_hidden += _matmul_to_float32(grad_logits, weight[chunk])
+            logits, places = matmul_to_float32(hidden, weight[chunk].T), targets - chunk.start
+            grad_logits = ops.active.logits_backward(logits, how.scale, places, summary, *grads, hidden.dtype)
+            grad_hidden += matmul_to_float32(grad_logits, weight[chunk])
             if grad_weight is not None:
                 torch.mm(grad_logits.T, hidden, out=grad_weight[chunk])
-            del log_p, on_all, grad_logits
+            del logits, grad_logits
         return grad_hidden.to(hidden.dtype), grad_weight, None, None

@@ -7,10 +7,10 @@ add the experts' outputs up atomically in bfloat16.
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from torch import Tensor
 
+from moerl.backend import ops
 from moerl.backend.packed import Packed
 
 
@@ -47,7 +47,7 @@ class _Collect(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sources: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(sources, places)
-        return F.embedding_bag(places, rows.detach().contiguous(), mode="sum")
+        return ops.active.sum_rows(rows, places)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from megatron.core.transformer.moe.router import Router
 from torch import Tensor
 
-from moerl.backend import parallel
+from moerl.backend import ops, parallel
 from moerl.backend.packed import Packed
 from moerl.models.architecture import Architecture
 from moerl.routing import gating
@@ -69,24 +69,16 @@ class _CarryingLoss(torch.autograd.Function):
 
 
 class _WeightedSwiGlu(torch.autograd.Function):
-    """silu(gate) * up * weight, in place. These are the layer's largest tensors, and autograd would keep two more."""
+    """These are the layer's largest tensors, and autograd would keep two more."""
 
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor, weights: Tensor) -> Tensor:
         ctx.save_for_backward(gate_up, weights)
-        gate, up = gate_up.chunk(2, dim=-1)
-        return F.silu(gate).mul_(up).mul_(weights)
+        return ops.active.swiglu(gate_up, weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gate_up, weights = ctx.saved_tensors
-        grad_gate_up = torch.empty_like(gate_up)
-        (gate, up), (grad_gate, grad_up) = gate_up.chunk(2, dim=-1), grad_gate_up.chunk(2, dim=-1)
-        scratch = F.silu(gate).mul_(grad)
-        torch.mul(scratch, weights, out=grad_up)
-        grad_weights = scratch.mul_(up).sum(-1, keepdim=True, dtype=weights.dtype)
-        torch.ops.aten.silu_backward(torch.mul(grad, up, out=scratch).mul_(weights), gate, grad_input=grad_gate)
-        return grad_gate_up, grad_weights
+        return ops.active.swiglu_backward(grad, *ctx.saved_tensors)
 
 
 class GroupedExperts(torch.nn.Module):
@@ -109,5 +101,5 @@ class GroupedExperts(torch.nn.Module):
             untouched = self.gate_up_proj[:0].sum() + self.down_proj[:0].sum()
             return tokens * gates[:, None].to(tokens.dtype) + untouched, None
         ends = tokens_per_expert.cumsum(0, dtype=torch.int32).to(tokens.device, non_blocking=True)
-        inner = _WeightedSwiGlu.apply(F.grouped_mm(tokens, self.gate_up_proj.mT, offs=ends), gates[:, None])
+        inner = _WeightedSwiGlu.apply(F.grouped_mm(tokens, self.gate_up_proj.mT, offs=ends), gates)
         return F.grouped_mm(inner, self.down_proj.mT, offs=ends), None

@@ -12,7 +12,8 @@ from megatron.core.optimizer import get_megatron_optimizer
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from moerl.backend import cpu_support, parallel
+from moerl.backend import cpu_support, ops, parallel
+from moerl.backend.ops import plain
 from moerl.backend.weights import Weights
 from moerl.config.schema import OptimizerConfig
 
@@ -25,8 +26,13 @@ class Span:
     elements: slice
     master: Tensor
     adam: torch.optim.Optimizer
+    decays: bool
     copies: int
     """Ranks that step the same values, as tensor-parallel ranks do a norm's."""
+
+    @property
+    def values(self) -> Tensor:
+        return self.parameter.data.view(-1)[self.elements]
 
     @property
     def gradient(self) -> Tensor:
@@ -60,6 +66,8 @@ class Optimizer:
         for part in self._parts if on_host else ():
             _move_to_host(part)
         ddp.restore_grad_buffers()
+        # Where apex or Transformer Engine is installed, Megatron takes its Adam. Torch's only holds the state here.
+        self._has_vendors_adam = not all(isinstance(part.optimizer, torch.optim.AdamW) for part in self._parts)
         self.spans = [span for part in self._parts for span in _spans(part, weights)]
         self.reset()
 
@@ -68,7 +76,7 @@ class Optimizer:
         for span in self.spans:
             span.state.clear()
             span.state.update({name: torch.zeros_like(span.master) for name in ("exp_avg", "exp_avg_sq")})
-        self._count_from(0)
+        self._updates = 0
 
     def step(self, lr: float, frozen: Collection[Tensor] = ()) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, no rank changes anything.
@@ -80,19 +88,16 @@ class Optimizer:
         norm = _norm(spans)
         if not math.isfinite(norm):
             return norm
-        for group in (group for part in self._parts for group in part.optimizer.param_groups):
-            # Megatron marks the norms with `wd_mult` 0, and leaves applying that to its scheduler.
-            group.update(lr=lr, weight_decay=self._config.weight_decay * group["wd_mult"])
-        clipping = self._config.max_grad_norm / (norm + 1e-6)
-        for span in spans:
-            span.master.grad = (span.gradient.mul_(clipping) if clipping < 1 else span.gradient).to(span.master.device)
-            if self._on_host:  # one at a time, so that the host never holds the whole gradient
-                span.adam.step()
-                span.master.grad = None
-        for part in self._parts:
-            part.step_with_ready_grads()  # and copies the master weights to the model
-            part.optimizer.zero_grad(set_to_none=True)
+        config, clipping = self._config, min(1.0, self._config.max_grad_norm / (norm + 1e-6))
         self._updates += 1
+        if self._has_vendors_adam:
+            self._step_vendors_adam(spans, lr, clipping)
+            return norm
+        for span in spans:
+            decay = config.weight_decay * span.decays
+            step = plain.AdamStep(self._updates, lr, config.beta1, config.beta2, config.eps, decay, clipping)
+            state = span.master, span.state["exp_avg"], span.state["exp_avg_sq"]
+            (plain if self._on_host else ops.active).adamw(span.values, span.gradient, *state, step)
         return norm
 
     def on_device(self) -> Iterator[Tensor]:
@@ -110,17 +115,16 @@ class Optimizer:
     def load_state(self, state: dict[str, Any]) -> None:
         for index, part in enumerate(self._parts):
             part.load_parameter_state_from_fully_reshardable(state["parts"][index])
-        self._count_from(state["updates"])
+        self._updates = state["updates"]
 
-    def _count_from(self, updates: int) -> None:
-        """Where apex or Transformer Engine is installed Megatron takes its Adam, which counts steps by group."""
-        self._updates = updates
-        for adam in (part.optimizer for part in self._parts):
-            is_torch = isinstance(adam, torch.optim.AdamW)
-            for group in adam.param_groups:
-                group.update({"fused": True} if is_torch else {"step": updates})
-                for master in group["params"] if is_torch else ():
-                    adam.state[master]["step"] = master.new_full((), updates)
+    def _step_vendors_adam(self, spans: list[Span], lr: float, clipping: float) -> None:
+        for span in spans:
+            span.master.grad = span.gradient.mul_(clipping) if clipping < 1 else span.gradient
+        for part in self._parts:
+            for group in part.optimizer.param_groups:
+                group.update(lr=lr, weight_decay=self._config.weight_decay * group["wd_mult"], step=self._updates - 1)
+            part.step_with_ready_grads()  # and copies the master weights to the model
+            part.optimizer.zero_grad(set_to_none=True)
 
 
 def _move_to_host(part: Any) -> None:
@@ -137,7 +141,8 @@ def _spans(part: Any, weights: Weights) -> Iterator[Span]:
             own = part._get_model_param_range_map(shard.values)["param"]
             master = part.optimizer.param_groups[group]["params"][index]
             copies = len(weights.holders.of(shard)) // part.data_parallel_group.size()
-            yield Span(shard.values, slice(own.start, own.end), master, part.optimizer, copies)
+            decays = bool(part.optimizer.param_groups[group]["wd_mult"])  # Megatron's mark, which the norms lack
+            yield Span(shard.values, slice(own.start, own.end), master, part.optimizer, decays, copies)
 
 
 def _norm(spans: list[Span]) -> float:

@@ -19,7 +19,7 @@ from torch import Tensor
 
 from moerl.backend import checkpoints, parallel
 from moerl.backend.build import build_model
-from moerl.backend.head import logprobs_and_entropy, scaled_logits
+from moerl.backend.head import logprobs_and_entropy, matmul_to_float32
 from moerl.backend.optimizer import Optimizer
 from moerl.backend.packed import Packed
 from moerl.backend.parking import Parked
@@ -75,7 +75,7 @@ class Trainer:
             bucket_size=BUCKET_ELEMENTS,
         )
         self._ddp = DistributedDataParallel(self.model.config, settings, self.model)
-        self.model.config.finalize_model_grads_func = finalize_model_grads
+        self.model.config.finalize_model_grads_func = _finalize_undivided
         self.model.config.no_sync_func = self._ddp.no_sync
         self.optimizer = Optimizer(self._ddp, self.weights, recipe.optimizer, recipe.offload.optimizer)
         for buckets in (*self._ddp.bucket_groups, *self._ddp.expert_parallel_bucket_groups):
@@ -120,7 +120,7 @@ class Trainer:
         self._finish_gather()
         arch, logprobs = self.spec.arch, None
         if parallel.is_last_stage():
-            own = scaled_logits(hidden, self._head().detach(), arch.logit_scale / temperature)
+            own = matmul_to_float32(hidden, self._head().detach().T).mul_(arch.logit_scale / temperature)
             logprobs = gather_from_tensor_model_parallel_region(own)[:, : arch.vocab].log_softmax(-1)
         return parallel.from_last_stage(logprobs)
 
@@ -220,7 +220,6 @@ class Trainer:
             hidden = model(packed.tokens[None], None, None, packed_seq_params=packed, output_processor=_hidden_states)
             if not self.model.post_process:
                 return packed.send(hidden), None
-            # Megatron divides gradients by the token count returned here, unless that is zero.
             return loss(index, self._scores(hidden, batch, packed, temperature)), lambda term: (term, 0, None)
 
         get_forward_backward_func()(
@@ -246,6 +245,11 @@ class Trainer:
             group=parallel.tensor_group(),
         )
         return Scores(logprobs[:, 0], entropy, hidden.detach(), packed.trace, logprobs[:, 1:], packed.layer_outputs)
+
+
+def _finalize_undivided(models: list[Any], num_tokens: Tensor, **options: Any) -> None:
+    """Given a token count, Megatron makes one more pass over the gradients to divide them by it."""
+    finalize_model_grads(models, None, **options)
 
 
 def _hidden_states(hidden_states: Tensor, output_layer: Callable[[], None], **_: Any) -> Tensor:

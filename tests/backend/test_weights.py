@@ -185,7 +185,6 @@ def _state(trainer):
         "master": lambda span: span.master,
         "first": lambda span: span.state["exp_avg"],
         "second": lambda span: span.state["exp_avg_sq"],
-        "step": lambda span: span.state["step"],
     }
     views = {kind: optimizer_view(trainer, pick) for kind, pick in picks.items()} | {"weight": whole_weights(trainer)}
     return {f"{kind} {name}": tensor for kind, view in views.items() for name, tensor in view.items()}

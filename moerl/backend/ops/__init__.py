@@ -1,0 +1,15 @@
+"""The passes over large tensors between matmuls, twice: `plain` in PyTorch, and `fused` in Triton for a GPU.
+
+`plain` documents each function and is its reference. None has a gradient of its own.
+"""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+if TYPE_CHECKING or not torch.cuda.is_available():
+    from moerl.backend.ops import plain as active
+else:
+    from moerl.backend.ops import fused as active
+
+__all__ = ["active"]

@@ -1,0 +1,105 @@
+"""In PyTorch. They work in place where they can, because these are a step's largest tensors."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim.adamw import adamw as torch_adamw
+
+
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    """Turns two halves at the start of each of [T, H, D] `heads` by [T, 1, half] angles, forwards (1) or back (-1)."""
+    half, turned = cos.shape[-1], heads.new_empty(heads.shape)
+    sizes = [half, half, heads.shape[-1] - 2 * half]
+    (first, second, still), into = heads.split(sizes, dim=-1), turned.split(sizes, dim=-1)
+    torch.mul(first, cos, out=into[0]).addcmul_(second, sin, value=-direction)
+    torch.mul(second, cos, out=into[1]).addcmul_(first, sin, value=direction)
+    into[2].copy_(still)
+    return turned
+
+
+def join_attention(output: Tensor, log_sums: Tensor, other: Tensor, other_sums: Tensor) -> None:
+    """Adds more keys to an attention's [T, H, D] `output` and [T, H] `log_sums`, given the same for those alone."""
+    output.copy_(output.float().lerp_(other.float(), (other_sums - log_sums).sigmoid()[..., None]))
+    log_sums.copy_(log_sums.logaddexp(other_sums))
+
+
+def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
+    """[T, n], the sums of the rows at [T, K] `places`."""
+    return F.embedding_bag(places, rows.detach().contiguous(), mode="sum")
+
+
+def swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
+    """silu(gate) * up * weight, from [N, 2 n] and [N]."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate).mul_(up).mul_(weights[:, None])
+
+
+def swiglu_backward(grad: Tensor, gate_up: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    grad_gate_up = torch.empty_like(gate_up)
+    (gate, up), (grad_gate, grad_up) = gate_up.chunk(2, dim=-1), grad_gate_up.chunk(2, dim=-1)
+    scratch = F.silu(gate).mul_(grad)
+    torch.mul(scratch, weights[:, None], out=grad_up)
+    grad_weights = scratch.mul_(up).sum(-1, dtype=weights.dtype)
+    torch.ops.aten.silu_backward(torch.mul(grad, up, out=scratch).mul_(weights[:, None]), gate, grad_input=grad_gate)
+    return grad_gate_up, grad_weights
+
+
+def summarise_logits(logits: Tensor, scale: float, places: Tensor, picked: Tensor, summary: Tensor) -> None:
+    """Fills the [2, R] `summary` with the log-sum and entropy of softmax(`scale` * `logits`), which it may overwrite.
+
+    `picked` gets the scaled logits at those of the [R, n] `places` that lie within a row.
+    """
+    within = places.clamp(0, logits.shape[1] - 1)
+    torch.where(within == places, logits.gather(1, within) * scale, picked, out=picked)
+    peak = logits.amax(-1, keepdim=True) * scale
+    powers = torch.add(-peak, logits, alpha=scale, out=logits).exp()
+    total = powers.sum(-1)
+    summary[0] = peak[:, 0] + total.log()
+    summary[1] = total.log() - powers.mul_(logits).sum(-1) / total
+
+
+def logits_backward(
+    logits: Tensor,
+    scale: float,
+    places: Tensor,
+    summary: Tensor,
+    grad_logprobs: Tensor,
+    grad_entropy: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """The gradient of these `logits`, which it may overwrite. `summary` is that of the whole vocabulary.
+
+    By the scaled logits, a log-prob's gradient is onehot - p, and the entropy's is -p (log p + entropy).
+    """
+    (log_sums, entropy), within = summary[..., None], places.clamp(0, logits.shape[1] - 1)
+    log_p = torch.add(-log_sums, logits, alpha=scale, out=logits)
+    on_all = grad_logprobs.sum(1, keepdim=True) * -scale
+    if grad_entropy is not None:
+        on_all = (log_p + entropy).mul_(grad_entropy[:, None] * -scale).add_(on_all)
+    return log_p.exp_().mul_(on_all).scatter_add_(1, within, grad_logprobs * scale * (within == places)).to(dtype)
+
+
+class AdamStep(NamedTuple):
+    number: int
+    """From 1."""
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    clipping: float
+    """What the gradient is multiplied by."""
+
+
+def adamw(values: Tensor, gradient: Tensor, master: Tensor, mean: Tensor, square: Tensor, step: AdamStep) -> None:
+    """Steps `master` and its moments, which here may be in host memory, and rounds it into the model's `values`.
+
+    All are flat. It may overwrite `gradient`.
+    """
+    gradient = (gradient.mul_(step.clipping) if step.clipping < 1 else gradient).to(master.device)
+    rule = {name: getattr(step, name) for name in ("lr", "beta1", "beta2", "eps", "weight_decay")}
+    before = master.new_full((), step.number - 1)
+    torch_adamw([master], [gradient], [mean], [square], [], [before], fused=True, amsgrad=False, maximize=False, **rule)
+    values.copy_(master)
