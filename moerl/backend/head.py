@@ -63,7 +63,7 @@ class _ChunkedHead(torch.autograd.Function):
             ops.active.summarise_logits(logits, how.scale, targets - chunk.start, picked, part)
             del logits  # or they stay while the next chunk's are made
         summary = _join(parts)
-        if how.group and len(hidden):
+        if how.group and how.group.size() > 1 and len(hidden):
             by_rank = [torch.empty_like(summary) for _ in range(how.group.size())]
             dist.all_gather(by_rank, summary, how.group)
             dist.all_reduce(picked, group=how.group)

@@ -123,6 +123,8 @@ def on_first_rank[T](work: Callable[[], T]) -> T:
 
 def from_all[T](value: T) -> list[T]:
     """Every rank's `value`, on every rank."""
+    if world_size() == 1:
+        return [value]
     received: list[Any] = [None] * world_size()
     dist.all_gather_object(received, value, group=_host_group())
     return received
@@ -130,7 +132,8 @@ def from_all[T](value: T) -> list[T]:
 
 def total(tensor: Tensor) -> Tensor:
     """Over the ranks that see different tokens."""
-    dist.all_reduce(tensor, group=parallel_state.get_data_parallel_group())
+    if (group := parallel_state.get_data_parallel_group()).size() > 1:
+        dist.all_reduce(tensor, group=group)
     return tensor
 
 

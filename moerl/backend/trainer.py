@@ -80,6 +80,8 @@ class Trainer:
         self.optimizer = Optimizer(self._ddp, self.weights, recipe.optimizer, recipe.offload.optimizer)
         for buckets in (*self._ddp.bucket_groups, *self._ddp.expert_parallel_bucket_groups):
             buckets.param_gather_dispatched = True  # every rank has just loaded all of its weights
+            if buckets.intra_distributed_optimizer_instance_size == 1:
+                _keep_local(buckets)
         self._awaits_gather = False
         self._parked: tuple[Parked, Callable[[], None]] | None = None
 
@@ -245,6 +247,12 @@ class Trainer:
             group=parallel.tensor_group(),
         )
         return Scores(logprobs[:, 0], entropy, hidden.detach(), packed.trace, logprobs[:, 1:], packed.layer_outputs)
+
+
+def _keep_local(buckets: Any) -> None:
+    """No other rank holds these weights. Gloo would still copy them, on threads that slow down OpenMP's own."""
+    for name in ("start_grad_sync", "finish_grad_sync", "start_param_sync", "finish_param_sync"):
+        setattr(buckets, name, lambda *_, **__: None)
 
 
 def _finalize_undivided(models: list[Any], num_tokens: Tensor, **options: Any) -> None:
