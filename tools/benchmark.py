@@ -162,7 +162,7 @@ def summarise(steps: Steps, tokens: int) -> dict[str, Any]:
     summary: dict[str, Any] = {}
     for key in (key for key in steps[0] if key not in ("grad_norm", "response_length")):
         values = [round(step[key], 4) for step in steps[1:]]
-        spread = {"median": statistics.median(values), "min": min(values), "max": max(values)}
+        spread = {"median": round(statistics.median(values), 4), "min": min(values), "max": max(values)}
         summary[key] = spread if key.endswith("seconds") else spread["max" if key.startswith("peak") else "median"]
     return summary | {"train_tokens_per_second": round(tokens / summary["train_seconds"]["median"])}
 

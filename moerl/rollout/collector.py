@@ -201,7 +201,8 @@ class Collector:
         renderer = self._renderer
         started: dict[int, tuple[list[Episode], list[Sample], Callable[[], list[Grade]]]] = {}
         for index, episodes in self._player.play(seeded, sampling, versions):
-            samples = [Sample(e.problem, renderer.decode_response(e.ids), e.turns, e.ids, e.seed) for e in episodes]
+            texts = (e.turns[0]["content"] if len(e.turns) == 1 else renderer.decode_response(e.ids) for e in episodes)
+            samples = [Sample(e.problem, text, e.turns, e.ids, e.seed) for e, text in zip(episodes, texts, strict=True)]
             started[index] = episodes, samples, self._grader.submit(samples, only_correctness=held_out is not None)
 
         groups, every_grade = [], []

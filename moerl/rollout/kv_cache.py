@@ -12,14 +12,14 @@ from moerl.rollout import fp8
 _SPARE_TOKENS = 32
 
 
-def new_cache(is_fp8: bool) -> Cache:
-    return Cache(layer_class_to_replicate=partial(_Layer, is_fp8))
+def new_cache(is_fp8: bool, most_tokens: int) -> Cache:
+    return Cache(layer_class_to_replicate=partial(_Layer, is_fp8, most_tokens))
 
 
 class _Layer(DynamicLayer):
-    def __init__(self, is_fp8: bool) -> None:
+    def __init__(self, is_fp8: bool, most_tokens: int) -> None:
         super().__init__()
-        self._is_fp8, self._length = is_fp8, 0
+        self._is_fp8, self._most_tokens, self._length = is_fp8, most_tokens, 0
         self._rooms: list[Tensor] = []
         """For the keys and the values, each [rows, heads, tokens, head_dim]."""
 
@@ -30,7 +30,8 @@ class _Layer(DynamicLayer):
             self._rooms, self.is_initialized = new, True
             return tuple(new)
         if self._length > self._rooms[0].shape[2]:
-            self._rooms = [F.pad(room, (0, 0, 0, keys.shape[2] + _SPARE_TOKENS)) for room in self._rooms]
+            size = min(self._length + _SPARE_TOKENS, self._most_tokens)
+            self._rooms = [F.pad(room, (0, 0, 0, size - room.shape[2])) for room in self._rooms]
         for room, own in zip(self._rooms, new, strict=True):
             room[:, :, start : self._length] = own
         return tuple(room[:, :, : self._length] for room in self._rooms)

@@ -71,7 +71,7 @@ class TransformersEngine(Engine):
         width, prompt_of = max(map(len, prompts)), [prompts[tuple(row.ids)] for row in rows]
         inputs = self._tensor([(0,) * (width - len(ids)) + ids for ids in prompts])
         mask = torch.arange(width, device=self._device) >= self._tensor([width - len(ids) for ids in prompts])[:, None]
-        cache = new_cache(self._has_fp8_cache)
+        cache = new_cache(self._has_fp8_cache, width + sampling.max_new_tokens - 1)
         logits, prompt_routes = self._forward(inputs, mask, cache)
 
         draws = np.stack([uniform_draws(row, sampling.max_new_tokens) for row in rows])

@@ -4,8 +4,10 @@ import io
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from typing import Any
 
 import numpy as np
+from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
@@ -23,7 +25,7 @@ class Journal:
         self._run = run
         self._times: dict[str, float] = {}
         # `purge_step` hides what an interrupted attempt logged past its last checkpoint.
-        self._board = SummaryWriter(str(run.tensorboard), purge_step=first_step) if writes else None
+        self._board: Any = SummaryWriter(str(run.tensorboard), purge_step=first_step) if writes else None
 
     @classmethod
     def resuming(cls, run: RunDirectory, saved: Progress | None) -> "closing[Journal]":
@@ -39,8 +41,8 @@ class Journal:
         metrics, self._times = metrics | self._times, {}
         if self._board is not None:
             self._run.append_metrics(step, metrics)
-            for name, value in metrics.items():
-                self._board.add_scalar(name, value, step)
+            values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
+            self._board.file_writer.add_summary(Summary(value=values), step)  # `add_scalar` makes an event for each
             self._board.flush()
 
     def record_layers(self, step: int, layers: dict[str, Tensor]) -> None:
