@@ -27,8 +27,8 @@ uv=$(find_uv)
 export UV_SYSTEM_CERTS=1 # uv's bundled certificates fail behind a TLS proxy
 
 if [ "${1:-}" = --lock ]; then
-  exec "$uv" pip compile pyproject.toml --extra vllm --extra nemo --extra gym --extra bench --group dev \
-    --override requirements/overrides.txt \
+  exec "$uv" pip compile pyproject.toml --extra vllm --extra nemo --extra gym --extra bench \
+    --extra wandb --group dev --override requirements/overrides.txt \
     --python "$(find_python)" --python-platform x86_64-manylinux_2_35 --no-annotate --no-header --quiet \
     --output-file requirements/dev.txt
 fi

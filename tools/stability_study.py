@@ -6,13 +6,12 @@ It uses every core, for about 40 minutes on two. The same command resumes it.
 """
 
 import argparse
-import multiprocessing
-import os
-from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures import Executor
 from functools import partial
 from pathlib import Path
 from statistics import fmean
 
+import in_process
 from stability import design, running, summary
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -43,9 +42,8 @@ def main() -> None:
         parser.error(f"--seeds must be from 2 to {min(design.PILOT_SEEDS)}")
     folder, seeds = arguments.folder, range(arguments.seeds)
 
-    workers, context = len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(workers, context, running.start_worker) as pool:
-        list(pool.map(partial(running.warm_start, folder), [*design.PILOT_SEEDS, *seeds]))
+    with in_process.workers() as pool:
+        list(pool.map(partial(in_process.warm_start, folder, design.COMMON), [*design.PILOT_SEEDS, *seeds]))
         rate, pilot = choose_harsh_rate(pool, folder)
         runs = [
             running.Run(folder, regime, settings, arm, seed)

@@ -5,8 +5,11 @@ import typer
 from moerl.cli.audit import audit
 from moerl.cli.common import user_facing
 from moerl.cli.convert import convert
+from moerl.cli.doctor import branch, doctor
+from moerl.cli.evaluate import compare, evaluate
 from moerl.cli.launch import launch
 from moerl.cli.plan import plan
+from moerl.cli.report import report
 from moerl.cli.score import score
 from moerl.cli.serve import serve
 from moerl.cli.train import sft, train
@@ -18,8 +21,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (train, launch, serve, sft, plan, audit, score, verify, convert):
-    app.command()(command)
+for command in (
+    train,
+    launch,
+    serve,
+    sft,
+    plan,
+    audit,
+    score,
+    verify,
+    evaluate,
+    compare,
+    doctor,
+    branch,
+    report,
+    convert,
+):
+    app.command("eval" if command is evaluate else None)(command)
 
 
 def main() -> None:

@@ -7,8 +7,19 @@ from moerl.config.objective import RATIO_KEYS
 from moerl.config.schema import Recipe
 
 _READ_BY_SFT = (
-    *("run_dir", "seed", "model.", "data.", "sft.", "optimizer.", "eval.", "parallel.", "checkpoint."),
-    *("train.profile_steps", "lora.", "offload.optimizer", "cluster.require_fit", "cluster.nodes"),
+    *(
+        "run_dir",
+        "seed",
+        "model.",
+        "data.",
+        "sft.",
+        "optimizer.",
+        "eval.every",
+        "eval.max_problems",
+        "parallel.",
+        "checkpoint.",
+    ),
+    *("train.profile_steps", "lora.", "wandb.", "offload.optimizer", "cluster.require_fit", "cluster.nodes"),
     *("train.steps", "train.max_tokens_per_microbatch", "train.recompute", "train.logit_chunk"),
     *("router.freeze_after", "environment.name", "cluster.trainer_ranks", "cluster.max_gpus"),
 )

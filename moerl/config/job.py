@@ -14,7 +14,7 @@ from moerl.config.schema import Recipe
 SECRET_VARIABLE = "MOERL_SECRET"
 _VARIABLE = "MOERL_JOB"
 
-Task = Literal["train", "sft", "verify", "audit"]
+Task = Literal["train", "sft", "verify", "audit", "eval"]
 
 
 @dataclass(frozen=True)

@@ -131,7 +131,7 @@ def _locate(name: str, beside: Path) -> Path:
     for path in (beside / name, SHIPPED / f"{name}.yaml"):
         if path.is_file():
             return path
-    shipped = ", ".join(sorted(path.stem for path in SHIPPED.glob("*.yaml")))
+    shipped = ", ".join(sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPED.rglob("*.yaml")))
     raise InputError(f"There is no recipe file {beside / name}. Give a YAML path or a shipped recipe: {shipped}.")
 
 

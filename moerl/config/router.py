@@ -31,7 +31,7 @@ class RouterConfig(Section):
     shift_floor: Fraction = 0.8
     """The smallest weight that this gives a token."""
     probe_every: PositiveInt = 1
-    """Steps between measurements of drift on the probe batch. The last step always has one."""
+    """Steps between measurements of drift on the probe batch. The last step, and each that is evaluated, has one."""
 
     def anchored_to(self, anchor: Literal["initial", "old"]) -> bool:
         return self.kl_coef > 0 and self.kl_anchor == anchor

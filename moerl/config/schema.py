@@ -1,7 +1,7 @@
 """The recipe, and those of its sections that have no file of their own."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from moerl.config.data import DataConfig
+from moerl.config.evaluation import DoctorConfig, EvalConfig, PromotionConfig, WandbConfig
 from moerl.config.fitting import ClusterConfig, LoraConfig, OffloadConfig, ParallelConfig
 from moerl.config.objective import EntropyConfig, MismatchConfig, ObjectiveConfig
 from moerl.config.reward import EnvironmentConfig, RewardConfig, SandboxConfig
@@ -129,13 +130,6 @@ class DistillConfig(Section):
         return self
 
 
-class EvalConfig(Section):
-    every: PositiveInt = 20
-    """Steps between greedy evaluations. There is always one before the first step and one after the last."""
-    max_problems: PositiveInt | None = None
-    """Use only the first problems of each held-out set."""
-
-
 class CheckpointConfig(Section):
     every: PositiveInt = 20
     """Steps between checkpoints. The last step always has one."""
@@ -166,6 +160,9 @@ class Recipe(Section):
     sft: SftConfig = SftConfig()
     distill: DistillConfig = DistillConfig()
     eval: EvalConfig = EvalConfig()
+    promotion: PromotionConfig = PromotionConfig()
+    doctor: DoctorConfig = DoctorConfig()
+    wandb: WandbConfig = WandbConfig()
     parallel: ParallelConfig = ParallelConfig()
     cluster: ClusterConfig = ClusterConfig()
     lora: LoraConfig = LoraConfig()
@@ -195,6 +192,18 @@ class Recipe(Section):
             or (router.balance_coef or router.z_coef or router.kl_coef or router.bias_update)
         )
 
+    @property
+    def eval_temperature(self) -> float:
+        if self.eval.temperature == "auto":
+            return self.rollout.temperature if self.eval.samples > 1 else 0.0
+        return self.eval.temperature
+
+    def with_changes(self, **sections: dict[str, Any]) -> Self:
+        """Unchecked: for a command's own view of the user's recipe."""
+        return self.model_copy(
+            update={name: getattr(self, name).model_copy(update=own) for name, own in sections.items()}
+        )
+
     def require_time_for_sandbox(self) -> None:
         if self.sandbox.seconds >= self.reward.timeout:
             raise InputError("reward.timeout must be above sandbox.seconds, or slow programs would count as faults.")
@@ -206,6 +215,15 @@ class Recipe(Section):
             raise ValueError("reward.auxiliary.tool_use has no tool to reward. Set environment.name")
         if self.distill.teacher and self.rollout.temperature != 1:
             raise ValueError("distill.teacher is scored at temperature 1, so rollout.temperature must be 1 too")
+        return self
+
+    @model_validator(mode="after")
+    def _check_evaluation(self) -> Self:
+        for key in ("validation", "test"):
+            if (name := getattr(self.promotion, key)) is not None and name not in self.data.eval:
+                raise ValueError(f"promotion.{key} is '{name}', but data.eval has {list(self.data.eval) or 'no sets'}")
+        if self.eval.samples > self.rollout.max_concurrent:
+            raise ValueError("eval.samples must not exceed rollout.max_concurrent")
         return self
 
     @model_validator(mode="after")

@@ -31,8 +31,7 @@ _ADVICE: dict[Verdict, str] = {
 def audit(recipe: Recipe, problems: int) -> Report:
     """Samples a group for each of at least `problems`."""
     per_step = recipe.train.updates_per_step
-    audited = _changed(
-        recipe,
+    audited = recipe.with_changes(
         data={"skip": ["overlong", "ungradable"]},
         reward={"control": None},
         objective={"dynamic_sampling_rounds": 1},
@@ -51,12 +50,6 @@ def audit(recipe: Recipe, problems: int) -> Report:
     return _conclude(findings + sampled, verdict)
 
 
-def _changed(recipe: Recipe, **sections: dict[str, Any]) -> Recipe:
-    return recipe.model_copy(
-        update={name: getattr(recipe, name).model_copy(update=own) for name, own in sections.items()}
-    )
-
-
 def _conclude(findings: list[Finding], verdict: Verdict | None) -> Report:
     for own in findings:
         # If the model earns marks, the reward only wants a form that the audit did not think of.
@@ -69,7 +62,7 @@ def _conclude(findings: list[Finding], verdict: Verdict | None) -> Report:
 def _inspect(recipe: Recipe, checked: Checked) -> list[Finding]:
     intake, findings = checked.intake, list(_judge_data(checked.intake, recipe.data.skip))
     with open_pool(recipe.reward) as pool:
-        grader = Grader(_changed(recipe, reward={"control": None}), pool)
+        grader = Grader(recipe.with_changes(reward={"control": None}), pool)
         for survey, stored in zip(intake.train, intake.dataset.train, strict=True):
             stream = Stream(stored, recipe.seed)
             chosen = [stream[index] for index in range(min(len(stored), _PROBED_PROBLEMS))]

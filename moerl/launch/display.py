@@ -1,6 +1,7 @@
 """What the user sees of a running job. It follows the run directory's files, so it needs nothing from the ranks."""
 
 import json
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
@@ -12,8 +13,9 @@ from moerl.runs.directory import RunDirectory
 from moerl.runs.reports import events_path
 
 Row = dict[str, Any]
+Observer = Callable[[Row], str | None]
+"""It sees each row of metrics, and may have something to say."""
 
-_STEPS_BEFORE_ADVICE = 10
 _SHOWN = (
     ("reward", "reward/mean", ".3f"),
     ("loss", "sft/loss", ".3f"),
@@ -43,8 +45,8 @@ class _Follower:
 class Display:
     """A progress bar on a terminal; elsewhere a line for each step. Without a `total` it only relays messages."""
 
-    def __init__(self, run: RunDirectory, done: int, total: int | None, advise: Callable[[list[Row]], str]) -> None:
-        self._advise, self._timed_rows = advise, list[Row]()
+    def __init__(self, run: RunDirectory, done: int, total: int | None, observers: list[Observer]) -> None:
+        self._observers = observers
         self._metrics, self._events = _Follower(run.metrics), _Follower(events_path(run))
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (MofNCompleteColumn(), BarColumn(), TimeElapsedColumn(), TimeRemainingColumn())
@@ -73,11 +75,15 @@ class Display:
         for key, value in row.items():
             if key.startswith("eval/") and key.endswith(("/accuracy", "/loss")) and value is not None:
                 _, name, measure = key.split("/")
-                self._console.print(f"step {step}  held-out {measure} on {name}: {value:.3f}")
-        if "time/sampler_idle" in row and len(self._timed_rows) < _STEPS_BEFORE_ADVICE:
-            self._timed_rows.append(row)
-            if len(self._timed_rows) == _STEPS_BEFORE_ADVICE:
-                self._console.print(self._advise(self._timed_rows))
+                interval = f" ({row[key + '_low']:.3f} to {row[key + '_high']:.3f})" if measure == "accuracy" else ""
+                self._console.print(f"step {step}  held-out {measure} on {name}: {value:.3f}{interval}")
+        for observer in list(self._observers):
+            try:
+                if remark := observer(row):
+                    self._console.print(remark)
+            except Exception:  # an onlooker's fault must not cost the run
+                self._observers.remove(observer)
+                self._console.print(f"{traceback.format_exc()}Training goes on without that observer.")
 
     def __enter__(self) -> Self:
         self._bar.start()

@@ -47,6 +47,8 @@ class Survey:
     fingerprints: array = field(default_factory=lambda: array("q"))
     skipped: Counter[str] = field(default_factory=Counter)
     first_skipped: dict[str, str] = field(default_factory=dict)
+    digest: Any = field(default_factory=hashlib.sha256)
+    """Of the questions and answers alone."""
 
     def skips(self) -> Iterator[tuple[str, str]]:
         rows = len(self.lengths) + self.skipped.total()
@@ -167,6 +169,7 @@ class _Sieve:
             self._digest.update(json.dumps(vars(problem), default=_stable_text, skipkeys=True).encode())
             survey.lengths.append(len(own.prompt_ids))
             asked = " ".join(message["content"] for message in problem.messages if message["role"] != "system")
+            survey.digest.update(json.dumps([asked, problem.answer], default=_stable_text, skipkeys=True).encode())
             survey.fingerprints.append(hash(" ".join(asked.casefold().split())))
             yield own.stored
 

@@ -16,6 +16,7 @@ import psutil
 import torch
 
 from moerl.config.cautions import cautions, unused_by_sft
+from moerl.config.evaluation import PromotionConfig
 from moerl.config.job import Placement, Task
 from moerl.config.schema import Recipe
 from moerl.config.user_code import file_of, is_user_function
@@ -25,6 +26,7 @@ from moerl.errors import InputError
 from moerl.launch.attach import require_suitable
 from moerl.launch.intake import Intake, take_in_demonstrations, take_in_problems
 from moerl.launch.plan import require_fit
+from moerl.launch.tracking import require_wandb
 from moerl.models import sources
 from moerl.models.hf_folder import TensorFiles
 from moerl.models.spec import ModelSpec
@@ -64,17 +66,23 @@ def preflight(
     launched_ranks: int | None = None,
     download: bool = True,
     gpus_elsewhere: int | None = None,
+    inherited: dict[str, Any] | None = None,
 ) -> Checked:
     """Writes only to `scratch` and the hub's cache. Without `download`, a hub model's weights go unchecked.
 
-    `gpus_elsewhere` is for a job that will run on other machines, whose memory is unknown.
+    `gpus_elsewhere` is for a job that will run on other machines, whose memory is unknown. A branch has `inherited`
+    its parent's manifest.
     """
     run, engine = RunDirectory(recipe.run_dir), engine_of(recipe, task)
     earlier, has_teacher = _earlier_manifest(run, recipe, task), task == "train" and recipe.distill.teacher
     if engine == "vllm" or has_teacher:
         require_vllm("set distill.teacher=null" if has_teacher else "set rollout.engine=transformers")
 
-    model = sources.locate_description(recipe.model.path, scratch, earlier.get("model_revision"))
+    if recipe.wandb.project and task in ("train", "sft"):
+        require_wandb()
+
+    origin = earlier or inherited or {}
+    model = sources.locate_description(recipe.model.path, scratch, origin.get("model_revision"))
     spec = ModelSpec.read(model.folder)
     spec.require_usable_by(recipe)
     placed = recipe if engine else without_servers(recipe)
@@ -82,7 +90,7 @@ def preflight(
     placement = place(placed, spec.arch, gpus, launched_ranks)
     if recipe.model.backend == "te" and importlib.util.find_spec("transformer_engine") is None:
         raise InputError("Transformer Engine is not installed. Install moerl's `te` extra, or set model.backend=torch.")
-    created = datetime.fromisoformat(earlier["created"]) if earlier else datetime.now().astimezone()
+    created = datetime.fromisoformat(origin["created"]) if origin else datetime.now().astimezone()
     renderer = open_renderer(model.folder, recipe, created)
     code: dict[str, list[Path]]
     if task == "sft":
@@ -93,9 +101,11 @@ def preflight(
         require_servable(spec.arch, recipe, placement, intake.max_length)
         for url in recipe.rollout.servers if gpus_elsewhere is None else ():
             require_suitable(url, spec, recipe, placement, intake.max_length)
+    if task == "train" and recipe.promotion.test:
+        _require_enough_to_promote(recipe.promotion, intake)
     teacher = _check_teacher(recipe, spec, intake.max_length, download) if has_teacher else None
     work = Workload(spec, intake.max_length, teacher.size if teacher else None, is_supervised=task == "sft")
-    if gpus_elsewhere is None:
+    if gpus_elsewhere is None and task != "eval":  # which has no trainer
         require_fit(recipe, work, launched_ranks, refuses=download and recipe.cluster.require_fit)
 
     hashes = _hashes(spec, renderer, code) | {"data": intake.digest}
@@ -107,9 +117,12 @@ def preflight(
     if earlier:
         manifest.require_same_inputs(run, hashes)
     if task != "audit":  # which reports these itself
-        for remark in (*(unused_by_sft(recipe) if task == "sft" else cautions(recipe)), *intake.remarks()):
+        doubts = unused_by_sft(recipe) if task == "sft" else () if task == "eval" else cautions(recipe)
+        for remark in (*doubts, *intake.remarks()):
             log.warning(remark)
     described = earlier or manifest.build_manifest(task, created, _hardware(), model.revision, hashes)
+    if task != "sft" and not earlier:
+        described |= manifest.describe_evaluation(recipe, placement.sampler_dtype, _held_out(intake))
     return Checked(spec, placement, renderer, intake, teacher, created, described)
 
 
@@ -186,6 +199,17 @@ def _check_task(
     return intake, code
 
 
+def _require_enough_to_promote(config: PromotionConfig, intake: Intake) -> None:
+    validation, test = intake.held_out[config.validation or ""], intake.held_out[config.test or ""]
+    if len(test.lengths) < config.min_problems:
+        raise InputError(
+            f"promotion.test: {config.test} has {len(test.lengths):,} problems, so nothing could pass "
+            f"promotion.min_problems={config.min_problems}. Use a larger set, or lower that."
+        )
+    if shared := len(set(validation.fingerprints) & set(test.fingerprints)):
+        raise InputError(f"promotion.test: {shared:,} of its prompts are in promotion.validation too. Separate them.")
+
+
 def _check_teacher(recipe: Recipe, student: ModelSpec, max_length: int, download: bool) -> TeacherSpec:
     assert recipe.distill.teacher is not None
     located = sources.locate(recipe.distill.teacher, with_weights=False)
@@ -205,6 +229,13 @@ def _hashes(spec: ModelSpec, renderer: Renderer, code: dict[str, list[Path]]) ->
     }
     contents |= {name: b"".join(path.read_bytes() for path in paths) for name, paths in code.items()}
     return {name: manifest.sha256(content) for name, content in contents.items()}
+
+
+def _held_out(intake: Intake) -> dict[str, dict[str, str]]:
+    return {
+        name: {"problems": survey.digest.hexdigest(), "grader": intake.dataset.held_out[name][0].reward}
+        for name, survey in intake.held_out.items()
+    }
 
 
 def _hardware() -> dict[str, Any]:

@@ -7,11 +7,11 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from moerl import vllm_plugin
+from moerl.analysis import promotion
 from moerl.config.job import Endpoints, Job, Task
 from moerl.config.loading import dump_recipe
 from moerl.config.schema import Recipe
@@ -21,9 +21,11 @@ from moerl.launch.cluster import POLL_SECONDS, Cluster, follow, node_index
 from moerl.launch.diagnosis import first_error
 from moerl.launch.display import Display
 from moerl.launch.node import Node, save_and_stop_on_usr1
+from moerl.launch.observers import bottleneck_adviser, doctor_on_call
 from moerl.launch.preflight import Checked, engine_of, preflight
 from moerl.launch.processes import Children
-from moerl.planning import bottleneck, placement
+from moerl.launch.tracking import mirroring
+from moerl.planning import placement
 from moerl.runs import files, reports
 from moerl.runs.directory import RunDirectory
 
@@ -83,15 +85,18 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
             stack.enter_context(run.locked())
         if run.exported_step() == recipe.train.steps:
             log.info(f"This run has finished its {recipe.train.steps} steps. The model is in {run.model}.")
+            _judge_promotion(run, recipe, task)
             yield None
             return
 
         _open_run(run, recipe, checked)
         job = _describe_job(recipe, task, checked, scratch, cluster)
         log.info(placement.describe(job.placement, engine_of(recipe, task)) + f" Logs are in {run.logs}." * is_kept)
-        saved, advise = run.saved_progress(), partial(bottleneck.advise, job=job, arch=checked.spec.arch)
-        steps = recipe.train.steps if is_kept else None
-        display = stack.enter_context(Display(run, saved.step if saved else 0, steps, advise))
+        saved, steps = run.saved_progress(), recipe.train.steps if is_kept else None
+        observers = [bottleneck_adviser(job, checked.spec.arch), doctor_on_call(run, recipe)] if task == "train" else []
+        if is_kept and recipe.wandb.project:
+            observers.append(stack.enter_context(mirroring(run, recipe)))
+        display = stack.enter_context(Display(run, saved.step if saved else 0, steps, observers))
         vllm_plugin.advertise(scratch)
         cluster.announce(job)
         node = Node(job, 0, cluster.address, stack.enter_context(Children(run.logs)))
@@ -100,6 +105,7 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
             raise StoppedError(f"Stopped as asked, and saved step {saved.step}. The same command resumes.")
     if is_kept:
         log.info(f"Done. The model is in {run.model}.")
+        _judge_promotion(run, recipe, task)
 
 
 @contextmanager
@@ -118,6 +124,13 @@ def supervising_aside(recipe: Recipe, task: Task) -> Iterator[Supervisor]:
     finally:
         if not keep_logs:
             shutil.rmtree(folder)
+
+
+def _judge_promotion(run: RunDirectory, recipe: Recipe, task: Task) -> None:
+    if task == "train" and recipe.promotion.validation:
+        verdict = promotion.judge(run, recipe.promotion)
+        files.write_json(run.promotion, asdict(verdict))
+        log.info(verdict)
 
 
 def _open_run(run: RunDirectory, recipe: Recipe, checked: Checked) -> None:

@@ -123,11 +123,14 @@ class Collector:
         return ProbeSample(sequences, min(each.policy_version for each in completions))
 
     def evaluate(self, step: int) -> dict[str, float]:
-        greedy = Sampling(1, self._recipe.rollout.max_new_tokens, 0.0, self._renderer.stop_ids)
-        metrics: dict[str, float] = {}
+        recipe, metrics = self._recipe, dict[str, float]()
+        sampling = Sampling(
+            recipe.eval.samples, recipe.rollout.max_new_tokens, recipe.eval_temperature, self._renderer.stop_ids
+        )
         for name, problems in self._dataset.held_out.items():
-            graded = self._play_and_grade([(problem, 0) for problem in problems], greedy, range(step, step + 1), name)
-            rows = [group.rows[0] for group in graded]
+            seeded = [(problem, derive_seed(recipe.seed, "eval", problem.id)) for problem in problems]
+            graded = self._play_and_grade(seeded, sampling, range(step, step + 1), name)
+            rows = [row for group in graded for row in group.rows]
             path = self._run.evaluation(name, step)
             files.write_jsonl(path, [{key: row[key] for key in row if key != "reward"} for row in rows])
             self._run.copy_manifest(path.parent)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
+from moerl.analysis.evaluation import Evaluation
 from moerl.config.schema import Recipe
 from moerl.rewards.grader import Grade
 from moerl.rollout.episodes import Episode
@@ -34,16 +35,24 @@ def as_row(episode: Episode, prompt: str, response: str, grade: Grade, recipe: R
 
 
 def rollout_metrics(rows: list[Row], by_source: bool) -> dict[str, float]:
-    values = _columns(rows, {"reward": "reward/mean", "correctness": "reward/correctness"}, "reward")
+    """A response with a fault counts in no reward but the share of faults."""
+    values = defaultdict[str, list[float]](list)
     for row in rows:
-        values["response/length"].append(sum(row["response_mask"]) if "turns" in row else len(row["response_ids"]))
+        length = sum(row["response_mask"]) if "turns" in row else len(row["response_ids"])
+        values["reward/faults"].append("fault" in row)
+        values["response/length"].append(length)
+        if "fault" not in row:
+            values["response/length_right" if row["correctness"] >= 1 else "response/length_wrong"].append(length)
         values["response/truncated"].append(row["finish"] == "length")
         for key, metric in (
+            ("reward", "reward/mean"),
+            ("correctness", "reward/correctness"),
+            ("extracted", "reward/extracted"),
             ("overlong_penalty", "reward/overlong_penalty"),
             ("turns", "response/turns"),
             ("tool_calls", "response/tool_calls"),
         ):
-            if key in row:
+            if row.get(key) is not None:
                 values[metric].append(row[key])
         for name, value in row.get("auxiliary", {}).items():
             values[f"reward/auxiliary/{name}"].append(value)
@@ -59,15 +68,12 @@ def staleness_metrics(rows: list[Row], version: int) -> dict[str, float]:
 
 
 def evaluation_metrics(name: str, rows: list[Row]) -> dict[str, float]:
-    values = _columns(rows, {"correctness": f"eval/{name}/accuracy"}, f"eval/{name}")
-    values[f"eval/{name}/truncated"] = [row["finish"] == "length" for row in rows]
-    return {metric: fmean(own) for metric, own in values.items()}
-
-
-def _columns(rows: list[Row], metrics: dict[str, str], prefix: str) -> defaultdict[str, list[float]]:
-    """What grading gave. A response with a fault counts in nothing but the share of faults."""
-    values = defaultdict(list, {f"{prefix}/faults": [float("fault" in row) for row in rows]})
-    for key, metric in (metrics | {"extracted": f"{prefix}/extracted"}).items():
-        if present := [row[key] for row in rows if row.get(key) is not None]:
-            values[metric] = present
-    return values
+    summary = Evaluation(rows).summarise()
+    low, high = summary.accuracy.interval
+    values = {"accuracy": summary.accuracy.value, "accuracy_low": low, "accuracy_high": high}
+    values |= {"truncated": summary.truncated, "faults": summary.faults}
+    if summary.extracted is not None:
+        values["extracted"] = summary.extracted
+    if summary.samples > 1:
+        values["pass_at_n"] = summary.pass_at[summary.samples].value
+    return {f"eval/{name}/{key}": value for key, value in values.items()}

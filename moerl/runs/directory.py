@@ -42,6 +42,8 @@ class RunDirectory:
         self.reference = self.path / "reference"
         self.probe = self.path / "probe.safetensors"
         self.verification = self.path / "verification.jsonl"
+        self.promotion = self.path / "promotion.json"
+        self.evaluations = self.path / "evaluations"
 
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"step_{step:06d}.jsonl"
@@ -55,12 +57,33 @@ class RunDirectory:
     def evaluation(self, name: str, step: int) -> Path:
         return self.path / "eval" / name / f"step_{step:06d}.jsonl"
 
+    def evaluated_sets(self) -> list[str]:
+        return sorted(folder.name for folder in self.path.glob("eval/*") if _numbered(folder))
+
+    def evaluated_steps(self, name: str) -> list[int]:
+        return sorted(map(_step_of, _numbered(self.path / "eval" / name)))
+
+    def separate_evaluations(self) -> list[Path]:
+        """Those of `moerl eval`, oldest first. Each is laid out as a run of no steps."""
+        return sorted((path for path in self.evaluations.glob("*") if path.name.isdecimal()), key=lambda p: int(p.name))
+
+    def records(self) -> dict[Path, int]:
+        """Every file that belongs to one step, with that step."""
+        folders = (self.path / "rollouts", self.path / "router", *self.path.glob("eval/*"))
+        return {record: _step_of(record) for folder in folders for record in _numbered(folder)}
+
+    def incident(self, step: int) -> Path:
+        return self.path / "incidents" / f"step_{step:06d}"
+
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step_{step:06d}"
 
     def checkpoints(self) -> list[Path]:
         """Whole checkpoints, oldest first."""
         return sorted(_numbered(self.path / "checkpoints"), key=_step_of)
+
+    def checkpoint_steps(self) -> list[int]:
+        return list(map(_step_of, self.checkpoints()))
 
     def saved_progress(self) -> Progress | None:
         checkpoints = self.checkpoints()
@@ -70,7 +93,7 @@ class RunDirectory:
         return _read_progress(self.model).step if self.model.is_dir() else None
 
     def read_manifest(self) -> dict[str, Any]:
-        return _read_json(self.manifest)
+        return read_json(self.manifest)
 
     def stamp(self, folder: Path, progress: Progress) -> None:
         """Record where the weights in `folder` came from."""
@@ -80,9 +103,10 @@ class RunDirectory:
     def copy_manifest(self, folder: Path) -> None:
         files.write_json(folder / MANIFEST, self.read_manifest())
 
-    def rotate_checkpoints(self, keep: int) -> None:
-        for checkpoint in self.checkpoints()[:-keep]:
-            files.remove_folder(checkpoint)
+    def rotate_checkpoints(self, keep: int, best: int | None) -> None:
+        for step in self.checkpoint_steps()[:-keep]:
+            if step != best:
+                files.remove_folder(self.checkpoint(step))
 
     def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         # JSON has no NaN.
@@ -93,7 +117,11 @@ class RunDirectory:
             os.fsync(stream.fileno())
 
     def read_metrics(self) -> list[dict[str, Any]]:
-        return files.read_jsonl(self.metrics) if self.metrics.exists() else []
+        rows = files.read_jsonl(self.metrics) if self.metrics.exists() else []
+        for number, row in enumerate(rows, start=1):
+            if not isinstance(row.get("step"), int):
+                raise InputError(f"{self.metrics}:{number} is damaged: it has no step. Remove that line.")
+        return rows
 
     def rewind(self) -> None:
         """Drop what was written after the last checkpoint; the run is about to write it again."""
@@ -101,15 +129,15 @@ class RunDirectory:
         last = progress.step if progress else -1
         files.remove_partials(self.path)
         files.write_jsonl(self.metrics, [row for row in self.read_metrics() if row["step"] <= last])
-        for folder in (self.path / "rollouts", self.path / "router", *self.path.glob("eval/*")):
-            for record in _numbered(folder):
-                if _step_of(record) > last:
-                    record.unlink()
+        self.promotion.unlink(missing_ok=True)
+        for record, step in self.records().items():
+            if step > last:
+                record.unlink()
 
     def require_usable(self) -> None:
         if self.path.exists() and not self.manifest.is_file():
-            ours = files.partial_path(self.manifest)
-            if not self.path.is_dir() or any(entry != ours for entry in self.path.iterdir()):
+            ours = files.partial_path(self.manifest), self.evaluations
+            if not self.path.is_dir() or any(entry not in ours for entry in self.path.iterdir()):
                 raise InputError(f"run_dir: {self.path} exists and is not a moerl run. Choose another run_dir.")
 
     @contextmanager
@@ -139,12 +167,12 @@ def _step_of(path: Path) -> int:
 
 
 def _read_progress(folder: Path) -> Progress:
-    fields = _read_json(folder / _PROGRESS)
+    fields = read_json(folder / _PROGRESS)
     return Progress(pending=tuple(fields.pop("pending", ())), **fields)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
-        return json.loads(path.read_text())
-    except (OSError, ValueError) as error:
+        return dict(json.loads(path.read_text()))
+    except (OSError, ValueError, TypeError) as error:
         raise InputError(f"{path} is missing or damaged ({error}). Restore it, or move {path.parent} away.") from None

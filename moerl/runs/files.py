@@ -8,12 +8,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from moerl.errors import InputError
+
 _PARTIAL = ".partial"
 
 
 def partial_path(path: Path) -> Path:
     """Where `path` is built. It is hidden, so nothing mistakes it for a result."""
     return path.with_name(f".{path.name}{_PARTIAL}")
+
+
+def require_writable(path: Path, key: str) -> None:
+    """Before slow work whose result goes there."""
+    nearest = next(own for own in (path.absolute(), *path.absolute().parents) if own.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise InputError(f"{key}: cannot write in {nearest}.")
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -37,8 +46,13 @@ def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
-    lines = path.read_text(encoding="utf-8").split("\n")[:-1]  # what follows the last newline is half-written
-    return [json.loads(line) for line in lines]
+    rows = []
+    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], start=1):  # the rest is half-written
+        try:
+            rows.append(dict(json.loads(line)))
+        except (ValueError, TypeError):
+            raise InputError(f"{path}:{number} is damaged: it is not a JSON object. Remove that line.") from None
+    return rows
 
 
 def publish_folder(path: Path) -> None:

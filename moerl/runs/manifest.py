@@ -43,11 +43,17 @@ _FREE_ON_RESUME = (
     "mismatch.check_at_start",
     "router.probe_every",
     "eval.every",
+    "doctor.",
+    "wandb.",
     "checkpoint.",
     "cluster.",
     "parallel.",
     "offload.",
     "model.backend",
+)
+_SHAPE_EVALUATION = (
+    *("data.system_prompt", "data.chat_template_kwargs", "environment.", "sandbox.", "eval.samples"),
+    *("rollout.max_new_tokens", "rollout.quantization", "rollout.kv_cache_dtype"),
 )
 
 log = logging.getLogger(__name__)
@@ -70,6 +76,13 @@ def build_manifest(
         "model_revision": model_revision,
         "hashes": hashes,
     }
+
+
+def describe_evaluation(recipe: Recipe, sampler_dtype: str, held_out: dict[str, dict[str, str]]) -> dict[str, Any]:
+    """What two evaluations must share to be comparable, beside the hashes."""
+    settings = {key: value for key, value in flatten(recipe).items() if key.startswith(_SHAPE_EVALUATION)}
+    resolved = {"eval.temperature": recipe.eval_temperature, "rollout.dtype": sampler_dtype}
+    return {"evaluation": settings | resolved, "held_out": held_out}
 
 
 def require_same_recipe(run: RunDirectory, recipe: Recipe) -> None:

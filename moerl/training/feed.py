@@ -4,24 +4,38 @@ import functools
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Client, Connection
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from moerl.backend import parallel
-from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
 from moerl.errors import PeerLostError
 from moerl.fingerprints import Fingerprints
-from moerl.models.weight_map import in_chunks
+from moerl.models.spec import ModelSpec
+from moerl.models.weight_map import Weight, in_chunks
 from moerl.rollout.collector import ProbeSample
 from moerl.rollout.engine import Engine
 from moerl.rollout.vllm_engine import VllmEngine
 from moerl.runs.directory import Progress
 from moerl.training.responder import NeedsWeights, Request, Responder, StepBatch
+
+
+class Policy(Protocol):
+    """Whatever holds the weights: a `Trainer`, or the files of a model that is only evaluated."""
+
+    spec: ModelSpec
+    device: torch.device
+
+    @property
+    def is_on_card(self) -> bool: ...
+
+    def leave_card(self, before_return: Callable[[], None]) -> None: ...
+
+    def gather_weights(self, only: list[Weight] | None = None) -> Iterator[tuple[Weight, Tensor]]: ...
 
 
 def _unaltered(weight: Tensor) -> Tensor:
@@ -31,7 +45,7 @@ def _unaltered(weight: Tensor) -> Tensor:
 class Feed:
     """All ranks call every method together. None of them waits for the sampler inside NCCL."""
 
-    def __init__(self, job: Job, trainer: Trainer) -> None:
+    def __init__(self, job: Job, trainer: Policy) -> None:
         self._job, self._trainer = job, trainer
         self._engine: Engine | None = None
         self._vllm: VllmEngine | None = None

@@ -5,7 +5,6 @@ from contextlib import closing
 
 from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
-from moerl.errors import RunError
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.training.feed import Feed
 from moerl.training.journal import Journal
@@ -16,10 +15,9 @@ from moerl.training.schedule import learning_rates
 from moerl.training.speed import Speedometer, profiling
 from moerl.training.step import Learner
 from moerl.training.warm_start import warm_start
+from moerl.training.watch import Watch
 
 log = logging.getLogger(__name__)
-
-_MOST_SKIPPED_STEPS = 3
 
 
 def train(job: Job) -> None:
@@ -35,9 +33,10 @@ def train(job: Job) -> None:
         if not saved and recipe.warm_start.max_updates:
             checkpointer.save(Progress())
         learner = Learner(trainer, recipe, load_reference(job, trainer, run) if recipe.needs_reference else None)
-        progress, skipped_steps = saved or Progress(), 0
+        progress, watch = saved or Progress(), Watch(job, trainer, feed, run)
         for step in range(progress.step + 1, recipe.train.steps + 1):
             is_last = step == recipe.train.steps
+            evaluates = bool(recipe.data.eval) and (is_last or step % recipe.eval.every == 0)
             with profiling(recipe, run, step), journal.timed("step"):
                 with journal.timed("collect"):
                     batch = feed.collect(progress)
@@ -45,23 +44,25 @@ def train(job: Job) -> None:
                     report = learner.step(batch.shares, batch.progress, learning_rates(recipe, step))
                 progress, layers = report.progress, report.layers
                 metrics = batch.metrics | report.metrics | speed.metrics
-                if is_last or step % recipe.router.probe_every == 0:
+                if is_last or evaluates or step % recipe.router.probe_every == 0:
                     with journal.timed("probe"):
                         drift, drift_by_layer = probe.measure()
                     metrics, layers = metrics | drift, layers | drift_by_layer
                 with journal.timed("sync"):
                     feed.sync_weights(step)
+                    metrics |= watch.check_sync(step, metrics["mismatch/kl"])
 
-            if recipe.data.eval and (is_last or step % recipe.eval.every == 0):
+            if evaluates:
                 with journal.timed("eval"):
                     metrics |= feed.evaluate(step)
             journal.amend_rollouts(step, report.amendments)
             journal.record_layers(step, layers)
             journal.record(step, metrics)
-            skipped_steps = skipped_steps + 1 if metrics["optim/skipped_updates"] == len(batch.shares) else 0
-            if skipped_steps == _MOST_SKIPPED_STEPS:
-                raise RunError(f"No gradient has been finite for {skipped_steps} steps, so nothing is being learnt.")
-            if checkpointer.save_if_due(progress):
+            watch.observe({"step": step} | metrics)
+            if watch.is_fatal:
+                checkpointer.save(progress, rotates=False)
+                watch.give_up(step, batch.shares)
+            if checkpointer.save_if_due(progress, watch.best):
                 return
     export_model(trainer, run, progress, run.model)
 

@@ -37,7 +37,8 @@ class Probe:
 
     @classmethod
     def create(cls, trainer: Trainer, recipe: Recipe, path: Path, sequences: list[Sequence]) -> Self:
-        stored = _view(trainer, recipe, sequences)
+        stored = _view(trainer, recipe, sequences, recipe.rollout.temperature)
+        stored["temperature"] = torch.tensor(recipe.rollout.temperature, dtype=torch.float64)  # a branch may change it
         if parallel.rank() == 0:
             for part in _PARTS:
                 ids = [getattr(sequence, f"{part}_ids") for sequence in sequences]
@@ -49,7 +50,7 @@ class Probe:
 
     def measure(self) -> tuple[dict[str, float], dict[str, Tensor]]:
         """Metrics, and router statistics by layer."""
-        now = _view(self._trainer, self._recipe, self._sequences)
+        now = _view(self._trainer, self._recipe, self._sequences, self._initial["temperature"].item())
         initial = {name: self._initial[name].to(self._trainer.device) for name in now}
         metrics = {"policy/drift_kl": forward_kl(initial["logprobs"], now["logprobs"]).mean().item()}
         if not self._trainer.spec.arch.experts:
@@ -62,8 +63,7 @@ class Probe:
         return summarise_layers(layers) | metrics, layers
 
 
-def _view(trainer: Trainer, recipe: Recipe, sequences: list[Sequence]) -> dict[str, Tensor]:
-    temperature = recipe.rollout.temperature
+def _view(trainer: Trainer, recipe: Recipe, sequences: list[Sequence], temperature: float) -> dict[str, Tensor]:
     reading = read(trainer, sequences, recipe.train.max_tokens_per_microbatch, temperature, replay=False)
     return {
         "logprobs": trainer.log_distribution(reading.hidden, temperature),

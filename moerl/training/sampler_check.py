@@ -15,7 +15,7 @@ from moerl.errors import RunError
 from moerl.fingerprints import Fingerprints, fingerprints
 from moerl.rollout.collector import ProbeSample
 from moerl.routing.statistics import flip_rate
-from moerl.training.feed import Feed
+from moerl.training.feed import Feed, Policy
 from moerl.training.reading import read
 from moerl.verification.logprobs import Gap, Limits, check_gaps, check_temperature
 from moerl.verification.report import Check, first_fault
@@ -42,7 +42,7 @@ def require_sound_sampler(job: Job, trainer: Trainer, feed: Feed, version: int) 
 
 
 def expected_in_sampler(
-    job: Job, trainer: Trainer, alter: Callable[[Tensor], Tensor] = lambda whole: whole
+    job: Job, trainer: Policy, alter: Callable[[Tensor], Tensor] = lambda whole: whole
 ) -> list[Fingerprints]:
     """On rank 0, a fingerprint for each parameter that the sampler does not quantise."""
     dtype = getattr(torch, job.placement.sampler_dtype)

@@ -35,7 +35,8 @@ class Checkpointer:
         self._job, self._trainer, self._run = job, trainer, run
         self._writing: Future[None] | None = None
 
-    def save(self, progress: Progress) -> None:
+    def save(self, progress: Progress, best: int | None = None, rotates: bool = True) -> None:
+        """The last of a broken run does not rotate, as the earlier ones are its way back. It is whole on return."""
         self.close()
         recipe, run, final = self._job.recipe, self._run, self._run.checkpoint(progress.step)
         partial = files.partial_path(final)
@@ -49,22 +50,23 @@ class Checkpointer:
                 describe_model(self._trainer.spec, partial, recipe)
                 run.stamp(partial, progress)
                 files.publish_folder(final)
-                run.rotate_checkpoints(recipe.checkpoint.keep)
+                if rotates:
+                    run.rotate_checkpoints(recipe.checkpoint.keep, best)
 
         self._writing = in_thread(write_and_publish)
-        if not recipe.checkpoint.background:
+        if not (recipe.checkpoint.background and rotates):
             self.close()
             parallel.barrier()
 
-    def save_if_due(self, progress: Progress) -> bool:
-        """After a step. Returns whether the job has been asked to stop short."""
+    def save_if_due(self, progress: Progress, best: int | None = None) -> bool:
+        """After a step. The `best` step is saved, and kept. Returns whether the job has been asked to stop short."""
         recipe = self._job.recipe
         if self._writing is not None and self._writing.done():
             self.close()
         is_last = progress.step == recipe.train.steps
         stops = not is_last and parallel.on_first_rank(self._job.stop_request.exists)
-        if is_last or stops or progress.step % recipe.checkpoint.every == 0:
-            self.save(progress)
+        if is_last or stops or progress.step == best or progress.step % recipe.checkpoint.every == 0:
+            self.save(progress, best)
         return stops
 
     def close(self) -> None:

@@ -41,7 +41,7 @@ def test_a_failed_write_leaves_the_old_folder_whole(run):
 
 def test_rotation_removes_the_oldest_and_nothing_that_a_user_put_there(run):
     (run.path / "checkpoints/step_000001_best").mkdir()
-    run.rotate_checkpoints(keep=1)
+    run.rotate_checkpoints(keep=1, best=None)
     assert sorted(path.name for path in run.path.glob("checkpoints/*")) == ["step_000001_best", "step_000002"]
 
 

@@ -10,7 +10,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from moerl.backend.weights import Weights
 from moerl.config.objective import PRESETS
-from moerl.errors import RunError
 from moerl.runs import files
 from tests.support.jobs import EVERY_FEATURE, ONE_RANK
 from tests.support.models import assert_identical, stored_tensors
@@ -58,15 +57,6 @@ def test_a_lost_record_of_the_initial_policy_is_not_replaced_by_a_later_one(moer
     getattr(job.run, lost).rename(job.folder / "elsewhere")
     status, _, error = moerl("train", job.recipe, *settings, "train.steps=2", "--dry-run")
     assert status == 2 and f"{getattr(job.run, lost)} is missing" in error
-
-
-def test_a_run_whose_gradients_stay_broken_stops(ranks, tiny_job):
-    job = tiny_job()
-    code = "def loss(logprobs): return logprobs * (1 if len(logprobs) == 5 else float('nan'))"  # 5: the trial batch
-    (job.folder / "mine.py").write_text(code)
-    with pytest.raises(RunError, match="No gradient has been finite for 3 steps"):
-        job.train_on(ranks(1), ONE_RANK, "data.eval={}", f"objective.name={job.folder}/mine.py:loss")
-    assert [row["optim/skipped_updates"] for row in job.run.read_metrics()] == [2, 2, 2]
 
 
 def test_rollouts_show_the_advantages_that_a_kl_penalty_left(ranks, tiny_job, tiny_model):

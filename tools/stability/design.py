@@ -1,6 +1,7 @@
 """What the study compares, as overrides of the quickstart recipe."""
 
 COMMON = ["rollout.engine=transformers", "rollout.dtype=bfloat16", "cluster.trainer_ranks=1", "eval.every=10"]
+COMMON += ["doctor.stop_on_fatal=false"]  # a collapsed run counts too
 
 BASELINE = "GSPO + replay"
 ARMS = {

@@ -1,0 +1,1 @@
+"""What evaluations show: estimates, comparisons and promotion. None of it imports torch."""

@@ -1,0 +1,121 @@
+"""Is B better than A, and were they measured alike?"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from moerl.analysis.arms import Measured
+from moerl.analysis.statistics import Difference, between_seeds, paired
+from moerl.errors import InputError
+
+_SMALLEST_OF_INTEREST = 0.01
+_HASHES = {"tokenizer": "tokenizer", "chat_template": "chat template", "reward_code": "grader's code"}
+
+
+@dataclass(frozen=True)
+class Arm:
+    accuracy: float
+    files: list[str]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    difference: float
+    """B less A."""
+    interval: tuple[float, float]
+    p_value: float
+    verdict: str
+    unit: Literal["problem", "seed"]
+    problems: int
+    needed: int | None
+    """If it cannot tell: the problems, or seeds in each arm, that could."""
+    a: Arm
+    b: Arm
+    caveats: list[str]
+
+
+def compare(a: list[Measured], b: list[Measured]) -> Comparison:
+    first, *others = every = [*a, *b]
+    for other in others:
+        _require_same_problems(first, other)
+    problems = [own for own in first.evaluation.scores if all(own in other.evaluation.scores for other in others)]
+    if len(problems) < 2:
+        raise InputError(f"A comparison needs at least two problems that were graded in all {len(every)} files.")
+    caveats = list(dict.fromkeys(caveat for other in others for caveat in _differences(first, other)))
+    if ungraded := len(first.evaluation.problems) - len(problems):
+        caveats.append(f"{ungraded:,} problems are left out, because a fault left them with no grade on one side.")
+
+    ours, theirs = (np.array([[own.evaluation.scores[id_] for id_ in problems] for own in arm]) for arm in (a, b))
+    unit: Literal["problem", "seed"]
+    if len(every) == 2:
+        difference, unit, units = paired(ours[0], theirs[0]), "problem", len(problems)
+    else:
+        difference = between_seeds(ours.mean(1), theirs.mean(1), resolution=1 / len(problems))
+        unit, units = "seed", min(len(arm) for arm in (a, b) if len(arm) > 1)
+        if min(len(a), len(b)) == 1:
+            caveats.append(f"{'AB'[len(b) == 1]} is one evaluation, so it is taken as exact, as a base model's is.")
+    verdict, needed = _verdict(difference, unit, units)
+    return Comparison(
+        difference=difference.value,
+        interval=difference.interval,
+        p_value=difference.p_value,
+        verdict=verdict,
+        unit=unit,
+        problems=len(problems),
+        needed=needed,
+        a=Arm(float(ours.mean()), [str(own.path) for own in a]),
+        b=Arm(float(theirs.mean()), [str(own.path) for own in b]),
+        caveats=caveats,
+    )
+
+
+def _verdict(difference: Difference, unit: str, units: int) -> tuple[str, int | None]:
+    low, high = difference.interval
+    if low > 0 or high < 0:
+        return f"B is {'better' if low > 0 else 'worse'} than A.", None
+    if max(-low, high) < _SMALLEST_OF_INTEREST:
+        return f"Cannot tell them apart: they are within {_SMALLEST_OF_INTEREST} of each other.", None
+    effect = max(abs(difference.value), _SMALLEST_OF_INTEREST)
+    needed, what = difference.units_needed(units, effect), "problems" if unit == "problem" else "seeds in each arm"
+    return f"Cannot tell. To detect a difference of {effect:.3f} would take about {needed:,} {what}.", needed
+
+
+def _require_same_problems(first: Measured, other: Measured) -> None:
+    ours, theirs = first.evaluation.problems, other.evaluation.problems
+    refusal = f"{first.path} and {other.path} are of different problems"
+    if unshared := sorted(ours.keys() ^ theirs.keys()):
+        raise InputError(
+            f"{refusal}: {len(unshared):,} are in only one, such as {unshared[0]}. Evaluate both on the same set."
+        )
+    for id_, row in ours.items():
+        if None not in (answers := (row.get("answer"), theirs[id_].get("answer"))) and len(set(map(str, answers))) > 1:
+            raise InputError(f"{refusal}: the answer to {id_} is {answers[0]!r:.40} and {answers[1]!r:.40}.")
+    if None not in (digests := {_of_set(own).get("problems") for own in (first, other)}) and len(digests) > 1:
+        raise InputError(f"{refusal}: their ids agree, but the manifests show that the data's contents do not.")
+
+
+def _of_set(measured: Measured) -> dict[str, Any]:
+    return measured.manifest.get("held_out", {}).get(measured.path.parent.name, {})
+
+
+def _differences(first: Measured, other: Measured) -> Iterator[str]:
+    if first.manifest and other.manifest:
+        for key, what in _HASHES.items():
+            if len({own.manifest.get("hashes", {}).get(key) for own in (first, other)}) > 1:
+                yield f"The {what} differs."
+        ours, theirs = (own.manifest.get("evaluation", {}) | _of_set(own) for own in (first, other))
+        for key in (key for key in ours if key in theirs and ours[key] != theirs[key]):
+            yield f"{key} differs: {ours[key]!r} against {theirs[key]!r}."
+    else:
+        yield "Without a manifest.json beside each file, the grader and the decoding cannot be checked."
+        if first.evaluation.samples != other.evaluation.samples:
+            yield f"Responses to each problem differ: {first.evaluation.samples} against {other.evaluation.samples}."
+    for id_, row in first.evaluation.problems.items():
+        one, two = row.get("prompt"), other.evaluation.problems[id_].get("prompt")
+        if isinstance(one, str) and isinstance(two, str) and one != two:
+            alike = next((n for n, (x, y) in enumerate(zip(one, two, strict=False)) if x != y), min(len(one), len(two)))
+            start = max(0, alike - 20)
+            yield f"The rendered prompts differ. In {id_}: {one[start:][:60]!r} against {two[start:][:60]!r}."
+            return

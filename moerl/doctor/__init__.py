@@ -1,0 +1,1 @@
+"""What broke in a run, from its files alone. None of it imports torch."""

@@ -1,0 +1,78 @@
+"""What a detector reports, and the evidence that it can attach."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from moerl.doctor.history import History, Row
+from moerl.doctor.series import Spell
+
+Severity = Literal["fatal", "warning", "note"]
+SEVERITIES: tuple[Severity, ...] = ("fatal", "warning", "note")
+
+_SAMPLES, _LAYERS, _CHARACTERS = 3, 3, 300
+
+
+@dataclass(frozen=True)
+class Finding:
+    symptom: str
+    severity: Severity
+    """`fatal` stops a run, and a `warning` needs a look. A `note` is over, harmless, or follows from another."""
+    onset_step: int
+    evidence: str
+    cause: str
+    fix: str
+    overrides: list[str] = field(default_factory=list)
+    layers: list[int] = field(default_factory=list)
+    """The worst, counting only those with experts."""
+    samples: list[dict[str, Any]] = field(default_factory=list)
+    checkpoint: int | None = None
+    """The last that is kept from before the onset."""
+    manual: str = ""
+
+    @property
+    def is_alarm(self) -> bool:
+        return self.severity != "note"
+
+
+Detector = Callable[[History], Finding | None]
+
+
+def during(spell: Spell, symptom: str, evidence: str, cause: str, fix: str, **details: Any) -> Finding:
+    ended = f" It ended after step {spell.last}." * spell.is_over
+    return Finding(
+        symptom, "note" if spell.is_over else "warning", spell.onset, evidence + ended, cause, fix, **details
+    )
+
+
+def went(metric: str, history: History, spell: Spell, form: str = ".3g") -> str:
+    series = history[metric]
+    return f"{metric} went from {series.start:{form}} at the start to {series.around(spell.last):{form}}."
+
+
+def slower(history: History) -> str:
+    return f"optimizer.lr={history.recipe.optimizer.lr / 4:.2g}"
+
+
+def samples(history: History, step: int, rank: Callable[[Row], Any] = lambda row: 0) -> list[dict[str, Any]]:
+    """The highest-ranking responses of a step, each to another problem."""
+    chosen: dict[str, Row] = {}
+    for row in sorted(history.rollouts(step), key=rank, reverse=True):
+        chosen.setdefault(row["problem_id"], row)
+    return [excerpt(row) | {"step": step} for row in list(chosen.values())[:_SAMPLES]]
+
+
+def excerpt(row: Row, characters: int = _CHARACTERS) -> dict[str, Any]:
+    fields = ("problem_id", "answer", "finish", "correctness", "reward", "auxiliary", "fault")
+    return {"response": shortened(row["response"], characters)} | {key: row[key] for key in fields if key in row}
+
+
+def shortened(text: str, most: int) -> str:
+    """The end is kept too: that is where the answer is, or the loop."""
+    return text if len(text) <= most else f"{text[: most // 2]} […] {text[-most // 2 :]}"
+
+
+def worst_layers(values: Sequence[float] | np.ndarray | None) -> list[int]:
+    return [] if values is None else np.argsort(values)[::-1][:_LAYERS].tolist()

@@ -1,0 +1,135 @@
+"""A run as the detectors see it: its settings, its metrics so far, and on demand its other records."""
+
+import logging
+import math
+import zipfile
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from moerl.config.loading import load_recipe
+from moerl.config.schema import Recipe
+from moerl.doctor.series import Series
+from moerl.errors import InputError
+from moerl.runs import files
+from moerl.runs.directory import RunDirectory
+
+log = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+
+_UNKNOWN_MARGIN = 0.04  # of 500 problems
+
+
+@dataclass(frozen=True)
+class Change:
+    """In one held-out set's accuracy."""
+
+    name: str
+    steps: tuple[int, int]
+    values: tuple[float, float]
+    noise: float
+    """The 95% margin of the difference, had it not been paired."""
+
+    @property
+    def rose(self) -> bool:
+        return self.values[1] - self.values[0] > self.noise
+
+    @property
+    def fell(self) -> bool:
+        return self.values[0] - self.values[1] > self.noise
+
+    def __str__(self) -> str:
+        (then, now), (before, after) = self.steps, self.values
+        return f"Held-out accuracy on {self.name} went from {before:.3f} at step {then} to {after:.3f} at step {now}."
+
+
+class History:
+    def __init__(self, run: RunDirectory, recipe: Recipe, rows: Iterable[Row]) -> None:
+        self.run, self.recipe, self.rows = run, recipe, list[Row]()
+        self._columns = defaultdict[str, tuple[array, array]](lambda: (array("q"), array("d")))
+        for row in rows:
+            self.add(row)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        run = RunDirectory(path)
+        if not run.metrics.is_file():
+            raise InputError(f"{path} is not a run: it has no {run.metrics.name}. Name a recipe's run_dir.")
+        try:
+            recipe = load_recipe(str(run.config))
+        except InputError as error:
+            reason = error if run.config.exists() else f"{run.config} is missing."
+            log.warning(f"{reason} The run is read as if it had the default settings.")
+            recipe = Recipe.model_validate({"run_dir": str(path), "model": {"path": "?"}, "data": {"train": "?"}})
+        return cls(run, recipe, run.read_metrics())
+
+    def add(self, row: Row) -> None:
+        self.rows.append(row)
+        for name, value in row.items():
+            if value is None or isinstance(value, int | float):
+                steps, values = self._columns[name]
+                steps.append(row["step"])
+                values.append(math.nan if value is None else value)
+
+    @property
+    def step(self) -> int:
+        return self.rows[-1]["step"] if self.rows else 0
+
+    def raw(self, name: str) -> Series:
+        """With NaN wherever the metric was not finite."""
+        steps, values = self._columns.get(name, ((), ()))
+        return Series(np.array(steps, np.int64), np.array(values, np.float64))
+
+    def __getitem__(self, name: str) -> Series:
+        raw = self.raw(name)
+        return raw.where(np.isfinite(raw.values))
+
+    def names(self, prefix: str = "", suffix: str = "") -> list[str]:
+        """Of the metrics with those ends, what lies between."""
+        fitting = (name for name in self._columns if name.startswith(prefix) and name.endswith(suffix))
+        return sorted(name.removeprefix(prefix).removesuffix(suffix) for name in fitting)
+
+    @property
+    def entropy(self) -> Series:
+        """The sampler's estimate, because the trainer's leaves out the tied groups, where a collapse shows."""
+        return self["policy/sampled_entropy"] or self["policy/entropy"]
+
+    def changes(self, since: int | None = None) -> list[Change]:
+        """In each held-out set, to its latest evaluation from the last one before `since`, or else from its best."""
+        changes = []
+        for name in self.names("eval/", "/accuracy"):
+            accuracy = self[f"eval/{name}/accuracy"]
+            if len(accuracy) < 2:
+                continue
+            earlier = accuracy.values[:-1]
+            then = earlier.argmax() if since is None else max(0, int((accuracy.steps[:-1] < since).sum()) - 1)
+            steps = int(accuracy.steps[then]), int(accuracy.steps[-1])
+            noise = math.hypot(*(self._margin(name, step) for step in steps))
+            changes.append(Change(name, steps, (float(earlier[then]), float(accuracy.values[-1])), noise))
+        return changes
+
+    def rollouts(self, step: int) -> list[Row]:
+        """Empty if they have been removed."""
+        path = self.run.rollouts(step)
+        return files.read_jsonl(path) if path.is_file() else []
+
+    def layers(self, step: int) -> dict[str, np.ndarray]:
+        """Router statistics, if there are any."""
+        path = self.run.router_statistics(step)
+        if not path.is_file():
+            return {}
+        try:
+            with np.load(path) as arrays:
+                return dict(arrays)
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
+            raise InputError(f"{path} is damaged ({error}). Restore or remove it.") from None
+
+    def _margin(self, name: str, step: int) -> float:
+        low, high = (self[f"eval/{name}/accuracy_{end}"].around(step, 1) for end in ("low", "high"))
+        return (high - low) / 2 if high >= low else _UNKNOWN_MARGIN

@@ -1,0 +1,41 @@
+"""`moerl branch`: check the changed recipe as for any job, lay out the new run, and resume it."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from moerl.analysis.promotion import best_step
+from moerl.config.job import Task
+from moerl.config.loading import load_recipe
+from moerl.config.schema import Recipe
+from moerl.errors import InputError
+from moerl.launch.preflight import preflight
+from moerl.runs import branching, files
+from moerl.runs.directory import RunDirectory
+from moerl.runs.manifest import require_same_inputs
+
+log = logging.getLogger(__name__)
+
+
+def lay_out(parent: RunDirectory, recipe: Recipe, step: int) -> Task:
+    inherited = parent.read_manifest()
+    task, changed = inherited["task"], branching.changes(load_recipe(str(parent.config)), recipe)
+    files.require_writable(Path(recipe.run_dir), recipe.run_dir)
+    with tempfile.TemporaryDirectory(prefix="moerl-") as scratch:
+        manifest = preflight(recipe, Path(scratch), task, inherited=inherited).manifest
+    require_same_inputs(parent, {k: v for k, v in manifest["hashes"].items() if k != "data" and "_code" not in k})
+    for name, own in manifest.get("held_out", {}).items():
+        if own["problems"] != inherited["held_out"][name]["problems"]:
+            raise InputError(f"data.eval.{name} has other problems than {parent.path} was evaluated on. Restore them.")
+    manifest["parent"] = {"run_dir": str(parent.path), "step": step, "changes": changed}
+
+    rows = [row for row in parent.read_metrics() if row["step"] <= step]
+    best = best_step(rows, recipe.promotion, parent.checkpoint_steps()) if recipe.promotion.validation else None
+    with branching.building(parent, recipe, step, manifest, also_keep=best) as run:
+        if task == "train" and recipe.stores_reference and not run.reference.exists():
+            from moerl.backend.convert import convert  # slow to import
+
+            convert(run.checkpoint(step), run.reference)
+            log.warning(f"{parent.path} kept no reference, so the KL is measured from its step {step}.")
+    log.info(f"{recipe.run_dir} branches from step {step}. To resume it: moerl {task} {recipe.run_dir}/config.yaml")
+    return task

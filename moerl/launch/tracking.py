@@ -1,0 +1,39 @@
+"""Mirroring a run's metrics to Weights & Biases. The supervisor does it, so no rank ever waits for the network."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from moerl.config.schema import Recipe
+from moerl.errors import InputError
+from moerl.runs.directory import RunDirectory
+from moerl.runs.manifest import sha256
+
+
+def require_wandb() -> None:
+    if importlib.util.find_spec("wandb") is None:
+        raise InputError("wandb is not installed. Install moerl's `wandb` extra, or set wandb.project=null.")
+
+
+@contextmanager
+def mirroring(run: RunDirectory, recipe: Recipe) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Gives a function that takes each row of metrics. A resumed run goes on in the same W&B run."""
+    import wandb
+
+    identity = sha256(f"{run.path.resolve()} {run.read_manifest()['created']}")[:16]
+    try:
+        mirror = wandb.init(
+            project=recipe.wandb.project,
+            name=run.path.resolve().name,
+            id=identity,
+            resume="allow",
+            dir=run.logs,
+            config=recipe.model_dump(),
+            settings=wandb.Settings(console="off"),
+        )
+    except wandb.Error as error:
+        raise InputError(f"wandb.project: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+    with mirror:
+        mirror.define_metric("*", step_metric="step")  # W&B's own counter could not go back to a checkpoint
+        yield lambda row: mirror.log({name: value for name, value in row.items() if value is not None})

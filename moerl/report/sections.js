@@ -1,0 +1,149 @@
+const { runs, settings } = JSON.parse(document.getElementById("data").textContent);
+const COLOURS = ["#2f74d0", "#e0732b", "#1e9e74", "#c653a0", "#8a6be0", "#a68a0d", "#3aa6c4", "#7d8796"];
+const PHASES = { collect: "sampling and grading", update: "updating", sync: "weight sync", probe: "drift probe", eval: "evaluation" };
+const HEADLINE = `reward/mean reward/correctness reward/tied_groups policy/sampled_entropy response/length
+  response/truncated policy/clip_fraction optim/grad_norm mismatch/kl policy/drift_kl router/load_entropy router/drift
+  distill/kl sft/loss`.split(/\s+/);
+
+runs.forEach((run, index) => (run.colour = COLOURS[index]));
+const lastStep = Math.max(1, ...runs.map((run) => run.step));
+const onsets = runs.flatMap((run) => run.findings).filter((finding) => finding.severity !== "note");
+const named = (run) => html("span", {}, swatch(run.colour), run.name);
+const namesIn = (part) => [...new Set(runs.flatMap((run) => Object.keys(run[part])))];
+const linesOf = (part, name) => runs.filter((run) => run[part][name]).map((run) => ({ colour: run.colour, ...run[part][name] }));
+const interval = ({ difference, interval: [low, high] }) => `${signed(difference)} (${signed(low)} to ${signed(high)})`;
+
+function responses(rows) {
+  const auxiliaries = [...new Set(rows.flatMap((own) => Object.keys(own.auxiliary ?? {})))];
+  const present = (keys) => keys.filter((key) => rows.some((own) => key in own));
+  const [before, after] = [present(["step", "correctness"]), present(["overlong_penalty", "kl_penalty", "reward", "advantage", "tokens"])];
+  return table(
+    ["response", ...before, ...auxiliaries, ...after].map((heading) => heading.replace("_", " ")),
+    rows.map((own) => [
+      [own.response ? html("pre", {}, own.response) : soft("(empty) "), own.finish === "length" && soft("cut off "), own.fault && soft(own.fault)],
+      ...before.map((key) => number(own[key])),
+      ...auxiliaries.map((name) => number(own.auxiliary?.[name])),
+      ...after.map((key) => number(own[key])),
+    ]),
+  );
+}
+
+function finding(run, own) {
+  const isAlarm = own.severity !== "note";
+  const kept = own.checkpoint === null ? "no earlier checkpoint is kept" : `the last checkpoint before is step ${own.checkpoint}`;
+  const parts = {
+    Seen: own.evidence,
+    Layers: own.layers.join(", "),
+    Cause: own.cause,
+    Fix: isAlarm && [own.fix, " ", soft("See ", own.manual)],
+    Try: isAlarm && own.overrides.length > 0 && html("code", {}, own.command),
+  };
+  return html("div", { class: `card finding ${own.severity}` },
+    row(html("span", { class: "badge" }, own.severity), html("h3", {}, own.symptom),
+      soft(`from step ${own.onset_step}`, isAlarm && `; ${kept}`), runs.length > 1 && named(run)),
+    html("dl", {}, Object.entries(parts).filter(([, text]) => text).map(([label, text]) => [html("dt", {}, label), html("dd", {}, text)])),
+    own.samples.length > 0 && html("details", {}, html("summary", {}, "Sample responses"), responses(own.samples)),
+  );
+}
+
+function findings() {
+  const isAlarm = (own) => own.severity !== "note";
+  const notes = runs.flatMap((run) => run.findings.filter((own) => !isAlarm(own)).map((own) => [run, own]));
+  const clear = (run) => html("div", { class: "card finding good" }, row(html("span", { class: "badge" }, "no alarm"), named(run), soft(`in ${run.step} steps`)));
+  return [
+    runs.map((run) => (run.findings.some(isAlarm) ? run.findings.filter(isAlarm).map((own) => finding(run, own)) : clear(run))),
+    notes.length > 0 && html("details", {},
+      html("summary", {}, "Notes: ", [...new Set(notes.map(([, own]) => own.symptom))].join(", ")),
+      notes.map(([run, own]) => finding(run, own))),
+  ];
+}
+
+function curves() {
+  const grid = (names) => html("div", { class: "grid" }, names.map((name) => chart(name, linesOf("curves", name), onsets, lastStep)));
+  const all = namesIn("curves"), others = all.filter((name) => !HEADLINE.includes(name) && !/^eval\/.*\/accuracy/.test(name)).sort();
+  return all.length > 0 && [
+    grid(HEADLINE.filter((name) => all.includes(name))),
+    html("p", { class: "soft" }, onsets.length > 0 && "Dashed lines mark onsets. ", lastStep > 300 && "Each point is a stretch's mean, and the band its range."),
+    others.length > 0 && html("details", {}, html("summary", {}, `${others.length} more metrics`), grid(others)),
+  ];
+}
+
+function promotion(run) {
+  const { promoted, step, test, gates } = run.promotion;
+  return html("div", { class: `card finding ${promoted ? "good" : "warning"}` },
+    row(html("span", { class: "badge" }, promoted ? "promoted" : "not promoted"), named(run),
+      `Step ${step} is best on validation data. On test data it gains ${interval(test)}.`),
+    table(["gate", "value", "limit", ""], gates.map((own) => [own.subject, number(own.value), number(own.limit), own.passed ? "passed" : "FAILED"])));
+}
+
+function evaluations() {
+  const figure = ({ values, low, high }, index) =>
+    [values.at(index).toFixed(3), low && soft(` (${low.at(index).toFixed(2)} to ${high.at(index).toFixed(2)})`)];
+  const summary = (name) => table(
+    ["run", "first", "last", "paired gain"],
+    runs.filter((run) => run.evaluations[name]).map((run) => {
+      const own = run.evaluations[name];
+      return [named(run), figure(own, 0), figure(own, -1), own.gain ? [interval(own.gain), soft(` on ${own.gain.problems} problems`)] : "–"];
+    }));
+  const sets = namesIn("evaluations").map((name) => html("div", { class: "grid wide" },
+    chart(`held-out accuracy on ${name}, with 95% intervals`, linesOf("evaluations", name), onsets, lastStep, { width: 580, height: 170, dots: true }),
+    card(summary(name))));
+  return sets.length > 0 && [sets, runs.filter((run) => run.promotion).map(promotion)];
+}
+
+function expertLoad() {
+  const routed = runs.filter((run) => run.load);
+  const maps = ({ load: { steps, layers, experts, shades } }) => {
+    const bytes = Uint8Array.from(atob(shades), (character) => character.charCodeAt(0)), size = experts * steps.length;
+    const map = (_, layer) => heatMap(layer, bytes.subarray(layer * size, (layer + 1) * size), steps, experts);
+    return html("div", { class: layers > 2 ? "grid" : "grid wide" }, Array.from({ length: layers }, map));
+  };
+  return routed.length > 0 && [
+    chooser("Run", routed, (run) => run.name, maps),
+    row(soft("Experts down, steps across. An eighth of the even load"), html("span", { class: "scale" }), soft("eight times it")),
+  ];
+}
+
+function time() {
+  const duration = (seconds) => (seconds < 120 ? `${number(seconds)} s` : seconds < 7200 ? `${number(seconds / 60)} min` : `${number(seconds / 3600)} h`);
+  const bars = runs.map((run) => {
+    const phases = Object.entries(run.seconds).map(([phase, seconds], index) => [PHASES[phase], seconds, COLOURS.at(-1 - index)]).filter(([, seconds]) => seconds);
+    const total = phases.reduce((sum, [, seconds]) => sum + seconds, 0);
+    return total > 0 && card(
+      row(named(run), soft(duration(total))),
+      html("div", { class: "bar" }, phases.map(([, seconds, colour]) => html("div", { style: `width:${(100 * seconds) / total}%;background:${colour}` }))),
+      row(phases.map(([phase, seconds, colour]) => html("span", {}, swatch(colour), `${phase} ${Math.round((100 * seconds) / total)}%`))));
+  });
+  return bars.some(Boolean) && bars;
+}
+
+function rollouts() {
+  const sampled = runs.filter((run) => run.rollouts.length);
+  const group = (own) => card(
+    row(html("h3", {}, own.problem_id), own.responses[0].answer && soft("answer: ", own.responses[0].answer)),
+    html("pre", { class: "prompt" }, own.prompt), responses(own.responses));
+  const steps = (run) => chooser("Step", run.rollouts, (own) => String(own.step), (own) => own.groups.map(group), run.rollouts.length - 1);
+  return sampled.length > 0 && [
+    html("p", { class: "soft" }, "A few groups from each of some steps, untied ones first. Auxiliary rewards are shown before their weights and gates."),
+    chooser("Run", sampled, (run) => run.name, steps),
+  ];
+}
+
+function recipes() {
+  const origin = ({ parent }) => (parent ? `step ${parent.step} of ${parent.run_dir}` : "–");
+  const common = { model: (run) => run.model, objective: (run) => run.objective, steps: (run) => `${run.step} of ${run.steps}` };
+  if (runs.some((run) => run.parent)) common["branched from"] = origin;
+  const rows = Object.entries(common).map(([key, value]) => [key, ...runs.map(value)]);
+  return card(table(["", ...runs.map(named)], [...rows, ...Object.entries(settings).map(([key, values]) => [key, ...values])]));
+}
+
+const sections = Object.entries({
+  Findings: findings(), Curves: curves(), Evaluations: evaluations(), "Expert load": expertLoad(), Time: time(), Rollouts: rollouts(), Settings: recipes(),
+}).filter(([, content]) => content);
+const anchor = (title) => title.toLowerCase().replace(" ", "-");
+document.title = `${runs.map((run) => run.name).join(", ")} · moerl`;
+document.body.append(
+  html("header", {}, html("div", {}, html("h1", {}, "moerl"), runs.map(named),
+    html("nav", {}, sections.map(([title]) => html("a", { href: `#${anchor(title)}` }, title))))),
+  html("main", {}, sections.map(([title, content]) => html("section", { id: anchor(title) }, html("h2", {}, title), content))),
+);

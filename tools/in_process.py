@@ -1,0 +1,46 @@
+"""Running many tiny jobs in long-lived workers: starting a rank for each would add a third to the time."""
+
+import contextlib
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from moerl.config.loading import load_recipe
+from moerl.runs.directory import RunDirectory
+
+
+def workers() -> ProcessPoolExecutor:
+    """One for each core."""
+    return ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn"), _start_worker)
+
+
+def warm_start(folder: Path, settings: list[str], seed: int) -> None:
+    """All runs of a seed begin from this model, so they can be compared in pairs."""
+    train("quickstart", _start(folder, seed), [*settings, f"seed={seed}", "train.steps=1", "optimizer.lr=0"])
+
+
+def from_warm_start(folder: Path, seed: int) -> list[str]:
+    return [f"seed={seed}", f"model.path={_start(folder, seed).model}", "warm_start.max_updates=0"]
+
+
+def train(name: str, run: RunDirectory, overrides: list[str]) -> None:
+    """A finished run is left as it is, and an interrupted one resumed."""
+    from moerl.launch.supervisor import supervising
+    from moerl.training import loop
+
+    recipe = load_recipe(name, [f"run_dir={run.path}", *overrides])
+    with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stderr(nowhere), supervising(recipe) as supervisor:
+        if supervisor is not None:
+            loop.train(supervisor.job)
+
+
+def _start(folder: Path, seed: int) -> RunDirectory:
+    return RunDirectory(folder / "start" / str(seed))
+
+
+def _start_worker() -> None:
+    os.environ |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    from moerl.backend import parallel
+
+    parallel.connect()
