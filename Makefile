@@ -1,6 +1,6 @@
 BIN := .venv/bin
 
-.PHONY: install bubblewrap quickstart lint test test-slow lock
+.PHONY: install bubblewrap chromium quickstart lint test test-slow lock
 
 install: .venv/installed
 
@@ -17,13 +17,13 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# The sandbox's tests skip without it. Only root gets it unasked.
-bubblewrap:
-	@command -v bwrap >/dev/null \
-	  || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq bubblewrap >/dev/null; } \
-	  || echo "The sandbox's tests will be skipped. To run them: sudo apt install bubblewrap"
+# The tests of the sandbox and of the report skip without these. Only root gets them unasked.
+bubblewrap chromium:
+	@command -v $(subst bubblewrap,bwrap,$@) >/dev/null \
+	  || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq --no-install-recommends $@ >/dev/null; } \
+	  || echo "Some tests will be skipped. To run them: sudo apt install $@"
 
-test: lint bubblewrap
+test: lint bubblewrap chromium
 	$(BIN)/pytest -m "not slow" $(ARGS)
 
 test-slow: install

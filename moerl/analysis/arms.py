@@ -40,7 +40,7 @@ def choose(first: str, second: str, name: str | None, step: int | None) -> tuple
 
 
 def _expand(arm: str) -> list[Path]:
-    paths = []
+    paths: list[Path] = []
     for part in [arm] if Path(arm).exists() else arm.split(","):
         matches = [part] if Path(part).exists() else sorted(glob.glob(part))  # noqa: PTH207, as it may be absolute
         if not part or not matches:

@@ -30,12 +30,12 @@ class _Drawn(NamedTuple):
 
 
 @_checked
-def _addition(held_out: bool) -> Iterator[_Drawn]:
+def _addition(held_out: bool, size: PositiveInt = _SIZE) -> Iterator[_Drawn]:
     """Two-digit sums. a+b and b+a fall on the same side of the split."""
     pairs = sorted(itertools.combinations_with_replacement(range(10, 100), 2), key=lambda pair: derive_seed(0, *pair))
     chosen = pairs[:250] if held_out else pairs[250:]
     ordered = dict.fromkeys(order for a, b in chosen for order in ((a, b), (b, a)))
-    return (_Drawn(f"{a}+{b}=", str(a + b), {}, "") for a, b in ordered)
+    return (_Drawn(f"{a}+{b}=", str(a + b), {}, "") for a, b in itertools.islice(ordered, size))
 
 
 @_checked

@@ -22,6 +22,7 @@ DETECTORS: tuple[Detector, ...] = (
 
 _DECLINE = ("reward collapse", "policy drift", "falling evaluation", "tied groups", "unproven gain")
 _CHANGED_TEXT = (*_DECLINE, "router collapse", "format errors in evaluation")
+_AFTER_A_WRECK, _SAME_TIME = ("runaway length", "length collapse", "entropy collapse", "router collapse"), 3
 _EXPLAINS = {
     "stale sampler weights": (*_DECLINE, "growing mismatch", "stale data"),
     "misaligned routes": (*_DECLINE, "initial mismatch", "stale data"),
@@ -54,9 +55,18 @@ def fatal_finding(history: History) -> Finding | None:
 
 def _as_consequence(finding: Finding, found: Iterable[Finding]) -> Finding:
     for other in found if finding.severity == "warning" else ():
-        if other.is_alarm and finding.symptom in _EXPLAINS.get(other.symptom, ()):
+        if other.is_alarm and _explains(other, finding):
             return replace(finding, severity="note", cause=f"It probably follows from the {other.symptom}.")
     return finding
+
+
+def _explains(cause: Finding, effect: Finding) -> bool:
+    # A policy that has been wrecked may do anything next, so there the order of events decides.
+    for wreck, other in ((cause, effect), (effect, cause)):
+        is_earlier = wreck.symptom == "reward collapse" and wreck.onset_step + _SAME_TIME < other.onset_step
+        if is_earlier and other.symptom in _AFTER_A_WRECK:
+            return wreck is cause and other.symptom != "router collapse"  # which a load takes longer to show
+    return effect.symptom in _EXPLAINS.get(cause.symptom, ())
 
 
 def _completed(finding: Finding, history: History) -> Finding:

@@ -35,6 +35,8 @@ class Change:
     values: tuple[float, float]
     noise: float
     """The 95% margin of the difference, had it not been paired."""
+    previous: float
+    """The score before the latest."""
 
     @property
     def rose(self) -> bool:
@@ -42,7 +44,9 @@ class Change:
 
     @property
     def fell(self) -> bool:
-        return self.values[0] - self.values[1] > self.noise
+        """Scores wander, and the best of many is flattered. So a fall must be large, or show twice."""
+        before, after = self.values
+        return before - after > 2.5 * self.noise or before - max(after, self.previous) > 1.25 * self.noise
 
     def __str__(self) -> str:
         (then, now), (before, after) = self.steps, self.values
@@ -111,7 +115,8 @@ class History:
             then = earlier.argmax() if since is None else max(0, int((accuracy.steps[:-1] < since).sum()) - 1)
             steps = int(accuracy.steps[then]), int(accuracy.steps[-1])
             noise = math.hypot(*(self._margin(name, step) for step in steps))
-            changes.append(Change(name, steps, (float(earlier[then]), float(accuracy.values[-1])), noise))
+            before, previous, after = accuracy.values[[then, -2, -1]].tolist()
+            changes.append(Change(name, steps, (before, after), noise, previous))
         return changes
 
     def rollouts(self, step: int) -> list[Row]:

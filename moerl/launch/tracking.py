@@ -30,7 +30,7 @@ def mirroring(run: RunDirectory, recipe: Recipe) -> Iterator[Callable[[dict[str,
             resume="allow",
             dir=run.logs,
             config=recipe.model_dump(),
-            settings=wandb.Settings(console="off"),
+            settings=wandb.Settings(console="off", quiet=True),
         )
     except wandb.Error as error:
         raise InputError(f"wandb.project: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None

@@ -38,7 +38,7 @@ def write_report(paths: list[Path], output: Path | None) -> Path:
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     head = before.replace("{{digest}}", digest).replace("{{style}}", _asset("page.css"))
     page = head + data.replace("<", "\\u003c") + after.replace("{{script}}", script)
-    files.write_bytes(output, page.encode(errors="backslashreplace"))
+    files.write_bytes(output, page.encode(errors="replace"))
     return output
 
 

@@ -30,13 +30,18 @@ def entropy_collapse(history: History) -> Finding | None:
     if is_learning:
         cause, fix = "The model is sure because it is learning.", "Nothing, while it still improves."
         return replace(finding, symptom="low entropy", severity="note", cause=cause, fix=fix, overrides=[], samples=[])
+    if correctness.around(history.step) > 0.8:
+        cause, fix = "The model has learnt its training problems by heart.", "Train on more problems, or harder ones."
+        return replace(finding, cause=cause, fix=fix, overrides=[])
     return finding
 
 
 def entropy_explosion(history: History) -> Finding | None:
     entropy, has_bonus = history.entropy, history.recipe.entropy.bonus_target is not None
     spell = entropy.above(max(2 * entropy.start, entropy.start + 0.3))
-    return spell and during(
+    if not spell:
+        return None
+    return during(
         spell,
         "entropy explosion",
         f"Entropy rose from {entropy.start:.3g} to {spell.level:.3g} nats.",

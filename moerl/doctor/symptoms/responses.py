@@ -7,7 +7,7 @@ _MUCH_TRUNCATION = 0.15
 
 
 def _longest(row: Row) -> int:
-    return len(row.get("response_ids", row["response"]))
+    return len(row["response_ids"])
 
 
 def _length_reward(history: History) -> list[str]:
@@ -17,8 +17,10 @@ def _length_reward(history: History) -> list[str]:
 
 def runaway_length(history: History) -> Finding | None:
     truncated = history["response/truncated"]
-    spell = truncated.above(max(_MUCH_TRUNCATION, truncated.start + 0.1, min(1.5 * truncated.start, 0.95)))
-    return spell and during(
+    spell = truncated.above(max(_MUCH_TRUNCATION, truncated.start + 0.15, min(1.5 * truncated.start, 0.95)))
+    if not spell:
+        return None
+    return during(
         spell,
         "runaway length",
         f"{went('response/truncated', history, spell, '.0%')} {went('response/length', history, spell)}",
@@ -32,12 +34,12 @@ def runaway_length(history: History) -> Finding | None:
 def tight_budget(history: History) -> Finding | None:
     truncated = history["response/truncated"]
     spell = truncated.above(_MUCH_TRUNCATION)
-    if not spell or truncated.start <= _MUCH_TRUNCATION:
+    if not spell or truncated.first <= _MUCH_TRUNCATION:
         return None
     return during(
         spell,
         "tight budget",
-        f"{truncated.start:.0%} of responses were cut off from the start, and {spell.level:.0%} by step {spell.last}.",
+        f"{truncated.first:.0%} of responses were cut off from the start, and {spell.level:.0%} by step {spell.last}.",
         "rollout.max_new_tokens is too small for this task, so the model is taught to be brief rather than right.",
         "Allow longer responses, or ask for shorter ones in the prompt.",
         overrides=[f"rollout.max_new_tokens={2 * history.recipe.rollout.max_new_tokens}"],

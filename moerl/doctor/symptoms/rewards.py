@@ -65,7 +65,7 @@ def _reward_collapse(history: History, correctness: Series, best: float) -> Find
     smooth = correctness.smoothed()
     peak = smooth.steps[smooth.values.argmax()]
     spell = correctness.where(correctness.steps > peak - 5).below(best / 3, window=10)
-    return spell and _collapsed(history, spell, best)
+    return _collapsed(history, spell, best) if spell else None
 
 
 def _collapsed(history: History, spell: Spell, best: float) -> Finding:
@@ -135,7 +135,9 @@ def reward_hacking(history: History) -> Finding | None:
 
 def grading_faults(history: History) -> Finding | None:
     spell = history["reward/faults"].above(0.01)
-    return spell and during(
+    if not spell:
+        return None
+    return during(
         spell,
         "grading faults",
         f"{spell.level:.1%} of responses could not be graded.",

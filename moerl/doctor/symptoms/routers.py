@@ -6,7 +6,7 @@ from moerl.doctor.history import History
 
 def router_collapse(history: History) -> Finding | None:
     evenness, cold = history["router/load_entropy"], history["router/cold_experts"]
-    spell = evenness.below(evenness.start - 0.15) or cold.above(cold.start + 0.2)
+    spell = evenness.below(evenness.start - 0.12) or cold.above(cold.start + 0.2)
     if not spell:
         return None
     measured = [f"router/{name}" for name in ("load_entropy", "cold_experts", "peak_load") if history[f"router/{name}"]]
@@ -14,13 +14,22 @@ def router_collapse(history: History) -> Finding | None:
         history.layers(step).get("load_entropy") for step in (int((evenness or cold).steps[0]), spell.last)
     )
     is_frozen = history.recipe.router.is_frozen_in(spell.onset) or history.recipe.lora.rank
+    cause, fix, overrides = (
+        "The routers have drifted to a few experts.",
+        "freeze or anchor them",
+        ["router.freeze_after=0"],
+    )
+    if is_frozen:
+        cause, fix, overrides = "What the frozen routers are shown has changed.", "lower the rate", [slower(history)]
+    elif history.recipe.router.z_coef:
+        overrides.append("router.z_coef=0")
     return during(
         spell,
         "router collapse",
         " ".join(went(name, history, spell) for name in measured),
-        "What the frozen routers are shown has changed." if is_frozen else "The routers have drifted to a few experts.",
-        "Go back to before the onset, and " + ("lower the rate." if is_frozen else "freeze or anchor the routers."),
-        overrides=[slower(history)] if is_frozen else ["router.freeze_after=0"],
+        cause,
+        f"Go back to before the onset, and {fix}.",
+        overrides=overrides,
         layers=worst_layers(None if before is None or after is None else before - after),
     )
 
@@ -28,7 +37,9 @@ def router_collapse(history: History) -> Finding | None:
 def router_shift(history: History) -> Finding | None:
     flips = history["router/update_flip_rate"]
     spell = flips.above(0.15, lasting=3, window=3)
-    return spell and during(
+    if not spell:
+        return None
+    return during(
         spell,
         "router shift",
         f"Within one step, {spell.level:.0%} of the old policy's expert choices change.",

@@ -57,7 +57,9 @@ def over_clipping(history: History) -> Finding | None:
     spell = history["policy/clip_fraction"].above(0.4 * max(updates - 1, 1) / updates)
     bounds = {key: getattr(recipe.objective, key) for key in ("clip_low", "clip_high")}
     is_narrow = recipe.objective.name == "gspo" and all(bound and bound < 0.01 for bound in bounds.values())
-    return spell and during(
+    if not spell:
+        return None
+    return during(
         spell,
         "over-clipping",
         f"{spell.level:.0%} of tokens are clipped, although the first of each step's {updates} updates clips none.",

@@ -1,0 +1,152 @@
+"""Each detector on made-up curves. test_failures.py has real runs."""
+
+import json
+import re
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from moerl.config.loading import load_recipe
+from moerl.doctor.advice import next_command
+from moerl.doctor.alarms import Alarms
+from moerl.doctor.diagnosis import diagnose, fatal_finding
+from moerl.doctor.history import History
+from tests.support.histories import STEADY, add_records, made_up_run
+from tests.support.jobs import ROOT
+
+WORSE = {"reward/correctness": 0.15, "eval/test/accuracy": 0.2}
+NOTHING = {"reward/mean": 0, "reward/correctness": 0, "reward/tied_groups": 1, "optim/grad_norm": 0}
+BONUS = ["entropy.bonus_target=2", "entropy.bonus_step=0.1"]
+# The changed metrics, the step at which they change, and the recipe's settings.
+SYMPTOMS = {
+    "NaN gradient": ({"optim/grad_norm": None, "optim/skipped_updates": 4}, 31, []),
+    "stale sampler weights": ({"mismatch/kl": 0.3}, 31, []),
+    "misaligned routes": ({"router/flip_rate": 0.7, "mismatch/kl": 0.2}, 1, []),
+    "initial mismatch": ({"mismatch/kl": 0.05}, 1, []),
+    "growing mismatch": ({"mismatch/kl": 0.3, "mismatch/wrong_weights": 0}, 31, ["router.replay=none"]),
+    "stale data": ({"mismatch/ess": 0.2, "mismatch/kl": 0.3}, 31, ["rollout.max_staleness=4"]),
+    "cold start": (NOTHING, 1, []),
+    "reward collapse": (NOTHING | {"eval/test/accuracy": 0}, 31, []),
+    "tied groups": ({"reward/tied_groups": 0.97}, 31, []),
+    "reward hacking": (WORSE | {"reward/mean": 0.9}, 31, []),
+    "grading faults": ({"reward/faults": 0.04}, 31, []),
+    "runaway length": ({"response/truncated": 0.5, "response/length": 400}, 31, []),
+    "tight budget": ({"response/truncated": 0.4}, 1, []),
+    "wrong answers lengthen": ({"response/length_wrong": 400}, 31, []),
+    "length collapse": (WORSE | {"response/length": 20}, 31, []),
+    "turn spike": ({"response/turns": 4}, 31, ["environment.name=python"]),
+    "entropy collapse": ({"policy/sampled_entropy": 0.04, "reward/tied_groups": 0.97}, 31, []),
+    "entropy explosion": (WORSE | {"policy/sampled_entropy": 4, "response/truncated": 0.8}, 31, BONUS),
+    "gradient spike": ({"optim/grad_norm": lambda step: 50 if step == 31 else 0.5}, 31, []),
+    "over-clipping": ({"policy/clip_fraction": 0.6}, 31, []),
+    "gradient without advantage": (
+        {"reward/tied_groups": lambda step: 1 if step % 3 == 1 else 0.4},
+        31,
+        ["router.freeze_after=null", "router.balance_coef=0.01"],
+    ),
+    "router collapse": ({"router/load_entropy": 0.5, "router/cold_experts": 0.5}, 31, ["router.freeze_after=null"]),
+    "router shift": ({"router/update_flip_rate": 0.3}, 31, []),
+    "policy drift": ({"eval/test/accuracy": 0.2, "policy/drift_kl": 0.9}, 31, []),
+    "falling evaluation": ({"eval/test/accuracy": 0.2}, 31, []),
+    "format errors in evaluation": ({"eval/test/extracted": 0.3}, 0, []),
+}
+
+
+def findings_of(run):
+    return diagnose(History.read(run.path))
+
+
+@pytest.mark.parametrize("symptom", SYMPTOMS)
+def test_each_symptom_is_the_only_alarm_and_comes_with_a_command_that_loads(tmp_path, symptom):
+    changes, onset, settings = SYMPTOMS[symptom]
+    run = made_up_run(tmp_path / "my run", changes, onset, settings=settings)
+    add_records(run, 60, "so 7")
+    for step in (20, 30, 40):
+        run.checkpoint(step).mkdir(parents=True)
+    history = History.read(run.path)
+    (alarm,) = (finding for finding in diagnose(history) if finding.is_alarm)
+    assert alarm.symptom == symptom and "nan" not in alarm.evidence
+    if symptom not in ("policy drift", "falling evaluation"):  # which begin after the best of several noisy scores
+        assert (alarm.onset_step, alarm.checkpoint) == (onset, 30 if onset > 30 else None)
+    assert fatal_finding(history) == (alarm if alarm.severity == "fatal" else None)
+    assert (alarm.severity == "fatal") == (symptom in list(SYMPTOMS)[:2] or changes.get("reward/mean") == 0)
+    overrides = [word for word in shlex.split(next_command(alarm, history)) if "=" in word]
+    assert load_recipe(str(run.config), overrides)
+
+
+def test_the_manual_has_a_section_for_exactly_the_symptoms():
+    headings = re.findall(r"^### (.+)", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
+    assert set(map(str.lower, headings)) == {*map(str.lower, SYMPTOMS), "low entropy", "never clips", "unproven gain"}
+
+
+@pytest.mark.parametrize("scale", [0.05, 1, 8])
+def test_a_steady_run_raises_nothing_at_any_step_wherever_its_entropy_and_load_began(tmp_path, scale):
+    start = {"policy/sampled_entropy": 0.5 * scale, "router/load_entropy": 0.5, "router/cold_experts": 0.4}
+    history = History.read(made_up_run(tmp_path, start, onset=1, steps=100, seed=int(scale)).path)
+    alarms = Alarms(History(history.run, history.recipe, []))
+    assert not [finding for row in history.rows for finding in alarms.after(row)]
+
+
+def test_low_entropy_is_no_alarm_while_the_evaluation_rises(tmp_path):
+    (finding,) = findings_of(made_up_run(tmp_path, {"policy/sampled_entropy": 0.04, "eval/test/accuracy": 0.7}))
+    assert (finding.symptom, finding.severity) == ("low entropy", "note")
+
+
+def test_what_has_ended_is_a_note_although_the_watch_warned_at_once(tmp_path):
+    history = History.read(made_up_run(tmp_path, {"response/truncated": 0.6}, end=42).path)
+    (finding,) = diagnose(history)
+    assert (finding.severity, finding.onset_step) == ("note", 31) and "It ended after step" in finding.evidence
+    alarms = Alarms(History(history.run, history.recipe, []))
+    assert [row["step"] for row in history.rows for _ in alarms.after(row)] == [36]
+
+
+def test_one_skipped_update_is_not_fatal_and_an_idle_clip_is_a_note(tmp_path):
+    changes = {"policy/clip_fraction": 0, "optim/skipped_updates": lambda step: int(step == 9)}
+    found = [(own.symptom, own.severity, own.onset_step) for own in findings_of(made_up_run(tmp_path, changes, 1))]
+    assert found == [("NaN gradient", "warning", 9), ("never clips", "note", 1)]
+
+
+def test_a_collapse_names_the_layers(tmp_path):
+    run = made_up_run(tmp_path, SYMPTOMS["router collapse"][0])
+    run.router_statistics(1).parent.mkdir()
+    np.savez(run.router_statistics(1), load_entropy=[0.9, 0.3, 0.9, 0.9])
+    np.savez(run.router_statistics(60), load_entropy=[0.8, 0.3, 0.4, 0.7])
+    assert findings_of(run)[0].layers == [2, 3, 0]
+
+
+def test_any_metric_may_be_missing_or_null(tmp_path):
+    rng = np.random.default_rng(0)
+    for symptom, (changes, onset, settings) in SYMPTOMS.items():
+        history = History.read(made_up_run(tmp_path / symptom, changes, onset, settings=settings).path)
+        for _ in range(8):
+            gone, length = set(rng.choice(list(STEADY), 8)), rng.integers(62)
+            rows = [
+                {k: None if k != "step" and rng.random() < 0.05 else row[k] for k in row.keys() - gone}
+                for row in history.rows
+            ]
+            assert all(own.onset_step < length for own in diagnose(History(history.run, history.recipe, rows[:length])))
+
+
+def test_the_command_reads_a_live_run_without_torch_and_keeps_control_codes_off_the_terminal(tmp_path):
+    run = made_up_run(tmp_path, SYMPTOMS["runaway length"][0])
+    add_records(run, 60, "\x1b[2J again")
+    with run.metrics.open("a") as stream:
+        stream.write('{"step": 61, "rew')
+    script = "import sys; sys.modules['torch'] = None; from moerl.cli import main; main()"
+    process = subprocess.run([sys.executable, "-c", script, "doctor", tmp_path], capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    assert "WARNING: runaway length, from step 31" in process.stdout and "'\\x1b[2J again'" in process.stdout
+
+
+def test_bad_input_is_named(moerl, tmp_path):
+    assert "is not a run" in moerl("doctor", tmp_path)[2]
+    run = made_up_run(tmp_path)
+    run.config.unlink()
+    status, output, error = moerl("doctor", tmp_path, "--json")
+    assert (status, json.loads(output)) == (0, []) and "as if it had the default settings" in error
+    run.metrics.write_text('{"step": 1}\n{"ste\n')
+    status, _, error = moerl("doctor", tmp_path)
+    assert status == 2 and "metrics.jsonl:2 is damaged" in error

@@ -1,0 +1,72 @@
+"""Made-up runs, for the shapes of curve and the sizes that a real tiny run cannot give."""
+
+import numpy as np
+
+from moerl.config.loading import dump_recipe, load_recipe
+from moerl.runs import files
+from moerl.runs.directory import RunDirectory
+
+STEADY = {
+    "reward/mean": 0.4,
+    "reward/correctness": 0.4,
+    "reward/extracted": 0.9,
+    "reward/faults": 0.0,
+    "reward/tied_groups": 0.4,
+    "response/length": 200,
+    "response/length_right": 180,
+    "response/length_wrong": 220,
+    "response/truncated": 0.03,
+    "response/turns": 2,
+    "policy/entropy": 0.6,
+    "policy/sampled_entropy": 0.5,
+    "policy/clip_fraction": 0.1,
+    "policy/drift_kl": 0.02,
+    "optim/grad_norm": 0.5,
+    "optim/skipped_updates": 0,
+    "mismatch/kl": 1e-3,
+    "mismatch/outliers": 1e-3,
+    "mismatch/ess": 0.8,
+    "mismatch/mean_ratio": 1.0,
+    "router/flip_rate": 0.04,
+    "router/update_flip_rate": 0.01,
+    "router/load_entropy": 0.9,
+    "router/cold_experts": 0.05,
+    "time/collect": 6,
+    "time/update": 3,
+    "time/sync": 1,
+}
+EVALUATED = {"eval/test/accuracy": 0.4, "eval/test/extracted": 0.9}
+
+
+def made_up_run(path, changes=None, onset=31, steps=60, settings=(), seed=0, end=None):
+    """Noisy, steady metrics, some of which take other values, or functions of the step, from `onset` to `end`."""
+    rng, run, rows = np.random.default_rng(seed), RunDirectory(path), []
+    for step in range(steps + 1):
+        row = (STEADY if step else {}) | (EVALUATED if step % 10 == 0 else {})
+        if onset <= step <= (end or steps):
+            row |= {key: own for key, own in (changes or {}).items() if key in row or not key.startswith("eval/")}
+        row = {key: own(step) if callable(own) else own for key, own in row.items()}
+        noise = {key: 0.01 if key.startswith(("eval/", "router/load")) else 0.05 for key in row}
+        noisy = {key: own * rng.lognormal(0, noise[key]) for key, own in row.items() if own not in (None, 1)}
+        rows.append({"step": step} | row | noisy)
+    files.write_jsonl(run.metrics, rows)
+    files.write_text(run.config, dump_recipe(load_recipe("granite-gsm8k", [f"run_dir={path}", *settings])))
+    return run
+
+
+def add_records(run, steps, response, groups=4, layers=2, experts=8):
+    """Rollouts and router statistics. Every step shares the files of the first."""
+    rows = [
+        {"problem_id": f"train.jsonl:{group}", "group": group, "prompt": "</script><b>Sum</b>", "response": response}
+        | {"answer": "7", "correctness": member % 2, "reward": member / 8, "advantage": member - 3.5, "finish": "stop"}
+        | {"auxiliary": {"format": 0.25}, "response_ids": [1] * (len(response) // 4)}
+        for group in range(groups)
+        for member in range(8)
+    ]
+    files.write_jsonl(run.rollouts(1), rows)
+    run.router_statistics(1).parent.mkdir()
+    load = np.random.default_rng(0).lognormal(5, 1, (layers, experts)).astype(int)
+    np.savez(run.router_statistics(1), load=load, load_entropy=np.ones(layers))
+    for step in range(2, steps + 1):
+        for path in (run.rollouts, run.router_statistics):
+            path(step).hardlink_to(path(1))

@@ -1,0 +1,7 @@
+# With only 16 problems, the model grows sure of their answers and learns nothing else.
+# Cure: data.train=builtin:addition
+extends: failures/healthy
+run_dir: runs/failures/entropy-collapse
+data:
+  train: {path: "builtin:addition", options: {size: 16}}
+optimizer: {lr: 2e-4}
