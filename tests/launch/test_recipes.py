@@ -84,7 +84,7 @@ def test_an_ungated_reward_gets_hacked_and_a_gated_one_does_not(tmp_path):
 
 def test_distillation_lifts_a_student_whose_reward_is_stuck_at_zero(tmp_path):
     train("addition-sft", tmp_path / "teacher", command="sft")
-    alone, _ = train("distill-addition", tmp_path / "alone", "distill.teacher=null")
+    alone, _ = train("distill-addition", tmp_path / "alone", "distill.teacher=null", "doctor.stop_on_fatal=false")
     assert accuracies(alone) == (0, 0) and {row["reward/mean"] for row in alone[1:]} == {0}
     taught, _ = train("distill-addition", tmp_path / "taught", f"distill.teacher={tmp_path}/teacher/model")
     assert accuracies(taught)[1] > 0.1
