@@ -12,9 +12,9 @@ MANUAL = "docs/troubleshooting.md"
 # From causes to effects, which is how findings of one severity are listed.
 DETECTORS: tuple[Detector, ...] = (
     *(updates.non_finite, sampler.stale_weights, sampler.misaligned_routes, sampler.initial_mismatch),
-    *(rewards.grading_faults, updates.gradient_without_advantage),
-    *(responses.length_collapse, responses.runaway_length, rewards.reward_hacking, entropy.entropy_explosion),
-    *(entropy.entropy_collapse, routers.router_collapse, sampler.growing_mismatch, sampler.stale_data),
+    *(rewards.grading_faults, responses.length_collapse, responses.runaway_length, rewards.reward_hacking),
+    *(routers.router_collapse, entropy.entropy_explosion, entropy.entropy_collapse),
+    *(sampler.growing_mismatch, sampler.stale_data, updates.gradient_without_advantage),
     *(responses.turn_spike, responses.wrong_answers_lengthen, rewards.no_reward, responses.tight_budget),
     *(rewards.tied_groups, routers.router_shift, updates.over_clipping, updates.gradient_spike),
     *(held_out.evaluation_format, held_out.falling_evaluation, updates.never_clips, held_out.unproven_gain),
@@ -22,7 +22,9 @@ DETECTORS: tuple[Detector, ...] = (
 
 _DECLINE = ("reward collapse", "policy drift", "falling evaluation", "tied groups", "unproven gain")
 _CHANGED_TEXT = (*_DECLINE, "router collapse", "format errors in evaluation")
-_AFTER_A_WRECK, _SAME_TIME = ("runaway length", "length collapse", "entropy collapse", "router collapse"), 3
+_WRECKS = ("reward collapse", "router collapse")
+_OF_THE_POLICY = (*_WRECKS, "runaway length", "length collapse", "entropy collapse", "entropy explosion")
+_SAME_TIME = 2
 _EXPLAINS = {
     "stale sampler weights": (*_DECLINE, "growing mismatch", "stale data"),
     "misaligned routes": (*_DECLINE, "initial mismatch", "stale data"),
@@ -61,11 +63,10 @@ def _as_consequence(finding: Finding, found: Iterable[Finding]) -> Finding:
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:
-    # A policy that has been wrecked may do anything next, so there the order of events decides.
-    for wreck, other in ((cause, effect), (effect, cause)):
-        is_earlier = wreck.symptom == "reward collapse" and wreck.onset_step + _SAME_TIME < other.onset_step
-        if is_earlier and other.symptom in _AFTER_A_WRECK:
-            return wreck is cause and other.symptom != "router collapse"  # which a load takes longer to show
+    """Failures of the policy itself bring each other on, so among them the order of events decides."""
+    lead = effect.onset_step - cause.onset_step
+    if effect.symptom in _OF_THE_POLICY and abs(lead) > _SAME_TIME and (lead < 0 or cause.symptom in _WRECKS):
+        return lead > 0
     return effect.symptom in _EXPLAINS.get(cause.symptom, ())
 
 

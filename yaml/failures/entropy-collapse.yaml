@@ -4,4 +4,4 @@ extends: failures/healthy
 run_dir: runs/failures/entropy-collapse
 data:
   train: {path: "builtin:addition", options: {size: 16}}
-optimizer: {lr: 2e-4}
+optimizer: {lr: 8e-4}
