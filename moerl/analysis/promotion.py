@@ -8,6 +8,7 @@ from typing import Any
 from moerl.analysis.arms import Measured
 from moerl.analysis.comparison import Comparison, compare
 from moerl.config.evaluation import PromotionConfig
+from moerl.errors import RunError
 from moerl.runs.directory import RunDirectory
 
 Row = dict[str, Any]
@@ -51,7 +52,7 @@ class Promotion:
         )
 
 
-def best_step(rows: list[Row], config: PromotionConfig, available: Container[int]) -> int | None:
+def best_step(rows: list[Row], config: PromotionConfig, available: Container[int | None]) -> int | None:
     """Healthy steps come first, then accurate ones, then early ones. The test set has no say."""
     accuracy = f"eval/{config.validation}/accuracy"
     ranked = [
@@ -65,7 +66,8 @@ def best_step(rows: list[Row], config: PromotionConfig, available: Container[int
 def judge(run: RunDirectory, config: PromotionConfig) -> Promotion:
     rows = run.read_metrics()
     step = best_step(rows, config, run.checkpoint_steps())
-    assert step is not None and config.test is not None, "the last step is evaluated and saved"
+    if step is None or config.test is None:
+        raise RunError("No checkpoint has been evaluated, so none can be promoted. Raise train.steps.")
     index = [row["step"] for row in rows].index(step)
     test = compare(*([Measured.read(run.evaluation(config.test, own))] for own in (0, step)))
     least, enough = test.interval[0], config.min_problems

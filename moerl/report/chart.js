@@ -11,7 +11,8 @@ function chart(title, lines, onsets, lastStep, { width = 280, height = 132, dots
   const every = lines.flatMap((line) => [...line.values, ...(line.low ?? []), ...(line.high ?? [])]);
   const isLog = /^mismatch\/(kl|max_abs)$/.test(title) && Math.min(...every) > 0;
   const scaled = isLog ? Math.log10 : (value) => value;
-  const [least, most] = [scaled(Math.min(...every)), scaled(Math.max(...every))];
+  let [least, most] = [scaled(Math.min(...every)), scaled(Math.max(...every))];
+  if (isLog) [least, most] = [Math.floor(least), Math.floor(most) + 1];
   const margin = most - least > 1e-6 * Math.abs(most) ? 0.06 * (most - least) : Math.abs(most) / 10 || 1;
   const [low, high] = [least - margin, most + margin];
   const x = (step) => (left + ((right - left) * step) / lastStep).toFixed(1);
@@ -22,7 +23,7 @@ function chart(title, lines, onsets, lastStep, { width = 280, height = 132, dots
 
   const cursor = upright(0, { class: "cursor", visibility: "hidden" });
   const picture = svg("svg", { viewBox: `0 0 ${width} ${height}`, role: "img", "aria-label": title },
-    ticks(low, high, 4).map((tick) => [
+    ticks(low, high, 4).filter((tick) => !isLog || Number.isInteger(tick)).map((tick) => [
       svg("line", { class: "rule", x1: left, x2: right, y1: level(tick), y2: level(tick) }),
       svg("text", { x: left - 4, y: level(tick), dy: 3, "text-anchor": "end" }, number(isLog ? 10 ** tick : tick)),
     ]),
@@ -34,7 +35,7 @@ function chart(title, lines, onsets, lastStep, { width = 280, height = 132, dots
       (steps.length === 1 || (dots && steps.length < 60)) &&
         steps.map((step, index) => svg("circle", { cx: x(step), cy: level(scaled(values[index])), r: 2.5, fill: colour })),
     ]),
-    onsets.map((own) => upright(own.onset_step, { class: `onset ${own.severity}` }, svg("title", {}, own.symptom))),
+    onsets.map((own) => upright(own.onset_step, { class: "onset", stroke: own.colour }, svg("title", {}, own.symptom))),
     cursor,
   );
 

@@ -1,13 +1,15 @@
 const { runs, settings } = JSON.parse(document.getElementById("data").textContent);
 const COLOURS = ["#2f74d0", "#e0732b", "#1e9e74", "#c653a0", "#8a6be0", "#a68a0d", "#3aa6c4", "#7d8796"];
+const SHADES = ["#41608f", "#7fa3d1", "#d9a441", "#8fbf9f", "#a9b1bd"];
 const PHASES = { collect: "sampling and grading", update: "updating", sync: "weight sync", probe: "drift probe", eval: "evaluation" };
 const HEADLINE = `reward/mean reward/correctness reward/tied_groups policy/sampled_entropy response/length
   response/truncated policy/clip_fraction optim/grad_norm mismatch/kl policy/drift_kl router/load_entropy router/drift
   distill/kl sft/loss`.split(/\s+/);
 
 runs.forEach((run, index) => (run.colour = COLOURS[index]));
+const isAlarm = (finding) => finding.severity !== "note";
 const lastStep = Math.max(1, ...runs.map((run) => run.step));
-const onsets = runs.flatMap((run) => run.findings).filter((finding) => finding.severity !== "note");
+const onsets = runs.flatMap(({ findings, colour }) => findings.filter(isAlarm).map((own) => ({ ...own, colour })));
 const named = (run) => html("span", {}, swatch(run.colour), run.name);
 const namesIn = (part) => [...new Set(runs.flatMap((run) => Object.keys(run[part])))];
 const linesOf = (part, name) => runs.filter((run) => run[part][name]).map((run) => ({ colour: run.colour, ...run[part][name] }));
@@ -29,25 +31,23 @@ function responses(rows) {
 }
 
 function finding(run, own) {
-  const isAlarm = own.severity !== "note";
   const kept = own.checkpoint === null ? "no earlier checkpoint is kept" : `the last checkpoint before is step ${own.checkpoint}`;
   const parts = {
     Seen: own.evidence,
     Layers: own.layers.join(", "),
     Cause: own.cause,
-    Fix: isAlarm && [own.fix, " ", soft("See ", own.manual)],
-    Try: isAlarm && own.overrides.length > 0 && html("code", {}, own.command),
+    Fix: isAlarm(own) && [own.fix, " ", soft("See ", own.manual)],
+    Try: isAlarm(own) && own.overrides.length > 0 && html("code", {}, own.command),
   };
   return html("div", { class: `card finding ${own.severity}` },
     row(html("span", { class: "badge" }, own.severity), html("h3", {}, own.symptom),
-      soft(`from step ${own.onset_step}`, isAlarm && `; ${kept}`), runs.length > 1 && named(run)),
+      soft(`from step ${own.onset_step}`, isAlarm(own) && `; ${kept}`), runs.length > 1 && named(run)),
     html("dl", {}, Object.entries(parts).filter(([, text]) => text).map(([label, text]) => [html("dt", {}, label), html("dd", {}, text)])),
     own.samples.length > 0 && html("details", {}, html("summary", {}, "Sample responses"), responses(own.samples)),
   );
 }
 
 function findings() {
-  const isAlarm = (own) => own.severity !== "note";
   const notes = runs.flatMap((run) => run.findings.filter((own) => !isAlarm(own)).map((own) => [run, own]));
   const clear = (run) => html("div", { class: "card finding good" }, row(html("span", { class: "badge" }, "no alarm"), named(run), soft(`in ${run.step} steps`)));
   return [
@@ -78,12 +78,12 @@ function promotion(run) {
 
 function evaluations() {
   const figure = ({ values, low, high }, index) =>
-    [values.at(index).toFixed(3), low && soft(` (${low.at(index).toFixed(2)} to ${high.at(index).toFixed(2)})`)];
+    [values.at(index).toFixed(3), " ", low && soft(`(${low.at(index).toFixed(2)} to ${high.at(index).toFixed(2)})`)];
   const summary = (name) => table(
     ["run", "first", "last", "paired gain"],
     runs.filter((run) => run.evaluations[name]).map((run) => {
       const own = run.evaluations[name];
-      return [named(run), figure(own, 0), figure(own, -1), own.gain ? [interval(own.gain), soft(` on ${own.gain.problems} problems`)] : "–"];
+      return [named(run), figure(own, 0), figure(own, -1), own.gain ? [interval(own.gain), " ", soft(`on ${own.gain.problems} problems`)] : "–"];
     }));
   const sets = namesIn("evaluations").map((name) => html("div", { class: "grid wide" },
     chart(`held-out accuracy on ${name}, with 95% intervals`, linesOf("evaluations", name), onsets, lastStep, { width: 580, height: 170, dots: true }),
@@ -107,7 +107,7 @@ function expertLoad() {
 function time() {
   const duration = (seconds) => (seconds < 120 ? `${number(seconds)} s` : seconds < 7200 ? `${number(seconds / 60)} min` : `${number(seconds / 3600)} h`);
   const bars = runs.map((run) => {
-    const phases = Object.entries(run.seconds).map(([phase, seconds], index) => [PHASES[phase], seconds, COLOURS.at(-1 - index)]).filter(([, seconds]) => seconds);
+    const phases = Object.entries(run.seconds).map(([phase, seconds], index) => [PHASES[phase], seconds, SHADES[index]]).filter(([, seconds]) => seconds);
     const total = phases.reduce((sum, [, seconds]) => sum + seconds, 0);
     return total > 0 && card(
       row(named(run), soft(duration(total))),

@@ -55,7 +55,7 @@ class Watch:
             self._history.add(row)
             is_evaluated = any(name.startswith("eval/") for name in row)
             is_fatal = self._job.recipe.doctor.stop_on_fatal and fatal_finding(self._history) is not None
-            return self._best(row["step"]) if is_evaluated else self.best, is_fatal
+            return self._best(self.best, row["step"]) if is_evaluated else self.best, is_fatal
 
         self.best, self.is_fatal = parallel.on_first_rank(decide)
 
@@ -90,7 +90,8 @@ class Watch:
             return True
         return kl > max(_CHECK_GROWTH * self._history["mismatch/kl"].around(checks.steps[-1], 1), _ROUNDING_KL)
 
-    def _best(self, *unsaved: int) -> int | None:
+    def _best(self, *unsaved: int | None) -> int | None:
+        """The best so far may still be on its way to the disk."""
         config = self._job.recipe.promotion
         if config.validation is None:
             return None

@@ -44,7 +44,7 @@ def test_two_runs_are_drawn_with_no_console_error_and_model_text_stays_text(moer
     assert re.findall("<h2>(.*?)</h2>", drawn) == [
         *("Findings", "Curves", "Evaluations", "Expert load", "Time", "Rollouts", "Settings")
     ]
-    assert "<h3>reward hacking</h3>" in drawn and 'class="onset warning"' in drawn and "<td>3e-06</td>" in drawn
+    assert "<h3>reward hacking</h3>" in drawn and 'class="onset"' in drawn and "<td>3e-06</td>" in drawn
     assert html.escape(HOSTILE, quote=False) in drawn and not re.search("<script|<img|<b>|NaN|undefined", drawn)
     assert drawn.count("<canvas") == 2 and "<th>format</th>" in drawn
     assert [figure.count("<polyline") for figure in drawn.split("<figure")[1:3]] == [2, 2]

@@ -121,7 +121,8 @@ def reward_hacking(history: History) -> Finding | None:
     evidence += [went(f"reward/auxiliary/{name}", history, rise) for name in ungated]
     cause = "The verifier accepts wrong answers, or the model has memorised the training problems."
     if ungated or config.control:
-        cause = f"{', '.join(ungated) or 'reward.control'} pays whether or not the answer is right."
+        payers = " and ".join(f"reward.auxiliary.{name}" for name in ungated) or "reward.control"
+        cause = f"{payers} pays whether or not the answer is right."
     return during(
         rise,
         "reward hacking",
