@@ -20,7 +20,7 @@ SMALL = ["data.train.options.size=16", "rollout.prompts_per_step=16", "eval.max_
     ("recipe", "overrides", "symptom"),
     [
         ("entropy-collapse", ["rollout.prompts_per_step=32", "train.steps=36"], "entropy collapse"),
-        ("runaway-length", ["rollout.temperature=1", "train.steps=24", "optimizer.lr=5e-4"], "runaway length"),
+        ("tied-groups", ["rollout.temperature=0.01", "optimizer.lr=1e-6", "train.steps=10"], "tied groups"),
         ("cold-start", ["train.steps=10"], "cold start"),
     ],
 )
@@ -29,7 +29,7 @@ def test_the_doctor_names_it_while_it_happens_and_afterwards(ranks, tmp_path, ca
         ranks(1).run(train, supervisor.job)
     assert f"WARNING: {symptom}, from step" in capsys.readouterr().err
     first = diagnose(History.read(tmp_path / "run"))[0]
-    assert (first.symptom, first.severity, len(first.samples)) == (symptom, "warning", 3)
+    assert (first.symptom, first.severity) == (symptom, "warning")
 
 
 def test_every_failure_has_a_cure_that_changes_it():

@@ -5,14 +5,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from moerl.launch.supervisor import Supervisor
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
+from moerl.training.eval import eval as sample
 from tests.support.jobs import ONE_RANK
 from tests.support.marks import slow
 
 
 @pytest.mark.parametrize("engine", ["transformers", slow("vllm")])
-def test_eval_gives_the_responses_and_figures_of_a_runs_own_evaluation(moerl, ranks, tiny_job, engine):
+def test_eval_gives_the_responses_and_figures_of_a_runs_own_evaluation(moerl, ranks, tiny_job, monkeypatch, engine):
+    if engine == "transformers":  # which saves starting a rank
+        monkeypatch.setattr(Supervisor, "run_trainer", lambda self: ranks(1).run(sample, self.job))
     job, sampled = tiny_job(), ["eval.samples=5", "eval.temperature=0.7"]
     job.train_on(ranks(1), ONE_RANK, "train.steps=1", *sampled)
     exported = [f"model.path={job.run.model}", f"rollout.engine={engine}", "parallel.tensor=2"]

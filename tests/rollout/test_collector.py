@@ -31,6 +31,8 @@ def test_the_trainer_gets_the_sampled_ids_never_a_re_encoding(collector, tmp_pat
         "reward/tied_groups": 0,
         "policy/sampled_entropy": pytest.approx(0.25 * (0 + 1 + 2 + 0 + 1) / 5),
         "response/length": 2.5,
+        "response/length_right": 2.5,
+        "response/length_wrong": 2.5,
         "response/truncated": 0.25,
         "router/prompt_disagreement": 0,
     }
@@ -45,6 +47,8 @@ def test_rollouts_training_and_evaluation_share_one_rendering(collector):
     trained = own.collect(Progress()).groups[0][0].prompt_ids
     assert own.evaluate(0) == {
         "eval/held/accuracy": 1,
+        "eval/held/accuracy_low": pytest.approx(1 / (1 + 1.96**2), abs=1e-4),
+        "eval/held/accuracy_high": 1,
         "eval/held/extracted": 1,
         "eval/held/faults": 0,
         "eval/held/truncated": 0,

@@ -162,7 +162,7 @@ def test_a_broken_run_stops_before_its_first_step_unless_told_not_to_check(ranks
     with pytest.raises(RunError) as stopped:
         job.train_on(ranks(1), *settings)
     assert FAULTS[fault][1] in str(stopped.value) and job.run.read_metrics() == []
-    job.train_on(ranks(1), *settings, "mismatch.check_at_start=false")
+    job.train_on(ranks(1), *settings, "mismatch.check_at_start=false", "doctor.stop_on_fatal=false")
     assert job.run.read_metrics()[1]["mismatch/max_abs"] > 1e-3
     with pytest.raises(RunError, match="disagree at start-up"):  # a resumed run is checked too
         job.train_on(ranks(1), "cluster.trainer_ranks=1", "train.steps=2")
