@@ -13,7 +13,7 @@ const onsets = runs.flatMap(({ findings, colour }) => findings.filter(isAlarm).m
 const named = (run) => html("span", {}, swatch(run.colour), run.name);
 const namesIn = (part) => [...new Set(runs.flatMap((run) => Object.keys(run[part])))];
 const linesOf = (part, name) => runs.filter((run) => run[part][name]).map((run) => ({ colour: run.colour, ...run[part][name] }));
-const interval = ({ difference, interval: [low, high] }) => `${signed(difference)} (${signed(low)} to ${signed(high)})`;
+const interval = ({ difference, interval: [low, high] }) => [signed(difference), " ", soft(`(${signed(low)} to ${signed(high)})`)];
 
 function responses(rows) {
   const auxiliaries = [...new Set(rows.flatMap((own) => Object.keys(own.auxiliary ?? {})))];
@@ -72,7 +72,7 @@ function promotion(run) {
   const { promoted, step, test, gates } = run.promotion;
   return html("div", { class: `card finding ${promoted ? "good" : "warning"}` },
     row(html("span", { class: "badge" }, promoted ? "promoted" : "not promoted"), named(run),
-      `Step ${step} is best on validation data. On test data it gains ${interval(test)}.`),
+      html("span", {}, `Step ${step} is best on validation data. On test data it gains `, interval(test))),
     table(["gate", "value", "limit", ""], gates.map((own) => [own.subject, number(own.value), number(own.limit), own.passed ? "passed" : "FAILED"])));
 }
 
@@ -80,10 +80,10 @@ function evaluations() {
   const figure = ({ values, low, high }, index) =>
     [values.at(index).toFixed(3), " ", low && soft(`(${low.at(index).toFixed(2)} to ${high.at(index).toFixed(2)})`)];
   const summary = (name) => table(
-    ["run", "first", "last", "paired gain"],
+    ["run", "first", "last", "paired gain", "problems"],
     runs.filter((run) => run.evaluations[name]).map((run) => {
       const own = run.evaluations[name];
-      return [named(run), figure(own, 0), figure(own, -1), own.gain ? [interval(own.gain), " ", soft(`on ${own.gain.problems} problems`)] : "–"];
+      return [named(run), figure(own, 0), figure(own, -1), own.gain ? interval(own.gain) : "–", number(own.gain?.problems)];
     }));
   const sets = namesIn("evaluations").map((name) => html("div", { class: "grid wide" },
     chart(`held-out accuracy on ${name}, with 95% intervals`, linesOf("evaluations", name), onsets, lastStep, { width: 580, height: 170, dots: true }),
