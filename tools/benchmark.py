@@ -49,7 +49,7 @@ def main() -> None:
         else f"{torch.get_num_threads()} CPU threads",
         "dtype": str(workload.precision()).removeprefix("torch."),
         "packages": {name: metadata.version(name) for name in packages},
-        "data": "synthetic" if arguments.synthetic else "gsm8k",
+        "data": "gsm8k" if needs_solutions(arguments) else "synthetic",
         "cases": cases,
         **{key: value for key, value in cases[arguments.case[0]].items() if key.endswith("speedup")},
     }
@@ -80,11 +80,15 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     arguments.case = arguments.case or (["main"] if torch.cuda.is_available() else list(CASES))
-    if not arguments.synthetic and not arguments.solutions.is_file():
+    if needs_solutions(arguments) and not arguments.solutions.is_file():
         parser.error(f"{arguments.solutions} does not exist. Give --solutions FILE, or --synthetic.")
     if not arguments.without_trl and util.find_spec("trl") is None:
         parser.error("TRL is not installed. Install moerl's `bench` extra, or give --without-trl.")
     return arguments
+
+
+def needs_solutions(arguments: argparse.Namespace) -> bool:
+    return not arguments.synthetic and any(CASES[name].lengths == "gsm8k" for name in arguments.case)
 
 
 def positive(text: str) -> int:

@@ -48,13 +48,16 @@ def _expand(arm: str) -> list[Path]:
         paths += map(Path, matches)
     if len({path.resolve() for path in paths}) < len(paths):
         raise InputError(f"'{arm}' names the same seed twice.")
+    steps = [path.resolve().parent for path in paths if path.match("step_*.jsonl")]
+    if len(set(steps)) < len(steps):
+        raise InputError(f"'{arm}' names several steps of one run, which are not seeds. Name the run, and use --step.")
     return paths
 
 
 def _newest_if_untrained(path: Path) -> Path:
     """A `run_dir` that only `moerl eval` has used stands for its newest evaluation."""
     run = RunDirectory(path)
-    if not path.is_dir() or run.manifest.is_file():
+    if not path.is_dir() or (run.manifest.is_file() and (run.config.is_file() or run.evaluated_sets())):
         return path
     if not (evaluations := run.separate_evaluations()):
         raise InputError(f"{path} is neither a run nor the folder of a `moerl eval`. Name one, or a .jsonl file.")

@@ -44,6 +44,7 @@ def compare(a: list[Measured], b: list[Measured]) -> Comparison:
     if len(problems) < 2:
         raise InputError(f"A comparison needs at least two problems that were graded in all {len(every)} files.")
     caveats = list(dict.fromkeys(caveat for other in others for caveat in _differences(first, other)))
+    caveats += _doubts(a, b)
     if ungraded := len(first.evaluation.problems) - len(problems):
         caveats.append(f"{ungraded:,} problems are left out, because a fault left them with no grade on one side.")
 
@@ -69,6 +70,16 @@ def compare(a: list[Measured], b: list[Measured]) -> Comparison:
         b=Arm(float(theirs.mean()), [str(own.path) for own in b]),
         caveats=caveats,
     )
+
+
+def _doubts(a: list[Measured], b: list[Measured]) -> Iterator[str]:
+    if shared := [own.path for own in b if any(own.path.samefile(other.path) for other in a)]:
+        yield f"{shared[0]} is on both sides. A branch shares its parent's evaluations up to the step where it began."
+    if len({max(own.evaluation.scores.values()) > 1 for own in (*a, *b)}) > 1:
+        yield "Only some of the files have scores above 1. Are they on the same scale?"
+    are_trained = all(own.manifest.get("task") == "train" for own in (*a, *b))
+    if len(a) == len(b) == 1 and are_trained and a[0].path.resolve().parent != b[0].path.resolve().parent:
+        yield "This compares two models. Another seed may reverse it, so to judge a setting give several of each."
 
 
 def _verdict(difference: Difference, unit: str, units: int) -> tuple[str, int | None]:

@@ -38,7 +38,7 @@ def evaluate(
         figures["smallest detectable difference"] = f"{own.detectable:.3f}"
         rows += [[name, *figure] for figure in figures.items()]
     print_table(["Set", "Figure", "Value (95% interval)"], rows)
-    typer.echo(f"Every response is in {folder}, which `moerl compare` takes.")
+    typer.echo(f"These are of {resolved.model.path}. Every response is in {folder}, which `moerl compare` takes.")
 
 
 def compare(

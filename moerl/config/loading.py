@@ -131,6 +131,10 @@ def _locate(name: str, beside: Path) -> Path:
     for path in (beside / name, SHIPPED / f"{name}.yaml"):
         if path.is_file():
             return path
+    if (beside / name / "config.yaml").is_file():
+        raise InputError(f"{name} is a run. Its recipe is {name}/config.yaml, and its result model.path={name}/model.")
+    if (beside / name / "config.json").is_file():
+        raise InputError(f"{name} is a model, not a recipe. Name a recipe, and add model.path={name}.")
     shipped = ", ".join(sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPED.rglob("*.yaml")))
     raise InputError(f"There is no recipe file {beside / name}. Give a YAML path or a shipped recipe: {shipped}.")
 

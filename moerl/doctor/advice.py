@@ -1,7 +1,9 @@
 """A finding as text, with the command to try next."""
 
+import itertools
 import shlex
 import textwrap
+from pathlib import Path
 from typing import Any
 
 from moerl.doctor.findings import Finding
@@ -12,7 +14,8 @@ from moerl.runs.branching import FIXED_AT_BRANCH
 def next_command(finding: Finding, history: History) -> str:
     """That tries the overrides, from before the onset."""
     run, overrides = history.run, " ".join(finding.overrides)
-    new = shlex.quote(f"{run.path}-retry")
+    folders = (f"{run.path}-retry{f'-{number}' * (number > 1)}" for number in itertools.count(1))
+    new = shlex.quote(next(folder for folder in folders if not Path(folder).exists()))
     if not finding.checkpoint or any(own.startswith(FIXED_AT_BRANCH) for own in finding.overrides):
         return f"moerl train {shlex.quote(str(run.config))} run_dir={new} {overrides}".strip()
     return f"moerl branch {shlex.quote(str(run.path))} {new} --step {finding.checkpoint} {overrides}".strip()

@@ -1,6 +1,5 @@
 """Running every detector, and putting causes before their consequences."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 from moerl.doctor.findings import SEVERITIES, Detector, Finding
@@ -42,24 +41,26 @@ _EXPLAINS = {
 def diagnose(history: History) -> list[Finding]:
     """Worst first."""
     found = [finding for detect in DETECTORS if (finding := detect(history))]
-    findings = [_completed(_as_consequence(finding, found), history) for finding in found]
+    findings = [_completed(_as_consequence(finding, found), found, history) for finding in found]
     return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
 def fatal_finding(history: History) -> Finding | None:
-    """The same as `diagnose` would give, at far less cost for each step."""
+    """The first that `diagnose` would give, at far less cost while there is none."""
     found = updates.non_finite(history), sampler.stale_weights(history)
-    for finding in (*found, rewards.no_reward(history) if rewards.is_hopeless(history) else None):
-        if finding and finding.severity == "fatal":
-            return _completed(finding, history)
-    return None
+    is_fatal = rewards.is_hopeless(history) or any(own and own.severity == "fatal" for own in found)
+    return diagnose(history)[0] if is_fatal else None
 
 
-def _as_consequence(finding: Finding, found: Iterable[Finding]) -> Finding:
-    for other in found if finding.severity == "warning" else ():
-        if other.is_alarm and _explains(other, finding):
-            return replace(finding, severity="note", cause=f"It probably follows from the {other.symptom}.")
-    return finding
+def _as_consequence(finding: Finding, found: list[Finding]) -> Finding:
+    causes = [other for other in found if other.is_alarm and _explains(other, finding)]
+    if not causes or not finding.is_alarm:
+        return finding
+    root = min(causes, key=lambda other: other.onset_step + _SAME_TIME * (other.symptom == "reward collapse"))
+    finding = replace(finding, cause=f"It probably follows from the {root.symptom}.")
+    if finding.severity == "fatal":
+        return replace(finding, fix=root.fix, overrides=root.overrides)
+    return replace(finding, severity="note")
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:
@@ -70,7 +71,9 @@ def _explains(cause: Finding, effect: Finding) -> bool:
     return effect.symptom in _EXPLAINS.get(cause.symptom, ())
 
 
-def _completed(finding: Finding, history: History) -> Finding:
-    earlier = [step for step in history.run.checkpoint_steps() if step < finding.onset_step]
+def _completed(finding: Finding, found: list[Finding], history: History) -> Finding:
+    """A checkpoint from after the policy was wrecked is no way back, even if this finding began later still."""
+    onset = min([finding.onset_step, *(own.onset_step for own in found if own.is_alarm and own.symptom in _WRECKS)])
+    earlier = [step for step in history.run.checkpoint_steps() if step < onset]
     anchor = finding.symptom.lower().replace(" ", "-")
     return replace(finding, checkpoint=max(earlier, default=None), manual=f"{MANUAL}#{anchor}")

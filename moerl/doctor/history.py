@@ -65,13 +65,18 @@ class History:
         run = RunDirectory(path)
         if not run.metrics.is_file():
             raise InputError(f"{path} is not a run: it has no {run.metrics.name}. Name a recipe's run_dir.")
+        if run.manifest.is_file() and run.read_manifest().get("task") == "eval":
+            raise InputError(f"{path} is an evaluation, not a run. Its figures are in summary.json.")
         try:
             recipe = load_recipe(str(run.config))
         except InputError as error:
             reason = error if run.config.exists() else f"{run.config} is missing."
             log.warning(f"{reason} The run is read as if it had the default settings.")
             recipe = Recipe.model_validate({"run_dir": str(path), "model": {"path": "?"}, "data": {"train": "?"}})
-        return cls(run, recipe, run.read_metrics())
+        history = cls(run, recipe, run.read_metrics())
+        if history.step and not any(history[name] for name in history.names() if "/" in name):
+            raise InputError(f"{run.metrics} has no metrics with numbers, such as reward/mean.")
+        return history
 
     def add(self, row: Row) -> None:
         self.rows.append(row)

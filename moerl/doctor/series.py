@@ -70,7 +70,7 @@ class Series:
 
     def below(self, limit: float, lasting: int = WINDOW, window: int = WINDOW) -> Spell | None:
         spell = Series(self.steps, -self.values).above(-limit, lasting, window)
-        return spell and Spell(spell.onset, spell.last, spell.is_over, -spell.level)
+        return spell and Spell(spell.onset, spell.last, spell.is_over, 0 - spell.level)
 
     def trailing(self, mask: np.ndarray) -> "Series":
         """The values at the end for which `mask` holds without a break."""

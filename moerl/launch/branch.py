@@ -9,6 +9,7 @@ from moerl.config.job import Task
 from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
+from moerl.launch.integrity import require_whole
 from moerl.launch.preflight import preflight
 from moerl.runs import branching, files
 from moerl.runs.directory import RunDirectory
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 def lay_out(parent: RunDirectory, recipe: Recipe, step: int) -> Task:
     inherited = parent.read_manifest()
     task, changed = inherited["task"], branching.changes(load_recipe(str(parent.config)), recipe)
+    require_whole(parent.checkpoint(step))
     files.require_writable(Path(recipe.run_dir), recipe.run_dir)
     with tempfile.TemporaryDirectory(prefix="moerl-") as scratch:
         manifest = preflight(recipe, Path(scratch), task, inherited=inherited).manifest

@@ -46,7 +46,7 @@ class Display:
     """A progress bar on a terminal; elsewhere a line for each step. Without a `total` it only relays messages."""
 
     def __init__(self, run: RunDirectory, done: int, total: int | None, observers: list[Observer]) -> None:
-        self._observers = observers
+        self._observers, self._shows_steps = observers, total is not None
         self._metrics, self._events = _Follower(run.metrics), _Follower(events_path(run))
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (MofNCompleteColumn(), BarColumn(), TimeElapsedColumn(), TimeRemainingColumn())
@@ -63,7 +63,7 @@ class Display:
     def refresh(self) -> None:
         for event in self._events.new_lines():
             self._console.print(event)
-        for line in self._metrics.new_lines():
+        for line in self._metrics.new_lines() if self._shows_steps else ():
             self._show(json.loads(line))
 
     def _show(self, row: Row) -> None:

@@ -91,7 +91,8 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
 
         _open_run(run, recipe, checked)
         job = _describe_job(recipe, task, checked, scratch, cluster)
-        log.info(placement.describe(job.placement, engine_of(recipe, task)) + f" Logs are in {run.logs}." * is_kept)
+        placed = placement.describe(job.placement, engine_of(recipe, task)) + f" Logs are in {run.logs}." * is_kept
+        log.info(f"Evaluating {recipe.model.path} with {recipe.rollout.engine}." if task == "eval" else placed)
         saved, steps = run.saved_progress(), recipe.train.steps if is_kept else None
         observers = [bottleneck_adviser(job, checked.spec.arch), doctor_on_call(run, recipe)] if task == "train" else []
         if is_kept and recipe.wandb.project:

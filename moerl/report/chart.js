@@ -39,7 +39,8 @@ function chart(title, lines, onsets, lastStep, { width = 280, height = 132, dots
     cursor,
   );
 
-  const readout = html("span");
+  // A line of its own for many values, so that the layout does not jump as they change.
+  const readout = html("span", { style: lines.length > 2 ? "width:100%;white-space:nowrap" : "" });
   function read(step) {
     const nearest = ({ steps }) => steps.reduce((best, own, index) => (Math.abs(own - step) < Math.abs(steps[best] - step) ? index : best), 0);
     const values = lines.map((line) => html("span", { style: `color:${line.colour}` }, " " + number(line.values[nearest(line)])));

@@ -1,6 +1,7 @@
 """A new run that begins at another's checkpoint. The old run is only read."""
 
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,6 +28,8 @@ def branched_recipe(parent: RunDirectory, new: Path, step: int | None, overrides
         kept = f"It has those of steps {', '.join(map(str, steps))}." if steps else "Start a new run instead."
         raise InputError(f"{parent.path} has no checkpoint{'' if step is None else f' of step {step}'}. {kept}")
     step = steps[-1] if step is None else step
+    if re.match(r"[\w.]+=", str(new)):
+        raise InputError(f"'{new}' is an override. Name the new run's folder first: moerl branch RUN NEW KEY=VALUE.")
     if new.exists():
         raise InputError(f"{new} exists. Name a new folder, or resume a branch with `moerl train {new}/config.yaml`.")
     if new.resolve().is_relative_to(parent.path.resolve()):

@@ -105,6 +105,13 @@ def test_it_names_what_was_measured_differently(compare, tmp_path):
     assert "'Q:' against 'Be brief. Q:'" in compare(*bare)["caveats"][1]
 
 
+def test_it_doubts_a_file_on_both_sides_another_scale_and_a_single_seed(compare, tmp_path):
+    first = write(tmp_path / "a.jsonl", [0, 1])
+    assert "is on both sides" in compare(first, first)["caveats"][-1]
+    assert "same scale" in compare(first, write(tmp_path / "b.jsonl", [0, 100]))["caveats"][-1]
+    assert "compares two models" in compare(*(run_with(tmp_path / name, {9: 0.5}) for name in "xy"))["caveats"][0]
+
+
 def test_it_refuses_what_cannot_be_compared(moerl, tmp_path):
     first = write(tmp_path / "a.jsonl", [0, 1, 1], answer="7")
     (tmp_path / "broken.jsonl").write_text(first.read_text() + '{"problem_id": 1, "correctness": "yes"}')
@@ -121,6 +128,8 @@ def test_it_refuses_what_cannot_be_compared(moerl, tmp_path):
         ([first, tmp_path / "absent"], "There is no"),
         ([first, tmp_path], "is neither a run nor"),
         ([first, f"{first},{first}"], "the same seed twice"),
+        ([first, f"{tmp_path}/old/eval/test/step*"], "which are not seeds"),
+        ([first, tmp_path / "old/eval/test"], "is neither a run nor"),
         ([first, first, "--step=3"], "--step chooses within a training run"),
     ):
         status, _, error = moerl("compare", *arguments)

@@ -109,6 +109,19 @@ def test_one_skipped_update_is_not_fatal_and_an_idle_clip_is_a_note(tmp_path):
     assert found == [("NaN gradient", "warning", 9), ("never clips", "note", 1)]
 
 
+def test_a_fatal_consequence_takes_its_causes_cure_and_later_symptoms_point_to_that_cause(tmp_path):
+    late = {"response/truncated": lambda step: 0.9 if step > 40 else 0.03}
+    changes = NOTHING | late | SYMPTOMS["router collapse"][0]
+    found = {
+        own.symptom: own for own in findings_of(made_up_run(tmp_path, changes, settings=["router.freeze_after=null"]))
+    }
+    assert (found["reward collapse"].severity, found["reward collapse"].overrides) == (
+        "fatal",
+        ["router.freeze_after=0"],
+    )
+    assert all("from the router collapse" in found[name].cause for name in ("runaway length", "tied groups"))
+
+
 def test_a_collapse_names_the_layers(tmp_path):
     run = made_up_run(tmp_path, SYMPTOMS["router collapse"][0])
     run.router_statistics(1).parent.mkdir()
@@ -147,6 +160,8 @@ def test_bad_input_is_named(moerl, tmp_path):
     run.config.unlink()
     status, output, error = moerl("doctor", tmp_path, "--json")
     assert (status, json.loads(output)) == (0, []) and "as if it had the default settings" in error
+    run.metrics.write_text('{"step": 1, "reward/mean": "0.5"}\n')
+    assert "has no metrics with numbers" in moerl("doctor", tmp_path)[2]
     run.metrics.write_text('{"step": 1}\n{"ste\n')
     status, _, error = moerl("doctor", tmp_path)
     assert status == 2 and "metrics.jsonl:2 is damaged" in error

@@ -36,10 +36,13 @@ def test_a_branch_goes_on_from_the_checkpoint_and_leaves_the_old_run_whole(moerl
     assert changed.checkpoint_steps() == [4] and contents(parent.run.path) == before
     assert moerl("train", changed.config, "train.steps=5", "--dry-run")[0] == 0
 
-    new = parent.folder / "new"
+    new, piece = parent.folder / "new", next(parent.run.checkpoint(4).glob("*.distcp"))
+    piece.write_bytes(piece.read_bytes()[:-1])
     for arguments, message in (
         ([new, "--step=3"], "It has those of steps 2, 4"),
         ([new], "has nothing to do at train.steps=4"),
+        ([new, "train.steps=5"], "step_000004 is damaged"),
+        (["optimizer.lr=0", "--step=2"], "is an override"),
         ([same.path, "--step=2"], "exists"),
         ([parent.run.path / "inner", "--step=2"], "is inside"),
         ([new, "--step=2", "lora.rank=4"], "lora.rank cannot change"),

@@ -1,4 +1,4 @@
-# With only 16 problems, the model grows sure of their answers and learns nothing else.
+# With only 16 problems, the model grows sure of their answers. Held-out accuracy is near zero throughout.
 # Cure: data.train=builtin:addition
 extends: failures/healthy
 run_dir: runs/failures/entropy-collapse

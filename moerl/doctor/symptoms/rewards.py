@@ -74,7 +74,7 @@ def _collapsed(history: History, spell: Spell, best: float) -> Finding:
         "reward collapse",
         f"Mean correctness fell from {best:.3f} at its best to {spell.level:.3f}.",
         "Updates that are too large have damaged the policy, or the reward has stopped working.",
-        "Go back to before the onset, with a lower rate and a warm-up.",
+        "Go back to before the onset, with a lower rate.",
         overrides=[slower(history)],
         samples=samples(history, spell.last),
     )

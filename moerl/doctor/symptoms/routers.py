@@ -16,7 +16,7 @@ def router_collapse(history: History) -> Finding | None:
     is_frozen = history.recipe.router.is_frozen_in(spell.onset) or history.recipe.lora.rank
     cause, fix, overrides = (
         "The routers have drifted to a few experts.",
-        "freeze or anchor them",
+        "freeze or anchor the routers",
         ["router.freeze_after=0"],
     )
     if is_frozen:

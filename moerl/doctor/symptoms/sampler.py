@@ -49,7 +49,7 @@ def stale_weights(history: History) -> Finding | None:
         onset,
         f"{evidence} mismatch/kl went from {kl.first:.2g} to {kl.around(history.step, 1):.2g}.",
         "The weight sync is broken: the sampler reports the new version, but holds other weights.",
-        "`moerl verify` names the tensors. Try the other transport, and give each job its own servers.",
+        "`moerl verify` names the tensors. Give each job its own servers.",
         ["rollout.transport=files"] * (history.recipe.rollout.engine == "vllm"),
     )
 
