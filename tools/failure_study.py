@@ -1,9 +1,10 @@
 """Induces each failure in real tiny runs, and prints the table of docs/troubleshooting.md.
 
-    python tools/failure_study.py [--seeds 0 1 2 3 4] [--folder runs/failure-study]
+    python tools/failure_study.py [--seeds 5 6 7 8 9] [--folder runs/failure-study]
 
-It uses every core, for about 25 minutes on two. The same command resumes it. The detectors' thresholds were set on
-seeds 100 and 101. It exits 1 if under 90% of failures are named, or more than one healthy run in 20 raises an alarm.
+It uses every core, for about 25 minutes on two. The same command resumes it. The detectors' rules were set on
+seeds 0 to 4, 100 and 101. It exits 1 if under 90% of failures are named, or if more than one healthy run in 20
+raises an alarm.
 """
 
 import argparse
@@ -69,7 +70,7 @@ def table(outcomes: list[Outcome]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
+    parser.add_argument("--seeds", type=int, nargs="+", default=range(5, 10))
     parser.add_argument("--folder", type=Path, default=Path("runs/failure-study"), help="where the runs go")
     arguments = parser.parse_args()
     folder, seeds = arguments.folder, list(dict.fromkeys(arguments.seeds))

@@ -22,8 +22,10 @@ DETECTORS: tuple[Detector, ...] = (
 _DECLINE = ("reward collapse", "policy drift", "falling evaluation", "tied groups", "unproven gain")
 _CHANGED_TEXT = (*_DECLINE, "router collapse", "format errors in evaluation")
 _WRECKS = ("reward collapse", "router collapse")
-_OF_THE_POLICY = (*_WRECKS, "runaway length", "length collapse", "entropy collapse", "entropy explosion")
+_OF_THE_POLICY = ("router collapse", "runaway length", "length collapse", "entropy collapse", "entropy explosion")
 _SAME_TIME = 2
+_REWARD_LEAD = 5
+"""Whatever goes wrong, the reward is apt to show it this many steps sooner than its own metric does."""
 _EXPLAINS = {
     "stale sampler weights": (*_DECLINE, "growing mismatch", "stale data"),
     "misaligned routes": (*_DECLINE, "initial mismatch", "stale data"),
@@ -53,22 +55,28 @@ def fatal_finding(history: History) -> Finding | None:
 
 
 def _as_consequence(finding: Finding, found: list[Finding]) -> Finding:
-    causes = [other for other in found if other.is_alarm and _explains(other, finding)]
+    causes = [other for other in found if other.is_alarm and _explains(other, finding, found)]
     if not causes or not finding.is_alarm:
         return finding
-    root = min(causes, key=lambda other: other.onset_step + _SAME_TIME * (other.symptom == "reward collapse"))
+    root = min(causes, key=lambda other: other.onset_step + _REWARD_LEAD * (other.symptom == "reward collapse"))
     finding = replace(finding, cause=f"It probably follows from the {root.symptom}.")
     if finding.severity == "fatal":
         return replace(finding, fix=root.fix, overrides=root.overrides)
     return replace(finding, severity="note")
 
 
-def _explains(cause: Finding, effect: Finding) -> bool:
-    """Failures of the policy itself bring each other on, so among them the order of events decides."""
-    lead = effect.onset_step - cause.onset_step
-    if effect.symptom in _OF_THE_POLICY and abs(lead) > _SAME_TIME and (lead < 0 or cause.symptom in _WRECKS):
-        return lead > 0
-    return effect.symptom in _EXPLAINS.get(cause.symptom, ())
+def _explains(cause: Finding, effect: Finding, found: list[Finding]) -> bool:
+    """Failures of the policy bring each other on. One hides another only if it clearly came first."""
+    lead, is_known = effect.onset_step - cause.onset_step, effect.symptom in _EXPLAINS.get(cause.symptom, ())
+    if effect.symptom == "reward collapse":
+        return is_known and lead >= -_REWARD_LEAD
+    if effect.symptom == "tied groups":
+        return is_known and lead >= -_SAME_TIME
+    if effect.symptom not in _OF_THE_POLICY:
+        return is_known
+    if cause.symptom == "reward collapse":
+        return lead > _REWARD_LEAD and not any(other.is_alarm and _explains(other, cause, found) for other in found)
+    return lead > _SAME_TIME and (is_known or cause.symptom == "router collapse")
 
 
 def _completed(finding: Finding, found: list[Finding], history: History) -> Finding:

@@ -41,6 +41,6 @@ def test_every_failure_has_a_cure_that_changes_it():
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_the_study_meets_its_targets_on_one_seed(tmp_path):
-    command = [sys.executable, "tools/failure_study.py", "--seeds=0", f"--folder={tmp_path}"]
+    command = [sys.executable, "tools/failure_study.py", "--seeds=5", f"--folder={tmp_path}"]
     process = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr

@@ -77,7 +77,7 @@ def growing_mismatch(history: History) -> Finding | None:
 
 def misaligned_routes(history: History) -> Finding | None:
     flips = history["router/flip_rate"]
-    if not flips.first > 0.25:
+    if not flips.first > 0.2:
         return None
     return Finding(
         "misaligned routes",
