@@ -117,7 +117,7 @@ class History:
             if len(accuracy) < 2:
                 continue
             earlier = accuracy.values[:-1]
-            then = earlier.argmax() if since is None else max(0, int((accuracy.steps[:-1] < since).sum()) - 1)
+            then = int(earlier.argmax()) if since is None else max(0, int((accuracy.steps[:-1] < since).sum()) - 1)
             steps = int(accuracy.steps[then]), int(accuracy.steps[-1])
             noise = math.hypot(*(self._margin(name, step) for step in steps))
             before, previous, after = accuracy.values[[then, -2, -1]].tolist()
