@@ -17,6 +17,11 @@ from moerl.doctor.history import History
 from tests.support.histories import STEADY, add_records, made_up_run
 from tests.support.jobs import ROOT
 
+
+def later(truncated):
+    return lambda step: truncated if step > 40 else STEADY["response/truncated"]
+
+
 WORSE = {"reward/correctness": 0.15, "eval/test/accuracy": 0.2}
 NOTHING = {"reward/mean": 0, "reward/correctness": 0, "reward/tied_groups": 1, "optim/grad_norm": 0}
 BONUS = ["entropy.bonus_target=2", "entropy.bonus_step=0.1"]
@@ -39,7 +44,7 @@ SYMPTOMS = {
     "length collapse": (WORSE | {"response/length": 20}, 31, []),
     "turn spike": ({"response/turns": 4}, 31, ["environment.name=python"]),
     "entropy collapse": ({"policy/sampled_entropy": 0.04, "reward/tied_groups": 0.97}, 31, []),
-    "entropy explosion": (WORSE | {"policy/sampled_entropy": 4, "response/truncated": 0.8}, 31, BONUS),
+    "entropy explosion": (WORSE | {"policy/sampled_entropy": 4, "response/truncated": later(0.8)}, 31, BONUS),
     "gradient spike": ({"optim/grad_norm": lambda step: 50 if step == 31 else 0.5}, 31, []),
     "over-clipping": ({"policy/clip_fraction": 0.6}, 31, []),
     "gradient without advantage": (
@@ -110,7 +115,7 @@ def test_one_skipped_update_is_not_fatal_and_an_idle_clip_is_a_note(tmp_path):
 
 
 def test_a_fatal_consequence_takes_its_causes_cure_and_later_symptoms_point_to_that_cause(tmp_path):
-    late = {"response/truncated": lambda step: 0.9 if step > 40 else 0.03}
+    late = {"response/truncated": later(0.9)}
     changes = NOTHING | late | SYMPTOMS["router collapse"][0]
     found = {
         own.symptom: own for own in findings_of(made_up_run(tmp_path, changes, settings=["router.freeze_after=null"]))
@@ -120,6 +125,12 @@ def test_a_fatal_consequence_takes_its_causes_cure_and_later_symptoms_point_to_t
         ["router.freeze_after=0"],
     )
     assert all("from the router collapse" in found[name].cause for name in ("runaway length", "tied groups"))
+
+
+def test_failures_of_the_policy_that_begin_together_are_all_alarms(tmp_path):
+    changes = NOTHING | {"policy/sampled_entropy": 4, "response/truncated": 0.8, "router/load_entropy": 0.5}
+    warnings = {own.symptom for own in findings_of(made_up_run(tmp_path, changes)) if own.severity == "warning"}
+    assert warnings == {"entropy explosion", "runaway length", "router collapse"}
 
 
 def test_a_collapse_names_the_layers(tmp_path):
