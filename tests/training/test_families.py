@@ -16,6 +16,7 @@ SHORT = ["train.steps=2", "optimizer.warmup_steps=0", "data.eval={}"]
 BIASES = [f"model.layers.{layer}.mlp.gate.e_score_correction_bias" for layer in (1, 2)]
 
 
+@pytest.mark.slow
 def test_selection_biases_stay_float32_from_the_files_to_the_sampler_and_back(
     ranks, tiny_job, tiny_model, tmp_path, monkeypatch
 ):

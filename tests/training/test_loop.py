@@ -139,6 +139,7 @@ def test_a_checkpoint_that_cannot_be_written_stops_the_run_and_keeps_the_last(ra
     assert job.run.read_metrics()[-1]["step"] == (3 if background else 2)
 
 
+@pytest.mark.slow
 def test_another_seed_gives_other_samples(ranks, tiny_job):
     first, second = tiny_job(), tiny_job()
     first.train_on(ranks(2), "train.steps=1")
