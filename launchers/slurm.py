@@ -2,8 +2,7 @@
 
 import sys
 
-from moerl.cli.common import user_facing
-from moerl.launch.nemo import submit, train_task
+from moerl.launchers import submit, train_task, user_facing
 
 if __name__ == "__main__":
     if len(sys.argv) < 2:

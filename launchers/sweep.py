@@ -2,9 +2,8 @@
 
 import sys
 
-from moerl.cli.common import user_facing
-from moerl.config.loading import load_recipe
-from moerl.launch.nemo import submit, train_task
+from moerl import load_recipe
+from moerl.launchers import submit, train_task, user_facing
 
 SEEDS = [0, 1]
 ARMS = {"replay": ["router.replay=rollout"], "free": ["router.replay=none"]}

@@ -5,9 +5,8 @@ torchrun --nproc-per-node 2 launchers/train.py RECIPE [KEY=VALUE]...
 
 import sys
 
-from moerl.cli.common import user_facing
-from moerl.config.loading import load_recipe
-from moerl.launch.torchrun import train_under_torchrun
+from moerl import load_recipe
+from moerl.launchers import train_under_torchrun, user_facing
 
 if __name__ == "__main__":
     if len(sys.argv) < 2:

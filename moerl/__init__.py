@@ -1,3 +1,58 @@
-"""Reinforcement-learning post-training of mixture-of-experts language models."""
+"""Reinforcement-learning post-training of mixture-of-experts language models.
+
+The names in `__all__`, and those of `moerl.launchers`, are the public API; docs/python.md describes them. All other
+modules are internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from moerl.api import (
+        Environment,
+        Estimate,
+        Finding,
+        InputError,
+        Loss,
+        MoerlError,
+        Recipe,
+        Reward,
+        Run,
+        RunError,
+        StoppedError,
+        Summary,
+        evaluate,
+        load_recipe,
+        read_run,
+        sft,
+        train,
+    )
+else:
+
+    def __getattr__(name: str) -> Any:
+        """On first use, because every process of a job imports this package."""
+        if name not in __all__:
+            raise AttributeError(f"module 'moerl' has no attribute '{name}'")
+        return getattr(importlib.import_module("moerl.api"), name)
+
 
 __version__ = "0.1.0"
+__all__ = [
+    "Environment",
+    "Estimate",
+    "Finding",
+    "InputError",
+    "Loss",
+    "MoerlError",
+    "Recipe",
+    "Reward",
+    "Run",
+    "RunError",
+    "StoppedError",
+    "Summary",
+    "evaluate",
+    "load_recipe",
+    "read_run",
+    "sft",
+    "train",
+]

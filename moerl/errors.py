@@ -27,3 +27,9 @@ class StoppedError(MoerlError):
     """The job was asked to stop, and has saved. The status is the shell's for SIGUSR1."""
 
     exit_status = 138
+
+
+class TerminatedError(StoppedError):
+    """The same after SIGTERM. Its own status keeps Slurm from requeueing a cancelled job."""
+
+    exit_status = 143

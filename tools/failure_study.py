@@ -2,7 +2,7 @@
 
     python tools/failure_study.py [--seeds 5 6 7 8 9] [--folder runs/failure-study]
 
-It uses every core, for about 25 minutes on two. The same command resumes it. The detectors' rules were set on
+It uses every core, for about 20 minutes on two. The same command resumes it. The detectors' rules were set on
 seeds 0 to 4, 100 and 101. It exits 1 if under 90% of failures are named, or if more than one healthy run in 20
 raises an alarm.
 """

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from moerl.analysis.evaluation import Evaluation
 from moerl.errors import InputError
-from moerl.runs.directory import MANIFEST, RunDirectory, read_json
+from moerl.runs.directory import MANIFEST, RunDirectory
+from moerl.runs.formats import read_versioned
 
 
 @dataclass(frozen=True)
@@ -20,7 +21,7 @@ class Measured:
     @classmethod
     def read(cls, path: Path) -> Self:
         manifest = path.with_name(MANIFEST)
-        return cls(path, Evaluation.read(path), read_json(manifest) if manifest.is_file() else {})
+        return cls(path, Evaluation.read(path), read_versioned(manifest) if manifest.is_file() else {})
 
 
 def choose(first: str, second: str, name: str | None, step: int | None) -> tuple[list[Measured], list[Measured]]:

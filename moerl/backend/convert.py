@@ -18,15 +18,16 @@ from moerl.models.adapters import DOWN, UP, merged
 from moerl.models.hf_folder import TensorFiles
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
-from moerl.runs import files
+from moerl.runs import checksums, files
 
 _STORED_TENSORS, _ADAPTERS = "hf_tensors.json", "adapters.json"
 
 
-def describe_model(spec: ModelSpec, checkpoint: Path, recipe: Recipe | None = None) -> None:
-    """Add what turning the checkpoint back into the source's own layout needs."""
+def finish_checkpoint(spec: ModelSpec, checkpoint: Path, recipe: Recipe | None = None) -> None:
+    """Add what turning it back into the source's own layout needs, and the checksums. It comes last."""
     hf_folder.copy_description(spec.folder, checkpoint)
     files.write_json(checkpoint / _STORED_TENSORS, spec.stored_shapes())
+    checksums.seal(checkpoint)  # users may have to edit the next file
     if recipe and recipe.lora.rank:
         digest = None if recipe.model.starts_random else TensorFiles(spec.folder).digest()
         files.write_json(
@@ -72,22 +73,20 @@ def _to_megatron(source: Path, folder: Path) -> None:
     writer = dcp.FileSystemWriter(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
     dcp.save(outline, storage_writer=writer, planner=_ReadingOnDemand(spec, tensors), no_dist=True)
     save_config(CheckpointingConfig("torch_dist"), str(folder))
-    describe_model(spec, folder)
+    finish_checkpoint(spec, folder)
 
 
 def _to_hugging_face(source: Path, folder: Path) -> None:
     if not (source / _STORED_TENSORS).is_file():
         raise InputError(f"{source} has no {_STORED_TENSORS}: only checkpoints that moerl wrote can be converted.")
+    checksums.require_whole(source)
     shapes = json.loads((source / _STORED_TENSORS).read_text())
     spec = ModelSpec.read(source).stored_as({name: tuple(shape) for name, shape in shapes.items()})
     saved: dict[str, Any] = dcp.FileSystemReader(source).read_metadata().state_dict_metadata
 
     def read(name: str) -> Tensor:
         state = {name: torch.empty(saved[name].size, dtype=saved[name].properties.dtype)}
-        try:
-            dcp.load(state, storage_reader=dcp.FileSystemReader(source), no_dist=True)
-        except dcp.CheckpointException:
-            raise InputError(f"{source} is damaged: {name} cannot be read.") from None
+        dcp.load(state, storage_reader=dcp.FileSystemReader(source), no_dist=True)
         return state[name]
 
     base, scale = _base_of(source) if (source / _ADAPTERS).is_file() else (None, 0.0)
@@ -107,7 +106,7 @@ def _to_hugging_face(source: Path, folder: Path) -> None:
 
 def _base_of(checkpoint: Path) -> tuple[TensorFiles, float]:
     """The model that a checkpoint's adapters belong to, and their scale."""
-    noted = json.loads((checkpoint / _ADAPTERS).read_text())
+    noted = files.read_json(checkpoint / _ADAPTERS)
     if noted["digest"] is None:
         raise InputError(f"{checkpoint} holds adapters for random weights. The finished run's model/ has them merged.")
     folder = Path(noted["base"])

@@ -16,6 +16,9 @@ from torch import Tensor
 
 from moerl.config.job import Layout
 
+# Longer than any `cluster.hang_seconds`: the supervisor ends a hung job, and can say where it hung.
+_PATIENCE = timedelta(days=1)
+
 
 def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
@@ -34,7 +37,7 @@ def connect(store_file: Path | None = None) -> None:
     elif store_file is not None:
         size = int(os.environ["WORLD_SIZE"])
         options |= {"store": dist.FileStore(str(store_file), size), "rank": int(os.environ["RANK"]), "world_size": size}
-    dist.init_process_group(**options)
+    dist.init_process_group(**options, timeout=_PATIENCE)
     _host_group()
     writing_group()
 
@@ -52,7 +55,11 @@ def set_layout(wanted: Layout) -> None:
     if not parallel_state.is_initialized() or layout() != wanted:
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(
-            wanted.tensor, wanted.pipeline, expert_model_parallel_size=wanted.expert, expert_tensor_parallel_size=1
+            wanted.tensor,
+            wanted.pipeline,
+            expert_model_parallel_size=wanted.expert,
+            expert_tensor_parallel_size=1,
+            distributed_timeout_minutes=_PATIENCE // timedelta(minutes=1),
         )
     model_parallel_cuda_manual_seed(0)  # recompute needs the tracker; no layer draws from it
     assert wanted.data_rank(rank()) == data_rank(), "the collector deals out shares by the layout"
@@ -93,14 +100,14 @@ def world_size() -> int:
 
 @functools.cache
 def _host_group() -> Any:
-    """For waits that may outlast NCCL's watchdog, such as while rank 0 samples or writes."""
-    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    """For long waits, such as while rank 0 samples or writes. In NCCL they would keep the cards spinning."""
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
 @functools.cache
 def writing_group() -> Any:
     """For the thread that writes checkpoints, whose collectives keep no order with the others."""
-    return dist.new_group(backend="gloo", timeout=timedelta(days=1))
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
 def barrier() -> None:

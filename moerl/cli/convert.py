@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from moerl.errors import InputError
+from moerl.runs import files
 
 
 def convert(
@@ -13,6 +14,7 @@ def convert(
     """Convert between Hugging Face and Megatron checkpoints. The direction follows from SOURCE."""
     if dest.exists() and (not dest.is_dir() or any(dest.iterdir())):
         raise InputError(f"{dest} exists and is not an empty folder. Choose another destination.")
+    files.require_writable(dest, "DEST")
     from moerl.models.sources import locate
     from moerl.models.spec import ModelSpec
 

@@ -1,4 +1,3 @@
-import importlib.util
 import logging
 from typing import Annotated, Any, Literal
 
@@ -8,6 +7,7 @@ from moerl.cli.common import Overrides, RecipeName
 from moerl.config import yaml_text
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError
+from moerl.launch.extras import require_extra
 
 log = logging.getLogger(__name__)
 
@@ -25,8 +25,7 @@ def launch(
     """Run the RL job through nemo-run."""
     load_recipe(recipe, overrides or [])  # its errors come before the slow imports
     options = dict(map(_parse_option, option or []))
-    if importlib.util.find_spec("nemo_run") is None:
-        raise InputError("nemo-run is not installed. Install moerl's `nemo` extra, or use `moerl train`.")
+    require_extra("nemo", "use `moerl train`")
     from moerl.launch import nemo, preflight
 
     task = nemo.train_task(recipe, overrides or [], executor, **options)

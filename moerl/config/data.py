@@ -1,5 +1,7 @@
 """The keys that say where problems come from."""
 
+import json
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, PositiveFloat, PositiveInt, Tag, model_validator
@@ -32,6 +34,13 @@ class Source(Section):
     @property
     def is_generated(self) -> bool:
         return self.path.startswith((BUILTIN, GYM))
+
+
+def _is_json(value: Any) -> bool:
+    """The job's other processes get the recipe in that form."""
+    with suppress(TypeError, ValueError):
+        return json.loads(json.dumps(value, allow_nan=False)) == value
+    return False
 
 
 def _form(value: Any) -> str:
@@ -78,6 +87,14 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        free: dict[str, Any] = {"chat_template_kwargs": self.chat_template_kwargs}
+        free |= {
+            "train": [own.options for own in self.train_sources],
+            "eval": [own.options for own in self.eval_sources.values()],
+        }
+        for key, value in free.items():
+            if not _is_json(value):
+                raise ValueError(f"data.{key} may hold only what JSON can: text, finite numbers, lists and mappings")
         if len({source.weight is None for source in self.train_sources}) > 1:
             raise ValueError("data.train gives some sources a weight. Give one to all of them, or to none")
         if any(source.weight for source in self.eval_sources.values()):

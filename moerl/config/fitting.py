@@ -6,13 +6,15 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 
 from moerl.config.section import Section
 
+Ranks = Annotated[int, Field(gt=0, le=1024)]
+
 
 class ParallelConfig(Section):
-    expert: PositiveInt | Literal["auto"] = "auto"
+    expert: Ranks | Literal["auto"] = "auto"
     """Ranks that share each layer's experts. `auto` is the largest valid size."""
-    tensor: PositiveInt = 1
+    tensor: Ranks = 1
     """Ranks that share each attention, plain MLP and vocabulary matrix, and each micro-batch's tokens."""
-    pipeline: PositiveInt = 1
+    pipeline: Ranks = 1
     """Stages that the layers are divided into."""
     context: int = 1
     """Must be 1: context parallelism is not supported."""
@@ -28,18 +30,20 @@ class ParallelConfig(Section):
 
 
 class ClusterConfig(Section):
-    nodes: PositiveInt = 1
+    nodes: Ranks = 1
     """Machines that each run the same command, and share `run_dir`'s file system. Ranks are counted over all."""
-    trainer_ranks: PositiveInt | Literal["auto"] = "auto"
+    trainer_ranks: Ranks | Literal["auto"] = "auto"
     """GPUs, or processes on a CPU, that train. `auto` is the most GPUs that suit the model, or on a CPU at least 2."""
-    rollout_ranks: PositiveInt | Literal["auto"] = "auto"
+    rollout_ranks: Ranks | Literal["auto"] = "auto"
     """GPUs, or processes on a CPU, that run vLLM. `auto` is every GPU that it may use, or on a CPU one server's."""
-    rollout_tensor: PositiveInt = 1
+    rollout_tensor: Ranks = 1
     """Of those, how many make one tensor-parallel server."""
     colocate: bool | Literal["auto"] = "auto"
     """Whether the sampler shares the trainer's GPUs. `auto` does with one GPU, or with `offload.trainer=true`."""
     max_gpus: PositiveInt | None = None
     """Use at most this many of each node's visible GPUs."""
+    hang_seconds: Annotated[float, Field(ge=5, le=80_000)] = 900.0
+    """If no trainer rank has moved for this long, and none waits for a sampler, the job ends with their stacks."""
     require_fit: bool = True
     """Refuse to start a job that `moerl plan` says will not fit in memory."""
 

@@ -1,5 +1,6 @@
 """A recipe resolved against one machine: what every process of a job is told."""
 
+import json
 import math
 import os
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from moerl.config.schema import Recipe
 
 SECRET_VARIABLE = "MOERL_SECRET"
-_VARIABLE = "MOERL_JOB"
+_VARIABLE, _FILE = "MOERL_JOB", "job.json"
 
 Task = Literal["train", "sft", "verify", "audit", "eval"]
 
@@ -106,16 +107,25 @@ class Job(BaseModel):
         return self.scratch / "stop"
 
     @property
+    def stepping(self) -> Path:
+        """This exists once the ranks have begun their steps, and so have something to save."""
+        return self.scratch / "stepping"
+
+    @property
     def cards_taken(self) -> Path:
         """While this exists the trainer has the shared cards, so no server could start."""
         return self.scratch / "cards-taken"
 
+    def save(self) -> None:
+        """For the job's other processes. A recipe may be too long for their environment."""
+        (self.scratch / _FILE).write_text(self.model_dump_json(exclude={"secret"}))
+
     def to_environment(self) -> dict[str, str]:
         """The environment, unlike a command line, is hidden from other users."""
-        return {_VARIABLE: self.model_dump_json()}
+        return {_VARIABLE: str(self.scratch / _FILE), SECRET_VARIABLE: self.secret}
 
     @classmethod
     def from_environment(cls) -> Self:
         """It leaves the environment, so that a reward's process does not inherit the secret."""
-        os.environ.pop(SECRET_VARIABLE, None)
-        return cls.model_validate_json(os.environ.pop(_VARIABLE))
+        fields = json.loads(Path(os.environ.pop(_VARIABLE)).read_bytes())
+        return cls.model_validate_json(json.dumps(fields | {"secret": os.environ.pop(SECRET_VARIABLE)}))

@@ -2,18 +2,18 @@
 
 import difflib
 import logging
+import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from moerl.config import yaml_text
+from moerl.config import limits, yaml_text
 from moerl.config.data import Source
 from moerl.config.objective import PRESET_KEYS, RATIO_KEYS, ObjectiveConfig
 from moerl.config.reward import Auxiliary
@@ -23,6 +23,7 @@ from moerl.errors import InputError
 
 log = logging.getLogger(__name__)
 
+_QUOTED_CHARACTERS = 200
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the checkout's yaml/ folder as moerl/recipes.
 SHIPPED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "yaml"
@@ -50,6 +51,8 @@ class _Draft:
 
     def set(self, key: str, value: Any, origin: str, lines: dict[str, int] | None = None) -> None:
         place = f"{origin}:{lines[key]}" if lines and key in lines else origin
+        if key.count(".") >= limits.NESTING:
+            raise InputError(f"{place}: the key is nested more than {limits.NESTING} deep.")
         if key in SECTIONS:
             if not isinstance(value, dict):
                 example = next(iter(SECTIONS[key].model_fields))
@@ -101,15 +104,20 @@ def _with_inner(outer: Any, path: list[str], value: Any, place: str) -> Any:
     return mapping | {path[0]: _with_inner(mapping.get(path[0]), path[1:], value, place)}
 
 
-def load_recipe(name: str, overrides: Iterable[str] = ()) -> Recipe:
-    draft = _Draft()
+def load_recipe(recipe: str | os.PathLike[str], overrides: Iterable[str] | Mapping[str, Any] = ()) -> Recipe:
+    """A YAML file or a shipped recipe's name. `overrides` are `KEY=VALUE` texts, or values by dotted key."""
+    if isinstance(overrides, str):
+        raise TypeError(f"overrides must be a list or a mapping, such as [{overrides!r}].")
+    draft, name = _Draft(), os.fspath(recipe)
     _read_into(draft, _locate(name, Path()), chain=())
     with draft.layer():
-        for override in overrides:
+        for key, value in overrides.items() if isinstance(overrides, Mapping) else ():
+            draft.set(key, os.fspath(value) if isinstance(value, os.PathLike) else value, f"override '{key}'")
+        for override in () if isinstance(overrides, Mapping) else overrides:
             key, separator, text = override.partition("=")
             if not separator:
                 raise InputError(f"'{override}' is not an override. Write key=value, such as train.steps=10.")
-            origin = f"override '{override}'"
+            origin = f"override '{_brief(override)}'"
             verbatim = _VERBATIM_KEYS.fullmatch(key) and text != "null"
             draft.set(key, text if verbatim else yaml_text.parse(text, origin), origin)
     try:
@@ -119,7 +127,7 @@ def load_recipe(name: str, overrides: Iterable[str] = ()) -> Recipe:
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    return yaml.safe_dump(recipe.model_dump(), sort_keys=False, allow_unicode=True)
+    return yaml_text.dump(recipe.model_dump())
 
 
 def flatten(recipe: Recipe) -> dict[str, Any]:
@@ -129,23 +137,36 @@ def flatten(recipe: Recipe) -> dict[str, Any]:
 
 def _locate(name: str, beside: Path) -> Path:
     for path in (beside / name, SHIPPED / f"{name}.yaml"):
-        if path.is_file():
+        if _is_file(path):
             return path
-    if (beside / name / "config.yaml").is_file():
+    if _is_file(beside / name / "config.yaml"):
         raise InputError(f"{name} is a run. Its recipe is {name}/config.yaml, and its result model.path={name}/model.")
-    if (beside / name / "config.json").is_file():
+    if _is_file(beside / name / "config.json"):
         raise InputError(f"{name} is a model, not a recipe. Name a recipe, and add model.path={name}.")
     shipped = ", ".join(sorted(str(path.relative_to(SHIPPED).with_suffix("")) for path in SHIPPED.rglob("*.yaml")))
     raise InputError(f"There is no recipe file {beside / name}. Give a YAML path or a shipped recipe: {shipped}.")
 
 
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113, as pathlib raises for a name that is too long
+
+
+def _brief(text: str) -> str:
+    return text if len(text) <= _QUOTED_CHARACTERS else f"{text[:_QUOTED_CHARACTERS]}..."
+
+
 def _read_into(draft: _Draft, path: Path, chain: tuple[Path, ...]) -> None:
     if path.resolve() in chain:
         raise InputError(f"{path}: 'extends' leads back to this file. Break the cycle.")
+    if len(chain) > limits.EXTENDS:
+        raise InputError(f"{chain[0]}: 'extends' goes through more than {limits.EXTENDS} files.")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as stream:
+            text = stream.read(limits.RECIPE_CHARACTERS + 1)
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"{path}: cannot be read as UTF-8 text: {error}") from None
+    if len(text) > limits.RECIPE_CHARACTERS:
+        raise InputError(f"{path}: a recipe may have at most {limits.RECIPE_CHARACTERS:,} characters. Is this one?")
     document = yaml_text.parse(text, str(path))
     if not isinstance(document, dict):
         raise InputError(f"{path}: a recipe is a mapping with at least run_dir, model.path and data.train.")
@@ -187,6 +208,6 @@ def _explain(errors: list[ErrorDetails], draft: _Draft, recipe_name: str) -> str
     expected = dict.fromkeys(error["msg"].removeprefix("Input ") for error in errors if key_of(error) == key)
     example = f", such as [{draft.values[key]}]" if list(expected)[-1].endswith("valid list") else ""
     return (
-        f"{draft.origins[key]}: {key} is {draft.values[key]!r}, but {' or '.join(expected)}{example}. "
+        f"{draft.origins[key]}: {key} is {_brief(repr(draft.values[key]))}, but {' or '.join(expected)}{example}. "
         f"({key}: {KEYS[key].description})"
     )

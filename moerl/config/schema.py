@@ -135,6 +135,10 @@ class CheckpointConfig(Section):
     """Steps between checkpoints. The last step always has one."""
     keep: PositiveInt = 2
     """Newest checkpoints to keep."""
+    keep_rollouts: PositiveInt | None = None
+    """At each checkpoint, remove the rollouts and router statistics of all but this many steps. `null` keeps all."""
+    allow_changes: list[Text] = []
+    """Keys, such as `optimizer.lr`, that may differ when a run resumes. `data.train` also covers the files' rows."""
     background: bool = True
     """Go on training while a checkpoint is written. Its copy stays in host memory meanwhile."""
 
@@ -197,6 +201,12 @@ class Recipe(Section):
         if self.eval.temperature == "auto":
             return self.rollout.temperature if self.eval.samples > 1 else 0.0
         return self.eval.temperature
+
+    def evaluates_in(self, step: int) -> bool:
+        return bool(self.data.eval) and (step == self.train.steps or step % self.eval.every == 0)
+
+    def probes_in(self, step: int) -> bool:
+        return step == self.train.steps or self.evaluates_in(step) or step % self.router.probe_every == 0
 
     def with_changes(self, **sections: dict[str, Any]) -> Self:
         """Unchecked: for a command's own view of the user's recipe."""
@@ -288,6 +298,10 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        for key in self.checkpoint.allow_changes:
+            section, _, name = key.partition(".")
+            if key != "seed" and name not in getattr(type(getattr(self, section, None)), "model_fields", ()):
+                raise ValueError(f"checkpoint.allow_changes has '{key}', which is not a key such as optimizer.lr")
         if self.rollout.prompts_per_step % self.train.updates_per_step:
             raise ValueError(
                 f"train.updates_per_step ({self.train.updates_per_step}) must divide "

@@ -2,8 +2,11 @@
 
 import importlib.util
 import inspect
+import itertools
+import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Collection
 from pathlib import Path
 from types import ModuleType
@@ -38,6 +41,13 @@ def import_function(key: str, label: str) -> Callable[..., Any]:
     if not callable(function := getattr(_import_file(key, path), name, None)):
         raise InputError(f"{key}: {path} has no function '{name}'.")
     return function
+
+
+def describe_crash(error: BaseException) -> str:
+    """The exception, and the calls that led to it without moerl's own way in."""
+    frames, package = traceback.extract_tb(error.__traceback__), str(Path(__file__).parents[1]) + os.sep
+    theirs = list(itertools.dropwhile(lambda frame: frame.filename.startswith(package), frames)) or frames[-1:]
+    return "".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)]).rstrip()
 
 
 def _import_file(key: str, path: Path) -> ModuleType:

@@ -1,14 +1,56 @@
-"""YAML as people expect it: `1e-6` is a number, and a repeated key is an error."""
+"""YAML as people expect it: `1e-6` is a number, a date is text, a repeated key is an error, and aliases are bounded."""
 
 import re
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import yaml
 
+from moerl.config import limits
 from moerl.errors import InputError
 
 
+class _Extent(NamedTuple):
+    values: int
+    characters: int
+    depth: int
+
+
 class _Loader(yaml.SafeLoader):
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._extents: dict[yaml.Node, _Extent] = {}
+        self._depth = self._values = self._characters = 0
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        """Counts as it goes, each alias as all that it stands for."""
+        event, before = self.peek_event(), (self._values, self._characters)
+        self._depth += 1
+        if self._depth > limits.NESTING:
+            self._refuse(event, f"this is nested more than {limits.NESTING} deep")
+        node = super().compose_node(parent, index)
+        assert node is not None
+        self._depth -= 1
+        if isinstance(event, yaml.AliasEvent):
+            if node not in self._extents:
+                self._refuse(event, f"the alias *{event.anchor} is inside its own anchor")
+            self._values += self._extents[node].values
+            self._characters += self._extents[node].characters
+        else:
+            self._values += 1
+            self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+            inner = [own for pair in node.value for own in pair] if isinstance(node, yaml.MappingNode) else node.value
+            depth = 0 if isinstance(inner, str) else max((self._extents[own].depth for own in inner), default=0)
+            self._extents[node] = _Extent(self._values - before[0], self._characters - before[1], depth + 1)
+        if self._depth + self._extents[node].depth > limits.NESTING:
+            self._refuse(event, f"this is nested more than {limits.NESTING} deep")
+        if self._values > limits.RECIPE_VALUES or self._characters > limits.RECIPE_CHARACTERS:
+            most = f"{limits.RECIPE_VALUES:,} values and {limits.RECIPE_CHARACTERS:,} characters"
+            self._refuse(event, f"with its aliases written out, a recipe may have at most {most}")
+        return node
+
+    def _refuse(self, event: Any, problem: str) -> NoReturn:
+        raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         first_lines: dict[str, int] = {}
         for key, _ in node.value:
@@ -21,10 +63,20 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _Dumper(yaml.SafeDumper):
+    """It quotes whatever text `_Loader` would take for something else."""
+
+
 # YAML 1.1 wants a dot and a signed exponent.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
-)
+_EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+
+
+def dump(value: Any) -> str:
+    # Between single quotes, PyYAML would read this line break back as a space.
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode="\\x85" not in repr(value))
 
 
 def parse(text: str, origin: str) -> Any:
@@ -33,8 +85,8 @@ def parse(text: str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line}: {error.problem}.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise InputError(f"{origin}: not valid YAML: {error}") from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:  # as from `!!bool x`
+        raise InputError(f"{origin}: not valid YAML: {' '.join(str(error).split())}") from None
 
 
 def key_lines(text: str) -> dict[str, int]:

@@ -8,8 +8,9 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
+from moerl.config import limits
 from moerl.data.answers import boxed
-from moerl.data.problem import Messages, plain_name
+from moerl.data.problem import Messages, is_too_deep, plain_name
 
 VERL_ANSWER = "reward_model.ground_truth"
 # For each part, names in order of preference. Two of one rank leave it in doubt.
@@ -64,11 +65,19 @@ def as_structure(value: Any) -> Any:
     """Lists and mappings reach a spreadsheet's cell, or a text column, as JSON."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
-            return json.loads(value)
+            return value if is_too_deep(parsed := json.loads(value)) else parsed
     return value
 
 
 def as_text_or_messages(part: str, value: Any) -> str | Messages:
+    found = _text_or_messages(part, value)
+    length = len(found) if isinstance(found, str) else sum(len(message["content"]) for message in found)
+    if length > limits.TEXT_CHARACTERS:
+        raise RowError(f"the {part} has {length:,} characters, and may have at most {limits.TEXT_CHARACTERS:,}")
+    return found
+
+
+def _text_or_messages(part: str, value: Any) -> str | Messages:
     messages = as_structure(value)
     if isinstance(messages, list) and messages and all(isinstance(own, dict) and "role" in own for own in messages):
         return [_message(part, message) for message in messages]

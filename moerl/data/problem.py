@@ -1,6 +1,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from moerl.config import limits
 from moerl.config.section import BUILTIN
 
 Messages = list[dict[str, Any]]
@@ -32,6 +33,15 @@ class Problem:
         """The first of these that the row fills, whatever their case."""
         values = {plain_name(name): value for name, value in self.row.items()}
         return next((values[name] for name in names if values.get(name) not in (None, "")), None)
+
+
+def is_too_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(limits.NESTING + 1):
+        if not (level := [own for own in level if isinstance(own, dict | list)]):
+            return False
+        level = [inner for own in level for inner in (own.values() if isinstance(own, dict) else own)]
+    return True
 
 
 def plain_name(column: Any) -> str:

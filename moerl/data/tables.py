@@ -6,12 +6,16 @@ import gzip
 import itertools
 import json
 import re
+import zlib
 from collections.abc import Collection, Iterator
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from moerl.config import limits
 from moerl.config.data import Source
-from moerl.data.problem import plain_name
+from moerl.data.problem import is_too_deep, plain_name
 from moerl.errors import InputError
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
@@ -46,13 +50,16 @@ def read_rows(source: Source, known_columns: Collection[str], held_out: bool = F
             rows = _delimited(path, known_columns) if suffix in DELIMITED else _json(path)
         if (first := next(rows, None)) is None:
             raise InputError(f"{source.path}: there are no rows.")
-        yield first
-        yield from rows
-    except (OSError, EOFError) as error:
+        for line, row in itertools.chain([first], rows):
+            if is_too_deep(row):
+                raise InputError(f"{source.path}:{line}: the row is nested more than {limits.NESTING} deep.")
+            yield line, row
+    except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{source.path}: {getattr(error, 'strerror', None) or error}.") from None
     except UnicodeError:
-        with _open_text(path, errors="replace") as lines:
-            line = next((number for number, text in enumerate(lines, start=1) if "\ufffd" in text), 1)
+        line = 1
+        with suppress(OSError, EOFError, zlib.error), _open_text(path, errors="replace") as stream:
+            line = next((number for number, text in enumerate(_lines(path, stream), start=1) if "\ufffd" in text), 1)
         raise InputError(f"{path}:{line}: this is neither UTF-8 nor UTF-16. Save the file as UTF-8.") from None
 
 
@@ -63,19 +70,35 @@ def _open_text(path: Path, errors: str = "strict") -> IO[str]:
     return opener(path, "rt", encoding="utf-16" if is_wide else "utf-8-sig", errors=errors)
 
 
+def _lines(path: Path, stream: IO[str]) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(stream.readline, limits.ROW_CHARACTERS + 1), ""), start=1):
+        if len(line) > limits.ROW_CHARACTERS:
+            raise InputError(f"{path}:{number}: a line may have at most {limits.ROW_CHARACTERS:,} characters.")
+        yield line
+
+
+def _whole(path: Path, stream: IO[str]) -> str:
+    if len(text := stream.read(limits.DOCUMENT_CHARACTERS + 1)) > limits.DOCUMENT_CHARACTERS:
+        raise InputError(
+            f"{path}: one JSON document may have at most {limits.DOCUMENT_CHARACTERS:,} characters. "
+            "Save it with one row on each line."
+        )
+    return text
+
+
 def _json(path: Path) -> Rows:
     with _open_text(path) as stream:
-        first = next((line for line in stream if line.strip()), "").strip()
+        first = next((line for line in _lines(path, stream) if line.strip()), "").strip()
         is_one_document = first.startswith("[") or first == "{"
         stream.seek(0)
-        for line, value in _json_values(path, stream.read()) if is_one_document else _json_lines(path, stream):
+        for line, value in _json_values(path, _whole(path, stream)) if is_one_document else _json_lines(path, stream):
             if not isinstance(value, dict):
                 raise InputError(f"{path}:{line}: a row must be a JSON object, but this is {str(value)[:40]!r}.")
             yield line, value
 
 
-def _json_lines(path: Path, lines: IO[str]) -> Iterator[tuple[int, Any]]:
-    for number, line in enumerate(lines, start=1):
+def _json_lines(path: Path, stream: IO[str]) -> Iterator[tuple[int, Any]]:
+    for number, line in enumerate(_lines(path, stream), start=1):
         if line := line.strip().removeprefix("\ufeff"):  # joined files keep their byte-order marks
             try:
                 yield number, json.loads(line)
@@ -106,14 +129,15 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _delimited(path: Path, known_columns: Collection[str]) -> Rows:
-    csv.field_size_limit(2**31 - 1)
+    csv.field_size_limit(limits.ROW_CHARACTERS)
     with _open_text(path) as stream:
-        opening = list(itertools.islice(stream, _TITLE_LINES))
+        rest = _lines(path, stream)
+        opening = list(itertools.islice(rest, _TITLE_LINES))
         if not "".join(opening).strip():
             return
         start, delimiter = _find_header(path, opening, known_columns)
         is_spaced = f"{delimiter} " in opening[start]
-        lines = itertools.chain(opening[start:], stream)
+        lines = itertools.chain(opening[start:], rest)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
         line = start + 1
         try:

@@ -4,12 +4,12 @@ import ctypes
 import pickle
 import signal
 import sys
-import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from moerl.config.user_code import describe_crash
 from moerl.errors import InputError, MoerlError
 from moerl.isolation.pool import Fault
 
@@ -31,8 +31,8 @@ def serve(channel: Connection) -> None:
                 channel.send(services[key](item))
             except MoerlError as error:
                 channel.send(Fault(str(error)))
-            except (Exception, SystemExit):
-                channel.send(Fault(traceback.format_exc().rstrip()))
+            except (Exception, SystemExit) as error:
+                channel.send(Fault(f"it raised an exception:\n{describe_crash(error)}"))
 
 
 if __name__ == "__main__":

@@ -9,11 +9,11 @@ from moerl.config.job import Task
 from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
-from moerl.launch.integrity import require_whole
 from moerl.launch.preflight import preflight
 from moerl.runs import branching, files
+from moerl.runs.checksums import require_whole
 from moerl.runs.directory import RunDirectory
-from moerl.runs.manifest import require_same_inputs
+from moerl.runs.resuming import require_same_model
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,8 @@ def lay_out(parent: RunDirectory, recipe: Recipe, step: int) -> Task:
     files.require_writable(Path(recipe.run_dir), recipe.run_dir)
     with tempfile.TemporaryDirectory(prefix="moerl-") as scratch:
         manifest = preflight(recipe, Path(scratch), task, inherited=inherited).manifest
-    require_same_inputs(parent, {k: v for k, v in manifest["hashes"].items() if k != "data" and "_code" not in k})
+    hashes = inherited["hashes"]
+    require_same_model(parent, recipe, [name for name, own in manifest["hashes"].items() if own != hashes.get(name)])
     for name, own in manifest.get("held_out", {}).items():
         if own["problems"] != inherited["held_out"][name]["problems"]:
             raise InputError(f"data.eval.{name} has other problems than {parent.path} was evaluated on. Restore them.")

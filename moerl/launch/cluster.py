@@ -25,6 +25,7 @@ from moerl.launch.diagnosis import first_error
 from moerl.launch.network import free_ports, own_address
 from moerl.launch.node import Node
 from moerl.launch.processes import Children
+from moerl.launch.stopping import StopSignals
 from moerl.rollout.background import in_thread
 from moerl.runs.directory import RunDirectory
 
@@ -126,17 +127,20 @@ class Cluster:
 def follow(recipe: Recipe, index: int) -> None:
     """Run this node's part, and end as the leader does."""
     address, run = own_address(recipe), RunDirectory(recipe.run_dir)
-    with _find_leader(recipe) as leader, Children(run.logs) as children:
+    signals = StopSignals()
+    with signals.listening(), _find_leader(recipe) as leader, Children(run.logs) as children:
         _send(leader, _Hello(index, address, torch.cuda.device_count(), recipe))
         if (ports := _receive(leader, 0)) is None:  # the run has finished already
             return
         _send(leader, free_ports(ports, address))
         job: Job = _receive(leader, 0)
+        signals.job = job
         log.info(f"Node {index} has joined. Node 0 shows the progress.")
         try:
             node = Node(job, index, address, children)
             node.start_trainer()
             while not leader.poll(POLL_SECONDS):
+                signals.pass_on()
                 node.tend()
                 if children.failed():
                     raise first_error(run, children)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from moerl.errors import InputError, MoerlError, RunError
 from moerl.launch.processes import Child, Children
+from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 from moerl.runs.reports import read_failures
 
@@ -17,6 +18,8 @@ _RANK_SIGNAL = re.compile(r"exitcode: -(\d+)\) local_rank: (\d+)")
 
 def first_error(run: RunDirectory, children: Children, elsewhere: Sequence[MoerlError] = ()) -> MoerlError:
     """`elsewhere` is what the other nodes have found."""
+    if full := files.full_disk(run.path):  # nobody could have recorded that
+        return RunError(full)
     failures = read_failures(run)
     if cause := next((failure for failure in failures if failure.origin != "peer"), None):
         message = f"{cause.process} failed: {cause.message}"

@@ -166,7 +166,8 @@ class _Sieve:
                 survey.first_skipped.setdefault(kind, f"{problem.id}: {cause}")
                 continue
             self._max_length = max(self._max_length, len(own.prompt_ids) + own.response_room)
-            self._digest.update(json.dumps(vars(problem), default=_stable_text, skipkeys=True).encode())
+            content = [problem.id, problem.source, problem.prompt, problem.answer, problem.row]
+            self._digest.update(json.dumps(content, default=_stable_text, skipkeys=True).encode())
             survey.lengths.append(len(own.prompt_ids))
             asked = " ".join(message["content"] for message in problem.messages if message["role"] != "system")
             survey.digest.update(json.dumps([asked, problem.answer], default=_stable_text, skipkeys=True).encode())

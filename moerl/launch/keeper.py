@@ -24,6 +24,10 @@ class Keeper:
         self._restarts, self.has_been_up = 0, False
         self._start()
 
+    @property
+    def is_starting(self) -> bool:
+        return not self._is_up
+
     def tend(self, may_start: bool = True) -> None:
         """Call it often. Raises once the server is beyond saving."""
         if self._child.process.poll() is None:

@@ -19,7 +19,7 @@ import nemo_run
 
 from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
-from moerl.errors import InputError, RunError, StoppedError
+from moerl.errors import InputError, RunError, StoppedError, TerminatedError
 
 ExecutorName = Literal["local", "docker", "slurm"]
 
@@ -90,7 +90,9 @@ def submit(tasks: Iterable[Task], title: str = "moerl") -> None:
         said = (f"The task '{job.id}' ended as {job.state.name}. Its logs: {job.executor.job_dir}" for job in failed)
         recorded = Path(failed[0].executor.job_dir, "scripts", _STATUS)
         status = recorded.read_text() if recorded.exists() else None
-        kind = next((own for own in (InputError, StoppedError) if str(own.exit_status) == status), RunError)
+        kind = next(
+            (own for own in (InputError, StoppedError, TerminatedError) if str(own.exit_status) == status), RunError
+        )
         raise kind("\n".join(said))
 
 

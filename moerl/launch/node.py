@@ -1,25 +1,22 @@
 """One machine's part of a job: its servers, its trainer ranks, and on the first the collector."""
 
 import os
-import signal
 import sys
-import threading
+import time
 from pathlib import Path
 
 from moerl.config.job import SECRET_VARIABLE, Job, Placement
 from moerl.config.schema import Recipe
+from moerl.errors import RunError
 from moerl.launch.keeper import Keeper
 from moerl.launch.network import interface_variables
 from moerl.launch.processes import Child, Children
 from moerl.models.spec import ModelSpec
 from moerl.rollout import vllm_server
 from moerl.rollout.vllm_http import Server
+from moerl.runs import pulse
 
-_stop_asked = threading.Event()
-
-
-def save_and_stop_on_usr1() -> None:
-    signal.signal(signal.SIGUSR1, lambda *_: _stop_asked.set())
+_LONGEST_LOOK_SECONDS = 2.0
 
 
 def keep_server(
@@ -50,6 +47,7 @@ class Node:
         self._environment = interface_variables(address) | {"OMP_NUM_THREADS": _threads(job, index)}
         self._trainer = f"trainer-{index}" if index else "trainer"
         self._keepers: list[Keeper] = []
+        self._beat, self._looked, self._silence = pulse.last_beat(job), time.monotonic(), 0.0
         if job.placement.node_of(job.placement.teacher_gpu) == index:
             self._start_teacher()
         self._start_servers()
@@ -67,6 +65,7 @@ class Node:
             f"--rdzv-endpoint={self._job.scratch / self._trainer}",
             "--rdzv-conf=store_type=file",
             "--local-addr=127.0.0.1",
+            f"--log-dir={self._job.scratch}",  # it would leave an empty folder in TMPDIR
         ]
         command = [sys.executable, "-m", "torch.distributed.run", *torchrun, "-m", "moerl.training.rank", str(ranks[0])]
         environment = self._job.to_environment() | self._environment | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
@@ -76,12 +75,23 @@ class Node:
         return self.children[self._trainer].process.poll() == 0
 
     def tend(self) -> None:
-        """Call it often. Raises if a server is beyond saving."""
-        if _stop_asked.is_set():
-            self._job.stop_request.touch()
-            _stop_asked.clear()
+        """Call it often. Raises if a server is beyond saving, or the ranks hang."""
         for keeper in self._keepers:
             keeper.tend(may_start=not self._job.cards_taken.exists())
+            if keeper.is_starting:
+                pulse.beat(self._job)
+        self._require_pulse()
+
+    def _require_pulse(self) -> None:
+        beat, now, limit = pulse.last_beat(self._job), time.monotonic(), self._job.recipe.cluster.hang_seconds
+        waited = min(now - self._looked, _LONGEST_LOOK_SECONDS)  # more means that the whole machine was paused
+        self._silence = self._silence + waited if beat is not None and beat == self._beat else 0.0
+        self._beat, self._looked = beat, now
+        if self._silence > limit:
+            raise RunError(
+                f"No trainer rank has moved for cluster.hang_seconds={limit:g}. The same command resumes.\n"
+                + pulse.stacks(self._job, self._index)
+            )
 
     def _start_teacher(self) -> None:
         job, placement = self._job, self._job.placement

@@ -1,6 +1,5 @@
 """Everything that can be checked before a slow process starts."""
 
-import importlib.util
 import json
 import logging
 import os
@@ -24,9 +23,9 @@ from moerl.data.rendering import Renderer
 from moerl.environments.environment import Environment
 from moerl.errors import InputError
 from moerl.launch.attach import require_suitable
+from moerl.launch.extras import require_extra
 from moerl.launch.intake import Intake, take_in_demonstrations, take_in_problems
 from moerl.launch.plan import require_fit
-from moerl.launch.tracking import require_wandb
 from moerl.models import sources
 from moerl.models.hf_folder import TensorFiles
 from moerl.models.spec import ModelSpec
@@ -40,6 +39,7 @@ from moerl.rollout.episodes import open_renderer
 from moerl.rollout.vllm_server import require_servable
 from moerl.runs import manifest
 from moerl.runs.directory import RunDirectory
+from moerl.runs.resuming import find_earlier
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +53,8 @@ class Checked:
     teacher: TeacherSpec | None
     created: datetime
     manifest: dict[str, Any]
+    resumes_after: int | None
+    """The step of the checkpoint to load."""
 
 
 def engine_of(recipe: Recipe, task: Task) -> str | None:
@@ -74,22 +76,22 @@ def preflight(
     its parent's manifest.
     """
     run, engine = RunDirectory(recipe.run_dir), engine_of(recipe, task)
-    earlier, has_teacher = _earlier_manifest(run, recipe, task), task == "train" and recipe.distill.teacher
+    earlier, has_teacher = find_earlier(run, recipe, task), task == "train" and recipe.distill.teacher
     if engine == "vllm" or has_teacher:
-        require_vllm("set distill.teacher=null" if has_teacher else "set rollout.engine=transformers")
-
+        require_extra("vllm", "set distill.teacher=null" if has_teacher else "set rollout.engine=transformers")
     if recipe.wandb.project and task in ("train", "sft"):
-        require_wandb()
+        require_extra("wandb", "set wandb.project=null")
+    if recipe.model.backend == "te":
+        require_extra("te", "set model.backend=torch")
 
-    origin = earlier or inherited or {}
-    model = sources.locate_description(recipe.model.path, scratch, origin.get("model_revision"))
+    origin = earlier.manifest if earlier else inherited or {}
+    revision = None if earlier and "model.path" in earlier.changes else origin.get("model_revision")
+    model = sources.locate_description(recipe.model.path, scratch, revision)
     spec = ModelSpec.read(model.folder)
     spec.require_usable_by(recipe)
     placed = recipe if engine else without_servers(recipe)
     gpus = torch.cuda.device_count() if gpus_elsewhere is None else gpus_elsewhere
     placement = place(placed, spec.arch, gpus, launched_ranks)
-    if recipe.model.backend == "te" and importlib.util.find_spec("transformer_engine") is None:
-        raise InputError("Transformer Engine is not installed. Install moerl's `te` extra, or set model.backend=torch.")
     created = datetime.fromisoformat(origin["created"]) if origin else datetime.now().astimezone()
     renderer = open_renderer(model.folder, recipe, created)
     code: dict[str, list[Path]]
@@ -112,23 +114,17 @@ def preflight(
     if not recipe.model.starts_random and (download or model.revision is None):
         sources.locate(recipe.model.path, with_weights=True, revision=model.revision)
         sources.open_model(model.folder, recipe)
-        if recipe.lora.rank:  # its checkpoints do not hold these
-            hashes["base_weights"] = TensorFiles(model.folder).digest()
+        hashes["base_weights"] = TensorFiles(model.folder).digest()
+    described = manifest.build_manifest(task, created, _hardware(), model.revision, hashes)
+    if task != "sft":
+        described |= manifest.describe_evaluation(recipe, placement.sampler_dtype, _held_out(intake))
     if earlier:
-        manifest.require_same_inputs(run, hashes)
+        described = earlier.continued(recipe, described)
     if task != "audit":  # which reports these itself
         doubts = unused_by_sft(recipe) if task == "sft" else () if task == "eval" else cautions(recipe)
         for remark in (*doubts, *intake.remarks()):
             log.warning(remark)
-    described = earlier or manifest.build_manifest(task, created, _hardware(), model.revision, hashes)
-    if task != "sft" and not earlier:
-        described |= manifest.describe_evaluation(recipe, placement.sampler_dtype, _held_out(intake))
-    return Checked(spec, placement, renderer, intake, teacher, created, described)
-
-
-def require_vllm(otherwise: str) -> None:
-    if importlib.util.find_spec("vllm") is None:
-        raise InputError(f"vLLM is not installed. Install moerl's `vllm` extra, or {otherwise}.")
+    return Checked(spec, placement, renderer, intake, teacher, created, described, earlier.step if earlier else None)
 
 
 def rehearse(recipe: Recipe, task: Task = "train", gpus_elsewhere: int | None = None) -> None:
@@ -137,32 +133,8 @@ def rehearse(recipe: Recipe, task: Task = "train", gpus_elsewhere: int | None = 
         checked = preflight(recipe, Path(scratch), task, download=False, gpus_elsewhere=gpus_elsewhere)
     log.info(checked.intake.describe())
     log.info(describe(checked.placement, engine_of(recipe, task)))
-    if saved := RunDirectory(recipe.run_dir).saved_progress():
-        log.info(f"{recipe.run_dir} would resume after step {saved.step} of {recipe.train.steps}.")
-
-
-def _earlier_manifest(run: RunDirectory, recipe: Recipe, task: Task) -> dict[str, Any]:
-    """Empty unless there is a run to continue."""
-    run.require_usable()
-    saved = run.saved_progress()
-    if saved is None and not run.read_metrics() and not run.model.exists():
-        return {}  # an attempt that failed before it had a result holds nothing to protect
-    if (began_as := run.read_manifest().get("task")) != task:
-        raise InputError(
-            f"{run.path} holds a run of `moerl {began_as}`. Choose a new run_dir; model.path={run.model} builds on it."
-        )
-    manifest.require_same_recipe(run, recipe)
-    if saved and saved.step > recipe.train.steps:
-        raise InputError(f"{run.path} is already at step {saved.step}, past train.steps={recipe.train.steps}.")
-    past = [step for step in recipe.train.profile_steps if saved and step <= saved.step]
-    if untraced := [step for step in past if not run.profile(step, rank=0).exists()]:
-        log.warning(f"train.profile_steps: the run is already past step {max(untraced)}, so that will not be traced.")
-    if saved is None and run.model.exists():
-        raise InputError(f"{run.path} has a trained model but no checkpoint to continue from. Choose a new run_dir.")
-    for record in (run.probe, run.reference) if recipe.stores_reference else (run.probe,):
-        if task == "train" and saved and saved.step < recipe.train.steps and not record.exists():
-            raise InputError(f"{record} is missing. It records the initial policy: restore it or choose a new run_dir.")
-    return run.read_manifest()
+    if checked.resumes_after is not None:
+        log.info(f"{recipe.run_dir} would resume after step {checked.resumes_after} of {recipe.train.steps}.")
 
 
 def _check_task(

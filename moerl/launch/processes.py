@@ -20,7 +20,15 @@ _TORCHRUN_PREFIXES = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "LOCAL_RANK
 class Child:
     """`process` is its warden, which ends as it does."""
 
-    def __init__(self, name: str, command: list[str], environment: dict[str, str], log: Path, is_server: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        command: list[str],
+        environment: dict[str, str],
+        log: Path,
+        is_server: bool,
+        held: tuple[int, ...],
+    ) -> None:
         self.name, self.log, self.is_server = name, log, is_server
         self.will_restart = False
         with log.open("ab") as stream:
@@ -29,6 +37,7 @@ class Child:
                 [sys.executable, "-P", warden.__file__, name],
                 env=_child_environment(environment) | {warden.COMMAND_VARIABLE: json.dumps(command)},
                 stdin=subprocess.PIPE,
+                pass_fds=held,
                 stdout=stream,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops everything in order
@@ -51,13 +60,14 @@ class Child:
 
 
 class Children(dict[str, Child]):
-    def __init__(self, logs: Path) -> None:
-        self._logs = logs
+    def __init__(self, logs: Path, *held: int) -> None:
+        """The wardens keep the descriptors `held` open until their last process has ended."""
+        self._logs, self._held = logs, held
 
     def start(self, name: str, command: list[str], environment: dict[str, str], is_server: bool = False) -> None:
         if name in self:
             self[name].release()
-        self[name] = Child(name, command, environment, self._logs / f"{name}.log", is_server)
+        self[name] = Child(name, command, environment, self._logs / f"{name}.log", is_server, self._held)
 
     def failed(self) -> list[Child]:
         """A server has failed if it has ended at all."""

@@ -14,9 +14,9 @@ from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.launch.attach import users_secret
 from moerl.launch.cluster import POLL_SECONDS
+from moerl.launch.extras import require_extra
 from moerl.launch.network import interface_variables, resolve
 from moerl.launch.node import keep_server
-from moerl.launch.preflight import require_vllm
 from moerl.launch.processes import Children
 from moerl.models import sources
 from moerl.models.spec import ModelSpec
@@ -31,7 +31,7 @@ def serve(recipe: Recipe, host: str, port: int) -> None:
     """Until it is stopped. It has no weights of its own: a job sends them."""
     if recipe.rollout.engine != "vllm":
         raise InputError("`moerl serve` starts vLLM, so it needs rollout.engine=vllm.")
-    require_vllm("use rollout.engine=transformers without a server")
+    require_extra("vllm", "use rollout.engine=transformers without a server")
     address = resolve(host)
     server, environment = Server("vllm", f"http://{address}:{port}", users_secret()), interface_variables(address)
     try:

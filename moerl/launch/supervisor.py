@@ -15,23 +15,25 @@ from moerl.analysis import promotion
 from moerl.config.job import Endpoints, Job, Task
 from moerl.config.loading import dump_recipe
 from moerl.config.schema import Recipe
-from moerl.errors import InputError, RunError, StoppedError
+from moerl.errors import InputError, RunError, TerminatedError
 from moerl.launch.attach import users_secret
 from moerl.launch.cluster import POLL_SECONDS, Cluster, follow, node_index
 from moerl.launch.diagnosis import first_error
 from moerl.launch.display import Display
-from moerl.launch.node import Node, save_and_stop_on_usr1
+from moerl.launch.node import Node
 from moerl.launch.observers import bottleneck_adviser, doctor_on_call
 from moerl.launch.preflight import Checked, engine_of, preflight
 from moerl.launch.processes import Children
+from moerl.launch.stopping import StopSignals, stopped, was_terminated
 from moerl.launch.tracking import mirroring
 from moerl.planning import placement
-from moerl.runs import files, reports
+from moerl.runs import files, locks, reports
 from moerl.runs.directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
 _LAST_WORDS_SECONDS = 1.0
+_ENDED_TOO = "Stopped, but the job's other processes ended before they could save. The same command resumes."
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class Supervisor:
     cluster: Cluster
     display: Display
     checked: Checked
+    signals: StopSignals
 
     def run_trainer(self) -> None:
         self.node.start_trainer()
@@ -50,17 +53,19 @@ class Supervisor:
     def watch(self, is_done: Callable[[], bool]) -> None:
         """Show progress until `is_done()`. Raises the first real error if a process fails before that."""
         while not is_done():
+            self.signals.pass_on()
             self.node.tend()
             if self.node.children.failed() or reports.read_failures(self.run) or self.cluster.errors():
                 # The cause may still be writing its report, or another node may be about to send one.
                 time.sleep(_LAST_WORDS_SECONDS * (3 if self.job.recipe.cluster.nodes > 1 else 1))
+                if was_terminated(self.job) and self.node.children.failed():
+                    raise TerminatedError(_ENDED_TOO)
                 raise first_error(self.run, self.node.children, self.cluster.errors())
             self.display.refresh()
             time.sleep(POLL_SECONDS)
 
 
 def train(recipe: Recipe, task: Task = "train") -> None:
-    save_and_stop_on_usr1()
     if index := node_index(recipe):
         follow(recipe, index)
         return
@@ -72,17 +77,19 @@ def train(recipe: Recipe, task: Task = "train") -> None:
 @contextmanager
 def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = "train") -> Iterator[Supervisor | None]:
     """Check the job, take its run directory, and run all of it but the trainer. None if it has finished already."""
-    run, is_kept = RunDirectory(recipe.run_dir), task in ("train", "sft")
+    run, is_kept, signals = RunDirectory(recipe.run_dir), task in ("train", "sft"), StopSignals()
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(_scratch(recipe)))
-        existed = run.path.is_dir()
-        if existed:
-            stack.enter_context(run.locked())
+        stack.enter_context(signals.listening())
+        scratch = _scratch(recipe, stack)
         cluster = stack.enter_context(Cluster(recipe))
+        if existed := run.manifest.exists():
+            stack.enter_context(run.locked())
         cluster.gather()  # first, so that the other nodes hear of bad input
         checked = preflight(recipe, scratch, task, launched_ranks)
         if not existed:  # bad input leaves no folder behind
             stack.enter_context(run.locked())
+            if run.manifest.exists():
+                raise InputError(f"run_dir: another job has just used {run.path}. Try again, or choose another.")
         if run.exported_step() == recipe.train.steps:
             log.info(f"This run has finished its {recipe.train.steps} steps. The model is in {run.model}.")
             _judge_promotion(run, recipe, task)
@@ -90,20 +97,21 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
             return
 
         _open_run(run, recipe, checked)
-        job = _describe_job(recipe, task, checked, scratch, cluster)
+        job = signals.job = _describe_job(recipe, task, checked, scratch, cluster)
+        job.save()
         placed = placement.describe(job.placement, engine_of(recipe, task)) + f" Logs are in {run.logs}." * is_kept
         log.info(f"Evaluating {recipe.model.path} with {recipe.rollout.engine}." if task == "eval" else placed)
-        saved, steps = run.saved_progress(), recipe.train.steps if is_kept else None
+        steps = recipe.train.steps if is_kept else None
         observers = [bottleneck_adviser(job, checked.spec.arch), doctor_on_call(run, recipe)] if task == "train" else []
         if is_kept and recipe.wandb.project:
             observers.append(stack.enter_context(mirroring(run, recipe)))
-        display = stack.enter_context(Display(run, saved.step if saved else 0, steps, observers))
+        display = stack.enter_context(Display(run, checked.resumes_after or 0, steps, observers))
         vllm_plugin.advertise(scratch)
         cluster.announce(job)
-        node = Node(job, 0, cluster.address, stack.enter_context(Children(run.logs)))
-        yield Supervisor(job, run, node, cluster, display, checked)
+        children = stack.enter_context(Children(run.logs, stack.enter_context(locks.holding(run.logs))))
+        yield Supervisor(job, run, Node(job, 0, cluster.address, children), cluster, display, checked, signals)
         if is_kept and run.exported_step() != steps and (saved := run.saved_progress()):
-            raise StoppedError(f"Stopped as asked, and saved step {saved.step}. The same command resumes.")
+            raise stopped(job, saved.step)
     if is_kept:
         log.info(f"Done. The model is in {run.model}.")
         _judge_promotion(run, recipe, task)
@@ -135,21 +143,21 @@ def _judge_promotion(run: RunDirectory, recipe: Recipe, task: Task) -> None:
 
 
 def _open_run(run: RunDirectory, recipe: Recipe, checked: Checked) -> None:
-    files.write_json(run.manifest, checked.manifest)  # first: it marks the folder as a run
+    run.rewind(checked.resumes_after)
+    files.write_json(run.manifest, checked.manifest)  # before any other file: it marks the folder as a run
     files.write_text(run.config, dump_recipe(recipe))
     run.logs.mkdir(exist_ok=True)
     reports.clear_failures(run)
-    run.rewind()
 
 
-def _scratch(recipe: Recipe) -> tempfile.TemporaryDirectory[str]:
+def _scratch(recipe: Recipe, stack: ExitStack) -> Path:
     """Beside the run directory, if other machines may have to see it."""
     if recipe.cluster.nodes == 1 and not recipe.rollout.servers:
-        return tempfile.TemporaryDirectory(prefix="moerl-")
+        return stack.enter_context(locks.scratch_folder(Path(tempfile.gettempdir()), "moerl-"))
     parent = Path(recipe.run_dir).resolve().parent
     try:
         parent.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory(prefix=".moerl-", dir=parent, ignore_cleanup_errors=True)
+        return stack.enter_context(locks.scratch_folder(parent, ".moerl-"))
     except OSError as error:
         raise InputError(f"run_dir: cannot write in {parent}: {error.strerror}.") from None
 

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from moerl.config.job import Job
 from moerl.config.schema import Recipe
 from moerl.errors import InputError, MoerlError
+from moerl.launch.stopping import StopSignals
 from moerl.launch.supervisor import Supervisor, supervising
 from moerl.training.rank import run_rank
 
@@ -32,6 +33,8 @@ def train_under_torchrun(recipe: Recipe) -> None:
                 stack.callback(watcher.join)
                 stack.callback(done.set)
         if job := parallel.scatter(jobs):
+            if parallel.rank():  # torchrun passes a signal to every rank, and rank 0 acts on it
+                stack.enter_context(StopSignals(job).listening())
             run_rank(job)
         else:
             parallel.disconnect()

@@ -1,6 +1,5 @@
 """Mirroring a run's metrics to Weights & Biases. The supervisor does it, so no rank ever waits for the network."""
 
-import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,11 +8,6 @@ from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.runs.directory import RunDirectory
 from moerl.runs.manifest import sha256
-
-
-def require_wandb() -> None:
-    if importlib.util.find_spec("wandb") is None:
-        raise InputError("wandb is not installed. Install moerl's `wandb` extra, or set wandb.project=null.")
 
 
 @contextmanager

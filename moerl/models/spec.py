@@ -45,9 +45,9 @@ class ModelSpec:
         path = folder / "config.json"
         try:
             model_type = json.loads(path.read_text()).get("model_type")
-        except (OSError, ValueError, AttributeError) as error:
+        except (OSError, ValueError, AttributeError, RecursionError) as error:
             raise InputError(f"{path} is missing or not a JSON object ({error}).") from None
-        if model_type not in _FAMILIES:
+        if not isinstance(model_type, str) or model_type not in _FAMILIES:
             raise InputError(f"{path}: model_type '{model_type}' is not supported; use one of {', '.join(_FAMILIES)}.")
         family = _FAMILIES[model_type]
         try:

@@ -1,13 +1,12 @@
 """A policy loss from the user's file."""
 
-import traceback
 from dataclasses import fields
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from moerl.config.user_code import file_of, import_function, wanted_arguments
+from moerl.config.user_code import describe_crash, file_of, import_function, wanted_arguments
 from moerl.data.batch import MicroBatch, Sequence
 from moerl.errors import InputError, RunError
 from moerl.objectives.policy import Tokens
@@ -47,8 +46,8 @@ class UserLoss:
         try:
             # Copies, so that an edit in place cannot reach the other terms or later updates.
             result = self._function(**{key: getattr(tokens, key).clone() for key in self._wanted})
-        except (Exception, SystemExit):
-            raise RunError(f"{self._name} failed:\n{traceback.format_exc().rstrip()}") from None
+        except (Exception, SystemExit) as error:
+            raise RunError(f"{self._name} failed:\n{describe_crash(error)}") from None
         parts = result if isinstance(result, tuple) else (result, torch.zeros_like(tokens.logprobs))
         if len(parts) != 2 or not all(torch.is_tensor(part) and part.shape == tokens.logprobs.shape for part in parts):
             raise RunError(

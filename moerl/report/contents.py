@@ -15,7 +15,7 @@ from moerl.doctor.diagnosis import diagnose
 from moerl.doctor.findings import excerpt, shortened
 from moerl.doctor.history import History, Row
 from moerl.doctor.series import Series
-from moerl.runs.directory import read_json
+from moerl.runs.files import read_json
 
 _POINTS = 300
 _LOAD_STEPS, _LOAD_CELLS = 150, 1_500_000

@@ -3,11 +3,10 @@
 import asyncio
 import inspect
 import math
-import traceback
 from types import SimpleNamespace
 from typing import Any
 
-from moerl.config.user_code import import_function, wanted_arguments
+from moerl.config.user_code import describe_crash, import_function, wanted_arguments
 from moerl.data.problem import plain_name
 from moerl.errors import InputError, RunError
 from moerl.isolation.pool import Fault
@@ -102,7 +101,7 @@ def _slime_sample(sample: Sample) -> SimpleNamespace:
 
 def _as_score(result: Any) -> Score | Fault:
     if isinstance(result, BaseException):
-        return Fault("".join(traceback.format_exception(result)).rstrip())
+        return Fault(f"it raised an exception:\n{describe_crash(result)}")
     value: Any = result.get("score") if isinstance(result, dict) else result
     if not hasattr(value, "__float__") or not math.isfinite(value):
         return Fault(f"it returned {result!r:.80}, instead of a finite number or a dict with one under 'score'")

@@ -8,21 +8,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from moerl.config.loading import dump_recipe, flatten, load_recipe
+from moerl.config.loading import dump_recipe, load_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
+from moerl.runs.resuming import OF_THE_SCORES, OF_THE_WEIGHTS, differences, require_loadable
 
-_OF_THE_WEIGHTS = ("model.path", "model.init", "model.dtype", "model.freeze", "lora.", "warm_start.")
-_OF_THE_SCORES = ("data.eval", "eval.max_problems", "eval.samples", "eval.temperature", "promotion.")
-FIXED_AT_BRANCH = (*_OF_THE_WEIGHTS, *_OF_THE_SCORES)
+FIXED_AT_BRANCH = ("model.path", *OF_THE_WEIGHTS, *OF_THE_SCORES, "promotion.")
 
 
 def branched_recipe(parent: RunDirectory, new: Path, step: int | None, overrides: list[str]) -> tuple[Recipe, int]:
     """The new run's recipe, and the step that it begins after."""
     if not parent.manifest.is_file():
         raise InputError(f"{parent.path} is not a run: it has no {parent.manifest.name}.")
+    parent.read_manifest()
     steps = parent.checkpoint_steps()
     if not steps or step not in (None, *steps):
         kept = f"It has those of steps {', '.join(map(str, steps))}." if steps else "Start a new run instead."
@@ -39,27 +39,23 @@ def branched_recipe(parent: RunDirectory, new: Path, step: int | None, overrides
 
     old, recipe = load_recipe(str(parent.config)), load_recipe(str(parent.config), [*overrides, f"run_dir={new}"])
     if fixed := [key for key in changes(old, recipe) if key.startswith(FIXED_AT_BRANCH)]:
-        kept = "weights and optimizer" if fixed[0].startswith(_OF_THE_WEIGHTS) else "evaluations and gates"
+        kept = (
+            "weights and optimizer" if fixed[0].startswith(("model.path", *OF_THE_WEIGHTS)) else "evaluations and gates"
+        )
         raise InputError(
             f"{fixed[0]} cannot change in a branch, which goes on with the run's {kept}. "
             "Start a new run, if need be from the folder that `moerl convert` makes of the checkpoint."
         )
     if step >= recipe.train.steps:
         raise InputError(f"A branch after step {step} has nothing to do at train.steps={recipe.train.steps}. Raise it.")
-    if old.router.freeze_after == 0 and recipe.router.freeze_after != 0 and not recipe.lora.rank:
-        raise InputError("router.freeze_after=0 left the routers no optimizer state, so a branch cannot thaw them.")
-    if recipe.router.freeze_after == 0 and old.router.freeze_after != 0 and not recipe.lora.rank:
-        if step == 0:
-            raise InputError("router.freeze_after=0 does not fit the optimizer state of step 0. Start a new run.")
+    if recipe.router.freeze_after == 0 and old.router.freeze_after != 0 and step and not recipe.lora.rank:
         recipe = recipe.with_changes(router={"freeze_after": step})  # the same, with the optimizer's state in place
-    if recipe.seed != old.seed and recipe.lora.rank and recipe.model.starts_random:
-        raise InputError("seed cannot change in this branch: it draws the base model that the adapters belong to.")
+    require_loadable(old, recipe)
     return recipe, step
 
 
 def changes(old: Recipe, new: Recipe) -> dict[str, Any]:
-    before = flatten(old)
-    return {key: value for key, value in flatten(new).items() if value != before[key] and key != "run_dir"}
+    return {key: own["now"] for key, own in differences(old, new).items() if key != "run_dir"}
 
 
 @contextmanager

@@ -1,21 +1,22 @@
 """The layout of a run directory."""
 
-import fcntl
+import itertools
 import json
 import math
-import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from moerl.errors import InputError
-from moerl.runs import files
+from moerl.runs import files, locks
+from moerl.runs.formats import read_versioned
 
 MANIFEST = "manifest.json"
 _PROGRESS = "progress.json"
+_DYING_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ class RunDirectory:
         return self.path / "checkpoints" / f"step_{step:06d}"
 
     def checkpoints(self) -> list[Path]:
-        """Whole checkpoints, oldest first."""
+        """Those that were written to the end, oldest first."""
         return sorted(_numbered(self.path / "checkpoints"), key=_step_of)
 
     def checkpoint_steps(self) -> list[int]:
@@ -93,7 +94,7 @@ class RunDirectory:
         return _read_progress(self.model).step if self.model.is_dir() else None
 
     def read_manifest(self) -> dict[str, Any]:
-        return read_json(self.manifest)
+        return read_versioned(self.manifest)
 
     def stamp(self, folder: Path, progress: Progress) -> None:
         """Record where the weights in `folder` came from."""
@@ -108,13 +109,16 @@ class RunDirectory:
             if step != best:
                 files.remove_folder(self.checkpoint(step))
 
+    def rotate_records(self, first_kept: int) -> None:
+        """Evaluations stay, as comparisons and promotion need them."""
+        for record in (*_numbered(self.path / "rollouts"), *_numbered(self.path / "router")):
+            if _step_of(record) < first_kept:
+                record.unlink()
+
     def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         # JSON has no NaN.
         row = {"step": step} | {key: value if math.isfinite(value) else None for key, value in sorted(metrics.items())}
-        with self.metrics.open("a") as stream:
-            stream.write(json.dumps(row) + "\n")
-            stream.flush()
-            os.fsync(stream.fileno())
+        files.append_line(self.metrics, json.dumps(row))
 
     def read_metrics(self) -> list[dict[str, Any]]:
         rows = files.read_jsonl(self.metrics) if self.metrics.exists() else []
@@ -123,39 +127,54 @@ class RunDirectory:
                 raise InputError(f"{self.metrics}:{number} is damaged: it has no step. Remove that line.")
         return rows
 
-    def rewind(self) -> None:
-        """Drop what was written after the last checkpoint; the run is about to write it again."""
-        progress = self.saved_progress()
-        last = progress.step if progress else -1
-        files.remove_partials(self.path)
-        files.write_jsonl(self.metrics, [row for row in self.read_metrics() if row["step"] <= last])
+    def rewind(self, step: int | None) -> None:
+        """Drop what was written after that step's checkpoint; the run is about to write it again."""
+        last = -1 if step is None else step
+        files.remove_partials(self.path)  # first, as they may be what filled the disk
+        for damaged in (self.checkpoint(own) for own in self.checkpoint_steps() if own > last):
+            names = (damaged.with_name(f"{damaged.name}.damaged-{number}") for number in itertools.count(1))
+            damaged.rename(next(name for name in names if not name.exists()))
         self.promotion.unlink(missing_ok=True)
-        for record, step in self.records().items():
-            if step > last:
+        for record, own in self.records().items():
+            if own > last:
                 record.unlink()
+        if self.metrics.exists():
+            files.write_jsonl(self.metrics, [row for row in self.read_metrics() if row["step"] <= last])
 
     def require_usable(self) -> None:
-        if self.path.exists() and not self.manifest.is_file():
-            ours = files.partial_path(self.manifest), self.evaluations
-            if not self.path.is_dir() or any(entry not in ours for entry in self.path.iterdir()):
-                raise InputError(f"run_dir: {self.path} exists and is not a moerl run. Choose another run_dir.")
+        """It must be a run that this release can read, or hold nothing that a run would overwrite."""
+        try:
+            if self.manifest.is_file():
+                is_ours = "format_version" in (found := files.read_json(self.manifest)) and "packages" in found
+            else:
+                harmless = files.partial_path(self.manifest), self.evaluations, self.path / locks.LOCK
+                is_ours = not self.path.exists() or all(entry in harmless for entry in self.path.iterdir())
+        except NotADirectoryError:
+            is_ours = False
+        except OSError as error:
+            raise InputError(f"run_dir: cannot use {self.path}: {error.strerror}.") from None
+        if not is_ours:
+            raise InputError(f"run_dir: {self.path} exists and is not a moerl run. Choose another run_dir.")
+        if self.manifest.is_file():
+            self.read_manifest()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the directory for one job. The kernel lets go when the process dies."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.path, os.O_RDONLY)
-        except OSError as error:
-            raise InputError(f"run_dir: cannot create {self.path}: {error.strerror}.") from None
-        try:
+        """Hold the directory for one job."""
+        self.require_usable()
+        with ExitStack() as stack:
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locks.holding(self.path))
+                if self.logs.is_dir():
+                    # A killed job's processes take a moment to end. Until then their wardens hold this.
+                    with locks.holding(self.logs, _DYING_SECONDS):
+                        pass
             except BlockingIOError:
                 raise InputError(f"run_dir: another job is using {self.path}. Stop it or choose another.") from None
+            except OSError as error:
+                raise InputError(f"run_dir: cannot write in {self.path}: {error.strerror}.") from None
             yield
-        finally:
-            os.close(descriptor)
 
 
 def _numbered(folder: Path) -> list[Path]:
@@ -167,12 +186,8 @@ def _step_of(path: Path) -> int:
 
 
 def _read_progress(folder: Path) -> Progress:
-    fields = read_json(folder / _PROGRESS)
-    return Progress(pending=tuple(fields.pop("pending", ())), **fields)
-
-
-def read_json(path: Path) -> dict[str, Any]:
+    fields = files.read_json(folder / _PROGRESS)
     try:
-        return dict(json.loads(path.read_text()))
-    except (OSError, ValueError, TypeError) as error:
-        raise InputError(f"{path} is missing or damaged ({error}). Restore it, or move {path.parent} away.") from None
+        return Progress(pending=tuple(fields.pop("pending", ())), **fields)
+    except TypeError as error:
+        raise InputError(f"{folder / _PROGRESS} is damaged ({error}). Restore it, or move {folder} away.") from None

@@ -1,5 +1,6 @@
 """Writes that either happen whole or not at all."""
 
+import errno
 import json
 import os
 import shutil
@@ -11,6 +12,7 @@ from typing import Any
 from moerl.errors import InputError
 
 _PARTIAL = ".partial"
+_NO_ROOM_BYTES = 2**20
 
 
 def partial_path(path: Path) -> Path:
@@ -25,12 +27,42 @@ def require_writable(path: Path, key: str) -> None:
         raise InputError(f"{key}: cannot write in {nearest}.")
 
 
+def full_disk(folder: Path) -> str | None:
+    """A message, if the disk under `folder` has no room to speak of."""
+    if shutil.disk_usage(folder).free >= _NO_ROOM_BYTES:
+        return None
+    return f"The disk that holds {folder} is full. Free some space; the same command then resumes."
+
+
+def lack_of_room(error: BaseException) -> str | None:
+    """A message, if that is the error's cause. torch and safetensors pass it on only as text."""
+    cause = next((text for text in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)) if text in str(error)), None)
+    where = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""
+    return cause and f"{cause}{where}. Free some space, and give the same command again."
+
+
 def write_bytes(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(path)
-    partial.write_bytes(content)
-    _flush(partial)
-    partial.replace(path)
+    try:
+        partial.write_bytes(content)
+        _flush(partial)
+        partial.replace(path)
+    except OSError:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def append_line(path: Path, line: str) -> None:
+    with path.open("ab", buffering=0) as stream:
+        size, rest = stream.tell(), f"{line}\n".encode()
+        try:
+            while rest:
+                rest = rest[stream.write(rest) :]
+            os.fsync(stream.fileno())
+        except OSError:
+            stream.truncate(size)
+            raise
 
 
 def write_text(path: Path, text: str) -> None:
@@ -45,12 +77,19 @@ def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is missing or damaged ({error}). Restore it, or move {path.parent} away.") from None
+
+
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
     rows = []
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], start=1):  # the rest is half-written
         try:
             rows.append(dict(json.loads(line)))
-        except (ValueError, TypeError):
+        except (ValueError, TypeError, RecursionError):
             raise InputError(f"{path}:{number} is damaged: it is not a JSON object. Remove that line.") from None
     return rows
 

@@ -84,6 +84,8 @@ def clear_failures(run: RunDirectory) -> None:
 def _describe(process: str, error: BaseException) -> Failure:
     if isinstance(error, MoerlError):
         failure = Failure(process, time.time(), str(error), error.exit_status)
+    elif lack := files.lack_of_room(error):
+        failure = Failure(process, time.time(), lack, 1)
     else:
         failure = Failure(process, time.time(), "".join(traceback.format_exception(error)).rstrip(), 1)
     if isinstance(error, SamplerError):

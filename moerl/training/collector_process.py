@@ -11,6 +11,7 @@ from moerl.models.spec import ModelSpec
 from moerl.rollout.background import in_thread
 from moerl.rollout.vllm_engine import VllmEngine
 from moerl.rollout.vllm_http import POLL_SECONDS
+from moerl.runs import pulse
 from moerl.runs.directory import RunDirectory
 from moerl.runs.reports import reporting
 from moerl.training.responder import NeedsWeights, Responder
@@ -37,7 +38,7 @@ def serve(job: Job) -> None:
         if request is not None:
             answer = in_thread(responder.answer, request)
         while wait([answer], POLL_SECONDS).not_done and not engine.dispatcher.needs_weights:
-            pass
+            pulse.beat(job)  # servers and rewards have time limits of their own
         for rank, reply in enumerate(answer.result() if answer.done() else [NeedsWeights()] * count):
             with suppress(ConnectionError):  # a dead rank is torchrun's to report
                 ranks[rank].send_bytes(pickle.dumps(reply))  # `send` would put tensors in shared memory

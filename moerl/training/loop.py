@@ -22,8 +22,7 @@ log = logging.getLogger(__name__)
 
 def train(job: Job) -> None:
     recipe, run, trainer = job.recipe, RunDirectory(job.recipe.run_dir), load_trainer(job)
-    saved, speed = run.saved_progress(), Speedometer(trainer)
-
+    saved = run.saved_progress()
     with (
         Journal.resuming(run, saved) as journal,
         closing(Feed(job, trainer)) as feed,
@@ -32,38 +31,40 @@ def train(job: Job) -> None:
         probe = _resume(job, trainer, feed, run, saved) if saved else _begin(job, trainer, feed, run, journal)
         if not saved and recipe.warm_start.max_updates:
             checkpointer.save(Progress())
-        learner = Learner(trainer, recipe, load_reference(job, trainer, run) if recipe.needs_reference else None)
-        progress, watch = saved or Progress(), Watch(job, trainer, feed, run)
-        for step in range(progress.step + 1, recipe.train.steps + 1):
-            is_last = step == recipe.train.steps
-            evaluates = bool(recipe.data.eval) and (is_last or step % recipe.eval.every == 0)
-            with profiling(recipe, run, step), journal.timed("step"):
-                with journal.timed("collect"):
-                    batch = feed.collect(progress)
-                with journal.timed("update"), speed.measuring():
-                    report = learner.step(batch.shares, batch.progress, learning_rates(recipe, step))
-                progress, layers = report.progress, report.layers
-                metrics = batch.metrics | report.metrics | speed.metrics
-                if is_last or evaluates or step % recipe.router.probe_every == 0:
-                    with journal.timed("probe"):
-                        drift, drift_by_layer = probe.measure()
-                    metrics, layers = metrics | drift, layers | drift_by_layer
-                with journal.timed("sync"):
-                    feed.sync_weights(step)
-                    metrics |= watch.check_sync(step, metrics["mismatch/kl"])
+        _take_steps(job, trainer, feed, probe, journal, checkpointer, saved or Progress())
 
-            if evaluates:
-                with journal.timed("eval"):
-                    metrics |= feed.evaluate(step)
-            journal.amend_rollouts(step, report.amendments)
-            journal.record_layers(step, layers)
-            journal.record(step, metrics)
-            watch.observe({"step": step} | metrics)
-            if watch.is_fatal:
-                checkpointer.save(progress, rotates=False)
-                watch.give_up(step, batch.shares)
-            if checkpointer.save_if_due(progress, watch.best):
-                return
+
+def _take_steps(
+    job: Job, trainer: Trainer, feed: Feed, probe: Probe, journal: Journal, saver: Checkpointer, progress: Progress
+) -> None:
+    recipe, run, speed = job.recipe, RunDirectory(job.recipe.run_dir), Speedometer(trainer)
+    learner, watch = Learner(trainer, recipe, load_reference(job, trainer, run)), Watch(job, trainer, feed, run)
+    for step in saver.steps_after(progress):
+        with profiling(recipe, run, step), journal.timed("step"):
+            with journal.timed("collect"):
+                batch = feed.collect(progress)
+            with journal.timed("update"), speed.measuring():
+                report = learner.step(batch.shares, batch.progress, learning_rates(recipe, step))
+            progress, layers, metrics = report.progress, report.layers, batch.metrics | report.metrics | speed.metrics
+            if recipe.probes_in(step):
+                with journal.timed("probe"):
+                    drift, drift_by_layer = probe.measure()
+                metrics, layers = metrics | drift, layers | drift_by_layer
+            with journal.timed("sync"):
+                feed.sync_weights(step)
+                metrics |= watch.check_sync(step, metrics["mismatch/kl"])
+        if recipe.evaluates_in(step):
+            with journal.timed("eval"):
+                metrics |= feed.evaluate(step)
+        journal.amend_rollouts(step, report.amendments)
+        journal.record_layers(step, layers)
+        journal.record(step, metrics)
+        watch.observe({"step": step} | metrics)
+        if watch.is_fatal:
+            saver.save(progress, rotates=False)
+            watch.give_up(step, batch.shares)
+        if saver.save_if_due(progress, watch.best):
+            return
     export_model(trainer, run, progress, run.model)
 
 

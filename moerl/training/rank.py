@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from moerl.config.job import Job
+from moerl.runs import pulse
 from moerl.runs.directory import RunDirectory
 from moerl.runs.reports import reporting
 
@@ -14,6 +15,7 @@ def run_rank(job: Job, store_file: Path | None = None) -> None:
     """`store_file` is where to meet the other ranks, unless they have met already."""
     rank = int(os.environ["RANK"])
     with reporting(RunDirectory(job.recipe.run_dir), f"rank {rank}", speaks=rank == 0):
+        pulse.beat_while_working(job, rank)
         # Imported here, so that a broken installation is reported like any other failure.
         from moerl.backend import parallel
 

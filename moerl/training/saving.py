@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from moerl.backend import parallel
-from moerl.backend.convert import describe_model
+from moerl.backend.convert import finish_checkpoint
 from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
 from moerl.models import hf_folder
@@ -35,6 +35,11 @@ class Checkpointer:
         self._job, self._trainer, self._run = job, trainer, run
         self._writing: Future[None] | None = None
 
+    def steps_after(self, progress: Progress) -> range:
+        """From here on, a request to stop waits for the step's end."""
+        self._job.stepping.touch()
+        return range(progress.step + 1, self._job.recipe.train.steps + 1)
+
     def save(self, progress: Progress, best: int | None = None, rotates: bool = True) -> None:
         """The last of a broken run does not rotate, as the earlier ones are its way back. It is whole on return."""
         self.close()
@@ -47,14 +52,17 @@ class Checkpointer:
         def write_and_publish() -> None:
             write()
             if parallel.rank() == 0:
-                describe_model(self._trainer.spec, partial, recipe)
                 run.stamp(partial, progress)
+                finish_checkpoint(self._trainer.spec, partial, recipe)
                 files.publish_folder(final)
                 if rotates:
                     run.rotate_checkpoints(recipe.checkpoint.keep, best)
+                if rotates and recipe.checkpoint.keep_rollouts:
+                    run.rotate_records(progress.step + 1 - recipe.checkpoint.keep_rollouts)
 
         self._writing = in_thread(write_and_publish)
-        if not (recipe.checkpoint.background and rotates):
+        # The export that follows the last step marks the run as finished.
+        if not (recipe.checkpoint.background and rotates and progress.step < recipe.train.steps):
             self.close()
             parallel.barrier()
 
@@ -88,7 +96,9 @@ def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destin
     parallel.barrier()
 
 
-def load_reference(job: Job, trainer: Trainer, run: RunDirectory) -> dict[str, Tensor]:
+def load_reference(job: Job, trainer: Trainer, run: RunDirectory) -> dict[str, Tensor] | None:
+    if not job.recipe.needs_reference:
+        return None
     stored = job.recipe.stores_reference
     source = hf_folder.TensorFiles(run.reference).read if stored else open_model(job.model_folder, job.recipe)[1]
     return trainer.weights.read_changing(source)

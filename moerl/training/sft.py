@@ -26,8 +26,8 @@ def sft(job: Job) -> None:
         elif dataset.held_out:
             journal.record(0, _evaluate(trainer, dataset, budget))
         progress = saved or Progress()
-        for step in range(progress.step + 1, recipe.train.steps + 1):
-            is_last, (rate,) = step == recipe.train.steps, learning_rates(recipe, step, per_step=1)
+        for step in checkpointer.steps_after(progress):
+            (rate,) = learning_rates(recipe, step, per_step=1)
             with profiling(recipe, run, step), journal.timed("step"), speed.measuring():
                 sequences = [stream[progress.problems_issued + offset] for offset in range(size)]
                 frozen = trainer.trained_routers() if recipe.router.is_frozen_in(step) else []
@@ -35,12 +35,12 @@ def sft(job: Job) -> None:
             progress = Progress(step, progress.problems_issued + size)
             metrics = {"sft/loss": fit.loss, "optim/lr": rate, "optim/grad_norm": fit.grad_norm} | speed.metrics
             metrics["sft/tokens"] = sum(sequence.scored_length for sequence in sequences)
-            if is_last or step % recipe.eval.every == 0:
+            if recipe.evaluates_in(step):
                 metrics |= _evaluate(trainer, dataset, budget)
             journal.record(step, metrics)
             if checkpointer.save_if_due(progress):
                 return
-    export_model(trainer, run, progress, run.model)
+        export_model(trainer, run, progress, run.model)
 
 
 def _evaluate(trainer: Trainer, dataset: Dataset[Sequence], budget: int) -> dict[str, float]:

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import save_file
 
 from moerl.backend import parallel
-from moerl.backend.convert import convert, describe_model
+from moerl.backend.convert import convert, finish_checkpoint
 from moerl.backend.trainer import Trainer
 from moerl.config.job import Layout
 from moerl.errors import InputError
@@ -199,7 +199,7 @@ def _train_around_a_checkpoint(folder, checkpoint, saving, ep, dtype, freeze):
             supervised_update(trainer, random_sequences(seed=seed), 1e-2, 100)
         trainer.stage_checkpoint(checkpoint)()
         if parallel.rank() == 0:
-            describe_model(trainer.spec, checkpoint)
+            finish_checkpoint(trainer.spec, checkpoint)
     else:
         trainer.load(checkpoint)
     at_checkpoint = _state(trainer)

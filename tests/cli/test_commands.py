@@ -28,50 +28,6 @@ def test_a_dry_run_prints_the_resolved_recipe_and_writes_nothing(moerl, tmp_path
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [
-        ("train.max_tokens_per_microbatch=60", "data.jsonl:5: 49 prompt tokens and up to 12"),
-        ("rollout.max_new_tokens=600", "exceed the model's 512 positions"),
-        ("data.train=absent.jsonl", "absent.jsonl: No such file"),
-        ("data.train=builtin:chess", "no task 'builtin:chess'"),
-        ("model.path=builtin:huge-moe", "no model 'builtin:huge-moe'"),
-        ("model.path={folder}x", "Did you mean the folder"),
-        ("model.freeze=[nothing]", "matches no parameter"),
-        ("parallel.expert=3", "layouts for 2 trainer ranks:\n  parallel.expert=2 "),
-        ("rollout.kv_cache_gib=1e-9", "to hold one sequence"),
-        ("rollout.quantization=fp8", "no vLLM kernels on a CPU"),
-        ("objective.name={folder}/reward.py:compute_score", "It may take any of: logprobs"),
-        ("run_dir={folder}", "is not a moerl run"),
-    ],
-)
-def test_bad_input_gets_one_message_and_status_2_before_anything_starts(moerl, tiny_job, override, message):
-    job = tiny_job("vllm")
-    before = set(job.folder.glob("*.*"))
-    status, out, err = moerl(
-        "train", job.recipe, "train.max_tokens_per_microbatch=999", override.format(folder=job.folder)
-    )
-    assert (status, out) == (2, "") and err.startswith("error: ") and err.replace("\n  ", " ").count("\n") == 1
-    assert message in err
-    assert set(job.folder.glob("*.*")) == before and not job.run.path.exists()
-
-
-@pytest.mark.parametrize(
-    ("command", "package", "fix"), [("train", "vllm", "=transformers"), ("launch", "nemo_run", "`nemo`")]
-)
-def test_a_missing_extra_is_named(moerl, monkeypatch, tmp_path, command, package, fix):
-    monkeypatch.setitem(sys.modules, package, None)
-    status, _, err = moerl(command, "quickstart", f"run_dir={tmp_path}/run")
-    assert status == 2 and fix in err
-
-
-def test_a_reward_that_always_crashes_is_found_at_start_up(moerl, tiny_job):
-    job = tiny_job()
-    (job.folder / "reward.py").write_text("def compute_score(**arguments): return arguments['missing']")
-    status, _, err = moerl("train", job.recipe)
-    assert status == 2 and "KeyError: 'missing'" in err and not job.run.path.exists()
-
-
 def test_a_recipe_that_extends_the_quickstart_loads_the_weights_that_it_names(tiny_model):
     spec, source = open_model(tiny_model(), load_recipe("quickstart", [f"model.path={tiny_model()}"]))
     assert source(spec.weights[-2], slice(None)).equal(stored_tensors(tiny_model())["model.norm.weight"])

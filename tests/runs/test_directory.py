@@ -1,16 +1,20 @@
+import errno
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 
 from moerl.errors import InputError
-from moerl.runs import files
+from moerl.runs import files, locks
 from moerl.runs.directory import Progress, RunDirectory
 
 
 @pytest.fixture
 def run(tmp_path):
     run = RunDirectory(tmp_path)
-    files.write_json(run.manifest, {})
+    files.write_json(run.manifest, {"format_version": 1, "packages": {}})
     for step in range(5):
         run.append_metrics(step, {"x": math.nan})
         files.write_jsonl(run.rollouts(step), [{}])
@@ -25,7 +29,7 @@ def test_rewinding_keeps_exactly_what_the_last_whole_checkpoint_covers(run):
     files.partial_path(run.checkpoint(4)).mkdir()
     with run.metrics.open("a") as stream:
         stream.write('{"step": 5, "x"')
-    run.rewind()
+    run.rewind(2)
     assert run.saved_progress() == Progress(2, 20)
     assert run.read_metrics() == [{"step": step, "x": None} for step in range(3)]
     assert sorted(path.name for path in run.path.glob("checkpoints/*")) == ["step_000001", "step_000002"]
@@ -48,3 +52,37 @@ def test_rotation_removes_the_oldest_and_nothing_that_a_user_put_there(run):
 def test_two_jobs_cannot_share_a_directory(run):
     with run.locked(), pytest.raises(InputError, match="another job"), RunDirectory(run.path).locked():
         pass
+
+
+def test_a_new_job_waits_for_the_last_ones_dying_processes(run):
+    run.logs.mkdir()
+    with locks.holding(run.logs) as descriptor:
+        script = f"sleep 0.5; touch {run.path}/late"
+        dying = subprocess.Popen(["sh", "-c", script], pass_fds=[descriptor])
+    with run.locked():
+        assert (run.path / "late").exists()
+    dying.wait()
+
+
+def test_a_killed_jobs_scratch_folder_is_swept_but_not_a_live_ones(tmp_path):
+    script = "import os, sys, pathlib; from moerl.runs.locks import *\n"
+    script += "with scratch_folder(pathlib.Path(sys.argv[1]), 'x-'): os._exit(0)"
+    with locks.scratch_folder(tmp_path, "x-") as live:
+        subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
+        (tmp_path / "x-users").mkdir()
+        assert len(list(tmp_path.iterdir())) == 3
+        with locks.scratch_folder(tmp_path, "x-") as new:
+            assert set(tmp_path.iterdir()) == {live, new, tmp_path / "x-users"}
+
+
+def test_a_write_that_finds_no_room_leaves_no_half(run, monkeypatch):
+    def no_room(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    before = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
+    monkeypatch.setattr(os, "fsync", no_room)
+    for write in (lambda: run.append_metrics(5, {}), lambda: files.write_jsonl(run.rollouts(4), [{"new": 1}])):
+        with pytest.raises(OSError) as caught:
+            write()
+        assert "Free some space" in files.lack_of_room(caught.value)
+    assert {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()} == before

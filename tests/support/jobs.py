@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -108,7 +109,7 @@ class TinyJob:
 
     def wait_for(self, text):
         while text not in self._output.read_text():
-            assert self.process.poll() is None, self._output.read_text()
+            assert self.process.poll() is None or text in self._output.read_text(), self._output.read_text()
             time.sleep(0.05)
 
     def unpause(self):
@@ -123,7 +124,7 @@ class TinyJob:
 
     def stop(self):
         if hasattr(self, "process") and self.process.poll() is None:
-            self.process.terminate()
+            self.process.send_signal(signal.SIGINT)
             self.process.wait()
 
     def rollouts(self, step):

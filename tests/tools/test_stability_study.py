@@ -1,12 +1,5 @@
-import pytest
-
 from moerl.config.loading import load_recipe
 from tests.support.jobs import ROOT
-
-
-@pytest.fixture(autouse=True)
-def tools_on_the_path(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "tools")
 
 
 def test_every_arm_is_a_valid_recipe_of_its_own_in_both_regimes():

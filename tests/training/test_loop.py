@@ -106,7 +106,7 @@ def test_a_finished_run_takes_more_steps_under_another_layout_but_no_other_chang
         job.train_on(ranks(2), "train.steps=2")
     with (job.folder / "data.jsonl").open("a") as stream:
         stream.write('{"prompt": "new", "answer": 1}')
-    with pytest.raises(InputError, match="other contents of: data"):
+    with pytest.raises(InputError, match="other contents of the data"):
         job.train_on(ranks(2))
     assert job.run.metrics.read_bytes() == before
 

@@ -120,7 +120,7 @@ def test_a_run_keeps_adapters_only_resumes_elsewhere_and_exports_merged_weights(
     assert_identical(stored_tensors(tmp_path / "converted"), load_file(job.run.model / "model.safetensors"))
 
     edit_tensors(base, lambda tensors: tensors["lm_head.weight"].mul_(2))
-    with pytest.raises(InputError, match="other contents of: base_weights"):
+    with pytest.raises(InputError, match="other contents of the weights at"):
         job.train_on(ranks(1), *overrides, "train.steps=3", ONE_RANK)
     with pytest.raises(InputError, match="base model is no longer in"):
         convert(job.run.checkpoint(2), tmp_path / "again")

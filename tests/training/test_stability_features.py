@@ -114,5 +114,5 @@ def test_drift_is_the_distance_between_the_initial_and_the_exported_model(ranks,
     assert [(image.step, image.width // image.height) for image in images] == [(1, 4), (2, 4), (3, 4)]
 
     files.remove_folder(job.run.checkpoint(3))
-    job.run.rewind()
+    job.run.rewind(job.run.checkpoint_steps()[-1])
     assert not list((job.run.path / "router").iterdir())

@@ -1,0 +1,38 @@
+"""The public names that the scripts in `launchers/` are made of."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from moerl.cli.common import user_facing
+from moerl.config.schema import Recipe
+from moerl.launch.extras import require_extra
+
+if TYPE_CHECKING:
+    from moerl.launch.nemo import Task
+
+__all__ = ["submit", "train_task", "train_under_torchrun", "user_facing"]
+
+
+def train_under_torchrun(recipe: Recipe) -> None:
+    """The whole job on one node. Every rank calls it."""
+    from moerl.launch import torchrun
+
+    torchrun.train_under_torchrun(recipe)
+
+
+def train_task(
+    recipe: str, overrides: Sequence[str] = (), executor: Literal["local", "docker", "slurm"] = "local", **options: Any
+) -> "Task":
+    """`moerl train` in this folder, for `submit`. `options` are fields of nemo-run's executor."""
+    require_extra("nemo", "use `moerl train`")
+    from moerl.launch import nemo
+
+    return nemo.train_task(recipe, overrides, executor, **options)
+
+
+def submit(tasks: Iterable["Task"], title: str = "moerl") -> None:
+    """As one nemo-run experiment, and wait. Slurm gets them all at once; elsewhere they take turns."""
+    require_extra("nemo", "use `moerl train`")
+    from moerl.launch import nemo
+
+    nemo.submit(tasks, title)

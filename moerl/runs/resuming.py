@@ -1,0 +1,164 @@
+"""Whether a command may continue the run in its directory, and from which checkpoint."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from moerl.config.loading import flatten, load_recipe
+from moerl.config.schema import Recipe
+from moerl.errors import InputError
+from moerl.runs.checksums import damage_to
+from moerl.runs.directory import RunDirectory
+
+log = logging.getLogger(__name__)
+
+# These decide how long, where and how fast a run goes, not what it learns.
+FREE = (
+    *("run_dir", "model.backend", "eval.every", "router.probe_every", "mismatch.max_kl", "mismatch.check_at_start"),
+    *("train.steps", "train.max_tokens_per_microbatch", "train.recompute", "train.logit_chunk"),
+    *("train.share_prompts", "train.skip_tied", "train.profile_steps"),
+    *("reward.timeout", "reward.max_fault_rate", "reward.workers"),
+    *("rollout.engine", "rollout.max_concurrent", "rollout.kv_cache_gib", "rollout.sync_chunk_mib"),
+    *("rollout.max_staleness", "rollout.transport", "rollout.servers", "rollout.max_restarts", "rollout.hang_seconds"),
+    *("doctor.", "wandb.", "checkpoint.", "cluster.", "parallel.", "offload."),
+)
+OF_THE_WEIGHTS = ("model.init", "model.dtype", "model.freeze", "lora.", "warm_start.")
+OF_THE_SCORES = ("data.eval", "eval.max_problems", "eval.samples", "eval.temperature")
+_ASKED = "checkpoint.allow_changes"
+# What the manifest hashes, the keys that excuse a difference, and its name in a message.
+_CONTENTS = {
+    "data": ("data.", "the data"),
+    "chat_template": ("model.path", "the chat template"),
+    "base_weights": ("model.path", "the weights at model.path"),
+    "tokenizer": (None, "the tokenizer"),
+    "model_architecture": (None, "the model's architecture"),
+}
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """A run that the recipe may continue."""
+
+    run: RunDirectory
+    manifest: dict[str, Any]
+    step: int | None
+    """Of the newest whole checkpoint."""
+    changes: dict[str, dict[str, Any]]
+    """The keys that change what it learns, each with what it `was` and is `now`."""
+
+    def continued(self, recipe: Recipe, fresh: dict[str, Any]) -> dict[str, Any]:
+        """The manifest from here on, given the one that a new run of this recipe would have."""
+        allowed, before = recipe.checkpoint.allow_changes, self.manifest["hashes"]
+        changed = [name for name, digest in fresh["hashes"].items() if before.get(name) != digest]
+        require_same_model(self.run, recipe, changed)
+        for name in changed:
+            if name not in _CONTENTS:  # mending a crash in one's own code must not cost the run
+                log.warning(f"The {name.removesuffix('_code')}'s code has changed since this run last started.")
+            elif not any(key.startswith(_CONTENTS[name][0] or "") for key in allowed):
+                key = "data.train" if name == "data" else "model.path"
+                raise InputError(
+                    f"{self.run.path} began with other contents of {_CONTENTS[name][1]}. Restore them, choose a new "
+                    f"run_dir, or go on with '{_ASKED}=[{', '.join([*allowed, key])}]'."
+                )
+        if self.manifest.get("held_out") != fresh.get("held_out") and recipe.promotion.validation:
+            raise InputError(f"{self.run.path} chooses its best checkpoint by data.eval, so that cannot change.")
+        if not (changed or self.changes):
+            return self.manifest
+        for key, own in self.changes.items():
+            log.warning(f"As allowed, {key} changes from {own['was']!r} to {own['now']!r}.")
+        entry = {"after_step": self.step or 0, "keys": self.changes, "contents": changed}
+        return self.manifest | fresh | {"changes": [*self.manifest.get("changes", []), entry]}
+
+
+def find_earlier(run: RunDirectory, recipe: Recipe, task: str) -> Earlier | None:
+    """It changes nothing."""
+    run.require_usable()
+    if not (run.checkpoints() or run.read_metrics() or run.model.exists()):
+        return None  # an attempt that failed before it had a result holds nothing to protect
+    manifest = run.read_manifest()
+    if (began_as := manifest.get("task")) != task:
+        raise InputError(
+            f"{run.path} holds a run of `moerl {began_as}`. Choose a new run_dir; model.path={run.model} builds on it."
+        )
+    if not run.config.is_file():
+        raise InputError(f"{run.config} is missing, so this run cannot be checked against the recipe. Restore it.")
+    changes = _allowed_changes(run, load_recipe(str(run.config)), recipe)
+    if run.exported_step() == recipe.train.steps:
+        return Earlier(run, manifest, recipe.train.steps, changes)
+
+    step = _newest_whole(run)
+    if step is None and run.model.exists():
+        raise InputError(f"{run.path} has a trained model but no checkpoint to continue from. Choose a new run_dir.")
+    if step is not None:
+        _require_records(run, recipe, task, step)
+    return Earlier(run, manifest, step, changes)
+
+
+def differences(old: Recipe, new: Recipe) -> dict[str, dict[str, Any]]:
+    before = flatten(old)
+    return {key: {"was": before[key], "now": now} for key, now in flatten(new).items() if now != before[key]}
+
+
+def require_same_model(run: RunDirectory, recipe: Recipe, changed: list[str]) -> None:
+    """`changed` names hashes. Adapters' checkpoints do not hold the weights that they adapt."""
+    for name in changed:
+        if name in _CONTENTS and (_CONTENTS[name][0] is None or (name == "base_weights" and recipe.lora.rank)):
+            raise InputError(
+                f"{run.path} began with other contents of {_CONTENTS[name][1]}, on which its checkpoints depend. "
+                "Restore them, or choose a new run_dir."
+            )
+
+
+def require_loadable(old: Recipe, new: Recipe) -> None:
+    """A checkpoint of `old` must mean the same to `new`."""
+    fixed = [key for key in differences(old, new) if key.startswith(OF_THE_WEIGHTS)]
+    if new.seed != old.seed and new.lora.rank and new.model.starts_random:
+        fixed.append("seed, which draws the adapters' base model,")
+    if (old.router.freeze_after == 0) != (new.router.freeze_after == 0) and not new.lora.rank:
+        fixed.append("router.freeze_after=0, which leaves the routers no optimizer state,")
+    if fixed:
+        raise InputError(
+            f"{fixed[0]} cannot change while a run's weights and optimizer go on. Choose a new run_dir; model.path "
+            "may be the folder that `moerl convert` makes of a checkpoint."
+        )
+
+
+def _allowed_changes(run: RunDirectory, old: Recipe, recipe: Recipe) -> dict[str, dict[str, Any]]:
+    changes = {key: own for key, own in differences(old, recipe).items() if not key.startswith(FREE)}
+    told = "; ".join(f"{key} was {own['was']!r} and is now {own['now']!r}" for key, own in changes.items())
+    try:
+        require_loadable(old, recipe)
+        judged = ("promotion.", *(OF_THE_SCORES if old.promotion.validation else ()))
+        if any(key.startswith(judged) for key in changes):
+            raise InputError("Promotion gates and their evaluations are fixed before a run. Choose a new run_dir.")
+    except InputError as error:
+        raise InputError(f"{run.path} holds a different run: {told}. {error}") from None
+    if changes.keys() - set(recipe.checkpoint.allow_changes):
+        raise InputError(
+            f"{run.path} holds a different run: {told}. Undo that, choose a new run_dir, or go on with "
+            f"'{_ASKED}=[{', '.join(changes)}]'."
+        )
+    return changes
+
+
+def _newest_whole(run: RunDirectory) -> int | None:
+    damaged: list[str] = []
+    for step in reversed(run.checkpoint_steps()):
+        if not (damage := damage_to(run.checkpoint(step))):
+            for fault in damaged:
+                log.warning(f"{fault}, so the run goes back to step {step}.")
+            return step
+        damaged.append(f"{run.checkpoint(step)} is damaged ({damage})")
+    if damaged:
+        raise InputError(f"{'; '.join(damaged)}. Restore a checkpoint, or move them all away to start from step 0.")
+    return None
+
+
+def _require_records(run: RunDirectory, recipe: Recipe, task: str, step: int) -> None:
+    if step > recipe.train.steps:
+        raise InputError(f"{run.path} is already at step {step}, past train.steps={recipe.train.steps}.")
+    if untraced := [own for own in recipe.train.profile_steps if own <= step and not run.profile(own, 0).exists()]:
+        log.warning(f"train.profile_steps: the run is already past step {max(untraced)}, so that will not be traced.")
+    for record in (run.probe, run.reference) if recipe.stores_reference else (run.probe,):
+        if task == "train" and not record.exists():
+            raise InputError(f"{record} is missing. It records the initial policy: restore it or choose a new run_dir.")

@@ -1,0 +1,94 @@
+"""Real commands that are killed, terminated, left hanging or out of disk."""
+
+import os
+import shlex
+import signal
+
+import pytest
+from kill_study import Kill, faults_after_resuming, new_job, strike
+
+from moerl.config.loading import load_recipe
+from moerl.launch.supervisor import supervising
+from moerl.training.loop import train
+from tests.launch.test_jobs import torchrun
+from tests.support.jobs import MOERL, ONE_RANK, assert_all_end, process_with
+from tests.support.marks import slow
+
+# Python imports this in every process of a job.
+HANG_ON_RANK_1 = """
+import os, time
+
+if os.environ.get("RANK") == "1":
+    from moerl.objectives import loss
+
+    def planted_hang(*args, **kwargs):
+        while True:
+            time.sleep(0.01)
+
+    loss.preset_loss = planted_hang
+"""
+
+
+def test_a_run_killed_in_a_save_and_in_a_step_ends_as_if_undisturbed(ranks, tmp_path):
+    """tools/kill_study.py has thirty kills, and test_jobs.py one of vLLM."""
+    undisturbed, job = (new_job(tmp_path / name, "transformers") for name in ("undisturbed", "killed"))
+    with supervising(load_recipe("quickstart", undisturbed.overrides)) as supervisor:
+        ranks(2).run(train, supervisor.job)
+    assert strike(job, Kill("transformers", "supervisor", "save", step=4, delay=0, pick=0))
+    assert job.finish() == -signal.SIGKILL
+    assert strike(job, Kill("transformers", "rank", "save", step=8, delay=0, pick=0.9))
+    assert job.finish() == 1 and "was killed by signal 9" in (job.folder / "output.txt").read_text()
+    assert faults_after_resuming(job, undisturbed.run, is_exact=True) == []
+
+
+@pytest.mark.parametrize("launcher", ["moerl train", slow("torchrun")])
+def test_term_finishes_the_step_and_saves(tiny_job, launcher):
+    job = tiny_job()
+    command = torchrun(job.recipe) if launcher == "torchrun" else [*MOERL, "train", job.recipe, ONE_RANK]
+    processes = job.start_and_pause_in_step_5(*command)
+    job.process.terminate()
+    job.wait_for("Stopping after this step")
+    job.unpause()
+    status, output = job.finish()
+    assert "Stopped as asked, and saved step 5" in output and (status == 143 or launcher == "torchrun"), output
+    assert job.run.checkpoint_steps() == [3, 5] and job.run.read_metrics()[-1]["step"] == 5
+    assert_all_end(processes)
+
+
+@pytest.mark.parametrize("cause", ["suspended", slow("looping")])
+def test_a_hung_rank_ends_the_job_with_its_stack(tiny_job, monkeypatch, cause):
+    job = tiny_job()
+    command = [*MOERL, "train", job.recipe, "cluster.hang_seconds=8"]
+    if cause == "looping":
+        (job.folder / "sitecustomize.py").write_text(HANG_ON_RANK_1)
+        monkeypatch.setenv("PYTHONPATH", str(job.folder), prepend=os.pathsep)
+        job.start(*command)
+        job.wait_for("step 0")
+        processes, expected = job.processes(), ["Rank 0, innermost", "Rank 1, innermost", "in planted_hang"]
+    else:
+        processes = job.start_and_pause_in_step_5(*command, ONE_RANK)
+        process_with(processes, "moerl.training.rank", rank=0).suspend()
+        expected = ["Rank 0 (suspended by a signal), innermost call first", "collector.py"]
+    status, output = job.finish()
+    assert status == 1 and "No trainer rank has moved for cluster.hang_seconds=8" in output, output
+    assert all(text in output for text in expected), output
+    assert_all_end(processes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("free_kib", [0, 400, 2500])
+def test_a_full_disk_is_named_and_the_same_command_resumes(tiny_job, bubblewrap, free_kib):
+    job = tiny_job()
+    (disk := job.folder / "disk").mkdir()
+    command = shlex.join([*MOERL, "train", job.recipe, ONE_RANK, f"run_dir={disk}/run", "checkpoint.every=1"])
+    script = f"""
+        cd {shlex.quote(str(disk))}; head -c {2**15 - free_kib}K /dev/zero > ballast
+        {command} 2> ../first.txt; echo "status $?" >> ../first.txt
+        rm ballast; {command} && cp -r run ..
+    """
+    small_disk = ["bwrap", "--dev-bind", "/", "/", "--size", str(2**25), "--tmpfs", str(disk)]
+    status, output = job.execute(*small_disk, "sh", "-c", script)
+    first = (job.folder / "first.txt").read_text()
+    assert "Free some space" in first and first.endswith("status 1\n") and "Traceback" not in first, first
+    assert status == 0 and ("Resuming after step" in output) == (free_kib == 2500), output
+    assert [row["step"] for row in job.run.read_metrics()] == list(range(7))
