@@ -5,7 +5,7 @@ import logging
 import os
 import platform
 import tempfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -195,12 +195,20 @@ def _check_teacher(recipe: Recipe, student: ModelSpec, max_length: int, download
 
 def _hashes(spec: ModelSpec, renderer: Renderer, code: dict[str, list[Path]]) -> dict[str, str]:
     contents: dict[str, str | bytes] = {
-        "model_architecture": json.dumps(asdict(spec.arch)),
+        "model_architecture": json.dumps(_without_defaults(spec.arch), sort_keys=True),
         "tokenizer": json.dumps(sorted(renderer.tokenizer.get_vocab().items())),
         "chat_template": renderer.template or "",
     }
     contents |= {name: b"".join(path.read_bytes() for path in paths) for name, paths in code.items()}
     return {name: manifest.sha256(content) for name, content in contents.items()}
+
+
+def _without_defaults(value: Any) -> Any:
+    """So that a field which a later release adds leaves the hashes of earlier runs alone."""
+    if not is_dataclass(value):
+        return value
+    held = ((own, getattr(value, own.name)) for own in fields(value))
+    return {own.name: _without_defaults(inner) for own, inner in held if inner != own.default}
 
 
 def _held_out(intake: Intake) -> dict[str, dict[str, str]]:
