@@ -16,17 +16,6 @@ class ParallelConfig(Section):
     """Ranks that share each attention, plain MLP and vocabulary matrix, and each micro-batch's tokens."""
     pipeline: Ranks = 1
     """Stages that the layers are divided into."""
-    context: int = 1
-    """Must be 1: context parallelism is not supported."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.context != 1:
-            raise ValueError(
-                "parallel.context must be 1: context parallelism is not supported. To fit long sequences, use "
-                "train.recompute or parallel.tensor"
-            )
-        return self
 
 
 class ClusterConfig(Section):

@@ -40,6 +40,16 @@ KEYS: dict[str, FieldInfo] = {name: field for name, field in Recipe.model_fields
 _VERBATIM_KEYS = re.compile(
     r"run_dir|model\.path|data\.system_prompt|reward\.correctness|objective\.name|reward\.auxiliary\.format\.pattern"
 )
+_TRUNCATES = (
+    "It makes the sampler renormalise over fewer tokens than the trainer scores, which biases every importance ratio. "
+    "Lower rollout.temperature instead."
+)
+# Other trainers have these.
+_ABSENT_KEYS = {
+    "rollout.top_p": _TRUNCATES,
+    "rollout.top_k": _TRUNCATES,
+    "parallel.context": "Context parallelism is not supported. Try train.recompute or parallel.tensor.",
+}
 
 
 class _Draft:
@@ -179,6 +189,8 @@ def _read_into(draft: _Draft, path: Path, chain: tuple[Path, ...]) -> None:
 
 
 def _suggest_key(key: str) -> str:
+    if key in _ABSENT_KEYS:
+        return f" {_ABSENT_KEYS[key]}"
     same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
     same_name += [known for known in KEYS if known.startswith(f"{key}_")]
     matches = same_name or difflib.get_close_matches(key, [*KEYS, *SECTIONS, "extends"], n=1)

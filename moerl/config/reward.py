@@ -80,7 +80,7 @@ class EnvironmentConfig(Section):
 class SandboxConfig(Section):
     kind: Literal["bubblewrap", "unsafe"] = "bubblewrap"
     """`unsafe` runs the model's code as a plain process, which can reach your files and your network."""
-    seconds: PositiveFloat = 10.0
-    """Time for all of a response's tests, or for one call of the Python tool. Running out is a wrong answer."""
+    timeout: PositiveFloat = 10.0
+    """Seconds for all of a response's tests, or for one call of the Python tool. Running out is a wrong answer."""
     memory_mib: Annotated[int, Field(ge=128)] = 1024
     """The program's address space."""

@@ -22,10 +22,6 @@ class RolloutConfig(Section):
     """Longest response, the stop token included. All of an episode's turns and tool output count."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """Sampling temperature. The trainer scores at the same one."""
-    top_p: float = 1.0
-    """Must be 1: the trainer scores over the whole vocabulary."""
-    top_k: int = 0
-    """Must be 0 (off), for the same reason."""
     max_staleness: NonNegativeInt = 0
     """Steps by which a trained token's weights may lag the trainer's. Above 0, sampling goes on through training."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -62,12 +58,6 @@ class RolloutConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for key, off in (("top_p", 1), ("top_k", 0)):
-            if getattr(self, key) != off:
-                raise ValueError(
-                    f"rollout.{key} makes the sampler renormalise over fewer tokens than the trainer scores, "
-                    f"which biases every importance ratio. Leave it at {off} and lower rollout.temperature instead"
-                )
         if self.max_concurrent < self.group_size:
             raise ValueError("rollout.max_concurrent must be at least rollout.group_size")
         for key in _VLLM_KEYS if self.engine != "vllm" else ():

@@ -215,8 +215,8 @@ class Recipe(Section):
         )
 
     def require_time_for_sandbox(self) -> None:
-        if self.sandbox.seconds >= self.reward.timeout:
-            raise InputError("reward.timeout must be above sandbox.seconds, or slow programs would count as faults.")
+        if self.sandbox.timeout >= self.reward.timeout:
+            raise InputError("reward.timeout must be above sandbox.timeout, or slow programs would count as faults.")
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:

@@ -30,7 +30,7 @@ class PythonTool:
     def __call__(self, reply: str) -> str | None:
         if (code := _last_call("python", reply)) is None:
             return None
-        outcome = self._sandbox.run(code.strip(), "", self._sandbox.config.seconds)
+        outcome = self._sandbox.run(code.strip(), "", self._sandbox.config.timeout)
         late = "\nIt ran out of time." if outcome.status is None else ""
         return (outcome.stdout + outcome.stderr + late).strip() or "It printed nothing."
 

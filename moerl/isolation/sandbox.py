@@ -54,7 +54,7 @@ class Sandbox:
     @contextmanager
     def start(self, order: dict[str, Any], stdin: Any, stdout: Any, stderr: Any) -> Iterator[subprocess.Popen[bytes]]:
         """`order` tells `inside.py` what to do. Output to a file stops at `OUTPUT_BYTES`."""
-        limits = {"memory": self.config.memory_mib * 2**20, "output": OUTPUT_BYTES, "seconds": self.config.seconds}
+        limits = {"memory": self.config.memory_mib * 2**20, "output": OUTPUT_BYTES, "seconds": self.config.timeout}
         with ExitStack() as stack:
             passed = [stack.enter_context(_in_memory(json.dumps(order | limits).encode()))]
             command, folder = [str(_PYTHON), "-I", "-S", "-B", "-X", "utf8", "-c", _inside(), str(passed[0])], "/"

@@ -37,7 +37,7 @@ def score(sandbox: Sandbox, sample: Sample) -> Score:
         return Score(0.0, False)
     if isinstance(tests, _Asserts):
         return Score(float(_passes_asserts(sandbox, program, tests)), True)
-    deadline = time.monotonic() + sandbox.config.seconds
+    deadline = time.monotonic() + sandbox.config.timeout
     for given, expected in tests:
         outcome = sandbox.run(program, given, deadline - time.monotonic())
         if outcome.status != 0 or _lines(outcome.stdout) != _lines(expected):
@@ -123,7 +123,7 @@ def _passes_asserts(sandbox: Sandbox, program: str, tests: _Asserts) -> bool:
         sandbox.start(judging, other_end, other_end, remarks) as judge,
     ):
         one_end.close()  # so that the judge notices if the solution exits
-        verdict = wait(judge, sandbox.config.seconds)
+        verdict = wait(judge, sandbox.config.timeout)
         if verdict not in (inside.PASSED, inside.FAILED, None):
             raise RunError(f"the tests could not be run: {read_back(remarks).strip()[-500:] or f'status {verdict}'}")
     return verdict == inside.PASSED

@@ -121,7 +121,7 @@ def add(a, b):
 
 def test_running_out_of_time_is_a_wrong_answer(marks):
     stalls = "import time\ntime.sleep(99)", "while True: pass"
-    assert marks(ASSERTS, *stalls, seconds=0.3) + marks(PAIRS, *stalls, seconds=0.3) == [0] * 4
+    assert marks(ASSERTS, *stalls, timeout=0.3) + marks(PAIRS, *stalls, timeout=0.3) == [0] * 4
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_a_broken_environment_is_a_fault(collector, environment):
 
 
 def ask(reply, **config):
-    return Environment(EnvironmentConfig(**config), SandboxConfig(seconds=2))(Turn(reply, [], None, {}, {}))[0]
+    return Environment(EnvironmentConfig(**config), SandboxConfig(timeout=2))(Turn(reply, [], None, {}, {}))[0]
 
 
 def test_the_python_tool_shows_what_was_printed_or_what_went_wrong(bubblewrap):

@@ -1,5 +1,6 @@
 import re
 
+from moerl.config.loading import KEYS, SECTIONS
 from tests.support.jobs import EVERY_FEATURE, ONE_RANK, ROOT
 from tools import config_reference
 
@@ -22,3 +23,31 @@ def test_the_metrics_page_lists_exactly_the_metrics_that_a_run_writes(ranks, tin
     written |= {"distill/kl", "staleness/mean", "staleness/max", "time/sampler_idle"}  # these need a server
     written |= {"response/length_right"}  # a random model never is
     assert set(re.findall(r"^\| `(\w+/[\w/]+)` \|", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)) == written
+
+
+def pages():
+    return [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in pages():
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), f"{page.name}: {target}"
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
+            slugs = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+            assert not anchor or anchor in slugs, f"{page.name}: {target}#{anchor}"
+
+
+def test_every_key_that_a_page_names_exists():
+    sections = "|".join(SECTIONS)
+    for page in pages():
+        text = (
+            re.sub(r"(?m)^\|[^|]*\|[^|]*\|(?=[^|]*\|$)", "", page.read_text())
+            if page.stem == "migrating"
+            else page.read_text()
+        )
+        for key in re.findall(rf"[` ']((?:{sections})\.\w+)[`=]", text):
+            assert key in KEYS or key.endswith((".py", ".safetensors", ".json", ".jsonl", ".log")), (
+                f"{page.name}: {key}"
+            )

@@ -63,7 +63,6 @@ def test_a_dense_model_trains_without_routes(ranks, tiny_job):
         ("dense", ["lora.rank=2", "lora.targets=[experts]"], "has only attention and mlp"),
         ("qwen", ["router.bias_update=1e-3"], "needs a selection bias"),
         ("qwen", ["model.dtype=fp8"], "FP8 training is not supported"),
-        ("qwen", ["parallel.context=2"], "context parallelism is not supported"),
         ("qwen", ["lora.alpha=2"], "does nothing while lora.rank is off"),
         ("qwen", ["lora.rank=2", "model.backend=te"], "needs model.backend=torch"),
         ("qwen", ["offload.trainer=true"], "needs rollout.engine=vllm"),

@@ -1,2 +1,0 @@
-def score(solution_str):
-    return sum(map(ord, solution_str)) % 5 / 4
