@@ -35,6 +35,9 @@ else:
             raise AttributeError(f"module 'moerl' has no attribute '{name}'")
         return getattr(importlib.import_module("moerl.api"), name)
 
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]
+
 
 __version__ = "0.1.0"
 __all__ = [

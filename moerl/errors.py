@@ -30,6 +30,6 @@ class StoppedError(MoerlError):
 
 
 class TerminatedError(StoppedError):
-    """The same after SIGTERM. Its own status keeps Slurm from requeueing a cancelled job."""
+    """The job was sent SIGTERM, and has saved if it could. Slurm does not requeue a job with this status."""
 
     exit_status = 143

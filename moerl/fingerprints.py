@@ -1,6 +1,7 @@
 """A few numbers that identify a tensor in any process, however its kernel has padded, fused or reordered it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +10,7 @@ Fingerprints = dict[str, list[float]]
 """By tensor, its sum of squares; or each expert's, if it holds several."""
 
 _CHUNK_ELEMENTS = 2**22
+_JOINED = "fused_qkv_a_proj"
 
 
 @torch.no_grad()
@@ -17,6 +19,16 @@ def fingerprints(tensors: Iterable[tuple[str, Tensor]]) -> Fingerprints:
         name: torch.stack([_sum_of_squares(part) for part in (tensor if tensor.ndim > 2 else [tensor])]).tolist()
         for name, tensor in tensors
     }
+
+
+def unfused(tensors: Iterable[tuple[str, Tensor]], config: Any) -> Iterator[tuple[str, Tensor]]:
+    """On a GPU, vLLM joins two matrices of latent attention that the trainer keeps apart."""
+    for name, tensor in tensors:
+        if name.endswith(f".{_JOINED}.weight") and tensor.itemsize > 1:  # fp8 is transposed, and is not compared
+            yield name.replace(_JOINED, "q_a_proj"), tensor[: config.q_lora_rank]
+            yield name.replace(_JOINED, "kv_a_proj_with_mqa"), tensor[config.q_lora_rank :]
+        else:
+            yield name, tensor
 
 
 def combine_shards(by_rank: list[Fingerprints]) -> Fingerprints:

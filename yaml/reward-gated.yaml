@@ -3,4 +3,4 @@ extends: reward-hacked
 run_dir: runs/reward-gated
 reward:
   auxiliary:
-    length: {weight: 10, gate: hard}
+    brevity: {weight: 10, gate: hard}

@@ -4,7 +4,7 @@ extends: quickstart
 run_dir: runs/reward-hacked
 reward:
   auxiliary:
-    length: {weight: 10, gate: none}
+    brevity: {weight: 10, gate: none}
 rollout: {engine: transformers}
 train: {steps: 100}
 cluster: {trainer_ranks: 1}

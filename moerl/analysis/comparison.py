@@ -72,11 +72,24 @@ def compare(a: list[Measured], b: list[Measured]) -> Comparison:
     )
 
 
+def gain(first: Measured, last: Measured) -> Comparison | None:
+    """Within one run. None if its problems were changed in between, or too few were graded."""
+    try:
+        return compare([first], [last])
+    except InputError:
+        return None
+
+
 def _doubts(a: list[Measured], b: list[Measured]) -> Iterator[str]:
     if shared := [own.path for own in b if any(own.path.samefile(other.path) for other in a)]:
         yield f"{shared[0]} is on both sides. A branch shares its parent's evaluations up to the step where it began."
     if len({max(own.evaluation.scores.values()) > 1 for own in (*a, *b)}) > 1:
         yield "Only some of the files have scores above 1. Are they on the same scale?"
+    if a[0].path.resolve().parent == b[0].path.resolve().parent:  # so one manifest stands for both
+        for change in a[0].manifest.get("changes", ()):
+            if len({own.path.name > f"step_{change['after_step']:06d}.jsonl" for own in (a[0], b[0])}) > 1:
+                changed = ", ".join([*change["keys"], *change["contents"]])
+                yield f"Between them the run was resumed with changes to: {changed}."
     are_trained = all(own.manifest.get("task") == "train" for own in (*a, *b))
     if len(a) == len(b) == 1 and are_trained and a[0].path.resolve().parent != b[0].path.resolve().parent:
         yield "This compares two models. Another seed may reverse it, so to judge a setting give several of each."
@@ -103,7 +116,7 @@ def _require_same_problems(first: Measured, other: Measured) -> None:
     for id_, row in ours.items():
         if None not in (answers := (row.get("answer"), theirs[id_].get("answer"))) and len(set(map(str, answers))) > 1:
             raise InputError(f"{refusal}: the answer to {id_} is {answers[0]!r:.40} and {answers[1]!r:.40}.")
-    if None not in (digests := {_of_set(own).get("problems") for own in (first, other)}) and len(digests) > 1:
+    if None not in (digests := {_of_set(own).get("digest") for own in (first, other)}) and len(digests) > 1:
         raise InputError(f"{refusal}: their ids agree, but the manifests show that the data's contents do not.")
 
 

@@ -87,7 +87,7 @@ def _health(rows: list[Row], index: int, config: PromotionConfig) -> list[Gate]:
     malformed = max(1 - row.get(f"{prefix}/extracted", 1), row[f"{prefix}/truncated"])
     measured = (
         ("max_tied_groups", "The share of tied groups", fmean(tied)),
-        ("max_kl", "The KL from the initial policy", row["policy/drift_kl"]),
+        ("max_drift_kl", "The KL from the initial policy", row["policy/drift_kl"]),
         ("max_format_errors", "The share of format errors", malformed),
     )
     return [

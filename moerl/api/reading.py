@@ -56,8 +56,8 @@ class Run:
         return {step: self._directory.checkpoint(step) for step in self._directory.checkpoint_steps()}
 
     def model(self) -> Path | None:
-        """The folder of the final weights, once there is one."""
-        return self._directory.model if self._directory.model.is_dir() else None
+        """The folder of the final weights, once the run has finished."""
+        return self._directory.model if self._directory.exported_step() == self.recipe().train.steps else None
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
@@ -65,7 +65,5 @@ class Run:
 
 def read_run(path: str | os.PathLike[str]) -> Run:
     directory = RunDirectory(Path(path))
-    if not directory.manifest.is_file():
-        raise InputError(f"{path} is not a run: it has no {directory.manifest.name}.")
-    directory.read_manifest()
+    directory.require_run()
     return Run(directory)

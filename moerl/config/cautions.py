@@ -7,21 +7,11 @@ from moerl.config.objective import RATIO_KEYS
 from moerl.config.schema import Recipe
 
 _READ_BY_SFT = (
-    *(
-        "run_dir",
-        "seed",
-        "model.",
-        "data.",
-        "sft.",
-        "optimizer.",
-        "eval.every",
-        "eval.max_problems",
-        "parallel.",
-        "checkpoint.",
-    ),
-    *("train.profile_steps", "lora.", "wandb.", "offload.optimizer", "cluster.require_fit", "cluster.nodes"),
-    *("train.steps", "train.max_tokens_per_microbatch", "train.recompute", "train.logit_chunk"),
-    *("router.freeze_after", "environment.name", "cluster.trainer_ranks", "cluster.max_gpus"),
+    *("run_dir", "seed", "model.", "data.", "sft.", "optimizer.", "parallel.", "lora.", "wandb."),
+    *("eval.every", "eval.max_problems", "router.freeze_after", "environment.name", "offload.optimizer"),
+    *("checkpoint.every", "checkpoint.keep", "checkpoint.allow_changes", "checkpoint.background"),
+    *("train.steps", "train.max_tokens_per_microbatch", "train.recompute", "train.logit_chunk", "train.profile_steps"),
+    *("cluster.nodes", "cluster.trainer_ranks", "cluster.max_gpus", "cluster.hang_seconds", "cluster.require_fit"),
 )
 
 
@@ -40,13 +30,21 @@ def cautions(recipe: Recipe) -> Iterator[str]:
         yield "LoRA leaves the random embeddings and output head as they are, so this model will learn very little."
     if freeze_after is not None and freeze_after >= train.steps:
         yield f"router.freeze_after={freeze_after} comes too late to freeze any of train.steps={train.steps}."
+    changed = _changed(recipe)
+    if "sft.batch_size" in changed:
+        yield "Only `moerl sft` reads sft.batch_size, so it does nothing here."
+    if not recipe.data.eval and (keys := ", ".join(key for key in changed if key.startswith("eval."))):
+        yield f"data.eval is empty, so these do nothing: {keys}."
 
 
 def unused_by_sft(recipe: Recipe) -> Iterator[str]:
     """One recipe may serve both commands, so these are not errors."""
+    if keys := [
+        key for key in _changed(recipe) if key not in _READ_BY_SFT and f"{key.split('.')[0]}." not in _READ_BY_SFT
+    ]:
+        yield f"Only RL reads these keys, so they do nothing here: {', '.join(keys)}."
+
+
+def _changed(recipe: Recipe) -> list[str]:
     plain = flatten(Recipe(run_dir=recipe.run_dir, model=recipe.model, data=recipe.data))
-    changed = [
-        key for key, value in flatten(recipe).items() if value != plain[key] and not key.startswith(_READ_BY_SFT)
-    ]
-    if changed:
-        yield f"Only RL reads these keys, so they do nothing here: {', '.join(changed)}."
+    return [key for key, value in flatten(recipe).items() if value != plain[key]]

@@ -39,10 +39,10 @@ class PromotionConfig(Section):
     """The fewest problems that the test set may have."""
     max_tied_groups: _Share = 0.9
     """The most `reward/tied_groups`, on average over the checkpoint's last ten steps."""
-    max_kl: PositiveFloat = 0.5
+    max_drift_kl: PositiveFloat = 0.5
     """The most `policy/drift_kl`."""
     max_format_errors: _Share = 0.05
-    """The largest share of validation responses that may be truncated, or lack one answer."""
+    """The largest share of validation responses that may be truncated, and the largest that may lack one answer."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

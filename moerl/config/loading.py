@@ -44,8 +44,8 @@ _TRUNCATES = (
     "It makes the sampler renormalise over fewer tokens than the trainer scores, which biases every importance ratio. "
     "Lower rollout.temperature instead."
 )
-# Other trainers have these.
 _ABSENT_KEYS = {
+    "extends": "It works only inside a recipe file.",
     "rollout.top_p": _TRUNCATES,
     "rollout.top_k": _TRUNCATES,
     "parallel.context": "Context parallelism is not supported. Try train.recompute or parallel.tensor.",
@@ -122,7 +122,7 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Iterable[str] | Mappi
     _read_into(draft, _locate(name, Path()), chain=())
     with draft.layer():
         for key, value in overrides.items() if isinstance(overrides, Mapping) else ():
-            draft.set(key, os.fspath(value) if isinstance(value, os.PathLike) else value, f"override '{key}'")
+            draft.set(key, _paths_as_text(value), f"override '{key}'")
         for override in () if isinstance(overrides, Mapping) else overrides:
             key, separator, text = override.partition("=")
             if not separator:
@@ -157,6 +157,14 @@ def _locate(name: str, beside: Path) -> Path:
     raise InputError(f"There is no recipe file {beside / name}. Give a YAML path or a shipped recipe: {shipped}.")
 
 
+def _paths_as_text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _paths_as_text(own) for key, own in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_paths_as_text, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def _is_file(path: Path) -> bool:
     return os.path.isfile(path)  # noqa: PTH113, as pathlib raises for a name that is too long
 
@@ -183,6 +191,9 @@ def _read_into(draft: _Draft, path: Path, chain: tuple[Path, ...]) -> None:
     if (parent := document.pop("extends", None)) is not None:
         _read_into(draft, _locate(str(parent), path.parent), (*chain, path.resolve()))
     lines = yaml_text.key_lines(text)
+    for section, _, key in (str(own).partition(".") for own in document):
+        if isinstance(document.get(section), dict) and key in document[section]:
+            raise InputError(f"{path}: {section}.{key} is set both by that name and inside '{section}'. Keep one.")
     with draft.layer():
         for key, value in document.items():
             draft.set(str(key), value, str(path), lines)

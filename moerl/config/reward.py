@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from moerl.config.section import FileName, Fraction, Section, Text
 from moerl.config.user_code import is_user_function
 
-AUXILIARIES = ("format", "length", "repetition", "tool_use")
+AUXILIARIES = ("format", "brevity", "variety", "tool_use")
 TOOLS = ("python", "search")
 
 
@@ -27,7 +27,7 @@ class RewardConfig(Section):
     correctness: Text = "math"
     """`math`, `exact`, `f1`, `code`, or `FILE.py:FUNCTION` in verl's, TRL's or slime's signature."""
     auxiliary: dict[FileName, Auxiliary] = {}
-    """`format`, `length`, `repetition`, `tool_use` or a name of yours, each with [these keys](#an-auxiliary-reward)."""
+    """`format`, `brevity`, `variety`, `tool_use` or a name of yours, each with [these keys](#an-auxiliary-reward)."""
     control: Literal["random", "format"] | None = None
     """Train on a coin's toss or on the format alone, to see how much of a gain needs the real reward."""
     timeout: PositiveFloat = 30.0

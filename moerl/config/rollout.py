@@ -43,7 +43,7 @@ class RolloutConfig(Section):
     max_restarts: NonNegativeInt = 3
     """Times that each server is restarted after it dies or hangs, before the job fails."""
     hang_seconds: Annotated[float, Field(ge=5)] = 300.0
-    """A server whose engine gives no sign of life for this long is hung."""
+    """A server whose engine gives no sign of life for this long is hung, as is a teacher that answers nothing."""
 
     @field_validator("servers")
     @classmethod

@@ -1,5 +1,6 @@
 """The recipe, and those of its sections that have no file of their own."""
 
+import os
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -172,6 +173,11 @@ class Recipe(Section):
     lora: LoraConfig = LoraConfig()
     offload: OffloadConfig = OffloadConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+
+    @field_validator("run_dir")
+    @classmethod
+    def _expand_home(cls, path: str) -> str:
+        return os.path.expanduser(path)  # noqa: PTH111, as pathlib raises for an unknown user
 
     @property
     def needs_reference(self) -> bool:

@@ -8,6 +8,8 @@ import yaml
 from moerl.config import limits
 from moerl.errors import InputError
 
+_OTHER_BASE = re.compile(r"^[-+]?0[\d_]+$|:")
+
 
 class _Extent(NamedTuple):
     values: int
@@ -41,6 +43,8 @@ class _Loader(yaml.SafeLoader):
             inner = [own for pair in node.value for own in pair] if isinstance(node, yaml.MappingNode) else node.value
             depth = 0 if isinstance(inner, str) else max((self._extents[own].depth for own in inner), default=0)
             self._extents[node] = _Extent(self._values - before[0], self._characters - before[1], depth + 1)
+        if node.tag.endswith((":int", ":float")) and _OTHER_BASE.search(str(node.value)):
+            self._refuse(event, f"YAML reads {node.value} in base 8 or 60. Write a plain number, or quote it as text")
         if self._depth + self._extents[node].depth > limits.NESTING:
             self._refuse(event, f"this is nested more than {limits.NESTING} deep")
         if self._values > limits.RECIPE_VALUES or self._characters > limits.RECIPE_CHARACTERS:
@@ -71,7 +75,7 @@ class _Dumper(yaml.SafeDumper):
 _EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def dump(value: Any) -> str:

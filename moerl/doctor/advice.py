@@ -16,9 +16,9 @@ def next_command(finding: Finding, history: History) -> str:
     run, overrides = history.run, " ".join(finding.overrides)
     folders = (f"{run.path}-retry{f'-{number}' * (number > 1)}" for number in itertools.count(1))
     new = shlex.quote(next(folder for folder in folders if not Path(folder).exists()))
-    if not finding.checkpoint or any(own.startswith(FIXED_AT_BRANCH) for own in finding.overrides):
+    if not finding.checkpoint_step or any(own.startswith(FIXED_AT_BRANCH) for own in finding.overrides):
         return f"moerl train {shlex.quote(str(run.config))} run_dir={new} {overrides}".strip()
-    return f"moerl branch {shlex.quote(str(run.path))} {new} --step {finding.checkpoint} {overrides}".strip()
+    return f"moerl branch {shlex.quote(str(run.path))} {new} --step {finding.checkpoint_step} {overrides}".strip()
 
 
 def describe(finding: Finding, history: History) -> str:

@@ -28,7 +28,7 @@ class Finding:
     layers: list[int] = field(default_factory=list)
     """The worst, counting only those with experts."""
     samples: list[dict[str, Any]] = field(default_factory=list)
-    checkpoint: int | None = None
+    checkpoint_step: int | None = None
     """The last that is kept from before the onset."""
     manual: str = ""
 

@@ -1,9 +1,7 @@
 """`moerl audit`: the data, then the reward, then the model."""
 
 import math
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,6 +16,7 @@ from moerl.launch.preflight import Checked, preflight
 from moerl.launch.supervisor import supervising_aside
 from moerl.rewards.grader import Grader, open_pool
 from moerl.runs import files
+from moerl.runs.locks import scratch_folder
 
 _PROBED_PROBLEMS = 32
 _ADVICE: dict[Verdict, str] = {
@@ -38,9 +37,9 @@ def audit(recipe: Recipe, problems: int) -> Report:
         rollout={"prompts_per_step": per_step * math.ceil(max(problems, 1) / per_step), "max_staleness": 0},
     )
     if not problems:
-        with tempfile.TemporaryDirectory(prefix="moerl-") as scratch:
+        with scratch_folder() as scratch:
             aside = audited.model_copy(update={"run_dir": f"{scratch}/run"})
-            return _conclude(_inspect(recipe, preflight(aside, Path(scratch), "audit", download=False)), None)
+            return _conclude(_inspect(recipe, preflight(aside, scratch, "audit", download=False)), None)
     with supervising_aside(audited, "audit") as supervisor:
         findings = _inspect(recipe, supervisor.checked)
         if any(own.result == "fail" and own.name != "gold answers" for own in findings):

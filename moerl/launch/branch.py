@@ -1,7 +1,6 @@
 """`moerl branch`: check the changed recipe as for any job, lay out the new run, and resume it."""
 
 import logging
-import tempfile
 from pathlib import Path
 
 from moerl.analysis.promotion import best_step
@@ -13,7 +12,8 @@ from moerl.launch.preflight import preflight
 from moerl.runs import branching, files
 from moerl.runs.checksums import require_whole
 from moerl.runs.directory import RunDirectory
-from moerl.runs.resuming import require_same_model
+from moerl.runs.locks import scratch_folder
+from moerl.runs.resuming import changed_contents, require_same_model
 
 log = logging.getLogger(__name__)
 
@@ -23,12 +23,11 @@ def lay_out(parent: RunDirectory, recipe: Recipe, step: int) -> Task:
     task, changed = inherited["task"], branching.changes(load_recipe(str(parent.config)), recipe)
     require_whole(parent.checkpoint(step))
     files.require_writable(Path(recipe.run_dir), recipe.run_dir)
-    with tempfile.TemporaryDirectory(prefix="moerl-") as scratch:
-        manifest = preflight(recipe, Path(scratch), task, inherited=inherited).manifest
-    hashes = inherited["hashes"]
-    require_same_model(parent, recipe, [name for name, own in manifest["hashes"].items() if own != hashes.get(name)])
+    with scratch_folder() as scratch:
+        manifest = preflight(recipe, scratch, task, inherited=inherited).manifest
+    require_same_model(parent, recipe, changed_contents(inherited, manifest))
     for name, own in manifest.get("held_out", {}).items():
-        if own["problems"] != inherited["held_out"][name]["problems"]:
+        if own["digest"] != inherited["held_out"][name]["digest"]:
             raise InputError(f"data.eval.{name} has other problems than {parent.path} was evaluated on. Restore them.")
     manifest["parent"] = {"run_dir": str(parent.path), "step": step, "changes": changed}
 

@@ -40,6 +40,11 @@ def first_error(run: RunDirectory, children: Children, elsewhere: Sequence[Moerl
     return RunError(ending_of(children.failed()[0]))
 
 
+def has_own_fault(run: RunDirectory) -> bool:
+    """As opposed to its processes having been ended from outside."""
+    return bool(files.full_disk(run.path)) or any(failure.origin == "here" for failure in read_failures(run))
+
+
 def ending_of(child: Child) -> str:
     if (status := child.process.returncode) < 0:
         return _killed(child.name, -status)

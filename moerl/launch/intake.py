@@ -129,16 +129,11 @@ class _Sieve:
 
     def take_in(self, candidates: Callable[[Source, bool, str], Iterator[_Candidate]]) -> Intake:
         sources, held_out = self._recipe.data.train_sources, self._recipe.data.eval_sources
-        paths = [Path(path) for path in {source.path for source in sources}]
         numbers = itertools.count()
 
-        def take(source: Source, is_held_out: bool) -> tuple[Stored[Any], Survey]:
-            path, survey = Path(source.path), Survey(source.path)
-            # verl names every file train.parquet, so ids would collide.
-            is_namesake = not is_held_out and sum(other.name == path.name for other in paths) > 1
-            kept = self._sift(
-                candidates(source, is_held_out, f"{path.parent.name}/" * is_namesake), survey, is_held_out
-            )
+        def take(source: Source, is_held_out: bool, id_prefix: str = "") -> tuple[Stored[Any], Survey]:
+            survey = Survey(source.path)
+            kept = self._sift(candidates(source, is_held_out, id_prefix), survey, is_held_out)
             most = self._recipe.eval.max_problems if is_held_out else None
             stored = Stored.write(self._scratch / f"source-{next(numbers)}", itertools.islice(kept, most))
             for kind, text in survey.skips():
@@ -148,7 +143,7 @@ class _Sieve:
                 raise InputError(f"{source.path} has no problems for this split.")
             return stored, survey
 
-        train = [take(source, False) for source in sources]
+        train = [take(source, False, prefix) for source, prefix in zip(sources, _id_prefixes(sources), strict=True)]
         evaluated = {name: take(source, True) for name, source in held_out.items()}
         weights = [source.weight for source in sources if source.weight] or None
         dataset = Dataset([own for own, _ in train], {name: own for name, (own, _) in evaluated.items()}, weights)
@@ -188,6 +183,16 @@ class _Sieve:
         response = f"{own.response_room} response tokens"
         response = response if self._is_supervised else f"up to {response} (rollout.max_new_tokens)"
         return f"{prompt} prompt tokens and {response} exceed {limit}"
+
+
+def _id_prefixes(sources: list[Source]) -> list[str]:
+    """What keeps their problems' ids apart: nothing, a folder (verl names every file train.parquet), or a number."""
+    paths = [Path(source.path) for source in sources]
+    names, in_folders = Counter(path.name for path in paths), Counter(path.parts[-2:] for path in paths)
+    return [
+        f"{number}/" if in_folders[path.parts[-2:]] > 1 else f"{path.parent.name}/" * (names[path.name] > 1)
+        for number, path in enumerate(paths, start=1)
+    ]
 
 
 def _stable_text(value: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import logging
 import shutil
-import tempfile
 from pathlib import Path
 
 from moerl.config.schema import Recipe
@@ -12,6 +11,7 @@ from moerl.models.spec import ModelSpec
 from moerl.models.teacher import TeacherSize
 from moerl.planning.plan import GIB, Machine, Workload, make_plan
 from moerl.planning.search import fitting_overrides, verdict
+from moerl.runs.locks import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -19,8 +19,8 @@ _PROMPT_TOKENS = 1024
 
 
 def workload_of(recipe: Recipe) -> Workload:
-    with tempfile.TemporaryDirectory(prefix="moerl-") as scratch:
-        spec = ModelSpec.read(sources.locate_description(recipe.model.path, Path(scratch)).folder)
+    with scratch_folder() as scratch:
+        spec = ModelSpec.read(sources.locate_description(recipe.model.path, scratch).folder)
     spec.require_usable_by(recipe)
     response, budget = recipe.rollout.max_new_tokens, recipe.train.max_tokens_per_microbatch
     if response > budget:

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import platform
-import tempfile
 from dataclasses import dataclass, fields, is_dataclass
 from datetime import datetime
 from functools import partial
@@ -39,6 +38,7 @@ from moerl.rollout.episodes import open_renderer
 from moerl.rollout.vllm_server import require_servable
 from moerl.runs import manifest
 from moerl.runs.directory import RunDirectory
+from moerl.runs.locks import scratch_folder
 from moerl.runs.resuming import find_earlier
 
 log = logging.getLogger(__name__)
@@ -129,8 +129,8 @@ def preflight(
 
 def rehearse(recipe: Recipe, task: Task = "train", gpus_elsewhere: int | None = None) -> None:
     """The checks alone, and a line on how the job would be placed."""
-    with tempfile.TemporaryDirectory(prefix="moerl-") as scratch:
-        checked = preflight(recipe, Path(scratch), task, download=False, gpus_elsewhere=gpus_elsewhere)
+    with scratch_folder() as scratch:
+        checked = preflight(recipe, scratch, task, download=False, gpus_elsewhere=gpus_elsewhere)
     log.info(checked.intake.describe())
     log.info(describe(checked.placement, engine_of(recipe, task)))
     if checked.resumes_after is not None:
@@ -213,7 +213,7 @@ def _without_defaults(value: Any) -> Any:
 
 def _held_out(intake: Intake) -> dict[str, dict[str, str]]:
     return {
-        name: {"problems": survey.digest.hexdigest(), "grader": intake.dataset.held_out[name][0].reward}
+        name: {"digest": survey.digest.hexdigest(), "reward": intake.dataset.held_out[name][0].reward}
         for name, survey in intake.held_out.items()
     }
 

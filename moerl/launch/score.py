@@ -1,10 +1,8 @@
 """`moerl score`: the recipe's reward, on responses that are written already."""
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
-from pathlib import Path
 
 from moerl.config.data import Source
 from moerl.config.schema import Recipe
@@ -14,6 +12,7 @@ from moerl.errors import InputError
 from moerl.rewards import built_in
 from moerl.rewards.grader import Grade, Grader, open_pool, reward_of
 from moerl.rewards.sample import Sample
+from moerl.runs.locks import scratch_folder
 from moerl.seeds import derive_seed
 
 
@@ -42,6 +41,6 @@ def _encoder(recipe: Recipe) -> Callable[[str], list[int]]:
     from moerl.data.rendering import Renderer  # slow to import, and most rewards need no model
     from moerl.models.sources import locate_description
 
-    with tempfile.TemporaryDirectory(prefix="moerl-") as scratch:
-        folder = locate_description(recipe.model.path, Path(scratch)).folder
+    with scratch_folder() as scratch:
+        folder = locate_description(recipe.model.path, scratch).folder
         return Renderer(folder, recipe.data, datetime.now(), None, recipe.model.trust_tokenizer_code).encode_response

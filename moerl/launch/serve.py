@@ -2,9 +2,7 @@
 
 import logging
 import socket
-import tempfile
 import time
-from pathlib import Path
 
 import torch
 
@@ -23,6 +21,7 @@ from moerl.models.spec import ModelSpec
 from moerl.planning.placement import require_divisible
 from moerl.rollout.vllm_http import Server
 from moerl.rollout.vllm_server import require_servable
+from moerl.runs.locks import scratch_folder
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +38,7 @@ def serve(recipe: Recipe, host: str, port: int) -> None:
     except OSError as error:
         raise InputError(f"Cannot listen on {address}:{port}: {error.strerror}. Choose another --port.") from None
 
-    with tempfile.TemporaryDirectory(prefix="moerl-") as folder, Children(scratch := Path(folder)) as children:
+    with scratch_folder() as scratch, Children(scratch) as children:
         spec = ModelSpec.read(sources.locate_description(recipe.model.path, scratch).folder)
         spec.require_usable_by(recipe)
         require_divisible(spec.arch, recipe.cluster.rollout_tensor)

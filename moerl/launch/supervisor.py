@@ -18,7 +18,7 @@ from moerl.config.schema import Recipe
 from moerl.errors import InputError, RunError, TerminatedError
 from moerl.launch.attach import users_secret
 from moerl.launch.cluster import POLL_SECONDS, Cluster, follow, node_index
-from moerl.launch.diagnosis import first_error
+from moerl.launch.diagnosis import first_error, has_own_fault
 from moerl.launch.display import Display
 from moerl.launch.node import Node
 from moerl.launch.observers import bottleneck_adviser, doctor_on_call
@@ -58,7 +58,7 @@ class Supervisor:
             if self.node.children.failed() or reports.read_failures(self.run) or self.cluster.errors():
                 # The cause may still be writing its report, or another node may be about to send one.
                 time.sleep(_LAST_WORDS_SECONDS * (3 if self.job.recipe.cluster.nodes > 1 else 1))
-                if was_terminated(self.job) and self.node.children.failed():
+                if was_terminated(self.job) and self.node.children.failed() and not has_own_fault(self.run):
                     raise TerminatedError(_ENDED_TOO)
                 raise first_error(self.run, self.node.children, self.cluster.errors())
             self.display.refresh()
@@ -97,7 +97,8 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
             return
 
         _open_run(run, recipe, checked)
-        job = signals.job = _describe_job(recipe, task, checked, scratch, cluster)
+        job = _describe_job(recipe, task, checked, scratch, cluster)
+        signals.job = job if is_kept else None
         job.save()
         placed = placement.describe(job.placement, engine_of(recipe, task)) + f" Logs are in {run.logs}." * is_kept
         log.info(f"Evaluating {recipe.model.path} with {recipe.rollout.engine}." if task == "eval" else placed)
@@ -153,7 +154,7 @@ def _open_run(run: RunDirectory, recipe: Recipe, checked: Checked) -> None:
 def _scratch(recipe: Recipe, stack: ExitStack) -> Path:
     """Beside the run directory, if other machines may have to see it."""
     if recipe.cluster.nodes == 1 and not recipe.rollout.servers:
-        return stack.enter_context(locks.scratch_folder(Path(tempfile.gettempdir()), "moerl-"))
+        return stack.enter_context(locks.scratch_folder())
     parent = Path(recipe.run_dir).resolve().parent
     try:
         parent.mkdir(parents=True, exist_ok=True)

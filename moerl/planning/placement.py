@@ -42,6 +42,8 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
     else:
         if recipe.model.dtype == "float32":
             raise InputError("model.dtype=float32 has no attention or grouped-matmul kernel on a GPU. Set it to auto.")
+        if arch.head_dim % 8 or arch.head_dim > 256:
+            raise InputError(f"On a GPU the head size must be a multiple of 8 up to 256, not {arch.head_dim}.")
         per_node = min(visible_gpus, cluster.max_gpus or visible_gpus)
         gpus = per_node * cluster.nodes
         teacher_gpu = gpus - 1 if recipe.distill.teacher else 0  # the last card, which is its own unless it is the only
@@ -71,11 +73,12 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
 
 
 def without_servers(recipe: Recipe) -> Recipe:
-    offload = recipe.offload.model_copy(update={"trainer": False})
-    cluster = recipe.cluster.model_copy(update={"colocate": True, "rollout_tensor": 1})
-    rollout = RolloutConfig(engine="transformers")
-    changes = {"cluster": cluster, "offload": offload, "rollout": rollout, "distill": DistillConfig()}
-    return recipe.model_copy(update=changes)
+    return recipe.with_changes(
+        cluster={"colocate": True, "rollout_tensor": 1},
+        offload={"trainer": False},
+        rollout=RolloutConfig(engine="transformers").model_dump(),
+        distill=DistillConfig().model_dump(),
+    )
 
 
 def require_divisible(arch: Architecture, tensor: int) -> None:

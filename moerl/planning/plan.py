@@ -260,7 +260,7 @@ class _Planner:
         trained = sum(math.prod(entry.shape) for entry in spec.trained(recipe))
         checkpoint = 12 * trained + size * (trained if recipe.lora.rank else spec.parameters)
         copies = 2 * (not recipe.model.starts_random) + size * (1 + recipe.stores_reference)
-        return copies * spec.parameters + (recipe.checkpoint.keep + 1) * checkpoint
+        return copies * spec.parameters + (recipe.checkpoint.keep + 1 + bool(recipe.promotion.validation)) * checkpoint
 
 
 def _sum(*parts: Rows) -> Rows:

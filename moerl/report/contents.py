@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from moerl.analysis.arms import Measured
-from moerl.analysis.comparison import compare
+from moerl.analysis.comparison import gain
 from moerl.config.loading import flatten
 from moerl.doctor.advice import next_command
 from moerl.doctor.diagnosis import diagnose
@@ -69,10 +69,8 @@ def _evaluation(history: History, name: str) -> dict[str, Any]:
     if len(low) == len(high) == len(accuracy):
         described |= {"low": _rounded(low.values[kept]), "high": _rounded(high.values[kept])}
     ends = [history.run.evaluation(name, step) for step in accuracy.steps[[0, -1]]] if len(accuracy) > 1 else []
-    if ends and all(path.is_file() for path in ends):
-        first, last = map(Measured.read, ends)
-        if len(first.evaluation.scores.keys() & last.evaluation.scores.keys()) > 1:
-            described["gain"] = asdict(compare([first], [last]))
+    if ends and all(path.is_file() for path in ends) and (paired := gain(*map(Measured.read, ends))):
+        described["gain"] = asdict(paired)
     return described
 
 

@@ -31,7 +31,7 @@ function responses(rows) {
 }
 
 function finding(run, own) {
-  const kept = own.checkpoint === null ? "no earlier checkpoint is kept" : `the last checkpoint before is step ${own.checkpoint}`;
+  const kept = own.checkpoint_step === null ? "no earlier checkpoint is kept" : `the last checkpoint before is step ${own.checkpoint_step}`;
   const parts = {
     Seen: own.evidence,
     Layers: own.layers.join(", "),

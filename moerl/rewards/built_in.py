@@ -46,11 +46,11 @@ def load_correctness(name: str, sandbox: SandboxConfig) -> _Scorer:
 def load_auxiliary(name: str, pattern: str | None, max_tokens: int) -> _Scorer:
     scores: dict[str, Callable[[Sample], Score]] = {
         "format": partial(auxiliary.well_formed, pattern),
-        "length": partial(auxiliary.brevity, max_tokens),
-        "repetition": auxiliary.variety,
+        "brevity": partial(auxiliary.brevity, max_tokens),
+        "variety": auxiliary.variety,
         "tool_use": auxiliary.used_a_tool,
     }
-    return _Scorer(scores[name], Needs(answer=False, token_ids=name == "length"))
+    return _Scorer(scores[name], Needs(answer=False, token_ids=name == "brevity"))
 
 
 def flaw(problem: Problem, needs_answer: bool) -> str | None:

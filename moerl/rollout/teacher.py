@@ -15,8 +15,9 @@ _CONNECTIONS = 512
 
 
 class Teacher:
-    def __init__(self, server: Server, top_k: int, student_vocab: int) -> None:
+    def __init__(self, server: Server, top_k: int, student_vocab: int, hang_seconds: float) -> None:
         self._server, self._top_k, self._student_vocab = server, top_k, student_vocab
+        self._hang_seconds = hang_seconds
         self._connections = asyncio.Semaphore(_CONNECTIONS)
 
     def annotate(self, sequences: list[Sequence]) -> list[Sequence]:
@@ -27,7 +28,16 @@ class Teacher:
 
     async def _annotate(self, sequences: list[Sequence]) -> list[Sequence]:
         await self._server.wait_until_up()
-        return await asyncio.gather(*map(self._annotate_one, sequences))
+        tasks = [asyncio.create_task(self._annotate_one(sequence)) for sequence in sequences]
+        try:
+            for next_done in asyncio.as_completed(tasks):  # any one may queue behind all the others
+                await asyncio.wait_for(next_done, self._hang_seconds)
+        except TimeoutError:
+            raise SamplerError(f"It answered nothing for rollout.hang_seconds={self._hang_seconds:g}.") from None
+        finally:
+            for task in tasks:
+                task.cancel()
+        return [task.result() for task in tasks]
 
     async def _annotate_one(self, sequence: Sequence) -> Sequence:
         parameters = {

@@ -25,6 +25,7 @@ _WORTH_DROPPING = 0.9
 
 class TransformersEngine(Engine):
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, config: RolloutConfig) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and every token has a new one
         with device, no_init_weights():
             self._model = AutoModelForCausalLM.from_config(spec.config, dtype=dtype).eval().requires_grad_(False)
         self._model.tie_weights()

@@ -61,14 +61,14 @@ def server_command(
     }
     if rollout.quantization:
         options["quantization"] = "fp8_per_tensor"  # plain `fp8` is for checkpoints that are stored in it
+        options["quantization-config"] = json.dumps({"ignore": ["*.mlp.gate"]})  # or Qwen3's routers are rounded too
     if (cache_bytes := kv_cache_bytes(spec.arch, recipe, placement, max_length)) is not None:
         options["kv-cache-memory-bytes"] = cache_bytes
     if spec.arch.latent:
         options["hf-overrides"] = json.dumps(deepseek_v3.ROUTING)
     if placement.takes_turns and placement.device == "cuda":  # on a CPU it frees nothing when it sleeps
         flags.append("--enable-sleep-mode")
-    is_crowded = placement.sampler_shares_device and not placement.takes_turns
-    return [*_command(spec.folder, url, options, placement, is_crowded), *flags]
+    return [*_command(spec.folder, url, options, placement, _is_crowded(recipe, placement)), *flags]
 
 
 def server_environment(
@@ -109,7 +109,13 @@ def base_environment(placement: Placement, cards: tuple[int, ...], scratch: Path
         }
     visible, numbers = os.environ.get("CUDA_VISIBLE_DEVICES"), [card % placement.cards_per_node for card in cards]
     names = [visible.split(",")[number] if visible else str(number) for number in numbers]
-    return environment | {"CUDA_VISIBLE_DEVICES": ",".join(names)}
+    return environment | {"CUDA_VISIBLE_DEVICES": ",".join(names), "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+
+
+def _is_crowded(recipe: Recipe, placement: Placement) -> bool:
+    """Whether a trainer or a teacher stays on the card while it samples. vLLM's own sizing cannot allow for those."""
+    has_teacher = recipe.distill.teacher is not None and placement.teacher_gpu == 0
+    return placement.sampler_shares_device and (has_teacher or not placement.takes_turns)
 
 
 def _transport(recipe: Recipe, placement: Placement, cards: tuple[int, ...]) -> str:
@@ -131,6 +137,7 @@ def _command(folder: Path, url: str, options: dict[str, object], placement: Plac
         flags.append("enforce-eager")
     else:  # with the cache's size given, this is only what must be free at start-up
         options["gpu-memory-utilization"] = 0.1 if is_shared else CARD_SHARE
+        options["moe-backend"] = "triton"  # FlashInfer's would be downloaded and compiled as the server starts
     arguments = [f"--{name}={value}" for name, value in options.items()] + [f"--{flag}" for flag in flags]
     return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *arguments]
 
@@ -152,7 +159,7 @@ def kv_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max
         if rollout.kv_cache_gib * _GIB < sequence_bytes:
             raise InputError(f"rollout.kv_cache_gib must be at least {sequence_bytes / _GIB:.2g} to hold one sequence.")
         return int(rollout.kv_cache_gib * _GIB)
-    if placement.device == "cuda" and (placement.takes_turns or not placement.sampler_shares_device):
+    if placement.device == "cuda" and not _is_crowded(recipe, placement):
         return None
     cap = _SHARED_CACHE_CAP_GIB[placement.device] * _GIB
     return max(sequence_bytes, min(rollout.max_concurrent * sequence_bytes, cap))

@@ -20,9 +20,7 @@ FIXED_AT_BRANCH = ("model.path", *OF_THE_WEIGHTS, *OF_THE_SCORES, "promotion.")
 
 def branched_recipe(parent: RunDirectory, new: Path, step: int | None, overrides: list[str]) -> tuple[Recipe, int]:
     """The new run's recipe, and the step that it begins after."""
-    if not parent.manifest.is_file():
-        raise InputError(f"{parent.path} is not a run: it has no {parent.manifest.name}.")
-    parent.read_manifest()
+    parent.require_run()
     steps = parent.checkpoint_steps()
     if not steps or step not in (None, *steps):
         kept = f"It has those of steps {', '.join(map(str, steps))}." if steps else "Start a new run instead."
@@ -55,7 +53,7 @@ def branched_recipe(parent: RunDirectory, new: Path, step: int | None, overrides
 
 
 def changes(old: Recipe, new: Recipe) -> dict[str, Any]:
-    return {key: own["now"] for key, own in differences(old, new).items() if key != "run_dir"}
+    return {key: own for key, own in differences(old, new).items() if key != "run_dir"}
 
 
 @contextmanager

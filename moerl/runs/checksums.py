@@ -23,6 +23,8 @@ def damage_to(checkpoint: Path) -> str | None:
     """What is wrong with it, if anything. It reads every byte."""
     try:
         record = json.loads((checkpoint / CHECKSUMS).read_bytes())
+        if not record["format_version"] >= 1:
+            raise ValueError
         require_known(checkpoint / CHECKSUMS, record["format_version"])
         expected = dict(record["crc32"])
         found = _checksums(checkpoint, list(expected))

@@ -141,6 +141,11 @@ class RunDirectory:
         if self.metrics.exists():
             files.write_jsonl(self.metrics, [row for row in self.read_metrics() if row["step"] <= last])
 
+    def require_run(self) -> None:
+        if not self.manifest.is_file():
+            raise InputError(f"{self.path} is not a run: it has no {self.manifest.name}.")
+        self.read_manifest()
+
     def require_usable(self) -> None:
         """It must be a run that this release can read, or hold nothing that a run would overwrite."""
         try:

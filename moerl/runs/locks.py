@@ -38,10 +38,10 @@ def holding(folder: Path, patience: float = 0) -> Iterator[int]:
 
 
 @contextmanager
-def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
+def scratch_folder(parent: Path | None = None, prefix: str = "moerl-") -> Iterator[Path]:
     """A private folder that goes when the block ends. Those that killed jobs left on this machine go first."""
     host = os.uname().nodename  # another machine's lock may not show here
-    for lock in parent.glob(f"{prefix}*/{LOCK}"):
+    for lock in Path(parent or tempfile.gettempdir()).glob(f"{prefix}*/{LOCK}"):
         with suppress(OSError, ValueError), ExitStack() as stack:
             if lock.read_text() == host:
                 fcntl.flock(stack.enter_context(lock.open("r+")), fcntl.LOCK_EX | fcntl.LOCK_NB)

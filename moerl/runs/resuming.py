@@ -6,7 +6,7 @@ from typing import Any
 
 from moerl.config.loading import flatten, load_recipe
 from moerl.config.schema import Recipe
-from moerl.errors import InputError
+from moerl.errors import InputError, RunError
 from moerl.runs.checksums import damage_to
 from moerl.runs.directory import RunDirectory
 
@@ -26,12 +26,12 @@ OF_THE_WEIGHTS = ("model.init", "model.dtype", "model.freeze", "lora.", "warm_st
 OF_THE_SCORES = ("data.eval", "eval.max_problems", "eval.samples", "eval.temperature")
 _ASKED = "checkpoint.allow_changes"
 # What the manifest hashes, the keys that excuse a difference, and its name in a message.
-_CONTENTS = {
-    "data": ("data.", "the data"),
-    "chat_template": ("model.path", "the chat template"),
-    "base_weights": ("model.path", "the weights at model.path"),
-    "tokenizer": (None, "the tokenizer"),
-    "model_architecture": (None, "the model's architecture"),
+_CONTENTS: dict[str, tuple[tuple[str, ...], str]] = {
+    "data": (("data.train", "data.eval", "data.skip", "data.columns", "data.max_prompt_tokens"), "the data"),
+    "chat_template": (("model.path",), "the chat template"),
+    "base_weights": (("model.path",), "the weights at model.path"),
+    "tokenizer": ((), "the tokenizer"),
+    "model_architecture": ((), "the model's architecture"),
 }
 
 
@@ -48,22 +48,21 @@ class Earlier:
 
     def continued(self, recipe: Recipe, fresh: dict[str, Any]) -> dict[str, Any]:
         """The manifest from here on, given the one that a new run of this recipe would have."""
-        allowed, before = recipe.checkpoint.allow_changes, self.manifest["hashes"]
-        changed = [name for name, digest in fresh["hashes"].items() if before.get(name) != digest]
+        allowed, changed = recipe.checkpoint.allow_changes, changed_contents(self.manifest, fresh)
         require_same_model(self.run, recipe, changed)
-        for name in changed:
-            if name not in _CONTENTS:  # mending a crash in one's own code must not cost the run
-                log.warning(f"The {name.removesuffix('_code')}'s code has changed since this run last started.")
-            elif not any(key.startswith(_CONTENTS[name][0] or "") for key in allowed):
-                key = "data.train" if name == "data" else "model.path"
+        for excuses, what in (_CONTENTS[name] for name in changed if name in _CONTENTS):
+            if set(allowed).isdisjoint(excuses):
                 raise InputError(
-                    f"{self.run.path} began with other contents of {_CONTENTS[name][1]}. Restore them, choose a new "
-                    f"run_dir, or go on with '{_ASKED}=[{', '.join([*allowed, key])}]'."
+                    f"{self.run.path} began with other contents of {what}. Restore them, choose a new run_dir, "
+                    f"or go on with '{_ASKED}=[{', '.join([*allowed, excuses[0]])}]'."
                 )
         if self.manifest.get("held_out") != fresh.get("held_out") and recipe.promotion.validation:
             raise InputError(f"{self.run.path} chooses its best checkpoint by data.eval, so that cannot change.")
         if not (changed or self.changes):
-            return self.manifest
+            return self.manifest | fresh
+        for name in changed:  # code needs no leave: mending a crash in it must not cost the run
+            what = _CONTENTS[name][1] if name in _CONTENTS else f"the {name.removesuffix('_code')}'s code"
+            log.warning(f"Since this run last started, there has been a change in {what}.")
         for key, own in self.changes.items():
             log.warning(f"As allowed, {key} changes from {own['was']!r} to {own['now']!r}.")
         entry = {"after_step": self.step or 0, "keys": self.changes, "contents": changed}
@@ -99,10 +98,15 @@ def differences(old: Recipe, new: Recipe) -> dict[str, dict[str, Any]]:
     return {key: {"was": before[key], "now": now} for key, now in flatten(new).items() if now != before[key]}
 
 
+def changed_contents(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Between two manifests."""
+    return [name for name, digest in new["hashes"].items() if old["hashes"].get(name) != digest]
+
+
 def require_same_model(run: RunDirectory, recipe: Recipe, changed: list[str]) -> None:
     """`changed` names hashes. Adapters' checkpoints do not hold the weights that they adapt."""
     for name in changed:
-        if name in _CONTENTS and (_CONTENTS[name][0] is None or (name == "base_weights" and recipe.lora.rank)):
+        if name in _CONTENTS and (not _CONTENTS[name][0] or (name == "base_weights" and recipe.lora.rank)):
             raise InputError(
                 f"{run.path} began with other contents of {_CONTENTS[name][1]}, on which its checkpoints depend. "
                 "Restore them, or choose a new run_dir."
@@ -157,6 +161,11 @@ def _newest_whole(run: RunDirectory) -> int | None:
 def _require_records(run: RunDirectory, recipe: Recipe, task: str, step: int) -> None:
     if step > recipe.train.steps:
         raise InputError(f"{run.path} is already at step {step}, past train.steps={recipe.train.steps}.")
+    if step == recipe.train.steps and run.incident(step).exists() and recipe.doctor.stop_on_fatal:
+        raise RunError(
+            f"{run.path} broke in its last step; `moerl doctor` says how. Go back with `moerl branch`, or export "
+            "those weights all the same with doctor.stop_on_fatal=false."
+        )
     if untraced := [own for own in recipe.train.profile_steps if own <= step and not run.profile(own, 0).exists()]:
         log.warning(f"train.profile_steps: the run is already past step {max(untraced)}, so that will not be traced.")
     for record in (run.probe, run.reference) if recipe.stores_reference else (run.probe,):

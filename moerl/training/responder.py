@@ -40,7 +40,8 @@ class Responder:
         renderer, self._pool = open_renderer(job.model_folder, recipe, job.created), open_pool(recipe.reward)
         teacher = None
         if job.teacher_url:
-            teacher = Teacher(Server("teacher", job.teacher_url, job.secret), recipe.distill.top_k, arch.vocab)
+            server = Server("teacher", job.teacher_url, job.secret)
+            teacher = Teacher(server, recipe.distill.top_k, arch.vocab, recipe.rollout.hang_seconds)
         self._collector = Collector(recipe, arch, Dataset.load(job.data), renderer, engine, self._pool, teacher)
 
     def close(self) -> None:

@@ -29,7 +29,7 @@ class Speedometer:
         self.metrics = {
             "speed/tokens": int(tokens),
             "speed/ceiling_tflops": self._ceiling / 1e12,
-            "speed/utilisation": flops / (time.perf_counter() - start) / self._ceiling,
+            "speed/utilization": flops / (time.perf_counter() - start) / self._ceiling,
         }
 
 

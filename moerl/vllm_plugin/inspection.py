@@ -6,14 +6,15 @@ from typing import Any
 
 from vllm import envs
 
-from moerl.fingerprints import fingerprints
+from moerl.fingerprints import fingerprints, unfused
 
 
 class Inspection:
     def moerl_fingerprints(self: Any) -> str:
         # vLLM's own checksums depend on its layouts, so the trainer could not compute what they should be.
         # As text, because the route refuses NaN.
-        return json.dumps(fingerprints(self.get_model().named_parameters()))
+        tensors = unfused(self.get_model().named_parameters(), self.vllm_config.model_config.hf_config)
+        return json.dumps(fingerprints(tensors))
 
     def moerl_settings(self: Any) -> dict[str, Any]:
         config, model = self.vllm_config, self.vllm_config.model_config

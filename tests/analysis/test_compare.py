@@ -90,7 +90,7 @@ def test_seeds_are_the_unit_at_the_last_step_that_all_reached(moerl, compare, tm
 
 def test_it_names_what_was_measured_differently(compare, tmp_path):
     def measured(name, template, grader, temperature):
-        held_out = {"test": {"problems": "same", "grader": grader}}
+        held_out = {"test": {"digest": "same", "reward": grader}}
         settings = {"hashes": {"chat_template": template}, "evaluation": {"eval.temperature": temperature}}
         return run_with(tmp_path / name, {0: 0.5}, "eval", held_out=held_out, **settings)
 
@@ -99,7 +99,7 @@ def test_it_names_what_was_measured_differently(compare, tmp_path):
     assert compare(first, measured("b", "two", "exact", 0.7))["caveats"] == [
         "The chat template differs.",
         "eval.temperature differs: 0.0 against 0.7.",
-        "grader differs: 'math' against 'exact'.",
+        "reward differs: 'math' against 'exact'.",
     ]
     bare = [write(tmp_path / f"{n}.jsonl", [0, 1], prompt=prompt) for n, prompt in enumerate(["Q:", "Be brief. Q:"])]
     assert "'Q:' against 'Be brief. Q:'" in compare(*bare)["caveats"][1]

@@ -29,7 +29,7 @@ def test_the_best_step_is_the_first_healthy_one_that_validates_best_and_is_kept(
         (15, {}, []),
         (2, {}, ["min_gain"]),
         (15, {"tied": 0.95, "extracted": 0.9}, ["max_tied_groups", "max_format_errors"]),
-        (15, {"kl": None}, ["max_kl"]),
+        (15, {"kl": None}, ["max_drift_kl"]),
     ],
 )
 def test_each_gate_can_block(tmp_path, gained, health, failed):
@@ -64,4 +64,7 @@ def test_a_run_keeps_its_best_checkpoint_through_rotation_and_resuming(moerl, ra
     verdict = json.loads(job.run.promotion.read_text())
     assert job.run.checkpoint_steps() == [2, 4]
     assert (verdict["checkpoint"], verdict["promoted"]) == ("checkpoints/step_000002", False)
-    assert "promotion.max_kl was 0.5" in moerl("train", job.recipe, *settings, "promotion.max_kl=9", "--dry-run")[2]
+    assert (
+        "promotion.max_drift_kl was 0.5"
+        in moerl("train", job.recipe, *settings, "promotion.max_drift_kl=9", "--dry-run")[2]
+    )

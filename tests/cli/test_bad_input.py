@@ -21,6 +21,7 @@ ROW = '{"prompt": "a", "answer": 1, "response": "b"}\n'
 FILES = {
     "empty.yaml": "",
     "twice.yaml": "seed: 1\nseed: 2\n",
+    "respelt.yaml": "train: {steps: 8}\ntrain.steps: 9\n",
     "tabs.yaml": "train:\n\tsteps: 1\n",
     "binary.yaml": b"\xff\xfe\x00\xd8",
     "code.yaml": "seed: !!python/object/apply:os.mkdir [ran]\n",
@@ -71,6 +72,8 @@ CASES = {
     f"train {'x' * 300}": "There is no recipe file",
     "train empty.yaml": "a recipe is a mapping",
     "sft twice.yaml": "twice.yaml:2: the key 'seed' is already set",
+    "train respelt.yaml": "train.steps is set both",
+    "train quickstart train.steps=0100": "in base 8 or 60",
     "plan tabs.yaml": "tabs.yaml:2",
     "verify binary.yaml": "cannot be read as UTF-8",
     "train code.yaml": "could not determine a constructor",

@@ -12,10 +12,10 @@ def score(moerl, path, recipe, *overrides):
 
 def test_rows_are_graded_in_order_with_each_component(moerl, tmp_path):
     (tmp_path / "a.csv").write_text("answer,response\n18,\\boxed{18}\n18,\\boxed{17}\n18,\n")
-    auxiliary = "reward.auxiliary={format: {weight: 0.5}, length: {weight: 1}}", "rollout.max_new_tokens=22"
+    auxiliary = "reward.auxiliary={format: {weight: 0.5}, brevity: {weight: 1}}", "rollout.max_new_tokens=22"
     status, grades, _ = score(moerl, tmp_path / "a.csv", *MATH, *auxiliary)
     assert status == 0 and [(own["correctness"], own["reward"]) for own in grades] == [(1, 2), (0, 0), (0, 0)]
-    assert grades[1]["auxiliary"] == {"format": 1, "length": 0.5} and grades[2]["extracted"] is False
+    assert grades[1]["auxiliary"] == {"format": 1, "brevity": 0.5} and grades[2]["extracted"] is False
     status, out, _ = moerl("score", "quickstart", tmp_path / "a.csv", "reward.correctness=math")
     assert status == 0 and "a.csv:4" in out and "no single final answer" in out and "correctness is 0.333" in out
 

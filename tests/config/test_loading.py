@@ -88,11 +88,11 @@ def test_another_objective_keeps_the_users_choices_and_says_what_it_drops(load, 
 
 
 def test_an_override_reaches_inside_a_source_or_an_auxiliary_reward(load):
-    text = MINIMAL + "reward: {auxiliary: {length: {weight: 2, gate: none}}}"
-    recipe = load(text, "data.train.columns.prompt=q", "data.columns.answer=a", "reward.auxiliary.length.gate=hard")
+    text = MINIMAL + "reward: {auxiliary: {brevity: {weight: 2, gate: none}}}"
+    recipe = load(text, "data.train.columns.prompt=q", "data.columns.answer=a", "reward.auxiliary.brevity.gate=hard")
     (source,) = recipe.data.train_sources
     assert (source.path, source.columns) == ("t.jsonl", {"prompt": "q", "answer": "a"})
-    assert (recipe.reward.auxiliary["length"].weight, recipe.reward.auxiliary["length"].gate) == (2, "hard")
+    assert (recipe.reward.auxiliary["brevity"].weight, recipe.reward.auxiliary["brevity"].gate) == (2, "hard")
     assert load(dump_recipe(recipe)) == recipe
 
 
@@ -153,8 +153,8 @@ def test_every_key_is_described():
         (MINIMAL, "data.eval.x={path: a, weight: 1}", "take no weight"),
         (MINIMAL, "reward.auxiliary.style.weight=1", "override 'reward.auxiliary.style.weight=1': reward.auxiliary.st"),
         (MINIMAL, "reward.auxiliary.format.pattern=(", "is not a regular expression"),
-        (MINIMAL, "reward.auxiliary.length.pattern=a", "does nothing"),
-        (MINIMAL, "reward.auxiliary.length.gate=soft", "reward.auxiliary.length.gate: Input should be 'hard'"),
+        (MINIMAL, "reward.auxiliary.brevity.pattern=a", "does nothing"),
+        (MINIMAL, "reward.auxiliary.brevity.gate=soft", "reward.auxiliary.brevity.gate: Input should be 'hard'"),
         (MINIMAL, "reward.auxiliary.tool_use.weight=1", "has no tool to reward"),
         (MINIMAL, "environment.name=shell", "Use python, search or"),
         (MINIMAL, "environment.name=search", "environment.corpus must be a file"),

@@ -75,7 +75,7 @@ def test_each_symptom_is_the_only_alarm_and_comes_with_a_command_that_loads(tmp_
     (alarm,) = (finding for finding in diagnose(history) if finding.is_alarm)
     assert alarm.symptom == symptom and "nan" not in alarm.evidence
     if symptom not in ("policy drift", "falling evaluation"):  # which begin after the best of several noisy scores
-        assert (alarm.onset_step, alarm.checkpoint) == (onset, 30 if onset > 30 else None)
+        assert (alarm.onset_step, alarm.checkpoint_step) == (onset, 30 if onset > 30 else None)
     assert fatal_finding(history) == (alarm if alarm.severity == "fatal" else None)
     assert (alarm.severity == "fatal") == (symptom in list(SYMPTOMS)[:2] or changes.get("reward/mean") == 0)
     overrides = [word for word in shlex.split(next_command(alarm, history)) if "=" in word]

@@ -32,7 +32,7 @@ def test_a_branch_goes_on_from_the_checkpoint_and_leaves_the_old_run_whole(moerl
     assert rows[:3] == old[:3] and [row["step"] for row in rows] == [0, 1, 2, 3, 4]
     assert rows[3]["router/frozen"] == 1 and rows[3]["policy/reference_kl"] == pytest.approx(0, abs=1e-9)
     assert rows[4]["policy/drift_kl"] == pytest.approx(old[2]["policy/drift_kl"]), "at the first temperature"
-    assert changed.read_manifest()["parent"]["changes"]["rollout.temperature"] == 0.5
+    assert changed.read_manifest()["parent"]["changes"]["rollout.temperature"] == {"was": 1, "now": 0.5}
     assert changed.checkpoint_steps() == [4] and contents(parent.run.path) == before
     assert moerl("train", changed.config, "train.steps=5", "--dry-run")[0] == 0
 

@@ -3,7 +3,7 @@ import math
 import pytest
 
 RIGHT, WRONG = r"\boxed{18}", r"\boxed{17}"
-EVERY = {"format": {"weight": 0.3}, "length": {"weight": 5}, "repetition": {"weight": 0.2}}
+EVERY = {"format": {"weight": 0.3}, "brevity": {"weight": 5}, "variety": {"weight": 0.2}}
 ROLLOUT = {"max_new_tokens": 100}
 
 
@@ -17,7 +17,7 @@ def test_hack_padding_repetition_and_quitting_early(grade):
     grades = grade("math", responses, reward={"auxiliary": EVERY}, rollout=ROLLOUT, objective={"overlong_buffer": 0.2})
     brief, padded, quit_, wrong, rambling = (own.reward for own in grades)
     assert brief == pytest.approx(1 + 0.3 + 5 * 0.9 + 0.2) and 1 < padded < brief
-    assert grades[1].auxiliary == pytest.approx({"format": 1, "length": 0.42, "repetition": 5 / 14})
+    assert grades[1].auxiliary == pytest.approx({"format": 1, "brevity": 0.42, "variety": 5 / 14})
     assert (quit_, wrong, rambling) == (0, 0, -1)
 
 

@@ -7,13 +7,13 @@ import shutil
 import pytest
 
 from moerl.config.loading import load_recipe
-from moerl.errors import InputError
+from moerl.errors import InputError, RunError
 from moerl.runs import checksums
 from moerl.runs.resuming import find_earlier
 from tests.support.jobs import ONE_RANK, TinyJob
 from tests.support.models import assert_identical, edit_tensors, stored_tensors
 
-SETTINGS = [ONE_RANK, "train.steps=3", "checkpoint.every=1", "rollout.max_new_tokens=3", "eval.max_problems=1"]
+SETTINGS = [ONE_RANK, "train.steps=3", "checkpoint.every=1", "rollout.max_new_tokens=3", "eval.max_problems=2"]
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,7 @@ def test_a_newer_format_is_refused_and_not_taken_for_damage(job, name):
         earlier(job)
 
 
-def test_a_change_is_refused_with_the_override_that_allows_it_and_is_then_recorded(ranks, job):
+def test_a_change_is_refused_with_the_override_that_allows_it_and_is_then_recorded(ranks, job, moerl):
     changed, allowed = [*SETTINGS, "train.steps=4", "optimizer.lr=2e-3"], []
     with (job.folder / "data.jsonl").open("a") as stream:
         stream.write('{"prompt": "new", "answer": 1}')
@@ -104,7 +104,24 @@ def test_a_change_is_refused_with_the_override_that_allows_it_and_is_then_record
     keys = {"optimizer.lr": {"was": 1e-3, "now": 2e-3}}
     assert job.run.read_manifest()["changes"] == [{"after_step": 3, "keys": keys, "contents": ["data", "base_weights"]}]
     assert job.run.read_metrics()[4]["optim/lr"] > 1e-4
+    ends = [job.run.evaluation("held", step) for step in (0, 4)]
+    assert "resumed with changes to: optimizer.lr, data, base_weights" in moerl("compare", *ends)[1]
     assert earlier(job, "train.steps=5", "optimizer.lr=2e-3").changes == {}
+
+
+def test_a_run_whose_held_out_set_changed_is_still_diagnosed_and_reported(ranks, job, moerl):
+    changed = [*SETTINGS, "train.steps=4", "eval.max_problems=3"]
+    with pytest.raises(InputError, match="contents of the data"):
+        job.train_on(ranks(1), *changed, "checkpoint.allow_changes=[eval.max_problems, data.system_prompt]")
+    job.train_on(ranks(1), *changed, "checkpoint.allow_changes=[eval.max_problems, data.eval]")
+    assert moerl("doctor", job.run.path)[0] == moerl("report", job.run.path)[0] == 0
+
+
+def test_weights_that_broke_in_the_last_step_are_exported_only_on_request(job):
+    job.run.incident(3).mkdir(parents=True)
+    with pytest.raises(RunError, match="broke in its last step"):
+        earlier(job)
+    assert earlier(job, "doctor.stop_on_fatal=false").step == 3
 
 
 @pytest.mark.parametrize("override", ["lora.rank=4", "model.dtype=bfloat16", "router.freeze_after=0"])

@@ -46,7 +46,7 @@ def run(workload: Workload, folder: Path, turns: Turns) -> None:
             sample_seconds=row["time/collect"],
             sync_seconds=row["time/sync"],
             telemetry_share=turns.seconds["telemetry"] / turns.step_seconds(),
-            utilisation=row["speed/utilisation"],
+            utilisation=row["speed/utilization"],
             ceiling_tflops=row["speed/ceiling_tflops"],
             computed_tokens=row["speed/tokens"],
             response_length=row["response/length"],

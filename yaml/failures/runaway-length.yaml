@@ -1,10 +1,10 @@
 # A sign error pays for length, so the model stops stopping.
-# Cure: reward.auxiliary.length.gate=hard reward.auxiliary.length.weight=0.1
+# Cure: reward.auxiliary.brevity.gate=hard reward.auxiliary.brevity.weight=0.1
 extends: failures/healthy
 run_dir: runs/failures/runaway-length
 reward:
   auxiliary:
-    length: {weight: -20, gate: none}
+    brevity: {weight: -20, gate: none}
 rollout: {max_new_tokens: 8, temperature: 1.5}
 objective: {advantage: mean}
 optimizer: {lr: 2e-4}

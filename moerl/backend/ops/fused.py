@@ -251,7 +251,7 @@ def _adamw(
     masters: tl.tensor,
     means: tl.tensor,
     squares: tl.tensor,
-    count: int,
+    count: tl.int64,
     clipping: float,
     mean_share: float,
     square_share: float,

@@ -1,7 +1,7 @@
 """The held-out scores disagree with training, or show nothing."""
 
 from moerl.analysis.arms import Measured
-from moerl.analysis.comparison import compare
+from moerl.analysis.comparison import gain
 from moerl.doctor.findings import Finding, slower
 from moerl.doctor.history import History
 
@@ -57,11 +57,8 @@ def unproven_gain(history: History) -> Finding | None:
     names = [name for name in run.evaluated_sets() if {0, step} <= set(run.evaluated_steps(name))]
     if step < history.recipe.train.steps:
         return None
-    results = {
-        name: compare(*([measured] for measured in pair))
-        for name in names
-        if len((pair := [Measured.read(run.evaluation(name, own)) for own in (0, step)])[0].evaluation.scores) > 9
-    }
+    gains = {name: gain(*(Measured.read(run.evaluation(name, own)) for own in (0, step))) for name in names}
+    results = {name: own for name, own in gains.items() if own and own.problems > 9}
     if not results or any(own.interval[0] > 0 or own.interval[1] < 0 for own in results.values()):
         return None
     return Finding(

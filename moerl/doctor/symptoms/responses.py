@@ -11,8 +11,8 @@ def _longest(row: Row) -> int:
 
 
 def _length_reward(history: History) -> list[str]:
-    length = history.recipe.reward.auxiliary.get("length")
-    return ["reward.auxiliary.length.gate=hard"] if length and length.gate == "none" else []
+    brevity = history.recipe.reward.auxiliary.get("brevity")
+    return ["reward.auxiliary.brevity.gate=hard"] if brevity and brevity.gate == "none" else []
 
 
 def runaway_length(history: History) -> Finding | None:

@@ -10,8 +10,9 @@ _USUAL_KL = 1e-3
 
 
 def _is_lossy(history: History) -> bool:
-    rollout = history.recipe.rollout
-    return bool(rollout.quantization or rollout.kv_cache_dtype == "fp8" or history.recipe.router.jitter)
+    recipe, rollout = history.recipe, history.recipe.rollout
+    is_narrower = rollout.dtype == "bfloat16" and recipe.model.dtype != "bfloat16"
+    return bool(is_narrower or rollout.quantization or rollout.kv_cache_dtype == "fp8" or recipe.router.jitter)
 
 
 def initial_mismatch(history: History) -> Finding | None:

@@ -1,0 +1,17 @@
+import threading
+
+import pytest
+
+from moerl.data.batch import Sequence
+from moerl.errors import RunError
+from moerl.rollout.teacher import Teacher
+from moerl.rollout.vllm_http import GENERATE
+from tests.support.servers import StandIn
+
+
+def test_a_teacher_that_answers_nothing_ends_the_run():
+    released = threading.Event()
+    with StandIn("teacher") as stand_in, pytest.raises(RunError, match="answered nothing"):
+        stand_in.answers[GENERATE] = lambda _: (200, released.wait(30))
+        Teacher(stand_in.server, top_k=2, student_vocab=9, hang_seconds=0.2).annotate([Sequence([1], [2])] * 2)
+    released.set()
