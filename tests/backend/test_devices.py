@@ -12,7 +12,7 @@ from moerl.backend.packed import Packed
 from moerl.config.job import Layout
 from moerl.data.batch import MicroBatch
 from moerl.routing.steering import Steering
-from moerl.training.packing import divide_update
+from moerl.training.packing import divide_step, divide_update
 from moerl.training.warm_start import supervised_update
 from tests.support.models import ARCH, assert_identical
 from tests.support.oracle import Oracle, assert_close_by_tensor
@@ -25,7 +25,7 @@ from tests.support.training import (
     score_packed,
     whole_weights,
 )
-from tests.training.test_gradients import actual_gradients, expected_gradients
+from tests.training.test_gradients import actual_gradients, expected_gradients, train_step
 
 
 @pytest.fixture(autouse=True)
@@ -99,6 +99,31 @@ def test_bfloat16_gradients_with_replay_are_near_float32_transformers(ranks, tin
     shares = [replace(share, micro_batches=[*share.micro_batches, MicroBatch.pack([])])]
     (actual,) = ranks(1).run(actual_gradients, folder, shares, 1, torch.bfloat16, train={"recompute": recompute})
     assert_close_by_tensor(actual, expected_gradients(folder, sequences), 0.1)
+
+
+@pytest.mark.gpu
+def test_experts_without_tokens_still_give_a_gradient_to_all_that_other_ranks_wait_for(tiny_model):
+    experts = make_trainer(tiny_model(), dtype=torch.bfloat16).model.decoder.layers[1].mlp.experts
+    tokens, gates = _bfloat16(0, 64, device=parallel.device()), torch.ones(0, device=parallel.device()).requires_grad_()
+    output, _ = experts(tokens, torch.zeros(8, dtype=torch.long), gates)
+    gradients = torch.autograd.grad(output.sum(), [tokens, gates, *experts.parameters()])
+    assert (output.shape, output.dtype) == (tokens.shape, tokens.dtype) and not any(own.any() for own in gradients)
+
+
+def _two_gradient_norms(folder, groups):
+    recipe = make_recipe(objective={"clip_low": None, "clip_high": None}, train={"recompute": True})
+    trainer = make_trainer(folder, recipe, parallel.world_size(), torch.bfloat16)
+    shares = divide_step(groups, 1, parallel.world_size(), 64)[parallel.data_rank()]
+    return [train_step(trainer, shares, recipe, [1e-4])["optim/grad_norm"] for _ in range(2)]
+
+
+@pytest.mark.gpu
+def test_two_bfloat16_steps_with_every_token_routed_to_rank_0_match_one_rank(ranks, tiny_model):
+    if torch.cuda.device_count() == 1:
+        pytest.skip("it needs two GPUs")
+    groups = [random_sequences((5, 30), seed=seed, experts=4) for seed in range(2)]
+    (expected,), by_rank = (ranks(size).run(_two_gradient_norms, tiny_model(), groups) for size in (1, 2))
+    assert by_rank == [pytest.approx(expected, rel=0.05)] * 2 and min(expected) > 0
 
 
 @pytest.mark.gpu

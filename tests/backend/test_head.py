@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from moerl.backend.head import logprobs_and_entropy
+from tests.support.memory import TensorMemory
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 1000])
@@ -19,3 +20,29 @@ def test_values_and_gradients_match_the_unchunked_float64_formula(chunk, outputs
         return [tensor.float() for tensor in (*results, *torch.autograd.grad(loss, (hidden, weight)))]
 
     torch.testing.assert_close(with_gradients(actual), with_gradients(expected), rtol=1e-4, atol=1e-5)
+
+
+def _peak_bytes(work):
+    if not torch.cuda.is_available():
+        with TensorMemory() as memory:
+            work()
+        return memory.peak
+    work()  # cuBLAS keeps the work space that it takes on first use
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.max_memory_allocated() - before
+
+
+@pytest.mark.gpu
+def test_forward_and_backward_hold_a_few_chunks_of_logits_and_never_all():
+    rows, vocab, chunk, device = 256, 8192, 256, "cuda" if torch.cuda.is_available() else "cpu"
+    torch.manual_seed(0)
+    inputs = [torch.randn(size, 8).to(device, torch.bfloat16).requires_grad_() for size in (rows, vocab)]
+    targets = torch.randint(vocab, (rows, 1), device=device)
+
+    def work():
+        logprobs, entropy = logprobs_and_entropy(*inputs, targets, vocab=vocab, scale=1.0, chunk=chunk)
+        torch.autograd.grad(logprobs.sum() + entropy.sum(), inputs)
+
+    assert 1 < _peak_bytes(work) / (4 * rows * chunk) < 8, "all of the logits would be 32 chunks"

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from moerl.backend import parallel
+from moerl.config.job import Layout
 from moerl.data.batch import MicroBatch
 from moerl.routing.steering import Steering
 from moerl.training.warm_start import supervised_update
@@ -45,10 +46,13 @@ def test_clipped_updates_after_a_reset_match_torch_adamw(ranks, tiny_model, size
     assert_close_by_tensor(moves(ranks(size).run(_train, tiny_model(), ep)[0]), moves(oracle.weights()), 1e-3)
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_an_update_at_rate_zero_keeps_the_loaded_weights(ranks, tiny_model, dtype):
+@pytest.mark.parametrize("dtype", [pytest.param(torch.bfloat16, marks=pytest.mark.gpu), torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "mode", [{}, {"offload": {"optimizer": True}}, {"lora": {"rank": 4}}], ids=["plain", "offloaded", "lora"]
+)
+def test_an_update_at_rate_zero_keeps_the_loaded_weights(ranks, tiny_model, mode, dtype):
     def update():
-        trainer = make_trainer(tiny_model(), dtype=dtype)
+        trainer = make_trainer(tiny_model(), make_recipe(**mode), dtype=dtype)
         supervised_update(trainer, random_sequences(), 0.0, 100)
         return whole_weights(trainer)
 
@@ -87,19 +91,27 @@ def test_frozen_parameters_hold_no_gradient_or_state_and_never_move(ranks, tiny_
     assert {name for name in before if torch.equal(before[name], after[name])} == {n for n in before if ".mlp." in n}
 
 
-def _update_with_a_nan_on_rank_1(folder):
-    trainer = make_trainer(folder, ep=2)
+def _update_with_a_fault_on_rank_1(folder, layout, value):
+    trainer = make_trainer(folder, ep=layout)
     before = {name: parameter.detach().clone() for name, parameter in trainer.parameters.items()}
     trainer.backward([MicroBatch.pack(random_sequences())], [Steering()], 1.0, lambda _, s: s.logprobs.sum())
     if parallel.rank() == 1:  # in an expert, whose gradient no other rank sees
-        trainer.parameters["decoder.layers.1.mlp.experts.down_proj"].main_grad.view(-1)[0] = math.nan
+        expert = next(parameter for name, parameter in trainer.parameters.items() if "experts.down_proj" in name)
+        expert.main_grad.view(-1)[0] = value
     norm = trainer.optimizer.step(1e-2)
     assert_identical(trainer.parameters, before)
+    assert not any(moment.any() for span in trainer.optimizer.spans for moment in span.state.values())
+
     supervised_update(trainer, random_sequences(), 1e-2, 100)
     whole_weights(trainer)  # finishes gathering them
     assert all(p.isfinite().all() and not torch.equal(p, before[name]) for name, p in trainer.parameters.items())
     return norm
 
 
-def test_a_nan_on_one_rank_skips_the_update_on_all_and_the_next_one_works(ranks, tiny_model):
-    assert all(map(math.isnan, ranks(2).run(_update_with_a_nan_on_rank_1, tiny_model())))
+@pytest.mark.parametrize(
+    ("layout", "value"),
+    [(Layout(2, 2), math.nan), (Layout(2, 2, tensor=2), math.inf), (Layout(2, 1, pipeline=2), math.nan)],
+    ids=str,
+)
+def test_a_non_finite_gradient_on_one_rank_skips_the_update_on_all_and_the_next_works(ranks, tiny_model, layout, value):
+    assert not any(map(math.isfinite, ranks(2).run(_update_with_a_fault_on_rank_1, tiny_model(), layout, value)))

@@ -9,8 +9,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from moerl.data.batch import Sequence
+from moerl.data.batch import MicroBatch, Sequence
 from moerl.models.sources import locate
+from moerl.routing.steering import Steering
 from tests.support.models import VARIANTS
 from tests.support.oracle import Oracle
 from tests.support.ranks import Pool
@@ -87,6 +88,17 @@ def test_one_wrong_route_changes_that_token_alone(ranks, tiny_model):
     altered = [sequences[0], replace(sequences[1], routes=routes % 8), sequences[2]]
     before, after = (ranks(1).run(_scores, tiny_model(), each, replay=True)[0] for each in (sequences, altered))
     assert ((before.logprobs - after.logprobs).abs() > 1e-5).nonzero().flatten().tolist() == [6 + 5]
+
+
+def test_a_pass_without_replay_finds_nothing_left_of_earlier_passes_with_it(ranks, tiny_model):
+    def check():
+        trainer, sequences = make_trainer(tiny_model(), make_recipe(train={"recompute": True})), random_sequences()
+        free, batch = score_packed(trainer, sequences).logprobs, MicroBatch.pack(sequences)
+        assert not torch.equal(score_packed(trainer, sequences, replay=True).logprobs, free)
+        trainer.backward([batch], [Steering(batch.routes)], 1.0, lambda _, scores: scores.logprobs.sum())
+        assert torch.equal(score_packed(trainer, sequences).logprobs, free)
+
+    ranks(1).run(check)
 
 
 def _largest_gap(folder, sequences):

@@ -66,7 +66,7 @@ def test_no_rank_holds_more_than_its_shard_and_two_chunks(tiny_model, tmp_path, 
         folder, ({n: torch.ones(shape)} for n, shape in ModelSpec.read(folder).stored_shapes().items())
     )
     assert ModelSpec.read(folder).parameters * 4 > 1e9
-    run.manifest.write_text("{}")
+    run.manifest.write_text('{"format_version": 1}')
     with closing(Pool(2, tmp_path / "store")) as ranks:
         by_rank = ranks.run(_peaks, tiny_model(), folder, run, lora)
     print([{name: f"{peak / CHUNK:.2f} chunks" for name, peak in peaks.items()} for peaks in by_rank])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from moerl.backend import parallel
 from moerl.backend.convert import convert, finish_checkpoint
@@ -18,11 +18,22 @@ from moerl.errors import InputError
 from moerl.models import hf_folder
 from moerl.models.sources import open_model
 from moerl.models.spec import ModelSpec
+from moerl.rollout.transformers_engine import TransformersEngine
+from moerl.rollout.transports import Files
+from moerl.runs.directory import Progress, RunDirectory
+from moerl.training.saving import export_model
 from moerl.training.warm_start import supervised_update
 from tests.support.marks import slow
 from tests.support.models import VARIANTS, assert_identical, edit_config, edit_tensors, stored_tensors
 from tests.support.oracle import Oracle, assert_close_by_tensor
-from tests.support.training import make_recipe, make_trainer, optimizer_view, random_sequences, whole_weights
+from tests.support.training import (
+    make_recipe,
+    make_trainer,
+    optimizer_view,
+    random_sequences,
+    score_packed,
+    whole_weights,
+)
 
 
 def _import_and_export(folder, destination, ep):
@@ -53,6 +64,43 @@ def test_every_element_returns_to_its_place(ranks, tiny_model, tmp_path, variant
     assert set(index.values()) == {path.name for path in tmp_path.glob("*.safetensors")}
     down = next(tensor for name, tensor in Oracle(source).weights().items() if name.endswith("experts.down_proj"))
     assert all(torch.equal(own, down.chunk(ep)[rank % ep]) for rank, own in enumerate(held))
+
+
+@pytest.mark.parametrize("variant", ["qwen", "qwen-tied-twice", "granite"])
+def test_a_tied_or_untied_export_has_the_updated_trainers_logprobs(ranks, tiny_model, tmp_path, monkeypatch, variant):
+    monkeypatch.setattr("os.fsync", lambda _: None)  # it takes seconds on a busy disk
+    sequences, run = random_sequences(), RunDirectory(tmp_path)
+    run.manifest.write_text('{"format_version": 1}')
+
+    def update_and_export():
+        trainer = make_trainer(tiny_model(variant))
+        supervised_update(trainer, sequences, 1e-2, 100)
+        export_model(trainer, run, Progress(), run.model)
+        return score_packed(trainer, sequences).logprobs
+
+    (trained,) = ranks(1).run(update_and_export)
+    exported, base = (
+        torch.cat([oracle.logprobs(each.prompt_ids, each.response_ids) for each in sequences])
+        for oracle in (Oracle(run.model), Oracle(tiny_model(variant)))
+    )
+    assert (trained - exported).abs().max() < 1e-4 and (trained - base).abs().max() > 0.1
+    assert stored_tensors(run.model).keys() == stored_tensors(tiny_model(variant)).keys()
+
+
+def _sent_in_bfloat16(folder, layout):
+    return whole_weights(make_trainer(folder, ep=layout, dtype=torch.bfloat16))
+
+
+def test_selection_biases_that_bfloat16_would_merge_reach_a_sampler_intact(ranks, tiny_model, tmp_path):
+    source, close = shutil.copytree(tiny_model("glm"), tmp_path / "source"), 1 + 1e-4 * torch.arange(8)
+    bias = {f"model.layers.{layer}.mlp.gate.e_score_correction_bias": close.clone() for layer in (1, 2)}
+    edit_tensors(source, lambda tensors: tensors.update(bias))
+    sent = ranks(2).run(_sent_in_bfloat16, source, Layout(2, 1, pipeline=2))[0]  # a bias from another rank too
+    engine = TransformersEngine(ModelSpec.read(source), torch.bfloat16, torch.device("cpu"), make_recipe().rollout)
+    engine.load_weights([sent], version=0)
+    with Files(tmp_path).pack(sent) as parcel:
+        for held in (engine._model.state_dict(), load_file(parcel["path"])):
+            assert_identical({name: held[name] for name in bias}, bias)
 
 
 def _experts_read(folder):

@@ -32,16 +32,23 @@ def test_tied_rewards_give_exactly_zero(reward, size, kind):
 
 
 @pytest.mark.parametrize("gap", [1.0, 1e-7, 1e-16])
-def test_seven_against_one_stays_bounded(gap):
-    assert np.abs(group_advantages([0.35] * 7 + [0.35 + gap], [0] * 8, "zscore")).max() < 8**0.5
+@pytest.mark.parametrize("kind", KINDS)
+def test_seven_against_one_stays_bounded(gap, kind):
+    assert np.abs(group_advantages([0.35] * 7 + [0.35 + gap], [0] * 8, kind)).max() < 8**0.5
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_advantages_follow_group_ids_not_order_or_size(seed):
+@pytest.mark.parametrize("kind", KINDS)
+def test_advantages_follow_group_ids_not_order_or_size(seed, kind):
     rng = random.Random(seed)
     samples = [(group, rng.random()) for group, size in enumerate((8, 7, 2, 8)) for _ in range(size)]
     rng.shuffle(samples)
     groups, rewards = map(list, zip(*samples, strict=True))
-    for (group, reward), advantage in zip(samples, group_advantages(rewards, groups, "zscore"), strict=True):
+    for (group, reward), advantage in zip(samples, group_advantages(rewards, groups, kind), strict=True):
         own = [other for number, other in samples if number == group]
-        assert advantage == pytest.approx((reward - statistics.mean(own)) / (statistics.stdev(own) + 1e-6))
+        expected = {
+            "zscore": (reward - statistics.mean(own)) / (statistics.stdev(own) + 1e-6),
+            "mean": reward - statistics.mean(own),
+            "rloo": reward - (sum(own) - reward) / (len(own) - 1),
+        }
+        assert advantage == pytest.approx(expected[kind])

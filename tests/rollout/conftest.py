@@ -44,7 +44,7 @@ def collector(tiny_model, tmp_path, pool):
             Problem("p:1", "p", "6+6", "12", {"level": 3}, recipe.reward.correctness)
         ]  # the same in every group
         renderer, arch = open_renderer(tiny_model(), recipe, datetime.now()), ModelSpec.read(tiny_model()).arch
-        (tmp_path / "manifest.json").write_text("{}")
+        (tmp_path / "manifest.json").write_text('{"format_version": 1}')
         return Collector(recipe, arch, Dataset([problems], {"held": problems}), renderer, engine, pool)
 
     return build

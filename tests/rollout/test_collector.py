@@ -6,6 +6,7 @@ import os
 
 import pytest
 
+from moerl.data.batch import MicroBatch
 from moerl.errors import RunError
 from moerl.runs.directory import Progress
 from tests.support.models import BOS, END_OF_TURN, EOS, make_tokenizer
@@ -39,6 +40,14 @@ def test_the_trainer_gets_the_sampled_ids_never_a_re_encoding(collector, tmp_pat
     rows = [json.loads(line) for line in (tmp_path / "rollouts/step_000001.jsonl").read_text().splitlines()]
     assert [row["group"] for row in rows] == [group for group in range(4) for _ in range(4)]
     assert [(row["response"], row["finish"]) for row in rows[:4:3]] == [("12", "stop"), ("121", "length")]
+
+
+def test_either_stop_token_is_trained_on_even_at_the_limit_or_as_the_padding_token(collector):
+    assert make_tokenizer().pad_token_id == EOS
+    responses = [[TWELVE, EOS], [ONE, END_OF_TURN], [EOS], [ONE, ONE]]
+    rollouts = collector(Scripted(responses), max_new_tokens=2).collect(Progress())
+    assert MicroBatch.pack(rollouts.groups[0]).targets.tolist() == [token for ids in responses for token in ids]
+    assert rollouts.metrics["response/truncated"] == 0.25
 
 
 def test_rollouts_training_and_evaluation_share_one_rendering(collector):

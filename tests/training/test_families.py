@@ -62,6 +62,7 @@ def test_a_dense_model_trains_without_routes(ranks, tiny_job):
         ("dense", ["parallel.expert=2"], "no experts to divide"),
         ("dense", ["lora.rank=2", "lora.targets=[experts]"], "has only attention and mlp"),
         ("qwen", ["router.bias_update=1e-3"], "needs a selection bias"),
+        ("qwen", ["parallel.expert_tensor=2"], "unknown key 'parallel.expert_tensor'"),
         ("qwen", ["model.dtype=fp8"], "FP8 training is not supported"),
         ("qwen", ["lora.alpha=2"], "does nothing while lora.rank is off"),
         ("qwen", ["lora.rank=2", "model.backend=te"], "needs model.backend=torch"),
