@@ -1,7 +1,9 @@
 """When one process fails, the others soon do too. This finds the failure that came first."""
 
 import re
+import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 
 from moerl.errors import InputError, MoerlError, RunError
 from moerl.launch.processes import Child, Children
@@ -10,6 +12,7 @@ from moerl.runs.directory import RunDirectory
 from moerl.runs.reports import read_failures
 
 _EXCERPT_LINES = 30
+_TORCHRUN_END_SECONDS = 30
 # vLLM starts every line of a traceback with its process and logger. Those that it logs as warnings are harmless.
 _VLLM_PREFIX = re.compile(r"^\(\w+ pid=\d+\) (?:ERROR [^\]]*\] ?)?", re.MULTILINE)
 _TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n(?:[ \t].*\n|\n)*.*", re.MULTILINE)
@@ -28,6 +31,10 @@ def first_error(run: RunDirectory, children: Children, elsewhere: Sequence[Moerl
         return InputError(message) if cause.exit_status == InputError.exit_status else RunError(message)
 
     # Nobody recorded a cause, so it lies with a process that was killed or that is not ours.
+    if not children.failed() and not elsewhere:
+        for trainer in (child for child in children.values() if child.name.startswith("trainer")):
+            with suppress(subprocess.TimeoutExpired):  # only torchrun's last words name a rank that was killed
+                trainer.process.wait(_TORCHRUN_END_SECONDS)
     for child in children.failed():
         if child.name.startswith("trainer") and (killed := _RANK_SIGNAL.search(child.output())):
             return RunError(_killed(f"rank {killed[2]}", int(killed[1])))

@@ -24,7 +24,7 @@ def write(path, scores, **fields):
 
 def run_with(path, by_step, task="train", name="test", **manifest):
     run = RunDirectory(path)
-    files.write_json(run.manifest, {"task": task, **manifest})
+    files.write_json(run.manifest, {"format_version": 1, "task": task, **manifest})
     for step, accuracy in by_step.items():
         write(run.evaluation(name, step), np.arange(100) < round(100 * accuracy))
         run.copy_manifest(run.evaluation(name, step).parent)
@@ -116,7 +116,7 @@ def test_it_refuses_what_cannot_be_compared(moerl, tmp_path):
     first = write(tmp_path / "a.jsonl", [0, 1, 1], answer="7")
     (tmp_path / "broken.jsonl").write_text(first.read_text() + '{"problem_id": 1, "correctness": "yes"}')
     (tmp_path / "empty.jsonl").touch()
-    one, other = (run_with(tmp_path / n, {0: 0.5}, "eval", held_out={"test": {"problems": n}}) for n in ("one", "two"))
+    one, other = (run_with(tmp_path / n, {0: 0.5}, "eval", held_out={"test": {"digest": n}}) for n in ("one", "two"))
     for arguments, message in (
         ([first, write(tmp_path / "fewer.jsonl", [0, 1])], "1 are in only one, such as test.jsonl:2"),
         ([first, write(tmp_path / "namesake.jsonl", [0, 1, 1], answer="8")], "is '7' and '8'"),

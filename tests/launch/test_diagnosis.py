@@ -1,3 +1,4 @@
+import subprocess
 import sys
 
 import pytest
@@ -48,3 +49,14 @@ def test_the_cause_is_shown_and_its_echoes_are_not(tmp_path, errors, vllm_exits,
         message = str(first_error(run, children))
     assert message.startswith(expected) and "the cause" in message
     assert "echo" not in message and "harmless" not in message
+
+
+def test_an_echo_is_not_blamed_while_torchrun_is_still_ending(tmp_path):
+    run = RunDirectory(tmp_path)
+    run.logs.mkdir()
+    echo = REPORT.format(run=str(tmp_path), name="rank 0", error=GLOO)
+    subprocess.run([sys.executable, "-c", echo], capture_output=True)
+    with Children(run.logs) as children:
+        torchrun = "import time; time.sleep(0.5); exit('failed (exitcode: -9) local_rank: 1')"
+        children.start("trainer", [sys.executable, "-c", torchrun], {})
+        assert str(first_error(run, children)).startswith("rank 1 was killed by signal 9")
