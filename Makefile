@@ -1,4 +1,6 @@
 BIN := .venv/bin
+# Each test worker keeps ranks and servers of its own. WORKERS=0 halves the memory.
+WORKERS ?= 2
 
 .PHONY: install bubblewrap chromium quickstart lint test test-slow lock
 
@@ -24,7 +26,7 @@ bubblewrap chromium:
 	  || echo "Some tests will be skipped. To run them: sudo apt install $@"
 
 test: lint bubblewrap chromium
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow" -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)

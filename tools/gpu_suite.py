@@ -67,7 +67,8 @@ class Suite:
         results = self.scratch / "tests.xml"
         selection = ["-m", "gpu"] if self.cpu else ["--gpu"]
         report = [f"--junit-xml={results}", "--override-ini=junit_family=xunit1"]
-        process = self.python("-m", "pytest", "-q", "--tb=short", *report, *selection, seconds=240)
+        seconds = 840 if util.find_spec("vllm") else 240  # some tests start a server, if they can
+        process = self.python("-m", "pytest", "-q", "--tb=short", *report, *selection, seconds=seconds)
         require_success(process)
         cases = list(ElementTree.parse(results).iter("testcase"))
         skips = [f"{case.get('name')}: {skip.get('message')}" for case in cases for skip in case.iter("skipped")]

@@ -10,7 +10,6 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from moerl.backend.weights import Weights
 from moerl.config.objective import PRESETS
-from moerl.runs import files
 from tests.support.jobs import EVERY_FEATURE, ONE_RANK
 from tests.support.models import assert_identical, stored_tensors
 from tests.support.oracle import Oracle
@@ -113,6 +112,5 @@ def test_drift_is_the_distance_between_the_initial_and_the_exported_model(ranks,
     images = EventAccumulator(str(job.run.tensorboard), {"images": 0}).Reload().Images("router/load")
     assert [(image.step, image.width // image.height) for image in images] == [(1, 4), (2, 4), (3, 4)]
 
-    files.remove_folder(job.run.checkpoint(3))
-    job.run.rewind(job.run.checkpoint_steps()[-1])
+    job.run.rewind(None)
     assert not list((job.run.path / "router").iterdir())
