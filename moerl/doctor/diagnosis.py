@@ -84,4 +84,5 @@ def _completed(finding: Finding, found: list[Finding], history: History) -> Find
     onset = min([finding.onset_step, *(own.onset_step for own in found if own.is_alarm and own.symptom in _WRECKS)])
     earlier = [step for step in history.run.checkpoint_steps() if step < onset]
     anchor = finding.symptom.lower().replace(" ", "-")
-    return replace(finding, checkpoint_step=max(earlier, default=None), manual=f"{MANUAL}#{anchor}")
+    layers = [history.dense_layers + row for row in finding.layers]
+    return replace(finding, layers=layers, checkpoint_step=max(earlier, default=None), manual=f"{MANUAL}#{anchor}")

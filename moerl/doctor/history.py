@@ -124,6 +124,11 @@ class History:
             changes.append(Change(name, steps, (before, after), noise, previous))
         return changes
 
+    @property
+    def dense_layers(self) -> int:
+        """How many layers come before the first that has router statistics."""
+        return self.run.read_manifest().get("dense_layers", 0) if self.run.manifest.is_file() else 0
+
     def rollouts(self, step: int) -> list[Row]:
         """Empty if they have been removed."""
         path = self.run.rollouts(step)

@@ -1,8 +1,11 @@
-"""Checking a server that the user started, before a job samples from it."""
+"""Checking and claiming a server that the user started, before a job samples from it."""
 
 import asyncio
 import json
 import os
+import urllib.request
+from contextlib import AbstractContextManager
+from http import HTTPStatus
 from typing import Any
 
 from moerl import vllm_plugin
@@ -12,6 +15,7 @@ from moerl.errors import InputError, SamplerError
 from moerl.models.spec import ModelSpec
 from moerl.rollout.background import on_loop
 from moerl.rollout.vllm_http import Server
+from moerl.vllm_plugin.guard import CLAIM
 
 _SHORTEST_SECRET = 16
 _PATIENCE_SECONDS = 30
@@ -50,6 +54,20 @@ def require_suitable(url: str, spec: ModelSpec, recipe: Recipe, placement: Place
                 f"rollout.servers: {url} has {name}={found}, but this job needs {needed}. Start it with "
                 "`moerl serve` and the job's recipe."
             )
+
+
+def claim(url: str) -> AbstractContextManager[Any]:
+    """Two jobs would each sample from the other's weights."""
+    request = urllib.request.Request(url + CLAIM, b"", {"Authorization": f"Bearer {users_secret()}"})
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    try:
+        return direct.open(request, timeout=_PATIENCE_SECONDS)
+    except OSError as error:
+        if getattr(error, "code", None) != HTTPStatus.CONFLICT:
+            raise InputError(f"rollout.servers: {url} could not be claimed: {error}.") from None
+        raise InputError(
+            f"rollout.servers: another job is using {url}. Wait for it to end, or start another server."
+        ) from None
 
 
 def _settings_of(server: Server) -> dict[str, Any]:

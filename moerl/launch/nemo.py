@@ -10,16 +10,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, Literal
 
-import nemo_run
-
 from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import InputError, RunError, StoppedError, TerminatedError
+
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", "starlette.middleware.wsgi is deprecated")  # from a dependency of a dependency
+    import nemo_run
 
 ExecutorName = Literal["local", "docker", "slurm"]
 

@@ -116,6 +116,7 @@ def preflight(
         sources.open_model(model.folder, recipe)
         hashes["base_weights"] = TensorFiles(model.folder).digest()
     described = manifest.build_manifest(task, created, _hardware(), model.revision, hashes)
+    described["dense_layers"] = spec.arch.dense_layers
     if task != "sft":
         described |= manifest.describe_evaluation(recipe, placement.sampler_dtype, _held_out(intake))
     if earlier:

@@ -16,7 +16,7 @@ from moerl.config.job import Endpoints, Job, Task
 from moerl.config.loading import dump_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import InputError, RunError, TerminatedError
-from moerl.launch.attach import users_secret
+from moerl.launch.attach import claim, users_secret
 from moerl.launch.cluster import POLL_SECONDS, Cluster, follow, node_index
 from moerl.launch.diagnosis import first_error, has_own_fault
 from moerl.launch.display import Display
@@ -86,6 +86,8 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
             stack.enter_context(run.locked())
         cluster.gather()  # first, so that the other nodes hear of bad input
         checked = preflight(recipe, scratch, task, launched_ranks)
+        for url in recipe.rollout.servers if engine_of(recipe, task) == "vllm" else ():
+            stack.enter_context(claim(url))
         if not existed:  # bad input leaves no folder behind
             stack.enter_context(run.locked())
             if run.manifest.exists():

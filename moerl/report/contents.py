@@ -83,7 +83,8 @@ def _load(history: History, cells: int) -> dict[str, Any] | None:
     load = np.stack([history.layers(step)["load"] for step in steps], axis=-1)  # [layers, experts, steps]
     octaves = np.log2(np.clip(load / np.maximum(load.mean(1, keepdims=True), 1e-9), 1 / 8, 8))
     shades = np.round((octaves + 3) / 6 * 255).astype(np.uint8)
-    return {"steps": steps, "layers": len(load), "experts": load.shape[1], "shades": base64.b64encode(shades).decode()}
+    layers = [history.dense_layers + row for row in range(len(load))]
+    return {"steps": steps, "layers": layers, "experts": load.shape[1], "shades": base64.b64encode(shades).decode()}
 
 
 def _rollouts(history: History, onsets: list[int], most: int) -> list[dict[str, Any]]:

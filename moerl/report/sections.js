@@ -95,8 +95,8 @@ function expertLoad() {
   const routed = runs.filter((run) => run.load);
   const maps = ({ load: { steps, layers, experts, shades } }) => {
     const bytes = Uint8Array.from(atob(shades), (character) => character.charCodeAt(0)), size = experts * steps.length;
-    const map = (_, layer) => heatMap(layer, bytes.subarray(layer * size, (layer + 1) * size), steps, experts);
-    return html("div", { class: layers > 2 ? "grid" : "grid wide" }, Array.from({ length: layers }, map));
+    const map = (layer, row) => heatMap(layer, bytes.subarray(row * size, (row + 1) * size), steps, experts);
+    return html("div", { class: layers.length > 2 ? "grid" : "grid wide" }, layers.map(map));
   };
   return routed.length > 0 && [
     chooser("Run", routed, (run) => run.name, maps),

@@ -139,6 +139,8 @@ def test_a_collapse_names_the_layers(tmp_path):
     np.savez(run.router_statistics(1), load_entropy=[0.9, 0.3, 0.9, 0.9])
     np.savez(run.router_statistics(60), load_entropy=[0.8, 0.3, 0.4, 0.7])
     assert findings_of(run)[0].layers == [2, 3, 0]
+    run.manifest.write_text('{"format_version": 1, "dense_layers": 1}')
+    assert findings_of(run)[0].layers == [3, 4, 1]
 
 
 def test_any_metric_may_be_missing_or_null(tmp_path):

@@ -54,7 +54,7 @@ def test_two_runs_are_drawn_with_no_console_error_and_model_text_stays_text(moer
 
 
 def test_a_run_that_has_only_just_begun_has_a_page_too(moerl, browse, tmp_path):
-    assert moerl("report", made_up_run(tmp_path / "new", steps=0).path, "-o", tmp_path / "new.html")[0] == 0
+    assert moerl("report", made_up_run(tmp_path / "new", steps=0).path, "--output", tmp_path / "new.html")[0] == 0
     dom, console = browse(tmp_path / "new.html")
     assert console == [] and "no alarm" in dom[dom.index("<header>") :]
 
@@ -71,5 +71,5 @@ def test_ten_thousand_steps_of_a_large_model_fit_in_10_mb_and_a_spike_survives(m
 
 def test_it_overwrites_nothing_but_a_page(moerl, tmp_path):
     run = made_up_run(tmp_path)
-    status, _, error = moerl("report", tmp_path, "-o", run.metrics)
+    status, _, error = moerl("report", tmp_path, "--output", run.metrics)
     assert status == 2 and "ends in .html" in error and len(run.read_metrics()) == 61

@@ -11,12 +11,13 @@ import pytest
 import torch
 
 from moerl.errors import InputError
-from moerl.launch.attach import require_suitable
+from moerl.launch.attach import claim, require_suitable
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
 from moerl.planning.placement import place
 from moerl.rollout.background import in_thread
 from moerl.rollout.engine import Prompt, Sampling
+from moerl.vllm_plugin.guard import CLAIM
 from tests.rollout.conftest import SERVED
 from tests.support.oracle import Oracle
 from tests.support.servers import SECRET, client
@@ -147,3 +148,15 @@ def test_a_job_attaches_only_to_a_server_that_suits_it(
     spec, recipe = ModelSpec.read(tiny_model(variant)), make_recipe(**sections)
     with pytest.raises(InputError, match=message) if message else nullcontext():
         require_suitable(served("qwen")[0].url, spec, recipe, place(recipe, spec.arch, 0), max_length)
+
+
+def test_one_job_at_a_time_claims_a_server(served, monkeypatch):
+    monkeypatch.setenv("MOERL_SECRET", SECRET)
+    server = served("qwen")[0]
+    assert status_of(server, "POST", CLAIM) == 401
+    for _ in range(2):
+        with claim(server.url):
+            assert status_of(server, "GET", "/is_paused", SECRET) == 200
+            with pytest.raises(InputError, match="another job is using"):
+                claim(server.url)
+        status_of(server, "GET", "/is_paused", SECRET)  # by its answer, the server has seen the claim close
