@@ -1,4 +1,4 @@
-# Granite 3.1 1B learns mental arithmetic with LoRA, in about an hour on two cores. It needs no data files.
+# Granite 3.1 1B learns mental arithmetic with LoRA, in 20 steps that take up to an hour on two cores. It needs no data files.
 run_dir: runs/granite-arithmetic-cpu
 model: {path: ibm-granite/granite-3.1-1b-a400m-instruct}
 data:
@@ -12,7 +12,7 @@ rollout: {engine: transformers, prompts_per_step: 16, group_size: 8, max_new_tok
 objective: {clip_low: 0.03, clip_high: 0.04}
 lora: {rank: 16, targets: [attention]}
 optimizer: {lr: 1e-4, warmup_steps: 2}
-train: {steps: 50, updates_per_step: 2, max_tokens_per_microbatch: 1024}
+train: {steps: 20, updates_per_step: 2, max_tokens_per_microbatch: 1024}
 eval: {every: 1000}
 checkpoint: {every: 10}
 cluster: {trainer_ranks: 1}
