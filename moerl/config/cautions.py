@@ -1,6 +1,6 @@
 """Settings that can run, but are unlikely to do what their author meant."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from moerl.config.loading import flatten
 from moerl.config.objective import RATIO_KEYS
@@ -35,6 +35,17 @@ def cautions(recipe: Recipe) -> Iterator[str]:
         yield "Only `moerl sft` reads sft.batch_size, so it does nothing here."
     if not recipe.data.eval and (keys := ", ".join(key for key in changed if key.startswith("eval."))):
         yield f"data.eval is empty, so these do nothing: {keys}."
+
+
+def unused_sandbox(recipe: Recipe, rewards: Collection[str]) -> Iterator[str]:
+    """`rewards` grade the data sources, which only reading them settles."""
+    if "code" in rewards or recipe.environment.name == "python":
+        return
+    if keys := ", ".join(key for key in _changed(recipe) if key.startswith("sandbox.")):
+        yield (
+            f"Only the code reward and the Python tool use the sandbox, so these do nothing: {keys}. "
+            "Your own functions run outside it."
+        )
 
 
 def unused_by_sft(recipe: Recipe) -> Iterator[str]:

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 import torch
 
-from moerl.config.cautions import cautions, unused_by_sft
+from moerl.config.cautions import cautions, unused_by_sft, unused_sandbox
 from moerl.config.evaluation import PromotionConfig
 from moerl.config.job import Placement, Task
 from moerl.config.schema import Recipe
@@ -162,7 +162,10 @@ def _check_task(
             gold = Sample.of(problem, problem.gold_response, renderer.encode_answer(problem))
             if fault := grader.submit([gold], only_correctness=index >= len(intake.dataset.train))()[0].fault:
                 raise InputError(f"The reward was tried on a gold answer. {fault}")
-        code["reward_code"] = grader.code_files([problem.reward for problem in firsts])
+        rewards = [problem.reward for problem in firsts]
+        code["reward_code"] = grader.code_files(rewards)
+        for caution in unused_sandbox(recipe, rewards):
+            log.warning(caution)
         if name := recipe.environment.name:
             if name == "python":
                 recipe.require_time_for_sandbox()

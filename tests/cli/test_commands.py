@@ -20,8 +20,9 @@ def test_help_and_recipe_errors_come_before_any_heavy_import(arguments):
 
 
 def test_a_dry_run_prints_the_resolved_recipe_and_writes_nothing(moerl, tmp_path):
-    status, out, err = moerl("train", "quickstart", f"run_dir={tmp_path}/run", "--dry-run", "optimizer.lr=3e-5")
-    assert status == 0 and "2 CPU ranks" in err
+    settings = [f"run_dir={tmp_path}/run", "--dry-run", "optimizer.lr=3e-5", "sandbox.timeout=3"]
+    status, out, err = moerl("train", "quickstart", *settings)
+    assert status == 0 and "2 CPU ranks" in err and "these do nothing: sandbox.timeout" in err
     assert yaml.safe_load(out)["optimizer"]["lr"] == 3e-5
     status, out, _ = moerl("launch", "quickstart", f"run_dir={tmp_path}/run", "--executor", "local", "--dry-run")
     assert status == 0 and " train quickstart run_dir=" in out

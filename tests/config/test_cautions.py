@@ -1,6 +1,6 @@
 import pytest
 
-from moerl.config.cautions import cautions
+from moerl.config.cautions import cautions, unused_sandbox
 from moerl.config.loading import load_recipe
 
 
@@ -19,3 +19,10 @@ from moerl.config.loading import load_recipe
 def test_a_setting_that_misleads_gets_one_caution(overrides, words):
     found = list(cautions(load_recipe("quickstart", overrides.split())))
     assert [words in caution for caution in found] == ([True] if words else [])
+
+
+def test_sandbox_keys_get_no_caution_where_code_runs_in_it():
+    recipe = load_recipe("quickstart", ["sandbox.timeout=3"])
+    assert list(unused_sandbox(recipe, ["exact", "mine.py:score"]))
+    assert not list(unused_sandbox(recipe, ["exact", "code"]))
+    assert not list(unused_sandbox(recipe.with_changes(environment={"name": "python"}), ["exact"]))
