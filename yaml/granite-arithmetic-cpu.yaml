@@ -1,4 +1,4 @@
-# Granite 3.1 1B learns mental arithmetic with LoRA, in 20 steps that take up to an hour on two cores. It needs no data files.
+# Granite 3.1 1B learns to answer arithmetic as asked, with LoRA, in half an hour or more on two cores. It needs no data files.
 run_dir: runs/granite-arithmetic-cpu
 model: {path: ibm-granite/granite-3.1-1b-a400m-instruct}
 data:
