@@ -25,6 +25,8 @@ bubblewrap chromium:
 	  || { [ "$$(id -u)" = 0 ] && apt-get update -qq && apt-get install -y -qq --no-install-recommends $@ >/dev/null; } \
 	  || echo "Some tests will be skipped. To run them: sudo apt install $@"
 
+# Caching what the tests import is minutes quicker than compiling everything installed.
+test: export PYTHONDONTWRITEBYTECODE =
 test: lint bubblewrap chromium
 	$(BIN)/pytest -m "not slow" -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 

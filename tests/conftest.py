@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import signal
 import sys
@@ -21,6 +22,10 @@ def pytest_configure(config):
     os.environ["OMP_NUM_THREADS"] = "1"  # ranks and servers outnumber the cores
     signal.signal(signal.SIGINT, signal.default_int_handler)  # or jobs inherit a background shell's deafness
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of torch, Megatron and transformers
 
 
 @pytest.fixture(scope="session")

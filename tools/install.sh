@@ -35,5 +35,6 @@ fi
 
 [ -x .venv/bin/python ] || "$uv" venv --quiet --python "$(find_python)" .venv
 echo "Installing the pinned requirements into .venv (about 9 GB)"
-# Without bytecode, and with PYTHONDONTWRITEBYTECODE set, every rank would compile torch and Megatron as it starts.
-"$uv" pip install --quiet --compile-bytecode --python .venv --no-deps --requirements requirements/dev.txt --editable .
+# Where Python may not cache bytecode, every rank would otherwise compile torch and Megatron as it starts.
+"$uv" pip install --quiet ${PYTHONDONTWRITEBYTECODE:+--compile-bytecode} --python .venv --no-deps \
+  --requirements requirements/dev.txt --editable .

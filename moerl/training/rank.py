@@ -1,5 +1,6 @@
 """What the supervisor's torchrun starts: `python -m moerl.training.rank FIRST_RANK`."""
 
+import gc
 import os
 import pkgutil
 import sys
@@ -20,6 +21,7 @@ def run_rank(job: Job, store_file: Path | None = None) -> None:
         from moerl.backend import parallel
 
         work = pkgutil.resolve_name(f"moerl.training.{'loop' if job.task == 'train' else job.task}:{job.task}")
+        gc.freeze()  # a full collection would walk all that was imported, while the other ranks wait
         if store_file is not None:
             parallel.connect(store_file)
         work(job)

@@ -1,5 +1,6 @@
 """Long-lived Megatron ranks, because importing Megatron takes longer than most tests."""
 
+import contextlib
 import ctypes
 import gc
 import multiprocessing
@@ -7,17 +8,36 @@ import os
 import pickle
 import signal
 import traceback
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from pathlib import Path
 
 DEADLINE_SECONDS = 180
 _PR_SET_PDEATHSIG = 1
 
 
+def die_with_parent():
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a stopped process would not see its pipe close
+
+
+def _context():
+    """Ranks are forked from one process that has imported Megatron, except with CUDA, which does not survive a fork."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+        return multiprocessing.get_context("spawn")
+    multiprocessing.set_forkserver_preload(["tests.support.rank_template"])
+    with contextlib.chdir(Path(__file__).parents[2]):  # where it looks for that module
+        forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
+
+
 def _serve(rank, size, store, pipe):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a stopped process would not see its pipe close
+    die_with_parent()
+    import torch
+
     from moerl.backend import parallel, trainer  # noqa: F401 (imported before the freeze)
 
+    torch.seed()  # or forked ranks would agree by accident on what nobody seeded
     parallel.connect(store)
     gc.freeze()
     while True:
@@ -35,7 +55,7 @@ def _serve(rank, size, store, pipe):
 
 class Pool:
     def __init__(self, size, store):
-        context = multiprocessing.get_context("spawn")
+        context = _context()
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()

@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from moerl import vllm_plugin
@@ -68,9 +69,10 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.posts.append((self.path, body))
         status, reply = self.server.answers.get(self.path.partition("?")[0], lambda _: (200, {}))(body)
         if not self.server.is_dead:
-            self.send_response(status)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps(reply).encode())
+            with suppress(ConnectionError):  # some tests' clients give up first
+                self.send_response(status)
+                self.send_header("Content-Type", "application/json")
+                self.end_headers()
+                self.wfile.write(json.dumps(reply).encode())
 
     do_GET = do_POST
