@@ -2,7 +2,7 @@
 
     python tools/kill_study.py [--kills 30] [--seed 0] [--folder runs/kill-study]
 
-Each kill has a run of its own, on two ranks. It takes about 35 minutes on two cores, and exits 1 if any run differs
+Each kill has a run of its own, on two ranks. It takes about 50 minutes on two cores, and exits 1 if any run differs
 from an undisturbed one.
 """
 
