@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from statistics import fmean
+from time import monotonic
 
 import numpy as np
 
@@ -33,6 +34,8 @@ from moerl.runs.directory import Progress, RunDirectory
 from moerl.seeds import derive_seed
 
 log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 120
 
 
 @dataclass(frozen=True)
@@ -201,12 +204,16 @@ class Collector:
         self, seeded: list[tuple[Problem, int]], sampling: Sampling, versions: range, held_out: str | None = None
     ) -> list[_GradedGroup]:
         """Each group is graded while the later ones are still being sampled."""
-        renderer = self._renderer
+        renderer, spoke = self._renderer, monotonic()
+        what = f"data.eval.{held_out}" if held_out else f"step {versions.stop}"
         started: dict[int, tuple[list[Episode], list[Sample], Callable[[], list[Grade]]]] = {}
         for index, episodes in self._player.play(seeded, sampling, versions):
             texts = (e.turns[0]["content"] if len(e.turns) == 1 else renderer.decode_response(e.ids) for e in episodes)
             samples = [Sample(e.problem, text, e.turns, e.ids, e.seed) for e, text in zip(episodes, texts, strict=True)]
             started[index] = episodes, samples, self._grader.submit(samples, only_correctness=held_out is not None)
+            if monotonic() > spoke + _QUIET_SECONDS:
+                log.info(f"Sampled {len(started):,} of {len(seeded):,} problems for {what}.")
+                spoke = monotonic()
 
         groups, every_grade = [], []
         for episodes, samples, wait in (started[index] for index in range(len(seeded))):
@@ -218,7 +225,6 @@ class Collector:
             ]
             groups.append(_GradedGroup(episodes, rows))
             every_grade += grades
-        what = f"data.eval.{held_out}" if held_out else f"step {versions.stop}"
         require_few_faults(every_grade, self._recipe.reward, what)
         return groups
 

@@ -65,6 +65,22 @@ def test_rollouts_training_and_evaluation_share_one_rendering(collector):
     assert [prompt.ids for prompt in engine.prompts] == [trained] * 5 and trained.count(BOS) == 1
 
 
+@pytest.mark.parametrize(("seconds_each", "reported"), [(1, []), (70, [2, 4])])
+def test_only_slow_sampling_says_how_far_it_is(collector, monkeypatch, caplog, seconds_each, reported):
+    now = [0]
+
+    class Slow(Scripted):
+        def stream(self, prompts, sampling):
+            for group in super().stream(prompts, sampling):
+                now[0] += seconds_each
+                yield group
+
+    monkeypatch.setattr("moerl.rollout.collector.monotonic", lambda: now[0])
+    with caplog.at_level("INFO", "moerl"):
+        collector(Slow([[TWELVE, EOS], [EOS]] * 2)).collect(Progress())
+    assert caplog.messages == [f"Sampled {count} of 4 problems for step 1." for count in reported]
+
+
 def test_seeds_differ_by_sample_group_step_and_run_and_repeat_with_the_run(collector):
     def seeds(run_seed):
         engine, progress = Scripted([[EOS]] * 8), Progress()
