@@ -59,14 +59,16 @@ def mean_over_problems(scores: ArrayLike) -> Estimate:
     if values.min() < 0 or values.max() > 1:
         margin = _t(count - 1) * math.sqrt(variance / (count - 1)) if count > 1 else math.inf
         return Estimate(mean, (mean - margin, mean + margin))
-    # Fractional scores vary less than coin tosses with their mean, so they count as more tosses. One imagined problem
-    # at the far end keeps a set that happens to score alike from looking certain.
+    # Fractional scores vary less than coin tosses with their mean, so they count as more tosses.
     tosses, z = float(count), _Z
     if not np.isin(values, (0, 1)).all():
         tosses *= max(1.0, mean * (1 - mean) / (variance + mean * (1 - mean) / count))
     centre = (tosses * mean + z * z / 2) / (tosses + z * z)
     margin = z * math.sqrt(tosses * mean * (1 - mean) + z * z / 4) / (tosses + z * z)
-    return Estimate(mean, (max(0.0, min(mean, centre - margin)), min(1.0, max(mean, centre + margin))))
+    # However alike the scores are, this share of all problems could score 0, or 1, without one being in the set.
+    unseen = z * z / (count + z * z)
+    low, high = min(centre - margin, mean * (1 - unseen)), max(centre + margin, mean + (1 - mean) * unseen)
+    return Estimate(mean, (max(0.0, low), min(1.0, high)))
 
 
 def paired(first: ArrayLike, second: ArrayLike) -> Difference:

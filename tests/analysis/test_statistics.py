@@ -56,6 +56,16 @@ def test_intervals_of_accuracy_cover_93_to_97_percent(problems, samples, accurac
     assert 0.93 <= coverage <= 0.97
 
 
+@pytest.mark.parametrize(("problems", "chance"), [(32, 0.05), (100, 0.02), (500, 0.004)])
+@pytest.mark.parametrize(("usual", "rare"), [(0.1, 1), (0.9, 0), (0.5, 1)])
+def test_partial_credit_does_not_hide_a_rare_score(problems, chance, usual, rare):
+    scores = np.where(np.random.default_rng(0).random((TRIALS, problems)) < chance, rare, usual)
+    truth = usual + chance * (rare - usual)
+    coverage = np.mean([covers(mean_over_problems(own).interval, truth) for own in scores])
+    print(f"coverage {coverage:.3f}")
+    assert coverage >= 0.93
+
+
 def test_intervals_of_pass_at_k_cover_93_to_97_percent():
     rng, table = np.random.default_rng(0), np.array([pass_at_k(8, correct, 4) for correct in range(9)])
     truth = 1 - stats.beta(0.7, 0.3).moment(4)
