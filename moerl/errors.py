@@ -19,6 +19,10 @@ class SamplerError(RunError):
     """The vLLM server refused or mangled a request. Its log may say why."""
 
 
+class GradingError(RunError):
+    """Too many responses could not be graded. The trainer is unharmed."""
+
+
 class PeerLostError(RunError):
     """Another process of the job went away. The cause is in that process."""
 

@@ -26,6 +26,7 @@ from moerl.launch.preflight import Checked, engine_of, preflight
 from moerl.launch.processes import Children
 from moerl.launch.stopping import StopSignals, stopped, was_terminated
 from moerl.launch.tracking import mirroring
+from moerl.models.hf_folder import TensorFiles
 from moerl.planning import placement
 from moerl.runs import files, locks, reports
 from moerl.runs.directory import RunDirectory
@@ -93,6 +94,7 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
             if run.manifest.exists():
                 raise InputError(f"run_dir: another job has just used {run.path}. Try again, or choose another.")
         if run.exported_step() == recipe.train.steps:
+            _require_readable_export(run)
             log.info(f"This run has finished its {recipe.train.steps} steps. The model is in {run.model}.")
             _judge_promotion(run, recipe, task)
             yield None
@@ -136,6 +138,15 @@ def supervising_aside(recipe: Recipe, task: Task) -> Iterator[Supervisor]:
     finally:
         if not keep_logs:
             shutil.rmtree(folder)
+
+
+def _require_readable_export(run: RunDirectory) -> None:
+    try:
+        TensorFiles(run.model)
+    except InputError:
+        has_source = run.exported_step() in run.checkpoint_steps()
+        cure = "Move that folder away, and the same command exports them again." if has_source else "Restore them."
+        raise InputError(f"This run has finished, but the weights in {run.model} are damaged. {cure}") from None
 
 
 def _judge_promotion(run: RunDirectory, recipe: Recipe, task: Task) -> None:

@@ -15,7 +15,7 @@ from moerl.config.reward import RewardConfig
 from moerl.config.schema import Recipe
 from moerl.config.user_code import file_of, is_user_function
 from moerl.data.tasks import own_reward
-from moerl.errors import InputError, RunError
+from moerl.errors import GradingError, InputError
 from moerl.isolation.pool import Fault, Service, WorkerPool
 from moerl.rewards import built_in
 from moerl.rewards.composition import GATED_FLOOR, gated_and_ungated, overlong_penalty
@@ -59,7 +59,7 @@ def require_few_faults(grades: Sequence[Grade], config: RewardConfig, what: str)
         return
     count = f"{len(faults)} of {len(grades)} responses in {what} could not be graded"
     if len(faults) == len(grades) or len(faults) > math.ceil(config.max_fault_rate * len(grades)):
-        raise RunError(f"{count}, which is more than reward.max_fault_rate allows. The first: {faults[0]}")
+        raise GradingError(f"{count}, which is more than reward.max_fault_rate allows. The first: {faults[0]}")
     log.warning(f"{count}, and are left out. The first: {faults[0]}")
 
 
@@ -107,7 +107,8 @@ class Grader:
         if reward in built_in.CORRECTNESS:
             return partial(built_in.load_correctness, reward, self._recipe.sandbox)
         if not is_user_function(reward):
-            raise InputError(f"There is no reward '{reward}'. Use math, exact, f1, code or FILE.py:FUNCTION.")
+            file = reward if reward.endswith(".py") else "FILE.py"
+            raise InputError(f"There is no reward '{reward}'. Use math, exact, f1, code or {file}:FUNCTION.")
         return partial(UserFunction, _CORRECTNESS, reward)
 
     def _describe(self, reward: str | None, auxiliary: str | None) -> Needs:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.config.job import Job
-from moerl.errors import PeerLostError
+from moerl.errors import GradingError, PeerLostError
 from moerl.fingerprints import Fingerprints
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight, in_chunks
@@ -68,7 +68,9 @@ class Feed:
         self._ask(("ready", None))
 
     def collect(self, progress: Progress) -> StepBatch:
-        return self._sample(("collect", progress))
+        if isinstance(reply := self._sample(("collect", progress)), GradingError):
+            raise reply
+        return reply
 
     def evaluate(self, step: int) -> dict[str, float]:
         return self._sample(("evaluate", step))

@@ -41,7 +41,7 @@ def _take_steps(
     learner, watch = Learner(trainer, recipe, load_reference(job, trainer, run)), Watch(job, trainer, feed, run)
     for step in saver.steps_after(progress):
         with profiling(recipe, run, step), journal.timed("step"):
-            with journal.timed("collect"):
+            with journal.timed("collect"), saver.saving_if_grading_fails(progress, watch.best):
                 batch = feed.collect(progress)
             with journal.timed("update"), speed.measuring():
                 report = learner.step(batch.shares, batch.progress, learning_rates(recipe, step))

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from moerl.config.job import Job
 from moerl.data.batch import Share
 from moerl.data.store import Dataset
+from moerl.errors import GradingError
 from moerl.models.spec import ModelSpec
 from moerl.rewards.grader import open_pool
 from moerl.rollout.collector import Collector
@@ -57,7 +58,10 @@ class Responder:
             return [self._collector.evaluate(argument)] * ranks
         if kind == "probe":
             return [self._collector.probe(*argument)] * ranks
-        rollouts = self._collector.collect(argument)
+        try:
+            rollouts = self._collector.collect(argument)
+        except GradingError as error:
+            return [GradingError(str(error))] * ranks  # every rank must hear of it, to save together
         updates, budget = recipe.train.updates_per_step, recipe.train.max_tokens_per_microbatch
         shares = divide_step(rollouts.groups, updates, layout.data, budget, recipe.shares_prompts, recipe.skips_tied)
         metrics = rollouts.metrics | self._engine.take_metrics()

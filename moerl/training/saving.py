@@ -1,7 +1,9 @@
 """A run's weights on disk. Each folder appears whole or not at all. All ranks call these together."""
 
 from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -11,6 +13,7 @@ from moerl.backend import parallel
 from moerl.backend.convert import finish_checkpoint
 from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
+from moerl.errors import GradingError
 from moerl.models import hf_folder
 from moerl.models.sources import open_model
 from moerl.rollout.background import in_thread
@@ -76,6 +79,23 @@ class Checkpointer:
         if is_last or stops or progress.step == best or progress.step % recipe.checkpoint.every == 0:
             self.save(progress, best)
         return stops
+
+    @contextmanager
+    def saving_if_grading_fails(self, progress: Progress, best: int | None) -> Iterator[None]:
+        """A broken reward must not cost the steps before it."""
+        try:
+            yield
+        except GradingError as error:
+            if not progress.step:
+                raise
+            self.close()
+            if not parallel.on_first_rank(self._run.checkpoint(progress.step).exists):
+                self.save(progress, best)
+                self.close()
+            parallel.barrier()  # the first rank to fail ends the job
+            raise GradingError(
+                f"{error}\nStep {progress.step} is saved. Mend that, and the same command resumes."
+            ) from None
 
     def close(self) -> None:
         """Wait for the checkpoint that is being written, and raise its error if it had one."""

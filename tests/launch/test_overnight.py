@@ -14,6 +14,7 @@ from tests.launch.test_jobs import torchrun
 from tests.support.jobs import MOERL, ONE_RANK, assert_all_end, process_with
 from tests.support.marks import slow
 
+TAKING_TURNS = ["cluster.colocate=true", "offload.trainer=true"]
 # Python imports this in every process of a job.
 HANG_ON_RANK_1 = """
 import os, time
@@ -53,6 +54,21 @@ def test_term_finishes_the_step_and_saves(tiny_job, launcher):
     assert "Stopped as asked, and saved step 5" in output and (status == 143 or launcher == "torchrun"), output
     assert job.run.checkpoint_steps() == [3, 5] and job.run.read_metrics()[-1]["step"] == 5
     assert_all_end(processes)
+
+
+@pytest.mark.parametrize(
+    ("engine", "overrides"),
+    [("transformers", []), slow("vllm", ["rollout.max_staleness=1"]), slow("vllm", TAKING_TURNS)],
+)
+def test_a_reward_that_breaks_costs_no_finished_step(tiny_job, engine, overrides):
+    job = tiny_job(engine)
+    job.start_and_pause_in_step_5(*MOERL, "train", job.recipe, "eval.every=6", *overrides)
+    (job.folder / "fail").touch()
+    job.unpause()
+    status, output = job.finish()
+    last = job.run.read_metrics()[-1]["step"]
+    assert status == 1 and "the planted fault" in output and f"Step {last} is saved" in output, output
+    assert job.run.checkpoint_steps() == [3, last]
 
 
 @pytest.mark.parametrize("cause", ["suspended", slow("looping")])
