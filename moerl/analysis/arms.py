@@ -83,5 +83,9 @@ def _common_step(runs: list[RunDirectory], name: str, step: int | None) -> int:
         return step
     if step is None and common and (common[-1] > 0 or not any(map(max, evaluated))):
         return common[-1]
-    wanted = "any step of training" if step is None else f"step {step}"
-    raise InputError(f"Not every run evaluated {name} at {wanted}. For --step, they share: {common or 'none'}.")
+    if step is not None:
+        raise InputError(f"Not every run evaluated {name} at step {step}. For --step, they share: {common or 'none'}.")
+    shared = (
+        "only step 0, before training. Give --step 0" if common else "no step. Evaluate their models with `moerl eval`"
+    )
+    raise InputError(f"These runs' evaluations of {name} share {shared}, or name two files.")

@@ -1,7 +1,10 @@
 """The `moerl` command. Heavy imports happen inside each command, so help and recipe errors are quick."""
 
+from typing import Annotated
+
 import typer
 
+from moerl import __version__
 from moerl.cli.audit import audit
 from moerl.cli.common import user_facing
 from moerl.cli.convert import convert
@@ -38,6 +41,19 @@ for command in (
     convert,
 ):
     app.command("eval" if command is evaluate else None)(command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"moerl {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    pass  # the option's callback does the work
 
 
 def main() -> None:

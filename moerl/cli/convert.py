@@ -8,8 +8,10 @@ from moerl.runs import files
 
 
 def convert(
-    source: Annotated[str, typer.Argument(help="A hub name, a Hugging Face folder, or a moerl Megatron checkpoint.")],
-    dest: Annotated[Path, typer.Argument(help="A new folder for the other format.")],
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A hub name, a Hugging Face folder, or a moerl Megatron checkpoint.")
+    ],
+    dest: Annotated[Path, typer.Argument(metavar="DEST", help="A new folder for the other format.")],
 ) -> None:
     """Convert between Hugging Face and Megatron checkpoints. The direction follows from SOURCE."""
     if dest.exists() and (not dest.is_dir() or any(dest.iterdir())):

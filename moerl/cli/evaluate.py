@@ -42,8 +42,8 @@ def evaluate(
 
 
 def compare(
-    a: Annotated[str, typer.Argument(help=_ARM)],
-    b: Annotated[str, typer.Argument(help="The same.")],
+    a: Annotated[str, typer.Argument(metavar="A", help=_ARM)],
+    b: Annotated[str, typer.Argument(metavar="B", help="The same.")],
     name: Annotated[str | None, typer.Option("--set", help="The held-out set, if they share several.")] = None,
     step: Annotated[int | None, typer.Option(min=0, help="By default, the last that every run evaluated.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the comparison as JSON.")] = False,

@@ -46,6 +46,7 @@ _TRUNCATES = (
 )
 _ABSENT_KEYS = {
     "extends": "It works only inside a recipe file.",
+    "rollout.n": "verl's n is rollout.group_size. docs/migrating.md translates its other keys.",
     "rollout.top_p": _TRUNCATES,
     "rollout.top_k": _TRUNCATES,
     "parallel.context": "Context parallelism is not supported. Try train.recompute or parallel.tensor.",
@@ -58,6 +59,7 @@ class _Draft:
     def __init__(self) -> None:
         self.values: dict[str, Any] = {}
         self.origins: dict[str, str] = {}
+        self.dropped: list[str] = []
 
     def set(self, key: str, value: Any, origin: str, lines: dict[str, int] | None = None) -> None:
         place = f"{origin}:{lines[key]}" if lines and key in lines else origin
@@ -89,7 +91,7 @@ class _Draft:
                 continue
             is_tuned = self.values[key] != ObjectiveConfig.preset_value(earlier_name, name)
             if is_tuned and name in RATIO_KEYS:
-                log.info(f"{self.origins[key]}: {key}={self.values[key]} was set for {earlier_name}, so it is dropped.")
+                self.dropped.append(f"{self.origins[key]}: {key}={self.values[key]} was set for {earlier_name}")
             if not is_tuned or name in RATIO_KEYS:
                 del self.values[key], self.origins[key]
 
@@ -116,13 +118,15 @@ def _with_inner(outer: Any, path: list[str], value: Any, place: str) -> Any:
 
 def load_recipe(recipe: str | os.PathLike[str], overrides: Iterable[str] | Mapping[str, Any] = ()) -> Recipe:
     """A YAML file or a shipped recipe's name. `overrides` are `KEY=VALUE` texts, or values by dotted key."""
+    if not isinstance(recipe, str | os.PathLike):
+        raise TypeError(f"recipe must be a YAML file or a shipped recipe's name, not a {type(recipe).__name__}.")
     if isinstance(overrides, str):
         raise TypeError(f"overrides must be a list or a mapping, such as [{overrides!r}].")
     draft, name = _Draft(), os.fspath(recipe)
     _read_into(draft, _locate(name, Path()), chain=())
     with draft.layer():
         for key, value in overrides.items() if isinstance(overrides, Mapping) else ():
-            draft.set(key, _paths_as_text(value), f"override '{key}'")
+            draft.set(key, _as_yaml_would_give(value), f"override '{key}'")
         for override in () if isinstance(overrides, Mapping) else overrides:
             key, separator, text = override.partition("=")
             if not separator:
@@ -131,9 +135,12 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Iterable[str] | Mappi
             verbatim = _VERBATIM_KEYS.fullmatch(key) and text != "null"
             draft.set(key, text if verbatim else yaml_text.parse(text, origin), origin)
     try:
-        return Recipe.model_validate(draft.nested())
+        resolved = Recipe.model_validate(draft.nested())
     except ValidationError as error:
         raise InputError(_explain(error.errors(), draft, name)) from None
+    for setting in draft.dropped:
+        log.info(f"{setting}, so it is dropped.")
+    return resolved
 
 
 def dump_recipe(recipe: Recipe) -> str:
@@ -157,11 +164,13 @@ def _locate(name: str, beside: Path) -> Path:
     raise InputError(f"There is no recipe file {beside / name}. Give a YAML path or a shipped recipe: {shipped}.")
 
 
-def _paths_as_text(value: Any) -> Any:
+def _as_yaml_would_give(value: Any) -> Any:
     if isinstance(value, Mapping):
-        return {key: _paths_as_text(own) for key, own in value.items()}
+        return {key: _as_yaml_would_give(own) for key, own in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_paths_as_text, value))
+        return list(map(_as_yaml_would_give, value))
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays, as sweeps make them
+        return value.tolist()
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 

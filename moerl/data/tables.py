@@ -103,7 +103,7 @@ def _json_lines(path: Path, stream: IO[str]) -> Iterator[tuple[int, Any]]:
             try:
                 yield number, json.loads(line)
             except (ValueError, RecursionError) as error:
-                raise InputError(f"{path}:{number}: not valid JSON ({getattr(error, 'msg', error)}).") from None
+                raise InputError(f"{path}:{number}: {_not_json(error)}") from None
 
 
 def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
@@ -120,8 +120,7 @@ def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
         try:
             value, position = decode(text, position)
         except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", error)
-            raise InputError(f"{path}:{getattr(error, 'lineno', line)}: not valid JSON ({cause}).") from None
+            raise InputError(f"{path}:{getattr(error, 'lineno', line)}: {_not_json(error)}") from None
         number, position = max(line, number + 1), skip(position, ",")
         yield number, value
     if text[position:].strip() != "]" * in_array:
@@ -203,3 +202,9 @@ def _data_set(source: Source, path: Path, held_out: bool) -> Rows:
         splits = splits[found[0]]
     batches = splits.with_format("arrow").iter(1024)
     yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+
+
+def _not_json(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})."
+    return f"not valid JSON ({error})."

@@ -154,7 +154,8 @@ def _newest_whole(run: RunDirectory) -> int | None:
             return step
         damaged.append(f"{run.checkpoint(step)} is damaged ({damage})")
     if damaged:
-        raise InputError(f"{'; '.join(damaged)}. Restore a checkpoint, or move them all away to start from step 0.")
+        restart = "choose a new run_dir" if run.model.exists() else "move them all away to start from step 0"
+        raise InputError(f"{'; '.join(damaged)}. Restore a checkpoint, or {restart}.")
     return None
 
 

@@ -122,7 +122,7 @@ def test_it_refuses_what_cannot_be_compared(moerl, tmp_path):
         ([first, write(tmp_path / "namesake.jsonl", [0, 1, 1], answer="8")], "is '7' and '8'"),
         ([one, other], "the data's contents do not"),
         ([one, run_with(tmp_path / "named", {0: 0.5}, name="dev")], "named has dev"),
-        ([run_with(tmp_path / "new", {0: 0.5}), run_with(tmp_path / "old", {0: 0.5, 9: 0.6})], "any step of training"),
+        ([run_with(tmp_path / "new", {0: 0.5}), run_with(tmp_path / "old", {0: 0.5, 9: 0.6})], "share only step 0"),
         ([first, tmp_path / "broken.jsonl"], "broken.jsonl:4: correctness is 'yes'"),
         ([first, tmp_path / "empty.jsonl"], "has no graded responses"),
         ([first, tmp_path / "absent"], "There is no"),

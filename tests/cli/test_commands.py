@@ -4,6 +4,7 @@ import sys
 import pytest
 import yaml
 
+from moerl import __version__
 from moerl.config.loading import load_recipe
 from moerl.models.sources import open_model
 from tests.support.jobs import ROOT
@@ -17,6 +18,10 @@ def test_help_and_recipe_errors_come_before_any_heavy_import(arguments):
     imported = {line.rpartition("|")[2].strip() for line in process.stderr.splitlines()}
     assert process.returncode == (0 if arguments == ["--help"] else 2)
     assert "pydantic" in imported and not imported & {"torch", "transformers", "vllm", "nemo_run", "megatron"}
+
+
+def test_the_version_needs_no_command(moerl):
+    assert moerl("--version")[:2] == (0, f"moerl {__version__}\n")
 
 
 def test_a_dry_run_prints_the_resolved_recipe_and_writes_nothing(moerl, tmp_path):

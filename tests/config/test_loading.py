@@ -1,5 +1,6 @@
 import re
 
+import numpy as np
 import pytest
 
 from moerl.config.loading import KEYS, SHIPPED, dump_recipe, load_recipe
@@ -174,3 +175,8 @@ def test_every_key_is_described():
 def test_a_bad_recipe_is_explained(load, text, override, message):
     with pytest.raises(InputError, match=re.escape(message)):
         load(text, *filter(None, [override]))
+
+
+def test_a_sweep_may_give_numpys_numbers():
+    recipe = load_recipe("quickstart", {"seed": np.int64(2), "train.profile_steps": np.arange(1, 3)})
+    assert (recipe.seed, list(recipe.train.profile_steps)) == (2, [1, 2])

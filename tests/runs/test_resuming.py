@@ -81,6 +81,19 @@ def test_with_no_whole_checkpoint_the_run_is_not_started_over(job):
         (checkpoint / ".metadata").unlink()
     with pytest.raises(InputError, match=r"step_000003 is damaged.*step_000002 is damaged.*move them all away"):
         earlier(job)
+    (job.folder / "expected").rename(job.run.model)
+    with pytest.raises(InputError, match="Restore a checkpoint, or choose a new run_dir"):
+        earlier(job, "train.steps=4")
+
+
+def test_a_damaged_export_is_not_called_finished_and_can_be_made_again(ranks, job):
+    shutil.copytree(job.folder / "expected", job.run.model)
+    os.truncate(job.run.model / "model.safetensors", 9000)
+    with pytest.raises(InputError, match=r"are damaged\. Move that folder away"):
+        job.train_on(ranks(1), *SETTINGS)
+    shutil.rmtree(job.run.model)
+    job.train_on(ranks(1), *SETTINGS)
+    assert_identical(stored_tensors(job.run.model), stored_tensors(job.folder / "expected"))
 
 
 @pytest.mark.parametrize("name", ["manifest.json", f"checkpoints/step_000003/{checksums.CHECKSUMS}"])
