@@ -52,7 +52,7 @@ def reporting(run: RunDirectory, process: str, speaks: bool = True) -> Iterator[
         if failure.origin == "peer":
             time.sleep(_ECHO_DELAY_SECONDS)
         with suppress(OSError):
-            print(failure.message, file=sys.stderr, flush=True)
+            print(f"error: {failure.message}", file=sys.stderr, flush=True)
         os._exit(failure.exit_status)  # an orderly exit can wait for ever on a broken process group
 
 

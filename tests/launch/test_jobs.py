@@ -1,6 +1,7 @@
 """Real jobs through each launcher: their results, their failures, and the processes that they leave."""
 
 import json
+import re
 import signal
 import sys
 
@@ -86,13 +87,22 @@ def test_moerl_train_reports_vllms_death_and_torchrun_resumes_the_run_exactly(ra
 
 
 @pytest.mark.slow
-def test_torchrun_shows_an_error_in_the_collector_and_moerl_train_finishes_the_run(tiny_job):
+def test_torchrun_shows_a_dead_collector_and_a_broken_reward_and_moerl_train_finishes_the_run(tiny_job):
     job = tiny_job("vllm", "granite")
+    processes = job.start_and_pause_in_step_5(*torchrun(job.recipe, "train.recompute=true"))
+    process_with(processes, "moerl.training.collector_process").kill()
+    status, output = job.finish()
+    assert status == 1 and "error: collector was killed by signal 9" in output, output
+    assert_all_end(processes)
+
+    job.unpause()
     processes = job.start_and_pause_in_step_5(*torchrun(job.recipe, "train.recompute=true"))
     (job.folder / "fail").touch()
     job.unpause()
     status, output = job.finish()
-    assert status == 1 and "error: collector failed" in output and "ValueError: the planted fault" in output, output
+    assert status == 1 and re.search(r"(?s)error: \d+ of 16 responses.*the planted fault.*Step 4 is saved", output), (
+        output
+    )
     assert_all_end(processes)
 
     (job.folder / "fail").unlink()
