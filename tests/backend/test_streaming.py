@@ -1,5 +1,6 @@
 """Resident memory while a model of over 1 GB is loaded, exported and synced."""
 
+import ctypes
 import re
 import shutil
 from contextlib import closing, contextmanager
@@ -22,6 +23,7 @@ from tests.support.servers import StandIn, client
 from tests.support.training import make_recipe, make_trainer
 
 CHUNK = 64 * 2**20
+_M_MMAP_THRESHOLD = -3
 
 
 def _status(key):
@@ -30,6 +32,8 @@ def _status(key):
 
 def _peaks(small, folder, run, lora):
     """Above what the process held before, less this rank's own shard."""
+    # Or freed tensors stay resident, and are counted. A forked rank would not see an environment variable.
+    assert ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**16)
     hf_folder.write_weights = partial(hf_folder.write_weights, shard_bytes=CHUNK)
     make_trainer(small, make_recipe(lora=lora), Layout(2, 2))  # what is imported or compiled on first use
     before, peaks = _status("VmRSS"), {}
@@ -57,8 +61,7 @@ def _peaks(small, folder, run, lora):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [{}, {"rank": 8}], ids=["full", "lora"])
-def test_no_rank_holds_more_than_its_shard_and_two_chunks(tiny_model, tmp_path, monkeypatch, lora):
-    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # or freed tensors stay resident, and would be counted
+def test_no_rank_holds_more_than_its_shard_and_two_chunks(tiny_model, tmp_path, lora):
     folder, run = shutil.copytree(tiny_model(), tmp_path / "model"), RunDirectory(tmp_path)
     edit_config(folder, hidden_size=512, num_hidden_layers=48, moe_intermediate_size=512)
     (folder / "model.safetensors").unlink()
@@ -71,4 +74,4 @@ def test_no_rank_holds_more_than_its_shard_and_two_chunks(tiny_model, tmp_path, 
         by_rank = ranks.run(_peaks, tiny_model(), folder, run, lora)
     print([{name: f"{peak / CHUNK:.2f} chunks" for name, peak in peaks.items()} for peaks in by_rank])
     shutil.rmtree(tmp_path)
-    assert all(peak < 2 * CHUNK for peaks in by_rank for peak in peaks.values())
+    assert all(peak < 2 * CHUNK for peaks in by_rank for peak in peaks.values()), by_rank

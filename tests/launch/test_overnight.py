@@ -92,8 +92,9 @@ def test_a_hung_rank_ends_the_job_with_its_stack(tiny_job, monkeypatch, cause):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("free_kib", [0, 400, 2500])
+@pytest.mark.parametrize("free_kib", [0, 400, 2500, 4500])
 def test_a_full_disk_is_named_and_the_same_command_resumes(tiny_job, bubblewrap, free_kib):
+    """A checkpoint takes about 3,000 KiB, so only the roomiest disk fills after one is whole."""
     job = tiny_job()
     (disk := job.folder / "disk").mkdir()
     command = shlex.join([*MOERL, "train", job.recipe, ONE_RANK, f"run_dir={disk}/run", "checkpoint.every=1"])
@@ -106,5 +107,5 @@ def test_a_full_disk_is_named_and_the_same_command_resumes(tiny_job, bubblewrap,
     status, output = job.execute(*small_disk, "sh", "-c", script)
     first = (job.folder / "first.txt").read_text()
     assert "Free some space" in first and first.endswith("status 1\n") and "Traceback" not in first, first
-    assert status == 0 and ("Resuming after step" in output) == (free_kib == 2500), output
+    assert status == 0 and ("Resuming after step" in output) == (free_kib == 4500), output
     assert [row["step"] for row in job.run.read_metrics()] == list(range(7))
