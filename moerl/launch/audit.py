@@ -28,22 +28,21 @@ _ADVICE: dict[Verdict, str] = {
 
 
 def audit(recipe: Recipe, problems: int) -> Report:
-    """Samples a group for each of at least `problems`."""
-    per_step = recipe.train.updates_per_step
+    """Samples a group for each of `problems`, or of all the rows if they are fewer, rounded up to whole updates."""
     audited = recipe.with_changes(
         data={"skip": ["overlong", "ungradable"]},
         reward={"control": None},
         objective={"dynamic_sampling_rounds": 1},
-        rollout={"prompts_per_step": per_step * math.ceil(max(problems, 1) / per_step), "max_staleness": 0},
+        rollout={"max_staleness": 0},
     )
-    if not problems:
-        with scratch_folder() as scratch:
-            aside = audited.model_copy(update={"run_dir": f"{scratch}/run"})
-            return _conclude(_inspect(recipe, preflight(aside, scratch, "audit", download=False)), None)
-    with supervising_aside(audited, "audit") as supervisor:
-        findings = _inspect(recipe, supervisor.checked)
-        if any(own.result == "fail" and own.name != "gold answers" for own in findings):
-            return _conclude(findings, None)
+    with scratch_folder() as scratch:
+        checked = preflight(audited.model_copy(update={"run_dir": f"{scratch}/run"}), scratch, "audit", download=False)
+        findings, rows = _inspect(recipe, checked), sum(map(len, checked.intake.dataset.train))
+    if not problems or any(own.result == "fail" and own.name != "gold answers" for own in findings):
+        return _conclude(findings, None)
+    updates = recipe.train.updates_per_step
+    one_batch = audited.with_changes(rollout={"prompts_per_step": updates * math.ceil(min(problems, rows) / updates)})
+    with supervising_aside(one_batch, "audit") as supervisor:
         supervisor.run_trainer()
         sampled, verdict = judge_rollouts(files.read_jsonl(supervisor.run.rollouts(1)), recipe.rollout.group_size)
     return _conclude(findings + sampled, verdict)

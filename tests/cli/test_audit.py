@@ -86,7 +86,7 @@ def test_an_ungated_reward_gets_a_warning(run_audit):
 
 
 def test_a_random_model_finds_sums_too_hard_and_a_warm_start_changes_that(run_audit, moerl, job):
-    verdict, found = run_audit("--problems=6", "reward.correctness=exact")
+    verdict, found = run_audit("reward.correctness=exact")  # 64 problems are asked for, and 6 exist
     assert verdict == "too hard" and found["pass rate"]["figures"]["histogram"] == [6, 0, 0, 0, 0]
     assert found["tied groups"]["figures"]["share"] == 1 and found["truncated"]["figures"]["share"] > 0.5
     warm = [
