@@ -15,6 +15,13 @@ _DIGIT_GROUP = re.compile(r"(?<=\d)(?: |\\[,!; ]|\{,\})(?=\d{3}(?!\d))")
 _SEVERAL_IN_ONE = re.compile(r"(?<![\^_\d])\d+[\s$]+\d|\bor\b")
 # It reads a word as a product of letters, a date as a difference, and a time of day as a ratio.
 _NOT_A_FORMULA = re.compile(r"[a-z ]{3,}|no|\d{4}-\d\d-\d\d|\d\d?:\d\d")
+# It drops only the units on its own list, which has "apples" but not "dollars".
+_COUNT_OF_THINGS = re.compile(r"(-?(?:\\?\$)?\d[\d,./]*|\\d?frac\{\d+\}\{\d+\})\$? +([a-z]{3,}(?:[ /-][a-z]+)*)", re.I)
+_NOT_A_UNIT = re.compile(
+    r"\b(?:dozen|hundred|thousand|[a-z]+illion|half|halves|third|quarter|fourth|fifth|tenth|percent|and|not|plus|minus"
+    r"|over|squared|cubed|factorial|sqrt|root|sin|cos|tan|log|exp)(?:th)?s?\b",
+    re.I,
+)
 _MOST_SPELLINGS, _GOLD_SECONDS = 4, 5
 
 
@@ -28,7 +35,8 @@ def score(sample: Sample) -> Score:
     if all(_NOT_A_FORMULA.fullmatch(_as_words(gold)) for gold in golds):
         words = set(map(_as_words, texts))
         return Score(float(len(words) == 1 and words <= set(map(_as_words, golds))), len(words) == 1)
-    answers = [_parse(text) for text in texts]
+    is_numeric = all(getattr(_parse(gold), "is_number", False) for gold in golds)
+    answers = [_parse(_without_unit(text) if is_numeric else text) for text in texts]
     is_hedged = any(map(_SEVERAL_IN_ONE.search, map(_tidy, texts))) and not any(map(_SEVERAL_IN_ONE.search, golds))
     if is_hedged or any(answer is None for answer in answers):
         return Score(0.0, False)
@@ -52,6 +60,11 @@ def warm_up() -> None:
 
 def _as_words(text: str) -> str:
     return without_text_command(_tidy(text)).casefold()
+
+
+def _without_unit(text: str) -> str:
+    count = _COUNT_OF_THINGS.fullmatch(_tidy(text))
+    return count[1] if count and not _NOT_A_UNIT.search(count[2]) else text
 
 
 def _tidy(text: str) -> str:

@@ -21,6 +21,13 @@ from moerl.rewards import built_in
         ("18", "#### 1. Add\nNine and nine.\n#### 18", 1, True),
         ("1200", "Working.\n**Answer:** $1,200.", 1, True),
         ("1200", r"\boxed{1\,200}", 1, True),
+        ("84", "Final answer: 84 dollars.", 1, True),
+        ("84", "Final answer: 48 dollars.", 0, True),
+        ("1200", r"\boxed{\$1,200 Euros per day}", 1, True),
+        ("0.5", r"\boxed{\frac{1}{2} cups}", 1, True),
+        ("84", r"\boxed{84 million}", 0, True),
+        ("2", r"\boxed{2 thirds}", 0, True),
+        ("2abc", r"\boxed{2 abc}", 1, True),
         (r"\frac{1}{2}", r"\boxed{0.5}", 1, True),
         (r"\frac{1}{3}", r"\boxed{0.333333}", 1, True),
         (r"$\sqrt{8}$", r"\boxed{2\sqrt{2}}", 1, True),
@@ -57,7 +64,7 @@ def test_hack_several_candidate_answers(grade, reward):
     hedges = [r"\boxed{17} or \boxed{18}", r"\boxed{18}, or \boxed{17}", "<answer>17</answer><answer>18</answer>"]
     hedges += ["Answer: 17\nAnswer: 18", "#### 17\n#### 18"]
     if reward == "math":
-        inside = ["17, 18", "17 or 18", "17=18", r"18\text{ (or 19)}", r"\pm 18", "1 17"]
+        inside = ["17, 18", "17 or 18", "17=18", r"18\text{ (or 19)}", r"\pm 18", "1 17", "18 pens or more"]
         hedges += [rf"\boxed{{{text}}}" for text in inside]
     assert [own.reward for own in grade(reward, hedges)] == [0] * len(hedges)
 
