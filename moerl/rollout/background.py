@@ -9,12 +9,14 @@ from typing import Any
 
 
 def in_thread[T](work: Callable[..., T], *arguments: Any) -> Future[T]:
+    """The thread lets go of the work before it answers: one that frees a tensor as Python exits aborts the process."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
+    pending = [functools.partial(work, *arguments)]
 
     def run() -> None:
         try:
-            future.set_result(work(*arguments))
+            future.set_result(pending.pop()())
         except BaseException as error:
             future.set_exception(error)
 

@@ -81,11 +81,15 @@ def _pid_file(job: Job, rank: int) -> Path:
 
 
 def _place_of_main_thread() -> object:
-    """A loop within one function stays in its place. Each new wait for another thread is a new place."""
+    """A loop within one function stays in its place. Each new wait for another thread is a new place.
+
+    A place holds no frame, which would keep its callers' tensors alive, and leave this thread to free them.
+    """
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    if frame is None or frame.f_code.co_filename == threading.__file__:
-        return frame  # any other frame might keep tensors alive
-    return frame.f_code, [(outer.f_code, line) for outer, line in traceback.walk_stack(frame)][1:]
+    if frame is None:
+        return None
+    lock = frame.f_locals.get("waiter") if frame.f_code is threading.Condition.wait.__code__ else None
+    return frame.f_code, [(outer.f_code, line) for outer, line in traceback.walk_stack(frame)][1:], lock
 
 
 def _bytes_moved() -> int:
