@@ -16,7 +16,7 @@ from moerl.backend import parallel
 
 
 def stage(state: dict[str, Any], folder: Path) -> Callable[[], None]:
-    """`state`'s tensors must be copies. All ranks call the result, which returns once every rank has written."""
+    """`state`'s tensors must not change. All ranks call the result, which returns once every rank has written."""
     strategy = _Deferred()
     dist_checkpointing.save(state, str(folder), strategy)
     return strategy.write

@@ -165,12 +165,16 @@ class Trainer:
             self._ddp.offload_grad_buffers()
             self._parked = Parked([*self.parameters.values(), *self.optimizer.on_device()]), before_return
 
-    def stage_checkpoint(self, folder: Path) -> Callable[[], None]:
-        """All ranks call the result to write it. They may train meanwhile."""
+    def stage_checkpoint(self, folder: Path, may_leave_card: bool = True) -> Callable[[], None]:
+        """All ranks call the result to write it. They may train meanwhile.
+
+        A CPU rank that will not `leave_card`, which frees its weights, writes the frozen ones from where they are.
+        """
         state = self._sharded_state(loading=False)  # the optimizer's part is gathered into new host memory
-        for shard in state["model"].values():
+        changing = self.weights.changing()
+        for name, shard in state["model"].items():
             if is_main_replica(shard.replica_id):
-                shard.data = shard.data.to("cpu", copy=True)
+                shard.data = shard.data.to("cpu", copy=may_leave_card or name in changing)
         return checkpoints.stage(state, folder)
 
     def load(self, folder: Path) -> None:

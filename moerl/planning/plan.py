@@ -250,7 +250,8 @@ class _Planner:
 
     def _checkpoint(self) -> Rows:
         """To load one, every rank holds the optimizer's state for all of the weights that it trains."""
-        saved = [rank.trained_weights if self._recipe.lora.rank else rank.weights for rank in self._stages]
+        copies_frozen = not self._recipe.lora.rank and (self._placement.device == "cuda" or self._takes_turns)
+        saved = [rank.weights if copies_frozen else rank.trained_weights for rank in self._stages]
         by_stage = [3 * rank.gradients + own for rank, own in zip(self._stages, saved, strict=True)]
         return self._over_ranks([{"checkpoint buffers": size} for size in by_stage])
 

@@ -50,7 +50,7 @@ class Checkpointer:
         partial = files.partial_path(final)
         partial.mkdir(parents=True, exist_ok=True)
         parallel.barrier()
-        write = self._trainer.stage_checkpoint(partial)
+        write = self._trainer.stage_checkpoint(partial, may_leave_card=self._job.placement.takes_turns)
 
         def write_and_publish() -> None:
             write()

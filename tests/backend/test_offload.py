@@ -3,6 +3,7 @@ import torch
 
 from moerl.config.job import Layout
 from moerl.training.supervised import supervised_update
+from tests.support.memory import TensorMemory
 from tests.support.models import assert_identical
 from tests.support.oracle import assert_close_by_tensor
 from tests.support.training import (
@@ -99,3 +100,31 @@ def _bytes_held(trainer):
 def test_a_trainer_off_its_card_holds_nothing_there_sends_its_weights_and_trains_on(ranks, tiny_model, layout, lora):
     moved, stayed = (ranks(layout.ranks).run(_train, tiny_model(), layout, lora, leaves)[0] for leaves in (True, False))
     assert_same_weights(moved, stayed)
+
+
+def _save_frozen_experts(folder, checkpoint, leaves):
+    recipe = make_recipe(optimizer=_ADAM, model={"freeze": ["*.experts.*"]})
+    trainer = make_trainer(folder, recipe)
+    supervised_update(trainer, random_sequences(), 1e-2, 64)
+    staged = whole_weights(trainer)
+    checkpoint.mkdir()
+    with TensorMemory(ignored=trainer.parameters.values()) as memory:
+        write = trainer.stage_checkpoint(checkpoint, may_leave_card=leaves)
+    held = memory.held
+    supervised_update(trainer, random_sequences(seed=1), 1e-2, 64)
+    if leaves:
+        trainer.leave_card(before_return=lambda: None)
+    write()
+    loaded = make_trainer(folder, recipe)
+    for values in loaded.parameters.values():
+        values.data.zero_()
+    loaded.load(checkpoint)
+    assert_identical(whole_weights(loaded), staged)
+    return held, sum(values.nbytes for name, values in staged.items() if ".experts." in name)
+
+
+def test_a_cpu_rank_copies_frozen_weights_for_a_checkpoint_only_if_it_may_free_them(ranks, tiny_model, tmp_path):
+    (leaving, frozen), (staying, _) = (
+        ranks(1).run(_save_frozen_experts, tiny_model(), tmp_path / str(leaves), leaves)[0] for leaves in (True, False)
+    )
+    assert leaving - staying == frozen > 0

@@ -8,12 +8,12 @@ from torch.utils._pytree import tree_leaves
 
 
 class TensorMemory(TorchDispatchMode):
-    """The most bytes in live storages that operators have returned. It cannot see scratch space inside a kernel."""
+    """Bytes in live storages that operators have returned, now and at most. It cannot see scratch inside a kernel."""
 
     def __init__(self, ignored=()):
         super().__init__()
         self._ignored = {tensor.untyped_storage() for tensor in ignored}
-        self.peak, self._now, self._sizes = 0, 0, {}
+        self.peak, self.held, self._sizes = 0, 0, {}
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
@@ -23,10 +23,10 @@ class TensorMemory(TorchDispatchMode):
                 continue
             if id(storage) not in self._sizes:
                 weakref.finalize(storage, self._free, id(storage))
-            self._now += storage.nbytes() - self._sizes.get(id(storage), 0)
+            self.held += storage.nbytes() - self._sizes.get(id(storage), 0)
             self._sizes[id(storage)] = storage.nbytes()
-        self.peak = max(self.peak, self._now)
+        self.peak = max(self.peak, self.held)
         return result
 
     def _free(self, key):
-        self._now -= self._sizes.pop(key)
+        self.held -= self._sizes.pop(key)

@@ -65,7 +65,7 @@ def updates_through_checkpoints(folder, checkpoints, recipes, layout, dtype=torc
         supervised_update(trainer, random_sequences(seed=seed), 1e-2, 64)
         (checkpoints / str(seed)).mkdir(parents=True, exist_ok=True)
         parallel.barrier()
-        write = trainer.stage_checkpoint(checkpoints / str(seed))
+        write = trainer.stage_checkpoint(checkpoints / str(seed), may_leave_card=False)
         yield trainer
         write()
 
