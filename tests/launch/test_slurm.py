@@ -86,7 +86,7 @@ def cluster(only_loopback):
 
 def test_a_warned_job_on_two_nodes_saves_is_requeued_and_resumes(tiny_job):
     job = tiny_job()
-    settings = ["cluster.nodes=2", "checkpoint.every=100", "--executor=slurm", "-o", "time=30"]
+    settings = ["cluster.nodes=2", "--executor=slurm", "-o", "time=30"]
     job.start_and_pause_in_step_5(*MOERL, "launch", job.recipe, *settings)
     number = slurm("squeue", "--noheader", "--format=%i")
     slurm("scancel", "--signal=USR1", number)
