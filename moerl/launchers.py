@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
+from moerl import vendors
 from moerl.cli.common import user_facing
 from moerl.config.schema import Recipe
 from moerl.launch.extras import require_extra
@@ -17,6 +18,9 @@ def train_under_torchrun(recipe: Recipe) -> None:
     """The whole job on one node. Every rank calls it."""
     from moerl.launch import torchrun
 
+    if recipe.model.backend == "te":  # before the ranks meet, which imports Megatron
+        require_extra("te", "set model.backend=torch")
+        vendors.load()
     torchrun.train_under_torchrun(recipe)
 
 

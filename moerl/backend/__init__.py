@@ -2,11 +2,11 @@
 
 import importlib
 import logging
-import sys
 import warnings
 
 import torch
 
+from moerl import vendors
 from moerl.backend import cpu_support
 
 
@@ -20,13 +20,8 @@ def _import_megatron() -> None:
     logging.getLogger("torch.utils.cpp_extension").addFilter(
         lambda record: "No CUDA runtime" not in record.getMessage()
     )
-    # It tries FlashInfer, which comes with vLLM, for its own inference engine. That would double a rank's start-up.
-    hidden = sys.modules.setdefault("flashinfer", None) is None  # type: ignore[arg-type]
-    try:
+    with vendors.hidden_from_megatron():
         importlib.import_module("megatron.core")
-    finally:
-        if hidden:
-            del sys.modules["flashinfer"]
 
 
 _import_megatron()

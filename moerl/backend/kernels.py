@@ -9,6 +9,7 @@ import torch
 from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 from torch import Tensor
 
+from moerl import vendors
 from moerl.backend.attention import PackedAttention, rotate
 from moerl.backend.layers import RMSNorm
 from moerl.backend.moe import GroupedExperts
@@ -25,6 +26,8 @@ class Kernels:
 def kernels_of(backend: str) -> Kernels:
     if backend == "torch":
         return Kernels(RMSNorm, PackedAttention, GroupedExperts)
+    if not vendors.is_loaded():
+        raise RuntimeError("The te back end needs moerl.vendors.load() before moerl.backend is imported.")
     provider = TESpecProvider()
     return Kernels(
         provider.layer_norm(rms_norm=True),

@@ -14,6 +14,9 @@ def serve(
 ) -> None:
     """Run a vLLM server that jobs attach to with rollout.servers."""
     resolved = load_recipe(recipe, overrides or [])
+    from moerl import machine
     from moerl.launch.serve import serve
 
+    machine.require_usable_machine()
+    machine.require_compute_mode(range(resolved.cluster.rollout_tensor))
     serve(resolved, host, port)

@@ -25,6 +25,7 @@ from moerl.launch.diagnosis import first_error
 from moerl.launch.network import free_ports, own_address
 from moerl.launch.node import Node
 from moerl.launch.processes import Children
+from moerl.launch.readiness import require_room_for_processes, require_software
 from moerl.launch.stopping import StopSignals
 from moerl.rollout.background import in_thread
 from moerl.runs.directory import RunDirectory
@@ -49,6 +50,8 @@ class _Hello:
     address: str
     gpus: int
     recipe: Recipe
+    fault: str | None
+    """Why its machine cannot run the job."""
 
 
 class Cluster:
@@ -99,6 +102,7 @@ class Cluster:
         return list(self._errors.values())
 
     def _admit(self, door: Listener) -> None:
+        faults = []
         while len(self._followers) < self._recipe.cluster.nodes - 1:
             try:
                 connection = door.accept()
@@ -111,9 +115,13 @@ class Cluster:
                 raise InputError(f"Two nodes have MOERL_NODE={hello.node}.")
             if hello.recipe != self._recipe:
                 raise InputError(f"Node {hello.node} has another recipe than node 0. Give each the same command.")
-            if hello.gpus != (gpus := torch.cuda.device_count()):
+            if hello.fault:
+                faults.append(f"on node {hello.node}, {hello.fault}")
+            elif hello.gpus != (gpus := torch.cuda.device_count()):
                 raise InputError(f"Node {hello.node} sees {hello.gpus} GPUs and node 0 sees {gpus}. They must match.")
             self._followers[hello.node] = connection, hello.address
+        if faults:  # only now, so that every node hears of them
+            raise InputError("\n".join(faults))
 
     def __enter__(self) -> Self:
         return self
@@ -127,9 +135,13 @@ class Cluster:
 def follow(recipe: Recipe, index: int) -> None:
     """Run this node's part, and end as the leader does."""
     address, run = own_address(recipe), RunDirectory(recipe.run_dir)
-    signals = StopSignals()
+    signals, fault = StopSignals(), None
+    try:
+        require_software(recipe)
+    except InputError as error:  # the leader must hear of it, or it would wait for this node
+        fault = str(error)
     with signals.listening(), _find_leader(recipe) as leader, Children(run.logs) as children:
-        _send(leader, _Hello(index, address, torch.cuda.device_count(), recipe))
+        _send(leader, _Hello(index, address, torch.cuda.device_count(), recipe, fault))
         if (ports := _receive(leader, 0)) is None:  # the run has finished already
             return
         _send(leader, free_ports(ports, address))
@@ -137,6 +149,7 @@ def follow(recipe: Recipe, index: int) -> None:
         signals.job = job
         log.info(f"Node {index} has joined. Node 0 shows the progress.")
         try:
+            require_room_for_processes(job.placement, index, job.teacher_url is not None)
             node = Node(job, index, address, children)
             node.start_trainer()
             while not leader.poll(POLL_SECONDS):

@@ -25,6 +25,7 @@ from moerl.launch.attach import require_suitable
 from moerl.launch.extras import require_extra
 from moerl.launch.intake import Intake, take_in_demonstrations, take_in_problems
 from moerl.launch.plan import require_fit
+from moerl.launch.readiness import require_room_for_processes, require_software
 from moerl.models import sources
 from moerl.models.hf_folder import TensorFiles
 from moerl.models.spec import ModelSpec
@@ -83,6 +84,8 @@ def preflight(
         require_extra("wandb", "set wandb.project=null")
     if recipe.model.backend == "te":
         require_extra("te", "set model.backend=torch")
+    if gpus_elsewhere is None:
+        require_software(recipe)
 
     origin = earlier.manifest if earlier else inherited or {}
     revision = None if earlier and "model.path" in earlier.changes else origin.get("model_revision")
@@ -92,6 +95,8 @@ def preflight(
     placed = recipe if engine else without_servers(recipe)
     gpus = torch.cuda.device_count() if gpus_elsewhere is None else gpus_elsewhere
     placement = place(placed, spec.arch, gpus, launched_ranks)
+    if gpus_elsewhere is None:
+        require_room_for_processes(placement, 0, bool(has_teacher))
     created = datetime.fromisoformat(origin["created"]) if origin else datetime.now().astimezone()
     renderer = open_renderer(model.folder, recipe, created)
     code: dict[str, list[Path]]

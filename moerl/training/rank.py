@@ -6,6 +6,7 @@ import pkgutil
 import sys
 from pathlib import Path
 
+from moerl import vendors
 from moerl.config.job import Job
 from moerl.runs import pulse
 from moerl.runs.directory import RunDirectory
@@ -17,6 +18,8 @@ def run_rank(job: Job, store_file: Path | None = None) -> None:
     rank = int(os.environ["RANK"])
     with reporting(RunDirectory(job.recipe.run_dir), f"rank {rank}", speaks=rank == 0):
         pulse.beat_while_working(job, rank)
+        if job.recipe.model.backend == "te":
+            vendors.load()
         # Imported here, so that a broken installation is reported like any other failure.
         from moerl.backend import parallel
 

@@ -2,19 +2,24 @@
 
 import ast
 import inspect
+import subprocess
 import sys
 from functools import cache
+from importlib import util
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from moerl.backend import kernels
+from moerl import vendors
+from moerl.backend import kernels, parallel
 from moerl.backend.attention import _Attend
 from moerl.backend.layers import RMSNorm
 from moerl.config.job import Layout
 from moerl.training.packing import divide_update
+from tests.support.jobs import ROOT
 from tests.support.oracle import assert_close_by_tensor
 from tests.support.training import (
     make_recipe,
@@ -73,7 +78,7 @@ def _with_stand_ins(function, *args, **kwargs):
     provider = mock.create_autospec(REAL, instance=True)
     provider.layer_norm.return_value, provider.core_attention.return_value = RMSNorm, _Attention
     provider.grouped_mlp_modules.return_value = _Experts
-    with mock.patch.object(kernels, "TESpecProvider", lambda: provider):
+    with mock.patch.object(kernels, "TESpecProvider", lambda: provider), mock.patch.object(vendors, "is_loaded"):
         return function(*args, **kwargs)
 
 
@@ -99,13 +104,25 @@ def test_a_checkpoint_from_one_back_end_loads_in_the_other(ranks, tiny_model, tm
     assert_close_by_tensor(mixed, plain, 1e-4)
 
 
+def test_the_te_back_end_is_never_built_from_megatrons_mocks():
+    with pytest.raises(RuntimeError, match=r"needs moerl\.vendors\.load"):
+        kernels.kernels_of("te")
+
+
+def check_real_gradients(*folders):
+    parallel.connect()
+    for folder in map(Path, folders):
+        sequences = random_sequences()
+        actual = actual_gradients(folder, divide_update(sequences, 1, 64), 1, torch.bfloat16, model={"backend": "te"})
+        assert_close_by_tensor(actual, expected_gradients(folder, sequences), 0.1)
+    parallel.disconnect()
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", ["qwen", "deepseek"])
-def test_transformer_engines_own_gradients_are_near_transformers(ranks, tiny_model, variant):
-    pytest.importorskip("transformer_engine")
-    if not torch.cuda.is_available():
-        pytest.skip("Transformer Engine needs a GPU")
-    folder, sequences = tiny_model(variant), random_sequences()
-    shares = divide_update(sequences, 1, 64)
-    (actual,) = ranks(1).run(actual_gradients, folder, shares, 1, torch.bfloat16, model={"backend": "te"})
-    assert_close_by_tensor(actual, expected_gradients(folder, sequences), 0.1)
+def test_transformer_engines_own_gradients_are_near_transformers(tiny_model):
+    if util.find_spec("transformer_engine") is None or not torch.cuda.is_available():
+        pytest.skip("it needs Transformer Engine and a GPU")
+    # This process has imported Megatron without it.
+    code = "import sys, moerl.vendors; moerl.vendors.load(); import tests.backend.test_kernels as own"
+    command = [sys.executable, "-c", f"{code}; own.check_real_gradients(*sys.argv[1:])"]
+    subprocess.run([*command, tiny_model("qwen"), tiny_model("deepseek")], cwd=ROOT, check=True)

@@ -1,0 +1,124 @@
+"""Vendors' libraries that are installed, and mostly broken: planted packages, which come first on the path."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from moerl import machine, vendors
+from moerl.config.loading import load_recipe
+from moerl.errors import InputError
+from moerl.launch import readiness
+from tests.support.jobs import MOERL, ONE_RANK, ROOT
+
+# What Transformer Engine 2.21 raises beside torch's own cuBLAS.
+OLD_CUBLAS = "raise OSError('libtransformer_engine.so: undefined symbol: cublasLtGroupedMatrixLayoutInit_internal')"
+WORKING = {"transformer_engine": "", "transformer_engine/pytorch": "", "transformer_engine_torch": ""}
+
+# Fails for any package that Megatron looks for and is not refused, unless it is known to hold no kernels.
+DEFAULT_JOB = """
+import sys
+
+class Spy:
+    sought = set()
+
+    def find_spec(self, name, path, target=None):
+        frame = sys._getframe(1)
+        while "importlib" in frame.f_globals["__name__"]:
+            frame = frame.f_back
+        if frame.f_globals["__name__"].startswith("megatron."):
+            self.sought.add(name.partition(".")[0])
+
+import flash_attn  # as the user's own script might
+sys.meta_path.insert(0, Spy())
+import moerl.backend.convert, moerl.backend.trainer
+from megatron.core import utils
+from megatron.core.transformer import attention
+
+harmless = {"megatron", "torch", "triton", "numpy", "einops", "packaging", "absl", "tqdm", "wandb", "yaml"}
+assert not (others := Spy.sought - harmless - sys.stdlib_module_names - {"emerging_optimizers"}), others
+assert not utils.is_te_min_version("1.0") and attention.flash_attn_varlen_func is None
+assert sys.modules["flash_attn"] is flash_attn
+import deep_ep  # hidden from Megatron alone
+"""
+
+
+@pytest.fixture
+def plant(tmp_path, monkeypatch):
+    def install(packages):
+        for name, code in packages.items():
+            (tmp_path / "site" / name).mkdir(parents=True)
+            (tmp_path / "site" / name / "__init__.py").write_text(code)
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path / "site"), str(ROOT)]))
+        monkeypatch.syspath_prepend(tmp_path / "site")
+
+    return install
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+
+
+def test_by_default_megatron_takes_none_of_them(plant):
+    broken = dict.fromkeys(["transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda"], OLD_CUBLAS)
+    plant(broken | {"flash_attn": "flash_attn_varlen_func = flash_attn_with_kvcache = 1", "deep_ep": ""})
+    assert (process := python(DEFAULT_JOB)).returncode == 0, process.stderr
+
+
+def test_once_they_are_loaded_megatron_finds_those_of_the_te_back_end_and_no_others(plant):
+    plant(WORKING | {"torch": "", "flash_mla": "", "fused_weight_gradient_mlp_cuda": ""})
+    process = python("""
+from moerl import vendors
+vendors.load()
+__name__ = "megatron.core.planted"
+with vendors.hidden_from_megatron():
+    import transformer_engine.pytorch, fused_weight_gradient_mlp_cuda, flash_mla
+""")
+    assert process.stderr.endswith("ModuleNotFoundError: moerl hides flash_mla from Megatron\n"), process.stderr
+
+
+@pytest.mark.parametrize(
+    ("packages", "message"),
+    [
+        ({"transformer_engine": f"print('noise'); {OLD_CUBLAS}"}, "Transformer Engine does not load.*newer cuBLAS"),
+        (WORKING | {"apex": "raise ImportError('no\\namp_C')"}, r"apex does not load \(ImportError: no amp_C\)"),
+        (
+            {"transformer_engine": "import os; os.kill(os.getpid(), 9)"},
+            "does not load .the process ended with status -9",
+        ),
+    ],
+    ids=["old-cublas", "apex", "crash"],
+)
+def test_under_te_a_broken_one_gives_one_line_before_the_job_starts(plant, monkeypatch, packages, message):
+    plant(packages | {"torch": ""})  # the real one would only take time
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(machine, "require_triton_compiler", lambda: None)
+    readiness.require_software(load_recipe("quickstart"))
+    with pytest.raises(InputError, match=rf"\Amodel.backend=te: .*{message}.*set model.backend=torch\.\Z"):
+        readiness.require_software(load_recipe("quickstart", ["model.backend=te"]))
+
+
+def test_they_cannot_be_loaded_after_megatron():
+    import moerl.backend  # noqa: F401
+
+    with pytest.raises(InputError, match="once Megatron is imported"):
+        vendors.load()
+
+
+@pytest.mark.slow
+def test_broken_ones_touch_no_default_job_or_conversion_and_stop_a_te_job_with_one_message(plant, tiny_job, tmp_path):
+    plant(dict.fromkeys(["transformer_engine", "apex", "amp_C", "flash_attn"], OLD_CUBLAS))
+    job = tiny_job()
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
+    torchrun += ["--local-addr=127.0.0.1", f"--rdzv-endpoint={tmp_path}/store", "launchers/train.py", job.recipe]
+    variables = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"]
+    for command in (
+        [*MOERL, "train", job.recipe, ONE_RANK, "train.steps=1"],
+        [*MOERL, "convert", job.run.model, tmp_path / "converted"],
+    ):
+        status, output = job.execute(*command)
+        assert status == 0, output
+    status, output = job.execute(*variables, *torchrun, "model.backend=te")
+    assert status and output.count("error: model.backend=te: Transformer Engine does not load") == 1, output
