@@ -26,11 +26,23 @@ find_python() {
 uv=$(find_uv)
 export UV_SYSTEM_CERTS=1 # uv's bundled certificates fail behind a TLS proxy
 
+compile() {
+  "$uv" pip compile pyproject.toml --override requirements/overrides.txt --python "$(find_python)" \
+    --python-platform x86_64-manylinux_2_35 --no-annotate --no-header --quiet "$@"
+}
+
 if [ "${1:-}" = --lock ]; then
-  exec "$uv" pip compile pyproject.toml --extra vllm --extra nemo --extra gym --extra bench \
-    --extra wandb --group dev --override requirements/overrides.txt \
-    --python "$(find_python)" --python-platform x86_64-manylinux_2_35 --no-annotate --no-header --quiet \
+  compile --extra vllm --extra nemo --extra gym --extra bench --extra wandb --group dev \
     --output-file requirements/dev.txt
+  # te.txt has only what the Dockerfile's `te` target installs over dev.txt.
+  scratch=$(mktemp -d)
+  trap 'rm -r "$scratch"' EXIT
+  grep -v '^nvidia-cublas==' requirements/dev.txt >"$scratch/kept.txt"
+  cp requirements/te.txt "$scratch/all.txt" # uv keeps the pins that its output file has
+  compile --extra te --group te-build --constraint "$scratch/kept.txt" --override requirements/te-overrides.txt \
+    --output-file "$scratch/all.txt"
+  grep -vxFf requirements/dev.txt "$scratch/all.txt" >requirements/te.txt
+  exit
 fi
 
 [ -x .venv/bin/python ] || "$uv" venv --quiet --python "$(find_python)" .venv
