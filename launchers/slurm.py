@@ -9,4 +9,4 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     with user_facing():
         # Any field of nemo-run's SlurmExecutor goes here. The recipe's cluster.nodes gives the nodes.
-        submit([train_task(sys.argv[1], sys.argv[2:], "slurm", gpus_per_node=8, mem="0", time="4:00:00")])
+        submit([train_task(sys.argv[1], sys.argv[2:], "slurm", gpus_per_node=8, time="4:00:00")])

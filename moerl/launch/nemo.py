@@ -2,7 +2,10 @@
 
 import dataclasses
 import difflib
+import getpass
 import io
+import logging
+import math
 import os
 import re
 import shlex
@@ -12,22 +15,26 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, redirect_stdout
+from contextlib import ExitStack, closing, contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any, Literal
 
 from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import InputError, RunError, StoppedError, TerminatedError
+from moerl.launch import lifeline
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "starlette.middleware.wsgi is deprecated")  # from a dependency of a dependency
     import nemo_run
 
+log = logging.getLogger(__name__)
+
 ExecutorName = Literal["local", "docker", "slurm"]
 
 _STATUS = "exit_status"
 _CPUS_PER_GPU = 8
+_MEMORY_OPTIONS = {"mem", "mem_per_cpu", "mem_per_gpu"}
 _DECIDED = {"nodes", "ntasks_per_node", "packager", "tunnel", "launcher"}
 
 
@@ -55,17 +62,27 @@ def train_task(recipe: str, overrides: Sequence[str], executor: ExecutorName = "
             raise InputError(f"The {executor} executor has no option '{key}' to set. Try: {choices}.")
         if isinstance(settings.get(key), list) and not isinstance(value, list):
             raise InputError(f"The option '{key}' takes a list, such as '{key}=[{value}]'.")
-        settings[key] = settings[key] + value if isinstance(settings.get(key), list) else value
+        if isinstance(settings.get(key), dict) and not isinstance(value, dict):
+            raise InputError(f"The option '{key}' takes a mapping, such as '{key}={{NAME: VALUE}}'.")
+        if isinstance(settings.get(key), list):
+            settings[key] += value
+        elif isinstance(settings.get(key), dict):
+            settings[key] |= value
+        else:
+            settings[key] = value
 
     if executor == "slurm":
         _require_time_before_signal(str(settings["time"]), str(settings["signal"]))
+        if _MEMORY_OPTIONS.isdisjoint(settings):
+            settings["mem"] = _slurm_memory(resolved, settings)
 
-    python = "python" if settings.get("container_image") else sys.executable
+    python = "python" if settings.get("container_image") else shlex.quote(sys.executable)
+    attached = f"{python} -m {lifeline.__name__} " if executor == "docker" else ""
     script = (
         f'status="$(dirname "$(realpath "$0")")/{_STATUS}"\n'
         f"export HF_HOME={shlex.quote(str(_hub_home()))}\n"
         f"cd {shlex.quote(str(Path.cwd()))} || exit\n"
-        f'exec {shlex.quote(python)} -m moerl.cli.task "$status" train {shlex.join([recipe, *overrides])}\n'
+        f'exec {attached}{python} -m moerl.cli.task "$status" train {shlex.join([recipe, *overrides])}\n'
     )
     return Task(resolved, script, kind(**settings))
 
@@ -78,10 +95,16 @@ def submit(tasks: Iterable[Task], title: str = "moerl") -> None:
     kinds = {type(task.executor) for task in tasks}
     if nemo_run.SlurmExecutor in kinds:
         _require_slurm()
-    if nemo_run.DockerExecutor in kinds:
-        _require_docker()
     _hub_home().mkdir(parents=True, exist_ok=True)  # it may be mounted
-    with _without_stdin(), nemo_run.Experiment(title, enable_goodbye_message=False) as experiment:
+    lifelines = lifeline.Lifelines()
+    with ExitStack() as stack:
+        if nemo_run.DockerExecutor in kinds:
+            is_rootless = "name=rootless" in _ask_docker().get("SecurityOptions", ())
+            _container_home().mkdir(parents=True, exist_ok=True)  # or Docker would make it, as root
+            stack.enter_context(lifelines)
+            tasks = [_attached(task, lifelines, is_rootless) for task in tasks]
+        stack.enter_context(_without_stdin())
+        experiment = stack.enter_context(nemo_run.Experiment(title, enable_goodbye_message=False))
         for task in tasks:
             Path(task.recipe.run_dir).resolve().parent.mkdir(parents=True, exist_ok=True)
             task.add_to(experiment)
@@ -93,10 +116,10 @@ def submit(tasks: Iterable[Task], title: str = "moerl") -> None:
         said = (f"The task '{job.id}' ended as {job.state.name}. Its logs: {job.executor.job_dir}" for job in failed)
         recorded = Path(failed[0].executor.job_dir, "scripts", _STATUS)
         status = recorded.read_text() if recorded.exists() else None
-        kind = next(
-            (own for own in (InputError, StoppedError, TerminatedError) if str(own.exit_status) == status), RunError
-        )
-        raise kind("\n".join(said))
+        by_status = {str(own.exit_status): own for own in (InputError, StoppedError, TerminatedError)}
+        if status is None and lifelines.were_cut:  # before the job began
+            raise TerminatedError("\n".join(said))
+        raise by_status.get(status or "", RunError)("\n".join(said))
 
 
 def describe(task: Task) -> str:
@@ -131,13 +154,32 @@ def _local(recipe: Recipe, options: dict[str, Any]) -> tuple[Any, dict[str, Any]
 
 
 def _docker(recipe: Recipe, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    home = _container_home()
     return nemo_run.DockerExecutor, {
         "container_image": "moerl",
         "num_gpus": recipe.cluster.max_gpus or -1,
         "ipc_mode": "host",  # NCCL and CUDA IPC need more shared memory than Docker's 64 MB
-        "volumes": _mounts(recipe),
+        "volumes": _mounts(recipe, home),
+        # Triton and vLLM keep what they compile under HOME. USER is for a user whom the image does not know.
+        "env_vars": {"HOME": str(home), "TORCHINDUCTOR_CACHE_DIR": str(home / "inductor"), "USER": _user_name()},
+        "additional_kwargs": {},
         "packager": nemo_run.Packager(),  # the default insists on a git repository
     }
+
+
+def _attached(task: Task, lifelines: lifeline.Lifelines, is_rootless: bool) -> Task:
+    """A Docker task, to be run as this user and on a lifeline."""
+    if not isinstance(executor := task.executor, nemo_run.DockerExecutor):
+        return task
+    # Under a rootless engine the container's root is this user, and any other could not write here.
+    user = {} if is_rootless else {"user": f"{os.getuid()}:{os.getgid()}", "group_add": list(map(str, os.getgroups()))}
+    pipe = lifelines.add()
+    changes = {
+        "volumes": [*executor.volumes, f"{pipe.parent}:{pipe.parent}"],
+        "env_vars": executor.env_vars | {lifeline.VARIABLE: str(pipe)},
+        "additional_kwargs": user | executor.additional_kwargs,
+    }
+    return dataclasses.replace(task, executor=dataclasses.replace(executor, **changes))
 
 
 def _slurm(recipe: Recipe, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -163,6 +205,32 @@ def _slurm(recipe: Recipe, options: dict[str, Any]) -> tuple[Any, dict[str, Any]
     }
 
 
+def _slurm_memory(recipe: Recipe, settings: dict[str, Any]) -> str | None:
+    """What the plan needs of a node's RAM. A site's default may be far less, and the kernel would kill the job."""
+    advice = "so the job gets the cluster's default, which may be too little. Choose with -o mem=SIZE"
+    if not settings["gpus_per_node"] and (settings.get("gres") or settings.get("gpus_per_task")):
+        log.warning(f"Without gpus_per_node there is no plan of the job's memory, {advice}.")
+        return None
+    try:
+        return f"{math.ceil(_planned_host_bytes(recipe, settings['gpus_per_node'] or 0) / 2**30)}G"
+    except InputError as error:
+        if not settings.get("container_image"):  # an image has files that this machine may lack
+            raise
+        log.warning(f"The job's memory cannot be planned here, {advice}. The plan said: {error}")
+        return None
+
+
+def _planned_host_bytes(recipe: Recipe, gpus: int) -> float:
+    from moerl.launch.plan import workload_of  # these import torch
+    from moerl.planning.plan import H100_BYTES, Machine, make_plan
+
+    usual, node = workload_of(recipe), Machine(gpus, H100_BYTES, host_bytes=2**50)
+    # The job plans again with its data's real lengths, and must then find room under Slurm's limit.
+    most = min(recipe.train.max_tokens_per_microbatch + 1, usual.spec.arch.max_positions)
+    works = usual, dataclasses.replace(usual, max_length=most)
+    return max(make_plan(recipe, work, node).peak_bytes(on_gpu=False) for work in works)
+
+
 def _require_time_before_signal(limit: str, signal: str) -> None:
     """Or the job would be told to stop as soon as it started, and requeue itself for ever."""
     clock, lead = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit), re.search(r"@(\d+)$", signal)
@@ -177,15 +245,28 @@ def _require_time_before_signal(limit: str, signal: str) -> None:
             )
 
 
+def _caches() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()
+
+
 def _hub_home() -> Path:
-    return Path(
-        os.environ.get("HF_HOME", Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
-    ).expanduser()
+    return Path(os.environ.get("HF_HOME", _caches() / "huggingface")).expanduser()
 
 
-def _mounts(recipe: Recipe) -> list[str]:
+def _container_home() -> Path:
+    return _caches() / "moerl/docker"
+
+
+def _user_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # this machine does not know the user either
+        return str(os.getuid())
+
+
+def _mounts(recipe: Recipe, *others: Path) -> list[str]:
     """Each at its own path, so that the recipe means the same inside."""
-    folders = {Path.cwd(), Path(recipe.run_dir).resolve().parent, _hub_home()}
+    folders = {Path.cwd(), Path(recipe.run_dir).resolve().parent, _hub_home(), *others}
     return [f"{own}:{own}" for own in sorted(folders) if folders.isdisjoint(own.parents)]
 
 
@@ -196,11 +277,11 @@ def _require_slurm() -> None:
         raise InputError(f"nemo-run follows a job through sacct, which fails here: {asked.stderr.strip()}")
 
 
-def _require_docker() -> None:
+def _ask_docker() -> dict[str, Any]:
     import docker
 
     try:
         with closing(docker.from_env()) as client:
-            client.ping()
+            return client.info()
     except docker.errors.DockerException as error:
         raise InputError(f"Docker does not answer on this machine ({error}). Start it, or use `moerl train`.") from None

@@ -1,10 +1,15 @@
 """What `moerl launch` would submit, and the examples in `launchers/`."""
 
+import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 
+from moerl.config.loading import load_recipe
+from moerl.launch.plan import workload_of
+from moerl.planning.plan import GIB, H100_BYTES, Machine, make_plan
 from moerl.runs.directory import RunDirectory
 from tests.support.jobs import ONE_RANK, ROOT
 
@@ -17,8 +22,45 @@ def test_the_slurm_script_has_one_supervisor_on_each_node_and_none_of_nemo_runs_
     assert status == 0 and "on 2 GPUs" in error, error
     flags = {line.removeprefix("#SBATCH --") for line in out.splitlines() if line.startswith("#SBATCH")}
     assert {"nodes=2", "ntasks-per-node=1", "gpus-per-node=2", "partition=big", "signal=USR1@600"} < flags
+    assert any(re.fullmatch(r"mem=\d+G", flag) for flag in flags)
     assert "--time" not in out and "--container" not in out and "scontrol requeue" in out and "module load" in out
     subprocess.run(["bash", "-n"], input=out, text=True, check=True)
+
+
+def _memory_flags(moerl, *arguments):
+    status, out, error = moerl("launch", *arguments, "--executor=slurm", "--dry-run")
+    assert status == 0, error
+    return re.findall(r"^#SBATCH --(mem.*)$", out, re.MULTILINE), error
+
+
+@pytest.mark.parametrize("longest", [1036, 32768])
+def test_the_plan_fits_in_the_memory_that_slurm_is_asked_for_however_long_the_prompts(moerl, tmp_path, longest):
+    """Qwen3-30B-A3B on eight GPUs: its Adam state alone is 12 bytes for each of 30.5 billion parameters."""
+    from transformers import Qwen3MoeConfig
+
+    Qwen3MoeConfig(num_hidden_layers=48, head_dim=128, norm_topk_prob=True).save_pretrained(tmp_path)
+    job = ["qwen3-30b-8gpu", f"model.path={tmp_path}", "rollout.max_new_tokens=12"]
+    job.append(f"train.max_tokens_per_microbatch={longest}")
+    (flag,), _ = _memory_flags(moerl, *job, "-o", "gpus_per_node=8", "-o", "container_image=mine.sqsh")
+    asked, recipe = int(re.fullmatch(r"mem=(\d+)G", flag)[1]) * GIB, load_recipe(job[0], job[1:])
+    plan = make_plan(recipe, replace(workload_of(recipe), max_length=longest), Machine(8, H100_BYTES, asked))
+    assert 12 * 30.5e9 < plan.peak_bytes(on_gpu=False) <= asked < plan.peak_bytes(on_gpu=False) + 2 * GIB
+
+
+@pytest.mark.parametrize(
+    ("option", "flags"),
+    [("mem=0", ["mem=0"]), ("mem=5G", ["mem=5G"]), ("mem_per_gpu=9G", ["mem-per-gpu=9G"]), ("mem=null", [])],
+)
+def test_the_users_own_request_for_memory_stands_alone(moerl, option, flags):
+    assert _memory_flags(moerl, "quickstart", "-o", "container_image=mine.sqsh", "-o", option)[0] == flags
+
+
+@pytest.mark.parametrize(
+    "arguments", [["model.path=/only/in/the/image"], ["-o", "gpus_per_node=0", "-o", "gres=gpu:8"]]
+)
+def test_a_job_whose_memory_cannot_be_planned_says_so(moerl, arguments):
+    flags, error = _memory_flags(moerl, "quickstart", "-o", "container_image=mine.sqsh", *arguments)
+    assert not flags and "-o mem=SIZE" in error
 
 
 @pytest.mark.parametrize(
@@ -38,6 +80,7 @@ def test_a_container_sees_this_folder_and_the_runs_at_their_own_paths(moerl, tmp
         (["--executor=slurm", "-o", "partiton=gpu"], "no option 'partiton' to set. Try: partition"),
         (["--executor=slurm", "-o", "nodes=2"], "no option 'nodes'"),
         (["--executor=docker", "-o", "volumes=a:b"], "takes a list"),
+        (["--executor=docker", "-o", "env_vars=A=1"], "takes a mapping"),
         (["-o", "gpu"], "KEY=VALUE"),
         (["cluster.nodes=2"], "has one node"),
         (["--executor=slurm"], "not on this machine"),

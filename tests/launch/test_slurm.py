@@ -29,6 +29,7 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 MpiDefault=none
 SlurmdParameters=config_overrides
+NodeName=DEFAULT RealMemory=16000
 NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]}
 NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]}
 PartitionName=all Nodes=one,two Default=YES State=UP
