@@ -8,6 +8,7 @@ from pathlib import Path
 from moerl.config.job import SECRET_VARIABLE, Job, Placement
 from moerl.config.schema import Recipe
 from moerl.errors import RunError
+from moerl.launch.environment import announce, harmful
 from moerl.launch.keeper import Keeper
 from moerl.launch.network import interface_variables
 from moerl.launch.processes import Child, Children
@@ -43,6 +44,7 @@ def keep_server(
 class Node:
     def __init__(self, job: Job, index: int, address: str, children: Children) -> None:
         """Starts all but the trainer."""
+        announce(harmful())
         self._job, self._index, self.children = job, index, children
         self._environment = interface_variables(address) | {"OMP_NUM_THREADS": _threads(job, index)}
         self._trainer = f"trainer-{index}" if index else "trainer"

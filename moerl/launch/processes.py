@@ -12,9 +12,7 @@ import psutil
 
 import moerl
 from moerl.launch import warden
-
-# A child that saw the variables of a torchrun around us would try to join it.
-_TORCHRUN_PREFIXES = ("TORCHELASTIC_", "MASTER_", "GROUP_", "ROLE_", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+from moerl.launch.environment import inherited
 
 
 class Child:
@@ -35,7 +33,7 @@ class Child:
             self._log_start = stream.tell()
             self.process = subprocess.Popen(
                 [sys.executable, "-P", warden.__file__, name],
-                env=_child_environment(environment) | {warden.COMMAND_VARIABLE: json.dumps(command)},
+                env=child_environment(environment, is_server) | {warden.COMMAND_VARIABLE: json.dumps(command)},
                 stdin=subprocess.PIPE,
                 pass_fds=held,
                 stdout=stream,
@@ -92,12 +90,8 @@ class Children(dict[str, Child]):
         self.stop()
 
 
-def _child_environment(own: dict[str, str]) -> dict[str, str]:
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if name not in ("RANK", "WORLD_SIZE") and not name.startswith(_TORCHRUN_PREFIXES)
-    }
+def child_environment(own: dict[str, str], is_server: bool) -> dict[str, str]:
+    environment = inherited(is_server)
     environment |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "PYTHONUNBUFFERED": "1"} | own
     root = Path(moerl.__file__).parents[1]
     if (root / "pyproject.toml").is_file():  # a checkout, which may not be installed

@@ -12,6 +12,7 @@ from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.launch.attach import users_secret
 from moerl.launch.cluster import POLL_SECONDS
+from moerl.launch.environment import announce, harmful
 from moerl.launch.extras import require_extra
 from moerl.launch.network import interface_variables, resolve
 from moerl.launch.node import keep_server
@@ -47,6 +48,7 @@ def serve(recipe: Recipe, host: str, port: int) -> None:
         max_length = min(recipe.train.max_tokens_per_microbatch + 1, spec.arch.max_positions)
         require_servable(spec.arch, recipe, placement, max_length)
         vllm_plugin.advertise(scratch)
+        announce(harmful())
         (cards,) = placement.servers
         keeper = keep_server(children, server, spec, recipe, placement, cards, max_length, scratch, environment)
         log.info(f"Starting vLLM. Its log is {children[server.name].log}.")

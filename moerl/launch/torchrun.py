@@ -5,9 +5,13 @@ import sys
 import threading
 from contextlib import ExitStack
 
+import torch
+
 from moerl.config.job import Job
 from moerl.config.schema import Recipe
 from moerl.errors import InputError, MoerlError
+from moerl.launch.environment import announce, harmful
+from moerl.launch.network import interface_variables, own_address
 from moerl.launch.stopping import StopSignals
 from moerl.launch.supervisor import Supervisor, supervising
 from moerl.training.rank import run_rank
@@ -18,7 +22,8 @@ def train_under_torchrun(recipe: Recipe) -> None:
         raise InputError("Start this script with torchrun, or use `moerl train`.")
     if os.environ["WORLD_SIZE"] != os.environ["LOCAL_WORLD_SIZE"] or recipe.cluster.nodes > 1:
         raise InputError("This script runs on one node. For several, run `moerl train` on each, with cluster.nodes.")
-    from moerl.backend import parallel
+    _clean_environment(recipe)
+    from moerl.backend import parallel  # after that, because Triton reads its variables as it is imported
 
     parallel.connect()
     with ExitStack() as stack:
@@ -38,6 +43,21 @@ def train_under_torchrun(recipe: Recipe) -> None:
             run_rank(job)
         else:
             parallel.disconnect()
+
+
+def _clean_environment(recipe: Recipe) -> None:
+    """These ranks are not moerl's children, so each must leave out for itself what a child would not inherit."""
+    if recipe.rollout.engine == "vllm" and torch.cuda.is_available() and torch.cuda.get_allocator_backend() != "native":
+        raise InputError(  # torch chose it as it was imported
+            "The cudaMallocAsync allocator cannot share weights with vLLM. Remove `backend` from "
+            "PYTORCH_CUDA_ALLOC_CONF and PYTORCH_ALLOC_CONF, or use `moerl train`."
+        )
+    ignored = harmful()
+    for name in ignored:
+        del os.environ[name]
+    os.environ.update(interface_variables(own_address(recipe)))  # the servers' end of a sync has the same
+    if os.environ["RANK"] == "0":
+        announce(ignored)
 
 
 def _watch(supervisor: Supervisor, done: threading.Event) -> None:
