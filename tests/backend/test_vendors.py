@@ -100,6 +100,21 @@ def test_under_te_a_broken_one_gives_one_line_before_the_job_starts(plant, monke
         readiness.require_software(load_recipe("quickstart", ["model.backend=te"]))
 
 
+def test_a_rank_of_a_te_job_loads_them_before_megatron(plant, tmp_path):
+    plant({"torch": "", "transformer_engine": OLD_CUBLAS})
+    (tmp_path / "logs").mkdir()
+    process = python(f"""
+import os
+from unittest import mock
+from moerl.config.loading import load_recipe
+from moerl.training import rank
+
+os.environ["RANK"], rank.pulse = "0", mock.Mock()
+rank.run_rank(mock.Mock(recipe=load_recipe("quickstart", ["model.backend=te", "run_dir={tmp_path}"])))
+""")
+    assert process.returncode == 2 and process.stderr.startswith("error: model.backend=te: Transformer Engine does not")
+
+
 def test_they_cannot_be_loaded_after_megatron():
     import moerl.backend  # noqa: F401
 
