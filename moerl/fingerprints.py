@@ -1,6 +1,6 @@
 """A few numbers that identify a tensor in any process, however its kernel has padded, fused or reordered it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -9,26 +9,33 @@ from torch import Tensor
 Fingerprints = dict[str, list[float]]
 """By tensor, its sum of squares; or each expert's, if it holds several."""
 
-_CHUNK_ELEMENTS = 2**22
+_BLOCK_ELEMENTS = 2**22
 _JOINED = "fused_qkv_a_proj"
 
 
-@torch.no_grad()
-def fingerprints(tensors: Iterable[tuple[str, Tensor]]) -> Fingerprints:
-    return {
-        name: torch.stack([_sum_of_squares(part) for part in (tensor if tensor.ndim > 2 else [tensor])]).tolist()
-        for name, tensor in tensors
-    }
+def fingerprints(tensors: Iterable[tuple[str, Tensor]], read: Callable[[Tensor], Tensor] | None = None) -> Fingerprints:
+    """Of the tensors, or of what `read` makes of their rows."""
+    return {name: _fingerprint(read or torch.detach, tensor) for name, tensor in tensors}
 
 
-def unfused(tensors: Iterable[tuple[str, Tensor]], config: Any) -> Iterator[tuple[str, Tensor]]:
-    """On a GPU, vLLM joins two matrices of latent attention that the trainer keeps apart."""
-    for name, tensor in tensors:
-        if name.endswith(f".{_JOINED}.weight") and tensor.itemsize > 1:  # fp8 is transposed, and is not compared
-            yield name.replace(_JOINED, "q_a_proj"), tensor[: config.q_lora_rank]
-            yield name.replace(_JOINED, "kv_a_proj_with_mqa"), tensor[config.q_lora_rank :]
-        else:
-            yield name, tensor
+def served_fingerprints(parameters: Mapping[str, Tensor], config: Any, dtype: torch.dtype) -> Fingerprints:
+    """Of a vLLM model. An 8-bit matrix counts as the values in `dtype` that it stands for."""
+
+    def scaled(rows: Tensor, scales: Tensor | None = None) -> Tensor:
+        return rows if scales is None else (rows.float() * scales).to(dtype)
+
+    held = {}
+    for name, tensor in parameters.items():
+        parts = [tensor]
+        if tensor.dtype == torch.float8_e4m3fn:  # a linear layer's is kept transposed, and the experts' are not
+            parts = [tensor.T if tensor.ndim == 2 else tensor, parameters[f"{name}_scale"]]
+        if name.endswith(f".{_JOINED}.weight"):  # on a GPU, vLLM joins two matrices that the trainer keeps apart
+            rank = config.q_lora_rank
+            for own, rows in (("q_a_proj", slice(rank)), ("kv_a_proj_with_mqa", slice(rank, None))):
+                held[name.replace(_JOINED, own)] = _fingerprint(scaled, *(part[rows] for part in parts))
+        elif not name.endswith("weight_scale"):
+            held[name] = _fingerprint(scaled, *parts)
+    return held
 
 
 def combine_shards(by_rank: list[Fingerprints]) -> Fingerprints:
@@ -41,5 +48,15 @@ def combine_shards(by_rank: list[Fingerprints]) -> Fingerprints:
     return combined
 
 
-def _sum_of_squares(tensor: Tensor) -> Tensor:
-    return torch.stack([chunk.double().square().sum() for chunk in tensor.flatten().split(_CHUNK_ELEMENTS)]).sum()
+@torch.no_grad()
+def _fingerprint(read: Callable[..., Tensor], *tensors: Tensor) -> list[float]:
+    """`read` gets the same few rows of each tensor at a time, since the GPU may be nearly full."""
+
+    def sum_of_squares(matrices: Iterable[Tensor]) -> Tensor:
+        rows = [torch.atleast_2d(matrix).flatten(0, -2) for matrix in matrices]
+        count = max(1, _BLOCK_ELEMENTS // max(1, rows[0].shape[1]))
+        blocks = zip(*(own.split(count) for own in rows), strict=True)
+        return torch.stack([read(*block).double().square().sum() for block in blocks]).sum()
+
+    by_expert = zip(*tensors, strict=True) if tensors[0].ndim > 2 else [tensors]
+    return torch.stack([sum_of_squares(matrices) for matrices in by_expert]).tolist()

@@ -27,7 +27,7 @@ class RolloutConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The sampler's precision. `auto` is the trainer's."""
     quantization: Literal["fp8"] | None = None
-    """Round the sampler's attention and expert weights to 8 bits. Check the cost with `moerl verify`."""
+    """Round the sampler's attention and expert weights, and their inputs, to 8 bits. `moerl verify` shows the cost."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     """The precision of the sampler's KV cache. `auto` is `dtype`."""
     max_concurrent: PositiveInt = 256

@@ -39,6 +39,7 @@ def require_suitable(url: str, spec: ModelSpec, recipe: Recipe, placement: Place
     pairs = {f"a model with {key}": (has["model"].get(key), config.get(key)) for key in keys}
     wanted = {
         "dtype": placement.sampler_dtype,
+        "logits_dtype": "float32",
         "max_length": max(max_length, has["max_length"]),
         "is_quantised": bool(rollout.quantization),
         "has_fp8_cache": rollout.kv_cache_dtype == "fp8",
@@ -48,7 +49,7 @@ def require_suitable(url: str, spec: ModelSpec, recipe: Recipe, placement: Place
     }
     if placement.device == "cpu" or rollout.transport == "files":
         wanted["transport"] = vllm_plugin.TRANSFER_BACKEND
-    for name, (found, needed) in (pairs | {name: (has[name], own) for name, own in wanted.items()}).items():
+    for name, (found, needed) in (pairs | {name: (has.get(name), own) for name, own in wanted.items()}).items():
         if found != needed:
             raise InputError(
                 f"rollout.servers: {url} has {name}={found}, but this job needs {needed}. Start it with "

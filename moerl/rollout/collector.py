@@ -125,11 +125,11 @@ class Collector:
         ]
         return ProbeSample(sequences, min(each.policy_version for each in completions))
 
-    def evaluate(self, step: int) -> dict[str, float]:
-        recipe, metrics = self._recipe, dict[str, float]()
-        sampling = Sampling(
-            recipe.eval.samples, recipe.rollout.max_new_tokens, recipe.eval_temperature, self._renderer.stop_ids
-        )
+    def evaluate(self, step: int, interrupt: Callable[[], None] = lambda: None) -> dict[str, float]:
+        """`interrupt` is called often, and what it raises ends the evaluation."""
+        recipe, metrics, stop_ids = self._recipe, dict[str, float](), self._renderer.stop_ids
+        tokens, temperature = recipe.rollout.max_new_tokens, recipe.eval_temperature
+        sampling = Sampling(recipe.eval.samples, tokens, temperature, stop_ids, interrupt)
         for name, problems in self._dataset.held_out.items():
             seeded = [(problem, derive_seed(recipe.seed, "eval", problem.id)) for problem in problems]
             graded = self._play_and_grade(seeded, sampling, range(step, step + 1), name)
@@ -217,6 +217,7 @@ class Collector:
 
         groups, every_grade = [], []
         for episodes, samples, wait in (started[index] for index in range(len(seeded))):
+            sampling.interrupt()
             grades = [Grade(fault=e.fault) if e.fault else grade for e, grade in zip(episodes, wait(), strict=True)]
             prompt = renderer.decode_prompt(episodes[0].prompt_ids)
             rows = [

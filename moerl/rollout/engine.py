@@ -1,6 +1,6 @@
 """What moerl asks of a sampler. It speaks token ids only."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
@@ -18,6 +18,8 @@ class Sampling:
     temperature: float
     """0 is greedy."""
     stop_ids: tuple[int, ...]
+    interrupt: Callable[[], None] = field(default=lambda: None, compare=False)
+    """It is called often while responses are awaited. What it raises ends the sampling."""
 
 
 @dataclass

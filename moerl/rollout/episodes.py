@@ -81,6 +81,7 @@ class Player:
 
             requests = []
             for index, episode, output in sorted(waiting, key=lambda own: own[1].seed):  # whatever finished first
+                sampling.interrupt()
                 if prompt := self._add_output(episode, output.result()[0], sampling.max_new_tokens):
                     requests.append((index, [episode], prompt))
                 yield from _if_over(groups, index)

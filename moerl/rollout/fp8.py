@@ -1,9 +1,17 @@
-"""8-bit rounding for the in-process engine. It shows what the rounding costs, and saves neither time nor memory."""
+"""vLLM's 8-bit rounding, in PyTorch.
+
+The weight check uses it to know what a server should hold. The in-process engine uses it to show what the rounding
+costs, and saves neither time nor memory.
+"""
+
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
+_SMALLEST_SCALE = 1 / (_LARGEST * 512)
 
 
 def round_unscaled(values: Tensor) -> Tensor:
@@ -11,7 +19,18 @@ def round_unscaled(values: Tensor) -> Tensor:
     return values.clamp(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn).to(values.dtype)
 
 
-def round_weight(weight: Tensor) -> Tensor:
-    """With one scale for each matrix."""
-    scale = weight.abs().amax((-2, -1), keepdim=True).float().clamp(min=1e-30) / _LARGEST
-    return round_unscaled(weight / scale) * scale
+def round_rows(values: Tensor) -> Tensor:
+    """With one scale for each row: a weight's output channel, or a token's activations. It is vLLM's to the bit."""
+    # A GPU divides by a Python number through its reciprocal, which would round some ties the other way.
+    largest = values.new_full((), _LARGEST, dtype=torch.float32)
+    scales = (values.abs().amax(-1, keepdim=True).float() / largest).clamp(min=_SMALLEST_SCALE)
+    return (round_unscaled(values / scales) * scales).to(values.dtype)
+
+
+def round_activations(model: torch.nn.Module, matrices: Iterable[str]) -> None:
+    """From now on, a transformers `model` rounds whatever it multiplies with the named matrices."""
+    for name in {name.rpartition(".")[0] for name in matrices}:
+        module: Any = model.get_submodule(name)
+        module.register_forward_pre_hook(lambda _, inputs: (round_rows(inputs[0]), *inputs[1:]))
+        if not isinstance(module, torch.nn.Linear):  # experts, whose second matrix takes the gate's output
+            module._apply_gate = lambda gate_up, gate=module._apply_gate: round_rows(gate(gate_up))

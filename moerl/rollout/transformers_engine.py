@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from moerl.rollout.kv_cache import new_cache
 
 _WORTH_DROPPING = 0.9
 """Dropping finished rows copies the cache, so it waits until at most this share of the batch is still running."""
+_WIDENED_ROWS = 1024
 
 
 class TransformersEngine(Engine):
@@ -32,6 +34,9 @@ class TransformersEngine(Engine):
         self._tensors = spec.tensors_in(self._model)
         self._device, self._max_concurrent = device, config.max_concurrent
         self._quantised = spec.quantised_names() if config.quantization else set()
+        fp8.round_activations(self._model, self._quantised)
+        if dtype != torch.float32:
+            self._model.lm_head.forward = partial(_float32_logits, self._model.lm_head.weight)
         self._has_fp8_cache = config.kv_cache_dtype == "fp8"
         self._version: int | None = None
         self._layer_routes: list[Tensor] = []
@@ -43,7 +48,9 @@ class TransformersEngine(Engine):
         pending = dict(self._tensors)
         for chunk in chunks:
             for name, tensor in chunk.items():
-                pending.pop(name).copy_(fp8.round_weight(tensor) if name in self._quantised else tensor)
+                own = pending.pop(name).copy_(tensor)
+                if name in self._quantised:  # from the sampler's precision, as vLLM does
+                    own.copy_(fp8.round_rows(own))
         if pending:
             raise RunError(f"The weight sync left out {len(pending)} tensors, such as {min(pending)}.")
         self._version = version
@@ -83,6 +90,7 @@ class TransformersEngine(Engine):
         live, places = np.arange(len(rows)), np.array(prompt_of)
         logits = logits[places]
         for step in itertools.count():
+            sampling.interrupt()
             drawn = _choose(logits, sampling.temperature, self._tensor(draws[live, step, None]))
             tokens[live, step], logprobs[live, step] = (own.flatten().cpu().numpy() for own in drawn)
             has_ended = np.isin(tokens[live, step], sampling.stop_ids) | (limits[live] == step + 1)
@@ -117,7 +125,7 @@ class TransformersEngine(Engine):
             inputs, mask, positions, cache, use_cache=True, logits_to_keep=1, output_router_logits=False
         )
         routes = torch.stack(self._layer_routes, 1) if self._layer_routes else inputs.new_zeros(inputs.numel(), 0, 0)
-        return output.logits[:, -1].float(), routes.unflatten(0, inputs.shape).cpu().numpy()
+        return output.logits[:, -1], routes.unflatten(0, inputs.shape).cpu().numpy()
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.tensor(values, device=self._device)
@@ -126,6 +134,16 @@ class TransformersEngine(Engine):
 def uniform_draws(row: Prompt, count: int) -> np.ndarray:
     """From the row's own seed, so that its neighbours in the batch cannot change them."""
     return np.random.default_rng(row.seed).random(count)
+
+
+def _float32_logits(head: Tensor, hidden: Tensor) -> Tensor:
+    """As the trainer's and vLLM's. In bfloat16, a logit above 16 would be off by up to 0.06."""
+    rows = hidden.flatten(0, -2)
+    if rows.is_cuda:
+        logits = torch.mm(rows, head.T, out_dtype=torch.float32)
+    else:  # a CPU has no such product, and a float32 copy of the whole head would not stay in its cache
+        logits = torch.cat([rows.float() @ part.float().T for part in head.split(_WIDENED_ROWS)], dim=1)
+    return logits.unflatten(0, hidden.shape[:-1])
 
 
 def _choose(logits: Tensor, temperature: float, uniform: Tensor) -> tuple[Tensor, Tensor]:

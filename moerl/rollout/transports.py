@@ -3,9 +3,11 @@
 import asyncio
 import base64
 import pickle
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -61,10 +63,11 @@ class CudaIpc(Transport[dict[str, Any]]):
     @contextmanager
     def pack(self, chunk: Chunk) -> Iterator[dict[str, Any]]:
         # A handle exposes its whole allocation, which for a weight is the trainer's live buffer. So send copies.
-        copies = [
-            {card: tensor.to(card, copy=True, memory_format=torch.contiguous_format) for card in self._cards}
-            for tensor in chunk.values()
-        ]
+        with _shareable_memory():
+            copies = [
+                {card: tensor.to(card, copy=True, memory_format=torch.contiguous_format) for card in self._cards}
+                for tensor in chunk.values()
+            ]
         handles = [{_uuid(card): reduce_tensor(copy)[1] for card, copy in own.items()} for own in copies]
         for card in self._cards:  # the server reads outside our streams' order
             torch.cuda.synchronize(card)
@@ -73,7 +76,13 @@ class CudaIpc(Transport[dict[str, Any]]):
         torch.cuda.ipc_collect()
 
 
-class Nccl(Transport[Chunk]):
+@dataclass
+class _Broadcast:
+    description: dict[str, Any]
+    packed: Tensor
+
+
+class Nccl(Transport[_Broadcast]):
     """Each server has a group of its own, so that one's death leaves the others' whole."""
 
     def __init__(self) -> None:
@@ -90,20 +99,37 @@ class Nccl(Transport[Chunk]):
         self._groups[server] = group
 
     @contextmanager
-    def pack(self, chunk: Chunk) -> Iterator[Chunk]:
-        parcel = {name: tensor.contiguous() for name, tensor in chunk.items()}  # NCCL reads from the first address on
+    def pack(self, chunk: Chunk) -> Iterator[_Broadcast]:
+        from moerl.vllm_plugin.broadcaster import pack
+
+        parcel = _Broadcast(_describe(chunk), pack(list(chunk.values())))
         torch.cuda.current_stream().synchronize()
         yield parcel
-        parcel.clear()
+        del parcel.packed
 
-    async def deliver(self, server: Server, parcel: Chunk) -> None:
+    async def deliver(self, server: Server, parcel: _Broadcast) -> None:
         # Each of the two returns only once the other is under way.
-        sending = asyncio.wrap_future(in_thread(self._groups[server].send, list(parcel.values())))
+        sending = asyncio.wrap_future(in_thread(self._groups[server].send, parcel.packed))
         try:
-            await asyncio.gather(server.post("/update_weights", {"update_info": _describe(parcel)}), sending)
+            await asyncio.gather(server.post("/update_weights", {"update_info": parcel.description}), sending)
         except BaseException:
             await asyncio.wrap_future(in_thread(self._groups.pop(server).abort))
             raise
+
+
+@contextmanager
+def _shareable_memory() -> Iterator[None]:
+    """Meanwhile nothing is allocated in expandable segments, which the user may have chosen for the trainer.
+
+    Another process can open those only with `pidfd_getfd`, which containers refuse.
+    """
+    settings = torch._C._accelerator_getAllocatorSettings()
+    # torch resets every option that the text leaves out, so the rest is repeated.
+    torch._C._accelerator_setAllocatorSettings(re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", settings))
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def _describe(chunk: Chunk) -> dict[str, Any]:

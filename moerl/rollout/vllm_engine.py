@@ -4,10 +4,11 @@ import base64
 import io
 import json
 import resource
-from collections.abc import Iterable, Iterator
-from concurrent.futures import as_completed
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
+from queue import Empty, SimpleQueue
 from typing import Any, Self
 
 import numpy as np
@@ -25,7 +26,7 @@ from moerl.rollout.background import on_loop
 from moerl.rollout.dispatch import Dispatcher
 from moerl.rollout.engine import Completion, Engine, Prompt, Sampling
 from moerl.rollout.transports import CudaIpc, Files, Nccl, Transport
-from moerl.rollout.vllm_http import GENERATE, Server, on_each
+from moerl.rollout.vllm_http import GENERATE, POLL_SECONDS, Server, on_each
 from moerl.rollout.weight_sync import Delivery, WeightSync
 
 # A group counts whole until its longest response ends, so a server needs several batches' worth to stay full.
@@ -41,7 +42,7 @@ class VllmEngine(Engine):
         transports: dict[str, Transport[Any]] = {
             vllm_plugin.TRANSFER_BACKEND: Files(scratch),
             "ipc": CudaIpc(own_cards),
-            "nccl": Nccl(),
+            **dict.fromkeys(("nccl", vllm_plugin.RESIDENT_NCCL_BACKEND), Nccl()),
         }
         self.sync = WeightSync(servers, transports, spec, recipe, placement.takes_turns)
         self.dispatcher = Dispatcher(servers, _QUEUED_BATCHES * recipe.rollout.max_concurrent)
@@ -61,15 +62,29 @@ class VllmEngine(Engine):
             on_loop(self.dispatcher.run(partial(self._generate, prompt, sampling), sampling.count, prompt.home)): index
             for index, prompt in enumerate(prompts)
         }
+        finished = SimpleQueue[Future[list[Completion]]]()
+        for request in requests:
+            request.add_done_callback(finished.put)
         try:
-            for request in as_completed(requests):
-                yield requests[request], request.result()
+            while requests:
+                sampling.interrupt()
+                try:
+                    request = finished.get(timeout=POLL_SECONDS)
+                except Empty:
+                    continue
+                yield requests.pop(request), request.result()
         finally:
             for request in requests:
                 request.cancel()
 
-    def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int, delivery: Delivery | None = None) -> None:
-        self.sync.send(chunks, version, delivery or self.sync.plan())
+    def load_weights(
+        self,
+        chunks: Iterable[dict[str, Tensor]],
+        version: int,
+        delivery: Delivery | None = None,
+        make_room: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.sync.send(chunks, version, delivery or self.sync.plan(), make_room)
 
     def take_metrics(self) -> dict[str, float]:
         before, self._idle_seconds = self._idle_seconds, self.dispatcher.idle_seconds

@@ -26,6 +26,9 @@ _TEACHER_SEQUENCES = 16
 # The default KV cache's ceiling, beside a trainer. On a card of its own, vLLM sizes the cache.
 _SHARED_CACHE_CAP_GIB = {"cpu": 2, "cuda": 16}
 _CPU_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
+_FLOAT32_LOGITS = {"head_dtype": "float32"}  # as the trainer's are
+# These would compile with nvcc as a server starts. The plugin hides FlashInfer from the uses that have no switch.
+_WITHOUT_NVCC = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0", "VLLM_USE_DEEP_GEMM": "0"}
 
 
 def require_servable(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> None:
@@ -58,14 +61,15 @@ def server_command(
         "logprobs-mode": "processed_logprobs",  # the default ignores temperature
         "worker-extension-cls": f"{vllm_plugin.__name__}.inspection.Inspection",
         "kv-cache-dtype": rollout.kv_cache_dtype,
+        "hf-overrides": json.dumps(_FLOAT32_LOGITS | (deepseek_v3.ROUTING if spec.arch.latent else {})),
     }
     if rollout.quantization:
-        options["quantization"] = "fp8_per_tensor"  # plain `fp8` is for checkpoints that are stored in it
+        # Plain `fp8` is for checkpoints that are stored in it. `fp8_per_tensor` gives a whole batch's activations one
+        # scale, so that a response's log-probs depend on its neighbours.
+        options["quantization"] = "fp8_per_channel"
         options["quantization-config"] = json.dumps({"ignore": ["*.mlp.gate"]})  # or Qwen3's routers are rounded too
     if (cache_bytes := kv_cache_bytes(spec.arch, recipe, placement, max_length)) is not None:
         options["kv-cache-memory-bytes"] = cache_bytes
-    if spec.arch.latent:
-        options["hf-overrides"] = json.dumps(deepseek_v3.ROUTING)
     if placement.takes_turns and placement.device == "cuda":  # on a CPU it frees nothing when it sleeps
         flags.append("--enable-sleep-mode")
     return [*_command(spec.folder, url, options, placement, _is_crowded(recipe, placement)), *flags]
@@ -84,6 +88,7 @@ def server_environment(
 
 def teacher_command(folder: Path, top_k: int, placement: Placement, url: str, max_length: int) -> list[str]:
     options: dict[str, object] = {"dtype": placement.dtype, "max-model-len": max_length + 1, "max-logprobs": top_k}
+    options["hf-overrides"] = json.dumps(_FLOAT32_LOGITS)
     is_shared = placement.device == "cpu" or placement.teacher_gpu == 0
     if is_shared:
         cached_values = TeacherSize.read(folder).cached_values
@@ -109,7 +114,7 @@ def base_environment(placement: Placement, cards: tuple[int, ...], scratch: Path
         }
     visible, numbers = os.environ.get("CUDA_VISIBLE_DEVICES"), [card % placement.cards_per_node for card in cards]
     names = [visible.split(",")[number] if visible else str(number) for number in numbers]
-    return environment | {"CUDA_VISIBLE_DEVICES": ",".join(names), "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+    return environment | {"CUDA_VISIBLE_DEVICES": ",".join(names)} | _WITHOUT_NVCC
 
 
 def _is_crowded(recipe: Recipe, placement: Placement) -> bool:
@@ -121,7 +126,10 @@ def _is_crowded(recipe: Recipe, placement: Placement) -> bool:
 def _transport(recipe: Recipe, placement: Placement, cards: tuple[int, ...]) -> str:
     if placement.device == "cpu" or recipe.rollout.transport == "files":
         return vllm_plugin.TRANSFER_BACKEND
-    return "ipc" if placement.sampler_shares_device and 0 in cards else "nccl"
+    if placement.sampler_shares_device and 0 in cards:
+        return "ipc"
+    has_trainer = placement.sampler_shares_device and not placement.takes_turns
+    return vllm_plugin.RESIDENT_NCCL_BACKEND if has_trainer else "nccl"
 
 
 def _command(folder: Path, url: str, options: dict[str, object], placement: Placement, is_shared: bool) -> list[str]:
@@ -138,6 +146,7 @@ def _command(folder: Path, url: str, options: dict[str, object], placement: Plac
     else:  # with the cache's size given, this is only what must be free at start-up
         options["gpu-memory-utilization"] = 0.1 if is_shared else CARD_SHARE
         options["moe-backend"] = "triton"  # FlashInfer's would be downloaded and compiled as the server starts
+        options["compilation-config"] = json.dumps({"pass_config": {"fuse_allreduce_rms": False}})  # FlashInfer's too
     arguments = [f"--{name}={value}" for name, value in options.items()] + [f"--{flag}" for flag in flags]
     return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *arguments]
 

@@ -1,7 +1,7 @@
 """Replacing the servers' weights, and putting the servers to sleep. The first trainer rank does this."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -75,8 +75,19 @@ class WeightSync:
         weights = self._resent if keep_frozen and not (whole or self._sleeps) else self._weights
         return Delivery(servers, weights, self._overlaps or only_empty)
 
-    def send(self, chunks: Iterable[Chunk], version: int, delivery: Delivery) -> None:
-        """After an error the servers stay paused, so half-replaced weights are never sampled from."""
+    def send(self, chunks: Iterable[Chunk], version: int, delivery: Delivery, make_room: Callable[[], None]) -> None:
+        """After an error the servers stay paused, so half-replaced weights are never sampled from.
+
+        Servers that slept take back their caches' memory last, once no chunk is held and `make_room` has returned.
+        """
+        servers = self._send_chunks(chunks, delivery)
+        finished = on_loop(on_each(servers, partial(self._finish, version))).result()
+        if self._sleeps:
+            make_room()
+        on_loop(on_each(list(finished), self._resume)).result()
+
+    def _send_chunks(self, chunks: Iterable[Chunk], delivery: Delivery) -> list[Server]:
+        """Returns the servers that got them all."""
         missing = {name for entry in delivery.weights for name in entry.for_vllm.shapes}
         sending = on_loop(on_each(delivery.servers, partial(self._begin, delivery.keeps_requests)))
         kinds = {self._settings[server]["transport"] for server in sending.result()}
@@ -94,7 +105,7 @@ class WeightSync:
             servers = list(sending.result())
         if missing:
             raise RunError(f"The weight sync left out {len(missing)} tensors, such as {min(missing)}.")
-        on_loop(on_each(servers, partial(self._finish, version))).result()
+        return servers
 
     def sleep(self) -> None:
         """Give up the cards. The weights are dropped, not kept, so waking cannot bring old ones back."""
@@ -130,6 +141,8 @@ class WeightSync:
 
     async def _finish(self, version: int, server: Server) -> None:
         await server.post("/finish_weight_update", {"weight_version": str(version)})
+
+    async def _resume(self, server: Server) -> None:
         if self._sleeps:
             await server.post("/wake_up")
         await server.post("/resume")

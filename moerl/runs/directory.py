@@ -16,6 +16,7 @@ from moerl.runs.formats import read_versioned
 
 MANIFEST = "manifest.json"
 _PROGRESS = "progress.json"
+_UNEVALUATED = "unevaluated.json"
 _DYING_SECONDS = 60
 
 
@@ -101,6 +102,18 @@ class RunDirectory:
         files.write_json(folder / _PROGRESS, asdict(progress))
         self.copy_manifest(folder)
 
+    def note_unevaluated(self, checkpoint: Path, metrics: Mapping[str, float]) -> None:
+        """Keep a step's metrics in a checkpoint that comes before the step's evaluation, and so before its row."""
+        files.write_json(checkpoint / _UNEVALUATED, _storable(metrics))
+
+    def awaiting_evaluation(self, step: int) -> dict[str, float] | None:
+        """The step's other metrics, if the run ended between that step's checkpoint and the end of its evaluation."""
+        path = self.checkpoint(step) / _UNEVALUATED
+        rows = (row for row in self.read_metrics() if row["step"] == step)
+        if not path.exists() or any(name.startswith("eval/") for row in rows for name in row):
+            return None
+        return {name: math.nan if value is None else value for name, value in files.read_json(path).items()}
+
     def copy_manifest(self, folder: Path) -> None:
         files.write_json(folder / MANIFEST, self.read_manifest())
 
@@ -116,9 +129,7 @@ class RunDirectory:
                 record.unlink()
 
     def append_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        # JSON has no NaN.
-        row = {"step": step} | {key: value if math.isfinite(value) else None for key, value in sorted(metrics.items())}
-        files.append_line(self.metrics, json.dumps(row))
+        files.append_line(self.metrics, json.dumps({"step": step} | _storable(metrics)))
 
     def read_metrics(self) -> list[dict[str, Any]]:
         rows = files.read_jsonl(self.metrics) if self.metrics.exists() else []
@@ -138,6 +149,8 @@ class RunDirectory:
         for record, own in self.records().items():
             if own > last:
                 record.unlink()
+        if step is not None and self.awaiting_evaluation(step) is not None:
+            last -= 1  # its row is written again too, with the evaluation
         if self.metrics.exists():
             files.write_jsonl(self.metrics, [row for row in self.read_metrics() if row["step"] <= last])
 
@@ -180,6 +193,11 @@ class RunDirectory:
             except OSError as error:
                 raise InputError(f"run_dir: cannot write in {self.path}: {error.strerror}.") from None
             yield
+
+
+def _storable(metrics: Mapping[str, float]) -> dict[str, float | None]:
+    """JSON has no NaN."""
+    return {name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())}
 
 
 def _numbered(folder: Path) -> list[Path]:

@@ -21,7 +21,7 @@ from moerl.rollout.collector import ProbeSample
 from moerl.rollout.engine import Engine
 from moerl.rollout.vllm_engine import VllmEngine
 from moerl.runs.directory import Progress
-from moerl.training.responder import NeedsWeights, Request, Responder, StepBatch
+from moerl.training.responder import CutShort, NeedsWeights, Request, Responder, StepBatch
 
 
 class Policy(Protocol):
@@ -68,11 +68,10 @@ class Feed:
         self._ask(("ready", None))
 
     def collect(self, progress: Progress) -> StepBatch:
-        if isinstance(reply := self._sample(("collect", progress)), GradingError):
-            raise reply
-        return reply
+        return self._sample(("collect", progress))
 
     def evaluate(self, step: int) -> dict[str, float]:
+        """Raises `CutShort` as soon as the job is asked to stop."""
         return self._sample(("evaluate", step))
 
     def probe(self, responses: int, max_new_tokens: int) -> ProbeSample:
@@ -105,8 +104,10 @@ class Feed:
         chunks = in_chunks(tensors, job.recipe.rollout.sync_chunk_mib * 2**20)
         if parallel.rank() != 0:
             deque(tensors, maxlen=0)
+            if job.placement.takes_turns:
+                _release_sync_memory()
         elif vllm is not None:
-            vllm.load_weights(chunks, self._version, delivery)
+            vllm.load_weights(chunks, self._version, delivery, _release_sync_memory)
         else:
             assert self._engine is not None
             self._engine.load_weights(chunks, self._version)
@@ -114,7 +115,9 @@ class Feed:
     def _sample(self, request: Request) -> Any:
         if self._job.placement.takes_turns and self._trainer.is_on_card:
             self._send()  # vLLM dropped its weights to make room
-        return self._ask(request)
+        if isinstance(reply := self._ask(request), GradingError | CutShort):
+            raise reply
+        return reply
 
     def _ask_collector(self, connection: Connection, request: Request) -> Any:
         reply = _exchange(connection, request)
@@ -132,6 +135,14 @@ def take_cards(job: Job, vllm: VllmEngine) -> None:
         job.cards_taken.touch()
 
     parallel.on_first_rank(put_to_sleep)
+
+
+def _release_sync_memory() -> None:
+    """On all ranks together. A sync leaves some GiB in each allocator, where vLLM's cache is about to return."""
+    if torch.cuda.is_initialized():
+        torch.cuda.ipc_collect()  # the last chunks, which a server has only now let go of
+    torch.cuda.empty_cache()
+    parallel.barrier()
 
 
 def _connect(address: str | tuple[str, int], secret: str) -> Connection:

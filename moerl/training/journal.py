@@ -37,13 +37,22 @@ class Journal:
         yield
         self._times[f"time/{phase}"] = time.perf_counter() - start
 
+    def take_times(self) -> dict[str, float]:
+        times, self._times = self._times, {}
+        return times
+
     def record(self, step: int, metrics: dict[str, float]) -> None:
-        metrics, self._times = metrics | self._times, {}
+        metrics = metrics | self.take_times()
         if self._board is not None:
             self._run.append_metrics(step, metrics)
             values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
             self._board.file_writer.add_summary(Summary(value=values), step)  # `add_scalar` makes an event for each
             self._board.flush()
+
+    def record_unevaluated(self, step: int, metrics: dict[str, float]) -> None:
+        """A row that resuming replaces. TensorBoard could not replace it, and so waits for the whole one."""
+        if self._board is not None:
+            self._run.append_metrics(step, metrics)
 
     def record_layers(self, step: int, layers: dict[str, Tensor]) -> None:
         if self._board is not None and layers:

@@ -1,14 +1,18 @@
 """The RL loop, as every trainer rank runs it."""
 
 import logging
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import dataclass
 
+from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
+from moerl.data.batch import Share
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.training.feed import Feed
 from moerl.training.journal import Journal
 from moerl.training.probe import Probe
+from moerl.training.responder import CutShort
 from moerl.training.sampler_check import require_sound_sampler
 from moerl.training.saving import Checkpointer, export_model, load_reference, load_trainer
 from moerl.training.schedule import learning_rates
@@ -21,75 +25,107 @@ log = logging.getLogger(__name__)
 
 
 def train(job: Job) -> None:
-    recipe, run, trainer = job.recipe, RunDirectory(job.recipe.run_dir), load_trainer(job)
+    run, trainer = RunDirectory(job.recipe.run_dir), load_trainer(job)
     saved = run.saved_progress()
     with (
         Journal.resuming(run, saved) as journal,
         closing(Feed(job, trainer)) as feed,
-        closing(Checkpointer(job, trainer, run)) as checkpointer,
+        closing(Checkpointer(job, trainer, run)) as saver,
     ):
-        probe = _resume(job, trainer, feed, run, saved) if saved else _begin(job, trainer, feed, run, journal)
-        if not saved and recipe.warm_start.max_updates:
-            checkpointer.save(Progress())
-        _take_steps(job, trainer, feed, probe, journal, checkpointer, saved or Progress())
+        loop = _Loop(job, run, trainer, feed, journal, saver, Watch(job, trainer, feed, run))
+        if probe := loop.resume(saved) if saved else loop.begin():
+            loop.take_steps(probe, saved or Progress())
 
 
-def _take_steps(
-    job: Job, trainer: Trainer, feed: Feed, probe: Probe, journal: Journal, saver: Checkpointer, progress: Progress
-) -> None:
-    recipe, run, speed = job.recipe, RunDirectory(job.recipe.run_dir), Speedometer(trainer)
-    learner, watch = Learner(trainer, recipe, load_reference(job, trainer, run)), Watch(job, trainer, feed, run)
-    for step in saver.steps_after(progress):
-        with profiling(recipe, run, step), journal.timed("step"):
-            with journal.timed("collect"), saver.saving_if_grading_fails(progress, watch.best):
-                batch = feed.collect(progress)
-            with journal.timed("update"), speed.measuring():
-                report = learner.step(batch.shares, batch.progress, learning_rates(recipe, step))
-            progress, layers, metrics = report.progress, report.layers, batch.metrics | report.metrics | speed.metrics
-            if recipe.probes_in(step):
-                with journal.timed("probe"):
-                    drift, drift_by_layer = probe.measure()
-                metrics, layers = metrics | drift, layers | drift_by_layer
-            with journal.timed("sync"):
-                feed.sync_weights(step)
-                metrics |= watch.check_sync(step, metrics["mismatch/kl"])
-        if recipe.evaluates_in(step):
-            with journal.timed("eval"):
-                metrics |= feed.evaluate(step)
-        journal.amend_rollouts(step, report.amendments)
-        journal.record_layers(step, layers)
-        journal.record(step, metrics)
+@dataclass(frozen=True)
+class _Loop:
+    job: Job
+    run: RunDirectory
+    trainer: Trainer
+    feed: Feed
+    journal: Journal
+    saver: Checkpointer
+    watch: Watch
+
+    def take_steps(self, probe: Probe, progress: Progress) -> None:
+        recipe, feed, journal, speed = self.job.recipe, self.feed, self.journal, Speedometer(self.trainer)
+        learner = Learner(self.trainer, recipe, load_reference(self.job, self.trainer, self.run))
+        for step in self.saver.steps_after(progress):
+            with profiling(recipe, self.run, step), journal.timed("step"):
+                with journal.timed("collect"), self.saver.saving_if_grading_fails(progress, self.watch.best):
+                    batch = feed.collect(progress)
+                with journal.timed("update"), speed.measuring():
+                    report = learner.step(batch.shares, batch.progress, learning_rates(recipe, step))
+                progress, layers = report.progress, report.layers
+                metrics = batch.metrics | report.metrics | speed.metrics
+                if recipe.probes_in(step):
+                    with journal.timed("probe"):
+                        drift, drift_by_layer = probe.measure()
+                    metrics, layers = metrics | drift, layers | drift_by_layer
+                with journal.timed("sync"):
+                    feed.sync_weights(step)
+                    metrics |= self.watch.check_sync(step, metrics["mismatch/kl"])
+            journal.amend_rollouts(step, report.amendments)
+            journal.record_layers(step, layers)
+            if not self._conclude(progress, metrics, recipe.evaluates_in(step), batch.shares):
+                return
+        export_model(self.trainer, self.run, progress, self.run.model)
+
+    def begin(self) -> Probe | None:
+        """Step 0: any warm start, the records of the initial policy, and the first evaluation. None after a stop."""
+        job, trainer, recipe, metrics = self.job, self.trainer, self.job.recipe, {}
+        if recipe.warm_start.max_updates:
+            with self.journal.timed("warm_start"):
+                metrics = warm_start(job, trainer)
+        self.feed.sync_weights(0)
+        probe = Probe.create(trainer, recipe, self.run.probe, require_sound_sampler(job, trainer, self.feed, version=0))
+        if recipe.stores_reference:
+            export_model(trainer, self.run, Progress(), self.run.reference)
+        if (metrics or recipe.data.eval) and not self._conclude(Progress(), metrics, bool(recipe.data.eval), []):
+            return None
+        return probe
+
+    def resume(self, saved: Progress) -> Probe | None:
+        """With the saved step's evaluation, if that is still owed. None after a stop."""
+        log.info(f"Resuming after step {saved.step}.")
+        probe = Probe(self.trainer, self.job.recipe, self.run.probe)
+        self.trainer.load(self.run.checkpoint(saved.step))
+        self.feed.sync_weights(saved.step)
+        require_sound_sampler(self.job, self.trainer, self.feed, version=saved.step)
+        metrics = parallel.on_first_rank(lambda: self.run.awaiting_evaluation(saved.step))
+        if metrics is not None and not self._conclude(saved, metrics, bool(self.job.recipe.data.eval), []):
+            return None
+        return probe
+
+    def _conclude(self, progress: Progress, metrics: dict[str, float], evaluates: bool, shares: list[Share]) -> bool:
+        """Save, evaluate and record a step. Returns whether the run goes on."""
+        step, saver, watch = progress.step, self.saver, self.watch
+        metrics = metrics | self.journal.take_times()
+        if evaluates:
+            if (scores := self._evaluate(progress, metrics)) is None:
+                return False
+            metrics = metrics | scores
+        self.journal.record(step, metrics)
         watch.observe({"step": step} | metrics)
         if watch.is_fatal:
-            saver.save(progress, rotates=False)
-            watch.give_up(step, batch.shares)
-        if saver.save_if_due(progress, watch.best):
-            return
-    export_model(trainer, run, progress, run.model)
+            saver.save(progress)
+            saver.finish()
+            watch.give_up(step, shares)
+        return not saver.save_if_due(progress, watch.best)
 
-
-def _begin(job: Job, trainer: Trainer, feed: Feed, run: RunDirectory, journal: Journal) -> Probe:
-    """Step 0: any warm start, the records of the initial policy, and the first evaluation."""
-    recipe, metrics = job.recipe, {}
-    if recipe.warm_start.max_updates:
-        with journal.timed("warm_start"):
-            metrics = warm_start(job, trainer)
-    feed.sync_weights(0)
-    probe = Probe.create(trainer, recipe, run.probe, require_sound_sampler(job, trainer, feed, version=0))
-    if recipe.stores_reference:
-        export_model(trainer, run, Progress(), run.reference)
-    if recipe.data.eval:
-        with journal.timed("eval"):
-            metrics |= feed.evaluate(0)
-    if metrics:
-        journal.record(0, metrics)
-    return probe
-
-
-def _resume(job: Job, trainer: Trainer, feed: Feed, run: RunDirectory, saved: Progress) -> Probe:
-    log.info(f"Resuming after step {saved.step}.")
-    probe = Probe(trainer, job.recipe, run.probe)
-    trainer.load(run.checkpoint(saved.step))
-    feed.sync_weights(saved.step)
-    require_sound_sampler(job, trainer, feed, version=saved.step)
-    return probe
+    def _evaluate(self, progress: Progress, metrics: dict[str, float]) -> dict[str, float] | None:
+        """It may take longer than many steps, so a checkpoint comes first, and a stop cuts it short and gives None."""
+        saver, best, scores = self.saver, self.watch.best, None
+        try:
+            if saver.is_due(progress.step):
+                saver.save(progress, unevaluated=metrics)
+            if not saver.is_asked_to_stop():
+                saving = saver.saving_if_grading_fails(progress, best, metrics)
+                with suppress(CutShort), saving, self.journal.timed("eval"):
+                    scores = self.feed.evaluate(progress.step)
+            if scores is None:
+                saver.save(progress, unevaluated=metrics)
+        finally:
+            if scores is None and metrics:  # the step itself was taken, whatever has ended the run
+                self.journal.record_unevaluated(progress.step, metrics)
+        return scores

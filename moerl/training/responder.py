@@ -34,6 +34,10 @@ class NeedsWeights:
     """An interim reply: a server has restarted, and the request may not finish until the ranks have filled it."""
 
 
+class CutShort(Exception):
+    """An evaluation was given up, because the job has been asked to stop."""
+
+
 class Responder:
     def __init__(self, job: Job, engine: Engine) -> None:
         self._job, self._engine = job, engine
@@ -54,15 +58,19 @@ class Responder:
         ranks = layout.ranks
         if kind == "ready":
             return [None] * ranks
-        if kind == "evaluate":
-            return [self._collector.evaluate(argument)] * ranks
         if kind == "probe":
             return [self._collector.probe(*argument)] * ranks
         try:
+            if kind == "evaluate":
+                return [self._collector.evaluate(argument, self._cut_short_if_stopped)] * ranks
             rollouts = self._collector.collect(argument)
-        except GradingError as error:
-            return [GradingError(str(error))] * ranks  # every rank must hear of it, to save together
+        except (GradingError, CutShort) as error:
+            return [type(error)(str(error))] * ranks  # every rank must hear of it, to save together
         updates, budget = recipe.train.updates_per_step, recipe.train.max_tokens_per_microbatch
         shares = divide_step(rollouts.groups, updates, layout.data, budget, recipe.shares_prompts, recipe.skips_tied)
         metrics = rollouts.metrics | self._engine.take_metrics()
         return [StepBatch(shares[layout.data_rank(rank)], metrics, rollouts.progress) for rank in range(ranks)]
+
+    def _cut_short_if_stopped(self) -> None:
+        if self._job.stop_request.exists():
+            raise CutShort

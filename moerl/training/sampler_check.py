@@ -12,7 +12,8 @@ from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
 from moerl.data.batch import MicroBatch, Sequence
 from moerl.errors import RunError
-from moerl.fingerprints import Fingerprints, fingerprints
+from moerl.fingerprints import Fingerprints
+from moerl.rollout import fp8
 from moerl.rollout.collector import ProbeSample
 from moerl.routing.statistics import flip_rate
 from moerl.training.feed import Feed, Policy
@@ -20,7 +21,7 @@ from moerl.training.reading import read
 from moerl.verification.logprobs import Gap, Limits, check_gaps, check_temperature
 from moerl.verification.report import Check, first_fault
 from moerl.verification.routes import check_routes
-from moerl.verification.weights import check_weights
+from moerl.verification.weights import check_weights, expected_fingerprints
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +45,10 @@ def require_sound_sampler(job: Job, trainer: Trainer, feed: Feed, version: int) 
 def expected_in_sampler(
     job: Job, trainer: Policy, alter: Callable[[Tensor], Tensor] = lambda whole: whole
 ) -> list[Fingerprints]:
-    """On rank 0, a fingerprint for each parameter that the sampler does not quantise."""
+    """On rank 0, a fingerprint for each parameter, rounded as the sampler rounds it."""
     dtype = getattr(torch, job.placement.sampler_dtype)
-    skipped = trainer.spec.quantised_names() if job.recipe.rollout.quantization else set()
-    return [
-        fingerprints(entry.in_memory.split(alter(whole).to(entry.dtype(dtype))).items())
-        for entry, whole in trainer.gather_weights()
-        if skipped.isdisjoint(entry.in_memory.shapes)
-    ]
+    weights = ((entry, alter(whole).to(entry.dtype(dtype))) for entry, whole in trainer.gather_weights())
+    return expected_fingerprints(trainer.spec, weights, fp8.round_rows if job.recipe.rollout.quantization else None)
 
 
 def check_sampler_weights(

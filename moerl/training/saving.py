@@ -37,15 +37,28 @@ class Checkpointer:
     def __init__(self, job: Job, trainer: Trainer, run: RunDirectory) -> None:
         self._job, self._trainer, self._run = job, trainer, run
         self._writing: Future[None] | None = None
+        self._saved_step = parallel.on_first_rank(lambda: max(run.checkpoint_steps(), default=None))
 
     def steps_after(self, progress: Progress) -> range:
         """From here on, a request to stop waits for the step's end."""
         self._job.stepping.touch()
         return range(progress.step + 1, self._job.recipe.train.steps + 1)
 
-    def save(self, progress: Progress, best: int | None = None, rotates: bool = True) -> None:
-        """The last of a broken run does not rotate, as the earlier ones are its way back. It is whole on return."""
+    def is_due(self, step: int) -> bool:
+        recipe = self._job.recipe
+        if not step:
+            return recipe.warm_start.max_updates > 0
+        return step == recipe.train.steps or step % recipe.checkpoint.every == 0
+
+    def is_asked_to_stop(self) -> bool:
+        return parallel.on_first_rank(self._job.stop_request.exists)
+
+    def save(self, progress: Progress, unevaluated: dict[str, float] | None = None) -> None:
+        """Unless that step is saved already. `unevaluated` are its metrics, if its evaluation is yet to come."""
+        if progress.step == self._saved_step:
+            return
         self.close()
+        self._job.stepping.touch()  # a warm start, too, is worth waiting for
         recipe, run, final = self._job.recipe, self._run, self._run.checkpoint(progress.step)
         partial = files.partial_path(final)
         partial.mkdir(parents=True, exist_ok=True)
@@ -56,52 +69,76 @@ class Checkpointer:
             write()
             if parallel.rank() == 0:
                 run.stamp(partial, progress)
+                if unevaluated is not None:
+                    run.note_unevaluated(partial, unevaluated)
                 finish_checkpoint(self._trainer.spec, partial, recipe)
                 files.publish_folder(final)
-                if rotates:
-                    run.rotate_checkpoints(recipe.checkpoint.keep, best)
-                if rotates and recipe.checkpoint.keep_rollouts:
-                    run.rotate_records(progress.step + 1 - recipe.checkpoint.keep_rollouts)
 
-        self._writing = in_thread(write_and_publish)
-        # The export that follows the last step marks the run as finished.
-        if not (recipe.checkpoint.background and rotates and progress.step < recipe.train.steps):
-            self.close()
-            parallel.barrier()
+        self._writing, self._saved_step = in_thread(write_and_publish), progress.step
+        if not recipe.checkpoint.background:
+            self.finish()
 
     def save_if_due(self, progress: Progress, best: int | None = None) -> bool:
         """After a step. The `best` step is saved, and kept. Returns whether the job has been asked to stop short."""
-        recipe = self._job.recipe
         if self._writing is not None and self._writing.done():
             self.close()
-        is_last = progress.step == recipe.train.steps
-        stops = not is_last and parallel.on_first_rank(self._job.stop_request.exists)
-        if is_last or stops or progress.step == best or progress.step % recipe.checkpoint.every == 0:
-            self.save(progress, best)
+        step, is_last = progress.step, progress.step == self._job.recipe.train.steps
+        stops = not is_last and self.is_asked_to_stop()
+        if stops or step in (best, self._saved_step) or self.is_due(step):
+            self.save(progress)
+            self._rotate(step, best)
+        if is_last:  # the export that follows marks the run as finished
+            self.finish()
         return stops
 
     @contextmanager
-    def saving_if_grading_fails(self, progress: Progress, best: int | None) -> Iterator[None]:
+    def saving_if_grading_fails(
+        self, progress: Progress, best: int | None, unevaluated: dict[str, float] | None = None
+    ) -> Iterator[None]:
         """A broken reward must not cost the steps before it."""
         try:
             yield
         except GradingError as error:
             if not progress.step:
                 raise
-            self.close()
-            if not parallel.on_first_rank(self._run.checkpoint(progress.step).exists):
-                self.save(progress, best)
-                self.close()
-            parallel.barrier()  # the first rank to fail ends the job
+            if progress.step != self._saved_step:
+                self.save(progress, unevaluated)
+                self._rotate(progress.step, best)
+            self.finish()  # the first rank to fail ends the job
             raise GradingError(
                 f"{error}\nStep {progress.step} is saved. Mend that, and the same command resumes."
             ) from None
+
+    def finish(self) -> None:
+        """Wait until every rank's part of the last checkpoint is on disk."""
+        self.close()
+        parallel.barrier()
 
     def close(self) -> None:
         """Wait for the checkpoint that is being written, and raise its error if it had one."""
         writing, self._writing = self._writing, None
         if writing is not None:
             writing.result()
+
+    def _rotate(self, step: int, best: int | None) -> None:
+        """Once the checkpoint of `step` is whole.
+
+        This is apart from `save`, because an evaluation may yet change which step is best, and the earlier
+        checkpoints of a run that has broken are its way back.
+        """
+        config, run, writing = self._job.recipe.checkpoint, self._run, self._writing
+
+        def rotate() -> None:
+            if writing is not None:
+                writing.result()
+            if parallel.rank() == 0:
+                run.rotate_checkpoints(config.keep, best)
+                if config.keep_rollouts:
+                    run.rotate_records(step + 1 - config.keep_rollouts)
+
+        self._writing = in_thread(rotate)
+        if not config.background:
+            self.finish()
 
 
 def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destination: Path) -> None:

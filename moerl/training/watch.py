@@ -60,7 +60,7 @@ class Watch:
         self.best, self.is_fatal = parallel.on_first_rank(decide)
 
     def give_up(self, step: int, shares: list[Share]) -> NoReturn:
-        """Once the step's checkpoint is whole."""
+        """Once the step's checkpoint is whole. A step that was resumed in its evaluation has no `shares` left."""
         folder = self._run.incident(step)
         tensors = {
             f"update_{update}.micro_batch_{number}.{name}": value.cpu().contiguous().clone()
@@ -69,7 +69,9 @@ class Watch:
             for name, value in vars(batch).items()
             if isinstance(value, Tensor)
         }
-        files.write_bytes(folder / f"batch_rank_{parallel.rank()}.safetensors", save(tensors))
+        folder.mkdir(parents=True, exist_ok=True)
+        if shares:
+            files.write_bytes(folder / f"batch_rank_{parallel.rank()}.safetensors", save(tensors))
         parallel.barrier()
 
         def record() -> str:

@@ -1,13 +1,30 @@
 """Whether another copy of the model holds the trainer's weights, judged from fingerprints."""
 
 import re
+from collections.abc import Callable, Iterable
 
 import numpy as np
+from torch import Tensor
 
-from moerl.fingerprints import Fingerprints
+from moerl.fingerprints import Fingerprints, fingerprints
+from moerl.models.spec import ModelSpec
+from moerl.models.weight_map import Weight
 from moerl.verification.report import Check
 
 _TOLERANCE = 1e-10  # the same values, summed in float64 in another order
+
+
+def expected_fingerprints(
+    spec: ModelSpec, weights: Iterable[tuple[Weight, Tensor]], rounding: Callable[[Tensor], Tensor] | None
+) -> list[Fingerprints]:
+    """Of what a sampler holds once it has been sent these. A quantised one applies `rounding` to some."""
+    rounded = spec.quantised_names()
+    return [
+        fingerprints(
+            entry.in_memory.split(whole).items(), None if rounded.isdisjoint(entry.in_memory.shapes) else rounding
+        )
+        for entry, whole in weights
+    ]
 
 
 def check_weights(

@@ -1,9 +1,11 @@
 """All that imports vLLM. It loads this module very early in each of its processes, so it stays light."""
 
 import os
+import sys
 from pathlib import Path
 
 TRANSFER_BACKEND = "moerl_files"
+RESIDENT_NCCL_BACKEND = "moerl_resident_nccl"
 CPU_VARIABLE = "MOERL_VLLM_CPU"
 
 _ENTRY_POINTS = f"""\
@@ -27,11 +29,16 @@ def advertise(folder: Path) -> None:
 
 
 def platform() -> str | None:
+    """vLLM calls this first of all, before it looks for kernels."""
+    # FlashInfer compiles its kernels with nvcc on first use. vLLM takes them wherever it finds the package, for
+    # some with no switch, such as DeepSeek's rope. Without the package it uses kernels of its own.
+    sys.modules.setdefault("flashinfer", None)  # type: ignore[arg-type]
     return f"{__name__}.cpu_platform.TorchCpuPlatform" if os.environ.get(CPU_VARIABLE) == "1" else None
 
 
 def register() -> None:
     from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory as Factory
 
-    if TRANSFER_BACKEND not in Factory._registry:  # a forked worker inherits the registration
-        Factory.register_engine(TRANSFER_BACKEND, f"{__name__}.receiver", "FileReceiver")
+    for backend, receiver in ((TRANSFER_BACKEND, "FileReceiver"), (RESIDENT_NCCL_BACKEND, "ResidentNcclReceiver")):
+        if backend not in Factory._registry:  # a forked worker inherits the registration
+            Factory.register_engine(backend, f"{__name__}.receiver", receiver)

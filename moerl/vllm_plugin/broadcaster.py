@@ -1,12 +1,27 @@
 """The trainer's end of vLLM's NCCL weight transfer: rank 0 of a group whose other ranks are one server's workers."""
 
 import base64
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 from vllm.distributed.device_communicators.pynccl_wrapper import NCCLLibrary
 from vllm.distributed.weight_transfer.nccl_common import uid_init_process_group
+from vllm.distributed.weight_transfer.packed_tensor import chunks
+
+# Unpacked, the receiver calls the model's loader for each tensor: most of a minute for Moonlight's 5,317. It allocates
+# only what is sent, so this size, which no chunk reaches, just keeps it from cutting a chunk and joining it again.
+_PACKING = {"packed": True, "packed_buffer_size_bytes": 2**40, "packed_num_buffers": 1}
+
+
+def pack(tensors: list[Tensor]) -> Tensor:
+    """Their bytes, laid out as vLLM's receiver expects."""
+    if len(tensors) == 1:  # it may be larger than any chunk, so it is not copied
+        return tensors[0].contiguous().view(-1).view(torch.uint8)
+    (layout,) = chunks(((tensor.shape, tensor.dtype) for tensor in tensors), _PACKING["packed_buffer_size_bytes"])
+    packed = tensors[0].new_empty(layout.nbytes, dtype=torch.uint8)
+    for tensor, piece in zip(tensors, layout.pieces, strict=True):
+        packed[piece.offset : piece.offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return packed
 
 
 class Broadcaster:
@@ -14,17 +29,16 @@ class Broadcaster:
         # A unique id, unlike a TCP store, listens on NCCL_SOCKET_IFNAME alone.
         self._id, self._size = bytes(NCCLLibrary().ncclGetUniqueId().internal), workers + 1
         encoded = base64.b64encode(self._id).decode()
-        self.invitation = {"nccl_unique_id_b64": encoded, "rank_offset": 1, "world_size": self._size}
+        self.invitation = {"nccl_unique_id_b64": encoded, "rank_offset": 1, "world_size": self._size} | _PACKING
 
     def join(self, device: torch.device) -> None:
         """Returns once the workers, given the `invitation`, have joined too."""
         self._stream = torch.cuda.Stream(device)  # the trainer goes on gathering on its own
         self._group = uid_init_process_group(self._id, 0, self._size, device)
 
-    def send(self, tensors: Iterable[Tensor]) -> None:
+    def send(self, packed: Tensor) -> None:
         with torch.cuda.device(self._stream.device):
-            for tensor in tensors:
-                self._group.broadcast(tensor, src=0, stream=self._stream)
+            self._group.broadcast(packed, src=0, stream=self._stream)
         self._stream.synchronize()
 
     def abort(self) -> None:

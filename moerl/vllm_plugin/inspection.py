@@ -6,15 +6,15 @@ from typing import Any
 
 from vllm import envs
 
-from moerl.fingerprints import fingerprints, unfused
+from moerl.fingerprints import served_fingerprints
 
 
 class Inspection:
     def moerl_fingerprints(self: Any) -> str:
         # vLLM's own checksums depend on its layouts, so the trainer could not compute what they should be.
         # As text, because the route refuses NaN.
-        tensors = unfused(self.get_model().named_parameters(), self.vllm_config.model_config.hf_config)
-        return json.dumps(fingerprints(tensors))
+        model = self.vllm_config.model_config
+        return json.dumps(served_fingerprints(dict(self.get_model().named_parameters()), model.hf_config, model.dtype))
 
     def moerl_settings(self: Any) -> dict[str, Any]:
         config, model = self.vllm_config, self.vllm_config.model_config
@@ -22,6 +22,7 @@ class Inspection:
             "model": json.loads((Path(model.model) / "config.json").read_text()),
             "max_length": model.max_model_len,
             "dtype": str(model.dtype).removeprefix("torch."),
+            "logits_dtype": str(model.head_dtype).removeprefix("torch."),
             "is_quantised": model.quantization is not None,
             "has_fp8_cache": config.cache_config.cache_dtype.startswith("fp8"),
             "logprobs_mode": model.logprobs_mode,

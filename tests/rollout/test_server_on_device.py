@@ -16,6 +16,7 @@ from moerl.launch.processes import Children
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
 from moerl.planning.placement import place
+from moerl.rollout import fp8
 from moerl.rollout.engine import Sampling
 from moerl.rollout.vllm_http import Server
 from moerl.routing.routes import checked_routes
@@ -113,6 +114,16 @@ def test_captured_routes_are_the_models_whether_the_prompt_is_cold_or_cached(ser
         logits = oracle.router_logits.detach()
         worst_used = logits.gather(2, torch.from_numpy(routes).long()).amin(-1)
         assert (logits.topk(TOP_K).values[..., -1] - worst_used).max() < 0.15
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="vLLM has this kernel only on a GPU")
+def test_vllms_fp8_kernel_rounds_as_the_weight_check_expects():
+    from vllm._custom_ops import scaled_fp8_quant
+
+    torch.manual_seed(0)
+    weight = (torch.randn(4096, 2048, device="cuda") / 50).bfloat16()
+    rounded, scales = scaled_fp8_quant(weight, use_per_token_if_dynamic=True)
+    assert torch.equal((rounded.float() * scales).bfloat16(), fp8.round_rows(weight))
 
 
 def test_no_process_keeps_the_device_once_the_supervisors_pipe_closes(server, tiny_model):

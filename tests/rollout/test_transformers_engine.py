@@ -1,11 +1,13 @@
-"""What the in-process engine leaves out. `test_engines.py` holds its results to transformers'."""
+"""What the in-process engine leaves out, and what it rounds. `test_engines.py` holds its results to transformers'."""
 
 import numpy as np
+import pytest
 import torch
 
 from moerl.models.spec import ModelSpec
 from moerl.rollout import transformers_engine
 from moerl.rollout.engine import Prompt, Sampling
+from tests.support.marks import slow
 from tests.support.oracle import Oracle
 from tests.support.training import make_recipe
 
@@ -28,3 +30,49 @@ def test_each_prompt_is_read_once_and_finished_rows_leave_without_changing_the_o
 
     monkeypatch.setattr(transformers_engine, "_WORTH_DROPPING", 0)
     assert [each.ids for each in sample()] == [each.ids for each in dropping] and shapes[-1] == (8, 1)
+
+
+def loaded(folder, dtype, **rollout):
+    config, oracle = make_recipe(rollout=rollout).rollout, Oracle(folder)
+    engine = transformers_engine.TransformersEngine(ModelSpec.read(folder), dtype, torch.device("cpu"), config)
+    engine.load_weights([oracle.weights()], version=0)
+    return engine, oracle.weights()
+
+
+@pytest.mark.parametrize("variant", ["granite", slow("qwen")])
+def test_a_bfloat16_sampler_does_not_round_its_logits(tiny_model, monkeypatch, variant):
+    monkeypatch.setattr(transformers_engine, "_WIDENED_ROWS", 50)
+    (engine, _), hidden = loaded(tiny_model(variant), torch.bfloat16), []
+    model = engine._model
+    model.model.norm.register_forward_hook(lambda _, inputs, output: hidden.append(output[0, -1]))
+    ((completion,),) = engine.generate([Prompt([5, 6, 7], 0)], Sampling(1, 8, 1.0, ()))
+    logits = torch.stack(hidden).double() @ model.lm_head.weight.double().T / getattr(model.config, "logits_scaling", 1)
+    np.testing.assert_allclose(completion.logprobs, logits.log_softmax(-1)[range(8), completion.ids], atol=1e-5, rtol=0)
+
+
+def test_fp8_rounds_each_row_of_the_weights_and_each_tokens_activations(tiny_model):
+    torch.manual_seed(0)
+    engine, weights = loaded(tiny_model(), torch.float32, quantization="fp8")
+    layer, prefix = engine._model.model.layers[0], "model.layers.0."
+    tokens = torch.randn(4, engine._model.config.hidden_size) * torch.tensor([[1e-2], [1], [30], [0]])
+
+    def product(inputs, name, *expert):
+        return nearest_fp8(inputs) @ nearest_fp8(weights[prefix + name][expert].detach()).T
+
+    torch.testing.assert_close(layer.self_attn.q_proj(tokens), product(tokens, "self_attn.q_proj.weight"))
+    gate, up = product(tokens, "mlp.experts.gate_up_proj", 3).chunk(2, -1)
+    expected = product(torch.nn.functional.silu(gate) * up, "mlp.experts.down_proj", 3)
+    torch.testing.assert_close(layer.mlp.experts(tokens, torch.full((4, 1), 3), torch.ones(4, 1)), expected)
+    assert torch.equal(layer.mlp.gate.weight, weights[prefix + "mlp.gate.weight"])
+
+
+def nearest_fp8(rows):
+    """By search among the format's numbers. The even ones come first, and so win a tie."""
+    numbers = (
+        torch.tensor([*range(0, 256, 2), *range(1, 256, 2)], dtype=torch.uint8)
+        .view(torch.float8_e4m3fn)
+        .double()
+        .nan_to_num(0)
+    )
+    scales = (rows.abs().amax(-1, keepdim=True) / 448).clamp(min=1 / (448 * 512))
+    return (numbers[((rows / scales)[..., None] - numbers).abs().argmin(-1)] * scales).float()

@@ -5,11 +5,15 @@ import threading
 import time
 from collections import Counter
 from contextlib import ExitStack
-from unittest.mock import MagicMock, create_autospec
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import MagicMock, create_autospec, patch
 
 import pytest
 import torch
 
+from moerl.backend import parallel
+from moerl.config.job import Endpoints, Job
 from moerl.errors import RunError, SamplerError
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
@@ -18,6 +22,7 @@ from moerl.rollout import transports, vllm_server
 from moerl.rollout.background import in_thread
 from moerl.rollout.engine import Home, Prompt, Sampling
 from moerl.rollout.vllm_http import GENERATE
+from moerl.training import feed
 from tests.support.servers import StandIn, client
 from tests.support.training import make_recipe
 
@@ -148,6 +153,59 @@ def test_waking_makes_room_for_the_cache_only_once_the_weights_are_in(stand_ins)
     ]
 
 
+def sync_while_taking_turns(job, spec, notes):
+    """On each rank. The second is slow to give its memory back."""
+
+    def empty_cache():
+        time.sleep(0.3 * parallel.rank())
+        (notes / str(parallel.rank())).touch()
+
+    def gather_weights(only):
+        return ((entry, torch.ones(entry.shape)) for entry in only if parallel.rank() == 0)
+
+    trainer = SimpleNamespace(spec=spec, leave_card=lambda before_return: None, gather_weights=gather_weights)
+    with patch.object(feed, "_connect"), patch.object(feed, "_exchange"), patch("torch.cuda.empty_cache", empty_cache):
+        feed.Feed(job, trainer).sync_weights(1)
+
+
+def test_every_rank_has_emptied_its_allocator_before_the_cache_wakes(ranks, tiny_model, tmp_path):
+    spec, recipe, seen = ModelSpec.read(tiny_model()), make_recipe(offload={"trainer": True}), []
+    (notes := tmp_path / "emptied").mkdir()
+    with StandIn() as own:
+        own.answers["/wake_up"] = lambda _: (200, seen.append(sorted(note.name for note in notes.iterdir())))
+        endpoints = Endpoints(servers={"vllm": own.server.url}, collector="unused")
+        placement = place(recipe, spec.arch, 0)
+        job = Job.model_construct(recipe=recipe, placement=placement, scratch=tmp_path, secret="", endpoints=endpoints)
+        ranks(2).run(sync_while_taking_turns, job, spec, notes)
+    assert seen == [[], ["0", "1"]] and own.routes()[-2:] == ["/wake_up", "/resume"]
+
+
+def test_an_interruption_waits_for_no_response(stand_ins):
+    engine, _, server = stand_ins()
+    released = threading.Event()
+    server.answers[GENERATE] = lambda body: (released.wait(), answer(body, "1"))[1]
+
+    def interrupt():
+        if server.bodies(GENERATE):
+            raise InterruptedError
+
+    try:
+        with pytest.raises(InterruptedError):
+            in_thread(engine.generate, [Prompt([1], 0)], replace(ONE_TOKEN, interrupt=interrupt)).result(60)
+    finally:
+        released.set()
+
+
+def test_a_proxy_in_the_environment_gets_no_request(stand_ins, monkeypatch):
+    engine, weights, server = stand_ins()
+    with StandIn() as proxy:
+        for name in ("http_proxy", "all_proxy", "no_proxy"):
+            for spelling in (name, name.upper()):
+                monkeypatch.setenv(spelling, "" if name == "no_proxy" else proxy.server.url)
+        engine.load_weights([weights], version=1)
+        assert sample(engine, 1) == {1} and server.version == "1" and proxy.posts == []
+
+
 def described(info):
     return {
         name: (getattr(torch, dtype), tuple(shape))
@@ -155,9 +213,10 @@ def described(info):
     }
 
 
-def test_nccl_requests_are_vllms_and_describe_the_broadcasts_in_order(stand_ins, monkeypatch):
+def test_each_chunk_is_one_nccl_broadcast_that_vllm_unpacks(stand_ins, monkeypatch):
     from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
     from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine as Receiver
+    from vllm.distributed.weight_transfer.packed_tensor import _Unpacker
 
     from moerl.vllm_plugin import broadcaster
 
@@ -165,24 +224,35 @@ def test_nccl_requests_are_vllms_and_describe_the_broadcasts_in_order(stand_ins,
     library.return_value.ncclGetUniqueId.return_value.internal = bytes(range(128))
     joined = create_autospec(broadcaster.uid_init_process_group)
     joined.return_value = group = create_autospec(PyNcclCommunicator, instance=True)
-    group.broadcast.side_effect = lambda tensor, src, stream: sent.append((src, tensor.is_contiguous(), tensor))
+    group.broadcast.side_effect = lambda tensor, src, stream: sent.append((src, tensor))
     monkeypatch.setattr(broadcaster, "NCCLLibrary", library)
     monkeypatch.setattr(broadcaster, "uid_init_process_group", joined)
     for name in ("Stream", "device", "current_stream"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
 
     engine, weights, server = stand_ins(transport="nccl", ranks=2)
-    weights = {name: tensor.t().contiguous().t().bfloat16() for name, tensor in weights.items()}
-    engine.load_weights(in_chunks([weights], 50_000), version=1)
+    torch.manual_seed(0)
+    weights = {name: torch.randn(tensor.shape).t().contiguous().t().bfloat16() for name, tensor in weights.items()}
+    first, second, *rest = weights
+    weights[second] = torch.randn(3).bfloat16()  # the next one does not begin where this ends
+    weights[rest[0]] = weights[rest[0]].float()
+    chunks = [{first: weights[first]}, *map(dict, in_chunks([dict([*weights.items()][1:])], 50_000))]
+    engine.load_weights(chunks, version=1)
     (invitation,) = (
         Receiver.init_info_cls(**body["init_info"]) for body in server.bodies("/init_weight_transfer_engine")
     )
-    assert (invitation.rank_offset, invitation.world_size, invitation.packed) == (1, 3, False)
+    assert (invitation.rank_offset, invitation.world_size, invitation.packed) == (1, 3, True)
     assert joined.call_args.args[:3] == (invitation.nccl_unique_id_bytes, 0, 3)
     updates = [Receiver.update_info_cls(**body["update_info"]) for body in server.bodies("/update_weights")]
-    announced = [(info.src, True, *own) for info in updates for own in described(info).values()]
-    assert announced == [(src, is_dense, own.dtype, own.shape) for src, is_dense, own in sent]
-    assert len(updates) > 1 and [name for info in updates for name in info.names] == list(weights)
+    received = {}
+    for info, (src, packed) in zip(updates, sent, strict=True):
+        unpacker = _Unpacker(invitation.packed_buffer_size_bytes, views=True)
+        unpacker.feed(info.names, [(shape, dtype) for dtype, shape in described(info).values()])
+        (layout,) = unpacker.layout
+        assert (src, packed.shape) == (info.src, (layout.nbytes,)) and packed.is_contiguous()
+        received |= unpacker.unpack(packed, layout.pieces)
+    assert 2 < len(sent) == len(chunks) < len(weights)
+    torch.testing.assert_close(received, weights, atol=0, rtol=0)
 
 
 def test_ipc_requests_are_vllms_and_hand_each_card_a_copy_of_its_own(monkeypatch):
@@ -203,6 +273,28 @@ def test_ipc_requests_are_vllms_and_hand_each_card_a_copy_of_its_own(monkeypatch
         assert values == (tensor.tolist(),) * 2 and len({*addresses, tensor.data_ptr()}) == 3
 
 
+def test_ipc_copies_are_made_outside_the_expandable_segments_that_the_trainer_keeps(monkeypatch):
+    read, write = torch._C._accelerator_getAllocatorSettings, torch._C._accelerator_setAllocatorSettings
+    before, users, during = read(), "max_split_size_mb:64, expandable_segments: True", []
+
+    class Watched(torch.Tensor):
+        def to(self, *args, **kwargs):
+            during.append(read())
+            return torch.ones(1)
+
+    monkeypatch.setattr(transports, "_uuid", str)
+    monkeypatch.setattr(transports, "reduce_tensor", lambda _: (None, ()))
+    for name in ("synchronize", "ipc_collect"):
+        monkeypatch.setattr(torch.cuda, name, MagicMock())
+    write(users)
+    try:
+        with transports.CudaIpc([torch.device("cpu")]).pack({"a": Watched([1])}):
+            assert during == ["max_split_size_mb:64, expandable_segments: False"] and read() == users
+    finally:
+        write("expandable_segments:False")
+        write(before)
+
+
 @pytest.mark.parametrize(
     ("sections", "gpus", "expected"),
     [
@@ -215,6 +307,11 @@ def test_ipc_requests_are_vllms_and_hand_each_card_a_copy_of_its_own(monkeypatch
             {"cluster": {"colocate": True, "rollout_tensor": 2}},
             4,
             [("3,5", "ipc", "sleeps"), ("7,1", "nccl", "sleeps")],
+        ),
+        (
+            {"cluster": {"colocate": True}, "offload": {"trainer": False}},
+            2,
+            [("3", "ipc", "crowded"), ("5", "moerl_resident_nccl", "crowded")],
         ),
         ({"cluster": {"nodes": 2}}, 2, [("3", "nccl", "alone"), ("5", "nccl", "alone")]),
     ],

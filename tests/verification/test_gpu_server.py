@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from moerl.fingerprints import fingerprints, unfused
+from moerl.fingerprints import fingerprints, served_fingerprints
 from moerl.models.spec import ModelSpec
 from moerl.planning.placement import place
 from moerl.rollout import vllm_server
@@ -26,7 +26,7 @@ def test_joined_latent_projections_pass_the_weight_check_unless_one_is_wrong(tin
     expected, joined = [fingerprints([pair]) for pair in apart.items()], torch.cat(list(apart.values()))
 
     def fault():
-        held = fingerprints(unfused([(f"{layer}fused_qkv_a_proj.weight", joined)], config))
+        held = served_fingerprints({f"{layer}fused_qkv_a_proj.weight": joined}, config, joined.dtype)
         return check_weights("now", "vllm", held, expected).fault
 
     assert fault() is None

@@ -67,6 +67,12 @@ def test_each_fault_in_the_sampler_is_named(run_verify, monkeypatch, fault, dtyp
     assert status == 1 and FAULTS[fault][1] in out.splitlines()[-1], out
 
 
+def test_a_skipped_sync_is_named_when_only_quantised_weights_train(run_verify, monkeypatch):
+    plant("skipped sync", TransformersEngine, monkeypatch.setattr)
+    status, out = run_verify("rollout.quantization=fp8", "lora.rank=4")
+    assert status == 1 and FAULTS["skipped sync"][1] in out.splitlines()[-1], out
+
+
 def test_a_sync_that_never_happens_is_named(run_verify, monkeypatch):
     real = TransformersEngine.load_weights
     monkeypatch.setattr(TransformersEngine, "load_weights", lambda self, chunks, v: v or real(self, chunks, v))
