@@ -6,22 +6,39 @@ import sys
 from pathlib import Path
 
 import pytest
+import simulated_h100
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests marked gpu, and only those, on the GPU")
+    parser.addoption("--simulated-gpu", action="store_true", help="the same on two simulated H100s of 8 GiB")
 
 
 def pytest_configure(config):
     # Before torch is imported: a process uses Megatron either on a CPU or on a GPU.
-    if config.getoption("--gpu"):
-        config.option.markexpr = "gpu"
+    if config.getoption("--gpu") or config.getoption("--simulated-gpu"):
+        config.option.markexpr = f"gpu and ({config.option.markexpr or 'gpu'})"
+        if config.getoption("--simulated-gpu"):
+            _simulate_gpus()
     else:
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os.environ["TRITON_INTERPRET"] = "1"
     os.environ["OMP_NUM_THREADS"] = "1"  # ranks and servers outnumber the cores
     signal.signal(signal.SIGINT, signal.default_int_handler)  # or jobs inherit a background shell's deafness
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+
+
+def _simulate_gpus():
+    if simulated_h100.obstacle() is None and simulated_h100.VARIABLE not in os.environ:  # or a parent has done it
+        simulation = simulated_h100.Simulation(gpus=2, gib=8)
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        os.environ.update(simulation.environment())
+        simulation.install()
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("--simulated-gpu") and (reason := simulated_h100.obstacle()):
+        pytest.skip(reason)
 
 
 def pytest_collection_finish():

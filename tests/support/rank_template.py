@@ -2,8 +2,12 @@
 
 import gc
 
+import simulated_h100
+
 import moerl.training.loop  # noqa: F401
 from tests.support.ranks import die_with_parent
 
+if simulated_h100.is_active():
+    simulated_h100.device.allow_forks()
 die_with_parent()
 gc.freeze()

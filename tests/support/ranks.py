@@ -12,6 +12,8 @@ from multiprocessing import forkserver
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import simulated_h100
+
 DEADLINE_SECONDS = 180
 _PR_SET_PDEATHSIG = 1
 
@@ -21,8 +23,8 @@ def die_with_parent():
 
 
 def _context():
-    """Ranks are forked from one process that has imported Megatron, except with CUDA, which does not survive a fork."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") != "":
+    """Ranks are forked from one process that has imported Megatron, but real CUDA does not survive a fork."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") != "" and simulated_h100.VARIABLE not in os.environ:
         return multiprocessing.get_context("spawn")
     multiprocessing.set_forkserver_preload(["tests.support.rank_template"])
     with contextlib.chdir(Path(__file__).parents[2]):  # where it looks for that module

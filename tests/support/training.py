@@ -24,11 +24,11 @@ def make_recipe(folder="unused", **sections):
     return Recipe.model_validate(base | merged)
 
 
-def make_trainer(folder, recipe=None, ep=1, dtype=torch.float32):
+def make_trainer(folder, recipe=None, ep=1, dtype=torch.float32, **options):
     """`ep` is the expert-parallel size, or a whole layout."""
     recipe = recipe or make_recipe(folder)
     parallel.set_layout(ep if isinstance(ep, Layout) else Layout(parallel.world_size(), ep))
-    return Trainer(*open_model(folder, recipe), recipe, dtype)
+    return Trainer(*open_model(folder, recipe), recipe, dtype, **options)
 
 
 def random_sequences(response_lengths=(1, 3, 17, 40, 9, 9), seed=0, experts=EXPERTS):

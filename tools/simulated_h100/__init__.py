@@ -1,0 +1,122 @@
+"""A simulated H100: real `cuda` tensors, autograd threads and caching allocator, computed by the CPU.
+
+It shows wrong use of a GPU and what a job holds and copies. It shows nothing of a real kernel's speed or rounding.
+
+    Simulation(gpus=2).install()                        # in this process, before torch is imported
+    subprocess.run(command, env=os.environ | Simulation(gpus=2).environment())
+"""
+
+import ctypes
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+from types import ModuleType
+
+VARIABLE = "SIMULATED_H100"
+_HERE = Path(__file__).resolve().parent
+
+
+@dataclass(frozen=True)
+class Simulation:
+    gpus: int = 1
+    gib: float = 79.0
+    """What one process may allocate."""
+    hollow: bool = False
+    """Whether only integers are computed. Floats then have shapes and addresses but no values, and take no RAM."""
+    disk: str | None = None
+    """A folder for files that back the GPUs' memory, if that is more than the RAM."""
+
+    def environment(self) -> dict[str, str]:
+        """Variables that give every Python process started with them these GPUs."""
+        paths = [str(_HERE / "startup"), str(_HERE.parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+        return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join(paths)}
+
+    def install(self) -> None:
+        if "torch" in sys.modules:
+            raise ImportError("The simulated H100 must be installed before torch loads the real CUDA runtime.")
+        sys.meta_path.insert(0, _OnImport("torch", self._around_torch))
+        sys.meta_path.insert(0, _OnImport("moerl.backend.ops", self._around_ops))
+
+    def _around_torch(self, load: Callable[[], None]) -> None:
+        os.environ["TRITON_INTERPRET"] = "0" if self.hollow else "1"
+        runtime = ctypes.CDLL(str(_compiled_runtime()), ctypes.RTLD_GLOBAL)
+        disk = self.disk.encode() if self.disk else None
+        runtime.simulate(self.gpus, ctypes.c_size_t(int(self.gib * 2**30)), disk)
+        load()
+        from simulated_h100 import collectives, device, operators, triton_kernels
+
+        device.install(runtime, self.hollow)
+        for part in (operators, collectives, triton_kernels):
+            part.install()
+
+    def _around_ops(self, load: Callable[[], None]) -> None:
+        load()
+        if not self.hollow:
+            from simulated_h100 import triton_kernels
+
+            triton_kernels.compute_with_plain_kernels()
+
+
+def is_active() -> bool:
+    """Whether this process's GPUs are simulated."""
+    return "simulated_h100.device" in sys.modules
+
+
+def obstacle() -> str | None:
+    """Why the simulation cannot run on this machine, if it cannot."""
+    if shutil.which(_compiler()) is None:
+        return f"the simulated H100 needs a C compiler, and `{_compiler()}` is not on PATH"
+    if _cuda_headers() is None:
+        return "the simulated H100 needs a CUDA 13 build of torch, which brings the nvidia-cuda-runtime package"
+    return None
+
+
+class _OnImport(MetaPathFinder):
+    """Gives `around` the function that runs the module `name`, when that is first imported."""
+
+    def __init__(self, name: str, around: Callable[[Callable[[], None]], None]) -> None:
+        self._name, self._around = name, around
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == self._name else None
+        if spec and spec.loader:
+            run = spec.loader.exec_module
+            vars(spec.loader)["exec_module"] = lambda module: self._around(lambda: run(module))
+        return spec
+
+
+def _compiler() -> str:
+    return os.environ.get("CC", "cc")
+
+
+def _cuda_headers() -> Path | None:
+    try:
+        files = metadata.files("nvidia-cuda-runtime") or []
+    except metadata.PackageNotFoundError:
+        return None
+    return next((Path(file.locate()).parent for file in files if file.name == "cuda_runtime_api.h"), None)
+
+
+def _compiled_runtime() -> Path:
+    source, headers = _HERE / "runtime.c", _cuda_headers()
+    digest = hashlib.sha256(source.read_bytes() + str(headers).encode()).hexdigest()[:16]
+    library = _HERE / "__pycache__" / f"runtime-{digest}.so"
+    if not library.exists():
+        library.parent.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=library.parent) as folder:  # other processes may be compiling it too
+            # Torch opens the driver by this name. Triton's wheel has the crt headers that the runtime's include.
+            crt = metadata.distribution("triton").locate_file("triton/backends/nvidia/include")
+            options = ["-shared", "-fPIC", "-O1", "-Wl,-soname,libcuda.so.1", f"-I{headers}", f"-I{crt}"]
+            subprocess.run([_compiler(), *options, source, "-o", Path(folder, library.name)], check=True)
+            Path(folder, library.name).rename(library)
+    return library

@@ -1,0 +1,92 @@
+"""NCCL, carried by gloo. It takes only GPU tensors, and an asynchronous result arrives only once it is waited for."""
+
+import warnings
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from simulated_h100 import device
+from simulated_h100.device import has_values, on_host, require
+from simulated_h100.operators import map_tensors, tensors_in
+
+_Gloo: Any = torch._C._distributed_c10d.ProcessGroupGloo
+_library = torch.library.Library("c10d", "IMPL")
+_carriers: dict[str, Any] = {}
+"""By the name of each NCCL group, a gloo group of the same ranks."""
+
+
+def install() -> None:
+    dist.Backend.register_backend("nccl", _create_backend, extended_api=True, devices=["cuda"])
+    with warnings.catch_warnings(action="ignore"):  # that each overrides a kernel
+        for qualified in torch._C._dispatch_get_all_op_names():
+            namespace, _, name = qualified.partition("::")
+            if namespace == "c10d" and name != "check_for_nan":
+                _library.impl(name, partial(_collective, getattr(torch.ops.c10d, name).default), "CUDA")
+
+
+@cache
+def _loopback() -> Any:
+    """One for all groups, because each has a thread that polls."""
+    return _Gloo.create_device(interface="lo")
+
+
+def _create_backend(group: Any, _options: Any) -> Any:
+    options = _Gloo._Options()
+    options._devices, options._threads, options._timeout = [_loopback()], 2, group.timeout
+    gloo = _Gloo(group.store, group.group_rank, group.group_size, options)
+    carrier = _carriers[group.group_id] = dist.ProcessGroup(group.store, group.group_rank, group.group_size)
+    carrier._register_backend(device.HOST, dist.ProcessGroup.BackendType.GLOO, gloo)
+    return gloo
+
+
+class _Work(dist.Work):
+    _kept: ClassVar[list["_Work"]] = []
+    """C++ keeps only the base class alive, and may wait at any later time."""
+
+    def __init__(self, finish: Callable[[], None]) -> None:
+        super().__init__()
+        self._finish: Callable[[], None] | None = finish
+        self._kept.append(self)
+
+    def wait(self, timeout: Any = None) -> bool:
+        finish, self._finish = self._finish, None
+        if finish:
+            finish()
+        return True
+
+
+def _collective(operator: Any, *args: Any) -> Any:
+    name, given = operator._opname, dict(zip((own.name for own in operator._schema.arguments), args, strict=False))
+    tensors = tensors_in(args)
+    for own in tensors:
+        require(own.is_cuda, f"NCCL takes only CUDA tensors, but {name} got one on {own.device}")
+        require(own.is_contiguous() or name == "allgather_", "Tensors must be contiguous")
+        require(own.dtype is not torch.int16, "Input tensor data type is not supported for NCCL: Short")
+        device.require_memory(own)
+    device.launched(f"nccl:{name}")
+
+    finish = _carry(operator, given) if all(map(has_values, tensors)) else lambda: None
+    work: Any = _Work(finish)
+    if not given.get("async_op", True):
+        work.wait()
+    return (args[0], work.boxed()) if len(operator._schema.returns) == 2 else work.boxed()
+
+
+def _carry(operator: Any, given: dict[str, Any]) -> Callable[[], None]:
+    """Starts it on copies of its tensors. The result waits for it, and writes what it gave to the first argument."""
+    copies = {name: map_tensors(lambda own: on_host(own).clone(), value) for name, value in given.items()}
+    copies["process_group"] = _carriers[dist.ProcessGroup.unbox(given["process_group"]).group_name].boxed()
+    returned = operator(*copies.values())
+    work = dist.Work.unbox(returned[-1] if isinstance(returned, tuple) else returned)
+    outputs, results = (tensors_in(next(iter(own.values()))) for own in (given, copies))
+
+    def finish() -> None:
+        work.wait()
+        if operator._opname != "send":
+            for output, result in zip(outputs, results, strict=True):
+                on_host(output).copy_(result)
+
+    return finish

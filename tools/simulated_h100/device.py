@@ -1,0 +1,183 @@
+"""The simulated GPU's memory as the host sees it, its queue of copies, and the counts of what it was asked to do."""
+
+import ctypes
+import sys
+from collections import Counter, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+HOST = torch.device("cpu")
+_LARGE = 2**20
+_LIBRARIES = ("simulated_h100", "torch", "triton", "contextlib", "einops")
+
+
+@dataclass
+class Counts:
+    """Each is by the line that asked, and by what it asked for."""
+
+    launches: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """Operators. Some are several kernels on a real GPU."""
+    waits: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """Times that the host waited for the GPU."""
+    to_host: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """Bytes, into `pinned` or `pageable` memory."""
+    to_gpu: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """Bytes, out of `pinned` or `pageable` memory."""
+
+    @property
+    def pageable(self) -> int:
+        return sum(size for (_, memory), size in (self.to_host + self.to_gpu).items() if memory == "pageable")
+
+
+counts = Counts()
+is_hollow = False
+_runtime: Any = None
+_copies: deque[tuple[int, Callable[[], None]]] = deque()
+faults: list[str] = []
+"""What went wrong in the queue, and has not been raised yet."""
+
+
+def install(runtime: ctypes.CDLL, hollow: bool) -> None:
+    global is_hollow, _runtime
+    is_hollow, _runtime = hollow, runtime
+    _runtime.callback = ctypes.CFUNCTYPE(None, ctypes.c_uint64)(lambda copies: wait("synchronize", copies))
+    ctypes.c_void_p.in_dll(runtime, "host_waited").value = ctypes.cast(_runtime.callback, ctypes.c_void_p).value
+
+
+def allow_forks() -> None:
+    """Real CUDA does not survive a fork. This does, so ranks can share one process's slow imports."""
+    torch.cuda.init()
+    torch.cuda._is_in_bad_fork = lambda: False
+
+
+def count_afresh() -> Counts:
+    global counts
+    counts = Counts()
+    return counts
+
+
+def bytes_ever_pinned() -> int:
+    return ctypes.c_size_t.in_dll(_runtime, "pinned_bytes").value
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+def launched(name: str) -> None:
+    if faults:  # as on a GPU, a later call reports what went wrong in the queue
+        raise RuntimeError(faults.pop())
+    counts.launches[_caller(), name] += 1
+
+
+def wait(reason: str, copies: float = float("inf")) -> None:
+    counts.waits[_caller(), reason] += 1
+    while _copies and _copies[0][0] <= copies:
+        _copies.popleft()[1]()
+
+
+def has_values(tensor: Tensor) -> bool:
+    """On a hollow GPU floats have none, and neither has a whole storage that is seen as bytes."""
+    if not (is_hollow and tensor.is_cuda):
+        return True
+    return not (
+        tensor.is_floating_point() or (tensor.dtype is torch.uint8 and tensor.ndim == 1 and len(tensor) > _LARGE)
+    )
+
+
+def require_memory(tensor: Tensor) -> None:
+    if tensor.is_cuda and tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise RuntimeError(f"CUDA error: an illegal memory access. A {tuple(tensor.shape)} tensor's storage was freed.")
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """The same memory, as a CPU tensor."""
+    if not tensor.is_cuda:
+        return tensor
+    if not tensor.numel():
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=HOST)
+    require_memory(tensor)
+    storage = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), HOST, storage.nbytes())
+    blank = torch.empty(0, dtype=tensor.dtype, device=HOST)
+    return blank.set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def invent(values: Tensor) -> None:
+    """Fills in what a hollow GPU could not compute: indices count along the last axis, and all else is 1."""
+    if values.ndim and values.dtype in (torch.int64, torch.int32):
+        values.copy_(torch.arange(values.shape[-1], device=HOST))
+    elif values.numel() <= _LARGE or not (values.is_floating_point() or values.dtype is torch.uint8):
+        values.fill_(1)  # large floats stay untouched, and so take no RAM
+
+
+def copy(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    source = torch.as_tensor(source)
+    into, values = on_host(destination), on_host(source)
+    is_real = has_values(destination) and has_values(source)
+    is_queued = False
+    if destination.is_cuda != source.is_cuda:
+        is_queued = _cross(destination, source, non_blocking)
+    if is_real and is_queued and source.is_cuda:
+        arriving = values.clone()
+        into.fill_(torch.nan if into.is_floating_point() else 113)  # what an early read finds
+        _queue(lambda: into.data.copy_(arriving))
+    elif is_real:
+        into.copy_(values)
+        if is_queued:
+            _queue(_requiring_unchanged(values))
+    elif has_values(destination):
+        invent(into)
+    launched("copy_")
+    return destination
+
+
+def _cross(destination: Tensor, source: Tensor, non_blocking: bool) -> bool:
+    """Counts a copy between host and GPU. Returns whether it is still under way when the call returns."""
+    on_gpu, host = (destination, source) if destination.is_cuda else (source, destination)
+    # Torch gathers or converts anything else on the host, in a pageable temporary.
+    is_direct = (non_blocking or host.dtype == on_gpu.dtype) and host.numel() == on_gpu.numel() and _is_dense(host)
+    is_pinned = is_direct and host.is_pinned()
+    moved = counts.to_gpu if destination.is_cuda else counts.to_host
+    moved[_caller(), "pinned" if is_pinned else "pageable"] += destination.nbytes
+    if not non_blocking or (source.is_cuda and not is_pinned):
+        wait("copy to the GPU" if destination.is_cuda else "copy to the host")
+    return non_blocking and is_pinned
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.permute(sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])).is_contiguous()
+
+
+def _queue(finish: Callable[[], Any]) -> None:
+    queued = ctypes.c_uint64.in_dll(_runtime, "queued_copies")
+    queued.value += 1
+    _copies.append((queued.value, finish))
+
+
+def _requiring_unchanged(source: Tensor) -> Callable[[], None]:
+    def raw() -> Tensor:
+        return source.detach().reshape(-1).view(torch.uint8)
+
+    sent, caller = raw().clone(), _caller()
+
+    def check() -> None:
+        if not torch.equal(raw(), sent):
+            faults.append(f"The pinned memory that {caller} sent was overwritten before the copy had finished.")
+
+    return check
+
+
+def _caller() -> str:
+    frame: Any = sys._getframe(1)
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith(_LIBRARIES):
+            return f"{module}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "autograd:0"

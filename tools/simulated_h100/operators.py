@@ -1,0 +1,166 @@
+"""Torch's CUDA operators, each computed by its CPU kernel under CUDA's rules about devices and waiting."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simulated_h100 import cuda_only, device
+from simulated_h100.device import HOST, has_values, on_host
+
+# These allocate or describe memory, and run as they are.
+_NATIVE = {"empty", "empty_strided", "resize_", "set_", "record_stream", "is_set_to", "is_pinned", "_pin_memory"}
+_INDEXING = {"index", "index_put_", "_index_put_impl_"}
+# The host needs these results, or their sizes.
+_WAITING = {
+    *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "repeat_interleave"),
+    *("_unique", "_unique2", "unique_dim", "unique_consecutive"),
+}
+_library = torch.library.Library("aten", "IMPL")
+
+
+def install() -> None:
+    for kernel in ("flash", "mem_efficient", "cudnn"):  # transformers' attention then takes the plain formula
+        getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(False)
+    with warnings.catch_warnings(action="ignore"):  # that each overrides a kernel
+        _library.impl("copy_", device.copy, "CUDA")
+        for qualified in torch._C._dispatch_get_all_op_names():
+            namespace, _, name = qualified.partition("::")
+            base, _, overload = name.partition(".")
+            if namespace != "aten" or base in _NATIVE or name == "copy_":
+                continue
+            if torch._C._dispatch_has_kernel_for_dispatch_key(qualified, "CUDA"):
+                operator = getattr(getattr(torch.ops.aten, base), overload or "default")
+                if not operator.is_view:
+                    _library.impl(name, _Kernel(name, operator), "CUDA", allow_override=True)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for own in value for tensor in tensors_in(own)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def map_tensors(change: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
+    if isinstance(value, list | tuple):
+        changed = [map_tensors(change, own, kind) for own in value]
+        return changed if isinstance(value, list) else tuple(changed)
+    return change(value) if isinstance(value, kind) else value
+
+
+@dataclass(frozen=True)
+class _Result:
+    """A tensor that an operator returned."""
+
+    values: Tensor
+    """On the host, or on the meta device if a hollow GPU did not compute it."""
+    argument: int | None
+    """Its place among the tensors that the operator was given, if it is one of them."""
+
+
+class _Kernel:
+    def __init__(self, name: str, operator: Any) -> None:
+        self._name, self._operator = name.partition(".")[0], operator
+        self._model = cuda_only.MODELS.get(name)
+        self._shapes: dict[Any, tuple[Any, list[int]]] = {}
+        """A hollow GPU's outcomes by their arguments. Torch works shapes out in Python, which is slow."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        tensors = tensors_in([args, *kwargs.values()])
+        gpu = self._check(tensors, args, kwargs)
+        if all(map(has_values, tensors)) and (tensors or not device.is_hollow or not _makes_floats(kwargs)):
+            outcome, scratch = self._compute(args, kwargs, tensors, on_host)
+        elif self._name == "_local_scalar_dense":
+            return 1.0
+        else:
+            key = _signature([args, *kwargs.items()])
+            if key not in self._shapes:
+                self._shapes[key] = self._compute(args, kwargs, tensors, _on_meta)
+            outcome, scratch = self._shapes[key]
+        device.launched(self._name)
+        results = map_tensors(lambda result: _on_gpu(result, tensors, gpu), outcome, _Result)
+        held = [torch.empty(size, dtype=torch.uint8, device=gpu) for size in scratch]
+        del held
+        return results
+
+    def _check(self, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]) -> torch.device:
+        """Returns the GPU. Only single numbers and indices may come from the host."""
+        gpu = next((own.device for own in tensors if own.is_cuda), None) or kwargs.get("device") or torch.device("cuda")
+        indices = tensors_in(args[1]) if self._name in _INDEXING and args[0].is_cuda else []
+        for own in tensors:
+            device.require_memory(own)
+            if own.device != gpu and not (own.is_cpu and (not own.ndim or any(own is index for index in indices))):
+                raise RuntimeError(f"Expected all tensors to be on the same device, but {self._name} got {own.device}.")
+        needs_size = self._name in _WAITING and kwargs.get("output_size") is None
+        if needs_size or any(own.is_cpu or own.dtype is torch.bool for own in indices):
+            device.wait(self._name)
+        return gpu
+
+    def _compute(
+        self, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], alias: Callable[[Tensor], Tensor]
+    ) -> tuple[Any, list[int]]:
+        """The results, and the sizes of the scratch memory that the kernel takes while it runs."""
+        aliases = {id(own): alias(own) for own in tensors}
+        places = {id(aliases[id(own)]): place for place, own in enumerate(tensors)}
+        args = map_tensors(lambda own: aliases[id(own)], self._with_numbers_as_tensors(args))
+        kwargs = {name: map_tensors(lambda own: aliases[id(own)], value) for name, value in kwargs.items()}
+        if "device" in kwargs:
+            kwargs["device"] = HOST if alias is on_host else torch.device("meta")
+        if "generator" in kwargs:
+            kwargs["generator"] = cuda_only.host_generator(kwargs["generator"])
+        args = [own.tensor if isinstance(own, _Number) else own for own in args]
+        scratch: list[int] = []
+        results = self._model(scratch, *args, **kwargs) if self._model else self._operator(*args, **kwargs)
+        is_in_place = self._operator._schema.is_mutable
+        return map_tensors(lambda own: _Result(own, places.get(id(own)) if is_in_place else None), results), scratch
+
+    def _with_numbers_as_tensors(self, args: Any) -> list[Any]:
+        """The dispatcher hands Python a number for a tensor that torch made of one. Few operators take it back."""
+        if torch._C._should_allow_numbers_as_tensors(self._name):
+            return list(args)
+        return [
+            _Number(torch.from_numpy(np.array(own)))
+            if isinstance(own, int | float) and str(wanted.type) == "Tensor"
+            else own
+            for own, wanted in zip(args, self._operator._schema.arguments, strict=False)
+        ]
+
+
+@dataclass(frozen=True)
+class _Number:
+    tensor: Tensor
+
+
+def _makes_floats(kwargs: dict[str, Any]) -> bool:
+    return (kwargs.get("dtype") or torch.get_default_dtype()).is_floating_point
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(map(_signature, value))
+    return float if isinstance(value, float) else (type(value), value)
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")
+
+
+def _on_gpu(result: _Result, arguments: list[Tensor], gpu: torch.device) -> Tensor:
+    values = result.values
+    if result.argument is None:
+        tensor = torch.empty_strided(values.shape, values.stride(), dtype=values.dtype, device=gpu)
+    elif (tensor := arguments[result.argument]).shape != values.shape:  # an `out` that was given empty
+        tensor.resize_(values.shape)
+    elif not values.is_meta:
+        return tensor
+    if has_values(tensor) and values.is_meta:
+        device.invent(on_host(tensor))
+    elif has_values(tensor):
+        on_host(tensor).copy_(values)
+    return tensor
