@@ -14,16 +14,16 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention, SelfAttentionSubmodules
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.identity_op import IdentityOp
-from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from megatron.core.transformer.moe.moe_layer import MoESubmodules
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.transformer_layer import TransformerLayer, TransformerLayerSubmodules
 from torch import Tensor
 
 from moerl.backend import cpu_support, parallel
+from moerl.backend.dispatch import OrderedMoELayer
 from moerl.backend.kernels import Kernels, kernels_of
 from moerl.backend.latent import LatentAttention
 from moerl.backend.layers import GatedMlp, RMSNormOverHeads, SharedExpert
-from moerl.backend.local_moe import LocalMoELayer
 from moerl.backend.moe import ReplayRouter
 from moerl.models.architecture import Architecture
 
@@ -35,7 +35,7 @@ def build_model(arch: Architecture, dtype: torch.dtype, recompute: bool, backend
     with cpu_support.staying_on_cpu():
         model = HybridModel(
             _transformer_config(arch, dtype, recompute, backend),
-            _stack_spec(arch, kernels_of(backend), is_local=layout.expert == 1 and backend == "torch"),
+            _stack_spec(arch, kernels_of(backend)),
             vocab_size=arch.padded_vocab,
             max_sequence_length=arch.max_positions,
             hybrid_layer_pattern="|".join("".join("*-" if n < arch.dense_layers else "*E" for n in s) for s in stages),
@@ -97,7 +97,7 @@ def _transformer_config(arch: Architecture, dtype: torch.dtype, recompute: bool,
         add_qkv_bias=arch.qkv_bias,
         hidden_dropout=0.0,
         attention_dropout=0.0,
-        moe_token_dispatcher_type="alltoall",
+        moe_token_dispatcher_type="alltoall",  # unused, but the default refuses variable lengths
         expert_model_parallel_size=layout.expert,
         expert_tensor_parallel_size=1,
         tensor_model_parallel_size=layout.tensor,
@@ -116,12 +116,12 @@ def _transformer_config(arch: Architecture, dtype: torch.dtype, recompute: bool,
     )
 
 
-def _stack_spec(arch: Architecture, kernels: Kernels, is_local: bool) -> ModuleSpec:
+def _stack_spec(arch: Architecture, kernels: Kernels) -> ModuleSpec:
     def layer(**submodules: Any) -> ModuleSpec:
         return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**submodules))
 
     router, shared = partial(ReplayRouter, arch), partial(SharedExpert, arch.shared_hidden)
-    moe = partial(LocalMoELayer if is_local else MoELayer, submodules=MoESubmodules(kernels.experts, shared, router))
+    moe = partial(OrderedMoELayer, submodules=MoESubmodules(kernels.experts, shared, router))
     norm, add = kernels.norm, _residual_add(arch.residual_scale)
     return ModuleSpec(
         HybridStack,

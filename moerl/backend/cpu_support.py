@@ -29,14 +29,11 @@ class _StandIn:
 
 
 class _InOrder:
-    """A stream and its events, where work is done by the time it is asked for."""
+    """A stream whose work is done by the time it is asked for."""
 
     def wait_stream(self, stream: Self) -> None: ...
 
     def synchronize(self) -> None: ...
-
-    def record_event(self) -> Self:
-        return self
 
 
 def _placing_on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -46,14 +43,6 @@ def _placing_on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch
         return factory(*args, **kwargs)
 
     return create
-
-
-def _all_to_all_single(*args: Any, **kwargs: Any) -> Any:
-    # The dispatcher turns split sizes into host arrays only while moving them off a GPU.
-    for key in ("input_split_sizes", "output_split_sizes"):
-        if torch.is_tensor(kwargs.get(key)):
-            kwargs[key] = kwargs[key].tolist()
-    return torch.distributed.all_to_all_single(*args, **kwargs)
 
 
 def _torch_stand_in() -> _StandIn:
@@ -76,7 +65,6 @@ def _torch_stand_in() -> _StandIn:
     return _StandIn(
         torch,
         cuda=cuda,
-        distributed=_StandIn(torch.distributed, all_to_all_single=_all_to_all_single),
         **{name: _placing_on_cpu(getattr(torch, name)) for name in ("tensor", "zeros", "ones", "empty")},
     )
 

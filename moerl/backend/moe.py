@@ -1,4 +1,4 @@
-"""The router and the experts inside Megatron's MoE layer, which does the all-to-all between them."""
+"""The router and the experts. `dispatch` moves tokens between them."""
 
 from typing import Any
 
@@ -100,6 +100,6 @@ class GroupedExperts(torch.nn.Module):
             # No kernel to launch, but other ranks wait in the all-to-alls and in the weights' gradient reduction.
             untouched = self.gate_up_proj[:0].sum() + self.down_proj[:0].sum()
             return tokens * gates[:, None].to(tokens.dtype) + untouched, None
-        ends = tokens_per_expert.cumsum(0, dtype=torch.int32).to(tokens.device, non_blocking=True)
+        ends = tokens_per_expert.cumsum(0, dtype=torch.int32)
         inner = _WeightedSwiGlu.apply(F.grouped_mm(tokens, self.gate_up_proj.mT, offs=ends), gates)
         return F.grouped_mm(inner, self.down_proj.mT, offs=ends), None

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from moerl.backend import cpu_support, ops, parallel
+from moerl.backend.host_adam import AdamWork, HostAdam
 from moerl.backend.ops import plain
 from moerl.backend.weights import Weights
 from moerl.config.schema import OptimizerConfig
@@ -42,11 +43,14 @@ class Span:
     def state(self) -> dict[str, Tensor]:
         return self.adam.state[self.master]
 
+    def work(self, step: plain.AdamStep) -> AdamWork:
+        return AdamWork(self.values, self.gradient, self.master, self.state["exp_avg"], self.state["exp_avg_sq"], step)
+
 
 class Optimizer:
     def __init__(self, ddp: Any, weights: Weights, config: OptimizerConfig, on_host: bool) -> None:
         """Master weights are copied from the model now, so load it first."""
-        self._config, self._on_host = config, on_host
+        self._config = config
         settings = MegatronOptimizerConfig(
             lr=0.0,  # `step` sets it
             adam_beta1=config.beta1,
@@ -63,19 +67,21 @@ class Optimizer:
             chain = get_megatron_optimizer(settings, [ddp])
         # One for the dense parameters and one for the experts, unless this rank trains none of a kind.
         self._parts = [part for part in chain.chained_optimizers if not part.is_stub_optimizer]
-        for part in self._parts if on_host else ():
-            _move_to_host(part)
-        ddp.restore_grad_buffers()
-        # Where apex or Transformer Engine is installed, Megatron takes its Adam. Torch's only holds the state here.
-        self._has_vendors_adam = not all(isinstance(part.optimizer, torch.optim.AdamW) for part in self._parts)
         self.spans = [span for part in self._parts for span in _spans(part, weights)]
+        self._host_adam = HostAdam(max((len(span.master) for span in self.spans), default=1)) if on_host else None
+        for span in self.spans if on_host else ():
+            span.master.data = span.master.data.to("cpu", copy=True)
+        torch.cuda.empty_cache()  # or their blocks stay reserved, since the gradients are too large to reuse them
+        ddp.restore_grad_buffers()
+        # Megatron's Adam, whoever's it is, only holds the state. Megatron can neither save nor load an empty one.
+        for span in self.spans:
+            span.state.update({name: torch.empty_like(span.master) for name in ("exp_avg", "exp_avg_sq")})
         self.reset()
 
     def reset(self) -> None:
-        """Start Adam afresh. The state is made now, because Megatron can neither save nor load an empty one."""
-        for span in self.spans:
-            span.state.clear()
-            span.state.update({name: torch.zeros_like(span.master) for name in ("exp_avg", "exp_avg_sq")})
+        """Start Adam afresh."""
+        for moment in (moment for span in self.spans for moment in span.state.values()):
+            moment.zero_()
         self._updates = 0
 
     def step(self, lr: float, frozen: Collection[Tensor] = ()) -> float:
@@ -90,18 +96,17 @@ class Optimizer:
             return norm
         config, clipping = self._config, min(1.0, self._config.max_grad_norm / (norm + 1e-6))
         self._updates += 1
-        if self._has_vendors_adam:
-            self._step_vendors_adam(spans, lr, clipping)
-            return norm
-        for span in spans:
-            decay = config.weight_decay * span.decays
-            step = plain.AdamStep(self._updates, lr, config.beta1, config.beta2, config.eps, decay, clipping)
-            state = span.master, span.state["exp_avg"], span.state["exp_avg_sq"]
-            (plain if self._on_host else ops.active).adamw(span.values, span.gradient, *state, step)
+        step = plain.AdamStep(self._updates, lr, config.beta1, config.beta2, config.eps, config.weight_decay, clipping)
+        work = [span.work(step if span.decays else step._replace(weight_decay=0.0)) for span in spans]
+        if self._host_adam:
+            self._host_adam.step(work)
+        else:
+            for own in work:
+                ops.active.adamw(*own)
         return norm
 
     def on_device(self) -> Iterator[Tensor]:
-        for span in () if self._on_host else self.spans:
+        for span in () if self._host_adam else self.spans:
             yield from (span.master, *span.state.values())
 
     def sharded_state(self, model_state: dict[str, Any], loading: bool) -> dict[str, Any]:
@@ -116,22 +121,6 @@ class Optimizer:
         for index, part in enumerate(self._parts):
             part.load_parameter_state_from_fully_reshardable(state["parts"][index])
         self._updates = state["updates"]
-
-    def _step_vendors_adam(self, spans: list[Span], lr: float, clipping: float) -> None:
-        for span in spans:
-            span.master.grad = span.gradient.mul_(clipping) if clipping < 1 else span.gradient
-        for part in self._parts:
-            for group in part.optimizer.param_groups:
-                group.update(lr=lr, weight_decay=self._config.weight_decay * group["wd_mult"], step=self._updates - 1)
-            part.step_with_ready_grads()  # and copies the master weights to the model
-            part.optimizer.zero_grad(set_to_none=True)
-
-
-def _move_to_host(part: Any) -> None:
-    groups = part.optimizer.param_groups
-    for master in (master for group in groups for master in group["params"]):
-        master.data = master.data.to("cpu", copy=True)
-    part.optimizer = torch.optim.AdamW(groups)  # the other Adams have only GPU kernels
 
 
 def _spans(part: Any, weights: Weights) -> Iterator[Span]:

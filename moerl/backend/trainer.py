@@ -22,7 +22,7 @@ from moerl.backend.build import build_model
 from moerl.backend.head import logprobs_and_entropy, matmul_to_float32
 from moerl.backend.optimizer import Optimizer
 from moerl.backend.packed import Packed
-from moerl.backend.parking import Parked
+from moerl.backend.parking import Parking
 from moerl.backend.weights import Weights
 from moerl.config.schema import Recipe
 from moerl.data.batch import MicroBatch
@@ -57,7 +57,10 @@ Loss = Callable[[int, Scores], Tensor]
 
 
 class Trainer:
-    def __init__(self, spec: ModelSpec, source: WeightSource, recipe: Recipe, dtype: torch.dtype) -> None:
+    def __init__(
+        self, spec: ModelSpec, source: WeightSource, recipe: Recipe, dtype: torch.dtype, optimizer_stays: bool = False
+    ) -> None:
+        """If the `optimizer_stays`, `leave_card` leaves its state on the GPU."""
         self.spec, self.dtype, self.device = spec, dtype, parallel.device()
         self.shares_prompts, self._logit_chunk = recipe.shares_prompts, recipe.train.logit_chunk
         self.work = Work(spec, recipe)
@@ -65,7 +68,7 @@ class Trainer:
         self._rope = frequencies.to(self.device), rope_scale
 
         self.model = build_model(spec.arch, dtype, recipe.train.recompute, recipe.model.backend)
-        self.weights = Weights(self.model, spec, source, recipe, dtype)
+        self.weights = Weights(self.model, spec, recipe, dtype)
         self.parameters = {name: shard.values for name, shard in self.weights.shards.items()}
         settings = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True,
@@ -75,6 +78,7 @@ class Trainer:
             bucket_size=BUCKET_ELEMENTS,
         )
         self._ddp = DistributedDataParallel(self.model.config, settings, self.model)
+        self.weights.load(source)
         self.model.config.finalize_model_grads_func = _finalize_undivided
         self.model.config.no_sync_func = self._ddp.no_sync
         self.optimizer = Optimizer(self._ddp, self.weights, recipe.optimizer, recipe.offload.optimizer)
@@ -83,7 +87,9 @@ class Trainer:
             if buckets.intra_distributed_optimizer_instance_size == 1:
                 _keep_local(buckets)
         self._awaits_gather = False
-        self._parked: tuple[Parked, Callable[[], None]] | None = None
+        self._parking, self._optimizer_stays = Parking(), optimizer_stays
+        self._before_return: Callable[[], None] | None = None
+        """Set while the trainer is off its GPU."""
 
     def score[T](
         self,
@@ -143,7 +149,7 @@ class Trainer:
         own = {name: self.parameters[name].data for name in weights}
         try:
             for name, values in weights.items():
-                self.parameters[name].data = values.to(self.device)
+                self.parameters[name].data = values.to(self.device, non_blocking=True)
             yield
         finally:
             for name, values in own.items():
@@ -152,18 +158,21 @@ class Trainer:
     def gather_weights(self, only: list[Weight] | None = None) -> Iterator[tuple[Weight, Tensor]]:
         """Each whole weight in turn, with its adapter merged, on rank 0. Other ranks get nothing, but iterate too."""
         self._finish_gather()
-        return self.weights.gather(only or self.spec.weights, self._parked[0].read if self._parked else Tensor.detach)
+        return self.weights.gather(only or self.spec.weights, Tensor.detach if self.is_on_card else self._parking.read)
 
     @property
     def is_on_card(self) -> bool:
-        return self._parked is None
+        return self._before_return is None
 
     def leave_card(self, before_return: Callable[[], None]) -> None:
         """Wait in host memory until there is something to compute. Weights can be gathered from there."""
         self._finish_gather()
-        if not self._parked:
+        if self.is_on_card:
             self._ddp.offload_grad_buffers()
-            self._parked = Parked([*self.parameters.values(), *self.optimizer.on_device()]), before_return
+            state = [] if self._optimizer_stays else list(self.optimizer.on_device())
+            self._parking.note_changed([*(shard.values for shard in self.weights.changing().values()), *state])
+            self._parking.park([*self.parameters.values(), *state])
+            self._before_return = before_return
 
     def stage_checkpoint(self, folder: Path, may_leave_card: bool = True) -> Callable[[], None]:
         """All ranks call the result to write it. They may train meanwhile.
@@ -181,13 +190,15 @@ class Trainer:
         state = dist_checkpointing.load(self._sharded_state(loading=True), str(folder))
         for name, values in state["model"].items():
             self.parameters[name].data.copy_(values)
+        self._parking.note_changed(self.parameters[name] for name in state["model"])
         self.optimizer.load_state(state["optimizer"])
 
     def _return_to_card(self) -> None:
-        if self._parked:
-            (parked, before_return), self._parked = self._parked, None
+        if before_return := self._before_return:
+            self._before_return = None
             before_return()
-            parked.restore()
+            torch.cuda.empty_cache()  # what a sync left would be split up among the weights, and never come free
+            self._parking.restore()
             self._ddp.restore_grad_buffers()
 
     def _finish_gather(self) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moerl.backend import pinned
 from moerl.backend.lora import attach_adapters
 from moerl.backend.shards import Holders, Part, Shard, find_shards
 from moerl.config.schema import Recipe
@@ -18,8 +19,8 @@ from moerl.models.weight_map import Weight
 
 
 class Weights:
-    def __init__(self, model: Any, spec: ModelSpec, source: WeightSource, recipe: Recipe, dtype: torch.dtype) -> None:
-        """Fills `model`, gives it any adapters, and marks what is trained. A collective."""
+    def __init__(self, model: Any, spec: ModelSpec, recipe: Recipe, dtype: torch.dtype) -> None:
+        """Gives `model` any adapters, and marks what is trained. A collective. Wrap the model, then `load` it."""
         self._recipe, self._dtype = recipe, dtype
         trained = {entry.name for entry in spec.trained(recipe)}
         self._pairs = {name: p for name, p in adapters_of(spec.weights, recipe.lora).items() if p[0].name in trained}
@@ -33,12 +34,20 @@ class Weights:
         for shard in self.shards.values():
             entry, values = shard.entry, shard.values
             # Freeze before wrapping: DDP and the optimizer set aside memory for whatever requires a gradient.
-            values.requires_grad_(entry.name in trained).data.copy_(self._read(shard, source))
-            if not torch.stack(values.detach().aminmax()).isfinite().all():
-                raise InputError(f"model.path: {' or '.join(entry.in_memory.shapes)} holds NaN or infinite values.")
+            values.requires_grad_(entry.name in trained)
+            if values.requires_grad:  # DDP moves these into one buffer, and the GPU need not hold both
+                values.data = values.new_zeros(()).expand(values.shape)
             # What Megatron reads. Experts have an optimizer of their own at any expert-parallel size, and a
             # tensor-parallel rank sees only its own tokens' or heads' gradient of a weight that all of them hold.
             vars(values).update(allreduce=not entry.by_expert, sum_gradients_across_tp_domain=entry.split is None)
+        torch.cuda.empty_cache()
+
+    def load(self, source: WeightSource) -> None:
+        for shard in self.shards.values():
+            values = shard.values.data.copy_(self._read(shard, source))
+            if not torch.stack(values.aminmax()).isfinite().all():
+                names = " or ".join(shard.entry.in_memory.shapes)
+                raise InputError(f"model.path: {names} holds NaN or infinite values.")
 
     def changing(self) -> dict[str, Shard]:
         moves_biases = self._recipe.router.bias_update > 0
@@ -50,10 +59,8 @@ class Weights:
 
     def read_changing(self, source: WeightSource) -> dict[str, Tensor]:
         """In host memory, `source`'s values for the `changing` shards. Adapters are as they began, and add nothing."""
-        return {
-            name: self._read(shard, source).to("cpu", shard.values.dtype, copy=True)
-            for name, shard in self.changing().items()
-        }
+        changing = self.changing().items()
+        return {name: pinned.copy_of(self._read(shard, source), shard.values.dtype) for name, shard in changing}
 
     def for_checkpoint(self) -> dict[str, Any]:
         kept = self.changing() if self._pairs else self.shards

@@ -215,8 +215,13 @@ def _share_prompts(
 
 
 def _tensors_on(record: Any, device: torch.device) -> dict[str, Any]:
-    values = {field.name: getattr(record, field.name) for field in fields(record)}
-    return {name: value.to(device, non_blocking=True) for name, value in values.items() if torch.is_tensor(value)}
+    def moved(values: Tensor) -> Tensor:
+        if values.is_cpu and torch.device(device).type == "cuda":
+            values = values.pin_memory()  # from torch's cache, so that the copy is left to the GPU
+        return values.to(device, non_blocking=True)
+
+    held = {field.name: getattr(record, field.name) for field in fields(record)}
+    return {name: moved(values) for name, values in held.items() if torch.is_tensor(values)}
 
 
 def _long(values: list[int] | np.ndarray) -> Tensor:

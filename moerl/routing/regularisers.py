@@ -36,7 +36,9 @@ class RouterLoss:
         if config.z_coef:
             weighted["z"] = config.z_coef, logits.logsumexp(-1).square()[reads].sum() / self.whole.input_tokens
         if config.kl_coef:
-            anchor = log_scores.detach() if self.anchor_logits is None else self.anchor_logits[:, layer].to(logits)
+            anchor = log_scores.detach()
+            if self.anchor_logits is not None:
+                anchor = self.anchor_logits[:, layer].to(logits, non_blocking=True)
             kl = _kl(anchor.log_softmax(-1)[reads], log_probs)
             weighted["kl"] = config.kl_coef, kl.sum() / self.whole.input_tokens
         self.terms.update({(name, layer): term.detach() / self.layers for name, (_, term) in weighted.items()})

@@ -60,7 +60,9 @@ class Feed:
             from moerl.rollout.transformers_engine import TransformersEngine  # slow to import
 
             dtype = getattr(torch, job.placement.sampler_dtype)
-            self._engine = TransformersEngine(trainer.spec, dtype, trainer.device, job.recipe.rollout)
+            self._engine = TransformersEngine(
+                trainer.spec, dtype, trainer.device, job.recipe.rollout, job.placement.concurrency
+            )
             responder = Responder(job, self._engine)
             self._ask, self.close = lambda request: parallel.scatter(responder.answer(request)), responder.close
         else:

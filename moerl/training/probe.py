@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from moerl.backend import parallel
+from moerl.backend import parallel, pinned
 from moerl.backend.trainer import Trainer
 from moerl.config.schema import Recipe
 from moerl.data.batch import Sequence
@@ -27,9 +27,10 @@ class Probe:
     def __init__(self, trainer: Trainer, recipe: Recipe, path: Path) -> None:
         self._trainer, self._recipe = trainer, recipe
         try:
-            self._initial = load(path.read_bytes())
+            stored = load(path.read_bytes())
         except (OSError, SafetensorError) as error:
             raise InputError(f"{path} is damaged ({error}). Restore it or choose a new run_dir.") from None
+        self._initial = {name: pinned.copy_of(values) for name, values in stored.items()}
         prompts, responses = (
             self._initial[f"{part}_ids"].split(self._initial[f"{part}_lengths"].tolist()) for part in _PARTS
         )
@@ -51,7 +52,7 @@ class Probe:
     def measure(self) -> tuple[dict[str, float], dict[str, Tensor]]:
         """Metrics, and router statistics by layer."""
         now = _view(self._trainer, self._recipe, self._sequences, self._initial["temperature"].item())
-        initial = {name: self._initial[name].to(self._trainer.device) for name in now}
+        initial = {name: self._initial[name].to(self._trainer.device, non_blocking=True) for name in now}
         metrics = {"policy/drift_kl": forward_kl(initial["logprobs"], now["logprobs"]).mean().item()}
         if not self._trainer.spec.arch.experts:
             return metrics, {}

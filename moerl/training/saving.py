@@ -28,7 +28,7 @@ def load_trainer(job: Job) -> Trainer:
     spec, source = open_model(job.model_folder, job.recipe)
     if job.placement.takes_turns:  # vLLM starts with the cards to itself
         take_cards(job, VllmEngine.of(job, spec))
-    return Trainer(spec, source, job.recipe, getattr(torch, job.placement.dtype))
+    return Trainer(spec, source, job.recipe, getattr(torch, job.placement.dtype), job.placement.optimizer_stays)
 
 
 class Checkpointer:

@@ -124,7 +124,7 @@ class Update:
                 if config.shift_coef:
                     routes = _used(steering[index], routers.preferred)
                     chosen = chosen_logprobs(routers.logits[batch.scored], routes[batch.scored])
-            logits = routers.logits.cpu() if config.anchored_to(policy) else None
+            logits = _on_host_by_layer(routers.logits) if config.anchored_to(policy) else None
             return Snapshot(scores.logprobs, routers.preferred, logits, chosen)
 
         return self._trainer.score(batches, steering, self._recipe.rollout.temperature, keep)
@@ -179,6 +179,13 @@ class Update:
         weights = shift_weights(chosen_logprobs(scores.routers.logits[scored], routes), before, self._recipe.router)
         self._tally.average("router/shift_weight", weights)
         return weights
+
+
+def _on_host_by_layer(logits: Tensor) -> Tensor:
+    """[T, L, E], laid out so that each layer's part can return to the GPU in one copy."""
+    by_layer = logits.transpose(0, 1)
+    on_host = torch.empty(by_layer.shape, dtype=logits.dtype, pin_memory=logits.is_cuda)
+    return on_host.copy_(by_layer, non_blocking=True).transpose(0, 1)
 
 
 def _used(steering: Steering, preferred: Tensor) -> Tensor:

@@ -153,7 +153,7 @@ def test_the_bfloat16_sampler_and_trainer_agree_under_replay(ranks, tiny_model):
 
     def gap():
         trainer = make_trainer(tiny_model("granite"), dtype=torch.bfloat16)
-        engine = TransformersEngine(trainer.spec, trainer.dtype, trainer.device, make_recipe().rollout)
+        engine = TransformersEngine(trainer.spec, trainer.dtype, trainer.device, make_recipe().rollout, 64)
         engine.load_weights([Oracle(tiny_model("granite")).weights()], version=0)
         (group,) = engine.generate([Prompt([5, 6, 7], 0)], Sampling(8, 24, 1.0, (0,)))
         sequences = [Sequence([5, 6, 7], each.ids, 0.0, each.logprobs, each.routes) for each in group]

@@ -109,10 +109,3 @@ def test_the_kernels_change_no_gradient_of_a_model(ranks, tiny_model, monkeypatc
         monkeypatch.setattr(ops, "active", module)
         gradients += ranks(1).run(actual_gradients, tiny_model(), shares, 1, dtype)
     assert_close_by_tensor(*gradients, tolerance)
-
-
-def test_a_gpu_machine_without_a_compiler_says_that_it_trains_slower(monkeypatch, caplog):
-    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
-    monkeypatch.delenv("CC", raising=False)
-    monkeypatch.setenv("PATH", "")
-    assert not ops.can_fuse() and "C compiler" in caplog.text

@@ -96,7 +96,7 @@ def test_selection_biases_that_bfloat16_would_merge_reach_a_sampler_intact(ranks
     bias = {f"model.layers.{layer}.mlp.gate.e_score_correction_bias": close.clone() for layer in (1, 2)}
     edit_tensors(source, lambda tensors: tensors.update(bias))
     sent = ranks(2).run(_sent_in_bfloat16, source, Layout(2, 1, pipeline=2))[0]  # a bias from another rank too
-    engine = TransformersEngine(ModelSpec.read(source), torch.bfloat16, torch.device("cpu"), make_recipe().rollout)
+    engine = TransformersEngine(ModelSpec.read(source), torch.bfloat16, torch.device("cpu"), make_recipe().rollout, 64)
     engine.load_weights([sent], version=0)
     with Files(tmp_path).pack(sent) as parcel:
         for held in (engine._model.state_dict(), load_file(parcel["path"])):

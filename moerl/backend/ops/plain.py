@@ -94,11 +94,12 @@ class AdamStep(NamedTuple):
 
 
 def adamw(values: Tensor, gradient: Tensor, master: Tensor, mean: Tensor, square: Tensor, step: AdamStep) -> None:
-    """Steps `master` and its moments, which here may be in host memory, and rounds it into the model's `values`.
+    """Steps `master` and its moments, and rounds it into the model's `values`.
 
     All are flat. It may overwrite `gradient`.
     """
-    gradient = (gradient.mul_(step.clipping) if step.clipping < 1 else gradient).to(master.device)
+    if step.clipping < 1:
+        gradient.mul_(step.clipping)
     rule = {name: getattr(step, name) for name in ("lr", "beta1", "beta2", "eps", "weight_decay")}
     before = master.new_full((), step.number - 1)
     torch_adamw([master], [gradient], [mean], [square], [], [before], fused=True, amsgrad=False, maximize=False, **rule)
