@@ -3,5 +3,5 @@
 extends: granite-gsm8k
 run_dir: runs/olmoe-1gpu
 model: {path: allenai/OLMoE-1B-7B-0125-Instruct}
-rollout: {max_new_tokens: 1024, kv_cache_gib: 12}
+rollout: {max_new_tokens: 1024}
 offload: {optimizer: true, trainer: false}

@@ -2,7 +2,6 @@
 # Needs: 2 GPUs, 128 GiB of host RAM, 300 GiB of disk. Planned, not yet run.
 extends: olmoe-1gpu
 run_dir: runs/olmoe-2gpu
-rollout: {kv_cache_gib: null}
 offload: {optimizer: false, trainer: true}
 cluster: {max_gpus: 2}
 checkpoint: {background: false}  # saves host RAM

@@ -5,5 +5,6 @@ run_dir: runs/qwen3-30b-8gpu
 rollout: {prompts_per_step: 32}
 lora: {rank: 0}
 optimizer: {lr: 1e-6}
+offload: {optimizer: true}
 cluster: {max_gpus: 8, rollout_tensor: 2}
 checkpoint: {keep: 1}

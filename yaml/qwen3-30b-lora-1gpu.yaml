@@ -3,9 +3,10 @@
 extends: granite-gsm8k
 run_dir: runs/qwen3-30b-lora-1gpu
 model: {path: Qwen/Qwen3-30B-A3B}
-rollout: {prompts_per_step: 16, max_new_tokens: 8192, max_concurrent: 32}
+rollout: {prompts_per_step: 16, max_new_tokens: 8192}
 lora: {rank: 8}
 optimizer: {lr: 1e-5}
 train: {max_tokens_per_microbatch: 9216}
-offload: {optimizer: true, trainer: true}
+eval: {max_problems: 128}  # all 1,319 would take about as long as ten steps
+offload: {trainer: true}
 checkpoint: {background: false}  # saves host RAM

@@ -4,5 +4,4 @@ extends: qwen3-30b-lora-1gpu
 run_dir: runs/qwen3-30b-lora-4gpu
 rollout: {prompts_per_step: 32}
 lora: {rank: 32}
-offload: {optimizer: false}
 cluster: {max_gpus: 4, rollout_tensor: 2}

@@ -65,4 +65,4 @@ class OffloadConfig(Section):
     optimizer: bool = False
     """Keep Adam's state and the float32 master weights in host memory, and step them there."""
     trainer: bool | Literal["auto"] = "auto"
-    """Wait in host memory while vLLM samples, which sleeps in turn. `auto` does on shared cards, if synchronous."""
+    """Wait in host memory while vLLM samples, which sleeps in turn. `auto` does if a shared GPU cannot hold both."""

@@ -56,6 +56,14 @@ class Placement(BaseModel):
     """The cards of each vLLM server that the job starts. Cards count on through the nodes, and rank r has card r."""
     takes_turns: bool = False
     """Whether the trainer leaves its cards while vLLM samples, and vLLM sleeps while it trains."""
+    optimizer_stays: bool = False
+    """Whether Adam's state stays on the GPU while the rest of the trainer is off it."""
+    concurrency: int = 256
+    """Responses that the engine, or each server, decodes at once."""
+    vllm_share: float = 0.85
+    """What vLLM takes of a GPU on which it sizes its own cache."""
+    cache_room: int = 2 * 2**30
+    """The most bytes of KV cache that it takes unasked beside a trainer or a teacher."""
     teacher_gpu: int = 0
     cards_per_node: int = 1
     """On a CPU, a card is only a place for a process."""

@@ -30,10 +30,10 @@ class RolloutConfig(Section):
     """Round the sampler's attention and expert weights, and their inputs, to 8 bits. `moerl verify` shows the cost."""
     kv_cache_dtype: Literal["auto", "fp8"] = "auto"
     """The precision of the sampler's KV cache. `auto` is `dtype`."""
-    max_concurrent: PositiveInt = 256
-    """Responses that the engine, or each server, decodes at once."""
+    max_concurrent: PositiveInt | Literal["auto"] = "auto"
+    """Responses that the engine, or each server, decodes at once. `auto` follows from the plan, and is 256 on a CPU."""
     kv_cache_gib: PositiveFloat | None = None
-    """vLLM's KV cache on each card. By default, room for `max_concurrent` longest sequences, within a cap."""
+    """vLLM's KV cache on each GPU. By default it gets what the plan leaves."""
     sync_chunk_mib: PositiveFloat = 256.0
     """Weights move to the engine in chunks of at most this size, or of one tensor if that is larger."""
     transport: Literal["auto", "files"] = "auto"
@@ -58,7 +58,7 @@ class RolloutConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.max_concurrent < self.group_size:
+        if self.max_concurrent != "auto" and self.max_concurrent < self.group_size:
             raise ValueError("rollout.max_concurrent must be at least rollout.group_size")
         for key in _VLLM_KEYS if self.engine != "vllm" else ():
             if getattr(self, key) != (default := type(self).model_fields[key].default):

@@ -203,6 +203,11 @@ class Recipe(Section):
         )
 
     @property
+    def least_concurrency(self) -> int:
+        """A problem's responses are decoded together."""
+        return max(self.rollout.group_size, self.eval.samples)
+
+    @property
     def eval_temperature(self) -> float:
         if self.eval.temperature == "auto":
             return self.rollout.temperature if self.eval.samples > 1 else 0.0
@@ -238,7 +243,7 @@ class Recipe(Section):
         for key in ("validation", "test"):
             if (name := getattr(self.promotion, key)) is not None and name not in self.data.eval:
                 raise ValueError(f"promotion.{key} is '{name}', but data.eval has {list(self.data.eval) or 'no sets'}")
-        if self.eval.samples > self.rollout.max_concurrent:
+        if self.rollout.max_concurrent != "auto" and self.eval.samples > self.rollout.max_concurrent:
             raise ValueError("eval.samples must not exceed rollout.max_concurrent")
         return self
 

@@ -9,7 +9,7 @@ from moerl.errors import InputError
 from moerl.models import sources
 from moerl.models.spec import ModelSpec
 from moerl.models.teacher import TeacherSize
-from moerl.planning.plan import GIB, Machine, Workload, make_plan
+from moerl.planning.plan import GIB, Machine, Plan, Workload
 from moerl.planning.search import fitting_overrides, verdict
 from moerl.runs.locks import scratch_folder
 
@@ -32,10 +32,9 @@ def workload_of(recipe: Recipe) -> Workload:
     return Workload(spec, min(response + _PROMPT_TOKENS, budget), size)
 
 
-def require_fit(recipe: Recipe, work: Workload, launched_ranks: int | None, refuses: bool) -> None:
+def require_fit(plan: Plan, recipe: Recipe, work: Workload, machine: Machine, refuses: bool) -> None:
     """Unless it `refuses` a job that is too large, it warns."""
-    machine, run = Machine.here(), Path(recipe.run_dir).resolve()
-    plan = make_plan(recipe, work, machine, launched_ranks)
+    run = Path(recipe.run_dir).resolve()
     if plan.overfull:
         said = verdict(plan, fitting_overrides(recipe, work, machine))
         if refuses:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import os
 import platform
 from dataclasses import dataclass, fields, is_dataclass
@@ -32,7 +33,7 @@ from moerl.models.spec import ModelSpec
 from moerl.models.teacher import TeacherSpec
 from moerl.objectives.user_loss import UserLoss
 from moerl.planning.placement import describe, place, without_servers
-from moerl.planning.plan import Workload
+from moerl.planning.plan import H100_BYTES, Machine, Workload, make_plan
 from moerl.rewards.grader import Grader, open_pool
 from moerl.rewards.sample import Sample
 from moerl.rollout.episodes import open_renderer
@@ -93,8 +94,8 @@ def preflight(
     spec = ModelSpec.read(model.folder)
     spec.require_usable_by(recipe)
     placed = recipe if engine else without_servers(recipe)
-    gpus = torch.cuda.device_count() if gpus_elsewhere is None else gpus_elsewhere
-    placement = place(placed, spec.arch, gpus, launched_ranks)
+    machine = Machine.here() if gpus_elsewhere is None else Machine(gpus_elsewhere, H100_BYTES, math.inf)
+    placement = place(placed, spec.arch, machine.gpus, launched_ranks)
     if gpus_elsewhere is None:
         require_room_for_processes(placement, 0, bool(has_teacher))
     created = datetime.fromisoformat(origin["created"]) if origin else datetime.now().astimezone()
@@ -111,9 +112,12 @@ def preflight(
     if task == "train" and recipe.promotion.test:
         _require_enough_to_promote(recipe.promotion, intake)
     teacher = _check_teacher(recipe, spec, intake.max_length, download) if has_teacher else None
-    work = Workload(spec, intake.max_length, teacher.size if teacher else None, is_supervised=task == "sft")
-    if gpus_elsewhere is None and task != "eval":  # which has no trainer
-        require_fit(recipe, work, launched_ranks, refuses=download and recipe.cluster.require_fit)
+    size = teacher.size if teacher else None
+    work = Workload(spec, intake.max_length, size, is_supervised=task == "sft", only_samples=task == "eval")
+    plan = make_plan(recipe, work, machine, launched_ranks)
+    placement = plan.placement  # with what follows from the data's lengths
+    if gpus_elsewhere is None and not work.only_samples:
+        require_fit(plan, recipe, work, machine, refuses=download and recipe.cluster.require_fit)
 
     hashes = _hashes(spec, renderer, code) | {"data": intake.digest}
     if not recipe.model.starts_random and (download or model.revision is None):

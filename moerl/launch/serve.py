@@ -4,8 +4,6 @@ import logging
 import socket
 import time
 
-import torch
-
 from moerl import vllm_plugin
 from moerl.config.job import Layout, Placement
 from moerl.config.schema import Recipe
@@ -19,7 +17,9 @@ from moerl.launch.node import keep_server
 from moerl.launch.processes import Children
 from moerl.models import sources
 from moerl.models.spec import ModelSpec
-from moerl.planning.placement import require_divisible
+from moerl.planning import sampler_memory
+from moerl.planning.placement import require_divisible, usual_concurrency
+from moerl.planning.plan import Machine
 from moerl.rollout.vllm_http import Server
 from moerl.rollout.vllm_server import require_servable
 from moerl.runs.locks import scratch_folder
@@ -43,7 +43,7 @@ def serve(recipe: Recipe, host: str, port: int) -> None:
         spec = ModelSpec.read(sources.locate_description(recipe.model.path, scratch).folder)
         spec.require_usable_by(recipe)
         require_divisible(spec.arch, recipe.cluster.rollout_tensor)
-        placement = _place(recipe)
+        placement = _place(recipe, spec, Machine.here())
         # The longest sequence that this recipe could train on, whatever its data.
         max_length = min(recipe.train.max_tokens_per_microbatch + 1, spec.arch.max_positions)
         require_servable(spec.arch, recipe, placement, max_length)
@@ -60,17 +60,22 @@ def serve(recipe: Recipe, host: str, port: int) -> None:
             time.sleep(POLL_SECONDS)
 
 
-def _place(recipe: Recipe) -> Placement:
-    gpus, tensor = torch.cuda.device_count(), recipe.cluster.rollout_tensor
+def _place(recipe: Recipe, spec: ModelSpec, machine: Machine) -> Placement:
+    gpus, tensor = machine.gpus, recipe.cluster.rollout_tensor
     if 0 < gpus < tensor:
         raise InputError(f"cluster.rollout_tensor is {tensor}, but the visible GPUs number {gpus}.")
     dtype = ("bfloat16" if gpus else "float32") if recipe.model.dtype == "auto" else recipe.model.dtype
-    return Placement(
+    placement = Placement(
         device="cuda" if gpus else "cpu",
         dtype=dtype,
         sampler_dtype=dtype if recipe.rollout.dtype == "auto" else recipe.rollout.dtype,
         layout=Layout(),
         sampler_shares_device=False,
         servers=(tuple(range(tensor)),),
+        concurrency=usual_concurrency(recipe),
         cards_per_node=tensor,
     )
+    if not gpus:
+        return placement
+    share = sampler_memory.vllm_share(machine.gpu_bytes, sampler_memory.receiving_bytes(spec, recipe, placement))
+    return placement.model_copy(update={"vllm_share": share})

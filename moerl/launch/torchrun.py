@@ -23,6 +23,7 @@ def train_under_torchrun(recipe: Recipe) -> None:
     if os.environ["WORLD_SIZE"] != os.environ["LOCAL_WORLD_SIZE"] or recipe.cluster.nodes > 1:
         raise InputError("This script runs on one node. For several, run `moerl train` on each, with cluster.nodes.")
     _clean_environment(recipe)
+    _give_host_adam_threads(recipe)
     from moerl.backend import parallel  # after that, because Triton reads its variables as it is imported
 
     parallel.connect()
@@ -58,6 +59,13 @@ def _clean_environment(recipe: Recipe) -> None:
     os.environ.update(interface_variables(own_address(recipe)))  # the servers' end of a sync has the same
     if os.environ["RANK"] == "0":
         announce(ignored)
+
+
+def _give_host_adam_threads(recipe: Recipe) -> None:
+    """torchrun leaves each of several ranks one thread, on which Adam would take minutes for a large model."""
+    ranks = int(os.environ["LOCAL_WORLD_SIZE"])
+    if recipe.offload.optimizer and ranks > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
+        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))
 
 
 def _watch(supervisor: Supervisor, done: threading.Event) -> None:

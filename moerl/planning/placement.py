@@ -11,10 +11,11 @@ from moerl.errors import InputError
 from moerl.models.architecture import Architecture
 
 _CPU_RANKS = 2
+_CONCURRENCY = 256
 
 
 def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks: int | None = None) -> Placement:
-    """`launched_ranks` is the size of a torchrun that the user started."""
+    """`launched_ranks` is the size of a torchrun that the user started. `make_plan` adds what depends on memory."""
     requested = None if recipe.cluster.trainer_ranks == "auto" else recipe.cluster.trainer_ranks
     if requested and launched_ranks and requested != launched_ranks:
         raise InputError(
@@ -57,8 +58,6 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
     busy = {card // per_node for card in (*range(ranks), *itertools.chain(*servers), teacher_gpu)}
     if len(busy) < cluster.nodes:
         raise InputError(f"cluster.nodes is {cluster.nodes}, but the trainer and the servers fill only {len(busy)}.")
-    is_colocated = shared and bool(servers) and (visible_gpus > 0 or cluster.colocate is True)
-    turns = recipe.offload.trainer
     return Placement(
         device="cuda" if visible_gpus else "cpu",
         dtype=dtype,
@@ -66,10 +65,17 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
         layout=_layout(recipe, arch, ranks),
         sampler_shares_device=shared and not rollout.servers,
         servers=tuple(servers),
-        takes_turns=is_colocated and not rollout.max_staleness if turns == "auto" else turns,
+        takes_turns=recipe.offload.trainer is True,
+        concurrency=usual_concurrency(recipe),
         teacher_gpu=teacher_gpu,
         cards_per_node=per_node,
     )
+
+
+def usual_concurrency(recipe: Recipe) -> int:
+    """Where no plan of a GPU says more."""
+    asked = recipe.rollout.max_concurrent
+    return max(_CONCURRENCY, recipe.least_concurrency) if asked == "auto" else asked
 
 
 def without_servers(recipe: Recipe) -> Recipe:

@@ -1,9 +1,11 @@
 """What a whole job needs of each card, of host memory and of the disk."""
 
+import itertools
 import math
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import psutil
 import torch
@@ -12,17 +14,24 @@ from moerl.config.job import Placement
 from moerl.config.schema import Recipe
 from moerl.models.spec import ModelSpec
 from moerl.models.teacher import TeacherSize
+from moerl.planning import cgroup, sampler_memory
 from moerl.planning.placement import place, without_servers
+from moerl.planning.sampler_memory import FULLEST, GIB
 from moerl.planning.trainer_memory import RankMemory
 from moerl.rollout import vllm_server
 
-GIB = 2**30
+H100_BYTES = 79 * GIB
+"""What CUDA can allocate of an 80 GB H100, rounded down."""
 # Allowances for what is not a tensor of a known shape. Those for a GPU are unmeasured.
 _CUDA_PROCESS, _VLLM_WORKSPACE = 2 * GIB, 3 * GIB
 _HOST_PROCESS = {"cpu": GIB * 3 // 4, "cuda": 3 * GIB}
 _SLACK = 0.25
-"""Of the activations, for unevenly loaded experts and a fragmented allocator."""
-_TOKEN_BYTES, _HOST_COPIES = 56, 4  # a token's ids and log-probs; and copies of a step on its way to the ranks
+"""Of the activations: once for a fragmented allocator, and again if ranks' experts can be unevenly loaded."""
+_ROUNDED_BLOCKS = GIB
+"""What torch's allocator reserves on a GPU and cannot reuse, however small the activations."""
+_STAYING_OPTIMIZER = 1 / 3
+"""The most of vLLM's cache that adapters' Adam state may take, to be spared the trip to the host in every step."""
+_TOKEN_BYTES, _HOST_COPIES = 56, 6  # a token's ids and log-probs; and copies of a step on its way to the ranks
 
 Rows = dict[str, float]
 
@@ -36,7 +45,7 @@ class Machine:
     @classmethod
     def here(cls) -> Self:
         cards = [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
-        return cls(len(cards), min(cards, default=0), psutil.virtual_memory().total)
+        return cls(len(cards), min(cards, default=0), min(psutil.virtual_memory().total, cgroup.memory_limit()))
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,8 @@ class Workload:
     """Every sequence is taken to be this long."""
     teacher: TeacherSize | None = None
     is_supervised: bool = False
+    only_samples: bool = False
+    """As an evaluation does, whose weights come from files."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +80,8 @@ class Plan:
     disk_bytes: float
     cached_sequences: int | None
     """How many of the longest vLLM can hold at once."""
+    trainer_bytes: float
+    """The most that the fullest rank's allocator reserves on its GPU, apart from the in-process engine's cache."""
 
     @property
     def overfull(self) -> list[Phase]:
@@ -80,7 +93,13 @@ class Plan:
 
 def make_plan(recipe: Recipe, work: Workload, machine: Machine, launched_ranks: int | None = None) -> Plan:
     placed = without_servers(recipe) if work.is_supervised else recipe
-    return _Planner(recipe, work, machine, place(placed, work.spec.arch, machine.gpus, launched_ranks)).plan()
+    placement = place(placed, work.spec.arch, machine.gpus, launched_ranks)
+    plan = _Planner(recipe, work, machine, placement).plan()
+    is_colocated = placement.device == "cuda" and placement.sampler_shares_device and placement.servers
+    may_take_turns = is_colocated and recipe.offload.trainer == "auto" and not recipe.rollout.max_staleness
+    if may_take_turns and (work.only_samples or any(phase.on_gpu for phase in plan.overfull)):
+        return _Planner(recipe, work, machine, placement.model_copy(update={"takes_turns": True})).plan()
+    return plan
 
 
 class _Planner:
@@ -99,7 +118,9 @@ class _Planner:
             recipe.warm_start.batch_size * bool(recipe.warm_start.max_updates),
         )
         tokens = min(recipe.train.max_tokens_per_microbatch, most * work.max_length)
-        self._stages = [RankMemory(work.spec, recipe, placement, stage, tokens) for stage in range(layout.pipeline)]
+        self._stages = [
+            RankMemory(work.spec, recipe, placement, stage, tokens, most) for stage in range(layout.pipeline)
+        ]
         self._per_stage = layout.ranks // layout.pipeline
         self._takes_turns = placement.takes_turns
         # Host memory is the first node's, which is the fullest.
@@ -108,48 +129,103 @@ class _Planner:
         self._sequence_bytes = vllm_server.sequence_cache_bytes(work.spec.arch, recipe, placement, work.max_length)
 
     def plan(self) -> Plan:
+        if self._on_gpu and self._samples_here:
+            self._size_sampler()
         phases = [*self._gpu_phases(), *self._host_phases()] if self._on_gpu else self._cpu_phases()
-        cached = None
-        if self._placement.servers:
-            spare = next(phase.limit - phase.total for phase in phases if phase.title.endswith("sampling"))
-            cache = self._vllm_cache() or max(0, self._sequence_bytes + spare)
-            cached = int(cache // self._sequence_bytes) * len(self._placement.servers)
-        return Plan(self._placement, phases, self._disk(), cached)
+        cached = self._cached_sequences() * len(self._placement.servers) if self._placement.servers else None
+        return Plan(self._placement, phases, self._disk(), cached, self._trainer_peak() * self._on_gpu)
+
+    def _choose(self, **settings: Any) -> None:
+        self._placement = self._placement.model_copy(update=settings)
+
+    def _size_sampler(self) -> None:
+        """Gives the sampler what the trainer leaves of the GPU."""
+        recipe, spec, is_auto = self._recipe, self._work.spec, self._recipe.rollout.max_concurrent == "auto"
+        if self._engine != "vllm":
+            if is_auto:
+                room = int((self._sampler(is_sampling=True)["KV cache"] + self._spare()) // self._sequence_bytes)
+                self._choose(concurrency=max(recipe.least_concurrency, min(self._placement.concurrency, room)))
+            return
+        receiving = sampler_memory.receiving_bytes(spec, recipe, self._placement)
+        self._choose(
+            vllm_share=sampler_memory.vllm_share(
+                self._machine.gpu_bytes, _CUDA_PROCESS if self._takes_turns else receiving
+            ),
+            cache_room=sampler_memory.LEAST_RESIDENT_CACHE,
+        )
+        if (cache := self._vllm_cache()) is not None:
+            self._choose(cache_room=max(self._placement.cache_room, int(cache + self._spare())))
+        elif self._takes_turns and recipe.lora.rank and not self._work.only_samples:
+            state = max(map(self._optimizer_on_device, self._stages))
+            if 0 < state <= _STAYING_OPTIMIZER * self._cached_sequences() * self._sequence_bytes:
+                share = sampler_memory.vllm_share(self._machine.gpu_bytes, _CUDA_PROCESS + state)
+                self._choose(optimizer_stays=True, vllm_share=share)
+        if is_auto:
+            self._choose(concurrency=sampler_memory.vllm_concurrency(recipe, self._placement, self._cached_sequences()))
+
+    def _spare(self) -> float:
+        """What the KV cache could grow by."""
+        return min(FULLEST * phase.limit - phase.total for phase in self._gpu_phases() if "KV cache" in phase.rows)
+
+    def _cached_sequences(self) -> int:
+        """On one server."""
+        if (cache := self._vllm_cache()) is not None:
+            return cache // self._sequence_bytes
+        sampling = self._sampling_phase()
+        return max(0, 1 + int((sampling.limit - sampling.total) // self._sequence_bytes))
 
     def _gpu_phases(self) -> list[Phase]:
-        placement, card, first = self._placement, self._machine.gpu_bytes, self._stages[0]
-        teacher_shares = self._work.teacher is not None and placement.teacher_gpu == 0
-        teacher = self._teacher() if teacher_shares else {}
-        beside = self._sampler(is_sampling=False) if placement.sampler_shares_device else {}
-        if self._takes_turns:
-            beside = {"overhead": _CUDA_PROCESS}
-        sampling_cards = placement.server_cards or [0]
-        training = [
-            _sum(self._training(own), beside if stage * self._per_stage in sampling_cards else {})
-            for stage, own in enumerate(self._stages)
-        ]
-        training[0] = _sum(training[0], teacher)
-        stage = max(range(len(training)), key=lambda index: sum(training[index].values()))
-        phases = [Phase(f"GPU {stage * self._per_stage}, training", True, training[stage], card)]
+        phases = [self._trainer_phase("training", self._training)]
         if self._samples_here:
-            stays = placement.sampler_shares_device and not self._takes_turns
-            rows = _sum(self._sampler(is_sampling=True), teacher, self._resting(first) if stays else {})
-            fills_card = self._engine == "vllm" and self._vllm_cache() is None
-            if self._takes_turns and not fills_card:
-                rows["overhead"] += _CUDA_PROCESS
-            limit = card * (vllm_server.CARD_SHARE if fills_card else 1)
-            phases.append(Phase(f"GPU {sampling_cards[0]}, sampling", True, rows, limit))
-        if self._work.teacher and not teacher_shares:
-            limit = card * vllm_server.CARD_SHARE
-            phases.append(Phase(f"GPU {placement.teacher_gpu}, teaching", True, self._teacher(), limit))
+            phases.append(self._sampling_phase())
+        if self._engine is not None:
+            phases.append(self._syncing_phase())
+        phases.append(self._trainer_phase("loading", self._loading))
+        if self._work.teacher and not self._teacher_beside():
+            limit = self._machine.gpu_bytes * vllm_server.TEACHER_SHARE
+            phases.append(Phase(f"GPU {self._placement.teacher_gpu}, teaching", True, self._teacher(), limit))
         return phases
 
+    def _trainer_phase(self, title: str, held: Callable[[RankMemory], Rows]) -> Phase:
+        """On the GPU of the fullest stage's first rank."""
+        beside = self._sampler(is_sampling=False) if self._placement.sampler_shares_device else {}
+        if self._takes_turns:
+            beside = {"overhead": _CUDA_PROCESS}
+        sampling_gpus = self._placement.server_cards or [0]
+        by_gpu = {
+            gpu: _sum(held(rank), self._context(), beside if gpu in sampling_gpus else {})
+            for gpu, rank in zip(itertools.count(0, self._per_stage), self._stages)
+        }
+        by_gpu[0] = _sum(by_gpu[0], self._teacher_beside())
+        gpu = max(by_gpu, key=lambda own: sum(by_gpu[own].values()))
+        return Phase(f"GPU {gpu}, {title}", True, by_gpu[gpu], self._machine.gpu_bytes)
+
+    def _sampling_phase(self) -> Phase:
+        placement, limit = self._placement, self._machine.gpu_bytes
+        rows = _sum(self._sampler(is_sampling=True), self._teacher_beside())
+        if self._engine == "vllm" and self._vllm_cache() is None:
+            limit *= placement.vllm_share  # which leaves out what a waiting trainer holds
+        elif placement.sampler_shares_device:
+            rows = _sum(rows, self._between_steps(), self._context())
+        return Phase(f"GPU {(placement.server_cards or [0])[0]}, sampling", True, rows, limit)
+
+    def _syncing_phase(self) -> Phase:
+        sampler = self._sampler(is_sampling=False) if self._placement.sampler_shares_device else {}
+        if self._takes_turns:  # its cache returns afterwards
+            del sampler["KV cache"]
+        rows = _sum(self._syncing(), self._context(), sampler, self._teacher_beside())
+        return Phase("GPU 0, syncing", True, rows, self._machine.gpu_bytes)
+
+    def _trainer_peak(self) -> float:
+        first = [self._training(self._stages[0]), self._syncing()]
+        engine = self._sampler(is_sampling=False) if self._engine == "transformers" else {}
+        others = [held(rank) for rank in self._stages for held in (self._loading, self._training)]
+        return max(sum(rows.values()) for rows in (*(_sum(own, engine) for own in first), *others))
+
     def _host_phases(self) -> list[Phase]:
-        by_stage = [{"waiting trainer": rank.weights + self._optimizer_on_device(rank)} for rank in self._stages]
-        stepping = _sum(self._over_ranks(by_stage) if self._takes_turns else {}, self._still_writing())
         return [
-            Phase(f"host, {title}", False, _sum(self._always_on_host(), rows), self._machine.host_bytes)
-            for title, rows in (("stepping", stepping), ("checkpoint", self._checkpoint()))
+            Phase(f"host, {title}", False, _sum(self._always_on_host(), self._parked(), rows), self._machine.host_bytes)
+            for title, rows in (("stepping", self._still_writing()), ("checkpoint", self._checkpoint()))
         ]
 
     def _cpu_phases(self) -> list[Phase]:
@@ -161,9 +237,9 @@ class _Planner:
         copies = sum(map(len, self._local_servers)) or 1
         idle, sampling = (_sum(*[self._sampler(is_sampling)] * copies) for is_sampling in (False, True))
         by_title = {
-            "training": (training, idle, self._still_writing()),
+            "training": (training, idle, self._parked(), self._still_writing()),
             **({"sampling": (resting, sampling, self._still_writing())} if self._samples_here else {}),
-            "checkpoint": (resting, idle, self._checkpoint()),
+            "checkpoint": (resting, idle, self._parked(), self._checkpoint()),
         }
         return [
             Phase(f"host, {title}", False, _sum(*rows, teacher, self._always_on_host()), self._machine.host_bytes)
@@ -177,8 +253,46 @@ class _Planner:
         return 0 if self._recipe.offload.optimizer else rank.optimizer
 
     def _resting(self, rank: RankMemory) -> Rows:
-        rows = {"weights": rank.weights, "gradients": rank.gradients, "optimizer": self._optimizer_on_device(rank)}
-        return rows | {"overhead": _CUDA_PROCESS * self._on_gpu}
+        return {"weights": rank.weights, "gradients": rank.gradients, "optimizer": self._optimizer_on_device(rank)}
+
+    def _context(self) -> Rows:
+        """What a rank holds of its GPU outside torch's allocator."""
+        return {"overhead": _CUDA_PROCESS}
+
+    def _between_steps(self) -> Rows:
+        """What the first rank keeps on its GPU."""
+        first = self._stages[0]
+        if self._work.only_samples:
+            return {}
+        return (
+            {"optimizer": first.optimizer * self._placement.optimizer_stays}
+            if self._takes_turns
+            else self._resting(first)
+        )
+
+    def _parked(self) -> Rows:
+        """The pinned buffers in which a trainer waits. They last the run."""
+        leaving = (self._optimizer_on_device(rank) * (not self._placement.optimizer_stays) for rank in self._stages)
+        by_stage = [{"waiting trainer": rank.weights + own} for rank, own in zip(self._stages, leaving, strict=True)]
+        return self._over_ranks(by_stage) if self._takes_turns else {}
+
+    def _loading(self, rank: RankMemory) -> Rows:
+        return _sum(self._resting(rank), {"buffers": rank.loading})
+
+    def _syncing(self) -> Rows:
+        """On the first rank, which gathers each weight, and packs a chunk while the one before is on its way."""
+        if self._engine is None:
+            return {}
+        spec, recipe, placement = self._work.spec, self._recipe, self._placement
+        # The last weight, the next one, and what that is merged or gathered from.
+        gathering = 3 * sampler_memory.largest_weight_bytes(spec, placement)
+        kinds = 1 + (placement.sampler_shares_device and len(placement.servers) > 1)  # CUDA IPC and NCCL
+        parcels = 2 * kinds * sampler_memory.chunk_bytes(spec, recipe, placement) * (self._engine == "vllm")
+        return _sum(self._between_steps(), {"buffers": gathering + parcels})
+
+    def _teacher_beside(self) -> Rows:
+        """The teacher, if it shares the first GPU."""
+        return self._teacher() if self._work.teacher and self._placement.teacher_gpu == 0 else {}
 
     def _training(self, rank: RankMemory) -> Rows:
         recipe, arch = self._recipe, self._work.spec.arch
@@ -187,11 +301,12 @@ class _Planner:
         route_bytes = 1 + (arch.experts > 256) + 2 + 2 * has_reference + 4 * bool(recipe.router.shift_coef)
         by_token = _TOKEN_BYTES + arch.moe_layers * arch.top_k * route_bytes * (self._engine is not None)
         by_token += 12 * recipe.distill.top_k * (self._work.teacher is not None)
+        slack = _SLACK if self._placement.layout.expert == 1 else 2 * _SLACK
         rows = {
             "activations": rank.activations,
             "routes and tokens": by_token * self._step_tokens / self._placement.layout.data,
             "reference model": rank.trained_weights * (has_reference and self._on_gpu),
-            "overhead": _SLACK * rank.activations,
+            "overhead": slack * rank.activations + _ROUNDED_BLOCKS * self._on_gpu,
         }
         return _sum(self._resting(rank), rows)
 
@@ -200,23 +315,14 @@ class _Planner:
 
     def _sampler(self, is_sampling: bool) -> Rows:
         """On one card."""
-        rollout, spec = self._recipe.rollout, self._work.spec
         if not self._samples_here:
             return {}
-        weights = spec.parameters * getattr(torch, self._placement.sampler_dtype).itemsize
+        weights = sampler_memory.weight_bytes(self._work.spec, self._recipe, self._placement)
         if self._engine != "vllm":
-            cache = min(rollout.max_concurrent, self._step_tokens // self._work.max_length) * self._sequence_bytes
-            return {"sampler weights": weights, "KV cache": cache * is_sampling}
-        if rollout.quantization:
-            rounded, shapes = (
-                spec.quantised_names(),
-                (item for own in spec.weights for item in own.in_memory.shapes.items()),
-            )
-            weights -= sum(math.prod(shape) for name, shape in shapes if name in rounded) * (
-                weights // spec.parameters - 1
-            )
+            sequences = min(self._placement.concurrency, self._step_tokens // self._work.max_length)
+            return {"sampler weights": weights, "KV cache": sequences * self._sequence_bytes * is_sampling}
         return {
-            "sampler weights": weights / self._recipe.cluster.rollout_tensor,
+            "sampler weights": weights,
             "KV cache": self._vllm_cache() or self._sequence_bytes,
             "overhead": _VLLM_WORKSPACE * self._on_gpu,
         }
@@ -243,6 +349,7 @@ class _Planner:
         repeats = layout.tensor * layout.pipeline
         routes = (_TOKEN_BYTES + arch.moe_layers * arch.top_k) * (_HOST_COPIES + repeats + recipe.rollout.max_staleness)
         anchors = 4 * arch.moe_layers * arch.experts * repeats * bool(recipe.router.kl_coef)
+        anchors *= 1 + self._on_gpu  # torch rounds pinned buffers up to a power of two
         return rows | {"routes and tokens": (routes + anchors) * self._step_tokens}
 
     def _still_writing(self) -> Rows:

@@ -16,6 +16,7 @@ from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
 
 _FLOAT32 = 4
+_SPAN_PADDING = 128
 
 
 class _Block(NamedTuple):
@@ -35,6 +36,8 @@ class RankMemory:
     stage: int
     tokens: int
     """In a micro-batch."""
+    sequences: int = 1
+    """The most in a micro-batch."""
 
     @cached_property
     def weights(self) -> float:
@@ -57,6 +60,11 @@ class RankMemory:
         experts = self._elements(entry for entry in self._trained if entry.by_expert)
         own = experts * layout.expert * layout.pipeline / layout.ranks
         return (own + (self._elements(self._trained) - experts) / layout.data) * (2 + has_master) * _FLOAT32
+
+    @property
+    def loading(self) -> float:
+        """Beside the rows above: one weight on its way in, as it was stored and as its master copy is made from it."""
+        return max(self._elements([entry]) for entry in self._held(self.spec.weights)) * (_FLOAT32 + self._size)
 
     @cached_property
     def activations(self) -> float:
@@ -127,15 +135,25 @@ class RankMemory:
             saved = self._norm(narrow) + (narrow + queries * (4 + latent.value_dim / arch.head_dim)) * self._size
         else:
             saved = (4 * queries + 3 * keys) * self._size + (self._norm(queries + keys) if arch.qk_norm else 0)
-        return self._block(2 * layer, saved, 2 * (queries + keys) * self._size)
+        return self._block(2 * layer, saved, 2 * (queries + keys) * self._size + self._flash_scratch)
+
+    @property
+    def _flash_scratch(self) -> float:
+        """The GPU's backward kernel adds up in float32, pads each span, and repeats the keys for every query head."""
+        if self.placement.device != "cuda":
+            return 0
+        arch = self.spec.arch
+        width = arch.heads * arch.head_dim / self.placement.layout.tensor
+        spans = min(self.tokens, self.sequences + math.ceil(self.sequences / self.recipe.rollout.group_size))
+        repeated = 2 * self.tokens * width * self._size * (arch.heads > arch.kv_heads)
+        return (self.tokens + _SPAN_PADDING * spans) * width * _FLOAT32 + repeated
 
     def _feed_forward(self, layer: int) -> _Block:
         arch, is_dense = self.spec.arch, layer < self.spec.arch.dense_layers
         plain = self._own_tokens * (arch.dense_hidden if is_dense else arch.shared_hidden) * self._size
         routed = 0 if is_dense else self._own_tokens * arch.top_k * self._size
         routing = 0 if is_dense else self.tokens * arch.experts * 4 * _FLOAT32
-        is_local = self.placement.layout.expert == 1 and self.recipe.model.backend == "torch"
-        copies = 1 if is_local else 3  # the all-to-all's, and sorting what it brings
+        copies = 1 if self.placement.layout.expert == 1 else 3  # the all-to-all's, and sorting what it brings
         return self._block(
             2 * layer + 1,
             4 * plain + routed * (arch.hidden + 3 * arch.expert_hidden) + routing,

@@ -26,13 +26,15 @@ _WIDENED_ROWS = 1024
 
 
 class TransformersEngine(Engine):
-    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, config: RolloutConfig) -> None:
+    def __init__(
+        self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, config: RolloutConfig, concurrency: int
+    ) -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and every token has a new one
         with device, no_init_weights():
             self._model = AutoModelForCausalLM.from_config(spec.config, dtype=dtype).eval().requires_grad_(False)
         self._model.tie_weights()
         self._tensors = spec.tensors_in(self._model)
-        self._device, self._max_concurrent = device, config.max_concurrent
+        self._device, self._concurrency = device, concurrency
         self._quantised = spec.quantised_names() if config.quantization else set()
         fp8.round_activations(self._model, self._quantised)
         if dtype != torch.float32:
@@ -62,7 +64,7 @@ class TransformersEngine(Engine):
         rows = [replace(prompt, seed=prompt.seed + index) for prompt in prompts for index in range(sampling.count)]
         completions = (
             completion
-            for batch in itertools.batched(rows, self._max_concurrent)
+            for batch in itertools.batched(rows, self._concurrency)
             for completion in self._generate_rows(batch, sampling)
         )
         return enumerate(map(list, itertools.batched(completions, sampling.count)))

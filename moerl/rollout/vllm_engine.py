@@ -45,7 +45,7 @@ class VllmEngine(Engine):
             **dict.fromkeys(("nccl", vllm_plugin.RESIDENT_NCCL_BACKEND), Nccl()),
         }
         self.sync = WeightSync(servers, transports, spec, recipe, placement.takes_turns)
-        self.dispatcher = Dispatcher(servers, _QUEUED_BATCHES * recipe.rollout.max_concurrent)
+        self.dispatcher = Dispatcher(servers, _QUEUED_BATCHES * placement.concurrency)
         self._idle_seconds = 0.0
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each request has a connection

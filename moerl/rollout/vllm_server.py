@@ -18,13 +18,12 @@ from moerl.models.spec import ModelSpec
 from moerl.models.teacher import TeacherSize
 from moerl.rollout.weight_sync import resent_weights
 
-CARD_SHARE = 0.85
-"""What vLLM takes of a card that it has to itself. The rest is for the weight sync, and a waiting trainer."""
+TEACHER_SHARE = 0.85
+"""What a teacher takes of a GPU that it has to itself. The rest is for a long prompt's log-probs."""
 _GIB = 2**30
 _BLOCK_TOKENS = 32
 _TEACHER_SEQUENCES = 16
-# The default KV cache's ceiling, beside a trainer. On a card of its own, vLLM sizes the cache.
-_SHARED_CACHE_CAP_GIB = {"cpu": 2, "cuda": 16}
+_SHARE_BESIDE_OTHERS = 0.1  # with the cache's size given, this is only what must be free at start-up
 _CPU_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
 _FLOAT32_LOGITS = {"head_dtype": "float32"}  # as the trainer's are
 # These would compile with nvcc as a server starts. The plugin hides FlashInfer from the uses that have no switch.
@@ -53,7 +52,7 @@ def server_command(
     options: dict[str, object] = {
         "dtype": placement.sampler_dtype,
         "max-model-len": max_length,
-        "max-num-seqs": rollout.max_concurrent,
+        "max-num-seqs": placement.concurrency,
         "tensor-parallel-size": len(cards),
         # Weights only ever come from the trainer, so a resumed run cannot sample from the base model.
         "load-format": "dummy",
@@ -72,7 +71,8 @@ def server_command(
         options["kv-cache-memory-bytes"] = cache_bytes
     if placement.takes_turns and placement.device == "cuda":  # on a CPU it frees nothing when it sleeps
         flags.append("--enable-sleep-mode")
-    return [*_command(spec.folder, url, options, placement, _is_crowded(recipe, placement)), *flags]
+    share = _SHARE_BESIDE_OTHERS if _is_crowded(recipe, placement) else placement.vllm_share
+    return [*_command(spec.folder, url, options, placement, share), *flags]
 
 
 def server_environment(
@@ -93,7 +93,7 @@ def teacher_command(folder: Path, top_k: int, placement: Placement, url: str, ma
     if is_shared:
         cached_values = TeacherSize.read(folder).cached_values
         options["kv-cache-memory-bytes"] = teacher_cache_bytes(cached_values, placement, max_length)
-    return _command(folder, url, options, placement, is_shared)
+    return _command(folder, url, options, placement, _SHARE_BESIDE_OTHERS if is_shared else TEACHER_SHARE)
 
 
 def base_environment(placement: Placement, cards: tuple[int, ...], scratch: Path) -> dict[str, str]:
@@ -132,7 +132,7 @@ def _transport(recipe: Recipe, placement: Placement, cards: tuple[int, ...]) -> 
     return vllm_plugin.RESIDENT_NCCL_BACKEND if has_trainer else "nccl"
 
 
-def _command(folder: Path, url: str, options: dict[str, object], placement: Placement, is_shared: bool) -> list[str]:
+def _command(folder: Path, url: str, options: dict[str, object], placement: Placement, share: float) -> list[str]:
     options = options | {
         "host": urlsplit(url).hostname,
         "port": urlsplit(url).port,
@@ -143,8 +143,8 @@ def _command(folder: Path, url: str, options: dict[str, object], placement: Plac
     if placement.device == "cpu":
         options["block-size"] = _BLOCK_TOKENS
         flags.append("enforce-eager")
-    else:  # with the cache's size given, this is only what must be free at start-up
-        options["gpu-memory-utilization"] = 0.1 if is_shared else CARD_SHARE
+    else:
+        options["gpu-memory-utilization"] = share
         options["moe-backend"] = "triton"  # FlashInfer's would be downloaded and compiled as the server starts
         options["compilation-config"] = json.dumps({"pass_config": {"fuse_allreduce_rms": False}})  # FlashInfer's too
     arguments = [f"--{name}={value}" for name, value in options.items()] + [f"--{flag}" for flag in flags]
@@ -162,7 +162,7 @@ def sequence_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placemen
 
 
 def kv_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int | None:
-    """None where vLLM fills what is left of its `CARD_SHARE`."""
+    """None where vLLM fills what is left of its share of the GPU."""
     rollout, sequence_bytes = recipe.rollout, sequence_cache_bytes(arch, recipe, placement, max_length)
     if rollout.kv_cache_gib is not None:
         if rollout.kv_cache_gib * _GIB < sequence_bytes:
@@ -170,8 +170,7 @@ def kv_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max
         return int(rollout.kv_cache_gib * _GIB)
     if placement.device == "cuda" and not _is_crowded(recipe, placement):
         return None
-    cap = _SHARED_CACHE_CAP_GIB[placement.device] * _GIB
-    return max(sequence_bytes, min(rollout.max_concurrent * sequence_bytes, cap))
+    return max(sequence_bytes, min(placement.concurrency * sequence_bytes, placement.cache_room))
 
 
 def teacher_cache_bytes(cached_values: int, placement: Placement, max_length: int) -> int:

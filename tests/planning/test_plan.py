@@ -164,7 +164,8 @@ def _lora_step_of_qwen3(folder, recipe):
     ids = torch.randint(spec.arch.vocab, (tokens + 1,)).tolist()
     fit = supervised_update(trainer, [Sequence(ids[:1024], ids[1024:])], 1e-5, tokens)
     rank = RankMemory(spec, recipe, place(recipe, spec.arch, 1), 0, tokens)
-    return fit, torch.cuda.max_memory_allocated() - before, rank.weights + rank.gradients + rank.activations
+    planned = rank.weights + rank.gradients + rank.optimizer + rank.activations
+    return fit, torch.cuda.max_memory_allocated() - before, planned
 
 
 @pytest.mark.gpu

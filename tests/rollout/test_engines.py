@@ -33,7 +33,7 @@ def started(request, served, tiny_model, tmp_path_factory):
     spec = ModelSpec.read(tiny_model(variant))
     if kind == "vllm":
         return client([served(variant)[0]], spec, RECIPE, tmp_path_factory.mktemp("chunks")), spec.folder
-    return TransformersEngine(spec, torch.float32, torch.device("cpu"), RECIPE.rollout), spec.folder
+    return TransformersEngine(spec, torch.float32, torch.device("cpu"), RECIPE.rollout, 64), spec.folder
 
 
 @pytest.fixture

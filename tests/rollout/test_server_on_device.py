@@ -34,7 +34,7 @@ pytestmark = [
     pytest.mark.skipif(util.find_spec("vllm") is None, reason="it needs vLLM"),
 ]
 RECIPE = make_recipe(
-    model={"dtype": "bfloat16"}, cluster={"colocate": True}, rollout={"max_concurrent": 8, "kv_cache_gib": 0.05}
+    model={"dtype": "bfloat16"}, offload={"trainer": True}, rollout={"max_concurrent": 8, "kv_cache_gib": 0.05}
 )
 ROUNDING = 0.03
 

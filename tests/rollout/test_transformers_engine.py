@@ -14,7 +14,7 @@ from tests.support.training import make_recipe
 
 def test_each_prompt_is_read_once_and_finished_rows_leave_without_changing_the_others(tiny_model, monkeypatch):
     spec, oracle, shapes = ModelSpec.read(tiny_model()), Oracle(tiny_model()), []
-    engine = transformers_engine.TransformersEngine(spec, torch.float32, torch.device("cpu"), make_recipe().rollout)
+    engine = transformers_engine.TransformersEngine(spec, torch.float32, torch.device("cpu"), make_recipe().rollout, 64)
     engine.load_weights([oracle.weights()], version=0)
     engine._model.register_forward_pre_hook(lambda _, inputs: shapes.append(tuple(inputs[0].shape)))
     prompts = [Prompt([5, 6, 7], 0, 3), Prompt([8], 10, 80), Prompt([9, 9], 20, 1)]
@@ -34,7 +34,7 @@ def test_each_prompt_is_read_once_and_finished_rows_leave_without_changing_the_o
 
 def loaded(folder, dtype, **rollout):
     config, oracle = make_recipe(rollout=rollout).rollout, Oracle(folder)
-    engine = transformers_engine.TransformersEngine(ModelSpec.read(folder), dtype, torch.device("cpu"), config)
+    engine = transformers_engine.TransformersEngine(ModelSpec.read(folder), dtype, torch.device("cpu"), config, 64)
     engine.load_weights([oracle.weights()], version=0)
     return engine, oracle.weights()
 

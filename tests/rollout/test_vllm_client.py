@@ -298,13 +298,13 @@ def test_ipc_copies_are_made_outside_the_expandable_segments_that_the_trainer_ke
 @pytest.mark.parametrize(
     ("sections", "gpus", "expected"),
     [
-        ({}, 1, [("3", "ipc", "sleeps")]),
-        ({"offload": {"trainer": False}}, 1, [("3", "ipc", "crowded")]),
+        ({"offload": {"trainer": True}}, 1, [("3", "ipc", "sleeps")]),
+        ({}, 1, [("3", "ipc", "crowded")]),
         ({"rollout": {"max_staleness": 1}}, 1, [("3", "ipc", "crowded")]),
         ({"rollout": {"transport": "files"}}, 3, [("7", "moerl_files", "alone")]),
         ({}, 4, [("7", "nccl", "alone"), ("1", "nccl", "alone")]),
         (
-            {"cluster": {"colocate": True, "rollout_tensor": 2}},
+            {"cluster": {"rollout_tensor": 2}, "offload": {"trainer": True}},
             4,
             [("3,5", "ipc", "sleeps"), ("7,1", "nccl", "sleeps")],
         ),

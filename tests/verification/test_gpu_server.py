@@ -14,7 +14,7 @@ from tests.support.training import make_recipe
 
 
 def flags_on_one_card(folder, **sections):
-    recipe, spec = make_recipe(**sections), ModelSpec.read(folder)
+    recipe, spec = make_recipe(offload={"trainer": True}, **sections), ModelSpec.read(folder)
     command = vllm_server.server_command(spec, recipe, place(recipe, spec.arch, 1), (0,), "http://127.0.0.1:1", 64)
     return dict(part.partition("=")[::2] for part in command)
 
