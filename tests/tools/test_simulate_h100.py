@@ -1,0 +1,49 @@
+"""`tools/simulate_h100.py`, and the plan against what it finds."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+import simulated_h100
+
+from moerl.config.loading import load_recipe
+from tests.support.jobs import ROOT
+from tests.support.published import GPU_RECIPES, save_config
+
+pytestmark = pytest.mark.skipif(bool(simulated_h100.obstacle()), reason=simulated_h100.obstacle() or "")
+
+
+def simulate(folder, recipe, *arguments):
+    model = save_config(load_recipe(recipe).model.path, folder)
+    command = [sys.executable, ROOT / "tools/simulate_h100.py", recipe, f"model.path={model}", *arguments, "--json"]
+    process = subprocess.run(command, capture_output=True, text=True)
+    return json.loads(process.stdout) if process.returncode == 0 else pytest.fail(process.stderr[-4000:])
+
+
+def test_two_layers_of_a_real_recipe_stay_within_the_plan_and_compile_every_kernel_for_the_h100(tmp_path):
+    report = simulate(tmp_path, "olmoe-2gpu", "--layers=2", "rollout.prompts_per_step=8")
+    assert report["reserved_gib"] <= report["planned_gib"]
+    # Each rank's half of the experts and of Adam's state leaves. The other weights are 0.45 GiB.
+    assert report["to_host_gib"] == pytest.approx((0.806 + 0.24 * 2) * 1e9 / 2**30 + 6 * 1.045e9 / 2**30, rel=0.02)
+    assert report["pageable_gib"] < 0.001 and report["host_waits_per_layer"] == 2 and report["launches"] > 1000
+    launched = set(re.findall(r"\b(_\w+)\[", (ROOT / "moerl/backend/ops/fused.py").read_text()))
+    assert report["triton_variants"].keys() == launched and max(report["triton_variants"].values()) <= 2
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("recipe", GPU_RECIPES)
+def test_each_recipe_at_full_size_is_within_its_plan_and_copies_little(tmp_path, recipe):
+    report = simulate(tmp_path, recipe)
+    print(recipe, {name: value for name, value in report.items() if isinstance(value, int | float)})
+    assert report["reserved_gib"] <= report["planned_gib"] <= 1.15 * report["reserved_gib"]
+    assert report["pageable_gib"] <= 0.1
+    assert report["to_host_gib"] < 1 or recipe not in ("granite-gsm8k", "qwen3-30b-lora-1gpu")
+
+
+def test_without_a_compiler_it_says_so(monkeypatch):
+    monkeypatch.setenv("CC", "no-such-compiler")
+    process = subprocess.run([sys.executable, ROOT / "tools/simulate_h100.py", "olmoe-1gpu"], capture_output=True)
+    assert process.returncode == 2 and b"needs a C compiler" in process.stderr
