@@ -1,0 +1,164 @@
+"""moerl's servers as vLLM's CUDA code reads them, on a mocked H100. No kernel runs."""
+
+import math
+from importlib import util
+
+import pytest
+import torch
+
+from moerl.config.loading import load_recipe
+from moerl.launch import serve
+from moerl.models.spec import ModelSpec
+from moerl.planning.placement import place
+from moerl.planning.plan import Machine, Workload, make_plan
+from moerl.rollout import vllm_server
+from tests.support.marks import slow
+from tests.support.mocked_vllm import COMPILER, Launch, MockedVllm
+from tests.support.published import GPU_RECIPES, save_config
+
+pytestmark = [
+    pytest.mark.skipif(COMPILER is None, reason="the mocked H100 needs a C compiler, to build a false driver"),
+    pytest.mark.skipif(util.find_spec("vllm") is None, reason="it needs vLLM"),
+]
+
+URL, PROMPT_TOKENS = "http://127.0.0.1:1", 260
+FP8 = ["rollout.quantization=fp8"]
+FP8_CACHE = ["rollout.kv_cache_dtype=fp8"]
+RESIDENT = ["cluster.colocate=true", "offload.trainer=false"]
+TURNS = ["cluster.colocate=true", "offload.trainer=true"]
+ATTENTION_LORA = ["lora.rank=4", "lora.targets=[attention]"]
+
+GRANITE, OLMOE = "ibm-granite/granite-3.1-1b-a400m-instruct", "allenai/OLMoE-1B-7B-0125-Instruct"
+QWEN, MOONLIGHT = "Qwen/Qwen3-30B-A3B", "moonshotai/Moonlight-16B-A3B-Instruct"
+# The published heads' sizes decide vLLM's kernels, so those stay.
+SMALL = {"vocab_size": 1003, "hidden_size": 256, "num_hidden_layers": 2, "intermediate_size": 128, "eos_token_id": 0}
+FEW_ROUTED = {"n_routed_experts": 16, "moe_intermediate_size": 128}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 2048}
+MODELS = {
+    "granite": (GRANITE, {"num_local_experts": 16, "hidden_size": 1024}),
+    "olmoe": (OLMOE, {"num_experts": 16, "num_attention_heads": 2, "num_key_value_heads": 2}),
+    "qwen": (QWEN, {"num_experts": 16, "moe_intermediate_size": 128}),
+    "moonlight": (MOONLIGHT, FEW_ROUTED),
+    "deepseek": (MOONLIGHT, FEW_ROUTED | {"q_lora_rank": 256, "rope_parameters": YARN}),
+    "mixtral": (GRANITE, {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"], "hidden_size": 1024}),
+    "glm": (
+        MOONLIGHT,
+        FEW_ROUTED | {"model_type": "glm4_moe", "architectures": ["Glm4MoeForCausalLM"], "head_dim": 128},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    mocked = MockedVllm(tmp_path_factory.mktemp("mocked"))
+    yield mocked
+    mocked.close()
+
+
+@pytest.fixture(autouse=True)
+def untidy_shell(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    for name, value in {
+        "VLLM_API_KEY": "another service's",
+        "VLLM_USE_RUST_FRONTEND": "1",
+        "VLLM_PLUGINS": "another_plugin",
+        "VLLM_MLA_DISABLE": "1",
+        "VLLM_RELOAD_MODE": "direct",
+        "VLLM_PORT": "tcp://127.0.0.1:8000",
+        "TORCH_COMPILE_DISABLE": "1",
+        "MOERL_VLLM_CPU": "1",
+    }.items():
+        monkeypatch.setenv(name, value)
+
+
+def launch(vllm, spec, recipe, placement, cards, max_length=600):
+    command = vllm_server.server_command(spec, recipe, placement, cards, URL, max_length)
+    return Launch(command, vllm_server.server_environment(spec, recipe, placement, cards, vllm.scratch))
+
+
+def assert_sound(settings):
+    assert settings["needs_nvcc"] == [] and settings["logits"] == torch.float32
+    assert not settings["api_key"] and not settings["rust_frontend"]
+    assert (settings["compilation"], settings["graphs"]) == ("VLLM_COMPILE", "FULL_AND_PIECEWISE")
+    assert settings["async_scheduling"] and settings["prefix_caching"]
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        *((name, []) for name in GPU_RECIPES),
+        ("qwen3-30b-lora-4gpu", FP8 + FP8_CACHE),
+        slow("moonlight-4gpu", FP8 + FP8_CACHE),
+        slow("granite-gsm8k", ["rollout.dtype=float32"]),
+    ],
+)
+def test_vllm_accepts_each_shipped_recipes_servers(vllm, tmp_path, name, overrides):
+    recipe = load_recipe(name, overrides)
+    spec = ModelSpec.read(save_config(recipe.model.path, tmp_path))
+    length = recipe.rollout.max_new_tokens + PROMPT_TOKENS
+    machine = Machine(recipe.cluster.max_gpus, 79.6 * 2**30, math.inf)
+    placement = make_plan(recipe, Workload(spec, length), machine).placement
+    for cards in {placement.servers[0], placement.servers[-1]}:  # one has CUDA IPC, and the others NCCL
+        settings = vllm.run("settings", launch(vllm, spec, recipe, placement, cards, length))
+        assert_sound(settings)
+        told = settings["told"]
+        assert told["returns_routes"] and told["logprobs_mode"] == "processed_logprobs"
+        assert (told["ranks"], told["max_length"], told["logits_dtype"]) == (len(cards), length, "float32")
+        assert settings["sleeps"] == placement.takes_turns
+        assert settings["scoring"] == ("sigmoid" if spec.arch.latent else None)
+
+
+def test_vllm_accepts_a_teacher_and_moerl_serve(vllm, tmp_path):
+    recipe = load_recipe("qwen3-30b-lora-4gpu", [])
+    spec = ModelSpec.read(save_config(QWEN, tmp_path))
+    placement = serve._place(recipe, spec, Machine(2, 79.6 * 2**30, math.inf))
+    teacher = Launch(
+        vllm_server.teacher_command(spec.folder, 16, placement, URL, 600),
+        vllm_server.base_environment(placement, (0,), vllm.scratch),
+    )
+    for server in (teacher, launch(vllm, spec, recipe, placement, (0, 1))):
+        assert_sound(vllm.run("settings", server))
+    assert vllm.run("flashinfer_in_worker", teacher) == []
+
+
+def synced(vllm, folder, model, overrides):
+    """What the second of two GPUs' servers makes of two syncs."""
+    hub_name, changes = MODELS[model]
+    spec = ModelSpec.read(save_config(hub_name, folder, **SMALL | changes))
+    recipe = load_recipe("granite-gsm8k", ["cluster.max_gpus=2", *overrides])
+    placement = place(recipe, spec.arch, 2)
+    server = launch(vllm, spec, recipe, placement, placement.servers[-1])
+    return vllm.run("syncs", server, folder, recipe, placement.takes_turns)
+
+
+QUICK = [
+    ("granite", RESIDENT),
+    ("olmoe", TURNS + FP8),
+    ("qwen", TURNS),
+    ("qwen", RESIDENT + FP8 + ATTENTION_LORA),
+    ("moonlight", TURNS),
+    ("deepseek", TURNS + FP8 + FP8_CACHE),
+]
+VARIANTS = [TURNS, TURNS + FP8, TURNS + FP8_CACHE, RESIDENT + ATTENTION_LORA, RESIDENT + FP8 + ATTENTION_LORA]
+
+
+@pytest.mark.parametrize(
+    ("model", "overrides"),
+    QUICK + [slow(model, own) for model in MODELS for own in VARIANTS if (model, own) not in QUICK],
+    ids=lambda own: own if isinstance(own, str) else " ".join(own[1:]),
+)
+def test_packed_syncs_reach_the_cuda_model_and_the_check_sees_one_that_is_skipped(vllm, tmp_path, model, overrides):
+    facts, is_fp8 = synced(vllm, tmp_path, model, overrides), FP8[0] in overrides
+    assert facts["first"] is None and facts["second"] is None
+    assert "the weight sync was skipped" in facts["unsent"]
+    assert facts["moved"] == facts["not_finite"] == [], "CUDA graphs hold the addresses"
+    assert all(error <= (0.04 if is_fp8 else 0) for error in facts["latent_errors"])
+    assert facts["logits"] == torch.float32
+    assert not [kernel for kernel in facts["kernels"] if "flashinfer" in kernel.lower() or "deepgemm" in kernel.lower()]
+    assert any("Triton" in kernel for kernel in facts["kernels"])
+
+    assert facts["activation_scales"] == ({"token"} if is_fp8 else set()) and bool(facts["rounded"]) == is_fp8
+    assert not [name for name in facts["rounded"] if name.endswith(("gate.weight", "lm_head.weight"))]
+    counts = facts["counts"]
+    assert counts["loads"] == counts["chunks"] < counts["tensors"]
+    assert bool(counts["emptied"]) == (TURNS[1] in overrides), "a trainer that stays would take the memory"
