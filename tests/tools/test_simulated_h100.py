@@ -59,6 +59,11 @@ def test_a_copy_is_unreadable_until_its_own_event_is_waited_for():
     assert second.tolist() == [1, 1]
 
 
+def test_a_round_trip_through_pinned_memory_needs_no_wait():
+    on_host = torch.arange(4.0, device="cuda").to("cpu", non_blocking=True)
+    assert on_host[2:].to("cuda", non_blocking=True).tolist() == [2, 3]
+
+
 def test_host_adam_reading_a_gradient_early(trainer, monkeypatch):
     monkeypatch.setattr(torch.cuda.Event, "synchronize", lambda self: None)
     with suppress(RuntimeError):  # it also refills a buffer too soon

@@ -37,6 +37,8 @@ counts = Counts()
 is_hollow = False
 _runtime: Any = None
 _copies: deque[tuple[int, Callable[[], None]]] = deque()
+_arriving: dict[Tensor, Tensor] = {}
+"""For host memory that a queued copy will fill, its values."""
 faults: list[str] = []
 """What went wrong in the queue, and has not been raised yet."""
 
@@ -124,10 +126,13 @@ def copy(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Ten
     if destination.is_cuda != source.is_cuda:
         is_queued = _cross(destination, source, non_blocking)
     if is_real and is_queued and source.is_cuda:
-        arriving = values.clone()
+        _deliver_around(into)
+        _arriving[into] = values.clone()
         into.fill_(torch.nan if into.is_floating_point() else 113)  # what an early read finds
-        _queue(lambda: into.data.copy_(arriving))
+        _queue(lambda: _deliver(into))
     elif is_real:
+        if is_queued:
+            _deliver_around(values)
         into.copy_(values)
         if is_queued:
             _queue(_requiring_unchanged(values))
@@ -158,6 +163,19 @@ def _queue(finish: Callable[[], Any]) -> None:
     queued = ctypes.c_uint64.in_dll(_runtime, "queued_copies")
     queued.value += 1
     _copies.append((queued.value, finish))
+
+
+def _deliver(into: Tensor) -> None:
+    if into in _arriving:
+        into.data.copy_(_arriving.pop(into))
+
+
+def _deliver_around(host: Tensor) -> None:
+    """A stream keeps its order, so a queued copy finds in host memory what earlier ones put there."""
+    start = host.data_ptr()
+    for into in list(_arriving):
+        if into.data_ptr() < start + host.nbytes and start < into.data_ptr() + into.nbytes:
+            _deliver(into)
 
 
 def _requiring_unchanged(source: Tensor) -> Callable[[], None]:
