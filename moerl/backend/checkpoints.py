@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.strategies import torch as strategies
 from torch.distributed import checkpoint
@@ -22,6 +23,14 @@ def stage(state: dict[str, Any], folder: Path) -> Callable[[], None]:
     return strategy.write
 
 
+class _InPlacePlanner(strategies.MCoreSavePlanner):
+    """Torch's writer clones each view of a larger storage, as all of Adam's state is, and keeps every clone."""
+
+    def resolve_data(self, write_item: Any) -> Any:
+        data = super().resolve_data(write_item)
+        return torch.from_dlpack(data.detach()) if torch.is_tensor(data) else data  # a storage of just its own bytes
+
+
 class _Deferred(strategies.TorchDistSaveShardedStrategy):
     write: Callable[[], Any]
 
@@ -32,7 +41,7 @@ class _Deferred(strategies.TorchDistSaveShardedStrategy):
             strategies.mcore_to_pyt_state_dict(by_key, False),
             # Copying ahead would open a CUDA context on card 0, which is every new thread's.
             storage_writer=checkpoint.FileSystemWriter(folder, per_thread_copy_ahead=0),
-            planner=strategies.MCoreSavePlanner(
+            planner=_InPlacePlanner(
                 dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False
             ),
             process_group=parallel.writing_group(),

@@ -78,6 +78,18 @@ def test_updates_between_staging_and_writing_do_not_reach_a_checkpoint(
     assert_same_weights(busy, idle)
 
 
+def _allocated_by_writing(folder, checkpoint):
+    write = make_trainer(folder).stage_checkpoint(checkpoint)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        write()
+    return sum(max(0, event.self_cpu_memory_usage) for event in profile.events() if event.name != "[memory]")
+
+
+def test_writing_a_checkpoint_makes_no_second_copy_of_it(ranks, tiny_model, tmp_path):
+    (allocated,) = ranks(1).run(_allocated_by_writing, tiny_model(), tmp_path)
+    assert allocated < 0.1 * sum(path.stat().st_size for path in tmp_path.glob("*.distcp"))
+
+
 def _train(folder, layout, lora, leaves):
     trainer, returns = make_trainer(folder, make_recipe(optimizer=_ADAM, lora=lora), layout, torch.bfloat16), []
     for seed in range(2):
