@@ -223,9 +223,11 @@ class _Planner:
         return max(sum(rows.values()) for rows in (*(_sum(own, engine) for own in first), *others))
 
     def _host_phases(self) -> list[Phase]:
+        # A checkpoint is loaded before the trainer has first waited in host memory.
+        checkpoint = max(_sum(self._parked(), self._saving()), self._resuming(), key=lambda rows: sum(rows.values()))
         return [
-            Phase(f"host, {title}", False, _sum(self._always_on_host(), self._parked(), rows), self._machine.host_bytes)
-            for title, rows in (("stepping", self._still_writing()), ("checkpoint", self._checkpoint()))
+            Phase(f"host, {title}", False, _sum(self._always_on_host(), rows), self._machine.host_bytes)
+            for title, rows in (("stepping", _sum(self._parked(), self._still_writing())), ("checkpoint", checkpoint))
         ]
 
     def _cpu_phases(self) -> list[Phase]:
@@ -239,7 +241,7 @@ class _Planner:
         by_title = {
             "training": (training, idle, self._parked(), self._still_writing()),
             **({"sampling": (resting, sampling, self._still_writing())} if self._samples_here else {}),
-            "checkpoint": (resting, idle, self._parked(), self._checkpoint()),
+            "checkpoint": (resting, idle, self._parked(), self._resuming()),
         }
         return [
             Phase(f"host, {title}", False, _sum(*rows, teacher, self._always_on_host()), self._machine.host_bytes)
@@ -353,10 +355,14 @@ class _Planner:
         return rows | {"routes and tokens": (routes + anchors) * self._step_tokens}
 
     def _still_writing(self) -> Rows:
-        return self._checkpoint() if self._recipe.checkpoint.background else {}
+        return self._saving() if self._recipe.checkpoint.background else {}
 
-    def _checkpoint(self) -> Rows:
-        """To load one, every rank holds the optimizer's state for all of the weights that it trains."""
+    def _saving(self) -> Rows:
+        """Of the ranks that hold the same weights, one copies them and gathers their optimizer state."""
+        return {"checkpoint buffers": min(self._checkpoint_bytes(), sum(self._resuming().values()))}
+
+    def _resuming(self) -> Rows:
+        """To load a checkpoint, every rank holds the optimizer's state for all of the weights that it trains."""
         copies_frozen = not self._recipe.lora.rank and (self._placement.device == "cuda" or self._takes_turns)
         saved = [rank.weights if copies_frozen else rank.trained_weights for rank in self._stages]
         by_stage = [3 * rank.gradients + own for rank, own in zip(self._stages, saved, strict=True)]
@@ -365,10 +371,14 @@ class _Planner:
     def _disk(self) -> float:
         """The model's own files in 16 bits, the kept checkpoints and one being written, the export, any reference."""
         recipe, spec, size = self._recipe, self._work.spec, getattr(torch, self._placement.dtype).itemsize
-        trained = sum(math.prod(entry.shape) for entry in spec.trained(recipe))
-        checkpoint = 12 * trained + size * (trained if recipe.lora.rank else spec.parameters)
         copies = 2 * (not recipe.model.starts_random) + size * (1 + recipe.stores_reference)
-        return copies * spec.parameters + (recipe.checkpoint.keep + 1 + bool(recipe.promotion.validation)) * checkpoint
+        checkpoints = recipe.checkpoint.keep + 1 + bool(recipe.promotion.validation)
+        return copies * spec.parameters + checkpoints * self._checkpoint_bytes()
+
+    def _checkpoint_bytes(self) -> int:
+        recipe, spec, size = self._recipe, self._work.spec, getattr(torch, self._placement.dtype).itemsize
+        trained = sum(math.prod(entry.shape) for entry in spec.trained(recipe))
+        return 12 * trained + size * (trained if recipe.lora.rank else spec.parameters)
 
 
 def _sum(*parts: Rows) -> Rows:
