@@ -64,6 +64,17 @@ def test_a_rank_of_the_users_torchrun_drops_them_itself_and_says_so(as_a_rank, c
     assert all(name in caplog.text for name in HARMFUL) and HARMFUL["VLLM_API_KEY"] not in caplog.text
 
 
+@pytest.mark.parametrize(("on_host", "given", "chosen"), [(True, "1", [8]), (True, "3", []), (False, "1", [])])
+def test_under_the_users_torchrun_adam_on_the_host_gets_the_cores(as_a_rank, monkeypatch, on_host, given, chosen):
+    calls = []
+    monkeypatch.setattr(torch, "set_num_threads", calls.append)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
+    os.environ.update(OMP_NUM_THREADS=given, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    with pytest.raises(InterruptedError):
+        torchrun.train_under_torchrun(make_recipe(offload={"optimizer": on_host}))
+    assert calls == chosen
+
+
 def test_an_allocator_that_the_users_torchrun_has_fixed_is_refused(as_a_rank, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")

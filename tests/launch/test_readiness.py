@@ -72,6 +72,7 @@ def driver(library, monkeypatch, tmp_path):
         )
         monkeypatch.setattr(machine, "torch", SimpleNamespace(cuda=cuda_module, version=SimpleNamespace(cuda="13.0")))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 2 * works)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=79 * 2**30))
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
         monkeypatch.setenv("CUDA_MPS_PIPE_DIRECTORY", str(tmp_path))
 

@@ -155,7 +155,9 @@ class _Job:
         os.dup2(2, 1)  # the report alone goes to stdout
         parallel.connect(self.scratch / "store")
         parallel.set_layout(self.placement.layout)
-        skipping: dict[str, Any] = {name: _without_host_arithmetic(getattr(Optimizer, name)) for name in ("reset", "step")}
+        skipping: dict[str, Any] = {
+            name: _without_host_arithmetic(getattr(Optimizer, name)) for name in ("reset", "step")
+        }
         try:
             with mock.patch.multiple(Optimizer, **skipping):
                 report = self._measure()
