@@ -76,8 +76,9 @@ def obstacle() -> str | None:
     """Why the simulation cannot run on this machine, if it cannot."""
     if shutil.which(_compiler()) is None:
         return f"the simulated H100 needs a C compiler, and `{_compiler()}` is not on PATH"
-    if _cuda_headers() is None:
-        return "the simulated H100 needs a CUDA 13 build of torch, which brings the nvidia-cuda-runtime package"
+    # An older torch makes its own NCCL groups, whatever is registered under that name.
+    if _cuda_headers() is None or [*map(int, metadata.version("torch").split(".")[:2])] < [2, 14]:
+        return "the simulated H100 needs torch 2.14 or later, built for CUDA 13"
     return None
 
 
