@@ -25,10 +25,12 @@ _CAUSES_SHOWN = 5
 
 def describe(report: dict[str, Any]) -> str:
     phases = ", ".join(f"{size:.2f} {phase}" for phase, size in report["reserved_gib_by_phase"].items())
+    excess = report["reserved_gib"] - report["planned_gib"]
+    verdict = f"That is {excess:.2f} GiB OVER the plan." if excess > 0 else "That is within the plan."
     lines = [
         f"Simulated, not measured on a GPU: {report['layers']} layers. {report['placement']}",
         f"Rank {report['rank']} is the fullest. It reserves {report['reserved_gib']:.2f} GiB at most ({phases}), "
-        f"and the plan allows {report['planned_gib']:.2f}.",
+        f"and the plan allows {report['planned_gib']:.2f}. {verdict}",
         f"In a later step it copies {report['to_host_gib']:.2f} GiB to the host and {report['to_gpu_gib']:.2f} GiB to "
         f"the GPU, {report['pageable_gib']:.3f} GiB of all that through pageable memory.",
         f"It launches {report['launches']:,} operators. Training on a micro-batch makes the host wait "
@@ -53,6 +55,8 @@ def main() -> None:
     try:
         recipe = load_recipe(arguments.recipe, arguments.overrides)
         gpus = arguments.gpus or recipe.cluster.max_gpus or 1
+        if gpus > (recipe.cluster.max_gpus or gpus):
+            parser.error(f"the recipe uses at most {recipe.cluster.max_gpus} GPUs. Add cluster.max_gpus={gpus}.")
         # The ranks are forked from this process, which therefore must start no threads.
         os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=",".join(map(str, range(gpus))))
         simulated_h100.Simulation(gpus, hollow=True).install()

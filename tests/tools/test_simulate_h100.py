@@ -33,6 +33,13 @@ def test_two_layers_of_a_real_recipe_stay_within_the_plan_and_compile_every_kern
 
 
 @pytest.mark.slow
+def test_a_pipelines_stages_exchange_their_scores(tmp_path):
+    layout = ["cluster.max_gpus=2", "cluster.colocate=true", "parallel.pipeline=2"]
+    report = simulate(tmp_path, "granite-gsm8k", "--layers=4", *layout)
+    assert "pipeline" in report["placement"] and report["reserved_gib"] <= report["planned_gib"]
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("recipe", GPU_RECIPES)
 def test_each_recipe_at_full_size_is_within_its_plan_and_copies_little(tmp_path, recipe):

@@ -25,6 +25,16 @@ def install() -> None:
             namespace, _, name = qualified.partition("::")
             if namespace == "c10d" and name != "check_for_nan":
                 _library.impl(name, partial(_collective, getattr(torch.ops.c10d, name).default), "CUDA")
+    for name in ("all_gather_object", "broadcast_object_list", "gather_object", "scatter_object_list"):
+        setattr(dist, name, partial(_sending_pickles, getattr(dist, name)))
+
+
+def _sending_pickles(collective: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    before = device.sends_pickles.set(True)
+    try:
+        collective(*args, **kwargs)
+    finally:
+        device.sends_pickles.reset(before)
 
 
 @cache

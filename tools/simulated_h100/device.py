@@ -4,6 +4,7 @@ import ctypes
 import sys
 from collections import Counter, deque
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +40,8 @@ _runtime: Any = None
 _copies: deque[tuple[int, Callable[[], None]]] = deque()
 _arriving: dict[Tensor, Tensor] = {}
 """For host memory that a queued copy will fill, its values."""
+sends_pickles = ContextVar("sends_pickles", default=False)
+"""Whether a collective of Python objects is running. Its bytes are real, however many."""
 faults: list[str] = []
 """What went wrong in the queue, and has not been raised yet."""
 
@@ -85,7 +88,7 @@ def wait(reason: str, copies: float = float("inf")) -> None:
 
 def has_values(tensor: Tensor) -> bool:
     """On a hollow GPU floats have none, and neither has a whole storage that is seen as bytes."""
-    if not (is_hollow and tensor.is_cuda):
+    if not (is_hollow and tensor.is_cuda) or sends_pickles.get():
         return True
     return not (
         tensor.is_floating_point() or (tensor.dtype is torch.uint8 and tensor.ndim == 1 and len(tensor) > _LARGE)
