@@ -50,7 +50,10 @@ def plan(
             json.dumps({"parameters": work.spec.parameters} | _as_json(made) | {"overrides": suggested}, indent=2)
         )
     else:
-        typer.echo(f"{work.spec.parameters:,} parameters, and sequences of {work.max_length:,} tokens.")
+        typer.echo(
+            f"{work.spec.parameters:,} parameters, and sequences of {work.max_length:,} tokens, "
+            f"which leaves {work.max_length - resolved.rollout.max_new_tokens:,} for a prompt."
+        )
         typer.echo(placement.describe(made.placement, resolved.rollout.engine))
         _print_estimates(made)
         typer.echo(search.verdict(made, suggested))

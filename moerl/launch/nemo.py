@@ -183,9 +183,12 @@ def _attached(task: Task, lifelines: lifeline.Lifelines, is_rootless: bool) -> T
 
 
 def _slurm(recipe: Recipe, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    gpus = options.pop("gpus_per_node", recipe.cluster.max_gpus) or None
+    most = recipe.cluster.max_gpus
+    gpus = options.pop("gpus_per_node", None if "gpu" in str(options.get("gres")) else most) or None
     if not isinstance(gpus, int | None):
         raise InputError("The option 'gpus_per_node' takes a number. Choose a kind of GPU with 'constraint'.")
+    if gpus and most and gpus > most:
+        log.warning(f"The job asks for {gpus} GPUs on each node, but cluster.max_gpus={most} leaves the others idle.")
     cpus = options.get("cpus_per_task", gpus and _CPUS_PER_GPU * gpus)
     requeue = f"""trap '[ $? != {StoppedError.exit_status} ] || scontrol requeue "$SLURM_JOB_ID"' EXIT"""
     return nemo_run.SlurmExecutor, {
@@ -234,6 +237,8 @@ def _planned_host_bytes(recipe: Recipe, gpus: int) -> float:
 def _require_time_before_signal(limit: str, signal: str) -> None:
     """Or the job would be told to stop as soon as it started, and requeue itself for ever."""
     clock, lead = re.fullmatch(r"(?:(\d+)-)?(\d+(?::\d+){0,2})", limit), re.search(r"@(\d+)$", signal)
+    if not clock and limit.upper() not in ("NONE", "UNLIMITED", "INFINITE"):
+        raise InputError(f"Slurm cannot read time={limit}. Give minutes, HOURS:MINUTES:SECONDS or DAYS-HOURS.")
     if clock and lead:
         parts = list(map(int, clock[2].split(":")))
         units = (3600, 60, 1) if clock[1] or len(parts) == 3 else (60, 1)

@@ -27,9 +27,13 @@ def workload_of(recipe: Recipe) -> Workload:
         raise InputError(
             f"train.max_tokens_per_microbatch={budget} cannot hold a response of rollout.max_new_tokens={response}."
         )
+    if response >= (positions := spec.arch.max_positions):
+        raise InputError(
+            f"The model's {positions} positions cannot hold a prompt and rollout.max_new_tokens={response}."
+        )
     teacher = recipe.distill.teacher
     size = TeacherSize.read(sources.locate(teacher, with_weights=False).folder) if teacher else None
-    return Workload(spec, min(response + _PROMPT_TOKENS, budget), size)
+    return Workload(spec, min(response + _PROMPT_TOKENS, budget, positions), size)
 
 
 def require_fit(plan: Plan, recipe: Recipe, work: Workload, machine: Machine, refuses: bool) -> None:

@@ -38,6 +38,8 @@ def locate(path: str, with_weights: bool, revision: str | None = None) -> Locate
         if (run := RunDirectory(folder)).config.is_file() and run.manifest.is_file():
             raise InputError(f"{path} is a run directory. Name {run.model}, or one of its checkpoints to convert.")
         return Located(folder.resolve())
+    if folder.is_file():
+        raise InputError(f"The model '{path}' is a file. Name the model's folder, such as {folder.parent}.")
     beside = [str(other) for other in folder.parent.glob("*") if other.is_dir()]
     hint = "".join(f" Did you mean the folder {match}?" for match in difflib.get_close_matches(path, beside, 1, 0.8))
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):

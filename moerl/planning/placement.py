@@ -131,7 +131,8 @@ def _trainer_gpus(recipe: Recipe, arch: Architecture, gpus: int, requested: int 
     if ranks + reserved > gpus:
         sampler = f" and vLLM {reserved} more (or set cluster.colocate=true)" if reserved else ""
         beside = " beside the teacher's" if recipe.distill.teacher else ""
-        raise InputError(f"The trainer needs {ranks} GPUs{sampler}, but this job may use {gpus}{beside}.")
+        limit = f" The recipe has cluster.max_gpus={recipe.cluster.max_gpus}." if recipe.cluster.max_gpus else ""
+        raise InputError(f"The trainer needs {ranks} GPUs{sampler}, but this job may use {gpus}{beside}.{limit}")
     return ranks
 
 

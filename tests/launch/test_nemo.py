@@ -63,6 +63,16 @@ def test_a_job_whose_memory_cannot_be_planned_says_so(moerl, arguments):
     assert not flags and "-o mem=SIZE" in error
 
 
+def test_slurm_is_asked_for_gpus_once_and_the_user_hears_of_idle_ones_and_unreadable_times(moerl):
+    launch = ["launch", "quickstart", "cluster.max_gpus=1", "--executor=slurm", "--dry-run", "-o", "mem=9G"]
+    launch += ["-o", "container_image=mine.sqsh", "-o"]
+    status, script, _ = moerl(*launch, "gres=gpu:h100:1")
+    assert status == 0 and "--gres=gpu:h100:1" in script and "--gpus-per-node" not in script
+    assert "leaves the others idle" in moerl(*launch, "gpus_per_node=4")[2]
+    status, _, error = moerl(*launch, "time=4h")
+    assert status == 2 and "cannot read time=4h" in error
+
+
 @pytest.mark.parametrize(
     "arguments", [["--executor=docker"], ["--executor=slurm", "-o", "container_image=mine.sqsh", "-o", "time=4:00:00"]]
 )

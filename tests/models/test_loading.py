@@ -76,6 +76,12 @@ def test_cut_off_or_absent_weights_are_named(folder):
         open_model(folder, make_recipe())
 
 
+def test_a_models_file_is_not_taken_for_a_hub_name(tiny_model, monkeypatch):
+    monkeypatch.chdir(tiny_model().parent)
+    with pytest.raises(InputError, match="Name the model's folder"):
+        locate(f"{tiny_model().name}/config.json", with_weights=False)
+
+
 def test_a_mistyped_folder_is_not_sent_to_the_hub(tmp_path):
     with pytest.raises(InputError, match="neither a folder nor a hub name"):
         locate(str(tmp_path / "absent"), with_weights=True)

@@ -103,6 +103,14 @@ def test_a_reference_model_and_a_teacher_are_counted(plan, tmp_path):
     assert training["reference model"] < training["teacher"] < 1.5 * training["reference model"]
 
 
+def test_a_response_that_the_models_positions_cannot_hold_is_refused(moerl, tiny_model):
+    positions = json.loads((tiny_model() / "config.json").read_text())["max_position_embeddings"]
+    job = ["plan", "quickstart", f"model.path={tiny_model()}", "train.max_tokens_per_microbatch=99999"]
+    status, _, error = moerl(*job, f"rollout.max_new_tokens={positions}")
+    assert status == 2 and f"{positions} positions" in error
+    assert "leaves 5 for a prompt" in moerl(*job, f"rollout.max_new_tokens={positions - 5}")[1]
+
+
 def test_training_refuses_what_does_not_fit_unless_overruled(moerl, ranks, tiny_job, monkeypatch):
     monkeypatch.setattr(Machine, "here", lambda: Machine(0, 0, 2 * GIB))
     job = tiny_job()
