@@ -113,7 +113,10 @@ class RankPools:
     def get(self, size):
         if size == 1:
             return ThisProcess()
-        if size not in self._pools or not self._pools[size].processes:
+        pool = self._pools.get(size)
+        if pool and not all(process.is_alive() for process in pool.processes):
+            pool.close()  # stopped ranks get a HUP when the shell that started pytest exits
+        if not (pool and pool.processes):
             self._pools[size] = Pool(size, self._folders.mktemp("ranks") / "store")
         return self._pools[size]
 
