@@ -63,7 +63,7 @@ def test_killing_one_of_two_asynchronous_servers_loses_and_repeats_no_group(rank
 @pytest.mark.slow
 def test_a_colocated_job_outlives_a_hang_of_its_only_server(tiny_job):
     job = tiny_job("vllm")
-    settings = ["cluster.colocate=true", "rollout.hang_seconds=15", "model.freeze=['*.experts.*']", PATIENT]
+    settings = ["offload.trainer=true", "rollout.hang_seconds=15", "model.freeze=['*.experts.*']", PATIENT]
     processes = job.start_and_pause_in_step_5(*MOERL, "train", job.recipe, *settings)
     process_with(processes, "EngineCore").suspend()
     job.unpause()
