@@ -29,7 +29,7 @@ bubblewrap chromium:
 test: export PYTHONDONTWRITEBYTECODE =
 test: lint bubblewrap chromium
 	$(BIN)/pytest -m "not slow" -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
-	$(BIN)/pytest -m "not slow" --simulated-gpu $(ARGS) || [ $$? = 5 ]  # 5: ARGS chose no GPU test
+	$(BIN)/pytest -m "not slow" --simulated-gpu -n $(WORKERS) --dist loadfile $(ARGS) || [ $$? = 5 ]  # 5: ARGS chose no GPU test
 
 test-slow: install
 	$(BIN)/pytest -m slow $(ARGS)
