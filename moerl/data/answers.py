@@ -6,6 +6,7 @@ _BOX_PARTS = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 # After ####, only a number: anything else is a Markdown heading.
 _LINE = re.compile(r"^[ *]*(?:final )?answer\**:(.*)$|(?:^| )#### *([-$]*\d[\d,./]*) *$", re.MULTILINE | re.IGNORECASE)
+_GSM8K_FINAL_LINE = re.compile(r"(?:^|\n)#### *(.+?)\s*$")
 
 
 def boxed(text: str) -> list[str]:
@@ -20,6 +21,13 @@ def boxed(text: str) -> list[str]:
             if not depth:
                 contents.append(text[start : part.start()].strip())
     return contents
+
+
+def gold_in(text: str) -> str:
+    """The final answer of a worked solution, or the text itself if it marks none."""
+    if final := _GSM8K_FINAL_LINE.search(text):
+        return re.sub(r"(?<=\d),(?=\d{3})", "", final[1])
+    return boxes[-1] if (boxes := boxed(text)) else text
 
 
 def without_text_command(answer: str) -> str:

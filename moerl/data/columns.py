@@ -9,7 +9,7 @@ from decimal import Decimal
 from typing import Any
 
 from moerl.config import limits
-from moerl.data.answers import boxed
+from moerl.data.answers import gold_in
 from moerl.data.problem import Messages, is_too_deep, plain_name
 
 VERL_ANSWER = "reward_model.ground_truth"
@@ -21,7 +21,6 @@ _NAMES: dict[str, list[tuple[str, ...]]] = {
 }
 KNOWN = tuple(dict.fromkeys(name for ranks in _NAMES.values() for rank in ranks for name in rank))
 
-_GSM8K_FINAL_LINE = re.compile(r"(?:^|\n)#### *(.+?)\s*$")
 _NUMBER_WITH_COMMA = re.compile(r"-?[\d.]+,\d+")
 
 
@@ -102,11 +101,7 @@ def as_answer(column: str | None, value: Any) -> Any:
     if column == VERL_ANSWER or value is None or isinstance(value, list | dict):
         return value  # verl's rewards expect what was stored
     text = _number_text(value) if type(value) in (int, float) else str(value).strip()
-    if final := _GSM8K_FINAL_LINE.search(text):
-        return re.sub(r"(?<=\d),(?=\d{3})", "", final[1])
-    if boxes := boxed(text):
-        return boxes[-1]
-    return text or None
+    return gold_in(text) or None
 
 
 def with_decimal_point(answer: Any, mark: str | None) -> Any:

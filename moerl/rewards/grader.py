@@ -134,7 +134,7 @@ class Grader:
             if isinstance(score, Fault):
                 label = sample.problem.reward if name == _CORRECTNESS else f"reward.auxiliary.{name}"
                 return Grade(fault=f"{label} failed on {sample.problem.id}: {score.cause}")
-        correctness, extracted = scores.pop(_CORRECTNESS)
+        correctness, extracted, _ = scores.pop(_CORRECTNESS)
         if only_correctness:
             return Grade(correctness, correctness, extracted)
 

@@ -32,6 +32,8 @@ class Score(NamedTuple):
     value: float
     extracted: bool | None = None
     """Whether there was one answer to grade, if the reward looks for one."""
+    extras: dict[str, float] | None = None
+    """The other numbers in a user's result, which are logged."""
 
 
 class Needs(NamedTuple):
