@@ -1,5 +1,6 @@
-"""Functions that a recipe names as `FILE.py:FUNCTION`."""
+"""Functions that a recipe names as `FILE.py:FUNCTION` or `package.module:function`."""
 
+import functools
 import importlib.util
 import inspect
 import itertools
@@ -8,11 +9,15 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Collection
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from moerl.config.redaction import redact
 from moerl.errors import InputError
+
+_ROOT_PACKAGE = "moerl_user"
 
 
 def is_user_function(text: str) -> bool:
@@ -20,7 +25,21 @@ def is_user_function(text: str) -> bool:
 
 
 def file_of(function: str) -> Path:
-    return Path(function.rpartition(":")[0]).expanduser()
+    """The file that defines it. None of the user's code runs."""
+    place = function.rpartition(":")[0]
+    if not _is_module_name(place):
+        return Path(place).expanduser()
+    _search_in(Path.cwd())
+    top, *inner = place.split(".")
+    spec = importlib.util.find_spec(top)
+    for name in inner:
+        spec = PathFinder.find_spec(name, list(spec.submodule_search_locations or ())) if spec else None
+    if spec is None or spec.origin is None:
+        raise InputError(
+            f"{function}: there is no module {place}. Install its package, run from the folder that holds that, or "
+            "name its file, as in FILE.py:FUNCTION."
+        )
+    return Path(spec.origin)
 
 
 def wanted_arguments(key: str, label: str, function: Callable[..., Any], offered: Collection[str]) -> list[str]:
@@ -37,28 +56,74 @@ def wanted_arguments(key: str, label: str, function: Callable[..., Any], offered
 
 def import_function(key: str, label: str) -> Callable[..., Any]:
     """`key` is the recipe key that names it."""
-    path, name = file_of(label), label.rpartition(":")[2]
-    if not callable(function := getattr(_import_file(key, path), name, None)):
+    place, _, name = label.rpartition(":")
+    try:
+        path = file_of(label)
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+    if path.suffix != ".py" or not path.is_file():
+        raise InputError(f"{key}: there is no Python file {path}.")
+    try:
+        module = importlib.import_module(place) if _is_module_name(place) else _import_file(path.resolve())
+        function = getattr(module, name, None)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{key}: importing {path} raised an exception:\n{describe_crash(error)}") from None
+    if not callable(function):
         raise InputError(f"{key}: {path} has no function '{name}'.")
     return function
 
 
 def describe_crash(error: BaseException) -> str:
-    """The exception, and the calls that led to it without moerl's own way in."""
+    """The exception, and the calls that led to it without moerl's own way in. It holds no secret."""
     frames, package = traceback.extract_tb(error.__traceback__), str(Path(__file__).parents[1]) + os.sep
+    frames[:] = [frame for frame in frames if not frame.filename.startswith("<frozen importlib")]
     theirs = list(itertools.dropwhile(lambda frame: frame.filename.startswith(package), frames)) or frames[-1:]
-    return "".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)]).rstrip()
+    return redact("".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)]).rstrip())
 
 
-def _import_file(key: str, path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"moerl_user_{key.partition('.')[0]}_{path.stem}", path)
-    if not path.is_file() or spec is None or spec.loader is None:
-        raise InputError(f"{key}: there is no Python file {path}.")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    # For the modules beside it, and the user's own packages.
-    sys.path += [folder for folder in (str(path.resolve().parent), str(Path.cwd())) if folder not in sys.path]
-    try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"{key}: importing {path} raised {error!r}.") from None
+def describe_result(result: Any) -> str:
+    """The start of something unusable that a function returned. Secrets go first: a cut one is not recognised."""
+    return redact(repr(result))[:80]
+
+
+def _is_module_name(place: str) -> bool:
+    return not place.endswith(".py") and all(part.isidentifier() for part in place.split("."))
+
+
+def _search_in(*folders: Path) -> None:
+    sys.path += [folder for folder in dict.fromkeys(map(str, folders)) if folder not in sys.path]
+
+
+def _import_file(path: Path) -> ModuleType:
+    """Its folders become packages, so relative imports reach any depth."""
+    outside_its_package = next(
+        (folder for folder in path.parents if not (folder / "__init__.py").exists()), path.parent
+    )
+    _search_in(path.parent, Path.cwd(), outside_its_package)
+    name = _ROOT_PACKAGE
+    for folder in reversed(path.parents):
+        name += f".{folder.name.replace('.', '%2E')}" if folder.name else ""
+        if name not in sys.modules:
+            package = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
+            vars(package).update(__path__=[str(folder)], __getattr__=functools.partial(_initialised, package, folder))
+            sys.modules[name] = package
+    return _execute(name if path.stem == "__init__" else f"{name}.{path.stem.replace('.', '%2E')}", path)
+
+
+def _initialised(package: ModuleType, folder: Path, attribute: str) -> Any:
+    """A package's `__init__.py` runs only once one of its names is wanted: verl's would import Ray and much else."""
+    is_module = (folder / f"{attribute}.py").exists() or (folder / attribute).is_dir()
+    is_probe = attribute.startswith("_") and attribute.endswith("_") and attribute not in ("__all__", "__version__")
+    if is_module or is_probe or not (folder / "__init__.py").exists():
+        raise AttributeError(attribute)
+    if sys.modules[package.__name__] is package:
+        _execute(package.__name__, folder / "__init__.py")
+    return getattr(sys.modules[package.__name__], attribute)
+
+
+def _execute(name: str, path: Path) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     return module

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
+from moerl.config.redaction import redact_known
 from moerl.config.reward import EnvironmentConfig, SandboxConfig
-from moerl.config.user_code import import_function, wanted_arguments
+from moerl.config.user_code import describe_result, import_function, wanted_arguments
 from moerl.data.problem import Messages
 from moerl.environments.tools import PythonTool, SearchTool
 from moerl.errors import RunError
@@ -46,5 +47,5 @@ class Environment:
         output = self._step(**{name: getattr(turn, name) for name in self._wanted})
         output = self._loop.run(output) if inspect.iscoroutine(output) else output
         if not isinstance(output, str | None):
-            raise RunError(f"it returned {output!r:.80}, instead of text or None")
-        return output, turn.state
+            raise RunError(f"it returned {describe_result(output)}, instead of text or None")
+        return output and redact_known(output), turn.state  # tools often pass an exception's text on to the model

@@ -1,6 +1,7 @@
 """What the user sees of a running job. It follows the run directory's files, so it needs nothing from the ranks."""
 
 import json
+import re
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
+from moerl.config.redaction import redact
 from moerl.runs.directory import RunDirectory
 from moerl.runs.reports import events_path
 
@@ -73,8 +75,8 @@ class Display:
         if summary and not self._console.is_terminal:
             self._console.print(f"step {step}  {summary}  {row['time/step']:.1f} s")
         for key, value in row.items():
-            if key.startswith("eval/") and key.endswith(("/accuracy", "/loss")) and value is not None:
-                _, name, measure = key.split("/")
+            if (held_out := re.fullmatch("eval/([^/]+)/(accuracy|loss)", key)) and value is not None:
+                name, measure = held_out.groups()
                 interval = f" ({row[key + '_low']:.3f} to {row[key + '_high']:.3f})" if measure == "accuracy" else ""
                 self._console.print(f"step {step}  held-out {measure} on {name}: {value:.3f}{interval}")
         for observer in list(self._observers):
@@ -83,7 +85,7 @@ class Display:
                     self._console.print(remark)
             except Exception:  # an onlooker's fault must not cost the run
                 self._observers.remove(observer)
-                self._console.print(f"{traceback.format_exc()}Training goes on without that observer.")
+                self._console.print(f"{redact(traceback.format_exc())}Training goes on without that observer.")
 
     def __enter__(self) -> Self:
         self._bar.start()

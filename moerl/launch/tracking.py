@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from moerl.config.redaction import redact
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.runs.directory import RunDirectory
@@ -23,11 +24,19 @@ def mirroring(run: RunDirectory, recipe: Recipe) -> Iterator[Callable[[dict[str,
             id=identity,
             resume="allow",
             dir=run.logs,
-            config=recipe.model_dump(),
+            config=_redacted(recipe.model_dump()),
             settings=wandb.Settings(console="off", quiet=True),
         )
     except wandb.Error as error:
-        raise InputError(f"wandb.project: {error} Run `wandb login`, or set WANDB_MODE=offline.") from None
+        raise InputError(f"wandb.project: {redact(str(error))} Run `wandb login`, or set WANDB_MODE=offline.") from None
     with mirror:
         mirror.define_metric("*", step_metric="step")  # W&B's own counter could not go back to a checkpoint
         yield lambda row: mirror.log({name: value for name, value in row.items() if value is not None})
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_redacted, value))
+    return redact(value) if isinstance(value, str) else value

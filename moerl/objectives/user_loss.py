@@ -16,8 +16,8 @@ _OFFERED = [field.name for field in fields(Tokens)]
 
 class UserLoss:
     def __init__(self, name: str) -> None:
-        self.code, self._name = file_of(name), name
         self._function = import_function("objective.name", name)
+        self.code, self._name = file_of(name), name
         self._wanted = wanted_arguments("objective.name", name, self._function, _OFFERED)
 
     def rehearse(self) -> None:
@@ -34,8 +34,9 @@ class UserLoss:
             raise InputError(f"{tried}: {self._name} returned {losses.tolist()}.")
         try:
             gradients = torch.autograd.grad(losses.sum(), (logprobs, entropy), materialize_grads=True)
-        except RuntimeError as error:
-            raise InputError(f"{tried}: the backward pass through {self._name} failed: {error}") from None
+        except Exception as error:
+            cause = describe_crash(error)
+            raise InputError(f"{tried}: the backward pass through {self._name} failed:\n{cause}") from None
         if not torch.cat(gradients).isfinite().all():
             raise InputError(
                 f"{tried}: the gradient of {self._name} is not finite where `logprobs` equals `old_logprobs`, "
