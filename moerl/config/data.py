@@ -9,8 +9,9 @@ from pydantic import Discriminator, Field, PositiveFloat, PositiveInt, Tag, mode
 from moerl.config.section import BUILTIN, FileName, Section, Text
 
 GYM = "gym:"
+DELIMITED = (".csv", ".tsv")
 
-Columns = dict[Literal["prompt", "answer", "response"], Text]
+Columns = dict[Literal["prompt", "answer", "response", "system"], Text | None]
 
 
 class Source(Section):
@@ -22,18 +23,24 @@ class Source(Section):
     """Replaces `reward.correctness` for these problems."""
     columns: Columns = {}
     """Adds to `data.columns`."""
+    prompt_template: Text | None = None
+    """Replaces `data.prompt_template` for these problems. A generated task's own prompt is `{prompt}`."""
     subset: Text | None = None
     """A data set's configuration, such as `main`."""
     split: Text | None = None
     """A data set's split. By default `train`, and for evaluation `test` or else `validation`."""
     decimal_mark: Literal[".", ","] | None = None
-    """How a CSV or TSV file writes fractions. Needed only if an answer such as `1,5` leaves that in doubt."""
+    """Replaces `data.decimal_mark` for this file."""
     options: dict[str, Any] = {}
     """A generated task's settings."""
 
     @property
     def is_generated(self) -> bool:
         return self.path.startswith((BUILTIN, GYM))
+
+    @property
+    def suffix(self) -> str:
+        return "." + self.path.lower().removesuffix(".gz").rpartition(".")[2]
 
 
 def _is_json(value: Any) -> bool:
@@ -63,7 +70,11 @@ class DataConfig(Section):
     eval: dict[FileName, _One] = {}
     """Held-out sources by name, as in `data.eval.NAME=FILE`. A generated task gives its held-out split here."""
     columns: Columns = {}
-    """Columns for the `prompt`, `answer` and `response`, if they cannot be inferred. `a.b` looks inside `a`."""
+    """Columns for the `prompt`, `answer`, `response` and `system`, if they cannot be inferred. `a.b` is inside `a`."""
+    prompt_template: Text | None = None
+    """Builds the prompt from columns, as in `"{context}\\n\\n{question}"`. Generated tasks keep their own prompts."""
+    decimal_mark: Literal[".", ","] | None = None
+    """How CSV and TSV files write fractions. Needed only if an answer such as `1,5` leaves that in doubt."""
     max_prompt_tokens: PositiveInt | None = None
     """A longer prompt is overlong, as is one that leaves the model or a micro-batch no room for its response."""
     skip: list[Literal["overlong", "ungradable"]] = []
@@ -81,9 +92,25 @@ class DataConfig(Section):
     def eval_sources(self) -> dict[str, Source]:
         return {name: self._whole(source) for name, source in self.eval.items()}
 
+    def like_training(self, path: str) -> Source:
+        """Another file, to be read as the training source is. If there are several, only the shared keys apply."""
+        first, *others = self.train_sources
+        if others or first.is_generated:
+            return self._whole(path)
+        source = Source(path=path, columns=first.columns, prompt_template=first.prompt_template)
+        mark = first.decimal_mark if source.suffix in DELIMITED else None
+        return self._whole(source.model_copy(update={"decimal_mark": mark}))
+
     def _whole(self, source: str | Source) -> Source:
         source = Source(path=source) if isinstance(source, str) else source
-        return source if source.is_generated else source.model_copy(update={"columns": self.columns | source.columns})
+        if source.is_generated:
+            return source
+        shared = {
+            "columns": self.columns | source.columns,
+            "prompt_template": source.prompt_template or self.prompt_template,
+            "decimal_mark": source.decimal_mark or (self.decimal_mark if source.suffix in DELIMITED else None),
+        }
+        return source.model_copy(update=shared)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -95,6 +122,9 @@ class DataConfig(Section):
         for key, value in free.items():
             if not _is_json(value):
                 raise ValueError(f"data.{key} may hold only what JSON can: text, finite numbers, lists and mappings")
+        for source in (*self.train_sources, *self.eval_sources.values()):
+            if unnamed := [part for part, name in source.columns.items() if name is None and part != "system"]:
+                raise ValueError(f"data.columns.{unnamed[0]} must name a column. Only system may be null")
         if len({source.weight is None for source in self.train_sources}) > 1:
             raise ValueError("data.train gives some sources a weight. Give one to all of them, or to none")
         if any(source.weight for source in self.eval_sources.values()):

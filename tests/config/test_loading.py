@@ -150,7 +150,7 @@ def test_every_key_is_described():
         (MINIMAL, "data.train=[a, {path: b, weight: 1}]", "Give one to all of them"),
         (MINIMAL, "data.train=[{weight: 1}]", "data.train.0.path: Field required"),
         (MINIMAL, "data.train=3", "data.train is 3"),
-        (MINIMAL, "data.columns.question=q", "Input should be 'prompt', 'answer' or 'response'"),
+        (MINIMAL, "data.columns.question=q", "Input should be 'prompt', 'answer', 'response' or 'system'"),
         (MINIMAL, "data.eval.x={path: a, weight: 1}", "take no weight"),
         (MINIMAL, "reward.auxiliary.style.weight=1", "override 'reward.auxiliary.style.weight=1': reward.auxiliary.st"),
         (MINIMAL, "reward.auxiliary.format.pattern=(", "is not a regular expression"),
