@@ -15,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 WHEELS = (
-    *("megatron-core", "einops", "nvidia-ml-py", "psutil", "scipy"),
+    *("megatron-core", "einops", "nvidia-ml-py", "psutil", "scipy", "webencodings"),
     *("pydantic", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"),
     *("aiohttp", "aiohappyeyeballs", "aiosignal", "attrs", "frozenlist", "multidict", "propcache", "yarl"),
     *("math-verify", "latex2sympy2-extended", "antlr4-python3-runtime"),
