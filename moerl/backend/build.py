@@ -26,11 +26,12 @@ from moerl.backend.latent import LatentAttention
 from moerl.backend.layers import GatedMlp, RMSNormOverHeads, SharedExpert
 from moerl.backend.moe import ReplayRouter
 from moerl.models.architecture import Architecture
+from moerl.models.spec import ModelSpec
 
 
-def build_model(arch: Architecture, dtype: torch.dtype, recompute: bool, backend: str) -> HybridModel:
+def build_model(spec: ModelSpec, dtype: torch.dtype, recompute: bool, backend: str) -> HybridModel:
     """Its weights are uninitialised."""
-    layout, stage = parallel.layout(), parallel.stage()
+    arch, layout, stage = spec.arch, parallel.layout(), parallel.stage()
     stages = [layout.stage_layers(number, arch.layers) for number in range(layout.pipeline)]
     with cpu_support.staying_on_cpu():
         model = HybridModel(
@@ -46,20 +47,29 @@ def build_model(arch: Architecture, dtype: torch.dtype, recompute: bool, backend
             pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
         )
 
-    def finish_embedding(module: torch.nn.Module, inputs: Any, embedded: Tensor) -> Tensor:
-        embedded = embedded * arch.embedding_scale
-        # Recompute skips the backward pass of a layer whose input needs no gradient, so with frozen embeddings it
-        # would silently train almost nothing.
-        return embedded.requires_grad_() if torch.is_grad_enabled() else embedded
-
     if model.pre_process:
-        model.embedding.register_forward_hook(finish_embedding)
+        model.embedding.register_forward_hook(partial(_finish_embedding, spec), with_kwargs=True)
     if model.post_process:
         # The chunked head takes its place. It is still called, because that waits for its weights to be gathered.
         model.output_layer.forward = lambda: None
     for number, layer in zip(stages[stage], model.decoder.layers[1::2], strict=True):
         layer.register_forward_hook(partial(_record_output, number), with_kwargs=True)
     return model.to(parallel.device())
+
+
+def _finish_embedding(spec: ModelSpec, module: Any, args: Any, kwargs: dict[str, Any], embedded: Tensor) -> Tensor:
+    embedded = embedded * spec.arch.embedding_scale
+    if not torch.is_grad_enabled():
+        return embedded
+    if (padding := spec.config.pad_token_id) is not None:
+        # As in transformers, looking it up gives no gradient. Its row is zero, where the first norm is very steep.
+        padding = padding + spec.arch.vocab if padding < 0 else padding
+        group = parallel.tensor_group()
+        tokens = kwargs["input_ids"].flatten().chunk(group.size())[group.rank()]
+        embedded = torch.where(tokens[:, None, None] == padding, embedded.detach(), embedded)
+    # Recompute skips the backward pass of a layer whose input needs no gradient, so with frozen embeddings it
+    # would silently train almost nothing.
+    return embedded.requires_grad_()
 
 
 def _record_output(layer: int, module: Any, args: Any, kwargs: dict[str, Any], output: tuple[Tensor, Any]) -> None:

@@ -67,7 +67,7 @@ class Trainer:
         frequencies, rope_scale = spec.rope()
         self._rope = frequencies.to(self.device), rope_scale
 
-        self.model = build_model(spec.arch, dtype, recipe.train.recompute, recipe.model.backend)
+        self.model = build_model(spec, dtype, recipe.train.recompute, recipe.model.backend)
         self.weights = Weights(self.model, spec, recipe, dtype)
         self.parameters = {name: shard.values for name, shard in self.weights.shards.items()}
         settings = DistributedDataParallelConfig(

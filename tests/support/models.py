@@ -57,7 +57,7 @@ _GRANITE = _COMMON | {
     "residual_multiplier": 0.6,
     "logits_scaling": 2.5,
 }
-_OLMOE = _COMMON | {"hidden_size": 128, "intermediate_size": 32, "num_experts": EXPERTS, "pad_token_id": None}
+_OLMOE = _COMMON | {"hidden_size": 128, "intermediate_size": 32, "num_experts": EXPERTS}
 _MIXTRAL = _COMMON | {"hidden_size": 128, "intermediate_size": 32, "num_local_experts": EXPERTS}
 # A dense layer comes first, so these too have LAYERS with experts.
 _SIGMOID = _COMMON | {
@@ -94,7 +94,7 @@ VARIANTS = {
     "qwen": (Qwen3MoeConfig, _QWEN, ()),
     "qwen-fused": (Qwen3MoeConfig, _QWEN, ("fused",)),
     "qwen-sharded-bf16": (Qwen3MoeConfig, _QWEN, ("sharded", "bf16")),
-    "qwen-tied-twice": (Qwen3MoeConfig, _QWEN | {"tie_word_embeddings": True}, ("stored head",)),
+    "qwen-tied-twice": (Qwen3MoeConfig, _QWEN | {"tie_word_embeddings": True}, ("stored head", "negative padding")),
     "qwen-raw-gates": (Qwen3MoeConfig, _QWEN | {"norm_topk_prob": False}, ()),
     "qwen-top-1": (Qwen3MoeConfig, _QWEN | {"num_experts_per_tok": 1}, ()),
     "qwen-old-rope": (Qwen3MoeConfig, _QWEN, ("old rope",)),
@@ -147,6 +147,8 @@ def save_variant(name, folder):
     make_tokenizer().save_pretrained(folder)
     if "stored head" in layout:
         edit_tensors(folder, lambda t: t.update({"lm_head.weight": t["model.embed_tokens.weight"].clone()}))
+    if "negative padding" in layout:  # as some published configs have it
+        edit_config(folder, pad_token_id=-1)
     if "old rope" in layout:
         config = json.loads((folder / "config.json").read_text())
         rope = config.pop("rope_parameters")

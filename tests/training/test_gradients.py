@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from moerl.backend import parallel
+from moerl.config.job import Layout
 from moerl.data.batch import MicroBatch, Outline, Share
 from moerl.objectives.loss import Objective
 from moerl.runs.directory import Progress
@@ -15,6 +16,7 @@ from moerl.training.step import Learner
 from moerl.training.tally import Tally
 from moerl.training.update import Update
 from tests.support.marks import slow
+from tests.support.models import VOCAB
 from tests.support.oracle import Oracle, assert_close_by_tensor, relative_errors, sequence_gspo
 from tests.support.training import make_recipe, make_trainer, random_sequences, raw_gradients, whole_weights
 
@@ -91,6 +93,16 @@ def test_the_other_families_have_transformers_gradients(ranks, tiny_model, varia
     folder, sequences = tiny_model(variant), random_sequences()
     shares, ep = divide_update(sequences, size, 64), 1 if variant == "dense" else ep
     actual = ranks(size).run(actual_gradients, folder, shares, ep, train={"recompute": True})[0]
+    assert_close_by_tensor(actual, expected_gradients(folder, sequences), 1e-4)
+
+
+@pytest.mark.parametrize(("variant", "padding"), [("olmoe", 1), ("qwen-tied-twice", VOCAB - 1)])
+@pytest.mark.parametrize("layout", [Layout(), Layout(2, 1, tensor=2)], ids=str)
+def test_looking_up_a_sampled_padding_token_gives_no_gradient(ranks, tiny_model, variant, padding, layout):
+    folder, sequences = tiny_model(variant), random_sequences()
+    for sequence in sequences[2:]:
+        sequence.response_ids[3] = padding
+    actual = ranks(layout.ranks).run(actual_gradients, folder, divide_update(sequences, 1, 64), layout)[0]
     assert_close_by_tensor(actual, expected_gradients(folder, sequences), 1e-4)
 
 
