@@ -151,12 +151,12 @@ def _float32_logits(head: Tensor, hidden: Tensor) -> Tensor:
 def _choose(logits: Tensor, temperature: float, uniform: Tensor) -> tuple[Tensor, Tensor]:
     """[rows, 1] tokens and their log-probs."""
     logprobs = (logits / (temperature or 1.0)).log_softmax(-1)
+    if logprobs[:, 0].isnan().any():  # one NaN or infinite logit spoils its whole row
+        raise RunError("The sampler's logits are not finite: the weights are damaged or have diverged.")
     tokens = _sample(logprobs, uniform) if temperature else logprobs.argmax(-1, keepdim=True)
     return tokens, logprobs.gather(1, tokens)
 
 
 def _sample(logprobs: Tensor, uniform: Tensor) -> Tensor:
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    if cumulative[:, -1].isnan().any():
-        raise RunError("The sampler's logits are not finite: the weights are damaged or have diverged.")
     return torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from moerl.errors import RunError
 from moerl.models.spec import ModelSpec
 from moerl.rollout import transformers_engine
 from moerl.rollout.engine import Prompt, Sampling
@@ -37,6 +38,15 @@ def loaded(folder, dtype, **rollout):
     engine = transformers_engine.TransformersEngine(ModelSpec.read(folder), dtype, torch.device("cpu"), config, 64)
     engine.load_weights([oracle.weights()], version=0)
     return engine, oracle.weights()
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("damage", [torch.nan, torch.inf])
+def test_one_logit_that_is_not_finite_is_an_error(tiny_model, temperature, damage):
+    engine, _ = loaded(tiny_model(), torch.float32)
+    engine._model.lm_head.weight[40] = damage
+    with pytest.raises(RunError, match="logits are not finite"):
+        engine.generate([Prompt([5, 6, 7], 0)], Sampling(1, 4, temperature, ()))
 
 
 @pytest.mark.parametrize("variant", ["granite", slow("qwen")])
