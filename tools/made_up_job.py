@@ -1,0 +1,108 @@
+"""A recipe's job with made-up rollouts and no sampler, for which the model's config is enough."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moerl.backend import parallel
+from moerl.backend.trainer import Trainer
+from moerl.config.job import Placement
+from moerl.config.schema import Recipe
+from moerl.data.batch import Sequence, Share
+from moerl.errors import InputError
+from moerl.models import sources
+from moerl.models.spec import ModelSpec
+from moerl.models.weight_map import in_chunks
+from moerl.planning.plan import Workload
+from moerl.rollout.weight_sync import resent_weights
+from moerl.training.packing import divide_step
+
+PROBE = [Sequence([number] * 100, [1] * 16) for number in range(16)]  # as large as a run's gets
+_ROUTE_PATTERNS = 6
+_SKEW = 0.35
+"""The spread of the logarithm of an expert's popularity. The busiest of 64 then gets about twice its share."""
+
+Receiver = Callable[[Iterator[dict[str, Tensor]]], None]
+"""What takes a sync's chunks."""
+
+
+def with_layers(recipe: Recipe, layers: int | None, scratch: Path) -> Recipe:
+    """Its model is a folder with the config alone."""
+    spec = ModelSpec.read(sources.locate_description(recipe.model.path, scratch).folder)
+    config = json.loads((spec.folder / "config.json").read_bytes())
+    if layers is not None:
+        if not spec.arch.dense_layers * bool(spec.arch.experts) < layers <= spec.arch.layers:
+            raise InputError(f"--layers must reach a layer with experts, and the model has {spec.arch.layers}.")
+        config["num_hidden_layers"] = layers
+        config.pop("layer_types", None)
+    (scratch / "config.json").write_text(json.dumps(config))
+    return recipe.with_changes(model={"path": str(scratch)})
+
+
+@dataclass(frozen=True)
+class MadeUpJob:
+    recipe: Recipe
+    work: Workload
+    placement: Placement
+
+    def shares(self, step: int, fullness: float) -> list[Share]:
+        """Of a whole step in which every sequence has that share of the longest length, and no group is tied."""
+        recipe, arch, rollout = self.recipe, self.work.spec.arch, self.recipe.rollout
+        random = np.random.default_rng(step)
+        response = max(1, int(rollout.max_new_tokens * fullness))
+        prompt = max(1, self.work.max_length - rollout.max_new_tokens)
+        scores = random.gumbel(size=(prompt + response - 1, _ROUTE_PATTERNS, arch.experts))
+        scores += random.normal(0, _SKEW, scores.shape[1:])
+        routes = scores.argsort(-1)[:, np.arange(arch.moe_layers) % _ROUTE_PATTERNS, : arch.top_k]
+        ids = random.integers(arch.vocab, size=prompt + response).tolist()
+        template = Sequence(ids[:prompt], ids[prompt:], 1.0, np.zeros(response, np.float32))
+        template = replace(template, routes=routes.astype(np.uint8 if arch.experts <= 256 else np.int16))
+        if recipe.distill.teacher:
+            shape = response, recipe.distill.top_k
+            template = replace(template, teacher_ids=np.zeros(shape, np.int64), teacher_logprobs=np.zeros(shape, "f"))
+        groups = [[replace(template, group=group)] * rollout.group_size for group in range(rollout.prompts_per_step)]
+        budget, ranks = recipe.train.max_tokens_per_microbatch, self.placement.layout.data
+        by_rank = divide_step(groups, recipe.train.updates_per_step, ranks, budget, recipe.shares_prompts)
+        return by_rank[parallel.data_rank()]
+
+    def sampler(self) -> Receiver:
+        if parallel.rank() == 0 and self.recipe.rollout.engine == "transformers":
+            from moerl.rollout.transformers_engine import TransformersEngine
+
+            dtype = getattr(torch, self.placement.sampler_dtype)
+            engine = TransformersEngine(
+                self.work.spec, dtype, parallel.device(), self.recipe.rollout, self.placement.concurrency
+            )
+            return lambda chunks: engine.load_weights(chunks, 0)
+        return self._pack
+
+    def _pack(self, chunks: Iterator[dict[str, Tensor]]) -> None:
+        """Makes the copies that the transports do, each while the one before is on its way. No server reads them."""
+        servers, on_their_way = self.placement.servers, deque[Any](maxlen=1)
+        is_shared = [self.placement.sampler_shares_device and 0 in gpus for gpus in servers] or [False]
+        for chunk in chunks:
+            if self.recipe.rollout.transport == "files":
+                on_their_way.append([tensor.cpu() for tensor in chunk.values()])
+                continue
+            on_their_way.append(
+                (
+                    [tensor.clone() for tensor in chunk.values() if any(is_shared)],
+                    all(is_shared) or torch.cat([tensor.flatten().view(torch.bfloat16) for tensor in chunk.values()]),
+                )
+            )
+
+    def sync(self, trainer: Trainer, load_weights: Receiver) -> None:
+        has_vllm, turns = self.recipe.rollout.engine == "vllm", self.placement.takes_turns
+        weights = resent_weights(trainer.spec, self.recipe) if has_vllm and not turns else None
+        tensors = (
+            (entry.for_vllm if has_vllm else entry.in_memory).split(values)
+            for entry, values in trainer.gather_weights(weights)
+        )
+        load_weights(in_chunks(tensors, self.recipe.rollout.sync_chunk_mib * 2**20))
