@@ -7,19 +7,20 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import jinja2
+import numpy as np
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from moerl.config.data import DataConfig
 from moerl.config.reward import EnvironmentConfig
-from moerl.data.columns import as_structure
+from moerl.data import batch, reasoning
+from moerl.data.chat_template import ChatTemplate, Passage, any_of
 from moerl.data.problem import Messages, Problem
 from moerl.errors import InputError
 
-# Stand-ins for contents, by which the text that a template puts around them is found.
-_REPLY, _OUTPUT = "\ue000reply\ue000", "\ue000output\ue000"
+_OUTPUT = "\ue000output\ue000"  # a stand-in, by which the template's text around an output is found
 _CUT_MARK = "\n[cut short]"
 _NEEDS_TEMPLATE = "a list of messages needs a chat template; this tokenizer has none."
+_CONTEXT_CHARACTERS = 64  # more than a token has
 
 
 class Renderer:
@@ -35,12 +36,26 @@ class Renderer:
 
         `instructions` are the system prompt if the recipe has none.
         """
-        self.tokenizer = load_tokenizer(model_folder, trust_code)
-        self.stop_ids = _stop_ids(model_folder, self.tokenizer)
-        self._stop_texts = [text for token in self.stop_ids if (text := self.tokenizer.decode([token]))]
-        self.template: str | None = self.tokenizer.get_chat_template() if self.tokenizer.chat_template else None
-        self._system_prompt = data.system_prompt or instructions
-        self._variables = data.chat_template_kwargs | {"chat_template": _with_date(self.template or "", today)}
+        self.tokenizer = tokenizer = load_tokenizer(model_folder, trust_code)
+        self.stop_ids = _declared_stop_ids(model_folder, tokenizer)
+        self.template: str | None = None
+        self._chat: ChatTemplate | None = None
+        added, marks = tokenizer.get_added_vocab(), reasoning.OPEN + reasoning.CLOSE
+        if tokenizer.chat_template:
+            eos = [text for token in self.stop_ids if (text := tokenizer.decode([token]))]
+            self._chat = ChatTemplate(
+                tokenizer, data.chat_template_kwargs, data.system_prompt or instructions, today, eos
+            )
+            self.template, marks = self._chat.source, self._chat.reasoning_marks
+            self.stop_ids += tuple(added[text] for text in self._chat.stops if text not in eos)
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        special |= set(tokenizer.all_special_tokens)
+        self._hidden_ids = {tokenizer.convert_tokens_to_ids(text) for text in special if text not in marks}
+        self._special = any_of(special)
+        # DeepSeek's role markers, for one, are single tokens without being special.
+        self._markers = any_of(
+            text for text in added.keys() - special if text.strip() and text in (self.template or "")
+        )
         if data.system_prompt and self.template is None:
             raise InputError("data.system_prompt needs a chat template, and this tokenizer has none. Remove the key.")
         for name in data.chat_template_kwargs:
@@ -58,112 +73,100 @@ class Renderer:
                 texts, add_special_tokens=adds_bos, return_attention_mask=False, verbose=False
             ).input_ids
         except TypeError:
-            broken = next(
-                (p for p, text in zip(problems, texts, strict=True) if re.search("[\ud800-\udfff]", text)), None
-            )
-            if broken is None:
-                raise
-            raise InputError(f"{broken.id}: the prompt holds half of a surrogate pair, which is not text.") from None
+            for problem, text in zip(problems, texts, strict=True):
+                _require_text(problem, text)
+            raise
+
+    def opening(self, problem: Problem, turns: Messages | None = None) -> str:
+        """The text that has already opened the reasoning of the reply after `turns`. Empty if it begins outside."""
+        if self._chat is not None:
+            return self._chat.opening(problem, turns[-1]["role"] if turns else None)
+        return reasoning.opening_without_template(problem.messages[-1]["content"], turns or [])
 
     def encode_response(self, text: str) -> list[int]:
+        """As it stands, for a reward that counts tokens."""
         return [*self._encode(text), self.stop_ids[0]]
 
     def encode_answer(self, problem: Problem) -> list[int]:
-        return self.encode_response(problem.gold_response)
+        return self.encode_conversation(problem, problem.gold_response)[0].response_ids
+
+    def encode_conversation(self, problem: Problem, response: str | Messages) -> list[batch.Sequence]:
+        """Sequences that score each reply once, after what a server would show. One is enough for most."""
+        if self._chat is not None:
+            messages = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
+            return [self._encode_passage(problem, passage) for passage in self._chat.passages(problem, messages)]
+        if not isinstance(response, str):
+            raise InputError(f"{problem.id}: {_NEEDS_TEMPLATE}")
+        response = reasoning.finished(self.opening(problem), response)
+        return [batch.Sequence(self.encode_prompt(problem), self.encode_response(response))]
 
     def encode_demonstration(self, problem: Problem, response: str | Messages) -> tuple[list[int], list[bool]]:
-        """All that follows the prompt, as a rollout would have it, and which of those tokens are the assistant's."""
-        if self.template is None:
-            if not isinstance(response, str):
-                raise InputError(f"{problem.id}: {_NEEDS_TEMPLATE}")
-            ids = self.encode_response(response)
-            return ids, [True] * len(ids)
-        messages = problem.messages + ([_assistant(response)] if isinstance(response, str) else response)
-        turns = [at for at in range(len(problem.messages), len(messages)) if messages[at]["role"] == "assistant"]
-        ids, own = [], []
-        for turn, following in itertools.zip_longest(turns, turns[1:]):
-            reply = self._encode(self._reply_text(problem, messages[: turn + 1]))
-            reply += [self.stop_ids[0]] * (not reply or reply[-1] not in self.stop_ids)
-            between = self._text_after(problem, messages[:turn], messages[turn + 1 : following]) if following else ""
-            others = self._encode(between)
-            ids += reply + others
-            own += [True] * len(reply) + [False] * len(others)
-        return ids, own
+        first = self.encode_conversation(problem, response)[0]
+        return first.response_ids, first.is_scored[len(first.prompt_ids) - 1 :].tolist()
 
     def encode_output(self, problem: Problem, output: str, config: EnvironmentConfig) -> list[int]:
-        """The tokens from the end of the model's turn to the start of its next, whatever came before."""
-        before = after = ""
-        if self.template is not None:
-            message = {"role": config.role, "content": _OUTPUT}
-            before, found, after = self._text_after(problem, problem.messages, [message]).partition(_OUTPUT)
-            if not found:
-                raise InputError(f"environment.role: the chat template does not show the role '{config.role}'.")
-        # As plain text, so that a tool's output cannot end a turn or open another.
+        """The tokens between two of the model's turns. With a template, they begin with its end of the first."""
         output = output.encode(errors="replace").decode()
-        ids = self.tokenizer.encode(output, add_special_tokens=False, split_special_tokens=True, verbose=False)
-        if len(ids) > config.max_output_tokens:
-            ids = ids[: config.max_output_tokens] + self._encode(_CUT_MARK)
-        return self._encode(before) + ids + self._encode(after)
+        if len(ids := self._encode_as_text(output)) > config.max_output_tokens:
+            output = self.tokenizer.decode(ids[: config.max_output_tokens]) + _CUT_MARK
+            ids = self._encode_as_text(output)
+        if self._chat is None:
+            return ids
+        before, found, after = self._chat.after_reply(problem, config.role, _OUTPUT).partition(_OUTPUT)
+        if not found:
+            raise InputError(f"environment.role: the chat template does not show the role '{config.role}'.")
+        if self._special.search(output) or self._markers.search(output):  # it must not end a turn or open another
+            return self._encode(before) + ids + self._encode(after)
+        return self._encode(self._chat.after_reply(problem, config.role, output))
 
     def decode_prompt(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids)
 
     def decode_response(self, ids: list[int], keep_special: bool = False) -> str:
-        return self.tokenizer.decode(
-            ids[:-1] if ids[-1] in self.stop_ids else ids, skip_special_tokens=not keep_special
-        )
+        """The marks of reasoning are kept in any case."""
+        ids = ids[:-1] if ids[-1] in self.stop_ids else ids
+        if keep_special:
+            return self.tokenizer.decode(ids)
+        text = self.tokenizer.decode([token for token in ids if token not in self._hidden_ids])
+        return self._chat.with_think_tags(text) if self._chat else text
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
+    def _encode_as_text(self, text: str) -> list[int]:
+        """Special tokens and the template's markers are spelt out."""
+        cuts = [0, *(marker.start() + 1 for marker in self._markers.finditer(text)), len(text)]
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return [token for a, b in itertools.pairwise(cuts) for token in self.tokenizer.encode(text[a:b], **options)]
+
+    def _encode_after(self, context: str, text: str) -> list[int]:
+        """SentencePiece would put a space before a text that stood alone."""
+        context = context[-_CONTEXT_CHARACTERS:]
+        before, both = self._encode(context), self._encode(context + text)
+        return both[len(before) :] if both[: len(before)] == before else self._encode(text)
+
+    def _encode_passage(self, problem: Problem, passage: Passage) -> batch.Sequence:
+        _require_text(problem, "".join(passage))
+        ids, is_reply = [], []
+        for at in range(1, len(passage)):
+            piece = self._encode_after(passage[at - 1], passage[at])
+            ids += piece
+            is_reply += [at % 2 == 1] * len(piece)
+        return batch.Sequence(
+            self._encode(passage[0]), ids, response_mask=None if all(is_reply) else np.array(is_reply)
+        )
+
     def _prompt_text(self, problem: Problem) -> str:
-        if self.template is not None:
-            return self._render(problem, problem.messages)
+        if self._chat is not None:
+            return self._chat.prompt(problem)
         if not isinstance(problem.prompt, str):
             raise InputError(f"{problem.id}: {_NEEDS_TEMPLATE}")
         return problem.prompt
 
-    def _render(self, problem: Problem, messages: Messages, invites_reply: bool = True) -> str:
-        if self._system_prompt and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._system_prompt}, *messages]
-        tools = as_structure(problem.row.get("tools"))
-        variables = self._variables | ({"tools": tools} if tools and isinstance(tools, list) else {})
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages, add_generation_prompt=invites_reply, tokenize=False, **variables
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise InputError(f"{problem.id}: the chat template refuses this prompt: {error}") from None
 
-    def _reply_text(self, problem: Problem, messages: Messages) -> str:
-        """What the model must write for the last of `messages`, up to its stop token."""
-        before, whole = self._render(problem, messages[:-1]), self._render(problem, messages, invites_reply=False)
-        if not whole.startswith(before):
-            raise InputError(
-                f"{problem.id}: the chat template's reply does not begin as its generation prompt ends, so the "
-                "assistant's tokens cannot be told from the rest. Check data.chat_template_kwargs."
-            )
-        if messages[-1].get("tool_calls"):
-            bare = [*messages[:-1], {key: value for key, value in messages[-1].items() if key != "tool_calls"}]
-            if whole == self._render(problem, bare, invites_reply=False):
-                raise InputError(f"{problem.id}: the chat template leaves out tool_calls. Write them in the content.")
-        reply = whole.removeprefix(before)
-        return reply.rstrip() if reply.rstrip().endswith(tuple(self._stop_texts)) else reply
-
-    def _text_after(self, problem: Problem, history: Messages, others: Messages) -> str:
-        """From the stop token of a reply to `history`, through `others`, to the next generation prompt."""
-        _, found, after = self._render(problem, [*history, _assistant(_REPLY), *others]).partition(_REPLY)
-        if not found:
-            raise InputError(f"{problem.id}: the chat template drops earlier replies, so it cannot hold several turns.")
-        return next((after.lstrip()[len(end) :] for end in self._stop_texts if after.lstrip().startswith(end)), after)
-
-
-def _assistant(content: str) -> dict[str, str]:
-    return {"role": "assistant", "content": content}
-
-
-def _with_date(template: str, today: datetime) -> str:
-    return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: repr(today.strftime(call[2])), template)
+def _require_text(problem: Problem, text: str) -> None:
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError(f"{problem.id}: the prompt or a reply holds half of a surrogate pair, which is not text.")
 
 
 def load_tokenizer(folder: Path, trust_code: bool = False) -> Any:
@@ -184,7 +187,7 @@ def load_tokenizer(folder: Path, trust_code: bool = False) -> Any:
         raise InputError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
 
 
-def _stop_ids(folder: Path, tokenizer: Any) -> tuple[int, ...]:
+def _declared_stop_ids(folder: Path, tokenizer: Any) -> tuple[int, ...]:
     """Every EOS id that the model declares, the tokenizer's first."""
     has_own = (folder / "generation_config.json").is_file()
     declared = GenerationConfig.from_pretrained(

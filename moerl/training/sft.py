@@ -1,5 +1,6 @@
 """`moerl sft`, as every trainer rank runs it. A step is one update."""
 
+from collections.abc import Iterable
 from contextlib import closing
 
 from moerl.backend.trainer import Trainer
@@ -16,7 +17,7 @@ from moerl.training.supervised import mean_loss, supervised_update
 
 def sft(job: Job) -> None:
     recipe, run, trainer = job.recipe, RunDirectory(job.recipe.run_dir), load_trainer(job)
-    dataset, saved = Dataset[Sequence].load(job.data), run.saved_progress()
+    dataset, saved = Dataset[list[Sequence]].load(job.data), run.saved_progress()
     stream, size, budget = dataset.stream(recipe.seed), recipe.sft.batch_size, recipe.train.max_tokens_per_microbatch
     speed = Speedometer(trainer)
 
@@ -29,7 +30,7 @@ def sft(job: Job) -> None:
         for step in checkpointer.steps_after(progress):
             (rate,) = learning_rates(recipe, step, per_step=1)
             with profiling(recipe, run, step), journal.timed("step"), speed.measuring():
-                sequences = [stream[progress.problems_issued + offset] for offset in range(size)]
+                sequences = _joined(stream[progress.problems_issued + offset] for offset in range(size))
                 frozen = trainer.trained_routers() if recipe.router.is_frozen_in(step) else []
                 fit = supervised_update(trainer, sequences, rate, budget, frozen)
             progress = Progress(step, progress.problems_issued + size)
@@ -43,5 +44,9 @@ def sft(job: Job) -> None:
         export_model(trainer, run, progress, run.model)
 
 
-def _evaluate(trainer: Trainer, dataset: Dataset[Sequence], budget: int) -> dict[str, float]:
-    return {f"eval/{name}/loss": mean_loss(trainer, list(own), budget) for name, own in dataset.held_out.items()}
+def _evaluate(trainer: Trainer, dataset: Dataset[list[Sequence]], budget: int) -> dict[str, float]:
+    return {f"eval/{name}/loss": mean_loss(trainer, _joined(rows), budget) for name, rows in dataset.held_out.items()}
+
+
+def _joined(conversations: Iterable[list[Sequence]]) -> list[Sequence]:
+    return [each for sequences in conversations for each in (sequences if isinstance(sequences, list) else [sequences])]
