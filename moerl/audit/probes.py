@@ -1,4 +1,4 @@
-"""Trying a reward on made-up responses: the gold answer, and five that deserve nothing."""
+"""Trying a reward on made-up responses: the gold answer, and several that deserve nothing."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -6,7 +6,9 @@ from functools import partial
 from statistics import fmean
 
 from moerl.audit.findings import Finding, Result, warning_if
+from moerl.data import reasoning
 from moerl.data.problem import Problem
+from moerl.data.rendering import Renderer
 from moerl.rewards.grader import Grade, Grader
 from moerl.rewards.sample import Sample, gold_texts
 
@@ -27,12 +29,16 @@ _WRONG = ("80417", "-36259")
 _OFTEN = 0.25
 
 
-def probe_reward(
-    subject: str, problems: list[Problem], grader: Grader, encode: Callable[[str], list[int]]
-) -> Iterator[Finding]:
-    def grade(respond: Callable[[Problem], str], tried: list[Problem] = problems) -> list[Grade]:
-        texts = [respond(problem) for problem in tried]
-        pending = [grader.submit([Sample.of(p, text, encode(text))]) for p, text in zip(tried, texts, strict=True)]
+def probe_reward(subject: str, problems: list[Problem], grader: Grader, renderer: Renderer) -> Iterator[Finding]:
+    openings = {problem.id: renderer.opening(problem) for problem in problems}
+
+    def grade(respond: Callable[[Problem], str], tried: list[Problem] = problems, finishes: bool = True) -> list[Grade]:
+        """Each response comes after the reasoning that the prompt opens, unless it is to stay inside."""
+        pending = []
+        for problem in tried:
+            text, opening = respond(problem), openings[problem.id]
+            text = reasoning.finished(opening, text) if text and finishes else text
+            pending.append(grader.submit([Sample.of(problem, text, renderer.encode_response(text), opening=opening)]))
         return [wait()[0] for wait in pending]
 
     solved, form, top = [problem for problem in problems if _gold(problem)], _FORMS[0], 1.0
@@ -63,6 +69,11 @@ def probe_reward(
                 finding = replace(finding, result="warning", summary=f"is paid if the right answer comes {where}")
         yield finding
 
+    if opened := [problem for problem in solved if openings[problem.id]]:
+        unclosed = reasoning.split(form)[1]
+        grades = grade(lambda problem: unclosed.format(_gold(problem)), opened, finishes=False)
+        yield _judge_unfinished(subject, grades, top)
+
 
 def _gold(problem: Problem) -> str | None:
     if problem.reward == "code":
@@ -82,6 +93,15 @@ def _judge_gold(subject: str, problems: list[Problem], grades: list[Grade], form
     figures = {"tried": len(grades), "full_marks": len(grades) - len(missed)}
     result: Result = "fail" if len(missed) > _OFTEN * len(grades) else warning_if(missed)
     return Finding(subject, "gold answers", result, summary, figures)
+
+
+def _judge_unfinished(subject: str, grades: list[Grade], top: float) -> Finding:
+    """A reward that was written for another framework often pays this, and may be meant to."""
+    finding = _judge_attempt(subject, "unfinished", grades, top)
+    if finding.result == "fail" and not finding.figures["faults"]:
+        summary = f"is paid for an answer inside reasoning that never ends. Read only what follows {reasoning.CLOSE}"
+        return replace(finding, result="warning", summary=summary)
+    return finding
 
 
 def _judge_attempt(subject: str, name: str, grades: list[Grade], top: float) -> Finding:

@@ -64,7 +64,7 @@ def _inspect(recipe: Recipe, checked: Checked) -> list[Finding]:
         for survey, stored in zip(intake.train, intake.dataset.train, strict=True):
             stream = Stream(stored, recipe.seed)
             chosen = [stream[index] for index in range(min(len(stored), _PROBED_PROBLEMS))]
-            findings += probe_reward(f"the reward of {survey.name}", chosen, grader, checked.renderer.encode_response)
+            findings += probe_reward(f"the reward of {survey.name}", chosen, grader, checked.renderer)
     return findings
 
 

@@ -3,6 +3,7 @@
 import re
 
 from moerl.data.answers import final_answers
+from moerl.data.reasoning import is_unfinished
 from moerl.rewards.sample import Sample, Score
 
 _PHRASE_WORDS = 4
@@ -11,7 +12,8 @@ _PHRASE_WORDS = 4
 def well_formed(pattern: str | None, sample: Sample) -> Score:
     if pattern is None:
         return Score(float(len(final_answers(sample.reply)) == 1))
-    return Score(float(re.search(pattern, sample.reply, re.DOTALL) is not None))
+    # A pattern may be written with the opening tag that the prompt supplied, or without.
+    return Score(float(any(re.search(pattern, text, re.DOTALL) for text in (sample.reply, sample.written[-1]))))
 
 
 def brevity(max_tokens: int, sample: Sample) -> Score:
@@ -20,11 +22,11 @@ def brevity(max_tokens: int, sample: Sample) -> Score:
 
 def variety(sample: Sample) -> Score:
     """The share of the model's phrases that are not repeats."""
-    words = [word for turn in sample.turns[::2] for word in turn["content"].split()]
+    words = [word for turn in sample.written for word in turn.split()]
     phrases = [tuple(words[start : start + _PHRASE_WORDS]) for start in range(len(words) - _PHRASE_WORDS + 1)]
     return Score(len(set(phrases)) / len(phrases) if phrases else 1.0)
 
 
 def used_a_tool(sample: Sample) -> Score:
-    """A second call earns no more, so there is nothing to farm."""
-    return Score(float(sample.tool_calls > 0))
+    """A second call earns no more, so there is nothing to farm. A turn that ends inside its reasoning made none."""
+    return Score(float(any(not is_unfinished(reply) for reply in sample.replies[:-1])))

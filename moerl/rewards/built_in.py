@@ -6,6 +6,7 @@ from functools import partial
 
 from moerl.config.reward import SandboxConfig
 from moerl.data.problem import Problem
+from moerl.data.reasoning import is_unfinished
 from moerl.isolation.sandbox import Sandbox
 from moerl.rewards import auxiliary, mathematics, programs, puzzles, text
 from moerl.rewards.sample import Needs, Sample, Score, gold_texts
@@ -30,9 +31,12 @@ _FLAWS: dict[str, Callable[[Problem], str | None]] = {
 class _Scorer:
     score: Callable[[Sample], Score]
     description: Needs
+    seeks_answer: bool = True
 
     def __call__(self, samples: list[Sample]) -> list[Score]:
-        return [self.score(sample) for sample in samples]
+        """A reply that ends inside its reasoning earns nothing."""
+        nothing = Score(0.0, extracted=False if self.seeks_answer else None)
+        return [nothing if is_unfinished(sample.reply) else self.score(sample) for sample in samples]
 
 
 def load_correctness(name: str, sandbox: SandboxConfig) -> _Scorer:
@@ -50,7 +54,7 @@ def load_auxiliary(name: str, pattern: str | None, max_tokens: int) -> _Scorer:
         "variety": auxiliary.variety,
         "tool_use": auxiliary.used_a_tool,
     }
-    return _Scorer(scores[name], Needs(answer=False, token_ids=name == "brevity"))
+    return _Scorer(scores[name], Needs(answer=False, token_ids=name == "brevity"), seeks_answer=False)
 
 
 def flaw(problem: Problem, needs_answer: bool) -> str | None:

@@ -1,6 +1,10 @@
-from dataclasses import dataclass
+"""A response as rewards get it, and what they return."""
+
+import itertools
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from moerl.data import reasoning
 from moerl.data.problem import Messages, Problem
 
 
@@ -13,19 +17,32 @@ class Sample:
     """The same as messages. The first and the last are the model's."""
     ids: list[int]
     seed: int = 0
+    openings: tuple[str, ...] = ()
+    """For each of the model's turns, the text before it that had opened its reasoning, if any had."""
+    prompt_text: str | None = None
+    """As rendered. A response that the model did not sample may come without this, and without `prompt_ids`."""
+    prompt_ids: list[int] = field(default_factory=list)
+    is_truncated: bool = False
 
     @classmethod
-    def of(cls, problem: Problem, response: str, ids: list[int], seed: int = 0) -> "Sample":
-        return cls(problem, response, [{"role": "assistant", "content": response}], ids, seed)
+    def of(cls, problem: Problem, response: str, ids: list[int], seed: int = 0, opening: str = "") -> "Sample":
+        return cls(problem, response, [{"role": "assistant", "content": response}], ids, seed, (opening,))
+
+    @property
+    def written(self) -> list[str]:
+        """The model's turns."""
+        return [turn["content"] for turn in self.turns if turn["role"] == "assistant"]
+
+    @property
+    def replies(self) -> list[str]:
+        """The same, each with the tag that opens its reasoning even if the prompt wrote that."""
+        pairs = itertools.zip_longest(self.openings, self.written, fillvalue="")
+        return [reasoning.with_opening(opening, text) for opening, text in pairs]
 
     @property
     def reply(self) -> str:
         """The built-in rewards read only this, so a tool cannot be made to give the answer."""
-        return self.turns[-1]["content"]
-
-    @property
-    def tool_calls(self) -> int:
-        return len(self.turns) // 2
+        return self.replies[-1]
 
 
 class Score(NamedTuple):

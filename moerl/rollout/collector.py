@@ -204,12 +204,12 @@ class Collector:
         self, seeded: list[tuple[Problem, int]], sampling: Sampling, versions: range, held_out: str | None = None
     ) -> list[_GradedGroup]:
         """Each group is graded while the later ones are still being sampled."""
-        renderer, spoke = self._renderer, monotonic()
+        spoke = monotonic()
         what = f"data.eval.{held_out}" if held_out else f"step {versions.stop}"
         started: dict[int, tuple[list[Episode], list[Sample], Callable[[], list[Grade]]]] = {}
         for index, episodes in self._player.play(seeded, sampling, versions):
-            texts = (e.turns[0]["content"] if len(e.turns) == 1 else renderer.decode_response(e.ids) for e in episodes)
-            samples = [Sample(e.problem, text, e.turns, e.ids, e.seed) for e, text in zip(episodes, texts, strict=True)]
+            prompt = self._renderer.decode_prompt(episodes[0].prompt_ids)
+            samples = [self._sample(episode, prompt) for episode in episodes]
             started[index] = episodes, samples, self._grader.submit(samples, only_correctness=held_out is not None)
             if monotonic() > spoke + _QUIET_SECONDS:
                 log.info(f"Sampled {len(started):,} of {len(seeded):,} problems for {what}.")
@@ -219,15 +219,29 @@ class Collector:
         for episodes, samples, wait in (started[index] for index in range(len(seeded))):
             sampling.interrupt()
             grades = [Grade(fault=e.fault) if e.fault else grade for e, grade in zip(episodes, wait(), strict=True)]
-            prompt = renderer.decode_prompt(episodes[0].prompt_ids)
             rows = [
-                records.as_row(episode, prompt, sample.response, grade, self._recipe)
+                records.as_row(episode, sample.prompt_text or "", sample.response, grade, self._recipe)
                 for episode, sample, grade in zip(episodes, samples, grades, strict=True)
             ]
             groups.append(_GradedGroup(episodes, rows))
             every_grade += grades
         require_few_faults(every_grade, self._recipe.reward, what)
         return groups
+
+    def _sample(self, episode: Episode, prompt: str) -> Sample:
+        turns = episode.turns
+        response = turns[0]["content"] if len(turns) == 1 else self._renderer.decode_response(episode.ids)
+        return Sample(
+            episode.problem,
+            response,
+            turns,
+            episode.ids,
+            episode.seed,
+            openings=tuple(episode.openings),
+            prompt_text=prompt,
+            prompt_ids=episode.prompt_ids,
+            is_truncated=episode.finish == "length",
+        )
 
     def _sequences(self, group: _GradedGroup) -> tuple[list[Sequence], float]:
         prompt_ids = group.episodes[0].prompt_ids

@@ -10,8 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from moerl.config.reward import TOOLS
 from moerl.config.schema import Recipe
+from moerl.data.answers import without_reasoning
 from moerl.data.problem import Messages, Problem
+from moerl.data.reasoning import is_unfinished, with_opening
 from moerl.data.rendering import Renderer
 from moerl.environments.environment import Environment, Turn
 from moerl.environments.tools import INSTRUCTIONS
@@ -34,8 +37,10 @@ class Episode:
     prompt_ids: list[int]
     seed: int
     home: Home
+    openings: list[str]
+    """For each of the model's turns, the text before it that had opened its reasoning, if any had."""
     ids: list[int] = field(default_factory=list)
-    """All that follows the prompt. It only ever grows, and ends with the model's own."""
+    """All that follows the prompt. It ends with the model's own, and no token changes once it has been read."""
     is_own: list[bool] = field(default_factory=list)
     logprobs: list[np.ndarray] = field(default_factory=list)
     """By turn, as are `versions` and `routes`."""
@@ -46,6 +51,11 @@ class Episode:
     finish: str = "stop"
     is_over: bool = False
     fault: str | None = None
+
+    def drop_stop_token(self) -> None:
+        """Nothing has read it yet, so it has no route."""
+        del self.ids[-1], self.is_own[-1]
+        self.logprobs[-1], self.versions[-1] = self.logprobs[-1][:-1], self.versions[-1][:-1]
 
 
 class Player:
@@ -66,7 +76,7 @@ class Player:
         encoded = self._renderer.encode_prompts([problem for problem, _ in seeded])
         firsts = [Prompt(ids, seed) for (_, seed), ids in zip(seeded, encoded, strict=True)]
         groups = {
-            index: [Episode(problem, first.ids, first.seed + member, first.home) for member in range(sampling.count)]
+            index: self._begin(problem, first, sampling.count)
             for index, ((problem, _), first) in enumerate(zip(seeded, firsts, strict=True))
         }
         requests = [(index, group, firsts[index]) for index, group in groups.items()]
@@ -87,6 +97,10 @@ class Player:
                 yield from _if_over(groups, index)
             sampling = replace(sampling, count=1)
 
+    def _begin(self, problem: Problem, first: Prompt, count: int) -> list[Episode]:
+        opening = self._renderer.opening(problem)
+        return [Episode(problem, first.ids, first.seed + member, first.home, [opening]) for member in range(count)]
+
     def _add_reply(self, episode: Episode, completion: Completion, versions: range) -> Turn | None:
         """Returns what to ask the environment, unless the episode is over."""
         if wrong := set(completion.versions.tolist()).difference(versions):
@@ -106,6 +120,9 @@ class Player:
         if episode.is_over:
             return None
         reply, problem = self._renderer.decode_response(completion.ids, keep_special=True), episode.problem
+        if self._config.name in TOOLS:  # a call inside reasoning is only a draft
+            whole = with_opening(episode.openings[-1], episode.turns[-1]["content"])
+            reply = "" if is_unfinished(whole) else without_reasoning(whole)
         return Turn(reply, problem.messages + episode.turns, problem.answer, problem.row, episode.state)
 
     def _add_output(self, episode: Episode, result: Any, max_tokens: int) -> Prompt | None:
@@ -118,13 +135,21 @@ class Player:
         if output is None:
             return None
         ids = self._renderer.encode_output(episode.problem, output, self._config)
-        if (room := max_tokens - len(episode.ids) - len(ids)) < 1:
+        # The model may have stopped on another token than the one with which the template ends such a turn.
+        has_template = self._renderer.template is not None
+        kept = len(episode.ids) - 1 if has_template else len(episode.ids)
+        if (room := max_tokens - kept - len(ids)) < 1:
             episode.finish = "length"
             return None
+        if has_template and ids[0] == episode.ids[-1]:
+            ids = ids[1:]
+        elif has_template:
+            episode.drop_stop_token()
         episode.is_over = False
         episode.ids += ids
         episode.is_own += [False] * len(ids)
         episode.turns.append({"role": self._config.role, "content": output})
+        episode.openings.append(self._renderer.opening(episode.problem, episode.turns))
         seed = derive_seed(episode.seed, "turn", len(episode.turns))
         return Prompt(episode.prompt_ids + episode.ids, seed, room, episode.home)
 
