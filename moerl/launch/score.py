@@ -5,7 +5,6 @@ from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING
 
-from moerl.config.data import Source
 from moerl.config.schema import Recipe
 from moerl.config.section import BUILTIN
 from moerl.data import reasoning
@@ -29,14 +28,13 @@ def score(recipe: Recipe, file: str) -> list[tuple[Problem, Grade]]:
     sources = recipe.data.train_sources
     rewards = {reward_of(source, recipe.reward) for source in sources}
     reward = rewards.pop() if len(rewards) == 1 else recipe.reward.correctness
-    columns = sources[0].columns if len(sources) == 1 and sources[0].columns else recipe.data.columns
     with open_pool(recipe.reward) as pool:
         grader, samples = Grader(recipe, pool), list[Sample]()
         needs = grader.needs(reward)
         renderer = None
         if needs.token_ids or _needs_template(recipe, reward):
             renderer = _open_renderer(recipe, is_required=needs.token_ids)
-        for problem, response in read_responses(Source(path=file, columns=columns), needs.answer):
+        for problem, response in read_responses(recipe.data.like_training(file), needs.answer):
             problem, seed = replace(problem, reward=reward), derive_seed(recipe.seed, len(samples))
             if flaw := built_in.flaw(problem, needs.answer):
                 raise InputError(f"{problem.id}: {flaw}.")
