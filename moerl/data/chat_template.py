@@ -112,6 +112,8 @@ class ChatTemplate:
 
     def _reply(self, problem: Problem, history: Messages, context: str, message: Message) -> str:
         """What follows `context` for this message. It may run on past the end of the turn, or lack that."""
+        if self._has_channels:  # a final reply would wipe the reasoning of the tool calls before it
+            history, context = _PROBE.messages, self._render(problem, _PROBE.messages)
         invitation = self._generation_prompt(problem, history) if "think>" in context else ""
         opening, is_closed = reasoning.opening_in(invitation), invitation.rstrip().endswith(reasoning.CLOSE)
         if not (opening or self._reasoning_field or reasoning.CLOSE in self.source) and reasoning.held_apart(message):

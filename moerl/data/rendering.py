@@ -23,6 +23,10 @@ _NEEDS_TEMPLATE = "a list of messages needs a chat template; this tokenizer has 
 _CONTEXT_CHARACTERS = 64  # more than a token has
 
 
+class NoTokenizerError(InputError):
+    """The model has none, or none that may be run."""
+
+
 class Renderer:
     def __init__(
         self,
@@ -52,10 +56,9 @@ class Renderer:
         special |= set(tokenizer.all_special_tokens)
         self._hidden_ids = {tokenizer.convert_tokens_to_ids(text) for text in special if text not in marks}
         self._special = any_of(special)
-        # DeepSeek's role markers, for one, are single tokens without being special.
-        self._markers = any_of(
-            text for text in added.keys() - special if text.strip() and text in (self.template or "")
-        )
+        # DeepSeek's role markers are single tokens without being special. Tags like <tool_response> open no turn.
+        in_template = (text for text in added.keys() - special if text in (self.template or ""))
+        self._markers = any_of(text for text in in_template if not re.fullmatch(r"\s+|</?\w+>", text))
         if data.system_prompt and self.template is None:
             raise InputError("data.system_prompt needs a chat template, and this tokenizer has none. Remove the key.")
         for name in data.chat_template_kwargs:
@@ -174,9 +177,11 @@ def load_tokenizer(folder: Path, trust_code: bool = False) -> Any:
     is_standard = any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
     code = next(folder.glob("tokenization_*.py"), None)
     if not (is_standard or code):
-        raise InputError(f"{folder} has no tokenizer. Save one there with tokenizer.save_pretrained().")
+        raise NoTokenizerError(f"{folder} has no tokenizer. Save one there with tokenizer.save_pretrained().")
     if not (is_standard or trust_code):
-        raise InputError(f"This tokenizer is a program, {code}. Read it, and set model.trust_tokenizer_code=true.")
+        raise NoTokenizerError(
+            f"This tokenizer is a program, {code}. Read it, and set model.trust_tokenizer_code=true."
+        )
     try:
         # With a config of its own, or it would run the model's config code too.
         options = {"trust_remote_code": True, "config": PreTrainedConfig()} if trust_code else {}

@@ -55,18 +55,21 @@ def _needs_template(recipe: Recipe, reward: str) -> bool:
 
 
 def _open_renderer(recipe: Recipe, is_required: bool) -> "Renderer | None":
-    from moerl.models.sources import locate_description  # these take seconds to import
+    from moerl.data.rendering import NoTokenizerError  # these take seconds to import
+    from moerl.models.sources import locate_description
     from moerl.rollout.episodes import open_renderer
 
     with scratch_folder() as scratch:
+        folder = None
         try:
             folder = locate_description(recipe.model.path, scratch).folder
+            return open_renderer(folder, recipe, datetime.now())
         except InputError as error:
-            if is_required:
+            is_out_of_reach = folder is None or isinstance(error, NoTokenizerError)
+            if is_required or not is_out_of_reach:
                 raise
             log.warning(f"These grades hold only if the model's chat template does not open its reasoning. {error}")
             return None
-        return open_renderer(folder, recipe, datetime.now())
 
 
 def _openings(renderer: "Renderer | None", problem: Problem, turns: Messages) -> tuple[str, ...]:

@@ -243,8 +243,23 @@ def test_sentencepiece_adds_no_space_between_turns(tmp_path):
     assert served(renderer, CHAT[:2])[-len(output) - 1 :] == [pieces.index("o"), *output]
 
 
+@pytest.mark.parametrize(("name", "field"), [("gptoss", "thinking"), ("qwen3", "reasoning_content")])
+def test_reasoning_between_tool_calls_is_one_sequence(model, name, field):
+    turns = [calling({"a": 1}, **{field: "Ask."}), said("tool", "15"), said("assistant", "15", **{field: "Tell."})]
+    require_as_served(model(name), turns)
+    (sequence,) = model(name).encode_conversation(PROBLEM, turns)
+    text = model(name).decode_prompt(sequence.response_ids)
+    assert text.count("Ask.") == text.count("Tell.") == 1
+
+
 def test_a_reply_may_quote_a_stop_token(model):
     assert trained(model("mistral"), [said("assistant", "<s>old</s> new")]) == [" <s>old</s> new</s>"]
+
+
+def test_output_may_bring_tags_of_its_own(model):
+    qwen, output = model("qwen3"), "<tool_response>15</tool_response>"
+    ids = qwen.encode_output(PROBLEM, output, EnvironmentConfig(name="python", role="user"))
+    assert served(qwen, [CHAT[0], said("user", output)])[-len(ids) :] == ids
 
 
 def test_output_cannot_forge_a_marker_that_is_not_special(model):

@@ -200,8 +200,9 @@ def test_without_a_template_only_a_tag_at_the_end_opens_reasoning(score):
     assert score([{"prompt": prompt, "answer": "7", "response": "7"} for prompt in prompts])[0] == [0, 1]
 
 
-def test_score_says_so_if_the_model_is_out_of_reach(score, tmp_path):
-    grades, err = score([{"answer": "7", "response": "7"}], f"model.path={tmp_path}/absent")
+@pytest.mark.parametrize("folder", ["absent", "."])
+def test_score_says_so_if_the_tokenizer_is_out_of_reach(score, tmp_path, folder):
+    grades, err = score([{"answer": "7", "response": "7"}], f"model.path={tmp_path}/{folder}")
     assert grades == [1] and "only if the model's chat template does not open its reasoning" in err
 
 
