@@ -1,48 +1,151 @@
 """Finding the answers that a text marks as final. Nothing is guessed from unmarked text."""
 
+import itertools
 import re
+from typing import NamedTuple
 
-_BOX_PARTS = re.compile(r"\\(?:boxed|fbox)\s*\{|\\.|[{}]", re.DOTALL)
+_BOX_PARTS = re.compile(
+    r"\\(?:boxed|fbox|framebox)\s*\{|\\boxed +(?P<bare>-?\d+(?:\.\d+)?|[A-Za-z])(?=\s*\$)|\\.|[{}]", re.DOTALL
+)
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+
+_KIND = r"(?:(?:final|correct) )?"
+# "Answer:" opens a line, after any Markdown or emoji. "Final answer:" may also follow a sentence.
+_LABEL = re.compile(
+    rf"(?:^[^\w\n]{{0,12}}{_KIND}|\bfinal )answer[*_ ]{{0,3}}:|\b(?:the|my|our) {_KIND}answer is[*_ ]{{0,3}}:"
+    r"|^[^\w\n]{0,12}final answer[*_ \r]{0,4}$",
+    re.MULTILINE | re.IGNORECASE,
+)
+_STATEMENT = re.compile(rf"\b(?:the|my|our) {_KIND}answer is\b", re.IGNORECASE)
+_DOUBT = re.compile(r"(?:\b(?:not|if|whether|unless|doubt|suppose|assum\w+)|n't)\b[^.,:;\n]*$", re.IGNORECASE)
+# What follows a marker: a block of display mathematics, or else a line. A next line that opens with "or" is part of it.
+_MARKED = re.compile(r"(?:\*\*|__)?\s*(\$\$.*?\$\$[^\n]*|\\\[.*?\\\][^\n]*|[^\n]*(?:\n\s*or\b[^\n]*)*)", re.S | re.I)
+_SIGN_OFF = re.compile(r"\b(?:I hope (?:it|this|that) (?:is correct|helps)|Hope (?:this|that) helps)[.!]?\s*$")
+_EMPHASIS = re.compile(r"(?<![\w)])(\*\*|__|`)(.+?)\1")
+_LONGEST_LINE = 2000
 # After ####, only a number: anything else is a Markdown heading.
-_LINE = re.compile(r"^[ *]*(?:final )?answer\**:(.*)$|(?:^| )#### *([-$]*\d[\d,./]*) *$", re.MULTILINE | re.IGNORECASE)
+_GSM8K_LINE = re.compile(r"(?:^| )#### *([-$]*\d[\d,./]*) *\r?$", re.MULTILINE)
 _GSM8K_FINAL_LINE = re.compile(r"(?:^|\n)#### *(.+?)\s*$")
 
+_NEXT_STEP = re.compile(r"\b(?:so|thus|hence|therefore|then|finally|giv\w+|answers?)\b|\\(?:implies|Rightarrow)", re.I)
+_SENTENCE_END = re.compile(r"[.!?][$\\\])]*\s|\n\s*\n")
+_FURTHER_VALUE = re.compile(
+    r"\b(?:(?:an)?other|second|third|remaining) (?:(?:root|value|one|possibility|case)\b|(?:solution )?is\b)"
+    r"|\bcase \w+[:.]|\balso\b|\(\s*(?:[b-e]|ii+)\s*\)\s",
+    re.IGNORECASE,
+)
 
-def boxed(text: str) -> list[str]:
-    """The contents of each outermost, closed box."""
-    contents, depth, start = [], 0, 0
+
+class _Box(NamedTuple):
+    content: str
+    start: int
+    end: int
+
+
+def _boxes(text: str) -> list[_Box]:
+    """Each outermost box that is closed and not empty."""
+    boxes, depth, start, inside = [], 0, 0, 0
     for part in _BOX_PARTS.finditer(text) if "box" in text else ():
-        if len(part[0]) > 2 or (part[0] == "{" and depth):
-            start = start if depth else part.end()
+        if part["bare"]:
+            if not depth:
+                boxes.append(_Box(part["bare"], *part.span()))
+        elif len(part[0]) > 2 or (part[0] == "{" and depth):
+            if not depth:
+                start, inside = part.span()
             depth += 1
         elif part[0] == "}" and depth:
             depth -= 1
             if not depth:
-                contents.append(text[start : part.start()].strip())
-    return contents
+                boxes.append(_Box(text[inside : part.start()].strip(), start, part.end()))
+    return [box for box in boxes if box.content]
+
+
+def boxed(text: str) -> list[str]:
+    return [box.content for box in _boxes(text)]
+
+
+def _after(marker: re.Pattern[str], text: str) -> list[str]:
+    """What follows each use of a marker, as far as the next."""
+    answers = []
+    for found, following in itertools.pairwise([*marker.finditer(text), None]):
+        assert found is not None
+        end = min(following.start() if following else len(text), found.end() + _LONGEST_LINE)
+        marked = _MARKED.match(text, found.end(), end)
+        if marked and not _DOUBT.search(text[max(0, found.start() - 40) : found.start()].rpartition("\n")[2]):
+            answers.append(_without_dressing(marked[1]))
+    return answers
+
+
+def _without_dressing(line: str) -> str:
+    """Without a lead-in, a sign-off, Markdown's emphasis and the sentence's full stop."""
+    line = _EMPHASIS.sub(r"\2", _SIGN_OFF.sub("", line)).strip("*✅ \t\r\n")
+    if lead_in := _STATEMENT.match(line):
+        line = line[lead_in.end() :].lstrip(": ")
+    return re.sub(r"(?<!\.)(?<!\.[A-Za-z])\.$", "", line).strip("* ")
+
+
+def _labelled(text: str) -> list[str]:
+    return [*_after(_LABEL, text), *_GSM8K_LINE.findall(text)]
+
+
+def _stated(text: str) -> list[str]:
+    return [answer for answer in _after(_STATEMENT, text) if not re.search(r"\banswer\b", answer)]
+
+
+def _tagged(text: str) -> list[str]:
+    return [answer.strip() for answer in _TAGGED.findall(text)]
+
+
+def final_answers(reply: str) -> list[str]:
+    """The distinct ones, under the clearest kind of mark that it uses."""
+    reply = without_reasoning(reply)
+    for find in (boxed, _tagged, _labelled, _stated):
+        if found := list(dict.fromkeys(filter(None, find(reply)))):
+            return found
+    return []
 
 
 def gold_in(text: str) -> str:
     """The final answer of a worked solution, or the text itself if it marks none."""
-    if final := _GSM8K_FINAL_LINE.search(text):
-        return re.sub(r"(?<=\d),(?=\d{3})", "", final[1])
-    return boxes[-1] if (boxes := boxed(text)) else text
+    solution = text.rpartition("</think>")[2]
+    final, boxes = _GSM8K_FINAL_LINE.search(solution), _boxes(solution)
+    if final and (not boxes or _GSM8K_LINE.fullmatch(final[0].strip())):
+        number = _GSM8K_LINE.fullmatch(final[0].strip())
+        return re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", final[1]) if number else final[1]
+    if boxes:
+        return ", ".join(_final_boxes(solution, boxes))
+    last_line = solution.rstrip().rpartition("\n")[2]
+    stated = [answer for answer in _stated(last_line) if re.search(r"[\d$]|^\(?[A-J]\)?$", answer)]
+    marked = _tagged(solution) or _GSM8K_LINE.findall(solution) or _after(_LABEL, last_line) or stated
+    return marked[-1] if marked and marked[-1] else text
+
+
+def _final_boxes(solution: str, boxes: list[_Box]) -> list[str]:
+    """The last box, and those before it that hold further parts of the answer rather than steps towards it."""
+    parts = [boxes[-1].content]
+    for later, earlier in itertools.pairwise(reversed(boxes)):
+        between = solution[earlier.end : later.start]
+        is_listed = not _SENTENCE_END.search(between) and not _NEXT_STEP.search(between)
+        names = [_name_of(solution, box) for box in (earlier, later)]
+        is_further = _FURTHER_VALUE.search(between) or (names[0] and names[0] == names[1])
+        if not (is_listed or is_further) or re.fullmatch(r"[\s$]*(?:=|\\approx)[\s$]*", between):
+            break
+        parts.insert(0, earlier.content)
+    return list({re.sub(r"\s|(?<=\\)[dt](?=frac)|^0+(?=\d)", "", part): part for part in parts}.values())
+
+
+def _name_of(solution: str, box: _Box) -> str | None:
+    """The x of `x = \\boxed{1}` or `\\boxed{x = 1}`."""
+    before = re.search(r"(?<![\w\\])([A-Za-z])(?:_\{?\d\}?)?\s*=[\s$]*$", solution[max(0, box.start - 20) : box.start])
+    found = before or re.match(r"([A-Za-z])(?:_\{?\d\}?)?\s*=", box.content)
+    return found[1] if found else None
 
 
 def without_text_command(answer: str) -> str:
     """Words in a box are usually written as \\text{words}."""
-    return re.sub(r"^\\(?:text|textbf|mathrm)\{([^{}]*)\}$", r"\1", answer).strip()
+    return re.sub(r"\\(?:text(?:bf|it|rm|tt)?|math(?:rm|bf)|mbox)\{([^{}]*)\}", r"\1", answer).strip()
 
 
 def without_reasoning(reply: str) -> str:
     """Reasoning that never ends leaves nothing."""
     return reply.rpartition("</think>")[2].partition("<think>")[0]
-
-
-def final_answers(reply: str) -> list[str]:
-    """The distinct ones, under the clearest kind of mark that it uses. More than one is a hedge."""
-    reply = without_reasoning(reply)
-    tagged = [answer.strip() for answer in _TAGGED.findall(reply)]
-    lines = ["".join(groups).strip("* \t\r") for groups in _LINE.findall(reply)]
-    return next((list(dict.fromkeys(filter(None, found))) for found in (boxed(reply), tagged, lines) if any(found)), [])

@@ -20,7 +20,7 @@ from typing import Any, Self
 
 from moerl.errors import InputError, RunError
 
-_LOAD_SECONDS = 600
+_LOAD_SECONDS = _STARVED_SECONDS = 600
 
 Service = Callable[[], Callable[[Any], Any]]
 """Picklable. A worker calls it once, and then calls its result on each item."""
@@ -31,6 +31,10 @@ class Fault:
     """What a call gives instead of a result."""
 
     cause: str
+
+
+class OnBudget:
+    """A worker's notice that its call is bounded by a `Budget`, so that a busy machine must not time it out."""
 
 
 class _Worker:
@@ -83,8 +87,11 @@ class _Worker:
         assert self._process is not None
         cause = f"it took more than {seconds:g} seconds (reward.timeout)"
         try:
-            if self._channel.poll(seconds):
-                return self._channel.recv()
+            while self._channel.poll(seconds):
+                if not isinstance(reply := self._channel.recv(), OnBudget):
+                    return reply
+                seconds = max(seconds, _STARVED_SECONDS)
+                cause = f"it got too little CPU time to finish in {seconds:g} seconds"
         except (EOFError, ConnectionError):
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)

@@ -4,26 +4,43 @@ import ast
 import functools
 import json
 import operator
+import re
 from fractions import Fraction
 from typing import Any
 
 from moerl.config.data import GYM
 from moerl.data.answers import final_answers
 from moerl.data.problem import Problem
+from moerl.rewards.mathematics import MOST_CHARACTERS, notation
 from moerl.rewards.sample import Sample, Score
 from moerl.rewards.text import only_answer
 
 _OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
-_SPELLINGS = {"\\times": "*", "\\cdot": "*", "\u00d7": "*", "\\div": "/", "\u00f7": "/", "\\left": "", "\\right": ""}
+_FRACTION = re.compile(r"\\frac ?\{([^{}]*)\} ?\{([^{}]*)\}")
+_PLAIN = str.maketrans("[]{}xX", "()()**")
 
 
 def countdown(sample: Sample) -> Score:
+    """Working or a result may stand beside the expression, as in `(8 - 2) * 3 = 6 * 3 = 18`, if it is true."""
     answers = final_answers(sample.reply)
-    if len(answers) != 1:
+    if len(answers) != 1 or len(answers[0]) > MOST_CHARACTERS:
         return Score(0.0, False)
-    expression, used = answers[0].partition("=")[0].strip(), []
-    for spelling, plain in _SPELLINGS.items():
-        expression = expression.replace(spelling, plain)
+    try:
+        sides = [_calculate(side) for side in notation.plain(notation.normalise(answers[0])).split("=")]
+    except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
+        return Score(0.0, False)
+    target, numbers = Fraction(str(sample.problem.answer)), sorted(sample.problem.row["nums"])
+    is_true = all(result == target for result, _ in sides)
+    return Score(float(is_true and any(sorted(used) == numbers for _, used in sides)), True)
+
+
+def _calculate(expression: str) -> tuple[Fraction, list[int]]:
+    """Its value, and the numbers that it uses."""
+    while (divided := _FRACTION.sub(r"((\1)/(\2))", expression)) != expression:
+        expression = divided
+    expression, used = expression.translate(_PLAIN).strip(), []
+    if not re.fullmatch(r"[-+*/() 0-9]+", expression):  # Python would also take 0b10, 1_0 and a comment
+        raise ValueError
 
     def value(node: ast.expr) -> Fraction:
         if isinstance(node, ast.Constant) and type(node.value) is int:
@@ -33,18 +50,17 @@ def countdown(sample: Sample) -> Score:
             return _OPERATORS[type(node.op)](value(node.left), value(node.right))
         raise ValueError
 
-    try:
-        result = value(ast.parse(expression, mode="eval").body)
-    except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
-        return Score(0.0, False)
-    return Score(
-        float(result == int(sample.problem.answer) and sorted(used) == sorted(sample.problem.row["nums"])), True
-    )
+    if re.fullmatch(r"-\d+", expression):  # a negative target
+        return Fraction(expression), []
+    return value(ast.parse(re.sub(r"(?<=[\d)]) ?\(", "*(", expression), mode="eval").body), used
 
 
 def countdown_flaw(problem: Problem) -> str | None:
-    is_whole = isinstance(problem.row.get("nums"), list) and str(problem.answer).lstrip("-").isdigit()
-    return None if is_whole else "Countdown needs a list in 'nums', and a whole number as the answer"
+    numbers = problem.row.get("nums")
+    has_numbers = isinstance(numbers, list) and numbers and all(type(number) in (int, float) for number in numbers)
+    if has_numbers and re.fullmatch(r"-?[0-9]+(\.0)?", str(problem.answer)):
+        return None
+    return "Countdown needs a list of numbers in 'nums', and a whole number as the answer"
 
 
 def gym(sample: Sample) -> Score:

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from moerl.config.data import Source
+from moerl.data.answers import final_answers, gold_in
 from moerl.data.problem import Problem
 from moerl.data.readers import read_problems
 from moerl.rewards import built_in
@@ -62,11 +63,78 @@ def test_math_grades_one_marked_answer(grade, answer, response, score, extracted
 @pytest.mark.parametrize("reward", ["math", "exact", "f1"])
 def test_hack_several_candidate_answers(grade, reward):
     hedges = [r"\boxed{17} or \boxed{18}", r"\boxed{18}, or \boxed{17}", "<answer>17</answer><answer>18</answer>"]
-    hedges += ["Answer: 17\nAnswer: 18", "#### 17\n#### 18"]
+    hedges += ["Answer: 17\nAnswer: 18", "#### 17\n#### 18", "The answer is 17. The answer is 18."]
     if reward == "math":
         inside = ["17, 18", "17 or 18", "17=18", r"18\text{ (or 19)}", r"\pm 18", "1 17", "18 pens or more"]
         hedges += [rf"\boxed{{{text}}}" for text in inside]
     assert [own.reward for own in grade(reward, hedges)] == [0] * len(hedges)
+
+
+@pytest.mark.parametrize(
+    ("reply", "answers"),
+    [
+        ("The answer is: 67", ["67"]),
+        ("So answer is consistent.\nThe number is **73**.\n\n---\n\n✅ Final Answer: **73**", ["73"]),
+        ("### Final Answer: 21\r\n", ["21"]),
+        ("**Final Answer**\n\n$$\n21\n$$", ["$$\n21\n$$"]),
+        ("**Answer**: **12** apples.", ["12 apples"]),
+        ("Final Answer: The final answer is $5$. I hope it is correct.", ["$5$"]),
+        ("Final Answer: the final answer is $\\boxed 5$", ["5"]),
+        ("It is 3 and 4. Therefore, the correct answer is (B).", ["(B)"]),
+        ("#### 752\nThe answer is: 752", ["752"]),
+        ("The answer is 17, I thought.\nAnswer: 18", ["18"]),
+        ("Answer: 3:30 p.m.", ["3:30 p.m."]),
+        ("Answer: 2**3 + 2**4", ["2**3 + 2**4"]),
+        ("The answer is 17. Or the answer is 18.", ["17. Or", "18"]),
+        ("Answer: 18\nor 17", ["18\nor 17"]),
+        ("I don't think the answer is 18.", []),
+        ("Check whether the answer is 18", []),
+        ("The answer is the answer. " * 3, []),
+        ("#### Verification\nAll is well: 18", []),
+    ],
+)
+def test_answer_lines_as_models_write_them(reply, answers):
+    assert final_answers(reply) == answers
+
+
+@pytest.mark.parametrize(
+    ("solution", "gold"),
+    [
+        ("9 * 2\n#### 1,018", "1018"),
+        ("Capitals.\n#### Paris", "Paris"),
+        ("\\boxed{2}\n#### 1. Check", "2"),
+        ("#### 752\nThe answer is: 752", "752"),
+        ("We add.\nThe answer is $7$.", "$7$"),
+        (r"It is $\boxed 2$.", "2"),
+        (r"It is $\framebox{204}$ minutes", "204"),
+        (r"So $x=\boxed{1}$, $x=\boxed{2}$, and also $\boxed{3}$.", "1, 2, 3"),
+        (r"One root is $\boxed{4}$. The other root is $\boxed{-9}$.", "4, -9"),
+        (r"First $x=\boxed{4}$. If it is negative, then $x=\boxed{-9}$.", "4, -9"),
+        (r"We get $\boxed{025}$. Another solution: we count, and get $\boxed{25}$.", "25"),
+        (r"The side is $\boxed{3}$, so the area is $\boxed{9}$.", "9"),
+        (r"The side is $\boxed{3}$. The area is $\boxed{9}$.", "9"),
+        (r"<think>\boxed{1} or \boxed{2}</think>\boxed{2}", "2"),
+        ("The answer is blowing in the wind", "The answer is blowing in the wind"),
+    ],
+)
+def test_the_gold_answer_of_a_worked_solution(solution, gold):
+    assert gold_in(solution) == gold
+
+
+@pytest.mark.parametrize(
+    ("file", "reward", "right", "wrong"),
+    [
+        ("two_boxes.jsonl", "math", [r"\pm 1"], ["-1"]),
+        ("hash_md.jsonl", "math", ["2"], ["Verification"]),
+        *[("whole_point.csv", reward, ["42"], ["420"]) for reward in ("math", "exact", "f1")],
+        *[("small_float.csv", reward, ["0.00001", "1500"], ["e-5", "1.5"]) for reward in ("math", "exact", "f1")],
+    ],
+)
+def test_the_gold_answers_of_reported_files(grade, shared_file, file, reward, right, wrong):
+    problems = read_problems(Source(path=str(shared_file(f"cases/files/{file}"))))
+    for problem, *answers in zip(problems, right, wrong, strict=True):
+        grades = grade(reward, [rf"\boxed{{{answer}}}" for answer in answers], problem.answer)
+        assert [result.correctness for result in grades] == [1, 0]
 
 
 def test_hack_echoing_the_problem(grade):
@@ -82,8 +150,7 @@ def test_math_agrees_with_openais_labels(grade, shared_file):
         responses = [re.sub(r"(?m)^A: (.*)", r"\\boxed{\1}", own["solution"]) for own in solutions]
         grades = grade("math", responses, row["ground_truth"].rpartition("A: ")[2])
         agreed += [own.correctness == label["is_correct"] for own, label in zip(grades, solutions, strict=True)]
-    print(f"{sum(agreed)} of {len(agreed)}")
-    assert len(agreed) == 1200 and sum(agreed) >= 0.995 * len(agreed)
+    assert len(agreed) == sum(agreed) == 1200
 
 
 @pytest.mark.parametrize(
@@ -109,6 +176,19 @@ def test_an_unusable_gold_answer_is_a_flaw_of_the_data(reward, answer, message):
         ("f1", "3.5 well-known", "wellknown, 3.5.", 1),
         ("f1", "A", "the", 0),
         ("f1", "A", "a", 1),
+        ("f1", "12", "1/2", 0),
+        ("f1", "330", "3:30", 0),
+        ("f1", "5", ".5", 0),
+        ("f1", "5", "<5", 0),
+        ("f1", "-5", "\N{MINUS SIGN}5", 1),
+        ("f1", "1000", "1,000", 1),
+        ("f1", "C", "C++", 0),
+        ("f1", "Ender's Game", "“Ender\N{RIGHT SINGLE QUOTATION MARK}s Game”", 1),
+        ("exact", "café", "cafe\N{COMBINING ACUTE ACCENT}", 1),
+        ("exact", "Paris", "The answer is **Paris**.", 1),
+        ("exact", "Apple Inc.", "Answer: Apple Inc.", 1),
+        ("exact", "42.0", "42.0", 1),
+        ("exact", "3.10", "3.1", 0),
     ],
 )
 def test_exact_and_f1(grade, reward, answer, response, score):
@@ -116,8 +196,9 @@ def test_exact_and_f1(grade, reward, answer, response, score):
 
 
 def test_countdown_wants_each_number_once_and_runs_nothing(grade):
-    right = ["(8 - 2) * 3", r"3 \times (8-2) = 18", "(8-2)*3"]
+    right = ["(8 - 2) * 3", r"3 \times (8-2) = 18", "(8-2)*3", "18 = 3(8-2)", r"[8-2] \cdot 3 = 6*3 = 18"]
     wrong = ["18", "8 + 8 + 2", "8 + 2 + 3", "3 ** 2 + 8", "8 / (2 - 2)", "exit()", "(" * 999]
+    wrong += ["(8-2)*3 = 19", "(8-2)*3 = 18 or 8+2+3", "(8-0b10)*3", "(8-2)*3 # or not", "8+2+3 = 18", "6*3 = 18"]
     grades = grade("countdown", [rf"\boxed{{{text}}}" for text in right + wrong], row={"nums": [2, 3, 8]})
     assert [own.correctness for own in grades] == [1] * len(right) + [0] * len(wrong)
 

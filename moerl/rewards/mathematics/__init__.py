@@ -1,0 +1,57 @@
+"""The `math` reward: 1 if the marked answer has the gold answer's value.
+
+Both are brought to one spelling (`notation`), read into typed values (`reading`, `scalars`, `units`) and compared like
+with like (`comparing`). Only `formulas` knows sympy and math-verify.
+"""
+
+import functools
+
+from moerl.data.answers import final_answers
+from moerl.data.problem import Problem
+from moerl.isolation.budget import Budget, OverBudget
+from moerl.rewards.mathematics import notation
+from moerl.rewards.sample import Sample, Score, gold_texts
+
+CPU_SECONDS, MEMORY_MIB = 5, 1024
+MOST_CHARACTERS = 1000
+_MOST_MARKS = 32
+
+_budget = Budget(CPU_SECONDS, MEMORY_MIB)
+
+
+def score(sample: Sample) -> Score:
+    texts, golds = final_answers(sample.reply), gold_texts(sample.problem.answer)
+    if len(texts) == 1 and texts[0] in golds:
+        return Score(1.0, True)
+    if not 0 < len(texts) <= _MOST_MARKS or max(map(len, texts)) > MOST_CHARACTERS:
+        return Score(0.0, False)
+    warm_up()
+    try:
+        return _budget.call(_grade, [gold for gold in golds if len(gold) <= MOST_CHARACTERS], texts)
+    except OverBudget:
+        return Score(0.0, True)
+
+
+def flaw(problem: Problem) -> str | None:
+    """Why no response could be expected to match. A gold answer that is merely not mathematics is compared as text."""
+    for gold in gold_texts(problem.answer):
+        if len(gold) > MOST_CHARACTERS or notation.is_prose(gold):
+            return f"the answer {gold!r:.60} is too long for a final answer, and marks none. Put one in \\boxed{{}}"
+        if not notation.has_paired_braces(gold):
+            return f"the answer {gold!r:.60} is not mathematics that fits in a box: its braces do not pair up"
+    return None
+
+
+@functools.cache
+def warm_up() -> None:
+    """Import sympy and fill the parser's caches, which must not count against a response's budget."""
+    _grade([r"\frac{(x+1)^2}{\sqrt{2}} \sin(x)"], [r"\frac{\sqrt{2}}{2}(x^2+2x+1) \sin x"])
+
+
+def _grade(golds: list[str], texts: list[str]) -> Score:
+    from moerl.rewards.mathematics import comparing, reading
+
+    answers = [reading.read(text) for text in texts]
+    if any(comparing.is_right(reading.read(gold), answers) for gold in golds):
+        return Score(1.0, True)
+    return Score(0.0, not comparing.is_hedge(answers))

@@ -1,0 +1,267 @@
+"""Whether an answer's value is the gold one. Like is compared with like, and each crossing of types is listed here."""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+
+from moerl.rewards.mathematics import formulas, notation
+from moerl.rewards.mathematics.reading import intervals_of, scaled
+from moerl.rewards.mathematics.values import (
+    Chain,
+    Choice,
+    Either,
+    Formula,
+    Interval,
+    Matrix,
+    Named,
+    Number,
+    Numeral,
+    Quantity,
+    Ratio,
+    Region,
+    Relation,
+    Several,
+    Text,
+    Time,
+    Tuple,
+    Value,
+)
+
+_ROUNDED_PLACES, _ROUNDED_DIGITS, _FLOAT_DIGITS = 6, 5, 15
+
+
+def is_right(gold: Value, answers: list[Value]) -> bool:
+    """Each marked answer must be right by itself, or be one of the parts that together are."""
+    whole = [answer for answer in answers if same(gold, answer)]
+    parts = [answer for answer in answers if answer not in whole]
+    if len(parts) == 1 or not _agree(whole):
+        return False
+    items = [item for part in parts for item in (part.items if isinstance(part, Several) else (part,))]
+    # A single value may be repeated in another spelling, but lists that overlap are rival answers.
+    return not parts or same(gold, Several(tuple(items), "or" if len(items) == len(parts) else "and"))
+
+
+def is_hedge(answers: list[Value]) -> bool:
+    return not _agree(answers) or any(isinstance(answer, Several) and answer.joiner == "or" for answer in answers)
+
+
+def _agree(answers: Sequence[Value]) -> bool:
+    return all(same(one, other) or same(other, one) for one, other in itertools.combinations(answers, 2))
+
+
+def same(gold: Value, answer: Value) -> bool:
+    """The order matters: an answer may be more solved than the gold one, but not less."""
+    if gold == answer:
+        return True
+    match gold, answer:
+        case Either(), Either():
+            return same(gold.usual, answer) or same(gold.unusual, answer.usual)
+        case Either(), _:
+            return same(gold.usual, answer) or same(gold.unusual, answer)
+        case _, Either():
+            return same(gold, answer.usual) or same(gold, answer.unusual)
+        case Chain(), _:
+            return any(same(item, answer) for item in gold.items)
+        case _, Chain():
+            return _holds(answer) and any(same(gold, item) for item in answer.items)
+        case (Choice(), _) | (_, Choice()) if not isinstance(gold, Several) and not isinstance(answer, Several):
+            return _same_choice(gold, answer)
+        case (Named() | Relation(), Named() | Relation()):
+            return _same_statement(gold, answer)
+        case (Several(), _) | (_, Several()):
+            return _same_collection(gold, answer)
+        case Named(), _:
+            return gold.is_variable and same(gold.value, answer)
+        case _, Named():
+            return same(gold, answer.value)
+        case (Quantity(), _) | (_, Quantity()):
+            return _same_quantity(gold, answer)
+        case (Region(), _) | (_, Region()):
+            return _same_region(gold, answer)
+        case Numeral(digits), Number(value):  # the problem names the base
+            return digits == str(value)
+        case Formula(), Formula():
+            return formulas.same(gold.text, answer.text)
+        case Ratio(), Ratio():
+            return _in_order(gold.quotients, answer.quotients)
+        case Matrix(), Matrix():
+            return _in_order(gold.rows, answer.rows)
+        case (Tuple() | Matrix(), Tuple() | Matrix()):
+            return _in_order(_coordinates(gold), _coordinates(answer))
+    return _same_scalar(gold, answer) or _same_scalar(answer, gold)
+
+
+def _same_scalar(one: Value, other: Value) -> bool:
+    match one, other:
+        case Number(), Number():
+            return one.value == other.value or _is_rounding(one, other.value, other.last_place is not None)
+        case Number(), Formula():
+            if formulas.same(str(one.value), other.text):
+                return True
+            exact = formulas.approximation(other.text) if one.last_place else None
+            return exact is not None and _is_rounding(one, exact, "." in other.text)
+        case Numeral(digits, 10), Number(value):
+            return (digits or "0") == str(value)
+        case Ratio((quotient,)), Number() | Formula():
+            return same(quotient, other)
+        case Time(is_of_day=True), Time(is_of_day=False):
+            return other.hour in (one.hour, one.hour % 12 or 12) and (one.minute, one.second) == (
+                other.minute,
+                other.second,
+            )
+        case Time(hour, 0, 0), Number():
+            return other.value in (hour, hour % 12 or 12)
+        case Text(), Formula():
+            return one.words == re.sub("[ *]", "", notation.plain(other.text))
+    return False
+
+
+def _is_rounding(decimal: Number, exact: Fraction, is_decimal_too: bool) -> bool:
+    """0.333333 is a third. Two decimals must be equal, but for the noise at the end of a printed float."""
+    if decimal.last_place is None:
+        return False
+    error, digits = abs(decimal.value - exact), abs(decimal.value) / decimal.last_place
+    if digits >= 10**_FLOAT_DIGITS and (not is_decimal_too or abs(exact) / decimal.last_place % 1000 == 0):
+        return error <= abs(exact) / 10**_FLOAT_DIGITS
+    is_precise = decimal.last_place <= Fraction(1, 10**_ROUNDED_PLACES) and digits >= 10 ** (_ROUNDED_DIGITS - 1)
+    return is_precise and not is_decimal_too and error <= decimal.last_place / 2
+
+
+def _holds(chain: Chain) -> bool:
+    steps = zip(itertools.pairwise(chain.items), chain.signs, strict=True)
+    return all(_agree(step) or (sign == r"\approx" and _is_near(*step)) for step, sign in steps)
+
+
+def _is_near(one: Value, other: Value) -> bool:
+    """Whether the second, a number, is the first to within its last digit."""
+    one, other = (value.amount if isinstance(value, Quantity) else value for value in (one, other))
+    exact = formulas.approximation(one.text) if isinstance(one, Formula) else None
+    exact = one.value if isinstance(one, Number) else exact
+    return exact is not None and isinstance(other, Number) and abs(exact - other.value) < (other.last_place or 0.5)
+
+
+def _same_quantity(gold: Value, answer: Value) -> bool:
+    if isinstance(gold, Quantity) and isinstance(answer, Quantity):
+        return gold.unit.matches(answer.unit) and same(gold.amount, answer.amount)
+    return any(same(one, other) for one in _without_unit(gold) for other in _without_unit(answer))
+
+
+def _without_unit(value: Value) -> list[Value]:
+    """What it is worth against a value with no unit, since the problem may have named the unit."""
+    if not isinstance(value, Quantity):
+        return [value]
+    if value.unit.is_percent and isinstance(value.amount, Number | Formula):
+        return [value.amount, scaled(value.amount, Fraction(1, 100))]
+    return [] if value.unit.is_required else [value.amount]
+
+
+def _same_choice(gold: Value, answer: Value) -> bool:
+    match gold, answer:
+        case Choice(letter, content), Choice(other_letter, other):
+            return letter == other_letter and (content is None or other is None or same(content, other))
+        case (Choice(letter), Formula(text)) | (Formula(text), Choice(letter)) if len(notation.plain(text)) == 1:
+            return notation.plain(text) == letter.lower()
+        case Choice(_, content), _ if content is not None:
+            return same(content, answer)
+        case _, Choice(_, content) if content is not None:
+            return same(gold, content)
+        case Named(), _:
+            return gold.is_variable and same(gold.value, answer)
+        case _, Named():
+            return same(gold, answer.value)
+    return False
+
+
+def _same_statement(gold: Named | Relation, answer: Named | Relation) -> bool:
+    if isinstance(gold, Named):
+        if isinstance(answer, Named) and gold.name == answer.name and same(gold.value, answer.value):
+            return True
+        if gold.is_solved:
+            return False
+    expected, given = (value.relation if isinstance(value, Named) else value for value in (gold, answer))
+    if expected is None or given is None or expected.sign != given.sign:
+        return False
+    return formulas.proportional(expected.difference, given.difference, keeps_sign=expected.sign in ("<", r"\le"))
+
+
+def _same_region(gold: Value, answer: Value) -> bool:
+    def same_interval(one: Interval, other: Interval) -> bool:
+        has_same_ends = (one.has_low, one.has_high) == (other.has_low, other.has_high)
+        return has_same_ends and same(one.low, other.low) and same(one.high, other.high)
+
+    return _in_any_order(intervals_of(gold), intervals_of(answer), same_interval)
+
+
+def _same_collection(gold: Value, answer: Value) -> bool:
+    names = [_names(gold), _names(answer)]
+    if all(names) and not set(names[0]) & set(names[1]) and not _are_roots(names[0] + names[1]):
+        return False
+    for choice, other in ((gold, answer), (answer, gold)):
+        if isinstance(choice, Choice) and choice.content is not None:
+            return same(choice.content, other)
+    gold, answer = (
+        value.value if isinstance(value, Named) and isinstance(value.value, Several | Region | Tuple) else value
+        for value in (gold, answer)
+    )
+    if isinstance(gold, Region) or isinstance(answer, Region):
+        return len({*names[0], *names[1]}) <= 1 and _same_region(gold, answer)
+    if isinstance(gold, Tuple) and isinstance(answer, Several):
+        is_point = answer.joiner == "," or _is_system(_names(answer))
+        if is_point and _in_order(gold.items, _coordinates(answer)):
+            return True
+    if isinstance(answer, Tuple) and isinstance(gold, Several) and _is_system(names[0]):
+        return _in_order(_coordinates(gold), answer.items)
+
+    expected, given = (value.items if isinstance(value, Several) else (value,) for value in (gold, answer))
+    is_half_named = any(names) and not all(names) and not _are_roots(names[0] + names[1])
+    if is_half_named or (len(expected) > 1 and all(isinstance(item, Text) for item in expected)):
+        return _in_order(_coordinates(gold), _coordinates(answer))
+    if isinstance(answer, Several) and answer.joiner in ("or", "set") and len(given) > len(expected):
+        # It may say one value twice, in two spellings.
+        groups = [[item for item in given if same(wanted, item)] for wanted in expected]
+        return sum(map(len, groups)) == len(given) and all(group and _agree(group) for group in groups)
+    return _in_any_order(expected, given, same)
+
+
+def _names(value: Value) -> list[str]:
+    """Those of its items, if they all have one."""
+    items = value.items if isinstance(value, Several) else (value,)
+    names = [item.name for item in items if isinstance(item, Named)]
+    return names if len(names) == len(items) else []
+
+
+def _are_roots(names: list[str]) -> bool:
+    """x, x_1 and x_2 name values of one variable, in no order."""
+    return len({name.partition("_")[0] for name in names}) == 1
+
+
+def _is_system(names: list[str]) -> bool:
+    return len(set(names)) == len(names) > 1
+
+
+def _coordinates(value: Value) -> tuple[Value, ...]:
+    match value:
+        case Matrix(rows) if len(rows) == 1 or all(len(row.items) == 1 for row in rows):
+            return tuple(item for row in rows for item in row.items)
+        case Several(items) if _is_system(names := _names(value)) and (_are_roots(names) or set(names) <= {*"abcdxyz"}):
+            return tuple(items[names.index(name)] for name in sorted(names))
+        case Several(items) | Tuple(items):
+            return items
+    return (value,)
+
+
+def _in_order(expected: Sequence[Value], given: Sequence[Value]) -> bool:
+    return len(expected) == len(given) and all(map(same, expected, given))
+
+
+def _in_any_order[T](expected: Sequence[T], given: Sequence[T], is_match: Callable[[T, T], bool]) -> bool:
+    if len(expected) != len(given):
+        return False
+    left = list(given)
+    for wanted in expected:
+        found = wanted if wanted in left else next((item for item in left if is_match(wanted, item)), None)
+        if found is None:
+            return False
+        left.remove(found)
+    return True

@@ -1,0 +1,202 @@
+"""Whether two formulas are the same: math-verify's parser and its symbolic equivalence, without their lenient readings.
+
+The parser is shown only a formula's shape, with a placeholder for each number and variable. Left to itself it reads
+2(3) as 5, n(n+1) as a function, R as r and I as the imaginary unit, and works out powers of any size.
+"""
+
+import functools
+import logging
+import random
+import re
+from fractions import Fraction
+from typing import Any
+
+import sympy
+from latex2sympy2_extended import latex2sympy
+from math_verify import verify
+
+from moerl.rewards.mathematics import notation, scalars
+from moerl.rewards.mathematics.notation import BRACED, FUNCTIONS, UPRIGHT
+
+logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own wall-clock limit is off
+
+type Expression = Any
+
+_FUNCTION = rf"\\(?:{FUNCTIONS})(?![A-Za-z])"
+_GROUP = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
+_NUMBER = r"(?:\d+\.?\d*|\.\d+)"
+_ARGUMENT = rf"{BRACED}|\w|\\[A-Za-z]+"
+# Shorthand, spelt out as the parser needs it.
+_REWRITES = [
+    (re.compile(pattern), spelling)
+    for pattern, spelling in (
+        (r"\{([^{}]*)\\over(?![a-z])([^{}]*)\}|^([^{}]*)\\over(?![a-z])([^{}]*)$", r"\\frac{\1\3}{\2\4}"),
+        (r"\{([^{}]*)\\choose([^{}]*)\}|^([^{}]*)\\choose([^{}]*)$", r"\\binom{\1\3}{\2\4}"),
+        (rf"(\\frac|\\binom) ?(?!{BRACED} ?\{{)({_ARGUMENT}) ?({_ARGUMENT})", r"\1{\2}{\3}"),
+        (r"\{\{(\d+)\}\}", r"{\1}"),
+        (rf"(\\sqrt(?:\[\w+\])?) ?({_GROUP}|{_NUMBER}|[A-Za-z]|\\pi)", r"\1{\2}"),
+        (rf"\^ ?({_GROUP}|[-+] ?(?:{_NUMBER}|[A-Za-z]))", r"^{\1}"),
+        (r"\\(sin|cos|tan|cot|sec|csc) ?\^\{-1\}", r"\\arc\1"),
+        (rf"({_FUNCTION}) ?({BRACED})", r"\1(\2)"),
+        (r"(\\log) ?_ ?(\d+|[A-Za-z])", r"\1_{\2}"),
+        (rf"(?<![\w.^_])({_NUMBER})[eE]([-+]?\d+)", r"(\1*10^{\2})"),
+        (rf"({_NUMBER}) ?%", r"(\1/100)"),
+        (rf"({_NUMBER}) ?°", r"{(\1*\\pi/180)}"),
+    )
+]
+_TOKEN = re.compile(
+    r"(?P<number>(?<![_^])\d+ ?\\frac\{\d+\}\{\d+\}|\d*\.\d*\\overline\{\d+\}|" + _NUMBER + ")"
+    r"|(?P<constant>\\pi|\\infty|[ei](?! ?[_']))"
+    rf"|(?P<variable>{notation.VARIABLE})"
+    rf"|{_FUNCTION}|\\(?:frac|binom|sqrt|[lr]floor|[lr]ceil|max|min)(?![A-Za-z])|[-+*/^_!|,()\[\]{{}} ]"
+)
+# Text that would be multiplied out as if it were a formula: words, numbers side by side, H2O, and lettered parts.
+_NOT_A_FORMULA = re.compile(
+    rf"{UPRIGHT}[A-Za-z]{{2}}|(?:^|[ (])(?:or|and|not|if|is) |(?<![\w.^_]){_NUMBER} \d|\d\.\d*\.|!!"
+    r"|(?<![\\A-Za-z])[A-Za-z]+\d+(?![\d^])|(?:^| )\([A-Ja-j]\) .* \([A-Ja-j]\) "
+)
+_CONSTANTS = {r"\pi": sympy.pi, r"\infty": sympy.oo, "e": sympy.E, "i": sympy.I}
+_MOST_BITS = 200_000
+_HUGE = sympy.Function("huge")
+
+
+def same(gold: str, answer: str) -> bool:
+    if notation.spelling(gold) == notation.spelling(answer):
+        return True
+    expected, given = _parse(gold), _parse(answer)
+    return expected is not None and given is not None and _equivalent(expected, given)
+
+
+def proportional(gold: str, answer: str, keeps_sign: bool) -> bool:
+    """Whether one is a constant multiple of the other, so that both equal zero at the same points."""
+    if notation.spelling(gold) == notation.spelling(answer):
+        return True
+    expected, given = _parse(gold), _parse(answer)
+    if expected is None or given is None or not expected.free_symbols or expected.free_symbols != given.free_symbols:
+        return False
+    point = _point(expected.free_symbols, 0)
+    factor = _at(expected / given, point, 30)
+    if factor is None or not factor.is_real or factor == 0 or (keeps_sign and factor < 0):
+        return False
+    return _equivalent(expected, sympy.nsimplify(factor, [sympy.pi], tolerance=1e-25) * given)
+
+
+def approximation(text: str) -> Fraction | None:
+    """A real constant, to 40 digits."""
+    value = None if (expression := _parse(text)) is None else _at(expression, {}, 40)
+    return Fraction(str(value)) if value is not None and value.is_real and 1e-999 <= abs(value) < 10**999 else None
+
+
+def _equivalent(expected: Expression, given: Expression) -> bool:
+    if expected == given:
+        return True
+    if expected.has(sympy.oo, -sympy.oo) or given.has(sympy.oo, -sympy.oo):
+        return False
+    # Most answers are wrong, and values show that far sooner than simplifying does.
+    difference = expected - given
+    difference = difference.xreplace({huge: sympy.Dummy() for huge in difference.atoms(_HUGE)})
+    variables = difference.free_symbols
+    if difference.is_Rational or not variables:
+        return bool(difference == 0) or (not difference.is_Rational and _is_zero_at(difference, {}))
+    if not all(_is_zero_at(difference, _point(variables, seed)) for seed in range(2)):
+        return False
+    if not difference.has(sympy.Abs):  # as in physics, where roots and logarithms are split freely
+        difference = difference.xreplace({old: sympy.Symbol(old.name, positive=True) for old in variables})
+    return bool(verify(sympy.S.Zero, difference, timeout_seconds=None))
+
+
+def _point(variables: set[Expression], seed: int) -> dict[Expression, Expression]:
+    rng = random.Random(seed)
+    return {variable: sympy.Rational(rng.randrange(300, 1700), 997) for variable in sorted(variables, key=str)}
+
+
+def _at(expression: Expression, point: dict[Expression, Expression], digits: int) -> Expression | None:
+    try:
+        value = expression.evalf(digits, subs=point, maxn=10 * digits)
+    except (ArithmeticError, ValueError, TypeError):
+        return None
+    return value if value.is_number and value.is_finite else None
+
+
+def _is_zero_at(difference: Expression, point: dict[Expression, Expression]) -> bool:
+    """What is left of zero is rounding, which shrinks as digits are added. A true value, however small, stays."""
+    rough, fine = _at(difference, point, 30), _at(difference, point, 60)
+    if rough is None or fine is None:
+        return bool(point)  # this point decides nothing
+    return bool(fine == 0 or abs(fine) < abs(rough) / 10**10)
+
+
+@functools.lru_cache(maxsize=4096)
+def _parse(text: str) -> Expression | None:
+    outside_subscripts = re.sub(rf"_ ?(?:{BRACED}|\w+)", "_", text)
+    bare_words = re.findall(r"(?<![^ (])[A-Za-z]{4,}(?![^ )])", outside_subscripts)
+    for pattern, spelling in _REWRITES:
+        while (rewritten := pattern.sub(spelling, text)) != text:
+            text = rewritten
+    if _NOT_A_FORMULA.search(re.sub(rf"_ ?{BRACED}", "_", text)) or any(map(notation.is_word, bare_words)):
+        return None
+    if not (parts := _shape_and_leaves(notation.plain(text))) or (tree := _tree(parts[0])) is None:
+        return None
+    try:
+        expression = _build(tree, parts[1])
+    except (ArithmeticError, ValueError, TypeError):
+        return None
+    return None if expression.has(sympy.nan, sympy.zoo) else expression
+
+
+def _shape_and_leaves(text: str) -> tuple[str, dict[str, Expression]] | None:
+    shape, leaves, position = "", dict[str, Expression](), 0
+    while position < len(text):
+        if not (token := _TOKEN.match(text, position)):
+            return None
+        position = token.end()
+        if token["number"]:
+            if not (number := scalars.number(token[0])):
+                return None
+            leaf = sympy.Rational(number.value.numerator, number.value.denominator)
+        elif token["constant"]:
+            leaf = _CONSTANTS[token[0]]
+        elif token["variable"]:
+            leaf = sympy.Symbol(re.sub("[{}]", "", notation.spelling(token[0])), real=True)
+        else:
+            shape += token[0]
+            continue
+        name = f"v{len(leaves)}"
+        shape, leaves[name] = f"{shape}\\variable{{{name}}}", leaf
+    return shape, leaves
+
+
+@functools.lru_cache(maxsize=4096)
+def _tree(shape: str) -> Expression | None:
+    try:
+        tree = latex2sympy(shape, normalization_config=None)
+    except MemoryError:
+        raise
+    except Exception:  # the class of its syntax errors
+        return None
+    return tree if isinstance(tree, sympy.Expr) else None
+
+
+def _build(node: Expression, leaves: dict[str, Expression]) -> Expression:
+    """The tree with its numbers and variables put back. A number too large to work out stays a symbol."""
+    if node.is_Symbol:
+        return leaves[node.name]
+    if not node.args:
+        return node
+    parts = [_build(part, leaves) for part in node.args]
+    if _is_huge(node.func, parts):
+        return _HUGE(sympy.Symbol(node.func.__name__), *parts)
+    if node.is_Pow and parts[0].is_number and parts[0].is_negative and parts[1].is_Rational and parts[1].q % 2:
+        return sympy.real_root(parts[0], parts[1].q) ** parts[1].p
+    return node.func(*parts)
+
+
+def _is_huge(function: Any, parts: list[Expression]) -> bool:
+    if function is sympy.Pow and parts[0] not in (0, 1, -1):
+        numbers = parts[0].atoms(sympy.Rational)
+        count, bits = parts[1], max((max(abs(number.p), number.q).bit_length() for number in numbers), default=1)
+    elif function in (sympy.factorial, sympy.binomial, sympy.exp):
+        count, bits = parts[-1], 16
+    else:
+        return False
+    return bool(count.is_number and count.is_finite and abs(count.evalf()) * bits > _MOST_BITS)

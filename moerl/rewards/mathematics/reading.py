@@ -1,0 +1,305 @@
+r"""Reading an answer's text into a typed value, from its outermost structure inwards.
+
+    >>> read(r"x = 3 \text{ or } x = 8")   # Several((Named("x", Number(3)), Named("x", Number(8))), "or")
+
+Nothing is dropped on the way: text that fits no type stays in a `Formula`, where it keeps the answer from matching.
+"""
+
+import functools
+import itertools
+import re
+from dataclasses import replace
+from fractions import Fraction
+
+from moerl.rewards.mathematics import notation, scalars, units
+from moerl.rewards.mathematics.notation import UPRIGHT, plain, split
+from moerl.rewards.mathematics.values import (
+    Chain,
+    Choice,
+    Either,
+    Formula,
+    Interval,
+    Matrix,
+    Named,
+    Number,
+    Quantity,
+    Ratio,
+    Region,
+    Relation,
+    Several,
+    Time,
+    Tuple,
+    Value,
+)
+
+_BELOW_ALL, _ABOVE_ALL = Formula(r"-\infty"), Formula(r"\infty")
+_REALS = r"\\mathbb ?\{?R\}?"
+_OR, _AND = (rf",? ?(?<![A-Za-z{UPRIGHT}]){UPRIGHT}?{word}(?![A-Za-z])" for word in ("(?:or|OR|或)", "(?:and|和)"))
+_THOUSANDS = re.compile(r"(?<![\d.^_])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
+_APPROXIMATELY = re.compile(rf"^(?:\\approx|=|{UPRIGHT}?(?:approximately|about|exactly)\b) ?", re.IGNORECASE)
+_CHOICE = re.compile(
+    rf"(?:{UPRIGHT}?(?i:option|choice) )?(?:[(\[] ?{UPRIGHT}?([A-Ja-j]) ?[)\]][.:]?"
+    rf"|{UPRIGHT}?([A-J])(?: ?[.:)]|$|(?= \({UPRIGHT}?(?:[\d.]+\)|[A-Za-z]{{4}})))|{UPRIGHT}?([a-j])\))"
+    r"(?: (.+)|((?<=\))[\d$].*))?"
+)
+_ANOTHER_CHOICE = re.compile(
+    r"(?<![\w)}])\([A-Ja-j]\)|(?:^| )[A-J][.:)] |\b(?:or|and|maybe|perhaps|possibly) \(?[A-J]\b"
+    r"|^\(?[A-J](?:\W+[A-J])*\W*$"
+    r"|^\(?(?:or|and|maybe|perhaps|is(?! (?:the )?(?:correct|right))|(?:wrong|incorrect)\)?$)\b|^[,;/*+=^]"
+)
+_MATRIX = re.compile(r"(.*?)[(\[]? ?\\begin\{([pb]?matrix|array)\}(?:\{[lcr| ]+\})?(.*)\\end\{\2\} ?[)\]]?")
+_COMMAND_END = "(?![A-Za-z])"
+_INEQUALITY = rf"[<>]|\\(?:le|ge|ne){_COMMAND_END}"
+_MIRRORED = {">": "<", r"\ge": r"\le"}
+_NAME = re.compile(rf"{notation.VARIABLE}|[A-Z] ?[A-Z]|[A-Za-z]{{4,}}(?: [A-Za-z]{{2,}})*(?<=[a-z])")
+_CURRENCY = re.compile(rf"(-?) ?({'|'.join(map(re.escape, units.CURRENCIES))})\.? ?(?=[-\d.\\])(.+)")
+_UNIT_START = re.compile(rf"(?<![A-Za-z{UPRIGHT}])(?:{UPRIGHT}|[^\W\d_]|\\(?:mu|Omega|AA|frac))|[°%$€£¥₹¢/]|(?<= )\(")
+_LONGEST_UNIT = 80
+
+
+@functools.lru_cache(maxsize=4096)
+def read(text: str) -> Value:
+    text = notation.normalise(text)
+    outer = set(notation.outer_positions(text))
+
+    def joined(number: re.Match[str]) -> str:
+        """In a tuple, the comma of 2,251 separates. No item is written as 000, though."""
+        in_braces = re.search(r"(?<!\\)\{$", text[: number.start()]) and number.start() > 1
+        is_one_number = number.start() in outer or in_braces or ",0" in number[0]
+        return number[0].replace(",", "") if is_one_number else number[0]
+
+    grouped = _THOUSANDS.sub(joined, text)
+    if grouped == text or re.search(r",0\d\d", text):
+        return _value(grouped)
+    return Either(_value(grouped), _value(text))
+
+
+def _value(text: str) -> Value:
+    text = _APPROXIMATELY.sub("", text.strip())
+    for scalar in (scalars.number, scalars.numeral, scalars.time, scalars.date):
+        if value := scalar(plain(text)):
+            return value
+    for reader in (_choice, _several, _equation, _inequality, _signs, _region, _bracketed, _matrix, _ratio):
+        if value := reader(text):
+            return value
+    return _quantity(text) or scalars.words(plain(text)) or Formula(text)
+
+
+def _choice(text: str) -> Choice | None:
+    if not (found := _CHOICE.fullmatch(text)):
+        return None
+    letter, content = (found[1] or found[2] or found[3]).upper(), found[4] or found[5]
+    if content is None:
+        return Choice(letter)
+    return None if _ANOTHER_CHOICE.search(plain(content)) else Choice(letter, _value(content))
+
+
+def _several(text: str) -> Value | None:
+    cases, _ = split(text, f"{_OR}|;")
+    if len(cases) > 1 and all(case.count("=") > 1 for case in cases):  # x = 1, y = 2 or x = 2, y = 1
+        return Several(tuple(map(_value, cases)), "or")
+    parts, separators = split(text, f"{_OR}|{_AND}|[,;]")
+    if len(parts) == 1 or not all(parts):
+        return None
+    items = _items(parts)
+    if isinstance(first := items[0], Named) and not any(isinstance(item, Named) for item in items[1:]):
+        items = (first, *(Named(first.name, item) for item in items[1:]))
+    if any(re.search("or|OR|或", separator) for separator in separators):
+        return Several(items, "or")
+    if set(separators) <= {",", ";"}:
+        return Several(items, ",")
+    return _between(items) or Several(items, "and")
+
+
+def _items(parts: list[str]) -> tuple[Value, ...]:
+    return tuple(_value(signed) for part in parts for signed in _with_each_sign(part))
+
+
+def _with_each_sign(text: str) -> list[str]:
+    r"""Each \pm is chosen separately, unless a \mp ties them together."""
+    if not re.search(rf"\\(?:pm|mp){_COMMAND_END}", text) or text.count(r"\pm") > 4:
+        return [text]
+    if r"\mp" in text:
+        return [text.replace(r"\pm", one).replace(r"\mp", other) for one, other in ("+-", "-+")]
+    return [signed for sign in "+-" for signed in _with_each_sign(text.replace(r"\pm", sign, 1))]
+
+
+def _signs(text: str) -> Several | None:
+    if text.startswith(r"\{") or len(texts := _with_each_sign(text)) == 1:
+        return None
+    return Several(tuple(map(_value, texts)), ",")
+
+
+def _between(items: tuple[Value, ...]) -> Named | None:
+    """x > 1 and x < 3."""
+    match items:
+        case (Named(name, Region((one,))), Named(other_name, Region((other,)))) if name == other_name:
+            for low, high in ((one, other), (other, one)):
+                if low.high == _ABOVE_ALL and high.low == _BELOW_ALL:
+                    return Named(name, Region((Interval(low.low, high.high, low.has_low, high.has_high),)))
+    return None
+
+
+def _is_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(plain(text))) and (len(text) < 4 or not text.isalpha() or notation.is_word(text))
+
+
+def _is_constant(text: str) -> bool:
+    amount = value.amount if isinstance(value := _value(text), Quantity) else value
+    return isinstance(amount, Number) or not notation.has_variable(amount.text if isinstance(amount, Formula) else text)
+
+
+def _equation(text: str) -> Value | None:
+    sides, signs = split(text, rf"=|\\(?:approx|in){_COMMAND_END}")
+    if len(sides) == 1 or not all(sides):
+        return None
+    if several := _signs(text):
+        return several
+    if len(sides) == 2 and _is_name(sides[1]) and _is_constant(sides[0]):
+        sides.reverse()
+    left, values = sides[0], tuple(map(_value, sides[1:]))
+    if not _is_name(left) and all(map(_is_constant, sides)):
+        return Chain((_value(left), *values), tuple(signs))
+    value = values[0] if len(values) == 1 else Chain(values, tuple(signs[1:]))
+    if (names := notation.enclosed(left)) and isinstance(value, Tuple) and signs == ["="]:
+        coordinates = zip(split(names[1], ",")[0], value.items, strict=False)
+        if len(named := [Named(notation.spelling(name), item) for name, item in coordinates]) == len(value.items):
+            return Several(tuple(named), ",")
+    relation = Relation(f"({left})-({sides[1]})", "=") if signs == ["="] else None
+    if _is_name(left):
+        is_solved = _is_constant(sides[-1])
+        is_product = not is_solved and re.fullmatch("[A-Z] ?[A-Z]", left)  # AB = 5 is a length, but PV = nRT a law
+        return Named(notation.spelling(left), value, relation, not is_product, is_solved)
+    if not re.search(r"\d|\||\\sqrt", re.sub(notation.VARIABLE, "", left.replace(r"\sqrt", "|"))):
+        return Named(notation.spelling(left), value, relation, is_variable=False, is_solved=False)
+    return relation
+
+
+def _inequality(text: str) -> Value | None:
+    sides, signs = split(text, _INEQUALITY)
+    if len(sides) == 1 or not all(sides):
+        return None
+    if all(sign in _MIRRORED for sign in signs):
+        sides, signs = sides[::-1], [_MIRRORED[sign] for sign in reversed(signs)]
+    closed = [sign == r"\le" for sign in signs]
+    if len(sides) == 3 and set(signs) <= {"<", r"\le"} and _is_name(sides[1]):
+        return Named(notation.spelling(sides[1]), Region((Interval(_value(sides[0]), _value(sides[2]), *closed),)))
+    if len(sides) > 2:
+        return None
+    relation = Relation(f"({sides[0]})-({sides[1]})", signs[0])
+    for name, bound in (sides, sides[::-1]):
+        if _is_name(name):
+            below = Interval(_BELOW_ALL, _value(bound), has_high=closed[0])
+            above = Interval(_value(bound), _ABOVE_ALL, has_low=closed[0])
+            intervals = (below, above) if signs == [r"\ne"] else (below if name == sides[0] else above,)
+            return Named(notation.spelling(name), Region(intervals), relation, is_solved=_is_constant(bound))
+    return relation
+
+
+def intervals_of(value: Value) -> tuple[Interval, ...]:
+    """A value as a part of the real line, where a single one is a point."""
+    match value:
+        case Region(intervals):
+            return intervals
+        case Tuple((low, high)):
+            return (Interval(low, high),)
+        case Several(items, joiner) if joiner != "and":
+            return tuple(interval for item in items for interval in intervals_of(item))
+        case Named(_, inner):
+            return intervals_of(inner)
+    return (Interval(value, value, True, True),)
+
+
+def _region(text: str) -> Value | None:
+    if re.fullmatch(rf"{_REALS}|(?i:all real(?: number)?s)", plain(text)):
+        return Region((Interval(_BELOW_ALL, _ABOVE_ALL),))
+    if re.fullmatch(r"\\emptyset|\\?\{ ?\\?\}|(?i:no (?:real )?(?:solution|root)s?|(?:the )?empty set)", plain(text)):
+        return Several((), "set")
+    if len(parts := split(text, rf"\\cup{_COMMAND_END}|(?<=[)\]] )U|(?<=[)\]])U")[0]) > 1:
+        return Region(tuple(interval for part in parts for interval in intervals_of(_value(part))))
+    if excluded := re.fullmatch(rf"{_REALS} ?(?:\\setminus|-) ?\\\{{([^,]+)\\\}}", text):
+        point = _value(excluded[1])
+        return Region((Interval(_BELOW_ALL, point), Interval(point, _ABOVE_ALL)))
+    return None
+
+
+def _bracketed(text: str) -> Value | None:
+    if not (brackets := notation.enclosed(text)):
+        return None
+    opening, content, closing = brackets
+    parts, pair = split(content, "[,;]")[0], opening + closing
+    if pair == r"\{\}" and (builder := re.fullmatch(rf"[a-z] ?(?:\\in ?{_REALS} ?)?[|:](.+)", content)):
+        return Region(intervals_of(_value(builder[1])))
+    if not all(parts):
+        return None
+    if pair == r"\{\}" or (pair == "{}" and len(parts) > 1):
+        return Several(_items(parts), "set")
+    if len(parts) == 1:
+        return _value(content) if pair in ("()", "{}") else None
+    items = tuple(map(_value, parts))
+    if pair == "[]" and all(part.startswith("[") for part in parts):
+        return Matrix(tuple(Tuple(tuple(map(_value, split(part[1:-1], ",")[0]))) for part in parts))
+    if pair == "()" or (pair == "[]" and len(items) > 2):
+        return Tuple(items)
+    if pair in ("[]", "[)", "(]") and len(items) == 2:
+        return Region((Interval(items[0], items[1], opening == "[", closing == "]"),))
+    return None
+
+
+def _matrix(text: str) -> Matrix | None:
+    if not (found := _MATRIX.fullmatch(text)) or r"\begin" in found[3]:
+        return None
+    factor = found[1].strip(" *")
+    rows = [row.split("&") for row in re.split(r"\\\\(?:\[\w+\])?", found[3]) if row.strip()]
+    if factor:
+        rows = [[f"({'-1' if factor == '-' else factor})*({cell})" for cell in row] for row in rows]
+    return Matrix(tuple(Tuple(tuple(map(_value, row))) for row in rows))
+
+
+def _ratio(text: str) -> Ratio | None:
+    terms = split(text, ":")[0]
+    if len(terms) == 1 or not all(terms):
+        return None
+    return Ratio(tuple(Formula(f"({top})/({bottom})") for top, bottom in itertools.pairwise(terms)))
+
+
+def _quantity(text: str) -> Value | None:
+    if money := _CURRENCY.fullmatch(text.removeprefix(UPRIGHT)):
+        value = _value(money[1] + money[3])
+        amount, unit = (value.amount, value.unit) if isinstance(value, Quantity) else (value, units.Unit())
+        return Quantity(amount, unit.with_currency(money[2]))
+    for position in notation.outer_positions(text):
+        if not position or len(text) - position > _LONGEST_UNIT or not _UNIT_START.match(text, position):
+            continue
+        if _is_amount(text[:position].strip()) and (unit := units.read(text[position:])):
+            return _with_unit(text, position, unit)
+    return None
+
+
+def _is_amount(text: str) -> bool:
+    is_unfinished = re.search(r"(?:[-+*/^_=]|\\(?!pi$)[A-Za-z]+)$", text)
+    return not is_unfinished and bool(re.search(r"\d|\\pi", text) or scalars.number(plain(text)))
+
+
+def _with_unit(text: str, position: int, unit: units.Unit) -> Value | None:
+    head, tail = text[:position].strip(), text[position:]
+    amount = _value(head)
+    if isinstance(amount, Formula):
+        is_compound = len(split(head[1:], "[-+]")[0]) > 1 or re.search(notation.FUNCTIONS, head)
+        if is_compound and (unit.scale > 1 or tail[0] in "°%"):  # these belong to the last number: \sin 30°
+            return None
+        if notation.has_variable(head) and not re.search(rf"{UPRIGHT}\w\w|\w{{4}}|[°%]", tail):
+            unit = replace(unit, may_be_variables=True, is_required=True)
+    elif not isinstance(amount, Number) and (unit.scale > 1 or not isinstance(amount, Tuple | Region | Time)):
+        return None
+    if unit.scale > 1 and isinstance(amount, Number | Formula):
+        amount, unit = scaled(amount, Fraction(unit.scale)), replace(unit, scale=1)
+    if unit.may_be_variables:
+        return Either(Formula(text), Quantity(amount, unit))
+    return Quantity(amount, unit) if unit.measures or unit.nouns else amount
+
+
+def scaled(value: Number | Formula, factor: Fraction) -> Number | Formula:
+    if isinstance(value, Number):
+        return Number(value.value * factor, value.last_place and value.last_place * factor)
+    return Formula(f"({value.text})*({factor})")
