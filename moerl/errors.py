@@ -23,6 +23,10 @@ class GradingError(RunError):
     """Too many responses could not be graded. The trainer is unharmed."""
 
 
+class CutShort(RunError):
+    """Sampling was given up because the job is ending. The trainer is unharmed."""
+
+
 class PeerLostError(RunError):
     """Another process of the job went away. The cause is in that process."""
 

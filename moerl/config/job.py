@@ -115,6 +115,15 @@ class Job(BaseModel):
         return self.scratch / "stop"
 
     @property
+    def winding_up(self) -> Path:
+        """Once this exists, the ranks do without the sampler: they save their last finished step and end."""
+        return self.scratch / "winding-up"
+
+    def servers_ended(self, node: int) -> Path:
+        """This exists once a job that is winding up has no server left on that node's cards."""
+        return self.scratch / f"servers-ended-{node}"
+
+    @property
     def stepping(self) -> Path:
         """This exists once the ranks have begun their steps, and so have something to save."""
         return self.scratch / "stepping"

@@ -134,6 +134,8 @@ class DistillConfig(Section):
 class CheckpointConfig(Section):
     every: PositiveInt = 20
     """Steps between checkpoints. The last step always has one."""
+    every_minutes: PositiveFloat | None = 30.0
+    """A step is saved too if it ends this long after the last checkpoint. `null` saves by `every` alone."""
     keep: PositiveInt = 2
     """Newest checkpoints to keep."""
     keep_rollouts: PositiveInt | None = None

@@ -92,14 +92,15 @@ class Cluster:
         for connection in self._connections:
             _send(connection, job)
 
-    def errors(self) -> list[MoerlError]:
+    def errors(self) -> dict[int, MoerlError]:
+        """By node."""
         for node, (connection, _) in self._followers.items():
             if node not in self._errors and connection.poll():
                 try:
                     _receive(connection, node)
                 except MoerlError as error:
                     self._errors[node] = error
-        return list(self._errors.values())
+        return self._errors
 
     def _admit(self, door: Listener) -> None:
         faults = []
@@ -155,7 +156,7 @@ def follow(recipe: Recipe, index: int) -> None:
             while not leader.poll(POLL_SECONDS):
                 signals.pass_on()
                 node.tend()
-                if children.failed():
+                if node.has_failed():
                     raise first_error(run, children)
         except MoerlError as error:
             _send(leader, type(error)(f"on node {index}, {error}"))

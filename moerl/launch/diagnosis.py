@@ -12,7 +12,7 @@ from moerl.runs.directory import RunDirectory
 from moerl.runs.reports import read_failures
 
 _EXCERPT_LINES = 30
-_TORCHRUN_END_SECONDS = 30
+_TORCHRUN_END_SECONDS = 40  # it waits 30 for ranks that are stuck in a collective with the dead one
 # vLLM starts every line of a traceback with its process and logger. Those that it logs as warnings are harmless.
 _VLLM_PREFIX = re.compile(r"^\(\w+ pid=\d+\) (?:ERROR [^\]]*\] ?)?", re.MULTILINE)
 _TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n(?:[ \t].*\n|\n)*.*", re.MULTILINE)
@@ -25,9 +25,8 @@ def first_error(run: RunDirectory, children: Children, elsewhere: Sequence[Moerl
         return RunError(full)
     failures = read_failures(run)
     if cause := next((failure for failure in failures if failure.origin != "peer"), None):
-        message = f"{cause.process} failed: {cause.message}"
-        if cause.origin == "sampler" and (server := children.get(cause.message.split()[0])):
-            message += f"\nFrom {server.log}:\n{_excerpt(server)}"
+        message = with_server_log(cause.message, children) if cause.origin == "sampler" else cause.message
+        message = f"{cause.process} failed: {message}"
         return InputError(message) if cause.exit_status == InputError.exit_status else RunError(message)
 
     # Nobody recorded a cause, so it lies with a process that was killed or that is not ours.
@@ -45,6 +44,12 @@ def first_error(run: RunDirectory, children: Children, elsewhere: Sequence[Moerl
     if failures:
         return RunError(f"{failures[0].process} failed: {failures[0].message}")
     return RunError(ending_of(children.failed()[0]))
+
+
+def with_server_log(message: str, children: Children) -> str:
+    """A `SamplerError`'s message, which may begin with the name of one of the job's servers."""
+    server = children.get(message.split()[0])
+    return f"{message}\nFrom {server.log}:\n{_excerpt(server)}" if server else message
 
 
 def has_own_fault(run: RunDirectory) -> bool:

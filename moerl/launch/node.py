@@ -7,17 +7,23 @@ from pathlib import Path
 
 from moerl.config.job import SECRET_VARIABLE, Job, Placement
 from moerl.config.schema import Recipe
-from moerl.errors import RunError
+from moerl.errors import MoerlError, RunError
+from moerl.launch.diagnosis import first_error
 from moerl.launch.environment import announce, harmful
 from moerl.launch.keeper import Keeper
 from moerl.launch.network import interface_variables
 from moerl.launch.processes import Child, Children
+from moerl.launch.stopping import was_terminated
+from moerl.launch.warden import SHIELD_VARIABLE
 from moerl.models.spec import ModelSpec
 from moerl.rollout import vllm_server
 from moerl.rollout.vllm_http import Server
 from moerl.runs import pulse
+from moerl.runs.directory import RunDirectory
+from moerl.runs.winding_up import wind_up
 
 _LONGEST_LOOK_SECONDS = 2.0
+_LAST_CHANCE_SECONDS = 5.0
 
 
 def keep_server(
@@ -50,6 +56,7 @@ class Node:
         self._trainer = f"trainer-{index}" if index else "trainer"
         self._keepers: list[Keeper] = []
         self._beat, self._looked, self._silence = pulse.last_beat(job), time.monotonic(), 0.0
+        self._hang: RunError | None = None
         if job.placement.node_of(job.placement.teacher_gpu) == index:
             self._start_teacher()
         self._start_servers()
@@ -68,32 +75,73 @@ class Node:
             "--rdzv-conf=store_type=file",
             "--local-addr=127.0.0.1",
             f"--log-dir={self._job.scratch}",  # it would leave an empty folder in TMPDIR
+            "--signals-to-handle=SIGINT,SIGHUP,SIGQUIT",  # on TERM it would kill the ranks before they had saved
         ]
         command = [sys.executable, "-m", "torch.distributed.run", *torchrun, "-m", "moerl.training.rank", str(ranks[0])]
         environment = self._job.to_environment() | self._environment | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-        self.children.start(self._trainer, command, environment)
+        self.children.start(self._trainer, command, environment | {SHIELD_VARIABLE: "1"})
 
     def has_trained(self) -> bool:
         return self.children[self._trainer].process.poll() == 0
 
     def tend(self) -> None:
-        """Call it often. Raises if a server is beyond saving, or the ranks hang."""
-        for keeper in self._keepers:
-            keeper.tend(may_start=not self._job.cards_taken.exists())
-            if keeper.is_starting:
-                pulse.beat(self._job)
+        """Call it often. If a server is beyond saving, the collector has ended or the ranks hang, the job winds up.
+
+        It raises instead where the ranks have nothing to save, or do not answer that either.
+        """
+        job = self._job
+        if not job.winding_up.exists():
+            try:
+                self._tend_samplers()
+            except MoerlError as error:
+                self.wind_up(error)
+        if job.winding_up.exists():
+            self._end_samplers()
         self._require_pulse()
 
+    def wind_up(self, cause: MoerlError) -> None:
+        if not self._job.stepping.exists():
+            raise cause
+        wind_up(self._job, cause)
+
+    def has_failed(self) -> bool:
+        """Whether one of its processes has, in a way that `tend` does not deal with."""
+        failed = [child.name for child in self.children.failed()]
+        return self._trainer in failed if self._job.stepping.exists() else bool(failed)
+
+    def _tend_samplers(self) -> None:
+        job = self._job
+        for keeper in () if was_terminated(job) else self._keepers:  # the job would end before a new server was up
+            keeper.tend(may_start=not job.cards_taken.exists())
+            if keeper.is_starting:
+                pulse.beat(job)
+        if job.stepping.exists() and self.children.failed() and not self.has_failed():
+            raise first_error(RunDirectory(job.recipe.run_dir), self.children)
+
+    def _end_samplers(self) -> None:
+        samplers = [child for child in self.children.values() if child.name != self._trainer]
+        for child in samplers:
+            child.release()
+            if self._job.placement.takes_turns:  # the trainer waits for their cards
+                child.kill()
+        if all(child.process.poll() is not None for child in samplers):
+            self._job.servers_ended(self._index).touch()
+
     def _require_pulse(self) -> None:
-        beat, now, limit = pulse.last_beat(self._job), time.monotonic(), self._job.recipe.cluster.hang_seconds
+        job = self._job
+        beat, now, limit = pulse.last_beat(job), time.monotonic(), job.recipe.cluster.hang_seconds
         waited = min(now - self._looked, _LONGEST_LOOK_SECONDS)  # more means that the whole machine was paused
         self._silence = self._silence + waited if beat is not None and beat == self._beat else 0.0
         self._beat, self._looked = beat, now
-        if self._silence > limit:
-            raise RunError(
-                f"No trainer rank has moved for cluster.hang_seconds={limit:g}. The same command resumes.\n"
-                + pulse.stacks(self._job, self._index)
-            )
+        if self._silence <= limit:
+            return
+        if self._hang:
+            raise self._hang
+        self._hang = RunError(
+            f"No trainer rank has moved for cluster.hang_seconds={limit:g}.\n{pulse.stacks(job, self._index)}"
+        )
+        self.wind_up(self._hang)  # ranks that only wait for a hung collector or server then move again
+        self._silence = limit - _LAST_CHANCE_SECONDS
 
     def _start_teacher(self) -> None:
         job, placement = self._job, self._job.placement

@@ -28,7 +28,7 @@ class Child:
         held: tuple[int, ...],
     ) -> None:
         self.name, self.log, self.is_server = name, log, is_server
-        self.will_restart = False
+        self.will_restart = self.is_released = False
         with log.open("ab") as stream:
             self._log_start = stream.tell()
             self.process = subprocess.Popen(
@@ -49,6 +49,7 @@ class Child:
     def release(self) -> None:
         assert self.process.stdin is not None
         self.process.stdin.close()
+        self.is_released = True
 
     def output(self) -> str:
         """What this process has logged, without earlier attempts' lines."""
@@ -68,13 +69,13 @@ class Children(dict[str, Child]):
         self[name] = Child(name, command, environment, self._logs / f"{name}.log", is_server, self._held)
 
     def failed(self) -> list[Child]:
-        """A server has failed if it has ended at all."""
+        """A server has failed if it has ended at all, unless it was told to."""
         return [
             child
             for child in self.values()
             if child.process.poll() is not None
             and (child.process.returncode or child.is_server)
-            and not child.will_restart
+            and not (child.will_restart or child.is_released)
         ]
 
     def stop(self) -> None:

@@ -1,17 +1,29 @@
-"""The signals that ask a job to finish its step, save and end."""
+"""The signals that ask a job to save and end, and what the command then says."""
 
 import logging
+import math
+import os
 import signal
+import stat
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from moerl.config.job import Job
-from moerl.errors import MoerlError, StoppedError, TerminatedError
+from moerl.errors import MoerlError, SamplerError, StoppedError, TerminatedError
+from moerl.launch.diagnosis import with_server_log
+from moerl.launch.processes import Children
 from moerl.runs import files
+from moerl.runs.winding_up import cause_of_winding_up, wind_up
 
 log = logging.getLogger(__name__)
+
+_TERM = int(signal.SIGTERM)
+# KILL follows TERM after 10 seconds under Docker and 30 under Slurm, and sampling may take far longer.
+_GRACE_SECONDS = 3
 
 
 class StopSignals:
@@ -20,12 +32,16 @@ class StopSignals:
     def __init__(self, job: Job | None = None) -> None:
         self.job = job
         self._received: int | None = None
+        self._deadline = math.inf
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Only a program's main thread can have handlers."""
-        numbers = (signal.SIGUSR1, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._note) for number in numbers}
+        numbers = [signal.SIGUSR1, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            numbers.append(signal.SIGHUP)
+        is_main = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, self._note) for number in numbers if is_main}
         try:
             yield
         finally:
@@ -33,22 +49,48 @@ class StopSignals:
                 signal.signal(number, handler)
 
     def pass_on(self) -> None:
-        if self._received and self.job:
+        if not self.job:
+            return
+        if self._received:
             received, self._received = self._received, None
             if not was_terminated(self.job):
                 files.write_text(self.job.stop_request, str(received))
-                log.info("Stopping after this step, once it is saved. Ctrl-C stops at once.")
+                soon = f", or before it if it still samples in {_GRACE_SECONDS} seconds" if received == _TERM else ""
+                log.info(f"Stopping after this step{soon}, with a checkpoint. Ctrl-C stops at once.")
+        if time.monotonic() >= self._deadline:
+            wind_up(self.job)
 
     def _note(self, number: int, frame: object) -> None:
-        if number == signal.SIGTERM and not (self.job and self.job.stepping.exists()):
-            sys.exit(TerminatedError.exit_status)  # there is nothing new to save
-        self._received = int(number)
+        if number == signal.SIGUSR1:
+            self._received = self._received or int(number)
+            return
+        if not (self.job and self.job.stepping.exists()):
+            sys.exit(128 + number)  # there is nothing new to save
+        if number == signal.SIGHUP:
+            _leave_terminal()
+        self._received, self._deadline = _TERM, min(self._deadline, time.monotonic() + _GRACE_SECONDS)
 
 
 def was_terminated(job: Job) -> bool:
-    return job.stop_request.exists() and job.stop_request.read_text() == str(int(signal.SIGTERM))
+    return job.stop_request.exists() and job.stop_request.read_text() == str(_TERM)
 
 
-def stopped(job: Job, step: int) -> MoerlError:
-    kind = TerminatedError if was_terminated(job) else StoppedError
-    return kind(f"Stopped as asked, and saved step {step}. The same command resumes.")
+def ending(job: Job, step: int | None, children: Children) -> MoerlError:
+    """Of a job whose ranks have ended in order, but before its last step. `step` is its newest checkpoint's."""
+    cause = cause_of_winding_up(job)
+    if cause is None or was_terminated(job):  # which may have reached the sampler first
+        is_warned = job.stop_request.exists() and not was_terminated(job)
+        saved = "before the first step" if step is None else f"and saved step {step}"
+        return (StoppedError if is_warned else TerminatedError)(f"Stopped as asked, {saved}. The same command resumes.")
+    message = with_server_log(str(cause), children) if isinstance(cause, SamplerError) else str(cause)
+    if step is not None:
+        message += f"\nStep {step} is saved. Mend that, and the same command resumes."
+    return type(cause)(message)
+
+
+def _leave_terminal() -> None:
+    """It has hung up, and so may whatever a pipe led to. Writing there would fail, and end the job unsaved."""
+    with Path(os.devnull).open("wb") as nowhere:
+        for descriptor in (1, 2):
+            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+                os.dup2(nowhere.fileno(), descriptor)

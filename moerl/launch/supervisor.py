@@ -15,7 +15,7 @@ from moerl.analysis import promotion
 from moerl.config.job import Endpoints, Job, Task
 from moerl.config.loading import dump_recipe
 from moerl.config.schema import Recipe
-from moerl.errors import InputError, RunError, TerminatedError
+from moerl.errors import InputError, MoerlError, RunError, TerminatedError
 from moerl.launch.attach import claim, users_secret
 from moerl.launch.cluster import POLL_SECONDS, Cluster, follow, node_index
 from moerl.launch.diagnosis import first_error, has_own_fault
@@ -24,12 +24,13 @@ from moerl.launch.node import Node
 from moerl.launch.observers import bottleneck_adviser, doctor_on_call
 from moerl.launch.preflight import Checked, engine_of, preflight
 from moerl.launch.processes import Children
-from moerl.launch.stopping import StopSignals, stopped, was_terminated
+from moerl.launch.stopping import StopSignals, ending, was_terminated
 from moerl.launch.tracking import mirroring
 from moerl.models.hf_folder import TensorFiles
 from moerl.planning import placement
 from moerl.runs import files, locks, reports
 from moerl.runs.directory import RunDirectory
+from moerl.runs.winding_up import cause_of_winding_up
 
 log = logging.getLogger(__name__)
 
@@ -52,18 +53,35 @@ class Supervisor:
         self.watch(self.node.has_trained)
 
     def watch(self, is_done: Callable[[], bool]) -> None:
-        """Show progress until `is_done()`. Raises the first real error if a process fails before that."""
+        """Show progress until `is_done()`. Raises the first real error if the ranks cannot end in order."""
         while not is_done():
             self.signals.pass_on()
             self.node.tend()
-            if self.node.children.failed() or reports.read_failures(self.run) or self.cluster.errors():
+            if self._has_failed():
                 # The cause may still be writing its report, or another node may be about to send one.
                 time.sleep(_LAST_WORDS_SECONDS * (3 if self.job.recipe.cluster.nodes > 1 else 1))
-                if was_terminated(self.job) and self.node.children.failed() and not has_own_fault(self.run):
-                    raise TerminatedError(_ENDED_TOO)
-                raise first_error(self.run, self.node.children, self.cluster.errors())
+                raise self._error()
             self.display.refresh()
             time.sleep(POLL_SECONDS)
+
+    def _has_failed(self) -> bool:
+        """Once the ranks have steps to save, only the loss of a rank counts. Any other winds the job up."""
+        failed, errors = [failure.process for failure in reports.read_failures(self.run)], self.cluster.errors()
+        if not self.job.stepping.exists():
+            return self.node.has_failed() or bool(failed or errors)
+        for node, error in errors.items():
+            if self.job.placement.ranks_on(node):
+                return True
+            self.node.wind_up(error)
+        return self.node.has_failed() or any(process.startswith("rank") for process in failed)
+
+    def _error(self) -> MoerlError:
+        self.signals.pass_on()
+        if was_terminated(self.job) and self.node.children.failed() and not has_own_fault(self.run):
+            return TerminatedError(_ENDED_TOO)
+        error = first_error(self.run, self.node.children, list(self.cluster.errors().values()))
+        cause = cause_of_winding_up(self.job)
+        return type(error)(f"{cause}\nThen, while the job was ending: {error}") if cause else error
 
 
 def train(recipe: Recipe, task: Task = "train") -> None:
@@ -115,8 +133,12 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
         cluster.announce(job)
         children = stack.enter_context(Children(run.logs, stack.enter_context(locks.holding(run.logs))))
         yield Supervisor(job, run, Node(job, 0, cluster.address, children), cluster, display, checked, signals)
-        if is_kept and run.exported_step() != steps and (saved := run.saved_progress()):
-            raise stopped(job, saved.step)
+        signals.pass_on()
+        saved, cause = run.saved_progress(), cause_of_winding_up(job)
+        if is_kept and run.exported_step() != steps and (saved or job.winding_up.exists()):
+            raise ending(job, saved.step if saved else None, children)
+        if cause and not was_terminated(job):
+            log.warning(f"The last step was finished in spite of this: {cause}")
     if is_kept:
         log.info(f"Done. The model is in {run.model}.")
         _judge_promotion(run, recipe, task)

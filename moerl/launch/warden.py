@@ -16,6 +16,8 @@ from contextlib import suppress
 import psutil
 
 COMMAND_VARIABLE = "MOERL_COMMAND"
+SHIELD_VARIABLE = "MOERL_SHIELDED"
+"""If set, the command starts with TERM ignored, so that it outlives one that is sent to every process of the job."""
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _GRACE_SECONDS = 5
 
@@ -24,13 +26,15 @@ def main() -> None:
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, whatever their session
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # inherited. Slurm warns every process; only the supervisor may act
+    if is_shielded := bool(os.environ.pop(SHIELD_VARIABLE, "")):
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # inherited too
     command = subprocess.Popen(
         json.loads(os.environ.pop(COMMAND_VARIABLE)),
         stdin=subprocess.DEVNULL,
         preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
     )
     signal.signal(signal.SIGTERM, lambda *_: _send(command.pid, signal.SIGTERM))
-    threading.Thread(target=_stop_when_released, args=(command.pid,), daemon=True).start()
+    threading.Thread(target=_stop_when_released, args=(command.pid, is_shielded), daemon=True).start()
 
     while (ended := os.wait())[0] != command.pid:
         pass
@@ -46,10 +50,11 @@ def main() -> None:
     os._exit(status)
 
 
-def _stop_when_released(pid: int) -> None:
+def _stop_when_released(pid: int, is_shielded: bool) -> None:
     os.read(0, 1)
-    _send(pid, signal.SIGTERM)
-    time.sleep(_GRACE_SECONDS)
+    if not is_shielded:
+        _send(pid, signal.SIGTERM)
+        time.sleep(_GRACE_SECONDS)
     _send(pid, signal.SIGKILL)
 
 

@@ -3,9 +3,11 @@
 import asyncio
 import functools
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
+
+_POLL_SECONDS = 0.25
 
 
 def in_thread[T](work: Callable[..., T], *arguments: Any) -> Future[T]:
@@ -28,6 +30,21 @@ def on_loop[T](work: Coroutine[Any, Any, T]) -> Future[T]:
     """On this process's one event loop, in the order of the calls."""
     with _starting:
         return asyncio.run_coroutine_threadsafe(work, _loop())
+
+
+async def interruptible[T](work: Awaitable[T], interrupt: Callable[[], None]) -> T:
+    """`interrupt` is called first and then often, and what it raises cancels the work.
+
+    The event loop does the polling, because a rank whose main thread polled would never count as hung.
+    """
+    task = asyncio.ensure_future(work)
+    try:
+        while not task.done():
+            interrupt()
+            await asyncio.wait([task], timeout=_POLL_SECONDS)
+        return task.result()
+    finally:
+        task.cancel()
 
 
 _starting = threading.Lock()

@@ -18,7 +18,7 @@ from torch import Tensor
 from moerl import vllm_plugin
 from moerl.config.job import Job, Placement
 from moerl.config.schema import Recipe
-from moerl.errors import PeerLostError, SamplerError
+from moerl.errors import PeerLostError, RunError, SamplerError
 from moerl.fingerprints import Fingerprints, combine_shards
 from moerl.models.architecture import Architecture
 from moerl.models.spec import ModelSpec
@@ -26,17 +26,26 @@ from moerl.rollout.background import on_loop
 from moerl.rollout.dispatch import Dispatcher
 from moerl.rollout.engine import Completion, Engine, Prompt, Sampling
 from moerl.rollout.transports import CudaIpc, Files, Nccl, Transport
-from moerl.rollout.vllm_http import GENERATE, POLL_SECONDS, Server, on_each
+from moerl.rollout.vllm_http import GENERATE, POLL_SECONDS, Server
 from moerl.rollout.weight_sync import Delivery, WeightSync
+from moerl.runs.winding_up import cut_short_if_winding_up
 
 # A group counts whole until its longest response ends, so a server needs several batches' worth to stay full.
 _QUEUED_BATCHES = 4
+_NOT_FINITE = -9999.0  # what vLLM reports for a log-prob that is NaN or -inf
 
 
 class VllmEngine(Engine):
     def __init__(
-        self, servers: list[Server], spec: ModelSpec, recipe: Recipe, placement: Placement, scratch: Path
+        self,
+        servers: list[Server],
+        spec: ModelSpec,
+        recipe: Recipe,
+        placement: Placement,
+        scratch: Path,
+        interrupt: Callable[[], None] = lambda: None,
     ) -> None:
+        """What `interrupt` raises ends any wait for a sync or for fingerprints."""
         self._servers, self._arch = servers, spec.arch
         own_cards = [torch.device("cuda", card) for cards in placement.servers if 0 in cards for card in cards]
         transports: dict[str, Transport[Any]] = {
@@ -44,7 +53,7 @@ class VllmEngine(Engine):
             "ipc": CudaIpc(own_cards),
             **dict.fromkeys(("nccl", vllm_plugin.RESIDENT_NCCL_BACKEND), Nccl()),
         }
-        self.sync = WeightSync(servers, transports, spec, recipe, placement.takes_turns)
+        self.sync = WeightSync(servers, transports, spec, recipe, placement.takes_turns, interrupt)
         self.dispatcher = Dispatcher(servers, _QUEUED_BATCHES * placement.concurrency)
         self._idle_seconds = 0.0
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -54,7 +63,7 @@ class VllmEngine(Engine):
     def of(cls, job: Job, spec: ModelSpec) -> Self:
         assert job.endpoints is not None
         servers = [Server(name, url, job.secret) for name, url in job.endpoints.servers.items()]
-        return cls(servers, spec, job.recipe, job.placement, job.scratch)
+        return cls(servers, spec, job.recipe, job.placement, job.scratch, partial(cut_short_if_winding_up, job))
 
     def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
         """Several threads may call it at once."""
@@ -94,8 +103,8 @@ class VllmEngine(Engine):
         async def ask(server: Server) -> Fingerprints:
             return combine_shards(list(map(json.loads, await server.ask_workers("moerl_fingerprints"))))
 
-        loaded = [server for server in self._servers if on_loop(server.holds_weights()).result()]
-        held = on_loop(on_each(loaded, ask)).result()
+        states = self.sync.on_each(self._servers, Server.holds_weights).result()
+        held = self.sync.on_each([server for server, holds in states.items() if holds], ask).result()
         if not held:
             raise SamplerError("No server holds any weights.")
         return {server.name if len(self._servers) > 1 else "the sampler": own for server, own in held.items()}
@@ -128,10 +137,13 @@ def _completion(choice: dict[str, Any], arch: Architecture, server: str) -> Comp
     versions = np.repeat([int(span["version"]) for span in spans], [span["end"] - span["start"] for span in spans])
     if len(versions) != len(choice["token_ids"]):
         raise SamplerError(f"{server} gave versions for {len(versions)} of {len(choice['token_ids'])} tokens.")
+    logprobs = np.array([token["logprob"] for token in choice["logprobs"]["content"]], dtype=np.float32)
+    if (logprobs <= _NOT_FINITE).any():
+        raise RunError(f"The logits of {server} are not finite: the weights are damaged or have diverged.")
     routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"]))) if arch.experts else None
     return Completion(
         ids=choice["token_ids"],
-        logprobs=np.array([token["logprob"] for token in choice["logprobs"]["content"]], dtype=np.float32),
+        logprobs=logprobs,
         routes=None if routes is None else routes[:, arch.dense_layers :],  # it has rows of zeros for those
         finish=choice["finish_reason"],
         versions=versions,

@@ -1,7 +1,8 @@
 """Replacing the servers' weights, and putting the servers to sleep. The first trainer rank does this."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,7 @@ from moerl.config.schema import Recipe
 from moerl.errors import RunError, SamplerError
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
-from moerl.rollout.background import on_loop
+from moerl.rollout.background import interruptible, on_loop
 from moerl.rollout.transports import Chunk, Transport
 from moerl.rollout.vllm_http import Server, on_each
 
@@ -52,8 +53,10 @@ class WeightSync:
         spec: ModelSpec,
         recipe: Recipe,
         sleeps: bool,
+        interrupt: Callable[[], None],
     ) -> None:
-        """`transports` are by the name of vLLM's back end."""
+        """`transports` are by the name of vLLM's back end. What `interrupt` raises ends any wait for a server."""
+        self._interrupt = interrupt
         self._servers, self._transports, self._sleeps = servers, transports, sleeps
         self._weights, self._resent = spec.weights, resent_weights(spec, recipe)
         self._overlaps = recipe.rollout.max_staleness > 0
@@ -61,12 +64,16 @@ class WeightSync:
         """Of the servers that are connected, and have had every weight."""
         self._is_first = True
 
+    def on_each[T](self, servers: list[Server], work: Callable[[Server], Awaitable[T]]) -> Future[dict[Server, T]]:
+        """The results of those that live through it."""
+        return on_loop(interruptible(on_each(servers, work), self._interrupt))
+
     def plan(self, whole: bool = True, only_empty: bool = False) -> Delivery:
         """Unless it must be `whole`, it leaves out the frozen weights if no receiver has lost them."""
         if self._is_first:
-            on_loop(on_each(self._servers, Server.wait_until_up)).result()
+            self.on_each(self._servers, Server.wait_until_up).result()
             self._is_first = False
-        states = on_loop(on_each(self._servers, Server.holds_weights)).result()
+        states = self.on_each(self._servers, Server.holds_weights).result()
         for server, holds_weights in states.items():
             if not holds_weights:
                 self._settings.pop(server, None)
@@ -81,15 +88,15 @@ class WeightSync:
         Servers that slept take back their caches' memory last, once no chunk is held and `make_room` has returned.
         """
         servers = self._send_chunks(chunks, delivery)
-        finished = on_loop(on_each(servers, partial(self._finish, version))).result()
+        finished = self.on_each(servers, partial(self._finish, version)).result()
         if self._sleeps:
             make_room()
-        on_loop(on_each(list(finished), self._resume)).result()
+        self.on_each(list(finished), self._resume).result()
 
     def _send_chunks(self, chunks: Iterable[Chunk], delivery: Delivery) -> list[Server]:
         """Returns the servers that got them all."""
         missing = {name for entry in delivery.weights for name in entry.for_vllm.shapes}
-        sending = on_loop(on_each(delivery.servers, partial(self._begin, delivery.keeps_requests)))
+        sending = self.on_each(delivery.servers, partial(self._begin, delivery.keeps_requests))
         kinds = {self._settings[server]["transport"] for server in sending.result()}
         with ExitStack() as in_flight:
             for chunk in chunks:  # gathered and packed while the one before is on its way
@@ -101,7 +108,7 @@ class WeightSync:
                     servers = list(sending.result())
                     in_flight.close()
                     in_flight.push(packed.pop_all())
-                sending = on_loop(on_each(servers, partial(self._deliver, parcels)))
+                sending = self.on_each(servers, partial(self._deliver, parcels))
             servers = list(sending.result())
         if missing:
             raise RunError(f"The weight sync left out {len(missing)} tensors, such as {min(missing)}.")
@@ -116,7 +123,7 @@ class WeightSync:
 
         awake = self._servers
         while awake:
-            asleep = on_loop(on_each(awake, put_to_sleep)).result()
+            asleep = self.on_each(awake, put_to_sleep).result()
             awake = [server for server in awake if server not in asleep]
 
     async def _begin(self, keeps_requests: bool, server: Server) -> None:

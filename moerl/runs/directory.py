@@ -46,6 +46,7 @@ class RunDirectory:
         self.verification = self.path / "verification.jsonl"
         self.promotion = self.path / "promotion.json"
         self.evaluations = self.path / "evaluations"
+        self._first_checkpoint = self.path / "first_checkpoint.json"
 
     def rollouts(self, step: int) -> Path:
         return self.path / "rollouts" / f"step_{step:06d}.jsonl"
@@ -86,6 +87,26 @@ class RunDirectory:
 
     def checkpoint_steps(self) -> list[int]:
         return list(map(_step_of, self.checkpoints()))
+
+    def note_checkpoint(self, step: int) -> None:
+        """Just before it gets its name. The note outlasts `checkpoints/`, and so tells a lost checkpoint from none."""
+        if not self._first_checkpoint.exists():
+            files.write_json(self._first_checkpoint, {"step": step})
+
+    def require_nothing_lost(self, first_due: int) -> None:
+        """Of a run that is about to start over. Its recipe's first checkpoint was due at the step `first_due`."""
+        last = max((row["step"] for row in self.read_metrics()), default=None)
+        is_noted = self._first_checkpoint.exists()  # the first release left no note, so its runs go by their steps
+        if last is None or (not is_noted and last <= first_due):
+            return
+        first = files.read_json(self._first_checkpoint).get("step", first_due) if is_noted else first_due
+        if files.partial_path(self.checkpoint(first)).exists():  # it was never written to the end
+            return
+        raise InputError(
+            f"{self.path} has reached step {last}, but its checkpoints are missing from {self.checkpoint(0).parent}, "
+            "and starting over would erase its history. Restore a checkpoint, or choose a new run_dir. To start over "
+            f"all the same, move {self.metrics} away."
+        )
 
     def saved_progress(self) -> Progress | None:
         checkpoints = self.checkpoints()
@@ -141,7 +162,11 @@ class RunDirectory:
     def rewind(self, step: int | None) -> None:
         """Drop what was written after that step's checkpoint; the run is about to write it again."""
         last = -1 if step is None else step
-        files.remove_partials(self.path)  # first, as they may be what filled the disk
+        if step is None:
+            self._first_checkpoint.unlink(missing_ok=True)
+        files.remove_partials(self.path)  # before any write, as they may be what filled the disk
+        if step is not None:
+            self.note_checkpoint(step)
         for damaged in (self.checkpoint(own) for own in self.checkpoint_steps() if own > last):
             names = (damaged.with_name(f"{damaged.name}.damaged-{number}") for number in itertools.count(1))
             damaged.rename(next(name for name in names if not name.exists()))

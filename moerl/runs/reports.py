@@ -13,7 +13,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from moerl.errors import MoerlError, PeerLostError, SamplerError
+from moerl.config.redaction import redact
+from moerl.errors import MoerlError, PeerLostError, RunError, SamplerError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 
@@ -81,13 +82,16 @@ def clear_failures(run: RunDirectory) -> None:
         path.unlink()
 
 
-def _describe(process: str, error: BaseException) -> Failure:
+def as_moerl_error(error: BaseException) -> MoerlError:
+    """What the user is to see of it, fit to be sent to another process."""
     if isinstance(error, MoerlError):
-        failure = Failure(process, time.time(), str(error), error.exit_status)
-    elif lack := files.lack_of_room(error):
-        failure = Failure(process, time.time(), lack, 1)
-    else:
-        failure = Failure(process, time.time(), "".join(traceback.format_exception(error)).rstrip(), 1)
+        return type(error)(str(error))  # its traceback would keep its frames' tensors alive
+    return RunError(files.lack_of_room(error) or redact("".join(traceback.format_exception(error)).rstrip()))
+
+
+def _describe(process: str, error: BaseException) -> Failure:
+    shown = as_moerl_error(error)
+    failure = Failure(process, time.time(), str(shown), shown.exit_status)
     if isinstance(error, SamplerError):
         return replace(failure, origin="sampler")
     lost_rank = isinstance(error, RuntimeError) and _LOST_RANK.search(str(error))

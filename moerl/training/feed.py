@@ -1,11 +1,13 @@
 """The ranks' side of the rollouts: batches come in, and weights go out."""
 
+import asyncio
 import functools
 import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Client, Connection
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
@@ -13,15 +15,20 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.config.job import Job
-from moerl.errors import GradingError, PeerLostError
+from moerl.errors import CutShort, MoerlError, PeerLostError, RunError
 from moerl.fingerprints import Fingerprints
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight, in_chunks
+from moerl.rollout.background import in_thread, interruptible, on_loop
 from moerl.rollout.collector import ProbeSample
 from moerl.rollout.engine import Engine
 from moerl.rollout.vllm_engine import VllmEngine
 from moerl.runs.directory import Progress
-from moerl.training.responder import CutShort, NeedsWeights, Request, Responder, StepBatch
+from moerl.runs.reports import as_moerl_error
+from moerl.runs.winding_up import cut_short_if_winding_up, wind_up
+from moerl.training.responder import NeedsWeights, Request, Responder, StepBatch
+
+_SUPERVISOR_SECONDS = 60
 
 
 class Policy(Protocol):
@@ -43,7 +50,10 @@ def _unaltered(weight: Tensor) -> Tensor:
 
 
 class Feed:
-    """All ranks call every method together. None of them waits for the sampler inside NCCL."""
+    """All ranks call every method together. None of them waits for the sampler inside NCCL.
+
+    Whatever goes wrong with the sampler or a reward, every rank raises the same `MoerlError`, and can go on to save.
+    """
 
     def __init__(self, job: Job, trainer: Policy) -> None:
         self._job, self._trainer = job, trainer
@@ -64,9 +74,10 @@ class Feed:
                 trainer.spec, dtype, trainer.device, job.recipe.rollout, job.placement.concurrency
             )
             responder = Responder(job, self._engine)
-            self._ask, self.close = lambda request: parallel.scatter(responder.answer(request)), responder.close
+            self._ask = lambda request: self._agree_on(parallel.scatter(responder.answer(request)))
+            self.close = responder.close
         else:
-            self._ask = lambda request: parallel.scatter(None)
+            self._ask = lambda request: self._agree_on(parallel.scatter(None))
         self._ask(("ready", None))
 
     def collect(self, progress: Progress) -> StepBatch:
@@ -93,50 +104,111 @@ class Feed:
         job, vllm, delivery = self._job, self._vllm, None
         if vllm is not None:
             if job.placement.takes_turns:
+                _on_first_rank(lambda: cut_short_if_winding_up(job))  # a save is next, and needs the cards
                 self._trainer.leave_card(before_return=lambda: take_cards(job, vllm))
                 parallel.barrier()
                 job.cards_taken.unlink(missing_ok=True)
-            delivery = parallel.on_first_rank(lambda: vllm.sync.plan(whole, only_empty))
+            delivery = _on_first_rank(lambda: vllm.sync.plan(whole, only_empty))
             if not delivery.servers:
                 return
-        tensors = (
-            (entry.for_vllm if vllm else entry.in_memory).split(self._alter(values))
-            for entry, values in self._trainer.gather_weights(delivery.weights if delivery else None)
-        )
-        chunks = in_chunks(tensors, job.recipe.rollout.sync_chunk_mib * 2**20)
-        if parallel.rank() != 0:
-            deque(tensors, maxlen=0)
-            if job.placement.takes_turns:
+        is_gathered = has_made_room = False
+
+        def gather() -> Iterator[dict[str, Tensor]]:
+            nonlocal is_gathered
+            for entry, values in self._trainer.gather_weights(delivery.weights if delivery else None):
+                yield (entry.for_vllm if vllm else entry.in_memory).split(self._alter(values))
+            is_gathered = True
+
+        def make_room() -> None:
+            nonlocal has_made_room
+            if job.placement.takes_turns and not has_made_room:
+                has_made_room = True
                 _release_sync_memory()
-        elif vllm is not None:
-            vllm.load_weights(chunks, self._version, delivery, _release_sync_memory)
-        else:
-            assert self._engine is not None
-            self._engine.load_weights(chunks, self._version)
+
+        tensors, failure = gather(), None
+        try:
+            chunks = in_chunks(tensors, job.recipe.rollout.sync_chunk_mib * 2**20)
+            if parallel.rank() != 0:
+                deque(tensors, maxlen=0)
+            elif vllm is not None:
+                vllm.load_weights(chunks, self._version, delivery, make_room)
+            else:
+                assert self._engine is not None
+                self._engine.load_weights(chunks, self._version)
+        except Exception as error:
+            deque(tensors, maxlen=0)  # the other ranks wait in the rest of the gather
+            if not is_gathered:  # the trainer itself has failed
+                raise
+            failure = as_moerl_error(error)
+        make_room()
+        _raise_on_all_ranks(failure)
 
     def _sample(self, request: Request) -> Any:
         if self._job.placement.takes_turns and self._trainer.is_on_card:
             self._send()  # vLLM dropped its weights to make room
-        if isinstance(reply := self._ask(request), GradingError | CutShort):
-            raise reply
-        return reply
+        return self._ask(request)
 
     def _ask_collector(self, connection: Connection, request: Request) -> Any:
-        reply = _exchange(connection, request)
+        reply = self._agree_on(_exchange(self._job, connection, request))
         while isinstance(reply, NeedsWeights):
             self._send(only_empty=True)
-            reply = _exchange(connection, None)
+            reply = self._agree_on(_exchange(self._job, connection, None))
+        return reply
+
+    def _agree_on(self, reply: Any) -> Any:
+        """A job that is winding up trusts no reply: the signal that ended it may have ended a reward's process too."""
+        if self._job.winding_up.exists():
+            reply = CutShort("The job is ending.")
+        _raise_on_all_ranks(reply if isinstance(reply, MoerlError) else None)
         return reply
 
 
 def take_cards(job: Job, vllm: VllmEngine) -> None:
-    """Returns on every rank once the servers have left the shared cards."""
+    """Returns on every rank once the servers have left the shared cards.
 
-    def put_to_sleep() -> None:
-        vllm.sync.sleep()
+    If they will not sleep and there are steps to lose, the job winds up, which ends them.
+    """
+
+    def put_to_sleep() -> bool:
+        try:
+            vllm.sync.sleep()
+        except RunError as error:
+            if not job.stepping.exists():
+                raise
+            wind_up(job, error)
+            return False
         job.cards_taken.touch()
+        return True
 
-    parallel.on_first_rank(put_to_sleep)
+    if not parallel.on_first_rank(put_to_sleep):
+        _wait_for(job.servers_ended(job.placement.node_of(parallel.rank())))
+
+
+def _on_first_rank[T](work: Callable[[], T]) -> T:
+    """Every rank gets the result, or raises the error."""
+
+    def attempt() -> T | MoerlError:
+        try:
+            return work()
+        except Exception as error:
+            return as_moerl_error(error)
+
+    if isinstance(result := parallel.on_first_rank(attempt), MoerlError):
+        raise result
+    return result
+
+
+def _raise_on_all_ranks(failure: MoerlError | None) -> None:
+    """If any rank has one."""
+    if first := next(filter(None, parallel.from_all(failure)), None):
+        raise first
+
+
+def _wait_for(sign: Path) -> None:
+    """A supervisor's answer, for a limited time: without one, trying to go on is still the best chance to save."""
+    deadline = time.monotonic() + _SUPERVISOR_SECONDS
+    while not sign.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def _release_sync_memory() -> None:
@@ -159,11 +231,19 @@ def _connect(address: str | tuple[str, int], secret: str) -> Connection:
             return connection
 
 
-def _exchange(connection: Connection, request: Request | None) -> Any:
-    """None goes on with the last request."""
+def _exchange(job: Job, connection: Connection, request: Request | None) -> Any:
+    """This rank's reply, which may be an error. None goes on with the last request."""
+
+    async def receive() -> bytes:
+        return await asyncio.wrap_future(in_thread(connection.recv_bytes))
+
     try:
         if parallel.rank() == 0:
             connection.send(request)
-        return pickle.loads(connection.recv_bytes())
-    except (EOFError, ConnectionError):
-        raise PeerLostError("Lost the connection to the collector.") from None
+        return pickle.loads(on_loop(interruptible(receive(), lambda: cut_short_if_winding_up(job))).result())
+    except CutShort as error:
+        return error
+    except (EOFError, OSError):
+        if parallel.rank() == 0:
+            _wait_for(job.winding_up)  # the supervisor can tell why the collector has gone
+        return PeerLostError("Lost the connection to the collector.")

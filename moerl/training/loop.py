@@ -1,7 +1,7 @@
 """The RL loop, as every trainer rank runs it."""
 
 import logging
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 
 from moerl.backend import parallel
@@ -12,7 +12,7 @@ from moerl.runs.directory import Progress, RunDirectory
 from moerl.training.feed import Feed
 from moerl.training.journal import Journal
 from moerl.training.probe import Probe
-from moerl.training.responder import CutShort
+from moerl.training.responder import StepBatch
 from moerl.training.sampler_check import require_sound_sampler
 from moerl.training.saving import Checkpointer, export_model, load_reference, load_trainer
 from moerl.training.schedule import learning_rates
@@ -52,8 +52,8 @@ class _Loop:
         learner = Learner(self.trainer, recipe, load_reference(self.job, self.trainer, self.run))
         for step in self.saver.steps_after(progress):
             with profiling(recipe, self.run, step), journal.timed("step"):
-                with journal.timed("collect"), self.saver.saving_if_grading_fails(progress, self.watch.best):
-                    batch = feed.collect(progress)
+                if (batch := self._collect(progress)) is None:
+                    return
                 with journal.timed("update"), speed.measuring():
                     report = learner.step(batch.shares, batch.progress, learning_rates(recipe, step))
                 progress, layers = report.progress, report.layers
@@ -62,7 +62,7 @@ class _Loop:
                     with journal.timed("probe"):
                         drift, drift_by_layer = probe.measure()
                     metrics, layers = metrics | drift, layers | drift_by_layer
-                with journal.timed("sync"):
+                with journal.timed("sync"), self.saver.winding_up_on_failure():
                     feed.sync_weights(step)
                     metrics |= self.watch.check_sync(step, metrics["mismatch/kl"])
             journal.amend_rollouts(step, report.amendments)
@@ -97,12 +97,20 @@ class _Loop:
             return None
         return probe
 
+    def _collect(self, progress: Progress) -> StepBatch | None:
+        """None if the job is to end, with the step before saved."""
+        with self.journal.timed("collect"), self.saver.winding_up_on_failure():
+            return self.feed.collect(progress)
+        self.saver.save_to_end(progress)
+        return None
+
     def _conclude(self, progress: Progress, metrics: dict[str, float], evaluates: bool, shares: list[Share]) -> bool:
         """Save, evaluate and record a step. Returns whether the run goes on."""
         step, saver, watch = progress.step, self.saver, self.watch
         metrics = metrics | self.journal.take_times()
         if evaluates:
-            if (scores := self._evaluate(progress, metrics)) is None:
+            scores = saver.save_and_evaluate(progress, metrics, self.journal, lambda: self.feed.evaluate(step))
+            if scores is None:
                 return False
             metrics = metrics | scores
         self.journal.record(step, metrics)
@@ -112,20 +120,3 @@ class _Loop:
             saver.finish()
             watch.give_up(step, shares)
         return not saver.save_if_due(progress, watch.best)
-
-    def _evaluate(self, progress: Progress, metrics: dict[str, float]) -> dict[str, float] | None:
-        """It may take longer than many steps, so a checkpoint comes first, and a stop cuts it short and gives None."""
-        saver, best, scores = self.saver, self.watch.best, None
-        try:
-            if saver.is_due(progress.step):
-                saver.save(progress, unevaluated=metrics)
-            if not saver.is_asked_to_stop():
-                saving = saver.saving_if_grading_fails(progress, best, metrics)
-                with suppress(CutShort), saving, self.journal.timed("eval"):
-                    scores = self.feed.evaluate(progress.step)
-            if scores is None:
-                saver.save(progress, unevaluated=metrics)
-        finally:
-            if scores is None and metrics:  # the step itself was taken, whatever has ended the run
-                self.journal.record_unevaluated(progress.step, metrics)
-        return scores

@@ -3,20 +3,25 @@
 import gc
 import os
 import pkgutil
+import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 
 from moerl import vendors
 from moerl.config.job import Job
 from moerl.runs import pulse
 from moerl.runs.directory import RunDirectory
 from moerl.runs.reports import reporting
+from moerl.runs.winding_up import wind_up
 
 
 def run_rank(job: Job, store_file: Path | None = None) -> None:
     """`store_file` is where to meet the other ranks, unless they have met already."""
     rank = int(os.environ["RANK"])
     with reporting(RunDirectory(job.recipe.run_dir), f"rank {rank}", speaks=rank == 0):
+        _wind_up_on_term(job)
         pulse.beat_while_working(job, rank)
         if job.recipe.model.backend == "te":
             vendors.load()
@@ -29,6 +34,22 @@ def run_rank(job: Job, store_file: Path | None = None) -> None:
             parallel.connect(store_file)
         work(job)
         parallel.disconnect()
+
+
+def _wind_up_on_term(job: Job) -> None:
+    """A TERM that reaches a rank has probably reached the sampler and the rewards too, and a KILL will soon follow."""
+    supervisors_handler = signal.getsignal(signal.SIGTERM)  # under the user's torchrun
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if callable(supervisors_handler):
+            supervisors_handler(number, frame)
+        if not job.stepping.exists():  # there is nothing new to save
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        with suppress(OSError):  # it would surface in whatever the rank was doing
+            wind_up(job)
+
+    signal.signal(signal.SIGTERM, handle)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,25 @@
 """The collector's side of a job: it answers each request with one reply for each rank."""
 
-from dataclasses import dataclass
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from moerl.config.job import Job
 from moerl.data.batch import Share
 from moerl.data.store import Dataset
-from moerl.errors import GradingError
+from moerl.errors import CutShort
 from moerl.models.spec import ModelSpec
 from moerl.rewards.grader import open_pool
+from moerl.rollout.background import in_thread
 from moerl.rollout.collector import Collector
-from moerl.rollout.engine import Engine
+from moerl.rollout.engine import Completion, Engine, Prompt, Sampling
 from moerl.rollout.episodes import open_renderer
 from moerl.rollout.teacher import Teacher
-from moerl.rollout.vllm_http import Server
+from moerl.rollout.vllm_http import POLL_SECONDS, Server
 from moerl.runs.directory import Progress
+from moerl.runs.reports import as_moerl_error
+from moerl.runs.winding_up import cut_short_if_winding_up
 from moerl.training.packing import divide_step
 
 Request = tuple[Literal["ready", "collect", "evaluate", "probe"], Any]
@@ -34,8 +39,23 @@ class NeedsWeights:
     """An interim reply: a server has restarted, and the request may not finish until the ranks have filled it."""
 
 
-class CutShort(Exception):
-    """An evaluation was given up, because the job has been asked to stop."""
+@dataclass(frozen=True)
+class _Interruptible(Engine):
+    """An engine whose sampling ends once the job winds up."""
+
+    job: Job
+    engine: Engine
+
+    def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
+        def interrupt() -> None:
+            cut_short_if_winding_up(self.job)
+            sampling.interrupt()
+
+        return self.engine.stream(prompts, replace(sampling, interrupt=interrupt))
+
+    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[list[Completion]]:
+        """For probes, which come before the first step and so before any winding up."""
+        return self.engine.generate(prompts, sampling)
 
 
 class Responder:
@@ -47,25 +67,32 @@ class Responder:
         if job.teacher_url:
             server = Server("teacher", job.teacher_url, job.secret)
             teacher = Teacher(server, recipe.distill.top_k, arch.vocab, recipe.rollout.hang_seconds)
-        self._collector = Collector(recipe, arch, Dataset.load(job.data), renderer, engine, self._pool, teacher)
+        sampler = _Interruptible(job, engine)
+        self._collector = Collector(recipe, arch, Dataset.load(job.data), renderer, sampler, self._pool, teacher)
+        self._closed = threading.Event()
+        in_thread(self._close_when_winding_up)
 
     def close(self) -> None:
+        self._closed.set()
         self._pool.close()
 
     def answer(self, request: Request) -> list[Any]:
-        kind, argument = request
+        """An error is a reply too: every rank must hear of it, to save together."""
+        try:
+            return self._answer(*request)
+        except Exception as error:
+            return [as_moerl_error(error)] * self._job.placement.layout.ranks
+
+    def _answer(self, kind: str, argument: Any) -> list[Any]:
         layout, recipe = self._job.placement.layout, self._job.recipe
         ranks = layout.ranks
         if kind == "ready":
             return [None] * ranks
         if kind == "probe":
             return [self._collector.probe(*argument)] * ranks
-        try:
-            if kind == "evaluate":
-                return [self._collector.evaluate(argument, self._cut_short_if_stopped)] * ranks
-            rollouts = self._collector.collect(argument)
-        except (GradingError, CutShort) as error:
-            return [type(error)(str(error))] * ranks  # every rank must hear of it, to save together
+        if kind == "evaluate":
+            return [self._collector.evaluate(argument, self._cut_short_if_stopped)] * ranks
+        rollouts = self._collector.collect(argument)
         updates, budget = recipe.train.updates_per_step, recipe.train.max_tokens_per_microbatch
         shares = divide_step(rollouts.groups, updates, layout.data, budget, recipe.shares_prompts, recipe.skips_tied)
         metrics = rollouts.metrics | self._engine.take_metrics()
@@ -73,4 +100,10 @@ class Responder:
 
     def _cut_short_if_stopped(self) -> None:
         if self._job.stop_request.exists():
-            raise CutShort
+            raise CutShort("The job has been asked to stop.")
+
+    def _close_when_winding_up(self) -> None:
+        """That ends any wait for a reward or an environment."""
+        while not self._closed.wait(POLL_SECONDS):
+            if self._job.winding_up.exists():
+                self.close()

@@ -1,10 +1,12 @@
 """A run's weights on disk. Each folder appears whole or not at all. All ranks call these together."""
 
+import functools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from pathlib import Path
+from time import monotonic
 
 import torch
 from torch import Tensor
@@ -13,14 +15,16 @@ from moerl.backend import parallel
 from moerl.backend.convert import finish_checkpoint
 from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
-from moerl.errors import GradingError
+from moerl.errors import CutShort, MoerlError
 from moerl.models import hf_folder
 from moerl.models.sources import open_model
 from moerl.rollout.background import in_thread
 from moerl.rollout.vllm_engine import VllmEngine
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
+from moerl.runs.winding_up import cause_of_winding_up, wind_up
 from moerl.training.feed import take_cards
+from moerl.training.journal import Journal
 
 
 def load_trainer(job: Job) -> Trainer:
@@ -38,20 +42,24 @@ class Checkpointer:
         self._job, self._trainer, self._run = job, trainer, run
         self._writing: Future[None] | None = None
         self._saved_step = parallel.on_first_rank(lambda: max(run.checkpoint_steps(), default=None))
+        self._saved_at = monotonic()
 
     def steps_after(self, progress: Progress) -> range:
-        """From here on, a request to stop waits for the step's end."""
+        """From here on, whatever ends the job waits for a checkpoint."""
         self._job.stepping.touch()
         return range(progress.step + 1, self._job.recipe.train.steps + 1)
 
     def is_due(self, step: int) -> bool:
-        recipe = self._job.recipe
+        recipe, config = self._job.recipe, self._job.recipe.checkpoint
         if not step:
             return recipe.warm_start.max_updates > 0
-        return step == recipe.train.steps or step % recipe.checkpoint.every == 0
+        if step == recipe.train.steps or step % config.every == 0:
+            return True
+        minutes = parallel.on_first_rank(lambda: (monotonic() - self._saved_at) / 60)  # one clock, so that all agree
+        return config.every_minutes is not None and minutes >= config.every_minutes
 
     def is_asked_to_stop(self) -> bool:
-        return parallel.on_first_rank(self._job.stop_request.exists)
+        return parallel.on_first_rank(lambda: self._job.stop_request.exists() or self._job.winding_up.exists())
 
     def save(self, progress: Progress, unevaluated: dict[str, float] | None = None) -> None:
         """Unless that step is saved already. `unevaluated` are its metrics, if its evaluation is yet to come."""
@@ -72,9 +80,11 @@ class Checkpointer:
                 if unevaluated is not None:
                     run.note_unevaluated(partial, unevaluated)
                 finish_checkpoint(self._trainer.spec, partial, recipe)
+                run.note_checkpoint(progress.step)
                 files.publish_folder(final)
 
         self._writing, self._saved_step = in_thread(write_and_publish), progress.step
+        self._saved_at = monotonic()
         if not recipe.checkpoint.background:
             self.finish()
 
@@ -91,23 +101,44 @@ class Checkpointer:
             self.finish()
         return stops
 
+    def save_and_evaluate(
+        self, progress: Progress, metrics: dict[str, float], journal: Journal, evaluate: Callable[[], dict[str, float]]
+    ) -> dict[str, float] | None:
+        """An evaluation may take longer than many steps, so a checkpoint that is due comes first.
+
+        None if a stop or a failure has cut it short. The step is then saved, and a resumed run evaluates it.
+        """
+        scores = None
+        try:
+            if self.is_due(progress.step):
+                self.save(progress, unevaluated=metrics)
+            if not self.is_asked_to_stop():
+                with self.winding_up_on_failure(), journal.timed("eval"):
+                    scores = evaluate()
+            if scores is None:
+                self.save_to_end(progress, unevaluated=metrics)
+        finally:
+            if scores is None and metrics:  # the step itself was taken, whatever has ended the run
+                journal.record_unevaluated(progress.step, metrics)
+        return scores
+
+    def save_to_end(self, progress: Progress, unevaluated: dict[str, float] | None = None) -> None:
+        """When sampling has been given up. No earlier checkpoint goes, as these weights may be what broke it.
+
+        A run that fails before its first step stays unsaved, so that its recipe is still free to change.
+        """
+        if progress.step or not parallel.on_first_rank(lambda: cause_of_winding_up(self._job) is not None):
+            self.save(progress, unevaluated)
+
     @contextmanager
-    def saving_if_grading_fails(
-        self, progress: Progress, best: int | None, unevaluated: dict[str, float] | None = None
-    ) -> Iterator[None]:
-        """A broken reward must not cost the steps before it."""
+    def winding_up_on_failure(self) -> Iterator[None]:
+        """Around work of the sampler's or a reward's, which fails on all ranks alike. The supervisor reports it."""
         try:
             yield
-        except GradingError as error:
-            if not progress.step:
-                raise
-            if progress.step != self._saved_step:
-                self.save(progress, unevaluated)
-                self._rotate(progress.step, best)
-            self.finish()  # the first rank to fail ends the job
-            raise GradingError(
-                f"{error}\nStep {progress.step} is saved. Mend that, and the same command resumes."
-            ) from None
+        except CutShort:
+            pass
+        except MoerlError as error:
+            parallel.on_first_rank(functools.partial(wind_up, self._job, error))
 
     def finish(self) -> None:
         """Wait until every rank's part of the last checkpoint is on disk."""

@@ -14,7 +14,7 @@ from moerl.data.batch import Share
 from moerl.doctor.advice import describe
 from moerl.doctor.diagnosis import fatal_finding
 from moerl.doctor.history import History, Row
-from moerl.errors import RunError, SamplerError
+from moerl.errors import CutShort, RunError, SamplerError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 from moerl.training.feed import Feed, Policy
@@ -43,7 +43,7 @@ class Watch:
         def compare() -> dict[str, float]:
             try:
                 held = self._feed.sampler_fingerprints()
-            except SamplerError:  # every server is restarting, and will be filled afresh
+            except (SamplerError, CutShort):  # every server is restarting and will be filled afresh, or the job ends
                 return {}
             faults = (check_weights("after a sync", holder, own, expected, None).fault for holder, own in held.items())
             return {"mismatch/wrong_weights": int(any(faults))}

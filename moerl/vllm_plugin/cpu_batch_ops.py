@@ -140,6 +140,8 @@ def gumbel_sample_cpu(
     bits = _scramble(_scramble(seeds[requests].numpy().view(np.uint64)) + positions.numpy().astype(np.uint64))
     uniform = torch.from_numpy((bits >> np.uint64(11)) * 2.0**-53)
     drawn = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)[:, 0]
+    # A row of NaN draws past the vocabulary, which would crash the engine. Its NaN log-prob tells the client instead.
+    drawn.clamp_(max=logits.shape[1] - 1)
     return torch.where(greedy, logits.argmax(-1), drawn)
 
 

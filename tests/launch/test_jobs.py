@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import sys
 
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from moerl.launch.network import free_ports
+from moerl.runs.checksums import damage_to
 from tests.support.jobs import MOERL, ROOT, assert_all_end, process_with
 from tests.support.models import assert_identical, stored_tensors
 from tests.support.oracle import Oracle
@@ -63,8 +65,10 @@ def test_moerl_train_reports_vllms_death_and_torchrun_resumes_the_run_exactly(ra
     assert {socket.laddr.ip for socket in sockets if socket.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
     process_with(processes, "vllm.entrypoints").kill()
     status, output = job.finish()
-    assert status == 1 and "error: vllm was killed by signal 9" in output
+    assert status == 1 and "error: vllm was killed by signal 9" in output and "Step 4 is saved" in output, output
+    assert job.run.checkpoint_steps() == [3, 4] and not damage_to(job.run.checkpoint(4))
     assert_all_end(processes)
+    shutil.rmtree(job.run.checkpoint(4))  # so that the resumed run takes a step that this one took too
     step_4 = job.rollouts(4), job.timeless_metrics()[4]
 
     processes = job.start_and_pause_in_step_5(*torchrun(*arguments))
@@ -92,7 +96,7 @@ def test_torchrun_shows_a_dead_collector_and_a_broken_reward_and_moerl_train_fin
     processes = job.start_and_pause_in_step_5(*torchrun(job.recipe, "train.recompute=true"))
     process_with(processes, "moerl.training.collector_process").kill()
     status, output = job.finish()
-    assert status == 1 and "error: collector was killed by signal 9" in output, output
+    assert status == 1 and "error: collector was killed by signal 9" in output and "Step 4 is saved" in output, output
     assert_all_end(processes)
 
     job.unpause()

@@ -10,7 +10,6 @@ from kill_study import Kill, faults_after_resuming, new_job, strike
 from moerl.config.loading import load_recipe
 from moerl.launch.supervisor import supervising
 from moerl.training.loop import train
-from tests.launch.test_jobs import torchrun
 from tests.support.jobs import MOERL, ONE_RANK, assert_all_end, process_with
 from tests.support.marks import slow
 
@@ -42,16 +41,14 @@ def test_a_run_killed_in_a_save_and_in_a_step_ends_as_if_undisturbed(ranks, tmp_
     assert faults_after_resuming(job, undisturbed.run, is_exact=True) == []
 
 
-@pytest.mark.parametrize("launcher", ["moerl train", slow("torchrun")])
-def test_term_finishes_the_step_and_saves(tiny_job, launcher):
+def test_term_to_the_command_finishes_a_step_that_is_nearly_sampled_and_saves(tiny_job):
     job = tiny_job()
-    command = torchrun(job.recipe) if launcher == "torchrun" else [*MOERL, "train", job.recipe, ONE_RANK]
-    processes = job.start_and_pause_in_step_5(*command)
+    processes = job.start_and_pause_in_step_5(*MOERL, "train", job.recipe, ONE_RANK)
     job.process.terminate()
     job.wait_for("Stopping after this step")
     job.unpause()
     status, output = job.finish()
-    assert "Stopped as asked, and saved step 5" in output and (status == 143 or launcher == "torchrun"), output
+    assert status == 143 and "Stopped as asked, and saved step 5" in output, output
     assert job.run.checkpoint_steps() == [3, 5] and job.run.read_metrics()[-1]["step"] == 5
     assert_all_end(processes)
 
