@@ -13,15 +13,16 @@ _KIND = r"(?:(?:final|correct) )?"
 # "Answer:" opens a line, after any Markdown or emoji. "Final answer:" may also follow a sentence.
 _LABEL = re.compile(
     rf"(?:^[^\w\n]{{0,12}}{_KIND}|\bfinal )answer[*_ ]{{0,3}}:|\b(?:the|my|our) {_KIND}answer is[*_ ]{{0,3}}:"
-    r"|^[^\w\n]{0,12}final answer[*_ \r]{0,4}$",
+    r"|^(?:[^\w\n]{0,12}final |[#* ]{2,12})answer[*_ \r]{0,4}$",
     re.MULTILINE | re.IGNORECASE,
 )
 _STATEMENT = re.compile(rf"\b(?:the|my|our) {_KIND}answer is\b", re.IGNORECASE)
-_DOUBT = re.compile(r"(?:\b(?:not|if|whether|unless|doubt|suppose|assum\w+)|n't)\b[^.,:;\n]*$", re.IGNORECASE)
+_DOUBT = re.compile(r"(?:\b(?:not|if|whether|unless|doubt|suppose|assum\w+)|n't)\b[^.,:;\n]*\Z", re.IGNORECASE)
 # What follows a marker: a block of display mathematics, or else a line. A next line that opens with "or" is part of it.
 _MARKED = re.compile(r"(?:\*\*|__)?\s*(\$\$.*?\$\$[^\n]*|\\\[.*?\\\][^\n]*|[^\n]*(?:\n\s*or\b[^\n]*)*)", re.S | re.I)
 _SIGN_OFF = re.compile(r"\b(?:I hope (?:it|this|that) (?:is correct|helps)|Hope (?:this|that) helps)[.!]?\s*$")
 _EMPHASIS = re.compile(r"(?<![\w)])(\*\*|__|`)(.+?)\1")
+_PROSE = re.compile(r"[A-Za-z]{2,} [a-z]{2,} [a-z]{2,}|:\s*$")
 _LONGEST_LINE = 2000
 # After ####, only a number: anything else is a Markdown heading.
 _GSM8K_LINE = re.compile(r"(?:^| )#### *([-$]*\d[\d,./]*) *\r?$", re.MULTILINE)
@@ -71,7 +72,10 @@ def _after(marker: re.Pattern[str], text: str) -> list[str]:
         assert found is not None
         end = min(following.start() if following else len(text), found.end() + _LONGEST_LINE)
         marked = _MARKED.match(text, found.end(), end)
-        if marked and not _DOUBT.search(text[max(0, found.start() - 40) : found.start()].rpartition("\n")[2]):
+        if not marked or _DOUBT.search(text[max(0, found.start() - 40) : found.start()]):
+            continue
+        is_heading = "\n" in text[found.end() : marked.start(1)] and _PROSE.search(marked[1])  # over the working
+        if not is_heading:
             answers.append(_without_dressing(marked[1]))
     return answers
 

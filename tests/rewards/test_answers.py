@@ -83,6 +83,8 @@ def test_hack_several_candidate_answers(grade, reward):
         ("It is 3 and 4. Therefore, the correct answer is (B).", ["(B)"]),
         ("#### 752\nThe answer is: 752", ["752"]),
         ("The answer is 17, I thought.\nAnswer: 18", ["18"]),
+        ("Answer:\nFirst we add them up.\n#### 18", ["18"]),
+        ("I do not know\n### Answer\n18", ["18"]),
         ("Answer: 3:30 p.m.", ["3:30 p.m."]),
         ("Answer: 2**3 + 2**4", ["2**3 + 2**4"]),
         ("The answer is 17. Or the answer is 18.", ["17. Or", "18"]),

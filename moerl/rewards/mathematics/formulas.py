@@ -8,6 +8,7 @@ import functools
 import logging
 import random
 import re
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -40,6 +41,7 @@ _REWRITES = [
         (rf"({_FUNCTION}) ?({BRACED})", r"\1(\2)"),
         (r"(\\log) ?_ ?(\d+|[A-Za-z])", r"\1_{\2}"),
         (rf"(?<![\w.^_])({_NUMBER})[eE]([-+]?\d+)", r"(\1*10^{\2})"),
+        (r"(?<![\w.^_/])(\d+)/(\d+) (?=[A-Za-z\\])", r"(\1/\2)"),
         (rf"({_NUMBER}) ?%", r"(\1/100)"),
         (rf"({_NUMBER}) ?°", r"{(\1*\\pi/180)}"),
     )
@@ -50,25 +52,40 @@ _TOKEN = re.compile(
     rf"|(?P<variable>{notation.VARIABLE})"
     rf"|{_FUNCTION}|\\(?:frac|binom|sqrt|[lr]floor|[lr]ceil|max|min)(?![A-Za-z])|[-+*/^_!|,()\[\]{{}} ]"
 )
-# Text that would be multiplied out as if it were a formula: words, numbers side by side, H2O, and lettered parts.
+# Text that would otherwise be multiplied out: words, numbers side by side, H2O, 5 R 3, and lettered parts.
 _NOT_A_FORMULA = re.compile(
     rf"{UPRIGHT}[A-Za-z]{{2}}|(?:^|[ (])(?:or|and|not|if|is) |(?<![\w.^_]){_NUMBER} \d|\d\.\d*\.|!!"
-    r"|(?<![\\A-Za-z])[A-Za-z]+\d+(?![\d^])|(?:^| )\([A-Ja-j]\) .* \([A-Ja-j]\) "
+    r"|(?<![\\A-Za-z])[A-Za-z]+ ?\d+(?![\d^])|(?:^| )\([A-Ja-j]\) .* \([A-Ja-j]\) "
 )
 _CONSTANTS = {r"\pi": sympy.pi, r"\infty": sympy.oo, "e": sympy.E, "i": sympy.I}
 _MOST_BITS = 200_000
 _HUGE = sympy.Function("huge")
 
 
+def _or_none[**P, T](function: Callable[P, T]) -> Callable[P, T | None]:
+    """The parser and sympy refuse nonsense with exceptions of any class. As a fault, it would escape its penalty."""
+
+    @functools.wraps(function)
+    def attempt(*arguments: P.args, **options: P.kwargs) -> T | None:
+        try:
+            return function(*arguments, **options)
+        except MemoryError:
+            raise
+        except Exception:
+            return None
+
+    return attempt
+
+
 def same(gold: str, answer: str) -> bool:
     if notation.spelling(gold) == notation.spelling(answer):
         return True
     expected, given = _parse(gold), _parse(answer)
-    return expected is not None and given is not None and _equivalent(expected, given)
+    return expected is not None and given is not None and bool(_equivalent(expected, given))
 
 
 def proportional(gold: str, answer: str, keeps_sign: bool) -> bool:
-    """Whether one is a constant multiple of the other, so that both equal zero at the same points."""
+    """Whether one is a rational multiple of the other, so that both equal zero at the same points."""
     if notation.spelling(gold) == notation.spelling(answer):
         return True
     expected, given = _parse(gold), _parse(answer)
@@ -76,17 +93,18 @@ def proportional(gold: str, answer: str, keeps_sign: bool) -> bool:
         return False
     point = _point(expected.free_symbols, 0)
     factor = _at(expected / given, point, 30)
-    if factor is None or not factor.is_real or factor == 0 or (keeps_sign and factor < 0):
+    if factor is None or not factor.is_Float or not 1e-12 < abs(factor) < 1e12 or (keeps_sign and factor < 0):
         return False
-    return _equivalent(expected, sympy.nsimplify(factor, [sympy.pi], tolerance=1e-25) * given)
+    return bool(_equivalent(expected, sympy.Rational(str(factor)).limit_denominator(10**12) * given))
 
 
 def approximation(text: str) -> Fraction | None:
     """A real constant, to 40 digits."""
     value = None if (expression := _parse(text)) is None else _at(expression, {}, 40)
-    return Fraction(str(value)) if value is not None and value.is_real and 1e-999 <= abs(value) < 10**999 else None
+    return Fraction(str(value)) if value is not None and value.is_real and 1e-300 < abs(value) < 1e300 else None
 
 
+@_or_none
 def _equivalent(expected: Expression, given: Expression) -> bool:
     if expected == given:
         return True
@@ -96,13 +114,15 @@ def _equivalent(expected: Expression, given: Expression) -> bool:
     difference = expected - given
     difference = difference.xreplace({huge: sympy.Dummy() for huge in difference.atoms(_HUGE)})
     variables = difference.free_symbols
-    if difference.is_Rational or not variables:
-        return bool(difference == 0) or (not difference.is_Rational and _is_zero_at(difference, {}))
+    if difference.is_Rational:
+        return bool(difference == 0)
+    if not variables:
+        return _is_zero_at(difference, {})
     if not all(_is_zero_at(difference, _point(variables, seed)) for seed in range(2)):
         return False
     if not difference.has(sympy.Abs):  # as in physics, where roots and logarithms are split freely
         difference = difference.xreplace({old: sympy.Symbol(old.name, positive=True) for old in variables})
-    return bool(verify(sympy.S.Zero, difference, timeout_seconds=None))
+    return bool(verify(sympy.S.Zero, difference.rewrite([sympy.sinh, sympy.cosh], sympy.exp), timeout_seconds=None))
 
 
 def _point(variables: set[Expression], seed: int) -> dict[Expression, Expression]:
@@ -110,11 +130,9 @@ def _point(variables: set[Expression], seed: int) -> dict[Expression, Expression
     return {variable: sympy.Rational(rng.randrange(300, 1700), 997) for variable in sorted(variables, key=str)}
 
 
+@_or_none
 def _at(expression: Expression, point: dict[Expression, Expression], digits: int) -> Expression | None:
-    try:
-        value = expression.evalf(digits, subs=point, maxn=10 * digits)
-    except (ArithmeticError, ValueError, TypeError):
-        return None
+    value = expression.evalf(digits, subs=point, maxn=10 * digits)
     return value if value.is_number and value.is_finite else None
 
 
@@ -127,6 +145,7 @@ def _is_zero_at(difference: Expression, point: dict[Expression, Expression]) -> 
 
 
 @functools.lru_cache(maxsize=4096)
+@_or_none
 def _parse(text: str) -> Expression | None:
     outside_subscripts = re.sub(rf"_ ?(?:{BRACED}|\w+)", "_", text)
     bare_words = re.findall(r"(?<![^ (])[A-Za-z]{4,}(?![^ )])", outside_subscripts)
@@ -137,10 +156,7 @@ def _parse(text: str) -> Expression | None:
         return None
     if not (parts := _shape_and_leaves(notation.plain(text))) or (tree := _tree(parts[0])) is None:
         return None
-    try:
-        expression = _build(tree, parts[1])
-    except (ArithmeticError, ValueError, TypeError):
-        return None
+    expression = _build(tree, parts[1])
     return None if expression.has(sympy.nan, sympy.zoo) else expression
 
 
@@ -167,13 +183,9 @@ def _shape_and_leaves(text: str) -> tuple[str, dict[str, Expression]] | None:
 
 
 @functools.lru_cache(maxsize=4096)
+@_or_none
 def _tree(shape: str) -> Expression | None:
-    try:
-        tree = latex2sympy(shape, normalization_config=None)
-    except MemoryError:
-        raise
-    except Exception:  # the class of its syntax errors
-        return None
+    tree = latex2sympy(shape, normalization_config=None)
     return tree if isinstance(tree, sympy.Expr) else None
 
 

@@ -80,7 +80,7 @@ _COMMANDS = {
     "euro": "€",
     "pounds": "£",
     "textdollar": "$",
-    "quad|qquad|displaystyle|textstyle|rm|bf|it": " ",
+    "quad|qquad|displaystyle|textstyle|rm|bf|it|[lL]arge|small": " ",
     "left|right|[bB]igg?[lr]?": "",
 }
 _SYNONYMS = [(re.compile(names), spelling) for names, spelling in _COMMANDS.items()]
@@ -101,6 +101,7 @@ _REWRITES = [
         (r"\^\s*\{\s*\\prime\s*\\prime\s*\}", "''"),
         (r"\^\s*(?:\{\s*\\prime\s*\}|\\prime)", "'"),
         (rf"(?<=\d)\^\{{\s*{UPRIGHT}?(st|nd|rd|th)\s*\}}", r"\1"),
+        (r"((?<=1)st|(?<=2)nd|(?<=3)rd|(?<=\d)th)(?=[.,]?$| \W?[A-Za-z]{3})", rf"{UPRIGHT}\1"),
         (r"(?<=[\w)])\*\*(?=[\w(-])", "^"),
         ("<=", r"\\le "),
         (">=", r"\\ge "),
@@ -126,13 +127,13 @@ def normalise(text: str) -> str:
     if len(re.findall(r"(?<!\\)\$", text)) > 1 or not re.search(r"\$\s*-?[\d.]", text):
         text = re.sub(r"(?<!\\)\$", "", text)
     text = re.sub(r"(?<!\\)\\[()\[\]]|\\(?:left|right)\.", " ", text.replace(r"\$", "$"))
-    text = re.sub(r"\\\\|\\([A-Za-z]+)", _synonym, text)
+    text = re.sub(r"\\\\|\\([A-Za-z]+)", _synonym, re.sub(r"\\(?:text)?color\{\w+\}", "", text))
     while (unstyled := _STYLED.sub(_without_style, text)) != text:
         text = unstyled
     for pattern, spelling in _REWRITES:
         text = pattern.sub(spelling, text)
     text = _SPACED_DIGITS.sub(lambda number: number[0].replace(" ", ""), text)
-    return re.sub(r"(?<!\.)\.$", "", text.strip("* ")).strip("* ")
+    return re.sub(r"(?<!\.)[.,]$", "", text.strip("* ")).strip("* ")
 
 
 def _synonym(command: re.Match[str]) -> str:

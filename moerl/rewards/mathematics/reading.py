@@ -36,10 +36,11 @@ _BELOW_ALL, _ABOVE_ALL = Formula(r"-\infty"), Formula(r"\infty")
 _REALS = r"\\mathbb ?\{?R\}?"
 _OR, _AND = (rf",? ?(?<![A-Za-z{UPRIGHT}]){UPRIGHT}?{word}(?![A-Za-z])" for word in ("(?:or|OR|或)", "(?:and|和)"))
 _THOUSANDS = re.compile(r"(?<![\d.^_])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?!,?\d)")
-_APPROXIMATELY = re.compile(rf"^(?:\\approx|=|{UPRIGHT}?(?:approximately|about|exactly)\b) ?", re.IGNORECASE)
+_LEAD_IN = re.compile(rf"^(?:\\approx|=|{UPRIGHT}?(?:approximately |about |exactly |answer ?:)) ?", re.IGNORECASE)
 _CHOICE = re.compile(
     rf"(?:{UPRIGHT}?(?i:option|choice) )?(?:[(\[] ?{UPRIGHT}?([A-Ja-j]) ?[)\]][.:]?"
-    rf"|{UPRIGHT}?([A-J])(?: ?[.:)]|$|(?= \({UPRIGHT}?(?:[\d.]+\)|[A-Za-z]{{4}})))|{UPRIGHT}?([a-j])\))"
+    rf"|{UPRIGHT}?([A-J])(?: ?[.:)]| -(?= {UPRIGHT}?[A-Z][a-z]{{2}})|$"
+    rf"|(?= \({UPRIGHT}?(?:[\d.]+\)|[A-Za-z]{{4}})))|{UPRIGHT}?([a-j])\))"
     r"(?: (.+)|((?<=\))[\d$].*))?"
 )
 _ANOTHER_CHOICE = re.compile(
@@ -75,11 +76,11 @@ def read(text: str) -> Value:
 
 
 def _value(text: str) -> Value:
-    text = _APPROXIMATELY.sub("", text.strip())
-    for scalar in (scalars.number, scalars.numeral, scalars.time, scalars.date):
+    text = _LEAD_IN.sub("", text.strip())
+    for scalar in (scalars.number, scalars.numeral, scalars.time, scalars.date, scalars.dashed):
         if value := scalar(plain(text)):
             return value
-    for reader in (_choice, _several, _equation, _inequality, _signs, _region, _bracketed, _matrix, _ratio):
+    for reader in (_choice, _several, _equation, _inequality, _signs, _region, _bracketed, _matrix, _ratio, _compound):
         if value := reader(text):
             return value
     return _quantity(text) or scalars.words(plain(text)) or Formula(text)
@@ -263,6 +264,15 @@ def _ratio(text: str) -> Ratio | None:
     return Ratio(tuple(Formula(f"({top})/({bottom})") for top, bottom in itertools.pairwise(terms)))
 
 
+def _compound(text: str) -> Several | None:
+    """3 hours 20 minutes."""
+    parts = re.split(r"(?<=[a-z.]) (?=\d)", text)
+    readings = [_quantity(part) for part in parts] if len(parts) > 1 else []
+    amounts = tuple(value.unusual if isinstance(value, Either) else value for value in readings if value)
+    is_measured = all(isinstance(value, Quantity) and isinstance(value.amount, Number) for value in amounts)
+    return Several(amounts, "and") if is_measured and len(amounts) == len(parts) > 1 else None
+
+
 def _quantity(text: str) -> Value | None:
     if money := _CURRENCY.fullmatch(text.removeprefix(UPRIGHT)):
         value = _value(money[1] + money[3])
@@ -283,7 +293,7 @@ def _is_amount(text: str) -> bool:
 
 def _with_unit(text: str, position: int, unit: units.Unit) -> Value | None:
     head, tail = text[:position].strip(), text[position:]
-    amount = _value(head)
+    amount = value.usual if isinstance(value := _value(head), Either) else value
     if isinstance(amount, Formula):
         is_compound = len(split(head[1:], "[-+]")[0]) > 1 or re.search(notation.FUNCTIONS, head)
         if is_compound and (unit.scale > 1 or tail[0] in "°%"):  # these belong to the last number: \sin 30°

@@ -102,6 +102,13 @@ def date(text: str) -> Date | None:
     return None
 
 
+def dashed(text: str) -> Either | None:
+    """10-20 is more often a range or a score than a difference, and 20-30 is another."""
+    if not re.fullmatch(r"\d+(?: ?- ?\d+)+", text):
+        return None
+    return Either(Text(text.replace(" ", "")), Formula(text))
+
+
 def words(text: str) -> Text | None:
     """Three letters in a row are taken as text, or an anagram would pass as the same product."""
     runs = re.findall(r"[^\W\d_]+", text)

@@ -55,10 +55,11 @@ _FILLERS = re.compile("of|the|in|on|for|total|all|altogether|only|exactly")
 _PARTS = re.compile(r"half|halves|(?:quarter|third|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand|million)th)s?")
 _NEVER_UNITS = re.compile(
     r"n?or|and|not?|never|nope|is|isn|are|was|be|it|if|but|unless|except|either|else|otherwise|instead|maybe|perhaps"
-    r"|\w+(?:ab|ib|ke|ent|ual)ly|might|may|could|would|think|guess|unsure|wrong|incorrect|false|invalid|ish|least|most"
+    r"|\w+(?:ab|ib|ke|ent|ual)ly|might|may|[cw]ould|should|can|cannot|will|must|does|did|has|seems|fails|wait|sorry"
+    r"|think|guess|unsure|wrong|incorrect|false|invalid|ish|least|most"
     r"|than|to|up|over|under|above|below|onwards?|etc|plus|minus|negative|divided|multiplied|doubled|tripled|halved"
     r"|twice|squared|cubed|factorial|root|power|inverse|reciprocal|repeating|recurring|mod|modulo|base|binary|octal"
-    rf"|hex|hexadecimal|[a-z]+illions?|[mb]n|mil|grand|μ|.*[十百千万亿半或不].*"
+    rf"|hex|hexadecimal|[a-z]+illions?|[mb]n|mil|mille|tens|grand|μ|.*[十百千万亿半或不].*"
     rf"|{notation.GREEK}|{'|'.join(NUMBER_WORDS)}"
 )
 _TOKEN = re.compile(rf"({UPRIGHT}?)([^\W\d_]+|[°%$€£¥₹¢/])\.?(?: ?\^ ?(?:\{{ ?(-?\d) ?\}}|(-?\d)))?(?:-(?=\w\w)|[ *]*)")
@@ -101,6 +102,11 @@ def read(text: str) -> Unit | None:
     while tokens and (factor := _SCALES.get(tokens[0][0].lower().removesuffix("s"))):
         scale, tokens = scale * factor, tokens[1:]
 
+    # In 5t km and 3m \text{ meters}, the unit starts after the variable.
+    doubtful = [_may_be_variables(word, is_upright) for word, is_upright, _ in tokens if word != "/"]
+    if doubtful and doubtful[0] and not all(doubtful) and tokens[1][0] not in ("/", "per"):
+        return None
+
     measures: Counter[str] = Counter()
     nouns, side, next_power, last, is_certain = set[str](), 1, 1, "", scale > 1
     for index, (word, is_upright, power) in enumerate(tokens):
@@ -116,10 +122,10 @@ def read(text: str) -> Unit | None:
         elif (name := _measure(word)) and (lower != "in" or is_last or not _FILLERS.fullmatch(tokens[index + 1][0])):
             measures[name] += side * next_power * power
             next_power, last = 1, name
-            is_certain = is_certain or is_upright or notation.is_word(word) or bool(_NEVER_VARIABLES.fullmatch(word))
+            is_certain = is_certain or not _may_be_variables(word, is_upright)
         elif _NEVER_UNITS.fullmatch(lower) or lower.removesuffix("s") in _SCALES or power != 1:
             return None
-        elif notation.is_word(word) or (len(word) > 1 and (is_upright or is_certain)) or not word.isascii():
+        elif _is_noun(word, is_upright or is_certain, tokens[-1][0]):
             is_certain = True
             if not _FILLERS.fullmatch(lower):
                 nouns.add(re.sub("(?:ies|es|s|y|e)$", "", lower))
@@ -127,9 +133,20 @@ def read(text: str) -> Unit | None:
             return None
     if tokens and tokens[-1][0] == "/":
         return None
-    is_certain = is_certain or ([word for word, _, _ in tokens] == ["m", "/", "s"]) or "ordinal" in measures
+    is_certain = is_certain or ([word for word, _, _ in tokens] == ["m", "/", "s"])
     is_part = not is_label and any(_PARTS.fullmatch(word.lower()) for word, _, _ in tokens[:1])
     return Unit(frozenset(measures.items()), frozenset(nouns), scale, not is_certain, is_part or not is_certain)
+
+
+def _may_be_variables(word: str, is_upright: bool) -> bool:
+    return bool(_measure(word)) and not (is_upright or notation.is_word(word) or _NEVER_VARIABLES.fullmatch(word))
+
+
+def _is_noun(word: str, is_in_text: bool, last_word: str) -> bool:
+    if notation.is_word(word) or not word.isascii():
+        return True
+    is_adjective = len(word) == 3 and re.search("[aeiou]", word) and notation.is_word(last_word)  # 5 red apples
+    return bool(is_adjective) or (len(word) > 1 and is_in_text)
 
 
 def _measure(word: str) -> str | None:
