@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,21 +12,27 @@ from megatron.core.dist_checkpointing import ShardedObject, check_is_distributed
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
 from torch import Tensor
 
+from moerl.backend import checkpoints
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
-from moerl.models import hf_folder
+from moerl.models import export, hf_folder
 from moerl.models.adapters import DOWN, UP, merged
 from moerl.models.hf_folder import TensorFiles
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
 from moerl.runs import checksums, files
+from moerl.runs.directory import MANIFEST
 
 _STORED_TENSORS, _ADAPTERS = "hf_tensors.json", "adapters.json"
+_UNTRAINED = "untrained"
 
 
 def finish_checkpoint(spec: ModelSpec, checkpoint: Path, recipe: Recipe | None = None) -> None:
     """Add what turning it back into the source's own layout needs, and the checksums. It comes last."""
-    hf_folder.copy_description(spec.folder, checkpoint)
+    export.copy_description(spec, checkpoint)
+    if spec.has_prediction_layers and not (recipe and recipe.lora.rank):  # adapters need their base in any case
+        base = TensorFiles(spec.folder)
+        hf_folder.write_weights(checkpoint, base.each(chain(*spec.prediction_layers(base.shapes))), stem=_UNTRAINED)
     files.write_json(checkpoint / _STORED_TENSORS, spec.stored_shapes())
     checksums.seal(checkpoint)  # users may have to edit the next file
     if recipe and recipe.lora.rank:
@@ -82,11 +89,12 @@ def _to_hugging_face(source: Path, folder: Path) -> None:
     checksums.require_whole(source)
     shapes = json.loads((source / _STORED_TENSORS).read_text())
     spec = ModelSpec.read(source).stored_as({name: tuple(shape) for name, shape in shapes.items()})
-    saved: dict[str, Any] = dcp.FileSystemReader(source).read_metadata().state_dict_metadata
+    saved: dict[str, Any] = checkpoints.read_metadata(source).state_dict_metadata
 
     def read(name: str) -> Tensor:
         state = {name: torch.empty(saved[name].size, dtype=saved[name].properties.dtype)}
-        dcp.load(state, storage_reader=dcp.FileSystemReader(source), no_dist=True)
+        with checkpoints.loading_only_data(source):
+            dcp.load(state, storage_reader=dcp.FileSystemReader(source), no_dist=True)
         return state[name]
 
     base, scale = _base_of(source) if (source / _ADAPTERS).is_file() else (None, 0.0)
@@ -100,8 +108,10 @@ def _to_hugging_face(source: Path, folder: Path) -> None:
         is_adapted = entry.name + UP in saved
         return merged(values, read(entry.name + DOWN), read(entry.name + UP), scale) if is_adapted else values
 
-    hf_folder.write_weights(folder, (entry.stored.split(whole(entry)) for entry in spec.weights))
-    hf_folder.copy_description(source, folder, dtype)
+    untrained = TensorFiles(source, _UNTRAINED) if hf_folder.has_weights(source, _UNTRAINED) else base
+    export.write_export(folder, spec, (entry.stored.split(whole(entry)) for entry in spec.weights), dtype, untrained)
+    if (source / MANIFEST).is_file():  # a run's. A model that was only converted comes back exactly as it was
+        export.drop_false_claims(spec, folder)
 
 
 def _base_of(checkpoint: Path) -> tuple[TensorFiles, float]:

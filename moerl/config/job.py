@@ -108,6 +108,8 @@ class Job(BaseModel):
     """None without a vLLM sampler."""
     teacher_folder: Path | None
     teacher_url: str | None
+    stop_ids: tuple[int, ...] = ()
+    """The tokens that end a response."""
 
     @property
     def stop_request(self) -> Path:

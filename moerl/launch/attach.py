@@ -12,14 +12,14 @@ from moerl import vllm_plugin
 from moerl.config.job import SECRET_VARIABLE, Placement
 from moerl.config.schema import Recipe
 from moerl.errors import InputError, SamplerError
-from moerl.models.spec import ModelSpec
+from moerl.models.spec import PREDICTION_KEYS, ModelSpec
 from moerl.rollout.background import on_loop
 from moerl.rollout.vllm_http import Server
 from moerl.vllm_plugin.guard import CLAIM
 
 _SHORTEST_SECRET = 16
 _PATIENCE_SECONDS = 30
-_COSMETIC = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache"}
+_COSMETIC = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache", *PREDICTION_KEYS}
 
 
 def users_secret() -> str:

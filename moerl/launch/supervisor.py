@@ -223,4 +223,5 @@ def _describe_job(recipe: Recipe, task: Task, checked: Checked, scratch: Path, c
         endpoints=endpoints if has_vllm else None,
         teacher_folder=checked.teacher.folder if checked.teacher else None,
         teacher_url=teacher_url if checked.teacher else None,
+        stop_ids=checked.renderer.stop_ids,
     )

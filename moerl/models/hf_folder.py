@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,13 @@ DESCRIPTION_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+# In any letter case, such as LICENSE-MODEL, MODEL_LICENSE.md and Notice.txt.
+LICENCE_FILES = tuple(
+    re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", pattern)
+    for pattern in ("*license*", "*licence*", "notice*", "copying*", "*use_policy*")
+)
+MODEL_CARD = "README.md"
+_SINGLE, _INDEX = "{}.safetensors", "{}.safetensors.index.json"
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -41,11 +48,11 @@ _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 class TensorFiles:
     """The safetensors files of a folder. Opening it reads only their headers."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, stem: str = "model") -> None:
         self.shapes: dict[str, Shape] = {}
         self.dtypes: dict[str, torch.dtype] = {}
         self._paths: dict[str, Path] = {}
-        for path in _weight_files(folder):
+        for path in weight_files(folder, stem):
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (it is not a dict)
@@ -57,6 +64,11 @@ class TensorFiles:
         """`rows` of a trainer parameter. The files are mapped for this call only, so their pages do not pile up."""
         opened = {path: safe_open(path, "pt") for path in {self._paths[name] for name in entry.stored.shapes}}
         return entry.stored.join(lambda name: opened[self._paths[name]].get_tensor(name), rows)
+
+    def each(self, names: Iterable[str]) -> Iterator[dict[str, Tensor]]:
+        """Those tensors as they are stored, for `write_weights`."""
+        for name in names:
+            yield {name: safe_open(self._paths[name], "pt").get_tensor(name)}
 
     def digest(self) -> str:
         """Of a sample of each file: quick at any size, and enough to tell one training run's weights from another's."""
@@ -78,29 +90,32 @@ class TensorFiles:
         self._paths[name] = path
 
 
-def has_weights(folder: Path) -> bool:
-    return (folder / _SINGLE).exists() or (folder / _INDEX).exists()
+def has_weights(folder: Path, stem: str = "model") -> bool:
+    return (folder / _SINGLE.format(stem)).exists() or (folder / _INDEX.format(stem)).exists()
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    if not has_weights(folder):
+def weight_files(folder: Path, stem: str = "model") -> list[Path]:
+    single, index = folder / _SINGLE.format(stem), folder / _INDEX.format(stem)
+    if not has_weights(folder, stem):
         raise InputError(
-            f"{folder} has no {_SINGLE} or {_INDEX}. Turn a Megatron checkpoint into one with `moerl convert`, "
+            f"{folder} has no {single.name} or {index.name}. Turn a Megatron checkpoint into one with `moerl convert`, "
             "or set model.init=random to start from the config alone."
         )
-    if (folder / _SINGLE).exists():
-        return [folder / _SINGLE]
+    if single.exists():
+        return [single]
     try:
-        return sorted({folder / name for name in json.loads((folder / _INDEX).read_text())["weight_map"].values()})
+        return sorted({folder / name for name in json.loads(index.read_text())["weight_map"].values()})
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{folder / _INDEX} is damaged ({error!r}).") from None
+        raise InputError(f"{index} is damaged ({error!r}).") from None
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata={"format": "pt"})
 
 
-def write_weights(folder: Path, groups: Iterable[dict[str, Tensor]], shard_bytes: float = SHARD_BYTES) -> None:
+def write_weights(
+    folder: Path, groups: Iterable[dict[str, Tensor]], shard_bytes: float = SHARD_BYTES, stem: str = "model"
+) -> None:
     shards: list[list[str]] = []
     total_bytes = 0
     for shard in in_chunks(groups, shard_bytes):
@@ -108,20 +123,20 @@ def write_weights(folder: Path, groups: Iterable[dict[str, Tensor]], shard_bytes
         shards.append(list(shard))
         total_bytes += sum(tensor.nbytes for tensor in shard.values())
     count = len(shards)
-    names = (
-        [f"model-{number + 1:05d}-of-{count:05d}.safetensors" for number in range(count)] if count > 1 else [_SINGLE]
-    )
+    stems = [f"{stem}-{number + 1:05d}-of-{count:05d}" for number in range(count)] if count > 1 else [stem]
+    names = list(map(_SINGLE.format, stems))
     for number, name in enumerate(names):
         (folder / f"shard-{number}").rename(folder / name)
     if count > 1:
         weight_map = {tensor: name for name, tensors in zip(names, shards, strict=True) for tensor in tensors}
         index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-        (folder / _INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        (folder / _INDEX.format(stem)).write_text(json.dumps(index, indent=2) + "\n")
 
 
 def copy_description(source: Path, destination: Path, dtype: torch.dtype | None = None) -> None:
-    """Copy the config and tokenizer as they are spelled, changing only the recorded `dtype`."""
-    for found in (found for pattern in DESCRIPTION_FILES for found in source.glob(pattern) if found.is_file()):
+    """Copy the config, tokenizer and licence files as they are spelled, changing only the recorded `dtype`."""
+    patterns = *DESCRIPTION_FILES, *LICENCE_FILES
+    for found in (found for pattern in patterns for found in source.glob(pattern) if found.is_file()):
         shutil.copyfile(found, destination / found.name)
     if dtype is not None:
         path = destination / "config.json"

@@ -1,6 +1,7 @@
 """Where a model and its first weights come from: the hub, a folder, or a seed."""
 
 import difflib
+import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,11 +16,13 @@ from moerl.config.schema import Recipe
 from moerl.config.section import BUILTIN
 from moerl.errors import InputError
 from moerl.models import tiny
-from moerl.models.hf_folder import DESCRIPTION_FILES, TensorFiles
+from moerl.models.hf_folder import DESCRIPTION_FILES, LICENCE_FILES, MODEL_CARD, TensorFiles, has_weights, weight_files
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
 from moerl.runs.directory import RunDirectory
 from moerl.seeds import derive_seed
+
+log = logging.getLogger(__name__)
 
 WeightSource = Callable[[Weight, slice], Tensor]
 """Given a weight and rows of its first axis, their values."""
@@ -47,13 +50,26 @@ def locate(path: str, with_weights: bool, revision: str | None = None) -> Locate
     patterns = [*DESCRIPTION_FILES, *(["model*.safetensors", "model.safetensors.index.json"] if with_weights else [])]
     try:
         folder = Path(snapshot_download(path, revision=revision, allow_patterns=patterns))
+        named = weight_files(folder) if with_weights and has_weights(folder) else []
+        if absent := [file.name for file in named if not file.exists()]:  # such as GLM's mtp.safetensors
+            snapshot_download(path, revision=folder.name, allow_patterns=absent)
     except Exception as error:
         reason = str(error).strip().splitlines()[0]
         raise InputError(
             f"The model '{path}' is not a folder, and the hub did not supply it ({reason}).{hint} "
             "Without the hub, give a local copy's folder; `moerl plan` needs only its config.json."
         ) from None
+    if with_weights:
+        _download_licence(path, folder.name)
     return Located(folder, revision=folder.name)
+
+
+def _download_licence(name: str, revision: str) -> None:
+    """Apart from the rest, so that a machine without the hub can still use a cache that lacks it."""
+    try:
+        snapshot_download(name, revision=revision, allow_patterns=[*LICENCE_FILES, MODEL_CARD])
+    except OSError:
+        log.warning(f"The hub did not supply the licence of {name}. Copy it into any export that you pass on.")
 
 
 def locate_description(path: str, scratch: Path, revision: str | None = None) -> Located:

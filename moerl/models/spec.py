@@ -2,8 +2,9 @@
 
 import json
 import math
-import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -30,6 +31,8 @@ _FAMILIES = {
     "deepseek_v3": deepseek_v3,
     "qwen3": qwen3,
 }
+PREDICTION_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
+"""A config's two names for its number of multi-token-prediction layers."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,10 @@ class ModelSpec:
     """transformers' config object."""
     arch: Architecture
     weights: list[Weight]
+    has_prediction_layers: bool = False
+    """Whether `folder` stores multi-token-prediction layers, which are not trained but belong in an export."""
+    stop_ids: tuple[int, ...] = ()
+    """The tokens that it is trained to stop at, which an export must declare."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -66,7 +73,17 @@ class ModelSpec:
     def stored_as(self, shapes: dict[str, Shape]) -> Self:
         """The same model, exporting under the tensor names that it was stored with."""
         own = {name: shape for name, shape in shapes.items() if not self._is_extra(name)}
-        return replace(self, weights=match_stored(self.weights, own, str(self.folder)))
+        weights = match_stored(self.weights, own, str(self.folder))
+        return replace(self, weights=weights, has_prediction_layers=bool(self.prediction_layers(shapes)))
+
+    @property
+    def claimed_prediction_layers(self) -> int:
+        return getattr(self.config, PREDICTION_KEYS[0], 0) or 0
+
+    def prediction_layers(self, names: Collection[str]) -> list[list[str]]:
+        """Of those tensors, each multi-token-prediction layer's, up to the first layer that has none."""
+        layers = ([name for name in names if name.startswith(prefix)] for prefix in self._prediction_prefixes())
+        return list(takewhile(bool, layers))
 
     def stored_shapes(self) -> dict[str, Shape]:
         return {name: shape for entry in self.weights for name, shape in entry.stored.shapes.items()}
@@ -126,6 +143,7 @@ class ModelSpec:
 
     def _is_extra(self, name: str) -> bool:
         """Stored tensors that no sampled token depends on: multi-token-prediction layers, and rope's frequencies."""
-        layer = re.match(r"model\.layers\.(\d+)\.", name)
-        drafting = range(self.arch.layers, self.arch.layers + getattr(self.config, "num_nextn_predict_layers", 0))
-        return name.endswith("rotary_emb.inv_freq") or (layer is not None and int(layer[1]) in drafting)
+        return name.endswith("rotary_emb.inv_freq") or name.startswith(self._prediction_prefixes())
+
+    def _prediction_prefixes(self) -> tuple[str, ...]:
+        return tuple(f"model.layers.{self.arch.layers + index}." for index in range(self.claimed_prediction_layers))

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from time import monotonic
 
@@ -17,6 +18,7 @@ from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
 from moerl.errors import CutShort, MoerlError
 from moerl.models import hf_folder
+from moerl.models.export import drop_false_claims, write_export
 from moerl.models.sources import open_model
 from moerl.rollout.background import in_thread
 from moerl.rollout.vllm_engine import VllmEngine
@@ -30,6 +32,7 @@ from moerl.training.journal import Journal
 def load_trainer(job: Job) -> Trainer:
     parallel.set_layout(job.placement.layout)
     spec, source = open_model(job.model_folder, job.recipe)
+    spec = replace(spec, stop_ids=job.stop_ids)
     if job.placement.takes_turns:  # vLLM starts with the cards to itself
         take_cards(job, VllmEngine.of(job, spec))
     return Trainer(spec, source, job.recipe, getattr(torch, job.placement.dtype), job.placement.optimizer_stays)
@@ -176,8 +179,9 @@ def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destin
     tensors = (entry.stored.split(whole.cpu()) for entry, whole in trainer.gather_weights())
     if parallel.rank() == 0:
         with files.building_folder(destination) as folder:
-            hf_folder.write_weights(folder, tensors)
-            hf_folder.copy_description(trainer.spec.folder, folder, trainer.dtype)
+            base = hf_folder.TensorFiles(trainer.spec.folder) if trainer.spec.has_prediction_layers else None
+            write_export(folder, trainer.spec, tensors, trainer.dtype, base)
+            drop_false_claims(trainer.spec, folder)
             run.stamp(folder, progress)
     else:
         deque(tensors, maxlen=0)
