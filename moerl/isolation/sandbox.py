@@ -1,7 +1,8 @@
 """Python programs that nobody trusts, under bubblewrap: no network, no files but Python's own, nothing writable."""
 
 import functools
-import json
+import importlib.util
+import marshal
 import os
 import platform
 import shutil
@@ -23,6 +24,10 @@ from moerl.errors import InputError
 
 OUTPUT_BYTES = 8 * 2**20
 _PYTHON = Path(sys.executable).resolve()
+_INSIDE = Path(__file__).resolve().with_name("inside")
+_PACKAGES = ("numpy", "sortedcontainers")
+"""Those that the benchmarks' judges offer beside the standard library."""
+_ENVIRONMENT = {"OPENBLAS_NUM_THREADS": "1"}  # a thread for each core would use up the address space
 
 
 @dataclass(frozen=True)
@@ -43,28 +48,40 @@ class Sandbox:
             raise _refusal(trial.stderr.strip() or f"exit status {trial.status}")
 
     def run(self, code: str, stdin: str, seconds: float) -> Outcome:
+        return self.carry_out({"role": "script", "code": code}, stdin, seconds)
+
+    def carry_out(self, order: dict[str, Any], stdin: str, seconds: float) -> Outcome:
         with ExitStack() as stack:
             given, out, err = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(3))
             given.write(stdin.encode(errors="replace"))
             given.seek(0)
-            with self.start({"role": "script", "code": code}, given, out, err) as process:
+            with self.start(order, given, out, err) as process:
                 status = wait(process, seconds)
             return Outcome(status, read_back(out), read_back(err))
 
     @contextmanager
     def start(self, order: dict[str, Any], stdin: Any, stdout: Any, stderr: Any) -> Iterator[subprocess.Popen[bytes]]:
-        """`order` tells `inside.py` what to do. Output to a file stops at `OUTPUT_BYTES`."""
+        """`order` tells `inside.start` what to do. Output to a file stops at its `output`, or `OUTPUT_BYTES`."""
         limits = {"memory": self.config.memory_mib * 2**20, "output": OUTPUT_BYTES, "seconds": self.config.timeout}
         with ExitStack() as stack:
-            passed = [stack.enter_context(_in_memory(json.dumps(order | limits).encode()))]
-            command, folder = [str(_PYTHON), "-I", "-S", "-B", "-X", "utf8", "-c", _inside(), str(passed[0])], "/"
+            packages = {"packages": [str(folder.parent) for folder in _package_folders()]}
+            passed = [stack.enter_context(_in_memory(marshal.dumps(limits | packages | order)))]
+            entry = f"import sys; sys.path.append({str(_INSIDE.parent)!r}); from inside.start import main; main()"
+            command, folder = [str(_PYTHON), "-I", "-S", "-B", "-X", "utf8", "-c", entry, str(passed[0])], "/"
             if self.config.kind == "bubblewrap":
                 passed.append(stack.enter_context(_in_memory(_system_call_filter())))
                 command = [*_bubblewrap(), "--seccomp", str(passed[1]), *command]
             else:
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="moerl-code-"))
             process = subprocess.Popen(
-                command, stdin=stdin, stdout=stdout, stderr=stderr, pass_fds=passed, env={}, cwd=folder, process_group=0
+                command,
+                stdin=stdin,
+                stdout=stdout,
+                stderr=stderr,
+                pass_fds=passed,
+                env=_ENVIRONMENT,
+                cwd=folder,
+                process_group=0,
             )
             try:
                 yield process
@@ -83,7 +100,7 @@ def wait(process: subprocess.Popen[bytes], seconds: float) -> int | None:
 
 def read_back(file: IO[bytes]) -> str:
     file.seek(0)
-    return file.read(OUTPUT_BYTES).decode(errors="replace")
+    return file.read().decode(errors="replace")
 
 
 def _refusal(cause: str) -> InputError:
@@ -102,13 +119,15 @@ def _in_memory(content: bytes) -> Iterator[int]:
 
 
 @functools.cache
-def _inside() -> str:
-    return Path(__file__).with_name("inside.py").read_text()
+def _package_folders() -> list[Path]:
+    specs = filter(None, map(importlib.util.find_spec, _PACKAGES))
+    return [Path(spec.origin).parent for spec in specs if spec.origin]
 
 
 def _bubblewrap() -> list[str]:
     stdlib = Path(sysconfig.get_path("stdlib")).resolve()
-    libraries = ["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache", stdlib.parent, _PYTHON]
+    libraries = ["/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache", stdlib.parent, _PYTHON, _INSIDE]
+    libraries += [f"{folder}{suffix}" for folder in _package_folders() for suffix in ("", ".libs")]
     return [
         *(shutil.which("bwrap") or "bwrap", "--unshare-all", "--die-with-parent", "--new-session", "--cap-drop", "ALL"),
         *(part for path in map(str, libraries) for part in ("--ro-bind-try", path, path)),

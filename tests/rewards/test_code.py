@@ -129,7 +129,7 @@ def test_running_out_of_time_is_a_wrong_answer(marks):
     [
         ("assert True", "never use the solution"),
         ("def unused(n):\n    assert add(n, 2) == 3", "none of their asserts ever runs"),
-        ("import numpy\nassert add", "only the standard library"),
+        ("import pandas\nassert add", "only the standard library"),
         ("assert add(len, 1)", "only plain data"),
     ],
 )

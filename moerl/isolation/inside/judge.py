@@ -1,0 +1,151 @@
+"""The tests' side of a test by asserts. It decides which names are the solution's, and gives the verdict."""
+
+import ast
+import builtins
+import sys
+from contextlib import suppress
+from types import ModuleType
+from typing import Any
+
+from . import FAILED, PASSED, UNUSABLE, frameworks, nodes
+from .remote import Solution, end, is_plain_class
+
+_NOTE = "_moerl_note"
+_NODE_HELPERS = {"list_node", "tree_node", "is_same_list", "is_same_tree"}
+# What tests use without importing it, by the module that has it.
+_OFFERED = {
+    **dict.fromkeys(("inf", "nan", "pi", "isclose"), "math"),
+    **dict.fromkeys(("Counter", "OrderedDict", "defaultdict", "deque"), "collections"),
+    **dict.fromkeys(("Any", "Dict", "List", "Optional", "Set", "Tuple"), "typing"),
+    **dict.fromkeys(("ListNode", "TreeNode", *_NODE_HELPERS), nodes.__name__),
+}
+_ALIASES = {"np": "numpy", "numpy": "numpy", "pytest": "pytest"}
+
+
+class _Judge:
+    def __init__(self, order: dict[str, Any]) -> None:
+        self._order, self._entry_point = order, order["entry_point"]
+        self._tree = ast.parse(order["code"])
+        self._nodes = list(ast.walk(self._tree))
+        self._mentioned = {node.id for node in self._nodes if isinstance(node, ast.Name)}
+        tests = sys.modules["__main__"] = ModuleType("__main__")
+        self._names, self._has_asserted = vars(tests), False
+        self._shared: set[str] = set()
+        """The names that the program is given too."""
+        self._solution = Solution(self._record_classes)
+
+    def run(self) -> None:
+        frameworks.install()
+        exec(self._order["helpers"], self._names)
+        self._shared = set(self._names)
+        fetched = self._bind_names()
+        self._offer_solution_module()
+        for node in self._nodes:
+            if isinstance(node, ast.Assert):
+                node.test = ast.Call(ast.Name(_NOTE, ast.Load()), [node.test], [])
+        self._names[_NOTE] = self._note
+        try:
+            exec(compile(ast.fix_missing_locations(self._tree), "tests", "exec"), self._names)
+        except SystemExit as leaving:  # the tests' own: the solution cannot raise it
+            if leaving.code:
+                raise
+        for node in self._tree.body:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                self._run_if_test(node)
+        if not self._solution.uses and not self._has_asserted:
+            end(UNUSABLE, "none of their asserts ever runs")
+        if not self._solution.uses and not any(self._names.get(name) is fetched[name] for name in fetched):
+            end(UNUSABLE, "they never use the solution")
+
+    def _note(self, value: Any) -> Any:
+        self._has_asserted = True
+        return value
+
+    def _record_classes(self) -> dict[str, type]:
+        defined = {name: kind for name, kind in self._names.items() if _is_defined_here(kind)}
+        records = {name: kind for name, kind in defined.items() if name in self._shared or is_plain_class(kind)}
+        for kind in (nodes.ListNode, nodes.TreeNode):
+            if self._names.get(kind.__name__, kind) is kind:  # if the tests use the solution's class, that stays there
+                records[kind.__name__] = kind
+        return records
+
+    def _bind_names(self) -> dict[str, Any]:
+        """Returns those that are the solution's. It cannot replace the judge's, such as `abs` or `is_same_tree`."""
+        names, fetched = self._names, {}
+        dotted = (node.value for node in self._nodes if isinstance(node, ast.Attribute))
+        modules = {node.id for node in dotted if isinstance(node, ast.Name)} & {*sys.stdlib_module_names, *_ALIASES}
+        if self._entry_point:
+            names["candidate"] = self._solution.ask("entry_point", self._entry_point)
+        ours = modules | names.keys() | _OFFERED.keys() | vars(builtins).keys()
+        subject = self._entry_point or self._subject_among(ours)
+        knows_subject = self._entry_point or self._mentioned & {"Solution", *_NODE_HELPERS}
+        if not knows_subject:  # the task may be to write that class
+            ours -= {"Counter", "ListNode", "TreeNode"}
+        for name in sorted(self._mentioned - (ours - {subject})):
+            try:
+                is_entry_point = name == self._entry_point
+                names[name] = fetched[name] = self._solution.ask("entry_point" if is_entry_point else "name", name)
+            except NameError:  # the tests define it themselves, or will fail for lack of it
+                if name == subject:
+                    raise
+        for name in self._mentioned - names.keys():
+            if name in modules:
+                with suppress(ImportError):
+                    names[name] = __import__(_ALIASES.get(name, name))
+            elif name in _OFFERED:
+                names[name] = getattr(__import__(_OFFERED[name], fromlist=[name]), name)
+        return fetched
+
+    def _subject_among(self, ours: set[str]) -> str | None:
+        """MBPP asks for a function named `sum`. If the tests use no name of the solution's, it is the one they call."""
+        bound = {node.id for node in self._nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        bound |= {node.name for node in self._nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+        if self._mentioned - ours - bound:
+            return None
+        callees = (node.func for node in self._nodes if isinstance(node, ast.Call))
+        called = {node.id for node in callees if isinstance(node, ast.Name)} - bound
+        return called.pop() if len(called) == 1 else None
+
+    def _offer_solution_module(self) -> None:
+        """For `from solution import`. A star brings nothing, since the names that the tests use are bound already."""
+
+        def attribute(name: str) -> Any:
+            if not name.startswith("__"):
+                with suppress(NameError):
+                    return self._solution.ask("name", name)
+            raise AttributeError(name)
+
+        module = sys.modules["solution"] = ModuleType("solution")
+        vars(module).update(__getattr__=attribute, __all__=[])
+
+    def _run_if_test(self, node: ast.FunctionDef | ast.ClassDef) -> None:
+        """Unless the tests have called it themselves."""
+        defined, is_unused = self._names[node.name], node.name not in self._mentioned
+        if isinstance(node, ast.ClassDef):
+            if is_unused or frameworks.is_test_case(defined):  # unittest's runners report a failure without raising
+                frameworks.run_class(defined, self._names)
+        elif not is_unused or frameworks.is_fixture(defined):
+            return
+        elif node.name == "check":
+            defined(self._names["candidate"])
+        elif node.name.startswith("test") or (not node.args.args and ast.Assert in map(type, ast.walk(node))):
+            frameworks.run_function(defined, self._names)
+
+
+def _is_defined_here(value: Any) -> bool:
+    return type(value) is type and value.__module__ == "__main__"
+
+
+def main(order: dict[str, Any]) -> None:
+    sys.setrecursionlimit(100_000)
+    sys.set_int_max_str_digits(0)
+    judge = _Judge(order)
+    try:
+        judge.run()
+    except ModuleNotFoundError as error:
+        if error.name is None:  # the solution raised it
+            end(FAILED)
+        end(UNUSABLE, f"{error}; the sandbox has only the standard library, NumPy and sortedcontainers")
+    except BaseException:
+        end(FAILED)
+    end(PASSED)
