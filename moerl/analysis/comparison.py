@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
 
 from moerl.analysis.arms import Measured
+from moerl.analysis.evaluation import row_accuracy
 from moerl.analysis.statistics import Difference, between_seeds, paired
 from moerl.errors import InputError
 
@@ -40,15 +42,18 @@ def compare(a: list[Measured], b: list[Measured]) -> Comparison:
     first, *others = every = [*a, *b]
     for other in others:
         _require_same_problems(first, other)
-    problems = [own for own in first.evaluation.scores if all(own in other.evaluation.scores for other in others)]
+    # A file without prompts cannot show which rows repeat one, so the coarsest grouping serves for all.
+    problem_of = min((side.evaluation.problem_of for side in every), key=lambda groups: len(set(groups.values())))
+    grades = [[_grades(side, problem_of) for side in arm] for arm in (a, b)]
+    problems = [problem for problem in grades[0][0] if all(problem in seed for arm in grades for seed in arm)]
     if len(problems) < 2:
         raise InputError(f"A comparison needs at least two problems that were graded in all {len(every)} files.")
     caveats = list(dict.fromkeys(caveat for other in others for caveat in _differences(first, other)))
     caveats += _doubts(a, b)
-    if ungraded := len(first.evaluation.problems) - len(problems):
+    if ungraded := len(set(problem_of.values())) - len(problems):
         caveats.append(f"{ungraded:,} problems are left out, because a fault left them with no grade on one side.")
 
-    ours, theirs = (np.array([[own.evaluation.scores[id_] for id_ in problems] for own in arm]) for arm in (a, b))
+    ours, theirs = (np.array([[fmean(seed[problem]) for problem in problems] for seed in arm]) for arm in grades)
     unit: Literal["problem", "seed"]
     if len(every) == 2:
         difference, unit, units = paired(ours[0], theirs[0]), "problem", len(problems)
@@ -80,11 +85,19 @@ def gain(first: Measured, last: Measured) -> Comparison | None:
         return None
 
 
+def _grades(measured: Measured, problem_of: dict[str, str]) -> dict[str, list[float]]:
+    return measured.evaluation.by_problem(map(row_accuracy, measured.evaluation.rows), problem_of)
+
+
 def _doubts(a: list[Measured], b: list[Measured]) -> Iterator[str]:
     if shared := [own.path for own in b if any(own.path.samefile(other.path) for other in a)]:
         yield f"{shared[0]} is on both sides. A branch shares its parent's evaluations up to the step where it began."
-    if len({max(own.evaluation.scores.values()) > 1 for own in (*a, *b)}) > 1:
+    exceeds_one = {any((row["correctness"] or 0) > 1 for row in side.evaluation.rows) for side in (*a, *b)}
+    if len(exceeds_one) > 1:
         yield "Only some of the files have scores above 1. Are they on the same scale?"
+    elif any(side.evaluation.is_rescaled for side in (*a, *b)):
+        one, two = (fmean(side.evaluation.score.value for side in arm) for arm in (a, b))
+        yield f"This compares accuracy, from 0 to 1. The reward's mean scores are {one:.3g} and {two:.3g}."
     if a[0].path.resolve().parent == b[0].path.resolve().parent:  # so one manifest stands for both
         for change in a[0].manifest.get("changes", ()):
             if len({own.path.name > f"step_{change['after_step']:06d}.jsonl" for own in (a[0], b[0])}) > 1:
@@ -107,7 +120,7 @@ def _verdict(difference: Difference, unit: str, units: int) -> tuple[str, int | 
 
 
 def _require_same_problems(first: Measured, other: Measured) -> None:
-    ours, theirs = first.evaluation.problems, other.evaluation.problems
+    ours, theirs = first.evaluation.by_id, other.evaluation.by_id
     refusal = f"{first.path} and {other.path} are of different problems"
     if unshared := sorted(ours.keys() ^ theirs.keys()):
         raise InputError(
@@ -136,8 +149,8 @@ def _differences(first: Measured, other: Measured) -> Iterator[str]:
         yield "Without a manifest.json beside each file, the grader and the decoding cannot be checked."
         if first.evaluation.samples != other.evaluation.samples:
             yield f"Responses to each problem differ: {first.evaluation.samples} against {other.evaluation.samples}."
-    for id_, row in first.evaluation.problems.items():
-        one, two = row.get("prompt"), other.evaluation.problems[id_].get("prompt")
+    for id_, row in first.evaluation.by_id.items():
+        one, two = row.get("prompt"), other.evaluation.by_id[id_].get("prompt")
         if isinstance(one, str) and isinstance(two, str) and one != two:
             alike = next((n for n, (x, y) in enumerate(zip(one, two, strict=False)) if x != y), min(len(one), len(two)))
             start = max(0, alike - 20)

@@ -2,7 +2,8 @@
 
 import json
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,23 +12,39 @@ from typing import Any, Self
 
 from moerl.analysis.statistics import Estimate, detectable_difference, mean_over_problems, pass_at_k
 from moerl.errors import InputError
+from moerl.runs.directory import RunDirectory
 
 Row = dict[str, Any]
+
+_VERDICT_KEYS = ("acc", "accuracy")
+
+
+def accuracy_of(correctness: float, extras: Mapping[str, float] | None) -> float:
+    """How right a response is, from 0 to 1: the reward's `acc` if it gives one, or else its score cut to that range."""
+    verdicts = [extras[key] for key in _VERDICT_KEYS if extras and key in extras and 0 <= extras[key] <= 1]
+    return float(verdicts[0] if verdicts else min(max(correctness, 0), 1))
+
+
+def row_accuracy(row: Row) -> float | None:
+    """Of a stored response. None after a fault."""
+    return None if row["correctness"] is None else accuracy_of(row["correctness"], row.get("extras"))
 
 
 @dataclass(frozen=True)
 class Summary:
     problems: int
     samples: int
-    """Responses to each problem."""
+    """Responses to each problem, or the fewest that any has."""
     accuracy: Estimate
-    """Mean correctness: avg@n."""
+    """avg@n."""
     pass_at: dict[int, Estimate]
     extracted: float | None
     """None if the reward does not say."""
     truncated: float
     faults: float
     detectable: float
+    score: Estimate | None = None
+    """The mean of what the reward returned, if that is something other than accuracy."""
 
 
 @dataclass(frozen=True)
@@ -46,29 +63,73 @@ class Evaluation:
         return evaluation
 
     @cached_property
-    def problems(self) -> dict[str, Row]:
-        """A row of each."""
+    def by_id(self) -> dict[str, Row]:
+        """A response to each row of the data."""
         return {str(row["problem_id"]): row for row in self.rows}
 
     @cached_property
-    def grades(self) -> dict[str, list[float]]:
-        """By problem. A response with a fault is left out, as is a problem that has no other."""
-        grades = defaultdict(list)
-        for row in self.rows:
-            if row["correctness"] is not None:
-                grades[str(row["problem_id"])].append(float(row["correctness"]))
-        return dict(grades)
+    def problem_of(self) -> dict[str, str]:
+        """For each id, the problem that it counts towards. Rows of the data that repeat a prompt are one problem."""
+        questions = {id_: _question(id_, row) for id_, row in sorted(self.by_id.items())}
+        if len(set(questions.values())) == 1 and all(row.get("answer") is None for row in self.rows):
+            return {id_: id_ for id_ in questions}  # they differ in what only an environment or the reward sees
+        firsts: dict[str, str] = {}
+        return {id_: firsts.setdefault(question, id_) for id_, question in questions.items()}
 
     @cached_property
-    def scores(self) -> dict[str, float]:
-        return {problem: fmean(own) for problem, own in self.grades.items()}
+    def grades(self) -> dict[str, list[float]]:
+        """Accuracies, by problem."""
+        return self.by_problem(map(row_accuracy, self.rows), self.problem_of)
+
+    def by_problem(self, values: Iterable[float | None], problem_of: dict[str, str]) -> dict[str, list[float]]:
+        """`values` has one for each response. None is left out, as is a problem that has no other."""
+        grouped = defaultdict(list)
+        for row, value in zip(self.rows, values, strict=True):
+            if value is not None:
+                grouped[problem_of[str(row["problem_id"])]].append(value)
+        return dict(grouped)
+
+    def mean(self, values: Iterable[float | None]) -> Estimate:
+        """Over a problem's responses, and then over problems."""
+        return mean_over_problems(list(map(fmean, self.by_problem(values, self.problem_of).values())))
+
+    @property
+    def score(self) -> Estimate:
+        return self.mean(row["correctness"] for row in self.rows)
 
     @property
     def samples(self) -> int:
-        return max(map(len, self.grades.values()))
+        """A few repeated rows must not raise it, or pass@k would describe only those."""
+        responses = Counter(self.problem_of[str(row["problem_id"])] for row in self.rows)
+        return min(min(responses.values()), max(map(len, self.grades.values())))
+
+    @property
+    def has_repeats(self) -> bool:
+        return any(id_ != problem for id_, problem in self.problem_of.items())
+
+    @property
+    def is_rescaled(self) -> bool:
+        """Whether the reward's score is something other than accuracy."""
+        return any(row["correctness"] != row_accuracy(row) for row in self.rows)
+
+    def metrics(self, name: str) -> dict[str, float]:
+        """As a run logs them for the held-out set `name`."""
+        summary = self.summarise()
+        low, high = summary.accuracy.interval
+        values = {"accuracy": summary.accuracy.value, "accuracy_low": low, "accuracy_high": high}
+        values |= {"truncated": summary.truncated, "faults": summary.faults}
+        if summary.extracted is not None:
+            values["extracted"] = summary.extracted
+        if summary.samples > 1:
+            values["pass_at_n"] = summary.pass_at[summary.samples].value
+        if summary.score is not None:
+            values["score"] = summary.score.value
+        for key in dict.fromkeys(key for row in self.rows for key in row.get("extras") or ()):
+            values[f"extra/{key}"] = self.mean((row.get("extras") or {}).get(key) for row in self.rows).value
+        return {f"eval/{name}/{key}": value for key, value in values.items()}
 
     def summarise(self) -> Summary:
-        accuracy = mean_over_problems(list(self.scores.values()))
+        accuracy = self.mean(map(row_accuracy, self.rows))
         extracted = [row["extracted"] for row in self.rows if row.get("extracted") is not None]
         ks = sorted({2**power for power in range(self.samples.bit_length())} | {self.samples})
         return Summary(
@@ -80,12 +141,36 @@ class Evaluation:
             truncated=fmean(row.get("finish") == "length" for row in self.rows),
             faults=fmean(row["correctness"] is None for row in self.rows),
             detectable=detectable_difference(accuracy),
+            score=self.score if self.is_rescaled else None,
         )
 
     def _pass_at(self, k: int) -> Estimate:
         """Only full marks pass."""
         enough = [own for own in self.grades.values() if len(own) >= k]
         return mean_over_problems([pass_at_k(len(own), sum(grade >= 1 for grade in own), k) for own in enough])
+
+
+def restated(run: RunDirectory, metrics: list[Row]) -> list[Row]:
+    """A run's rows of metrics, with held-out figures that follow from its stored responses.
+
+    Those that a run logged may have counted repeated prompts as problems, or a reward's score as its accuracy.
+    """
+    by_step = {row["step"]: row for row in metrics}
+    for name in run.evaluated_sets():
+        accuracy = f"eval/{name}/accuracy"
+        steps = [step for step in run.evaluated_steps(name) if by_step.get(step, {}).get(accuracy) is not None]
+        ends = (Evaluation.read(run.evaluation(name, step)) for step in {*steps[:1], *steps[-1:]})
+        if any(end.has_repeats or end.is_rescaled for end in ends):  # reading them all is slow
+            for step in steps:
+                by_step[step] = by_step[step] | Evaluation.read(run.evaluation(name, step)).metrics(name)
+    return list(by_step.values())
+
+
+def _question(id_: str, row: Row) -> str:
+    """In an environment, one prompt may open tasks that differ in their hidden answer."""
+    if not row.get("prompt"):
+        return id_
+    return json.dumps([row["prompt"], row.get("answer") if "turns" in row else None], default=str)
 
 
 def _row(line: str, place: str) -> Row:
@@ -98,4 +183,7 @@ def _row(line: str, place: str) -> Row:
     grade = row["correctness"]
     if grade is not None and not (isinstance(grade, int | float) and math.isfinite(grade)):
         raise InputError(f"{place}: correctness is {grade!r:.40}. It must be a finite number, or null after a fault.")
+    extras = row.get("extras") or {}
+    if not isinstance(extras, dict) or not all(isinstance(value, int | float) for value in extras.values()):
+        raise InputError(f"{place}: extras is {extras!r:.40}. It must map names to numbers.")
     return row

@@ -7,6 +7,7 @@ from typing import Any
 
 from moerl.analysis.arms import Measured
 from moerl.analysis.comparison import Comparison, compare
+from moerl.analysis.evaluation import restated
 from moerl.config.evaluation import PromotionConfig
 from moerl.errors import RunError
 from moerl.runs.directory import RunDirectory
@@ -64,7 +65,7 @@ def best_step(rows: list[Row], config: PromotionConfig, available: Container[int
 
 
 def judge(run: RunDirectory, config: PromotionConfig) -> Promotion:
-    rows = run.read_metrics()
+    rows = restated(run, run.read_metrics())
     step = best_step(rows, config, run.checkpoint_steps())
     if step is None or config.test is None:
         raise RunError("No checkpoint has been evaluated, so none can be promoted. Raise train.steps.")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from moerl.analysis.evaluation import row_accuracy
 from moerl.audit.findings import Finding, Verdict, warning_if
 
 _RARELY = 0.1  # RL learns only from groups that disagree
@@ -16,13 +17,14 @@ def judge_rollouts(rows: list[dict[str, Any]], group_size: int) -> tuple[list[Fi
     by_group = defaultdict(list)
     for row in rows:
         if row["correctness"] is not None:
-            by_group[row["group"]].append(row["correctness"])
+            by_group[row["group"]].append(row)
     groups = list(by_group.values())
-    rates = [fmean(score >= 1 for score in group) for group in groups]
+    rates = [fmean(row_accuracy(row) == 1 for row in group) for group in groups]
     histogram = np.bincount([round(rate * group_size) for rate in rates], minlength=group_size + 1).tolist()
-    rate, tied = fmean(rates), fmean(len(set(group)) == 1 for group in groups)
+    rate, tied = fmean(rates), fmean(len({row["correctness"] for row in group}) == 1 for group in groups)
     # Partial credit can teach a model that never earns full marks.
-    is_all_or_nothing = len({score for group in groups for score in group if score < 1}) < 2
+    scores = {(row["correctness"], row_accuracy(row) == 1) for group in groups for row in group}
+    is_all_or_nothing = len(scores) == len({is_right for _, is_right in scores})
 
     verdict: Verdict = "go"
     if tied > 1 - _RARELY or (is_all_or_nothing and not _RARELY <= rate <= 1 - _RARELY):

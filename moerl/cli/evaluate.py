@@ -34,6 +34,8 @@ def evaluate(
         rates = {"extracted": own.extracted, "truncated": own.truncated, "not graded": own.faults or None}
         figures = {"problems": f"{own.problems:,}", f"avg@{own.samples}": str(own.accuracy)}
         figures |= {f"pass@{k}": str(estimate) for k, estimate in passes.items()}
+        if own.score:
+            figures["mean score"] = str(own.score)
         figures |= {label: f"{rate:.1%}" for label, rate in rates.items() if rate is not None}
         figures["smallest detectable difference"] = f"{own.detectable:.3f}"
         rows += [[name, *figure] for figure in figures.items()]
@@ -60,7 +62,7 @@ def compare(
     (low, high), seeds = result.interval, f"{len(result.a.files)} and {len(result.b.files)} seeds on "
     typer.echo(
         f"B - A = {result.difference:+.3f} (95% interval {low:+.3f} to {high:+.3f}), p = {result.p_value:.2g}, "
-        f"over {seeds * (result.unit == 'seed')}{result.problems:,} problems."
+        f"over {seeds if result.unit == 'seed' else ''}{result.problems:,} problems."
     )
     for caveat in result.caveats:
         typer.echo(f"Caution: {caveat}")

@@ -13,7 +13,7 @@ class EvalConfig(Section):
     every: PositiveInt = 20
     """Steps between evaluations. There is always one before the first step and one after the last."""
     max_problems: PositiveInt | None = None
-    """Use only the first problems of each held-out set."""
+    """Use only the first problems of each held-out set. Rows that repeat a prompt are one problem."""
     samples: PositiveInt = 1
     """Responses to each problem: the n of avg@n, and the largest k of pass@k."""
     temperature: NonNegativeFloat | Literal["auto"] = "auto"

@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from moerl.analysis.evaluation import row_accuracy
+from moerl.config.redaction import redact
 from moerl.doctor.history import History, Row
 from moerl.doctor.series import Spell
 
@@ -65,8 +67,13 @@ def samples(history: History, step: int, rank: Callable[[Row], Any] = lambda row
 
 
 def excerpt(row: Row, characters: int = _CHARACTERS) -> dict[str, Any]:
-    fields = ("problem_id", "answer", "finish", "correctness", "reward", "auxiliary", "fault")
-    return {"response": shortened(row["response"], characters)} | {key: row[key] for key in fields if key in row}
+    fields = ("problem_id", "answer", "finish", "correctness", "reward", "auxiliary")
+    shown = {"response": shortened(row["response"], characters)} | {key: row[key] for key in fields if key in row}
+    return shown | {"fault": redact(row["fault"])} if "fault" in row else shown
+
+
+def is_wrong(row: Row) -> bool:
+    return row_accuracy(row) == 0
 
 
 def shortened(text: str, most: int) -> str:

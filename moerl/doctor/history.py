@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from moerl.analysis.evaluation import restated
 from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
 from moerl.doctor.series import Series
@@ -73,7 +74,7 @@ class History:
             reason = error if run.config.exists() else f"{run.config} is missing."
             log.warning(f"{reason} The run is read as if it had the default settings.")
             recipe = Recipe.model_validate({"run_dir": str(path), "model": {"path": "?"}, "data": {"train": "?"}})
-        history = cls(run, recipe, run.read_metrics())
+        history = cls(run, recipe, restated(run, run.read_metrics()))
         if history.step and not any(history[name] for name in history.names() if "/" in name):
             raise InputError(f"{run.metrics} has no metrics with numbers, such as reward/mean.")
         return history
@@ -102,7 +103,16 @@ class History:
     def names(self, prefix: str = "", suffix: str = "") -> list[str]:
         """Of the metrics with those ends, what lies between."""
         fitting = (name for name in self._columns if name.startswith(prefix) and name.endswith(suffix))
-        return sorted(name.removeprefix(prefix).removesuffix(suffix) for name in fitting)
+        between = sorted(name.removeprefix(prefix).removesuffix(suffix) for name in fitting)
+        return [name for name in between if not suffix or "/" not in name]  # a reward may name an extra `accuracy`
+
+    @property
+    def accuracy(self) -> Series:
+        """On the training problems, from 0 to 1. It is logged only in steps where it differs from correctness."""
+        correctness, logged = self["reward/correctness"], self["reward/accuracy"]
+        values = correctness.values.clip(0, 1)
+        values[np.isin(correctness.steps, logged.steps)] = logged.values[np.isin(logged.steps, correctness.steps)]
+        return Series(correctness.steps, values)
 
     @property
     def entropy(self) -> Series:

@@ -10,6 +10,7 @@ import numpy as np
 from moerl.analysis.arms import Measured
 from moerl.analysis.comparison import gain
 from moerl.config.loading import flatten
+from moerl.config.redaction import redact
 from moerl.doctor.advice import next_command
 from moerl.doctor.diagnosis import diagnose
 from moerl.doctor.findings import excerpt, shortened
@@ -46,7 +47,7 @@ def describe_run(history: History, share: float) -> dict[str, Any]:
 def differing_settings(histories: list[History]) -> dict[str, list[str]]:
     every = [flatten(history.recipe) for history in histories]
     shown = {key: [str(own[key]) for own in every] for key in every[0] if key != "run_dir"}
-    return {key: values for key, values in shown.items() if len(set(values)) > 1}
+    return {key: list(map(redact, values)) for key, values in shown.items() if len(set(values)) > 1}
 
 
 def _curve(series: Series) -> dict[str, list[float]]:

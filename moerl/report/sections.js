@@ -2,7 +2,7 @@ const { runs, settings } = JSON.parse(document.getElementById("data").textConten
 const COLOURS = ["#2f74d0", "#e0732b", "#1e9e74", "#c653a0", "#8a6be0", "#a68a0d", "#3aa6c4", "#7d8796"];
 const SHADES = ["#41608f", "#7fa3d1", "#d9a441", "#8fbf9f", "#a9b1bd"];
 const PHASES = { collect: "sampling and grading", update: "updating", sync: "weight sync", probe: "drift probe", eval: "evaluation" };
-const HEADLINE = `reward/mean reward/correctness reward/tied_groups policy/sampled_entropy response/length
+const HEADLINE = `reward/mean reward/correctness reward/accuracy reward/tied_groups policy/sampled_entropy response/length
   response/truncated policy/clip_fraction optim/grad_norm mismatch/kl policy/drift_kl router/load_entropy router/drift
   distill/kl sft/loss`.split(/\s+/);
 
@@ -60,7 +60,7 @@ function findings() {
 
 function curves() {
   const grid = (names) => html("div", { class: "grid" }, names.map((name) => chart(name, linesOf("curves", name), onsets, lastStep)));
-  const all = namesIn("curves"), others = all.filter((name) => !HEADLINE.includes(name) && !/^eval\/.*\/accuracy/.test(name)).sort();
+  const all = namesIn("curves"), others = all.filter((name) => !HEADLINE.includes(name) && !/^eval\/[^/]*\/accuracy/.test(name)).sort();
   return all.length > 0 && [
     grid(HEADLINE.filter((name) => all.includes(name))),
     html("p", { class: "soft" }, onsets.length > 0 && "Dashed lines mark onsets. ", lastStep > 300 && "Each point is a stretch's mean, and the band its range."),

@@ -10,10 +10,9 @@ GATED_FLOOR = -0.5
 
 
 def gated_and_ungated(
-    correctness: float, values: Mapping[str, float], auxiliaries: Mapping[str, Auxiliary]
+    accuracy: float, values: Mapping[str, float], auxiliaries: Mapping[str, Auxiliary]
 ) -> tuple[float, float]:
-    share = min(max(correctness, 0.0), 1.0)
-    gates = {"hard": float(share == 1), "smooth": share / (1 + math.exp(-share)), "none": 0.0}
+    gates = {"hard": float(accuracy == 1), "smooth": accuracy / (1 + math.exp(-accuracy)), "none": 0.0}
     gated = sum(gates[own.gate] * own.weight * values[name] for name, own in auxiliaries.items())
     return gated, sum(own.weight * values[name] for name, own in auxiliaries.items() if own.gate == "none")
 

@@ -4,12 +4,14 @@ import functools
 import logging
 import math
 import os
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from moerl.analysis.evaluation import accuracy_of
 from moerl.config.data import Source
 from moerl.config.reward import RewardConfig
 from moerl.config.schema import Recipe
@@ -39,6 +41,13 @@ class Grade:
     """Before their weights and gates."""
     overlong_penalty: float | None = None
     fault: str | None = None
+    extras: dict[str, float] = field(default_factory=dict)
+    """The other numbers that users' functions returned. An auxiliary reward's are named `REWARD/KEY`."""
+
+    @property
+    def accuracy(self) -> float | None:
+        """From 0 to 1, whatever the reward's range."""
+        return None if self.correctness is None else accuracy_of(self.correctness, self.extras)
 
     def as_fields(self) -> dict[str, Any]:
         present = {name: value for name, value in vars(self).items() if value not in (None, {})}
@@ -66,6 +75,7 @@ def require_few_faults(grades: Sequence[Grade], config: RewardConfig, what: str)
 class Grader:
     def __init__(self, recipe: Recipe, pool: WorkerPool) -> None:
         self._recipe, self._pool, self._has_warned = recipe, pool, False
+        self._full_marks: dict[str, set[float]] = defaultdict(set)
         self._needs = functools.cache(self._describe)
         config, self._auxiliaries = recipe.reward, dict[str, Service]()
         for name, own in config.auxiliary.items():
@@ -87,7 +97,7 @@ class Grader:
         """Those whose hash goes into the manifest."""
         names = [*rewards, *(own.function or "" for own in self._recipe.reward.auxiliary.values())]
         users = dict.fromkeys(file_of(name) for name in names if is_user_function(name))
-        return [*sorted(Path(__file__).parent.glob("*.py")), *users]
+        return [*sorted(Path(__file__).parent.rglob("*.py")), *users]
 
     def submit(self, group: list[Sample], only_correctness: bool = False) -> Callable[[], list[Grade]]:
         """Start on responses to one problem. Call the result to wait for their grades."""
@@ -108,7 +118,9 @@ class Grader:
             return partial(built_in.load_correctness, reward, self._recipe.sandbox)
         if not is_user_function(reward):
             file = reward if reward.endswith(".py") else "FILE.py"
-            raise InputError(f"There is no reward '{reward}'. Use math, exact, f1, code or {file}:FUNCTION.")
+            raise InputError(
+                f"There is no reward '{reward}'. Use math, exact, f1, code, {file}:FUNCTION or package.module:function."
+            )
         return partial(UserFunction, _CORRECTNESS, reward)
 
     def _describe(self, reward: str | None, auxiliary: str | None) -> Needs:
@@ -129,17 +141,32 @@ class Grader:
 
         return scores
 
+    def _note_full_marks(self, reward: str, score: float) -> None:
+        seen = self._full_marks[reward]
+        if len(seen) < 2 and score not in seen:
+            seen.add(score)
+            if len(seen) == 2:
+                log.warning(
+                    f"{reward} gave scores of {min(seen):g} and {max(seen):g}, and accuracy counts both as right. "
+                    "If it should not, return {'score': ..., 'acc': ...} with `acc` from 0 to 1."
+                )
+
     def _grade(self, sample: Sample, scores: dict[str, Any], only_correctness: bool) -> Grade:
         for name, score in scores.items():
             if isinstance(score, Fault):
                 label = sample.problem.reward if name == _CORRECTNESS else f"reward.auxiliary.{name}"
                 return Grade(fault=f"{label} failed on {sample.problem.id}: {score.cause}")
-        correctness, extracted, _ = scores.pop(_CORRECTNESS)
+        correctness, extracted, extras = scores.pop(_CORRECTNESS)
+        extras = (extras or {}) | {
+            f"{name}/{key}": value for name, score in scores.items() for key, value in (score.extras or {}).items()
+        }
+        if correctness >= 1 and accuracy_of(0, extras) != accuracy_of(1, extras):  # so it gives no `acc`
+            self._note_full_marks(sample.problem.reward, correctness)
         if only_correctness:
-            return Grade(correctness, correctness, extracted)
+            return Grade(correctness, correctness, extracted, extras=extras)
 
         recipe, values = self._recipe, {name: score.value for name, score in scores.items()}
-        gated, ungated = gated_and_ungated(correctness, values, recipe.reward.auxiliary)
+        gated, ungated = gated_and_ungated(accuracy_of(correctness, extras), values, recipe.reward.auxiliary)
         if gated < GATED_FLOOR and not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -152,6 +179,6 @@ class Grader:
         elif recipe.reward.control == "random":
             reward = float(derive_seed(sample.seed, "control") % 2)
         if not recipe.objective.overlong_buffer:
-            return Grade(correctness, reward, extracted, values)
+            return Grade(correctness, reward, extracted, values, extras=extras)
         penalty = overlong_penalty(len(sample.ids), recipe.rollout.max_new_tokens, recipe.objective.overlong_buffer)
-        return Grade(correctness, reward - penalty, extracted, values, penalty)
+        return Grade(correctness, reward - penalty, extracted, values, penalty, extras=extras)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from statistics import fmean
 from typing import Any
 
-from moerl.analysis.evaluation import Evaluation
+from moerl.analysis.evaluation import Evaluation, row_accuracy
 from moerl.config.schema import Recipe
 from moerl.rewards.grader import Grade
 from moerl.rollout.episodes import Episode
@@ -41,8 +41,9 @@ def rollout_metrics(rows: list[Row], by_source: bool) -> dict[str, float]:
         length = sum(row["response_mask"]) if "turns" in row else len(row["response_ids"])
         values["reward/faults"].append("fault" in row)
         values["response/length"].append(length)
-        if "fault" not in row:
-            values["response/length_right" if row["correctness"] >= 1 else "response/length_wrong"].append(length)
+        if (accuracy := row_accuracy(row)) is not None:
+            values["reward/accuracy"].append(accuracy)
+            values["response/length_right" if accuracy == 1 else "response/length_wrong"].append(length)
         values["response/truncated"].append(row["finish"] == "length")
         for key, metric in (
             ("reward", "reward/mean"),
@@ -56,8 +57,12 @@ def rollout_metrics(rows: list[Row], by_source: bool) -> dict[str, float]:
                 values[metric].append(row[key])
         for name, value in row.get("auxiliary", {}).items():
             values[f"reward/auxiliary/{name}"].append(value)
+        for name, value in row.get("extras", {}).items():
+            values[f"reward/extra/{name}"].append(value)
         if by_source and "fault" not in row:
             values[f"reward/source/{row['problem_id'].rpartition(':')[0]}"].append(row["correctness"])
+    if values.get("reward/accuracy") == values.get("reward/correctness"):
+        values.pop("reward/accuracy", None)
     return {name: fmean(own) for name, own in values.items()}
 
 
@@ -68,12 +73,4 @@ def staleness_metrics(rows: list[Row], version: int) -> dict[str, float]:
 
 
 def evaluation_metrics(name: str, rows: list[Row]) -> dict[str, float]:
-    summary = Evaluation(rows).summarise()
-    low, high = summary.accuracy.interval
-    values = {"accuracy": summary.accuracy.value, "accuracy_low": low, "accuracy_high": high}
-    values |= {"truncated": summary.truncated, "faults": summary.faults}
-    if summary.extracted is not None:
-        values["extracted"] = summary.extracted
-    if summary.samples > 1:
-        values["pass_at_n"] = summary.pass_at[summary.samples].value
-    return {f"eval/{name}/{key}": value for key, value in values.items()}
+    return Evaluation(rows).metrics(name)

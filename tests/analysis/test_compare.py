@@ -134,3 +134,19 @@ def test_it_refuses_what_cannot_be_compared(moerl, tmp_path):
     ):
         status, _, error = moerl("compare", *arguments)
         assert status == 2 and message in error
+
+
+def test_rows_that_repeat_a_prompt_are_one_problem_even_if_only_one_file_has_prompts(compare, tmp_path):
+    rng = np.random.default_rng(0)
+    first, second = (rng.random((30, 32)) < rng.random((30, 1)) for _ in range(2))
+    as_samples = compare(write(tmp_path / "a.jsonl", first), write(tmp_path / "b.jsonl", second))
+    repeated = [row | {"prompt": f"Q{n // 32}"} for n, row in enumerate(rows_of(second.ravel()))]
+    files.write_jsonl(tmp_path / "d.jsonl", repeated[::-1])
+    as_rows = compare(write(tmp_path / "c.jsonl", first.ravel()), tmp_path / "d.jsonl")
+    assert as_rows["problems"] == 30 and as_rows["interval"] == pytest.approx(as_samples["interval"])
+
+
+def test_it_compares_accuracy_whatever_the_rewards_range(compare, tmp_path):
+    result = compare(write(tmp_path / "a.jsonl", [-1, -1, -1, 1]), write(tmp_path / "b.jsonl", [1, 1, -1, 1]))
+    assert (result["a"]["accuracy"], result["b"]["accuracy"]) == (0.25, 0.75)
+    assert "mean scores are -0.5 and 0.5" in result["caveats"][-1]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from moerl.doctor.findings import Finding, during, samples, slower
+from moerl.doctor.findings import Finding, during, is_wrong, samples, slower
 from moerl.doctor.history import History
 
 
@@ -19,18 +19,18 @@ def entropy_collapse(history: History) -> Finding | None:
         overrides=[slower(history), "entropy.clip_cov_fraction=2e-4"],
         samples=samples(history, spell.last),
     )
-    changes, correctness = history.changes(since=spell.onset), history["reward/correctness"]
+    changes, accuracy = history.changes(since=spell.onset), history.accuracy
     if changes:
         is_learning, progress = any(own.rose for own in changes), " ".join(map(str, changes))
     else:
-        before, after = correctness.around(spell.onset, 10), correctness.around(history.step, 10)
+        before, after = accuracy.around(spell.onset, 10), accuracy.around(history.step, 10)
         is_learning = after > before + 0.05
-        progress = f"Since then, mean correctness went from {before:.3f} to {after:.3f}." if correctness else ""
+        progress = f"Since then, accuracy went from {before:.3f} to {after:.3f}." if accuracy else ""
     finding = replace(finding, evidence=f"{finding.evidence} {progress}".strip())
     if is_learning:
         cause, fix = "The model is sure because it is learning.", "Nothing, while it still improves."
         return replace(finding, symptom="low entropy", severity="note", cause=cause, fix=fix, overrides=[], samples=[])
-    if correctness.around(history.step) > 0.8:
+    if accuracy.around(history.step) > 0.8:
         cause, fix = "The model has learnt its training problems by heart.", "Train on more problems, or harder ones."
         return replace(finding, cause=cause, fix=fix, overrides=[])
     return finding
@@ -50,5 +50,5 @@ def entropy_explosion(history: History) -> Finding | None:
         else "Updates that are too large are erasing the policy.",
         "Remove the bonus, or aim it below the starting entropy." if has_bonus else "Go back, with a lower rate.",
         overrides=["entropy.bonus_target=null", "entropy.bonus_step=0.005"] if has_bonus else [slower(history)],
-        samples=samples(history, spell.last, lambda row: row["correctness"] == 0),
+        samples=samples(history, spell.last, is_wrong),
     )

@@ -1,6 +1,6 @@
 """Responses grow, shrink or stop ending."""
 
-from moerl.doctor.findings import Finding, during, samples, went
+from moerl.doctor.findings import Finding, during, is_wrong, samples, went
 from moerl.doctor.history import History, Row
 
 _MUCH_TRUNCATION = 0.15
@@ -62,14 +62,14 @@ def wrong_answers_lengthen(history: History) -> Finding | None:
         else "The model rambles when it is unsure, and nothing discourages that.",
         "Divide the loss by a constant length, and penalise the last stretch of the budget.",
         overrides=["objective.aggregation=constant" if is_by_sequence else "objective.overlong_buffer=0.2"],
-        samples=samples(history, spell.last, lambda row: (row["correctness"] == 0, _longest(row))),
+        samples=samples(history, spell.last, lambda row: (is_wrong(row), _longest(row))),
     )
 
 
 def length_collapse(history: History) -> Finding | None:
-    length, correctness = history["response/length"], history["reward/correctness"]
+    length, accuracy = history["response/length"], history.accuracy
     spell = length.below(0.7 * length.start)
-    if not spell or not correctness.around(spell.last, 10) < 0.8 * correctness.start:  # brevity alone is no fault
+    if not spell or not accuracy.around(spell.last, 10) < 0.8 * accuracy.start:  # brevity alone is no fault
         return None
     return during(
         spell,
@@ -85,7 +85,7 @@ def length_collapse(history: History) -> Finding | None:
 def turn_spike(history: History) -> Finding | None:
     turns = history["response/turns"]
     spell = turns.above(1.75 * turns.start)
-    if not spell or history["reward/correctness"].around(spell.last, 10) > history["reward/correctness"].start + 0.05:
+    if not spell or history.accuracy.around(spell.last, 10) > history.accuracy.start + 0.05:
         return None
     return during(
         spell,

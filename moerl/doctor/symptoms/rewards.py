@@ -4,7 +4,8 @@ from collections import defaultdict
 from dataclasses import replace
 from statistics import fmean
 
-from moerl.doctor.findings import Finding, during, samples, slower, went
+from moerl.analysis.evaluation import row_accuracy
+from moerl.doctor.findings import Finding, during, is_wrong, samples, slower, went
 from moerl.doctor.history import History
 from moerl.doctor.series import Series, Spell
 
@@ -17,7 +18,7 @@ def unrewarded(history: History) -> Series:
     reward = history["reward/mean"]
     none = reward.values == 0
     if len(tied := history["reward/tied_groups"]) == len(reward):
-        none &= tied.values == 1  # or gains and losses may have cancelled
+        none = (reward.values <= 0) & (tied.values == 1)  # or gains and losses may have cancelled
     return reward.trailing(none)
 
 
@@ -27,29 +28,35 @@ def is_hopeless(history: History) -> bool:
 
 def no_reward(history: History) -> Finding | None:
     """A cold start if the model was never right, and otherwise a collapse."""
-    correctness = history["reward/correctness"] or history["reward/mean"]
-    best = correctness.smoothed().values.max(initial=0)
+    accuracy = history.accuracy or history["reward/mean"]
+    best = accuracy.smoothed().values.max(initial=0)
     if best > 5 * _HARDLY_EVER:
-        finding = _reward_collapse(history, correctness, best)
+        finding = _reward_collapse(history, accuracy, best)
     else:
-        finding = None if history.recipe.distill.teacher else _cold_start(history, correctness)
+        finding = None if history.recipe.distill.teacher else _cold_start(history, accuracy)
     if not is_hopeless(history):
         return finding
     steps = unrewarded(history).steps
     spell = Spell(int(steps[0]), history.step, False, 0.0)
-    finding = finding or (_collapsed(history, spell, best) if correctness.values.any() else _cold(history, spell))
+    finding = finding or (_collapsed(history, spell, best) if accuracy.values.any() else _cold(history, spell))
     evidence = f"No response has earned anything for {len(steps)} steps. {finding.evidence}"
     return replace(finding, severity="fatal", evidence=evidence)
 
 
-def _cold_start(history: History, correctness: Series) -> Finding | None:
-    spell = correctness.below(_HARDLY_EVER)
-    return _cold(history, spell) if spell and spell.level >= 0 else None  # a reward may score failure below zero
+def _cold_start(history: History, accuracy: Series) -> Finding | None:
+    spell = accuracy.below(_HARDLY_EVER)
+    if not spell:
+        return None
+    # Scores below zero, such as a distance from the answer, teach as long as they differ.
+    is_graded_below_zero = (history["reward/correctness"] or accuracy).around(spell.last) < 0
+    if is_graded_below_zero and history["reward/tied_groups"].around(spell.last) < _MOSTLY_TIED:
+        return None
+    return _cold(history, spell)
 
 
 def _cold(history: History, spell: Spell) -> Finding:
     truncated, extracted = (history[name].around(spell.last) for name in ("response/truncated", "reward/extracted"))
-    evidence, overrides = f"Mean correctness is {spell.level:.3f}.", ["warm_start.max_updates=1000"]
+    evidence, overrides = f"Accuracy is {spell.level:.3f}.", ["warm_start.max_updates=1000"]
     cause = "The task is out of the model's reach, or the reward does not recognise a right answer."
     if truncated > 0.5:
         evidence += f" {truncated:.0%} of responses are cut off."
@@ -61,10 +68,10 @@ def _cold(history: History, spell: Spell) -> Finding:
     return during(spell, "cold start", evidence, cause, fix, overrides=overrides, samples=samples(history, spell.last))
 
 
-def _reward_collapse(history: History, correctness: Series, best: float) -> Finding | None:
-    smooth = correctness.smoothed()
+def _reward_collapse(history: History, accuracy: Series, best: float) -> Finding | None:
+    smooth = accuracy.smoothed()
     peak = smooth.steps[smooth.values.argmax()]
-    spell = correctness.where(correctness.steps > peak - 5).below(best / 3, window=10)
+    spell = accuracy.where(accuracy.steps > peak - 5).below(best / 3, window=10)
     return _collapsed(history, spell, best) if spell else None
 
 
@@ -72,7 +79,7 @@ def _collapsed(history: History, spell: Spell, best: float) -> Finding:
     return during(
         spell,
         "reward collapse",
-        f"Mean correctness fell from {best:.3f} at its best to {spell.level:.3f}.",
+        f"Accuracy fell from {best:.3f} at its best to {spell.level:.3f}.",
         "Updates that are too large have damaged the policy, or the reward has stopped working.",
         "Go back to before the onset, with a lower rate.",
         overrides=[slower(history)],
@@ -91,7 +98,7 @@ def tied_groups(history: History) -> Finding | None:
         groups[row["group"]].append(row)
     cause, overrides = "The problems are too easy or too hard for this model.", ["objective.dynamic_sampling_rounds=4"]
     if groups:
-        right, wrong = (fmean(all(r["correctness"] == mark for r in own) for own in groups.values()) for mark in (1, 0))
+        right, wrong = (fmean(all(row_accuracy(r) == mark for r in own) for own in groups.values()) for mark in (1, 0))
         alike = fmean(len({row["response"] for row in own}) == 1 for own in groups.values())
         evidence += f" In step {spell.last}, {right:.0%} are all right, {wrong:.0%} all wrong, and in {alike:.0%} "
         evidence += "every response is the same."
@@ -102,7 +109,7 @@ def tied_groups(history: History) -> Finding | None:
 
 
 def reward_hacking(history: History) -> Finding | None:
-    reward, correctness = history["reward/mean"], history["reward/correctness"]
+    reward, accuracy = history["reward/mean"], history.accuracy
     if len(reward) < 10:
         return None
     # Twice the spread of one step's mean is about three standard errors of a difference between two windows.
@@ -110,12 +117,12 @@ def reward_hacking(history: History) -> Finding | None:
     fallen = next((change for change in history.changes() if change.fell), None)
     before = reward.start if fallen is None or fallen.steps[0] < 5 else reward.around(fallen.steps[0])
     rise = reward.where(reward.steps > (fallen.steps[0] if fallen else 0) - 5).above(before + 2 * spread)
-    worse = correctness.below(0.7 * correctness.start, window=10) if correctness.start > 0.1 else None
+    worse = accuracy.below(0.7 * accuracy.start, window=10) if accuracy.start > 0.1 else None
     if not rise or rise.is_over or not (fallen or (worse and not worse.is_over)):
         return None
 
     evidence = [f"reward/mean rose from {before:.3g} to {rise.level:.3g}.", str(fallen or "")]
-    evidence.append(went("reward/correctness", history, rise) if correctness else "")
+    evidence.append(went("reward/correctness", history, rise) if accuracy else "")
     config = history.recipe.reward
     ungated = [name for name, own in config.auxiliary.items() if own.gate == "none"]
     evidence += [went(f"reward/auxiliary/{name}", history, rise) for name in ungated]
@@ -130,7 +137,7 @@ def reward_hacking(history: History) -> Finding | None:
         cause,
         "Read the best-paid responses. Gate auxiliary rewards on correctness, and mend the verifier.",
         overrides=[f"reward.auxiliary.{name}.gate=hard" for name in ungated],
-        samples=samples(history, rise.last, lambda row: (row["correctness"] == 0, row["reward"] or 0)),
+        samples=samples(history, rise.last, lambda row: (is_wrong(row), row["reward"] or 0)),
     )
 
 
