@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Reward(Protocol):
-    """`reward.correctness`, in verl's form. It returns a number, or a mapping with one under `score`."""
+    """`reward.correctness`, in verl's form. It returns a number, or a mapping with `score` and perhaps `acc`."""
 
     def __call__(
         self, *, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any

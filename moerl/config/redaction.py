@@ -30,12 +30,13 @@ _CREDENTIALS = [
         r"://([^\s/:]{0,256}:\S{0,2048}|[^\s/]{1,2048})@",
         r"[?&#][\w.%\[\]-]{1,64}=([^\s&#'\"<>]+)",  # in any query, as urllib3 quotes them without their host
         r"(?i)\b(?:bearer|authorization\W{1,5}(?:basic|token)) +([\w.~+/=-]{8,})",
-        r"(?i)(?:api[-_]?key|secret|password|(?:access|auth)[-_]token)['\"]? ?[:=] ?b?['\"]([^'\"\n]+)",
+        r"(?i)(?:api[-_]?key|secret|password|token)['\"]? ?[:=] ?b?['\"]([^'\"\n]+)",
+        r"\b(?:sk-|hf_|ghp_)([\w-]{20,})",  # OpenAI's and Anthropic's keys, Hugging Face's and GitHub's
     )
 ]
 _URL_PATH = re.compile(r"(?:://[^\s/]{1,256}|\burl: )(/[^\s?#'\"]*)")
 # Webhooks and some APIs have their key in the path.
-_KEY_IN_PATH = re.compile(r"(?<=/)(?=[^/]*\d)[^/]{20,}|(?<=/)[A-Za-z]{24,}(?![^/])")
+_KEY_IN_PATH = re.compile(r"(?<=/)(?=[^/]*\d)[^/]{12,}|(?<=/)[A-Za-z]{24,}(?![^/])")
 
 _AT_START = frozenset(os.environ.items())
 """A program may take a secret out of its environment once it has read it."""

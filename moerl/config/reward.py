@@ -25,7 +25,7 @@ class Auxiliary(Section):
 
 class RewardConfig(Section):
     correctness: Text = "math"
-    """`math`, `exact`, `f1`, `code`, or `FILE.py:FUNCTION` in verl's, TRL's or slime's signature."""
+    """`math`, `exact`, `f1`, `code`, or a verl, TRL or slime reward as `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
     auxiliary: dict[FileName, Auxiliary] = {}
     """`format`, `brevity`, `variety`, `tool_use` or a name of yours, each with [these keys](#an-auxiliary-reward)."""
     control: Literal["random", "format"] | None = None
@@ -81,6 +81,6 @@ class SandboxConfig(Section):
     kind: Literal["bubblewrap", "unsafe"] = "bubblewrap"
     """`unsafe` runs the model's code as a plain process, which can reach your files and your network."""
     timeout: PositiveFloat = 10.0
-    """Seconds for all of a response's tests, or for one call of the Python tool. Running out is a wrong answer."""
+    """Seconds for a response's tests, not counting their start-ups, or for one call of the Python tool."""
     memory_mib: Annotated[int, Field(ge=128)] = 1024
     """The program's address space."""

@@ -3,20 +3,25 @@
 import asyncio
 import inspect
 import math
-from types import SimpleNamespace
+from collections.abc import Mapping
 from typing import Any
 
-from moerl.config.user_code import describe_crash, import_function, wanted_arguments
+from moerl.config.user_code import describe_crash, describe_result, file_of, import_function, wanted_arguments
 from moerl.data.problem import plain_name
 from moerl.errors import InputError, RunError
 from moerl.isolation.pool import Fault
+from moerl.rewards import slime
 from moerl.rewards.sample import Needs, Sample, Score
 
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+_SCORE_KEYS = ("score", "reward")
+_LARGEST = 1e30
+"""Of a logged number, which may come from a response. Sums of them must stay finite in float32."""
 
 
 class UserFunction:
     def __init__(self, key: str, label: str) -> None:
+        slime.offer_types()
         self._function = import_function(key, label)
         self._parameters = inspect.signature(self._function).parameters
         self._loop = asyncio.Runner()  # one for all calls: the function's clients may be bound to it
@@ -24,11 +29,11 @@ class UserFunction:
         is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
         if "completions" in names or "completion_ids" in names:
             self._call_group, self.description = self._as_trl, Needs(False, True, "completion_ids" in names)
-        elif names[:2] == ["args", "samples"]:
-            self._call_group, self.description = self._as_slime_group, Needs(True, True)
-        elif names[:2] == ["args", "sample"]:
-            self._call_group, self.description = self._one_by_one, Needs(True, is_async)
+        elif names[1:2] in (["sample"], ["samples"]) or (names[:1] == ["args"] and len(names) > 1):
+            self._slime_class, takes_group = slime.sample_class(self._function), names[1] == "samples"
+            self._call_group = self._as_slime_group if takes_group else self._one_by_one
             self._call_one = self._as_slime
+            self.description = Needs(b"label" in file_of(label).read_bytes(), takes_group or is_async)
         else:
             try:
                 self._wanted = wanted_arguments(key, label, self._function, _VERL)
@@ -40,7 +45,9 @@ class UserFunction:
     def __call__(self, samples: list[Sample]) -> list[Score | Fault]:
         results = self._call_group(samples)
         if not hasattr(results, "__len__") or isinstance(results, dict | str) or len(results) != len(samples):
-            raise RunError(f"it returned {results!r:.80}, instead of a list with a number for each completion")
+            raise RunError(
+                f"it returned {describe_result(results)}, instead of a list with a number for each completion"
+            )
         return [_as_score(result) for result in results]
 
     def _one_by_one(self, samples: list[Sample]) -> Any:
@@ -68,10 +75,11 @@ class UserFunction:
         return self._function(**{name: own for name, own in zip(_VERL, values, strict=True) if name in self._wanted})
 
     def _as_slime(self, sample: Sample) -> Any:
-        return self._function(SimpleNamespace(), _slime_sample(sample))
+        return self._function(slime.arguments(), slime.as_sample(sample, self._slime_class))
 
     def _as_slime_group(self, samples: list[Sample]) -> Any:
-        return self._awaited(self._function(SimpleNamespace(), [_slime_sample(sample) for sample in samples]))
+        group = [slime.as_sample(sample, self._slime_class, index) for index, sample in enumerate(samples)]
+        return self._awaited(self._function(slime.arguments(), group))
 
     def _as_trl(self, samples: list[Sample]) -> Any:
         problem = samples[0].problem
@@ -88,21 +96,24 @@ class UserFunction:
         return self._awaited(self._function(**{k: v for k, v in offered.items() if takes_all or k in self._parameters}))
 
 
-def _slime_sample(sample: Sample) -> SimpleNamespace:
-    problem = sample.problem
-    return SimpleNamespace(
-        prompt=problem.prompt,
-        response=sample.response,
-        response_length=len(sample.ids),
-        label=problem.row.get("label", problem.answer),
-        metadata=problem.row.get("metadata") or {},
-    )
-
-
 def _as_score(result: Any) -> Score | Fault:
     if isinstance(result, BaseException):
         return Fault(f"it raised an exception:\n{describe_crash(result)}")
-    value: Any = result.get("score") if isinstance(result, dict) else result
-    if not hasattr(value, "__float__") or not math.isfinite(value):
-        return Fault(f"it returned {result!r:.80}, instead of a finite number or a dict with one under 'score'")
-    return Score(float(value))
+    parts = result if isinstance(result, Mapping) else {"score": result}
+    numbers = {str(key): number for key, value in parts.items() if (number := _as_number(value)) is not None}
+    score_key = next((key for key in _SCORE_KEYS if key in parts), None)
+    if score_key is None or score_key not in numbers:
+        wanted = "a finite number or a dict with one under 'score'"
+        return Fault(f"it returned {describe_result(result)}, instead of {wanted}")
+    score = numbers.pop(score_key)
+    return Score(score, extras={key: number for key, number in numbers.items() if abs(number) < _LARGEST} or None)
+
+
+def _as_number(value: Any) -> float | None:
+    """NumPy's and torch's scalars count, and text does not."""
+    if not hasattr(value, "__float__") or isinstance(value, str):
+        return None
+    try:
+        return float(value) if math.isfinite(value) else None
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # an array of several, or an integer past any float
+        return None

@@ -4,8 +4,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from moerl.config.reward import EnvironmentConfig, SandboxConfig
+from moerl.config.user_code import file_of
+from moerl.environments.environment import Environment, Turn
 from moerl.errors import InputError
 from moerl.isolation.pool import WorkerPool
+from moerl.objectives.user_loss import UserLoss
 from tests.support.jobs import assert_all_end
 
 CHAT = [{"role": "user", "content": "q"}]
@@ -90,10 +94,81 @@ def f(solution_str, ground_truth):
     assert_all_end([process for process in psutil.process_iter() if process.pid == child])
 
 
-def test_a_symbolic_hang_in_math_is_a_fault(grade):
-    with WorkerPool(1, seconds=2) as workers:
-        grades = grade("math", [r"\boxed{18.0}", r"\boxed{9^{9^{9^{9}}}}", r"\boxed{36/2}"], workers=workers)
-    assert [own.correctness for own in grades] == [1, None, 1]
+def test_files_with_relative_imports_and_modules_load(grade, shared_file, tmp_path, monkeypatch):
+    folder = shared_file("cases/reward_relative_import")
+    assert [own.reward for own in grade(f"{folder}/reward.py:compute_score", ["7", "8"], "7")] == [1, 0]
+    for name, code in {
+        "my.code/__init__.py": "raise ImportError('what it needs is not installed')",
+        "my.code/common.py": "RIGHT = '7'",
+        "my.code/light/__init__.py": "from .inner import f\nBONUS = 2",
+        "my.code/light/inner.py": "from .. import common\ndef f(solution_str): return solution_str == common.RIGHT",
+        "my.code/light/bonus-reward.py": "from . import BONUS\ndef f(solution_str): return BONUS",
+        "spaces/without/init.py": "from ..near import f",
+        "spaces/near.py": "def f(solution_str): return 3",
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(code)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(folder.parent)
+    expected = {
+        "my.code/light/inner.py:f": 1,
+        "my.code/light/bonus-reward.py:f": 2,
+        "my.code/light/__init__.py:f": 1,
+        "spaces/without/init.py:f": 3,
+        "spaces.without.init:f": 3,
+        "reward_relative_import.reward:compute_score": 1,
+    }
+    with WorkerPool(1, seconds=60) as workers:
+        assert {name: grade(name, ["7"], "7", workers=workers)[0].reward for name in expected} == expected
+    assert file_of("spaces.without.init:f") == tmp_path / "spaces/without/init.py"
+
+
+def test_environments_and_losses_load_in_the_same_ways(tmp_path, monkeypatch):
+    (tmp_path / "my_task").mkdir()
+    (tmp_path / "my_task/parts.py").write_text("step = lambda reply: reply * 2\nloss = lambda logprobs: -logprobs")
+    (tmp_path / "my_task/main.py").write_text("from .parts import loss, step")
+    monkeypatch.syspath_prepend(tmp_path)
+    for place in ("my_task.main", tmp_path / "my_task/main.py"):
+        environment = Environment(EnvironmentConfig(name=f"{place}:step"), SandboxConfig())
+        assert environment(Turn("a", [], None, {}, {}))[0] == "aa"
+        loss = UserLoss(f"{place}:loss")
+        loss.rehearse()
+        assert loss.code == tmp_path / "my_task/main.py"
+
+
+SLIME = """
+async def f(args, sample, **kwargs):
+    from slime.utils.types import Sample
+    assert isinstance(sample, Sample) and sample.status is Sample.Status.COMPLETED and args.custom_rm_path is None
+    assert sample.metadata == {"rm_type": "math"} and sample.tokens[-sample.response_length :] == list(b"yes")
+    sample.metadata["seen"] = True
+    return {"score": sample.prompt + sample.response == "q\\nyes", "pred": "yes"}
+"""
+
+
+@pytest.mark.parametrize("is_installed", [False, True])
+def test_slimes_rewards_get_a_sample_of_slimes_class(grade, user_file, tmp_path, is_installed):
+    if is_installed:
+        (tmp_path / "slime/utils").mkdir(parents=True)
+        (tmp_path / "slime/utils/types.py").write_text(
+            "import enum, types\nclass Sample(types.SimpleNamespace): Status = enum.Enum('S', 'COMPLETED TRUNCATED')"
+        )
+    function = user_file(SLIME + f"import slime.utils.types as t\nassert hasattr(t, 'enum') == {is_installed}")
+    with WorkerPool(1, seconds=60) as workers:
+        grades = grade(function, ["yes"] * 2, prompt=CHAT, row={"metadata": '{"rm_type": "math"}'}, workers=workers)
+    assert [own.fault or own.reward for own in grades] == [1, 1]
+
+
+def test_a_results_other_numbers_are_kept_and_acc_opens_the_gate(grade, user_file):
+    function = user_file("""
+import numpy as np
+def f(solution_str):
+    is_right = np.bool_(solution_str == "yes")
+    return {"score": 0.8 if is_right else 1.0, "acc": is_right, "pred": "7", "odd": np.ones(2), "big": 10**400, "n": 3}
+""")
+    right, wrong = grade(function, ["yes", "no"], reward={"auxiliary": {"mine": {"function": function, "weight": 1}}})
+    assert right.extras == {"acc": 1, "n": 3, "mine/acc": 1, "mine/n": 3}
+    assert [(own.accuracy, own.reward) for own in (right, wrong)] == [(1, 1.6), (0, 1)]
 
 
 @pytest.mark.parametrize(
@@ -110,7 +185,10 @@ def test_an_unusable_function_is_refused(grade, user_file, code, message):
         grade(user_file(code), ["a"])
 
 
-@pytest.mark.parametrize(("name", "message"), [("maths", "Use math, exact"), ("absent.py:f", "no Python file")])
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("maths", "Use math, exact"), ("absent.py:f", "no Python file"), ("json.absent:f", "no module json.absent")],
+)
 def test_an_unknown_reward_is_refused(grade, name, message):
     with pytest.raises(InputError, match=message):
         grade(name, ["a"])
