@@ -4,8 +4,6 @@ import os
 import signal
 import time
 
-import pytest
-
 from moerl.isolation.budget import Budget, OverBudget
 from moerl.isolation.pool import Fault, WorkerPool
 
@@ -61,8 +59,8 @@ def test_towers_and_other_stalls_are_wrong_answers(grade):
     assert [result.correctness for result in grades] == [0] * len(stalls) + [1]
 
 
-@pytest.mark.slow
 def test_an_answer_that_uses_up_the_budget_is_wrong_under_a_shorter_timeout(grade):
+    """To take a root, sympy looks for square factors."""
     with WorkerPool(1, seconds=1) as workers:
-        grades = grade("math", [rf"\boxed{{{'|x+(' * 60}1{')|' * 60}}}", r"\boxed{36/2}"], workers=workers)
+        grades = grade("math", [r"\boxed{\sqrt{10^{40000}+7}}", r"\boxed{36/2}"], workers=workers)
     assert [(result.correctness, result.fault) for result in grades] == [(0, None), (1, None)]

@@ -129,8 +129,9 @@ def _is_rounding(decimal: Number, exact: Fraction, is_decimal_too: bool) -> bool
 
 
 def _holds(chain: Chain) -> bool:
-    steps = zip(itertools.pairwise(chain.items), chain.signs, strict=True)
-    return all(_agree(step) or (sign == r"\approx" and _is_near(*step)) for step, sign in steps)
+    """Every pair is checked: step by step, 5 = 5% = 0.05 would hold."""
+    first, steps = chain.items[0], zip(chain.signs, chain.items[1:], strict=True)
+    return _agree([first, *(item for sign, item in steps if sign != r"\approx" or not _is_near(first, item))])
 
 
 def _is_near(one: Value, other: Value) -> bool:

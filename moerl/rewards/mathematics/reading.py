@@ -1,8 +1,7 @@
 r"""Reading an answer's text into a typed value, from its outermost structure inwards.
 
-    >>> read(r"x = 3 \text{ or } x = 8")   # Several((Named("x", Number(3)), Named("x", Number(8))), "or")
-
-Nothing is dropped on the way: text that fits no type stays in a `Formula`, where it keeps the answer from matching.
+`x = 3 \text{ or } x = 8` becomes `Several` values, each a `Number` that is `Named` x. Nothing is dropped on the way:
+text that fits no type stays in a `Formula`, where it keeps the answer from matching.
 """
 
 import functools
@@ -53,6 +52,7 @@ _COMMAND_END = "(?![A-Za-z])"
 _INEQUALITY = rf"[<>]|\\(?:le|ge|ne){_COMMAND_END}"
 _MIRRORED = {">": "<", r"\ge": r"\le"}
 _NAME = re.compile(rf"{notation.VARIABLE}|[A-Z] ?[A-Z]|[A-Za-z]{{4,}}(?: [A-Za-z]{{2,}})*(?<=[a-z])")
+_DENIAL = re.compile(r"\b(?:not|never|cannot|wrong)\b", re.IGNORECASE)
 _CURRENCY = re.compile(rf"(-?) ?({'|'.join(map(re.escape, units.CURRENCIES))})\.? ?(?=[-\d.\\])(.+)")
 _UNIT_START = re.compile(rf"(?<![A-Za-z{UPRIGHT}])(?:{UPRIGHT}|[^\W\d_]|\\(?:mu|Omega|AA|frac))|[°%$€£¥₹¢/]|(?<= )\(")
 _LONGEST_UNIT = 80
@@ -142,7 +142,14 @@ def _between(items: tuple[Value, ...]) -> Named | None:
 
 
 def _is_name(text: str) -> bool:
-    return bool(_NAME.fullmatch(plain(text))) and (len(text) < 4 or not text.isalpha() or notation.is_word(text))
+    is_product = len(text) >= 4 and text.isalpha() and not notation.is_word(text)
+    return bool(_NAME.fullmatch(plain(text))) and not is_product and not _DENIAL.search(plain(text))
+
+
+def _is_label(text: str) -> bool:
+    r"""Whether it may be what was asked for, as m + n or \sin x may, and not an equation's side, such as 2x or |x|."""
+    operators = re.sub(rf"\\(?:frac|{notation.FUNCTIONS})|{notation.VARIABLE}", "", plain(text))
+    return bool(re.fullmatch(r"[-+*/:(){}\[\], ]*", operators)) and not _DENIAL.search(plain(text))
 
 
 def _is_constant(text: str) -> bool:
@@ -171,7 +178,7 @@ def _equation(text: str) -> Value | None:
         is_solved = _is_constant(sides[-1])
         is_product = not is_solved and re.fullmatch("[A-Z] ?[A-Z]", left)  # AB = 5 is a length, but PV = nRT a law
         return Named(notation.spelling(left), value, relation, not is_product, is_solved)
-    if not re.search(r"\d|\||\\sqrt", re.sub(notation.VARIABLE, "", left.replace(r"\sqrt", "|"))):
+    if _is_label(left):
         return Named(notation.spelling(left), value, relation, is_variable=False, is_solved=False)
     return relation
 
@@ -276,8 +283,8 @@ def _compound(text: str) -> Several | None:
 def _quantity(text: str) -> Value | None:
     if money := _CURRENCY.fullmatch(text.removeprefix(UPRIGHT)):
         value = _value(money[1] + money[3])
-        amount, unit = (value.amount, value.unit) if isinstance(value, Quantity) else (value, units.Unit())
-        return Quantity(amount, unit.with_currency(money[2]))
+        priced = value if isinstance(value, Quantity) else Quantity(value, units.Unit())
+        return Quantity(priced.amount, priced.unit.with_currency(money[2]))
     for position in notation.outer_positions(text):
         if not position or len(text) - position > _LONGEST_UNIT or not _UNIT_START.match(text, position):
             continue
