@@ -2,17 +2,24 @@
 
 from collections.abc import Iterable
 from contextlib import closing
+from functools import partial
+from itertools import batched
+from statistics import fmean
 
+from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
 from moerl.config.job import Job
 from moerl.data.batch import Sequence
 from moerl.data.store import Dataset
+from moerl.errors import CutShort
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.training.journal import Journal
 from moerl.training.saving import Checkpointer, export_model, load_trainer
 from moerl.training.schedule import learning_rates
 from moerl.training.speed import Speedometer, profiling
 from moerl.training.supervised import mean_loss, supervised_update
+
+_EVALUATED_AT_ONCE = 128
 
 
 def sft(job: Job) -> None:
@@ -22,10 +29,25 @@ def sft(job: Job) -> None:
     speed = Speedometer(trainer)
 
     with Journal.resuming(run, saved) as journal, closing(Checkpointer(job, trainer, run)) as checkpointer:
+
+        def conclude(progress: Progress, metrics: dict[str, float], evaluates: bool) -> bool:
+            """Save, evaluate and record a step. Returns whether the run goes on."""
+            metrics = metrics | journal.take_times()
+            if evaluates:
+                evaluate = partial(_evaluate, trainer, dataset, budget, checkpointer)
+                if (scores := checkpointer.save_and_evaluate(progress, metrics, journal, evaluate)) is None:
+                    return False
+                metrics |= scores
+            journal.record(progress.step, metrics)
+            return not checkpointer.save_if_due(progress)
+
         if saved:
             trainer.load(run.checkpoint(saved.step))
-        elif dataset.held_out:
-            journal.record(0, _evaluate(trainer, dataset, budget))
+            owed = parallel.on_first_rank(lambda: run.awaiting_evaluation(saved.step))
+            if owed is not None and not conclude(saved, owed, bool(dataset.held_out)):
+                return
+        elif dataset.held_out and not conclude(Progress(), {}, evaluates=True):
+            return
         progress = saved or Progress()
         for step in checkpointer.steps_after(progress):
             (rate,) = learning_rates(recipe, step, per_step=1)
@@ -36,16 +58,23 @@ def sft(job: Job) -> None:
             progress = Progress(step, progress.problems_issued + size)
             metrics = {"sft/loss": fit.loss, "optim/lr": rate, "optim/grad_norm": fit.grad_norm} | speed.metrics
             metrics["sft/tokens"] = sum(sequence.scored_length for sequence in sequences)
-            if recipe.evaluates_in(step):
-                metrics |= _evaluate(trainer, dataset, budget)
-            journal.record(step, metrics)
-            if checkpointer.save_if_due(progress):
+            if not conclude(progress, metrics, recipe.evaluates_in(step)):
                 return
         export_model(trainer, run, progress, run.model)
 
 
-def _evaluate(trainer: Trainer, dataset: Dataset[list[Sequence]], budget: int) -> dict[str, float]:
-    return {f"eval/{name}/loss": mean_loss(trainer, _joined(rows), budget) for name, rows in dataset.held_out.items()}
+def _evaluate(trainer: Trainer, dataset: Dataset[list[Sequence]], budget: int, saver: Checkpointer) -> dict[str, float]:
+    """Raises `CutShort` soon after the job is asked to stop."""
+    scores = {}
+    for name, rows in dataset.held_out.items():
+        losses, tokens = [], []
+        for part in batched(_joined(rows), _EVALUATED_AT_ONCE):
+            if saver.is_asked_to_stop():
+                raise CutShort("The job has been asked to stop.")
+            losses.append(mean_loss(trainer, list(part), budget))
+            tokens.append(sum(sequence.scored_length for sequence in part))
+        scores[f"eval/{name}/loss"] = fmean(losses, tokens)
+    return scores
 
 
 def _joined(conversations: Iterable[list[Sequence]]) -> list[Sequence]:
