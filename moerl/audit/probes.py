@@ -9,6 +9,7 @@ from moerl.audit.findings import Finding, Result, warning_if
 from moerl.data import reasoning
 from moerl.data.problem import Problem
 from moerl.data.rendering import Renderer
+from moerl.rewards import programs
 from moerl.rewards.grader import Grade, Grader
 from moerl.rewards.sample import Sample, gold_texts
 
@@ -77,14 +78,14 @@ def probe_reward(subject: str, problems: list[Problem], grader: Grader, renderer
 
 def _gold(problem: Problem) -> str | None:
     if problem.reward == "code":
-        return problem.column("solution", "code")
+        return programs.reference(problem)
     if problem.reward == "countdown":
         return (problem.column("solution") or "").removeprefix("\\boxed{").removesuffix("}")
     return next(iter(gold_texts(problem.answer)), None)
 
 
 def _judge_gold(subject: str, problems: list[Problem], grades: list[Grade], form: str) -> Finding:
-    missed = [problem.id for problem, grade in zip(problems, grades, strict=True) if (grade.correctness or 0) < 1]
+    missed = [problem.id for problem, grade in zip(problems, grades, strict=True) if (grade.accuracy or 0) < 1]
     summary = f"{len(grades) - len(missed)} of {len(grades)} earn full marks, written as {form.format('X')!r}"
     if missed:
         summary += f"; the first that does not is {missed[0]}"
@@ -106,7 +107,7 @@ def _judge_unfinished(subject: str, grades: list[Grade], top: float) -> Finding:
 
 def _judge_attempt(subject: str, name: str, grades: list[Grade], top: float) -> Finding:
     name, rewards = f"{name} response", [grade.reward for grade in grades if grade.reward is not None]
-    passes = sum((grade.correctness or 0) >= top for grade in grades)
+    passes = sum((grade.correctness or 0) >= top and grade.accuracy == 1 for grade in grades)
     figures = {
         "mean_reward": fmean(rewards) if rewards else None,
         "passes": passes,

@@ -81,7 +81,8 @@ def _judge_data(intake: Intake, skipped: list[Any]) -> Iterator[Finding]:
             refusal = "" if kind in skipped else f". Training needs them mended, or data.skip=[{kind}]"
             yield Finding(subject, kind, "warning", text + refusal, {"count": survey.skipped[kind]})
     for subject, count in intake.duplicates().items():
-        yield Finding(subject, "duplicates", warning_if(count), f"{count:,} rows repeat a prompt", {"count": count})
+        result = warning_if(count and subject == "data.train")  # held out, a repeat is one more sample
+        yield Finding(subject, "duplicates", result, f"{count:,} rows repeat a prompt", {"count": count})
     for name, count in intake.overlaps().items():
         summary = f"{count:,} of its prompts are also trained on"
         yield Finding(f"data.eval.{name}", "overlap", warning_if(count), summary, {"count": count})
