@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing.mapping import is_main_replica
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
@@ -187,7 +186,7 @@ class Trainer:
         return checkpoints.stage(state, folder)
 
     def load(self, folder: Path) -> None:
-        state = dist_checkpointing.load(self._sharded_state(loading=True), str(folder))
+        state = checkpoints.load(self._sharded_state(loading=True), folder)
         for name, values in state["model"].items():
             self.parameters[name].data.copy_(values)
         self._parking.note_changed(self.parameters[name] for name in state["model"])
