@@ -18,7 +18,7 @@ WHEELS = (
     *("megatron-core", "einops", "nvidia-ml-py", "psutil", "scipy", "webencodings"),
     *("pydantic", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"),
     *("aiohttp", "aiohappyeyeballs", "aiosignal", "attrs", "frozenlist", "multidict", "propcache", "yarl"),
-    *("math-verify", "latex2sympy2-extended", "antlr4-python3-runtime"),
+    *("math-verify", "latex2sympy2-extended", "antlr4-python3-runtime", "sortedcontainers"),
     *("tensorboard", "absl-py", "pillow", "protobuf"),
     *("pytest", "pytest-timeout", "iniconfig", "pluggy"),
 )
