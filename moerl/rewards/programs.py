@@ -31,7 +31,7 @@ from moerl.rewards.sample import Sample, Score
 _FENCED = re.compile(
     r"^[ \t]*```[ \t]*([\w+#]*)[ \t\r]*\n(.*?)^[ \t]*```|```(python)\s(.*?)```", re.DOTALL | re.MULTILINE
 )
-_DEFINITION = re.compile(r"^[ \t]*(?:def|class) ", re.MULTILINE)
+_DEFINITION = re.compile(r"^[ \t]*(?:def|class) (\w+)", re.MULTILINE)
 # LeetCode and LiveCodeBench import all the names of these. Where two have the same name, the later one's counts.
 _STARRED = (
     *("typing", "string", "re", "datetime", "collections", "heapq", "bisect", "copy", "math", "random", "statistics"),
@@ -75,13 +75,13 @@ def reference(problem: Problem) -> str | None:
 
 
 def _program(reply: str, tests: Asserts | Calls | Streams) -> str | None:
-    """The last Python block, or else the whole reply. It must compile. An example of its use defines nothing."""
+    """The last Python block that defines what is tested, or else the last one, or else the whole reply."""
     reply = without_reasoning(reply)
     blocks = [(match[1] or match[3] or "", match[2] or match[4] or "") for match in _FENCED.finditer(reply)]
     labelled = [code for language, code in blocks if language.lower().startswith("py")]
     candidates = labelled or [code for language, code in blocks if not language] or [reply]
-    defining = [code for code in candidates if not isinstance(tests, Streams) and _DEFINITION.search(code)]
-    code = (defining or candidates)[-1]
+    tested = _tested_names(tests) if len(candidates) > 1 else set()
+    code = ([code for code in candidates if tested & set(_DEFINITION.findall(code))] or candidates)[-1]
     program = textwrap.dedent(code)
     if isinstance(tests, Asserts) and tests.stub and code.strip() and f"def {tests.entry_point}(" not in code:
         is_body = code.lstrip("\r\n")[0].isspace()
@@ -91,6 +91,14 @@ def _program(reply: str, tests: Asserts | Calls | Streams) -> str | None:
         return program if ast.parse(program).body else None
     except _UNPARSABLE:
         return None
+
+
+def _tested_names(tests: Asserts | Calls | Streams) -> set[str]:
+    if isinstance(tests, Streams):
+        return set()
+    if isinstance(tests, Calls) or tests.entry_point:
+        return set(re.findall(r"\w+", tests.entry_point or ""))
+    return set(re.findall(r"(\w+)\(", tests.code)) - set(_DEFINITION.findall(tests.code))
 
 
 def _usual_imports(program: str) -> str:

@@ -174,6 +174,21 @@ if __name__ == "__main__": raise SystemExit(pytest.main())"""
         "class Refused(ValueError): pass\n"
         "def f(a, b):\n    if a < 0: raise Refused('negative')\n    print('hi')\n    return a + b",
     ),
+    "AtCoder": ({"tests": [{"input": "2", "output": "3"}]}, "print(int(open('/dev/stdin').read()) + 1)"),
+    "the model's own test follows": (
+        {"tests": "assert f([1], 2) == 3"},
+        FUNCTION + "\n```\n```python\ndef test(): f([], 1)",
+    ),
+    "tests that only remark": ({"tests": "try: assert f([1], 2) == 3\nexcept AssertionError: print('no')"}, FUNCTION),
+    "either of two results": (
+        {"tests": "try: assert f([1], 2) == 9\nexcept AssertionError: assert f([1], 2) == 3"},
+        FUNCTION,
+    ),
+    "a context and a view": (
+        {"tests": "with Keys(1) as keys: assert keys == {3}"},
+        "class Keys:\n    def __init__(self, n): self.d = {n + 2: 0}\n"
+        "    def __enter__(self): return self.d.keys()\n    def __exit__(self, *_): return True",
+    ),
     "unittest": (
         {
             "test": "import unittest, solution\nclass T(unittest.TestCase):\n"

@@ -40,9 +40,10 @@ class _Judge:
         self._shared = set(self._names)
         fetched = self._bind_names()
         self._offer_solution_module()
+        optional = {inner for node in self._nodes if _has_alternative(node) for inner in _in_body(node)}
         for node in self._nodes:
             if isinstance(node, ast.Assert):
-                node.test = ast.Call(ast.Name(_NOTE, ast.Load()), [node.test], [])
+                node.test = ast.Call(ast.Name(_NOTE, ast.Load()), [node.test, ast.Constant(node in optional)], [])
         self._names[_NOTE] = self._note
         try:
             exec(compile(ast.fix_missing_locations(self._tree), "tests", "exec"), self._names)
@@ -57,9 +58,12 @@ class _Judge:
         if not self._solution.uses and not any(self._names.get(name) is fetched[name] for name in fetched):
             end(UNUSABLE, "they never use the solution")
 
-    def _note(self, value: Any) -> Any:
-        self._has_asserted = True
-        return value
+    def _note(self, value: Any, may_fail: bool) -> bool:
+        """A false assert fails the program even if the tests only catch it and print a remark."""
+        self._has_asserted, holds = True, bool(value)
+        if not holds and not may_fail:
+            end(FAILED)
+        return holds
 
     def _record_classes(self) -> dict[str, type]:
         defined = {name: kind for name, kind in self._names.items() if _is_defined_here(kind)}
@@ -130,6 +134,21 @@ class _Judge:
             defined(self._names["candidate"])
         elif node.name.startswith("test") or (not node.args.args and ast.Assert in map(type, ast.walk(node))):
             frameworks.run_function(defined, self._names)
+
+
+def _has_alternative(node: ast.AST) -> bool:
+    """Whether it is a `try` that answers a failed assert with another."""
+    handlers = node.handlers if isinstance(node, ast.Try) else []
+    return any(
+        isinstance(inner, ast.Assert)
+        for handler in handlers
+        if handler.type is None or "AssertionError" in ast.unparse(handler.type)
+        for inner in ast.walk(handler)
+    )
+
+
+def _in_body(node: Any) -> list[ast.AST]:
+    return [inner for statement in node.body for inner in ast.walk(statement)]
 
 
 def _is_defined_here(value: Any) -> bool:

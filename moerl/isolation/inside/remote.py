@@ -115,6 +115,13 @@ class Remote:
     def __iter__(self) -> Any:
         return iter(self._solution.ask("list", self))
 
+    def __enter__(self) -> Any:
+        return self._solution.ask("getattr", self, "__enter__")()
+
+    def __exit__(self, *_: object) -> None:
+        """It is told of no exception, and so can swallow none."""
+        self._solution.ask("getattr", self, "__exit__")(None, None, None)
+
     def __eq__(self, other: object) -> bool:
         """Two of its objects, such as dataclasses, are compared here, field by field."""
         if self is other or not isinstance(other, Remote):

@@ -42,6 +42,11 @@ def run_program(order: "dict[str, Any]", name: str) -> "dict[str, Any]":
         sys.set_int_max_str_digits(0)
         if "cache" in order["code"]:
             _let_cached_functions_recurse()
+        if "/dev/stdin" in order["code"]:  # it leads into /proc, which is not here
+            real_open = builtins.open
+            vars(builtins)["open"] = lambda file, *args, **kwargs: real_open(
+                0 if file == "/dev/stdin" else file, *args, **kwargs
+            )
         provided = type(sys)("provided")
         sys.modules["provided"] = provided
         exec(order["provided"], vars(provided))

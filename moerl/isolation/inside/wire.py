@@ -21,6 +21,8 @@ _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (list, set, dict, 
 _VALUES: list[tuple[type, Callable[[Any], Any], Callable[..., Any]]] = [
     (tuple, list, lambda *parts: parts),
     (frozenset, list, lambda *parts: frozenset(parts)),
+    (type({}.keys()), list, lambda *parts: dict.fromkeys(parts).keys()),
+    (type({}.items()), list, lambda *parts: dict(parts).items()),
     (bytes, lambda value: [value.hex()], bytes.fromhex),
     (bytearray, lambda value: [value.hex()], bytearray.fromhex),
     (complex, lambda value: [value.real, value.imag], complex),
