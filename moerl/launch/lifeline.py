@@ -23,6 +23,15 @@ log = logging.getLogger(__name__)
 VARIABLE = "MOERL_LIFELINE"
 # A token goes with the address that it is meant for.
 _CARRIED = ("HF_TOKEN", "HF_ENDPOINT", "WANDB_API_KEY", "WANDB_BASE_URL")
+# `docker stop` sends TERM to the container's first process alone, and nemo-run's shell would ignore it.
+ENTRYPOINT = [
+    *("bash", "-c"),
+    f"""trap 'echo > "${VARIABLE}"' TERM
+    "$@" &
+    while wait $!; status=$?; kill -0 $! 2> /dev/null; do :; done
+    exit $status""",
+    "entrypoint",
+]
 
 
 class Lifelines:
@@ -59,7 +68,7 @@ class Lifelines:
 
 
 def run_attached(command: list[str], path: Path) -> int:
-    """Its exit status. It gets TERM when the launcher closes the pipe, or dies."""
+    """Its exit status. It gets TERM when the launcher closes the pipe or dies, or the entry point writes to it."""
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or it would wait for a launcher that has gone
     os.set_blocking(descriptor, True)
     if not (carried := os.read(descriptor, 2**16)):
@@ -71,6 +80,7 @@ def run_attached(command: list[str], path: Path) -> int:
         os.read(descriptor, 1)
         process.terminate()
 
+    signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # its own end would end the container
     threading.Thread(target=stop_when_cut, daemon=True).start()
     status = process.wait()
     return status if status >= 0 else 128 - status

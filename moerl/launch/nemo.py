@@ -177,7 +177,7 @@ def _attached(task: Task, lifelines: lifeline.Lifelines, is_rootless: bool) -> T
     changes = {
         "volumes": [*executor.volumes, f"{pipe.parent}:{pipe.parent}"],
         "env_vars": executor.env_vars | {lifeline.VARIABLE: str(pipe)},
-        "additional_kwargs": user | executor.additional_kwargs,
+        "additional_kwargs": user | {"entrypoint": lifeline.ENTRYPOINT} | executor.additional_kwargs,
     }
     return dataclasses.replace(task, executor=dataclasses.replace(executor, **changes))
 

@@ -2,15 +2,12 @@
 
 import logging
 import math
-import os
 import signal
-import stat
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 from moerl.config.job import Job
 from moerl.errors import MoerlError, SamplerError, StoppedError, TerminatedError
@@ -66,8 +63,6 @@ class StopSignals:
             return
         if not (self.job and self.job.stepping.exists()):
             sys.exit(128 + number)  # there is nothing new to save
-        if number == signal.SIGHUP:
-            _leave_terminal()
         self._received, self._deadline = _TERM, min(self._deadline, time.monotonic() + _GRACE_SECONDS)
 
 
@@ -86,11 +81,3 @@ def ending(job: Job, step: int | None, children: Children) -> MoerlError:
     if step is not None:
         message += f"\nStep {step} is saved. Mend that, and the same command resumes."
     return type(cause)(message)
-
-
-def _leave_terminal() -> None:
-    """It has hung up, and so may whatever a pipe led to. Writing there would fail, and end the job unsaved."""
-    with Path(os.devnull).open("wb") as nowhere:
-        for descriptor in (1, 2):
-            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                os.dup2(nowhere.fileno(), descriptor)

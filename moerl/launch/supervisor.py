@@ -61,7 +61,8 @@ class Supervisor:
                 # The cause may still be writing its report, or another node may be about to send one.
                 time.sleep(_LAST_WORDS_SECONDS * (3 if self.job.recipe.cluster.nodes > 1 else 1))
                 raise self._error()
-            self.display.refresh()
+            if not was_terminated(self.job):  # the terminal or `tee` may have ended too, and a write would end us
+                self.display.refresh()
             time.sleep(POLL_SECONDS)
 
     def _has_failed(self) -> bool:

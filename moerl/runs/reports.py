@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from threading import Event
 from typing import Literal
 
 from moerl.config.redaction import redact
@@ -39,8 +40,11 @@ def events_path(run: RunDirectory) -> Path:
 
 
 @contextmanager
-def reporting(run: RunDirectory, process: str, speaks: bool = True) -> Iterator[None]:
-    """Send moerl's log messages to the supervisor if this process `speaks`. On an error, record it and exit."""
+def reporting(run: RunDirectory, process: str, speaks: bool = True, ended: Event | None = None) -> Iterator[None]:
+    """Send moerl's log messages to the supervisor if this process `speaks`. On an error, record it and exit.
+
+    An error that only echoes another process's first waits a little, or until `ended` is set.
+    """
     try:
         with logging_to(logging.FileHandler(events_path(run)) if speaks else logging.NullHandler()):
             yield
@@ -51,7 +55,7 @@ def reporting(run: RunDirectory, process: str, speaks: bool = True) -> Iterator[
         with suppress(OSError):  # the disk may be full; the message is printed too
             files.write_json(run.logs / "failures" / f"{process}.json", asdict(failure))
         if failure.origin == "peer":
-            time.sleep(_ECHO_DELAY_SECONDS)
+            (ended or Event()).wait(_ECHO_DELAY_SECONDS)
         with suppress(OSError):
             print(f"error: {failure.message}", file=sys.stderr, flush=True)
         os._exit(failure.exit_status)  # an orderly exit can wait for ever on a broken process group

@@ -7,6 +7,7 @@ import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
+from threading import Event
 from types import FrameType
 
 from moerl import vendors
@@ -19,9 +20,9 @@ from moerl.runs.winding_up import wind_up
 
 def run_rank(job: Job, store_file: Path | None = None) -> None:
     """`store_file` is where to meet the other ranks, unless they have met already."""
-    rank = int(os.environ["RANK"])
-    with reporting(RunDirectory(job.recipe.run_dir), f"rank {rank}", speaks=rank == 0):
-        _wind_up_on_term(job)
+    rank, terminated = int(os.environ["RANK"]), Event()
+    with reporting(RunDirectory(job.recipe.run_dir), f"rank {rank}", speaks=rank == 0, ended=terminated):
+        _wind_up_on_term(job, terminated)
         pulse.beat_while_working(job, rank)
         if job.recipe.model.backend == "te":
             vendors.load()
@@ -36,13 +37,15 @@ def run_rank(job: Job, store_file: Path | None = None) -> None:
         parallel.disconnect()
 
 
-def _wind_up_on_term(job: Job) -> None:
+def _wind_up_on_term(job: Job, terminated: Event) -> None:
     """A TERM that reaches a rank has probably reached the sampler and the rewards too, and a KILL will soon follow."""
     supervisors_handler = signal.getsignal(signal.SIGTERM)  # under the user's torchrun
 
     def handle(number: int, frame: FrameType | None) -> None:
         if callable(supervisors_handler):
             supervisors_handler(number, frame)
+        else:
+            terminated.set()  # torchrun also sends it when another rank has died
         if not job.stepping.exists():  # there is nothing new to save
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)

@@ -30,8 +30,8 @@ def launchers_environment(tmp_path, monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-def attach(pipe):
-    command = [sys.executable, "-m", "moerl.launch.lifeline", sys.executable, "-c", JOB]
+def attach(pipe, *around):
+    command = [*around, sys.executable, "-m", "moerl.launch.lifeline", sys.executable, "-c", JOB]
     return subprocess.Popen(command, cwd=ROOT, env={lifeline.VARIABLE: str(pipe)}, stdout=subprocess.PIPE, text=True)
 
 
@@ -47,6 +47,14 @@ def test_a_signal_to_the_launcher_lets_the_running_job_save_and_starts_no_other(
         for process, said in ((running, "saved\n"), (attach(second), "")):
             assert (process.communicate()[0], process.returncode) == (said, 143)
     assert not first.parent.exists()
+
+
+def test_docker_stop_reaches_the_job_through_nemo_runs_shell():
+    with lifeline.Lifelines() as lifelines:
+        container = attach(lifelines.add(), *lifeline.ENTRYPOINT, "bash", "-c", '"$@"; exit $?', "nemo-run")
+        container.stdout.readline()
+        container.terminate()
+        assert (container.communicate()[0], container.returncode) == ("saved\n", 143)
 
 
 def assert_no_token_under(folder):

@@ -72,6 +72,15 @@ def terminate_all(*jobs):
     return processes
 
 
+def terminate_all_in_an_update(job):
+    while not (job.folder / "waiting").exists():
+        assert job.process.poll() is None, job.finish()[1]
+        time.sleep(0.05)
+    processes = terminate_all(job)
+    (job.folder / "go").touch()
+    return processes
+
+
 def assert_stopped_after(job, step, processes, status=143):
     found, output = job.finish()
     assert found == status and f"Stopped as asked, and saved step {step}." in output, output
@@ -177,12 +186,7 @@ def test_term_to_every_process_in_an_update_saves_once_it_is_whole(ranks, tiny_j
     with monkeypatch.context() as environment:
         environment.setenv("PYTHONPATH", str(job.folder), prepend=os.pathsep)
         job.start(*MOERL, task, job.recipe, "checkpoint.every=20", *overrides)
-    while not (job.folder / "waiting").exists():
-        assert job.process.poll() is None, job.finish()[1]
-        time.sleep(0.05)
-    processes = terminate_all(job)
-    (job.folder / "go").touch()
-    assert_stopped_after(job, step, processes)
+    assert_stopped_after(job, step, terminate_all_in_an_update(job))
     for each in (job, other):
         each.train_on(ranks(2), *overrides, task=task)
     assert_ends_as(job, other)
@@ -193,9 +197,19 @@ def test_term_to_every_process_in_an_update_saves_once_it_is_whole(ranks, tiny_j
 def test_a_signal_to_the_command_alone_does_not_wait_for_slow_sampling(tiny_job, number):
     """`docker stop` sends that, and KILL ten seconds later."""
     job = tiny_job()
-    processes = job.start_and_pause_in_step_5(*MOERL, "train", job.recipe, ONE_RANK, PATIENT)
+    processes = job.start_and_pause_in_step_5("env", "--default-signal", *MOERL, "train", job.recipe, ONE_RANK, PATIENT)
     job.process.send_signal(number)
     assert_stopped_after(job, 4, processes)
+
+
+@pytest.mark.slow
+def test_term_that_also_ends_the_reader_of_the_output_still_saves(tiny_job, monkeypatch):
+    job = tiny_job()
+    (job.folder / "sitecustomize.py").write_text(PAUSE_IN_AN_UPDATE)
+    monkeypatch.setenv("PYTHONPATH", str(job.folder), prepend=os.pathsep)
+    job.start("bash", "-c", '"$@" 2>&1 | cat', "bash", *MOERL, "train", job.recipe, "checkpoint.every=20")
+    assert_all_end(terminate_all_in_an_update(job), seconds=60)
+    assert job.run.checkpoint_steps() == [5]
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """`moerl launch` on a real Slurm of two nodes, all on loopback."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import tempfile
@@ -102,6 +103,22 @@ def test_a_warned_job_on_two_nodes_saves_is_requeued_and_resumes(tiny_job):
     assert status == 0 and "Restarts=1" in slurm("scontrol", "show", "job", number), output
     assert [own.name for own in job.run.checkpoints()] == ["step_000005", "step_000006"]
     assert [row["step"] for row in job.run.read_metrics()] == list(range(7)) and job.run.exported_step() == 6
+
+
+@pytest.mark.parametrize("launcher", ["moerl launch", "sbatch"])
+def test_scancel_leaves_the_last_finished_step_saved(tiny_job, launcher):
+    job = tiny_job()
+    arguments = [job.recipe, "reward.timeout=600"]
+    command = [*MOERL, "launch", *arguments, "--executor=slurm", "-o", "time=30"]
+    if launcher == "sbatch":
+        script = f"srun {shlex.join([*MOERL, 'train', *arguments])}"
+        command = ["sbatch", "--wait", f"--output={job.folder}/slurm.txt", f"--wrap={script}"]
+    job.start_and_pause_in_step_5(*command)
+    slurm("scancel", slurm("squeue", "--noheader", "--format=%i"))
+    while slurm("squeue", "--noheader"):
+        time.sleep(0.5)
+    status, output = job.finish()
+    assert status != 0 and job.run.checkpoint_steps() == [3, 4], output
 
 
 def test_a_failing_job_fails_the_command(tiny_job):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from moerl.errors import InputError
+from moerl.errors import InputError, RunError
 from moerl.launch.attach import claim, require_suitable
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
@@ -78,6 +78,19 @@ def test_after_sleep_has_poisoned_the_weights_waking_brings_the_new_ones(served,
         assert delivery.weights == spec.weights, "the frozen ones too"
         engine.load_weights(in_chunks([shake(oracle, version)], 100_000), version, delivery)
         assert largest_gap(engine, oracle) < 1e-4 and largest_gap(engine, base) > 0.01
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.0])
+def test_logits_that_are_not_finite_are_named_and_leave_the_server_alive(served, tmp_path, temperature):
+    server, spec, _ = served("qwen")
+    engine, oracle = client([server], spec, make_recipe(), tmp_path), Oracle(spec.folder)
+    broken = {name: values.clone() for name, values in oracle.weights().items()}
+    broken["lm_head.weight"][7] = torch.nan
+    engine.load_weights([broken], version=0)
+    with pytest.raises(RunError, match="The logits of vllm are not finite"):
+        engine.generate(PROMPTS, Sampling(1, 4, temperature, ()))
+    engine.load_weights([oracle.weights()], version=1)
+    assert largest_gap(engine, oracle) < 1e-4
 
 
 @pytest.mark.slow

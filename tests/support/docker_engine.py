@@ -29,7 +29,7 @@ class Container:
         environment = options["environment"] | {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (it lasts as long as the container)
         self.process = subprocess.Popen(
-            shlex.split(command.replace("/nemo_run/", f"{job_dir}/")),
+            [*options["entrypoint"], *shlex.split(command.replace("/nemo_run/", f"{job_dir}/"))],
             env=environment | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"},
             stdout=self._log,
             start_new_session=True,
