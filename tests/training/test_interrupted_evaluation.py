@@ -14,6 +14,7 @@ from moerl.errors import GradingError, RunError, StoppedError
 from moerl.launch.supervisor import supervising
 from moerl.rollout.collector import Collector
 from moerl.rollout.transformers_engine import TransformersEngine
+from moerl.training import sft
 from moerl.training.journal import Journal
 from moerl.training.loop import train
 from tests.support.jobs import MOERL, ONE_RANK, TinyJob
@@ -148,6 +149,26 @@ def test_a_step_that_broke_the_run_keeps_its_way_back_and_stops_it_once_evaluate
     with pytest.raises(RunError, match="No response has earned anything for 2 steps"):
         job.train_on(ranks(1), *overrides)
     assert job.run.checkpoint_steps() == [1, 2] and (job.run.incident(2) / "finding.json").exists()
+
+
+def test_supervised_training_makes_up_an_evaluation_that_a_stop_cut_short(ranks, tiny_job, monkeypatch):
+    monkeypatch.setattr(sft, "_EVALUATED_AT_ONCE", 4)  # of six
+    job, other, overrides = tiny_job(), tiny_job(), [ONE_RANK, "train.steps=3", "sft.batch_size=2"]
+    mean_loss, calls = sft.mean_loss, itertools.count(1)
+
+    def stop_in_the_second_evaluation(*arguments):
+        if next(calls) == 3:
+            ask_to_stop(supervisor.job, None)
+        return mean_loss(*arguments)
+
+    monkeypatch.setattr(sft, "mean_loss", stop_in_the_second_evaluation)
+    with pytest.raises(StoppedError), supervising(load_recipe(job.recipe, overrides), task="sft") as supervisor:
+        ranks(1).run(sft.sft, supervisor.job)
+    assert job.run.checkpoint_steps() == [2] and "eval/held/loss" not in job.run.read_metrics()[-1]
+    for each in (job, other):
+        each.train_on(ranks(1), *overrides, task="sft")
+    assert job.timeless_metrics() == other.timeless_metrics()
+    assert_identical(stored_tensors(job.run.model), stored_tensors(other.run.model))
 
 
 @pytest.mark.slow
