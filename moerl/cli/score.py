@@ -25,7 +25,7 @@ def score(
     else:
         rows = []
         for problem, grade in zip(problems, grades, strict=True):
-            notes = [f"{name} {value:.3g}" for name, value in grade.auxiliary.items()]
+            notes = [f"{name} {value:.3g}" for name, value in (grade.auxiliary | grade.extras).items()]
             notes += ["no single final answer"] * (grade.extracted is False)
             scores = ["-" if value is None else f"{value:.3g}" for value in (grade.correctness, grade.reward)]
             rows.append([problem.id, *scores, grade.fault.splitlines()[-1] if grade.fault else ", ".join(notes)])

@@ -92,6 +92,13 @@ class DataConfig(Section):
     def eval_sources(self) -> dict[str, Source]:
         return {name: self._whole(source) for name, source in self.eval.items()}
 
+    @property
+    def sources_by_key(self) -> dict[str, Source]:
+        """Each under the key that an override would name it by."""
+        keys = [f"data.train.{at}" for at in range(len(self.train))] if isinstance(self.train, list) else ["data.train"]
+        train = dict(zip(keys, self.train_sources, strict=True))
+        return train | {f"data.eval.{name}": source for name, source in self.eval_sources.items()}
+
     def like_training(self, path: str) -> Source:
         """Another file, to be read as the training source is. If there are several, only the shared keys apply."""
         first, *others = self.train_sources
@@ -122,7 +129,7 @@ class DataConfig(Section):
         for key, value in free.items():
             if not _is_json(value):
                 raise ValueError(f"data.{key} may hold only what JSON can: text, finite numbers, lists and mappings")
-        for source in (*self.train_sources, *self.eval_sources.values()):
+        for source in self.sources_by_key.values():
             if unnamed := [part for part, name in source.columns.items() if name is None and part != "system"]:
                 raise ValueError(f"data.columns.{unnamed[0]} must name a column. Only system may be null")
         if len({source.weight is None for source in self.train_sources}) > 1:

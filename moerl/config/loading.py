@@ -40,6 +40,8 @@ KEYS: dict[str, FieldInfo] = {name: field for name, field in Recipe.model_fields
 _VERBATIM_KEYS = re.compile(
     r"run_dir|model\.path|data\.system_prompt|reward\.correctness|objective\.name|reward\.auxiliary\.format\.pattern"
 )
+_QUOTABLE_KEYS = re.compile(r"data\.(train\.(\d+\.)?|eval\.[^.]+\.)?(prompt_template|decimal_mark)")
+"""These are not read as YAML either, but messages print them in quotes, which reach us where there is no shell."""
 _TRUNCATES = (
     "It makes the sampler renormalise over fewer tokens than the trainer scores, which biases every importance ratio. "
     "Lower rollout.temperature instead."
@@ -111,7 +113,10 @@ def _with_inner(outer: Any, path: list[str], value: Any, place: str) -> Any:
     if not path:
         return value
     if isinstance(outer, list):
-        raise InputError(f"{place}: a list has no key '{path[0]}'. Replace the whole list.")
+        if path[0] not in map(str, range(len(outer))):
+            raise InputError(f"{place}: a list has no key '{path[0]}'. Give a position from 0, or replace the list.")
+        at = int(path[0])
+        return [*outer[:at], _with_inner(outer[at], path[1:], value, place), *outer[at + 1 :]]
     mapping = outer if isinstance(outer, dict) else {"path": outer} if isinstance(outer, str) else {}  # a source
     return mapping | {path[0]: _with_inner(mapping.get(path[0]), path[1:], value, place)}
 
@@ -132,8 +137,7 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Iterable[str] | Mappi
             if not separator:
                 raise InputError(f"'{override}' is not an override. Write key=value, such as train.steps=10.")
             origin = f"override '{_brief(override)}'"
-            verbatim = _VERBATIM_KEYS.fullmatch(key) and text != "null"
-            draft.set(key, text if verbatim else yaml_text.parse(text, origin), origin)
+            draft.set(key, _override_value(key, text, origin), origin)
     try:
         resolved = Recipe.model_validate(draft.nested())
     except ValidationError as error:
@@ -141,6 +145,13 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Iterable[str] | Mappi
     for setting in draft.dropped:
         log.info(f"{setting}, so it is dropped.")
     return resolved
+
+
+def _override_value(key: str, text: str, origin: str) -> Any:
+    if text != "null" and _QUOTABLE_KEYS.fullmatch(key):
+        quoted = re.fullmatch("\"[^\"]*\"|'[^']*'", text)
+        return quoted[0][1:-1] if quoted else text
+    return text if text != "null" and _VERBATIM_KEYS.fullmatch(key) else yaml_text.parse(text, origin)
 
 
 def dump_recipe(recipe: Recipe) -> str:
@@ -188,13 +199,16 @@ def _read_into(draft: _Draft, path: Path, chain: tuple[Path, ...]) -> None:
     if len(chain) > limits.EXTENDS:
         raise InputError(f"{chain[0]}: 'extends' goes through more than {limits.EXTENDS} files.")
     try:
-        with path.open(encoding="utf-8-sig") as stream:
+        with path.open("rb") as stream:
             text = stream.read(limits.RECIPE_CHARACTERS + 1)
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"{path}: cannot be read as UTF-8 text: {error}") from None
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}.") from None
     if len(text) > limits.RECIPE_CHARACTERS:
-        raise InputError(f"{path}: a recipe may have at most {limits.RECIPE_CHARACTERS:,} characters. Is this one?")
-    document = yaml_text.parse(text, str(path))
+        raise InputError(
+            f"{path}: a recipe may have at most {limits.RECIPE_CHARACTERS:,} characters, counted as bytes."
+        )
+    is_stored = path.name == "config.yaml" and _is_file(path.with_name("manifest.json"))  # in a run
+    document = yaml_text.parse(text, str(path), is_typed=not is_stored)
     if not isinstance(document, dict):
         raise InputError(f"{path}: a recipe is a mapping with at least run_dir, model.path and data.train.")
     if (parent := document.pop("extends", None)) is not None:
@@ -232,6 +246,8 @@ def _explain(errors: list[ErrorDetails], draft: _Draft, recipe_name: str) -> str
     if first["type"] == "extra_forbidden":
         known = ", ".join((Source if key.startswith("data.") else Auxiliary).model_fields)
         return f"{draft.origins[key]}: unknown key '{inner}'. The keys there are {known}."
+    if inner.endswith("prompt_template") and isinstance(first["input"], dict):
+        return f"{draft.origins[key]}: YAML reads the braces of {inner} as a mapping. Put the text in single quotes."
     if inner != key and isinstance(draft.values.get(key), dict | list):
         return f"{draft.origins[key]}: {inner}: {first['msg']}. ({key}: {KEYS[key].description})"
     if first["type"] == "missing" and key not in draft.values:

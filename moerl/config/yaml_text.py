@@ -8,6 +8,18 @@ import yaml
 from moerl.config import limits
 from moerl.errors import InputError
 
+LATEX_COMMAND = (
+    r"\\(?:n(?:e|eq|eg|u|i|ot|otin|abla|mid|leq|geq|less|gtr|exists|parallel|ewline|ewcommand|onumber|oindent)"
+    r"|t(?:o|op|au|an|anh|imes|heta|ilde|frac|riangle|herefore|ag|ext[a-z]*)|r(?:ho|m|angle|floor|ceil|ight[a-z]*))"
+    r"(?![a-zA-Z])"
+)
+"""Those that begin as the escapes for a line break or a tab do."""
+
+# Nobody means a bell, a backspace or a form feed. Two backslashes are matched so that they are passed over.
+_UNMEANT_ESCAPE = re.compile(rf"\\\\|({LATEX_COMMAND}|\\[abefv0LNP_][a-zA-Z]*)")
+_REST_OF_LINE = re.compile(r"([ \t]*)(#.*)")
+_TEXT_KEYS = ("system_prompt", "prompt_template", "pattern")
+_QUOTING = "Put the text in single quotes, where a backslash, a brace, a colon and # stand for themselves"
 _OTHER_BASE = re.compile(r"^[-+]?0[\d_]+$|:")
 
 
@@ -18,7 +30,7 @@ class _Extent(NamedTuple):
 
 
 class _Loader(yaml.SafeLoader):
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str | bytes) -> None:
         super().__init__(text)
         self._extents: dict[yaml.Node, _Extent] = {}
         self._depth = self._values = self._characters = 0
@@ -67,6 +79,31 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+class _CarefulLoader(_Loader):
+    """For what a person typed. It refuses text that YAML would change without a word."""
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event = self.peek_event()
+        if isinstance(event, yaml.ScalarEvent):
+            key = index.value if isinstance(index, yaml.ScalarNode) else ""
+            self._check_text(event, key.endswith(_TEXT_KEYS))
+        return super().compose_node(parent, index)
+
+    def _check_text(self, event: Any, is_free_text: bool) -> None:
+        start, end = event.start_mark, event.end_mark
+        if event.style == '"':
+            for command in filter(None, _UNMEANT_ESCAPE.findall(start.buffer, start.pointer, end.pointer)):
+                self._refuse(
+                    event, f"in double quotes, YAML reads the {command[:2]} of {command} as an escape. {_QUOTING}"
+                )
+        elif event.style is None and (rest := _REST_OF_LINE.match(end.buffer, end.pointer)):
+            is_set_apart = len(rest[1]) > 1 or "\t" in rest[1] or event.value.endswith(".") or not event.value
+            is_comment = is_set_apart and not re.match(r"##|#\S", rest[2])
+            if not is_comment and (" " in event.value or (is_free_text and event.value not in ("null", "~"))):
+                cut = rest[2].rstrip("\0\r")[:40]
+                self._refuse(event, f"YAML drops '{cut}' from this text as a comment. {_QUOTING}")
+
+
 class _Dumper(yaml.SafeDumper):
     """It quotes whatever text `_Loader` would take for something else."""
 
@@ -83,17 +120,25 @@ def dump(value: Any) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode="\\x85" not in repr(value))
 
 
-def parse(text: str, origin: str) -> Any:
+def parse(text: str | bytes, origin: str, is_typed: bool = True) -> Any:
+    """PyYAML decodes bytes itself. What `dump` wrote is not `is_typed`, and means every escape in it."""
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _CarefulLoader if is_typed else _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f":{error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: {error.problem}.") from None
+        mark, problem = error.problem_mark, error.problem or ""
+        line = mark.buffer.split("\n")[mark.line :][:1] if mark and mark.buffer else []
+        needs_quotes = "escape" in problem or any(f"{key}:" in "".join(line) for key in _TEXT_KEYS)
+        # Our own refusals, which are of the plain class, say what to do.
+        advice = f" {_QUOTING}." if needs_quotes and type(error) is not yaml.MarkedYAMLError else ""
+        raise InputError(f"{origin}{f':{mark.line + 1}' if mark else ''}: {problem}.{advice}") from None
+    except yaml.reader.ReaderError as error:
+        cause = f"{error.reason} at position {error.position}"
+        raise InputError(f"{origin}: cannot be read as UTF-8 or UTF-16 text ({cause}). Save it as UTF-8.") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:  # as from `!!bool x`
         raise InputError(f"{origin}: not valid YAML: {' '.join(str(error).split())}") from None
 
 
-def key_lines(text: str) -> dict[str, int]:
+def key_lines(text: bytes) -> dict[str, int]:
     """The line of each `key` and `section.key` in a mapping that `parse` has accepted."""
     root, lines = yaml.compose(text, _Loader), {}
     assert isinstance(root, yaml.MappingNode)

@@ -1,3 +1,6 @@
+"""One problem of a data set, as rewards, environments and the renderer get it."""
+
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,8 +29,10 @@ class Problem:
 
     @property
     def gold_response(self) -> str:
-        """A built-in task's worked answer, or else the bare one."""
-        return str(self.row.get("solution", self.answer) if self.source.startswith(BUILTIN) else self.answer)
+        """A built-in task's worked answer, or else the bare one: the first, if there are alternatives."""
+        answer = self.row.get("solution", self.answer) if self.source.startswith(BUILTIN) else self.answer
+        are_alternatives = isinstance(answer, list) and answer and all(isinstance(each, str) for each in answer)
+        return str(answer[0] if are_alternatives else answer)
 
     def column(self, *names: str) -> Any:
         """The first of these that the row fills, whatever their case."""
@@ -44,5 +49,6 @@ def is_too_deep(value: Any) -> bool:
     return True
 
 
+@functools.lru_cache(maxsize=4096, typed=True)
 def plain_name(column: Any) -> str:
     return "_".join(str(column).casefold().split())

@@ -1,14 +1,19 @@
 """A source's rows as problems to solve, or as conversations to imitate."""
 
+import functools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from moerl.config.data import Source
-from moerl.data import columns, tables
-from moerl.data.columns import RowError
+from moerl.config.data import DELIMITED, Source
+from moerl.data import choices, columns, messages, tables
+from moerl.data.cells import RowError, spreadsheet_answer
+from moerl.data.columns import Row
 from moerl.data.problem import Messages, Problem, plain_name
+from moerl.data.prompt_template import PromptTemplate
+from moerl.data.prompts import Prompt, Prompter, UnusedColumnsError
 from moerl.data.tasks import generate_task
 from moerl.errors import InputError
 
@@ -16,94 +21,145 @@ Demonstration = tuple[Problem, str | Messages]
 """A prompt, and all that should follow it."""
 
 
-def read_problems(source: Source, held_out: bool = False, needs_answer: bool = True) -> Iterator[Problem]:
-    if source.is_generated:
-        return generate_task(source, held_out)
+class NeedsTemplateError(InputError):
+    """A source has columns that its prompts lack. The message gives the values of `key` that go on."""
 
-    def convert(problem: Problem, row: dict[str, Any]) -> Problem:
-        problem = _with_answer(_with_prompt(problem, row, source), row, source, needs_answer)
+    def __init__(self, place: str, cause: UnusedColumnsError, key: str = "data.prompt_template") -> None:
+        super().__init__(f"{place}: {cause.advice(key)}")
+        self.place, self.cause, self.key = place, cause, key
+
+
+def read_problems(
+    source: Source, held_out: bool = False, needs_answer: bool = True, has_roles: bool = True
+) -> Iterator[Problem]:
+    """`has_roles` says whether the model has a chat template."""
+    if source.is_generated:
+        return _generated(source, held_out)
+    reader = _Reader(source, held_out, has_roles)
+
+    def convert(problem: Problem, row: Row) -> Problem:
+        prompt = reader.prompter.build(row, reader.column("answer", row))
+        problem = replace(problem, prompt=prompt.said, answer=reader.answer(row, prompt.options, needs_answer))
         if problem.messages[-1]["role"] == "assistant":
             raise RowError("the prompt ends with the assistant's own message. For whole conversations, use `moerl sft`")
         return problem
 
-    return _converted(source, held_out, convert)
+    return reader.converted(convert)
 
 
-def read_demonstrations(source: Source, held_out: bool = False) -> Iterator[Demonstration]:
+def read_demonstrations(source: Source, held_out: bool = False, has_roles: bool = True) -> Iterator[Demonstration]:
     if source.is_generated:
-        return ((each, each.gold_response) for each in generate_task(source, held_out))
+        return ((each, each.gold_response) for each in _generated(source, held_out))
+    reader = _Reader(source, held_out, has_roles)
 
-    def convert(problem: Problem, row: dict[str, Any]) -> Demonstration:
-        whole = None if source.columns.get("prompt") else problem.column("messages")
-        problem = _with_prompt(problem, row if whole is None else {"prompt": whole}, source)
+    def convert(problem: Problem, row: Row) -> Demonstration:
+        whole = None if source.columns.get("prompt") else _conversation_column(row)
+        prompt = reader.prompter.build(row, reader.column("response", row), whole)
+        problem = replace(problem, prompt=prompt.said)
         roles = [message["role"] for message in problem.messages]
         if roles[-1] != "assistant" and (whole is None or "assistant" not in roles):
-            if not (response := _response(row, source)):
-                raise RowError("the response is empty")
-            return problem, response
+            return problem, reader.response(row, source.columns.get("response"), prompt.options, may_be_empty=False)
         if roles[0] == "assistant":
             raise RowError("the conversation begins with the assistant")
         first = roles.index("assistant")
+        replies = [message for message in problem.messages if message["role"] == "assistant"]
+        if not any(reply["content"].strip() or reply.get("tool_calls") for reply in replies):
+            raise RowError("the response is empty")
         return replace(problem, prompt=problem.messages[:first]), problem.messages[first:]
 
-    return _converted(source, held_out, convert)
+    return reader.converted(convert)
 
 
 def read_responses(source: Source, needs_answer: bool) -> Iterator[Demonstration]:
     """For grading, which may do without a prompt."""
+    reader = _Reader(source, held_out=False, has_roles=True)
 
-    def convert(problem: Problem, row: dict[str, Any]) -> Demonstration:
-        if columns.find("prompt", row, source.columns.get("prompt"))[0]:
-            problem = _with_prompt(problem, row, source)
-        named = source.model_copy(update={"columns": {"response": "response"} | source.columns})
-        return _with_answer(problem, row, source, needs_answer), _response(row, named)
+    def convert(problem: Problem, row: Row) -> Demonstration:
+        has_prompt = reader.prompter.has_prompt(row)
+        prompt = reader.prompter.build(row, reader.column("answer", row)) if has_prompt else Prompt("", None)
+        problem = replace(problem, prompt=prompt.said, answer=reader.answer(row, prompt.options, needs_answer))
+        return problem, reader.response(row, source.columns.get("response") or "response", None, may_be_empty=True)
 
-    return _converted(source, False, convert)
+    return reader.converted(convert)
 
 
-def _converted[T](source: Source, held_out: bool, convert: Callable[[Problem, dict[str, Any]], T]) -> Iterator[T]:
-    path, known = (
-        Path(source.path).expanduser(),
-        [*(plain_name(name.partition(".")[0]) for name in source.columns.values())],
-    )
-    name, stem = path.name, path.stem if path.is_file() else source.path
-    for line, row in tables.read_rows(source, [*known, *columns.KNOWN], held_out):
-        others = {column: value for column, value in row.items() if column != "prompt"}
+class _Reader:
+    def __init__(self, source: Source, held_out: bool, has_roles: bool) -> None:
+        self._source, self._held_out = source, held_out
+        self.prompter = Prompter(source, lambda: (row for _, row in self._rows()), has_roles)
+
+    def converted[T](self, convert: Callable[[Problem, Row], T]) -> Iterator[T]:
+        path = Path(self._source.path).expanduser()
+        name, stem = path.name, path.stem if path.is_file() else self._source.path
+        for line, row in self._rows():
+            others = {column: value for column, value in row.items() if column != "prompt"}
+            try:
+                yield convert(Problem(f"{name}:{line}", str(row.get("data_source") or stem), "", None, others), row)
+            except UnusedColumnsError as error:
+                raise NeedsTemplateError(f"{self._source.path}:{line}", error) from None
+            except RowError as error:
+                raise InputError(f"{self._source.path}:{line}: {error}.") from None
+
+    def _rows(self) -> tables.Rows:
+        named = [
+            *filter(None, self._source.columns.values()),
+            *PromptTemplate(self._source.prompt_template or "").columns,
+        ]
+        known = [plain_name(name.partition(".")[0]) for name in named]
+        return tables.read_rows(self._source, [*known, *columns.KNOWN], self._held_out)
+
+    def column(self, part: Any, row: Row) -> str | None:
+        """None also if it is in doubt, which is an error only for those who need its value."""
+        with suppress(RowError):
+            return columns.find(part, row, self._source.columns.get(part))[0]
+        return None
+
+    def answer(self, row: Row, options: choices.Options | None, is_needed: bool) -> Any:
+        """A reward that reads the columns for itself needs none of them singled out."""
         try:
-            yield convert(Problem(f"{name}:{line}", str(row.get("data_source") or stem), "", None, others), row)
+            answer = self._stored_answer(row)
+            return self._answer_key.answer(answer, options) if options else answer
+        except RowError:
+            if is_needed or "answer" in self._source.columns:
+                raise
+            return None
+
+    def _stored_answer(self, row: Row) -> Any:
+        answer = columns.as_answer(*columns.require("answer", row, self._source.columns.get("answer")))
+        return spreadsheet_answer(answer, self._source.decimal_mark) if self._source.suffix in DELIMITED else answer
+
+    @functools.cached_property
+    def _answer_key(self) -> choices.AnswerKey:
+        return choices.AnswerKey(self._source.path, self.prompter.options_and_answers(self._stored_answer))
+
+    def response(
+        self, row: Row, chosen: str | None, options: choices.Options | None, may_be_empty: bool
+    ) -> str | Messages:
+        column, value = columns.require("response", row, chosen)
+        response = messages.as_text_or_messages("response", value)
+        if isinstance(response, list) and response[0]["role"] != "assistant":
+            raise RowError("the response must begin with the assistant's message")
+        calls_a_tool = isinstance(response, list) and any(message.get("tool_calls") for message in response)
+        if not (may_be_empty or calls_a_tool or messages.text_of(response)):
+            raise RowError("the response is empty")
+        if options and column == self.column("answer", row) and choices.readings(value, options):
+            answer = self.answer(row, options, is_needed=True)
+            return answer if isinstance(answer, str) else response  # an option's position is nothing to imitate
+        return response
+
+
+def _conversation_column(row: Row) -> str | None:
+    named = {plain_name(name): name for name in row}
+    candidates = [named[name] for name in columns.CONVERSATIONS if name in named]
+    return next((name for name in candidates if messages.as_messages("conversation", row[name])), None)
+
+
+def _generated(source: Source, held_out: bool) -> Iterator[Problem]:
+    prompter = Prompter(source, lambda: iter(()))
+    for problem in generate_task(source, held_out):
+        try:
+            if source.prompt_template:
+                problem = replace(problem, prompt=prompter.build(problem.row | {"prompt": problem.prompt}, None).said)
         except RowError as error:
-            raise InputError(f"{source.path}:{line}: {error}.") from None
-
-
-def _with_prompt(problem: Problem, row: dict[str, Any], source: Source) -> Problem:
-    prompt = columns.as_text_or_messages("prompt", _required("prompt", row, source)[1])
-    if isinstance(prompt, str) and not prompt.strip():
-        raise RowError("the prompt is empty")
-    return Problem(problem.id, problem.source, prompt, None, problem.row)
-
-
-def _with_answer(problem: Problem, row: dict[str, Any], source: Source, is_needed: bool) -> Problem:
-    """A reward that reads the columns for itself needs none of them singled out."""
-    try:
-        answer = columns.as_answer(*_required("answer", row, source))
-        if tables.suffix_of(source) in tables.DELIMITED:
-            answer = columns.with_decimal_point(answer, source.decimal_mark)
-    except RowError:
-        if is_needed or "answer" in source.columns:
-            raise
-        return problem
-    return Problem(problem.id, problem.source, problem.prompt, answer, problem.row)
-
-
-def _response(row: dict[str, Any], source: Source) -> str | Messages:
-    response = columns.as_text_or_messages("response", _required("response", row, source)[1])
-    if isinstance(response, list) and response[0]["role"] != "assistant":
-        raise RowError("the response must begin with the assistant's message")
-    return response
-
-
-def _required(part: Any, row: dict[str, Any], source: Source) -> tuple[str, Any]:
-    column, value = columns.find(part, row, source.columns.get(part))
-    if column is None:
-        raise RowError(f"a row needs '{part}', but this one has {list(row)}. Name the column in data.columns.{part}")
-    return column, value
+            raise InputError(f"{source.path}: {error}.") from None
+        yield problem

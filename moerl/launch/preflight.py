@@ -19,6 +19,7 @@ from moerl.config.evaluation import PromotionConfig
 from moerl.config.job import Placement, Task
 from moerl.config.schema import Recipe
 from moerl.config.user_code import file_of, is_user_function
+from moerl.data.readers import NeedsTemplateError
 from moerl.data.rendering import Renderer
 from moerl.environments.environment import Environment
 from moerl.errors import InputError
@@ -41,7 +42,7 @@ from moerl.rollout.vllm_server import require_servable
 from moerl.runs import manifest
 from moerl.runs.directory import RunDirectory
 from moerl.runs.locks import scratch_folder
-from moerl.runs.resuming import find_earlier
+from moerl.runs.resuming import allowance, find_earlier
 
 log = logging.getLogger(__name__)
 
@@ -101,10 +102,16 @@ def preflight(
     created = datetime.fromisoformat(origin["created"]) if origin else datetime.now().astimezone()
     renderer = open_renderer(model.folder, recipe, created)
     code: dict[str, list[Path]]
-    if task == "sft":
-        intake, code = take_in_demonstrations(recipe, spec.arch, renderer, scratch), {}
-    else:
-        intake, code = _check_task(recipe, spec, renderer, scratch)
+    try:
+        if task == "sft":
+            intake, code = take_in_demonstrations(recipe, spec.arch, renderer, scratch), {}
+        else:
+            intake, code = _check_task(recipe, spec, renderer, scratch)
+    except NeedsTemplateError as error:
+        if earlier is None:
+            raise
+        allowing = allowance(recipe, ".".join(error.key.split(".")[:2]))
+        raise InputError(f"{error}, which is how {run.path} began. To go on with it, add {allowing} too.") from None
     if engine == "vllm":
         require_servable(spec.arch, recipe, placement, intake.max_length)
         for url in recipe.rollout.servers if gpus_elsewhere is None else ():
@@ -168,7 +175,7 @@ def _check_task(
                     "{path: ..., reward: ...}."
                 )
         for index, problem in enumerate(firsts):
-            gold = Sample.of(problem, problem.gold_response, renderer.encode_answer(problem))
+            gold = Sample.of(problem, problem.gold_response, renderer.encode_response(problem.gold_response))
             if fault := grader.submit([gold], only_correctness=index >= len(intake.dataset.train))()[0].fault:
                 raise InputError(f"The reward was tried on a gold answer. {fault}")
         rewards = [problem.reward for problem in firsts]
@@ -186,9 +193,9 @@ def _check_task(
 
 def _require_enough_to_promote(config: PromotionConfig, intake: Intake) -> None:
     validation, test = intake.held_out[config.validation or ""], intake.held_out[config.test or ""]
-    if len(test.lengths) < config.min_problems:
+    if len(test.problems) < config.min_problems:
         raise InputError(
-            f"promotion.test: {config.test} has {len(test.lengths):,} problems, so nothing could pass "
+            f"promotion.test: {config.test} has {len(test.problems):,} problems, so nothing could pass "
             f"promotion.min_problems={config.min_problems}. Use a larger set, or lower that."
         )
     if shared := len(set(validation.fingerprints) & set(test.fingerprints)):

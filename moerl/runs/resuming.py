@@ -1,9 +1,11 @@
 """Whether a command may continue the run in its directory, and from which checkpoint."""
 
+import json
 import logging
 from dataclasses import dataclass
 from typing import Any
 
+from moerl.config.evaluation import PromotionConfig
 from moerl.config.loading import flatten, load_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import InputError, RunError
@@ -25,9 +27,14 @@ FREE = (
 OF_THE_WEIGHTS = ("model.init", "model.dtype", "model.freeze", "lora.", "warm_start.")
 OF_THE_SCORES = ("data.eval", "eval.max_problems", "eval.samples", "eval.temperature")
 _ASKED = "checkpoint.allow_changes"
+_REREAD = "If no file has changed, this release reads some rows differently, as its changelog says."
+_OF_THE_ROWS = (
+    *("data.train", "data.eval", "data.skip", "data.columns", "data.max_prompt_tokens"),
+    *("data.prompt_template", "data.decimal_mark"),
+)
 # What the manifest hashes, the keys that excuse a difference, and its name in a message.
 _CONTENTS: dict[str, tuple[tuple[str, ...], str]] = {
-    "data": (("data.train", "data.eval", "data.skip", "data.columns", "data.max_prompt_tokens"), "the data"),
+    "data": (_OF_THE_ROWS, "the data"),
     "chat_template": (("model.path",), "the chat template"),
     "base_weights": (("model.path",), "the weights at model.path"),
     "tokenizer": ((), "the tokenizer"),
@@ -50,14 +57,19 @@ class Earlier:
         """The manifest from here on, given the one that a new run of this recipe would have."""
         allowed, changed = recipe.checkpoint.allow_changes, changed_contents(self.manifest, fresh)
         require_same_model(self.run, recipe, changed)
-        for excuses, what in (_CONTENTS[name] for name in changed if name in _CONTENTS):
-            if set(allowed).isdisjoint(excuses):
-                raise InputError(
-                    f"{self.run.path} began with other contents of {what}. Restore them, choose a new run_dir, "
-                    f"or go on with '{_ASKED}=[{', '.join([*allowed, excuses[0]])}]'."
-                )
         if self.manifest.get("held_out") != fresh.get("held_out") and recipe.promotion.validation:
-            raise InputError(f"{self.run.path} chooses its best checkpoint by data.eval, so that cannot change.")
+            raise InputError(
+                f"{self.run.path} chooses its best checkpoint by data.eval, so that cannot change. {_REREAD} "
+                f"Restore the files, choose a new run_dir, or go on without promotion: {_without_promotion(recipe)}."
+            )
+        for name in filter(_CONTENTS.__contains__, changed):
+            excuses, what = _CONTENTS[name]
+            if set(allowed).isdisjoint(excuses):
+                reread = f" {_REREAD}" if name == "data" else ""
+                raise InputError(
+                    f"{self.run.path} began with other contents of {what}.{reread} Restore them, choose a new run_dir, "
+                    f"or go on with {allowance(recipe, excuses[0])}."
+                )
         if not (changed or self.changes):
             return self.manifest | fresh
         for name in changed:  # code needs no leave: mending a crash in it must not cost the run
@@ -81,14 +93,17 @@ def find_earlier(run: RunDirectory, recipe: Recipe, task: str) -> Earlier | None
         )
     if not run.config.is_file():
         raise InputError(f"{run.config} is missing, so this run cannot be checked against the recipe. Restore it.")
-    changes = _allowed_changes(run, load_recipe(str(run.config)), recipe)
+    old = load_recipe(str(run.config))
+    changes = _allowed_changes(run, old, recipe)
     if run.exported_step() == recipe.train.steps:
         return Earlier(run, manifest, recipe.train.steps, changes)
 
     step = _newest_whole(run)
     if step is None and run.model.exists():
         raise InputError(f"{run.path} has a trained model but no checkpoint to continue from. Choose a new run_dir.")
-    if step is not None:
+    if step is None:
+        run.require_nothing_lost(first_due=0 if old.warm_start.max_updates else old.checkpoint.every)
+    else:
         _require_records(run, recipe, task, step)
     return Earlier(run, manifest, step, changes)
 
@@ -132,17 +147,36 @@ def _allowed_changes(run: RunDirectory, old: Recipe, recipe: Recipe) -> dict[str
     told = "; ".join(f"{key} was {own['was']!r} and is now {own['now']!r}" for key, own in changes.items())
     try:
         require_loadable(old, recipe)
-        judged = ("promotion.", *(OF_THE_SCORES if old.promotion.validation else ()))
-        if any(key.startswith(judged) for key in changes):
+        if recipe.promotion.validation and _what_is_judged(old) != _what_is_judged(recipe):
             raise InputError("Promotion gates and their evaluations are fixed before a run. Choose a new run_dir.")
     except InputError as error:
         raise InputError(f"{run.path} holds a different run: {told}. {error}") from None
     if changes.keys() - set(recipe.checkpoint.allow_changes):
         raise InputError(
             f"{run.path} holds a different run: {told}. Undo that, choose a new run_dir, or go on with "
-            f"'{_ASKED}=[{', '.join(changes)}]'."
+            f"{allowance(recipe, *changes)}."
         )
     return changes
+
+
+def _what_is_judged(recipe: Recipe) -> list[Any]:
+    """The settings that a verdict rests on. Whether a source is still read as the same rows, its digest shows."""
+    reading = {"prompt_template", "columns", "decimal_mark"}
+    sources = {name: each.model_dump(exclude=reading) for name, each in recipe.data.eval_sources.items()}
+    keys = {key: value for key, value in flatten(recipe).items() if key.startswith(("promotion.", *OF_THE_SCORES))}
+    return [sources, keys | {"data.eval": None}]
+
+
+def allowance(recipe: Recipe, *keys: str) -> str:
+    """The override that lets these keys change too, quoted for a shell."""
+    return f"'{_ASKED}=[{', '.join(dict.fromkeys([*recipe.checkpoint.allow_changes, *keys]))}]'"
+
+
+def _without_promotion(recipe: Recipe) -> str:
+    """Evaluations of different rows cannot be compared, so the run can go on only by giving up its verdict."""
+    off = differences(recipe, recipe.model_copy(update={"promotion": PromotionConfig()}))
+    resets = " ".join(f"{key}={json.dumps(change['now'])}" for key, change in off.items())
+    return f"{resets} {allowance(recipe, *off, 'data.eval')}"
 
 
 def _newest_whole(run: RunDirectory) -> int | None:
@@ -154,7 +188,11 @@ def _newest_whole(run: RunDirectory) -> int | None:
             return step
         damaged.append(f"{run.checkpoint(step)} is damaged ({damage})")
     if damaged:
-        restart = "choose a new run_dir" if run.model.exists() else "move them all away to start from step 0"
+        restart = (
+            "choose a new run_dir"
+            if run.model.exists()
+            else "move them all away, with metrics.jsonl, to start from step 0"
+        )
         raise InputError(f"{'; '.join(damaged)}. Restore a checkpoint, or {restart}.")
     return None
 

@@ -71,7 +71,7 @@ def test_rows_keep_their_line_and_other_columns(source):
     first, second = read_problems(source("rows.jsonl", text))
     assert (first.id, first.source, first.prompt, first.answer) == ("rows.jsonl:1", "rows", "a\u2028b", "0")
     assert first.row == {"answer": 0, "level": 3}
-    assert (second.id, second.source, second.answer) == ("rows.jsonl:3", "s", "x #### 1")
+    assert (second.id, second.source, second.answer) == ("rows.jsonl:3", "s", "1")
     for name, lines in {"titled.csv": [4, 6], "indented.JSON": [3, 7], "array.json": [1, 2]}.items():
         assert [problem.id for problem in read_problems(source(name, SAVED[name]))] == [f"{name}:{n}" for n in lines]
 
@@ -125,7 +125,6 @@ def test_every_gsm8k_answer_is_its_final_number(shared_file):
         ("a.jsonl", '{"prompt": "a", "gold": "b"}', "Name the column in data.columns.answer"),
         ("a.jsonl", '{"prompt": "a", "answer": 1, "label": 2}', "a.jsonl:1: the answer could be 'answer' or 'label'"),
         ("a.jsonl", '{"question": "a", "problem": "b", "answer": 1}', "the prompt could be"),
-        ("a.jsonl", '{"instruction": "a", "input": "b", "answer": 1}', "is split over"),
         ("a.jsonl", '{"prompt": " ", "answer": "b"}', "the prompt is empty"),
         ("a.jsonl", '{"prompt": [{"role": "user"}], "answer": "b"}', "needs text as its 'role' and 'content'"),
         ("a.jsonl", json.dumps({"messages": [USER, ASSISTANT], "answer": 1}), "use `moerl sft`"),

@@ -1,0 +1,127 @@
+"""Multiple choice: a row's options under their letters, and the letter that its answer stands for."""
+
+import logging
+import re
+import string
+from collections.abc import Iterable
+from typing import Any
+
+from moerl.data.cells import RowError, as_structure, as_text, is_blank
+from moerl.data.problem import plain_name
+
+log = logging.getLogger(__name__)
+
+Options = dict[str, str]
+"""Each option's text, by its label."""
+
+NAMES = ("choices", "options", "answer_choices", "answer_options", "choice_list", "endings", "candidates")
+# One column for each option: A, option_a, opa (MedMCQA), answerA (SIQA), sol1 (PIQA), ending0 (SWAG).
+_ONE_OPTION = re.compile(r"(|(?:option|choice|answer|ending|sol)_?|op)([a-j])|((?:option|choice|ending|sol)_?)(\d)")
+_LABEL = re.compile(r"\(?([A-Za-z]|\d{1,2})[).:]?")
+_TEXT, _FROM_0, _FROM_1 = "an option's text", "a position counted from 0", "a position counted from 1"
+
+
+def spread_columns(columns: Iterable[str]) -> list[str]:
+    """The columns that hold one option each, in order."""
+    families: dict[str, dict[str, str]] = {}
+    for column in columns:
+        if found := _ONE_OPTION.fullmatch(plain_name(column)):
+            families.setdefault(found[1] or found[3] or "", {})[found[2] or found[4]] = column
+    for stem, family in families.items():
+        marks = "".join(sorted(family))
+        # Bare `a` and `b` are more often a sum's operands.
+        is_enough = len(marks) > 2 or (len(marks) == 2 and (stem or all(name.isupper() for name in family.values())))
+        if is_enough and any(run.startswith(marks) for run in (string.ascii_lowercase, string.digits, "123456789")):
+            return [family[mark] for mark in marks]
+    return []
+
+
+def as_options(value: Any) -> Options | None:
+    """From a list, a mapping by label, or ARC's labels beside texts. None if the value is something else."""
+    value = as_structure(value)
+    if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
+        value = {key: [item.get(key) for item in value] for key in value[0]}
+    if isinstance(value, dict):
+        labels = value.get("label") or value.get("key")
+        texts = value.get("text") or value.get("value") or value.get("content")
+        if isinstance(texts, list):
+            is_labelled = isinstance(labels, list) and len(labels) == len(texts)
+            value = dict(zip(map(str, labels), texts, strict=True)) if is_labelled else texts  # type: ignore[arg-type]
+    if isinstance(value, dict) and value and all(_LABEL.fullmatch(str(label)) for label in value):
+        return {str(label).strip("().:").upper(): as_text(text) for label, text in value.items() if not is_blank(text)}
+    if not (isinstance(value, list) and value):
+        return None
+    texts = [as_text(item).strip() for item in value]
+    while texts and not texts[-1]:  # a row with fewer options than the table has columns
+        texts.pop()
+    options = {_letter(position): text for position, text in enumerate(texts)}
+    bare = {label: re.sub(rf"^\(?{label} ?[).:]\s*", "", text, flags=re.IGNORECASE) for label, text in options.items()}
+    return bare if all(bare[label] != text for label, text in options.items()) else options
+
+
+def _letter(position: int) -> str:
+    """A to Z, and then AA, as a spreadsheet names its columns."""
+    rounds, place = divmod(position, 26)
+    return (_letter(rounds - 1) if rounds else "") + string.ascii_uppercase[place]
+
+
+def lettered(options: Options) -> str:
+    return "\n".join(f"{label}. {text}" for label, text in options.items())
+
+
+def are_lettered_in(prompt: str, options: Options) -> bool:
+    return all(re.search(rf"\b{label}\W{{1,4}}{re.escape(text)}", prompt) for label, text in options.items())
+
+
+def readings(answer: Any, options: Options) -> dict[str, str]:
+    """The label that an answer stands for, under each way of reading it that fits. A label itself needs none."""
+    text, labels = as_text(answer).strip(), list(options)
+    if (label := _LABEL.fullmatch(text)) and label[1].upper() in options:
+        return {}
+    same = [label for label, option in options.items() if option.strip() == text]
+    same = same or [label for label, option in options.items() if option.strip().casefold() == text.casefold()]
+    found = {_TEXT: same[0]} if same else {}
+    if re.fullmatch(r"\d{1,3}", text):
+        positions = {_FROM_0: int(text), _FROM_1: int(text) - 1}
+        found |= {way: labels[position] for way, position in positions.items() if 0 <= position < len(labels)}
+    return found
+
+
+def is_position(answer: Any, options: Options) -> bool:
+    found = readings(answer, options)
+    return bool(found) and _TEXT not in found
+
+
+class AnswerKey:
+    """How one source's answers point at its options. One row seldom settles that, but all must agree."""
+
+    def __init__(self, place: str, rows: Iterable[tuple[Any, Options]]) -> None:
+        self._ways = {_TEXT, _FROM_0, _FROM_1}
+        for answer, options in rows:
+            for each in answer if isinstance(answer, list) else [answer]:
+                self._ways &= readings(each, options).keys() or self._ways
+            if len(self._ways) <= 1:
+                break
+        if self._ways == {_FROM_0, _FROM_1}:
+            log.warning(f"{place}: no answer is 0 or the last option, so they are counted from 0, as MMLU's are.")
+            self._ways = {_FROM_0}
+
+    def answer(self, answer: Any, options: Options) -> Any:
+        """The option's label. An answer that was stored as the option's text keeps that as an alternative."""
+        if isinstance(answer, list):
+            each = [self.answer(item, options) for item in answer]
+            return [text for item in each for text in (item if isinstance(item, list) else [item])]
+        text, found = as_text(answer).strip(), readings(answer, options)
+        if not found:
+            if (label := _LABEL.fullmatch(text)) and label[1].upper() in options:
+                return label[1].upper()
+            if re.fullmatch(r"-?\d+", text):
+                raise RowError(f"the answer {text} is none of the {len(options)} options. Give the option's letter")
+            return answer
+        fitting = {way: label for way, label in found.items() if way in self._ways}
+        if not fitting or len(set(fitting.values())) > 1:
+            doubt = ", or ".join(f"{label} as {way}" for way, label in found.items())
+            cause = "and the other rows do not settle it" if fitting else "which does not fit the other rows"
+            raise RowError(f"the answer {text} may be {doubt}, {cause}. Give the option's letter")
+        label = next(iter(fitting.values()))
+        return [label, text] if list(fitting) == [_TEXT] else label

@@ -1,0 +1,116 @@
+"""Conversations as OpenAI, ShareGPT and Alpaca files store them, turned into messages with a `role` and `content`."""
+
+import re
+from typing import Any
+
+from moerl.config import limits
+from moerl.data.cells import RowError, as_structure, is_blank, number_text
+from moerl.data.problem import Messages, plain_name
+
+_SPEAKER_KEYS = ("role", "from")
+_TEXT_KEYS = ("content", "value", "text", "parts")
+_TEXT_TYPES = (None, "text", "input_text", "output_text")
+_ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "bot", "ai", "model"), "assistant"),
+    "system": "system",
+    "tool": "tool",
+}
+_SHAREGPT_ROLES = _ROLES | {"function_call": "assistant", "observation": "tool", "function_response": "tool"}
+_OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from|content)['"]\s*:.*\}\s*\]\s*""", re.DOTALL)
+
+
+def as_text_or_messages(part: str, value: Any) -> str | Messages:
+    if (messages := as_messages(part, value)) is not None:
+        return require_short(part, messages)
+    if type(value) in (int, float):
+        return number_text(value)
+    if not isinstance(value, str):
+        raise RowError(f"the {part} must be text, or a list of messages with 'role' and 'content', not {value!r:.60}")
+    if _OPENS_MESSAGES.fullmatch(value) and isinstance(as_structure(value), str):
+        raise RowError(f"the {part} looks like a list of messages, but is not valid JSON or Python: {value!r:.60}")
+    return require_short(part, value)
+
+
+def as_messages(part: str, value: Any) -> Messages | None:
+    """None if the value is something else."""
+    listed = as_structure(value)
+    if not (isinstance(listed, list) and listed and all(map(_is_message, listed))):
+        return None
+    return [_message(part, message) for message in listed]
+
+
+def as_history(value: Any) -> Messages | None:
+    """Alpaca's earlier turns, which are pairs of a request and its reply. None if the value is something else."""
+    pairs = as_structure(value)
+    if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        roles = ("user", "assistant")
+        value = [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+    return as_messages("history", value)
+
+
+def text_of(said: str | Messages) -> str:
+    return said if isinstance(said, str) else "\n".join(message["content"] for message in said)
+
+
+def require_short[T: (str, Messages)](part: str, said: T) -> T:
+    length = len(said) if isinstance(said, str) else sum(len(message["content"]) for message in said)
+    if length > limits.TEXT_CHARACTERS:
+        raise RowError(f"the {part} has {length:,} characters, and may have at most {limits.TEXT_CHARACTERS:,}")
+    return said
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and any(plain_name(key) in _SPEAKER_KEYS for key in value)
+
+
+def _message(part: str, stored: dict[str, Any]) -> dict[str, Any]:
+    # Parquet gives each message every key.
+    message = {plain_name(key): value for key, value in stored.items() if value is not None}
+    speaker, content = message.get("role", message.get("from")), _content(message)
+    if content is None and message.get("tool_calls") and all(is_blank(message.get(key)) for key in _TEXT_KEYS):
+        content = ""
+    if content is None or not isinstance(speaker, str):
+        raise RowError(f"each message of the {part} needs text as its 'role' and 'content', unlike {stored!r:.100}")
+    name = speaker.strip().casefold().replace("-", "_")
+    if "role" in message:
+        role = _ROLES.get(name, speaker)  # a chat template may have roles of its own
+    elif name in _SHAREGPT_ROLES:
+        role = _SHAREGPT_ROLES[name]
+    else:
+        raise RowError(f"a message of the {part} is from '{speaker}'. Use one of: human, gpt, system, observation")
+    others = {key: value for key, value in message.items() if key not in ("from", *_TEXT_KEYS[1:])}
+    if name == "function_call":
+        return others | {"role": "assistant", "content": "", "tool_calls": _tool_calls(content)}
+    return others | {"role": role, "content": content}
+
+
+def _content(holder: dict[str, Any]) -> str | None:
+    """The text of a message or of one of its parts, under whichever key holds any. None if that is not all text."""
+    values = [holder[key] for key in _TEXT_KEYS if holder.get(key) is not None]
+    value = next((each for each in values if not is_blank(each)), values[0] if values else None)
+    if isinstance(value, list):
+        texts = [_part_text(part) for part in value]
+        return "".join(filter(None, texts)) if texts and None not in texts else None
+    if isinstance(value, dict):
+        return _part_text(value)
+    if type(value) in (int, float):
+        return number_text(value) or None  # type: ignore[arg-type]
+    return value if isinstance(value, str) else None
+
+
+def _part_text(part: Any) -> str | None:
+    if isinstance(part, dict):
+        return _content(part) if part.get("type") in _TEXT_TYPES else None
+    return part if isinstance(part, str) else None
+
+
+def _tool_calls(text: str) -> list[dict[str, Any]]:
+    parsed = as_structure(text)
+    calls = parsed if isinstance(parsed, list) else [parsed]
+    if not calls or not all(isinstance(call, dict) and "name" in call for call in calls):
+        raise RowError(f"a function_call must be JSON with a 'name' and 'arguments', unlike {text!r:.60}")
+    return [
+        {"type": "function", "function": {"name": call["name"], "arguments": as_structure(call.get("arguments", {}))}}
+        for call in calls
+    ]

@@ -1,0 +1,261 @@
+"""A row's prompt, built so that no column with a part of the problem is left out unless a template leaves it out."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from moerl.config.data import Source
+from moerl.data import choices, columns, messages
+from moerl.data.cells import RowError, as_structure, as_text, is_blank
+from moerl.data.columns import MISSING, Row
+from moerl.data.problem import Messages, plain_name
+from moerl.data.prompt_template import PromptTemplate, written
+
+# The names under which public data sets keep a part of the problem, in the order in which a prompt would have them.
+_HISTORY = ("history", "chat_history")
+_BEFORE = (
+    *("background", "scenario", "context", "contexts", "ctx", "passage", "passages", "paragraph", "paragraphs"),
+    *("article", "document", "documents", "story", "narrative", "dialogue", "text", "pre_text", "table", "post_text"),
+    *("schema", "sql_context", "premise", "body"),
+)
+_ASKING = ("instruction", "instructions", "prompt", "problem", "problem_statement", "question", "query")
+_AFTER = (
+    *("input", "input_text", "sentence", "sentence1", "sentence2", "statement", "claim", "hypothesis"),
+    *("input_format", "output_format", "constraints", "starter_code"),
+)
+_ORDER = (*columns.SYSTEM, *_HISTORY, *_BEFORE, *_ASKING, *_AFTER, *choices.NAMES)
+_SPREAD = "choices"
+"""What a template calls options that have a column each."""
+
+
+class Prompt(NamedTuple):
+    said: str | Messages
+    options: choices.Options | None
+    """Those that it shows under their labels."""
+
+
+class UnusedColumnsError(RowError):
+    """Columns hold a part of the problem that the prompt lacks."""
+
+    def __init__(self, unused: list[str], used: list[str]) -> None:
+        super().__init__()
+        self.unused, self.used = unused, used
+
+    def advice(self, key: str) -> str:
+        """`key` is the template's."""
+        by_name = {plain_name(name): name for name in (*self.unused, *self.used)}
+        whole = written(sorted(by_name.values(), key=_place))
+        unused, verb = " and ".join(map(repr, self.unused)), "holds" if len(self.unused) == 1 else "hold"
+        cause = f"{unused} {verb} a part of the problem that the model would not see"
+        if asking := [name for name in self.unused if plain_name(name) in columns.QUESTIONS]:
+            cause += f", or the prompt could be '{asking[0]}' alone, which data.columns.prompt would say"
+        return (
+            f"{cause}. To use every part, set {key}={whole} (in a recipe, prompt_template: {whole}). To leave out "
+            f"{unused}, set {key}={written(self.used)}"
+        )
+
+
+def _place(column: str) -> int:
+    return _ORDER.index(name if (name := plain_name(column)) in _ORDER else "prompt")
+
+
+class Prompter:
+    """Builds one source's prompts. Without `has_roles` the model takes plain text, and so no system message."""
+
+    def __init__(self, source: Source, rows: Callable[[], Iterator[Row]], has_roles: bool = True) -> None:
+        """`rows` reads the source again, for what one row cannot tell."""
+        self._chosen, self._rows, self._has_roles = source.columns, rows, has_roles
+        self._template = PromptTemplate(source.prompt_template) if source.prompt_template else None
+        self._is_checked = False
+
+    def has_prompt(self, row: Row) -> bool:
+        if self._template:
+            return any(_value(row, name) is not MISSING for name in self._template.columns)
+        return columns.find("prompt", row, self._chosen.get("prompt"))[0] is not None
+
+    def build(self, row: Row, secret: str | None, column: str | None = None) -> Prompt:
+        """`secret` is the column that the model must come up with. `column` is the prompt's, if that is settled."""
+        if self._template:
+            said, options, used = self._from_template(self._template, row, secret)
+        else:
+            try:
+                said, options, used = self._from_columns(row, secret, column)
+            except UnusedColumnsError as error:
+                raise self._over_all_rows(error, secret, column) from None
+        if not (said if isinstance(said, str) else _asked(said)).strip():
+            raise RowError("the prompt is empty")
+        if opening := self._opening(row, said, used):
+            said = opening + ([{"role": "user", "content": said}] if isinstance(said, str) else said)
+        return Prompt(messages.require_short("prompt", said), options)  # type: ignore[type-var]
+
+    def _from_columns(
+        self, row: Row, secret: str | None, column: str | None
+    ) -> tuple[str | Messages, choices.Options | None, list[str]]:
+        chosen = column or self._chosen.get("prompt")
+        try:
+            column, value = columns.require("prompt", row, chosen)
+        except columns.RivalColumnsError as error:  # the others are parts of the problem, unless the longest has them
+            column = max(error.rivals, key=lambda name: len(as_text(row[name])))
+            value = row[column]
+        said, used = messages.as_text_or_messages("prompt", "" if value is None else value), [column]
+        parts = {name: row[name] for name in _part_columns(tuple(row)) if not is_blank(as_structure(row[name]))}
+        if _SPREAD not in map(plain_name, row) and (spread := _value(row, _SPREAD)) is not MISSING:
+            parts[_SPREAD] = spread
+        if not chosen and plain_name(column) == "instruction" and isinstance(said, str):  # Alpaca's two halves
+            used += [name for name in row if plain_name(name) == "input" and name != secret]
+            said = "\n\n".join([said, *(_text(parts[name]) for name in used[1:] if name in parts)])
+
+        taken = {plain_name(name.partition(".")[0]) for name in (*used, secret or "")}
+        # Messages were composed for the model, and a chosen column was chosen over the others that ask.
+        if not isinstance(said, str) or (chosen and plain_name(column) not in (*_BEFORE, *_AFTER)):
+            taken |= {"prompt", *columns.QUESTIONS}
+        if "system" in self._chosen or (self._has_roles and not _has_system(said)):
+            taken |= set(columns.SYSTEM)
+        shown, options, unused = messages.text_of(said), None, []
+        for name, part in parts.items():
+            is_history = plain_name(name) in _HISTORY and isinstance(said, str) and messages.as_history(part)
+            if plain_name(name) in taken or is_history:
+                continue
+            if plain_name(name) in choices.NAMES and (listed := choices.as_options(part)):
+                if choices.are_lettered_in(shown, listed):
+                    options = listed
+                elif not _shows(shown, list(listed.values())) or choices.is_position(row.get(secret or ""), listed):
+                    unused.append(name)
+            elif not _shows(shown, part) and not (plain_name(name) == "text" and _shows(as_text(part), shown)):
+                unused.append(name)  # a `text` that holds the prompt is the whole row, formatted for some trainer
+        if unused:
+            raise UnusedColumnsError(unused, used)
+        return said, options, used
+
+    def _over_all_rows(self, first: UnusedColumnsError, secret: str | None, column: str | None) -> UnusedColumnsError:
+        """A template must name the columns of later rows too, or it would drop those without a word."""
+        unused, used = dict.fromkeys(first.unused), dict.fromkeys(first.used)
+        for row in self._rows():
+            try:
+                used |= dict.fromkeys(self._from_columns(row, secret, column)[2])
+            except UnusedColumnsError as error:
+                unused, used = unused | dict.fromkeys(error.unused), used | dict.fromkeys(error.used)
+            except RowError:
+                continue
+        return UnusedColumnsError(list(unused), list(used))
+
+    def _from_template(
+        self, template: PromptTemplate, row: Row, secret: str | None
+    ) -> tuple[str | Messages, choices.Options | None, list[str]]:
+        self._check(template, row, secret)
+        texts, options, conversation, turn = {}, None, None, 0
+        for name in template.columns:
+            value = self._field(row, name)
+            if plain_name(name.rpartition(".")[2]) in choices.NAMES and (listed := choices.as_options(value)):
+                options, texts[name] = listed, choices.lettered(listed)
+            elif plain_name(name) not in _HISTORY and (turns := messages.as_messages("prompt", value)):
+                conversation, turn = turns, _request(turns)
+                texts[name] = turns[turn]["content"]
+            else:
+                texts[name] = "" if value is MISSING else _text(value)
+        text = template.render(texts) if any(texts.values()) else ""
+        if conversation is None:
+            return text, options, template.columns
+        conversation[turn] = conversation[turn] | {"content": text}
+        return conversation, options, template.columns
+
+    def _field(self, row: Row, name: str) -> Any:
+        """`{prompt}` is the prompt's column under any of its names, so that one template can serve several sources."""
+        value = _value(row, name)
+        if plain_name(name) == "prompt" and value is MISSING:
+            column, value = columns.find("prompt", row, self._chosen.get("prompt"))
+            return MISSING if column is None else value
+        return value
+
+    def _check(self, template: PromptTemplate, row: Row, secret: str | None) -> None:
+        if secret and plain_name(secret) in map(plain_name, template.columns):
+            raise RowError(f"prompt_template would show the model '{secret}'. For that word in braces, double them")
+        if self._is_checked:
+            return
+        if not template.columns:
+            raise RowError(f"prompt_template names no column. Put one of {list(row)} in single braces")
+        absent = [name for name in template.columns if self._field(row, name) is MISSING]
+        for other in self._rows() if absent else ():  # a row may leave out what it has no use for
+            if not (absent := [name for name in absent if self._field(other, name) is MISSING]):
+                break
+        if absent:
+            raise RowError(
+                f"prompt_template names '{absent[0]}', but no row has that column. This one has {list(row)}. Mend "
+                f"the name, give each source its own prompt_template, or write {{{{{absent[0]}}}}} for the braces"
+            )
+        self._is_checked = True
+
+    def _opening(self, row: Row, said: str | Messages, used: list[str]) -> Messages:
+        """The system message and the earlier turns that columns of their own hold."""
+        opening: Messages = []
+        rest = {name: row[name] for name in _part_columns(tuple(row)) if plain_name(name) not in map(plain_name, used)}
+        chosen = self._chosen.get("system")
+        if chosen or ("system" not in self._chosen and self._has_roles):
+            system = _text(columns.find("system", row if chosen else rest, chosen)[1])
+            if system and not _has_system(said) and not _shows(messages.text_of(said), system):
+                opening.append({"role": "system", "content": system})
+        if isinstance(said, str):
+            for value in (value for name, value in rest.items() if plain_name(name) in _HISTORY):
+                opening += messages.as_history(value) or []
+        return opening
+
+    def options_and_answers(self, answer_of: Callable[[Row], Any]) -> Iterator[tuple[Any, choices.Options]]:
+        """Of every row that has both. Faulty rows are reported when their turn comes."""
+        named = self._template.columns if self._template else choices.NAMES
+        names = [name for name in named if plain_name(name.rpartition(".")[2]) in choices.NAMES]
+        for row in self._rows():
+            with suppress(RowError):
+                if options := next(filter(None, (choices.as_options(_value(row, name)) for name in names)), None):
+                    yield answer_of(row), options
+
+
+@functools.lru_cache(maxsize=256)
+def _part_columns(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if plain_name(name) in _ORDER]
+
+
+@functools.lru_cache(maxsize=256)
+def _spread_columns(names: tuple[str, ...]) -> list[str]:
+    return choices.spread_columns(names)
+
+
+def _value(row: Row, name: str) -> Any:
+    if plain_name(name) == _SPREAD and _SPREAD not in map(plain_name, row):
+        spread = [row[column] for column in _spread_columns(tuple(row))]
+        return MISSING if all(map(is_blank, spread)) else spread
+    return columns.look_up(row, name)
+
+
+def _text(value: Any) -> str:
+    """Passages in a list become paragraphs."""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n\n".join(value)
+    return as_text(value)
+
+
+def _shows(prompt: str, part: Any) -> bool:
+    """Whether the prompt has all of a part already, spacing apart. A short part must not be a piece of a word."""
+    if isinstance(part, list):
+        return all(_shows(prompt, item) for item in part)
+    text, prompt = " ".join(as_text(part).split()), " ".join(prompt.split())
+    return text in prompt and (len(text) > 40 or bool(re.search(rf"(?<!\w){re.escape(text)}(?!\w)", prompt)))
+
+
+def _has_system(said: str | Messages) -> bool:
+    return not isinstance(said, str) and said[0]["role"] == "system"
+
+
+def _asked(conversation: Messages) -> str:
+    """All that is not the model's own or the system's, unless there is nothing else."""
+    asking = [message for message in conversation if message["role"] not in ("system", "assistant")]
+    return messages.text_of(asking or conversation)
+
+
+def _request(conversation: Messages) -> int:
+    """The message that a template rewrites: the user's last in a prompt, and their first in a whole conversation."""
+    users = [turn for turn, message in enumerate(conversation) if message["role"] == "user"]
+    if not users:
+        raise RowError("prompt_template rewrites a message of the user's, and this row has none")
+    return users[0] if conversation[-1]["role"] == "assistant" else users[-1]
