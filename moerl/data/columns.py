@@ -13,10 +13,11 @@ VERL_ANSWER = "reward_model.ground_truth"
 QUESTIONS = ("question", "problem", "query", "instruction")
 SYSTEM = ("system", "system_prompt", "system_message")
 CONVERSATIONS = ("messages", "conversations", "conversation")
+_ANSWERS = ("answer", "final_answer", "ground_truth", "label", "target")
 # For each part, names in order of preference.
 _NAMES: dict[str, list[tuple[str, ...]]] = {
     "prompt": [("prompt",), QUESTIONS, CONVERSATIONS[:1], ("input",), CONVERSATIONS[1:]],
-    "answer": [("reward_model",), ("answer", "final_answer", "ground_truth", "label", "target"), ("solution",)],
+    "answer": [("reward_model",), _ANSWERS, ("solution",), ("output",)],
     "response": [("response", "completion", "output"), ("solution",), ("answer",)],
     "system": [SYSTEM],
 }
@@ -91,7 +92,7 @@ def _can_stand_in(part: str, empty: Any, column: str, value: Any) -> bool:
     """Whether a column of a later rank is as good as the empty one before it."""
     if part == "response":
         return not isinstance(empty, str)  # an empty text is a response, though a useless one
-    if part == "answer" and plain_name(column) == "solution":
+    if part == "answer" and plain_name(column) in ("solution", "output"):
         text = as_text(value).strip()
         return gold_in(text) != text or len(text.split()) == 1  # a proof is no answer
     return True

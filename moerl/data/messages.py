@@ -7,7 +7,6 @@ from moerl.config import limits
 from moerl.data.cells import RowError, as_structure, is_blank, number_text
 from moerl.data.problem import Messages, plain_name
 
-_SPEAKER_KEYS = ("role", "from")
 _TEXT_KEYS = ("content", "value", "text", "parts")
 _TEXT_TYPES = (None, "text", "input_text", "output_text")
 _ROLES = {
@@ -61,7 +60,8 @@ def require_short[T: (str, Messages)](part: str, said: T) -> T:
 
 
 def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and any(plain_name(key) in _SPEAKER_KEYS for key in value)
+    keys = set(map(plain_name, value)) if isinstance(value, dict) else set()
+    return "role" in keys or ("from" in keys and not keys.isdisjoint(_TEXT_KEYS))
 
 
 def _message(part: str, stored: dict[str, Any]) -> dict[str, Any]:

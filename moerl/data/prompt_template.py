@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from moerl.config.yaml_text import LATEX_COMMAND
 
-_TYPED_LINE_BREAK = re.compile(rf"\\\\|(?!{LATEX_COMMAND})(\\n)")
+_TYPED_ESCAPE = re.compile(rf"\\\\|(?!{LATEX_COMMAND})\\[nt]")
+_ESCAPED = {r"\n": "\n", r"\t": "\t"}
 _GROUP = r"\{(?!\{)(?:[^{}]|\{[^{}]*\})*\}"
 _TOKEN = re.compile(
-    rf"(?P<latex>\\[a-zA-Z]+(?:\[[^\]]*\])?(?:{_GROUP})+|\^{_GROUP}|\\[{{}}])"
-    r"|(?<!\b\w_)\{ *(?P<column>[^\W\d][^{},=\"'\\\n]*?) *\}"
+    rf"(?P<latex>\\[a-zA-Z]+(?:\[[^\]]*\])?(?:{_GROUP})+|(?:\^|(?<=[^\W_])_){_GROUP}|\\[{{}}])"
+    r"|\{ *(?P<column>[^\W\d][^{},=\"'\\\n]*?) *\}"
     r"|\{\{|[{}]"
 )
 
@@ -26,7 +27,7 @@ class _Field(NamedTuple):
 
 class PromptTemplate:
     def __init__(self, text: str) -> None:
-        self._pieces = _pieces(_TYPED_LINE_BREAK.sub(lambda found: "\n" if found[1] else found[0], text))
+        self._pieces = _pieces(_TYPED_ESCAPE.sub(lambda found: _ESCAPED.get(found[0], found[0]), text))
         self.columns = list(dict.fromkeys(piece.column for piece in self._pieces if isinstance(piece, _Field)))
 
     def render(self, values: Mapping[str, str]) -> str:

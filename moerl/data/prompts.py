@@ -26,6 +26,7 @@ _AFTER = (
     *("input_format", "output_format", "constraints", "starter_code"),
 )
 _ORDER = (*columns.SYSTEM, *_HISTORY, *_BEFORE, *_ASKING, *_AFTER, *choices.NAMES)
+_LISTS = (*_HISTORY, *choices.NAMES)
 _SPREAD = "choices"
 """What a template calls options that have a column each."""
 
@@ -100,31 +101,30 @@ class Prompter:
             column = max(error.rivals, key=lambda name: len(as_text(row[name])))
             value = row[column]
         said, used = messages.as_text_or_messages("prompt", "" if value is None else value), [column]
-        parts = {name: row[name] for name in _part_columns(tuple(row)) if not is_blank(as_structure(row[name]))}
-        if _SPREAD not in map(plain_name, row) and (spread := _value(row, _SPREAD)) is not MISSING:
-            parts[_SPREAD] = spread
         if not chosen and plain_name(column) == "instruction" and isinstance(said, str):  # Alpaca's two halves
             used += [name for name in row if plain_name(name) == "input" and name != secret]
-            said = "\n\n".join([said, *(_text(parts[name]) for name in used[1:] if name in parts)])
+            said = "\n\n".join([said, *(_text(row[name]) for name in used[1:] if not is_blank(row[name]))])
 
-        taken = {plain_name(name.partition(".")[0]) for name in (*used, secret or "")}
+        taken = {plain_name(name.partition(".")[0]) for name in (*used, secret, *self._chosen.values()) if name}
         # Messages were composed for the model, and a chosen column was chosen over the others that ask.
         if not isinstance(said, str) or (chosen and plain_name(column) not in (*_BEFORE, *_AFTER)):
             taken |= {"prompt", *columns.QUESTIONS}
         if "system" in self._chosen or (self._has_roles and not _has_system(said)):
             taken |= set(columns.SYSTEM)
         shown, options, unused = messages.text_of(said), None, []
-        for name, part in parts.items():
-            is_history = plain_name(name) in _HISTORY and isinstance(said, str) and messages.as_history(part)
-            if plain_name(name) in taken or is_history:
+        for name, part in _parts(row).items():
+            kind = plain_name(name)
+            if kind in taken or (kind in _HISTORY and isinstance(said, str) and messages.as_history(part)):
                 continue
-            if plain_name(name) in choices.NAMES and (listed := choices.as_options(part)):
+            if kind == "text" and _shows(as_text(part), value if isinstance(said, str) else said[-1]["content"]):
+                continue  # the whole row, formatted for some other trainer
+            if kind in choices.NAMES and (listed := choices.as_options(part)):
                 if choices.are_lettered_in(shown, listed):
                     options = listed
                 elif not _shows(shown, list(listed.values())) or choices.is_position(row.get(secret or ""), listed):
                     unused.append(name)
-            elif not _shows(shown, part) and not (plain_name(name) == "text" and _shows(as_text(part), shown)):
-                unused.append(name)  # a `text` that holds the prompt is the whole row, formatted for some trainer
+            elif not _shows(shown, part):
+                unused.append(name)
         if unused:
             raise UnusedColumnsError(unused, used)
         return said, options, used
@@ -150,6 +150,8 @@ class Prompter:
             value = self._field(row, name)
             if plain_name(name.rpartition(".")[2]) in choices.NAMES and (listed := choices.as_options(value)):
                 options, texts[name] = listed, choices.lettered(listed)
+            elif plain_name(name) in _LISTS and as_structure(value) == []:
+                texts[name] = ""
             elif plain_name(name) not in _HISTORY and (turns := messages.as_messages("prompt", value)):
                 conversation, turn = turns, _request(turns)
                 texts[name] = turns[turn]["content"]
@@ -170,7 +172,7 @@ class Prompter:
         return value
 
     def _check(self, template: PromptTemplate, row: Row, secret: str | None) -> None:
-        if secret and plain_name(secret) in map(plain_name, template.columns):
+        if secret and any(f"{plain_name(secret)}.".startswith(f"{plain_name(name)}.") for name in template.columns):
             raise RowError(f"prompt_template would show the model '{secret}'. For that word in braces, double them")
         if self._is_checked:
             return
@@ -219,6 +221,16 @@ def _part_columns(names: tuple[str, ...]) -> list[str]:
 @functools.lru_cache(maxsize=256)
 def _spread_columns(names: tuple[str, ...]) -> list[str]:
     return choices.spread_columns(names)
+
+
+def _parts(row: Row) -> Row:
+    """The filled columns whose names say that they hold a part of the problem."""
+    parts = {name: row[name] for name in _part_columns(tuple(row))}
+    if _spread_columns(tuple(row)) and _SPREAD not in map(plain_name, row):
+        parts[_SPREAD] = _value(row, _SPREAD)
+    # A spreadsheet shows an empty list as [], which as an `input` is something to work on.
+    lists = {name: as_structure(part) for name, part in parts.items() if plain_name(name) in _LISTS}
+    return {name: part for name, part in parts.items() if part is not MISSING and not is_blank(lists.get(name, part))}
 
 
 def _value(row: Row, name: str) -> Any:

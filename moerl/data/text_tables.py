@@ -22,6 +22,7 @@ Rows = Iterator[tuple[int, dict[str, Any]]]
 _TITLE_LINES = 20
 _CHUNK_BYTES = 2**16
 _SPACE = re.compile(r"\s*")
+_TOTAL = re.compile(r"(Grand |Sub)?total:?", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d[\d.]*")
 
 
@@ -184,7 +185,10 @@ def delimited_rows(path: Path, known_columns: Collection[str]) -> Rows:
                     f'a quote (") opens a cell that runs to line {start + reader.line_num}, though each line looks '
                     "like a row. If it is part of the text, quote that cell and double it; if not, use JSON Lines"
                 )
-            if any(map(str.strip, cells)) and [cell.strip("\ufeff ") for cell in cells] != header:
+            if cells and _TOTAL.fullmatch(cells[0].strip()) and all(map(_is_sum, cells[1:])):
+                raise csv.Error(f"'{cells[0]}' begins a spreadsheet's row of sums, not a problem. Remove it")
+            is_filled = any(map(str.strip, cells)) and cells != ["```"]  # as copied from a chat or a README
+            if is_filled and [cell.strip("\ufeff ") for cell in cells] != header:
                 cells += [""] * (width - len(cells))
                 if any(cells[one] != cells[other] for one, other in twins):
                     raise InputError(f"{path}:{start + 1}: the header repeats a column's name. Rename one.")
@@ -192,6 +196,10 @@ def delimited_rows(path: Path, known_columns: Collection[str]) -> Rows:
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}:{line}: this row cannot be read: {error}.") from None
+
+
+def _is_sum(cell: str) -> bool:
+    return not any(map(str.isalpha, cell))
 
 
 def _are_rows(cells: list[str], delimiter: str, width: int) -> bool:

@@ -180,3 +180,76 @@ def test_a_bad_recipe_is_explained(load, text, override, message):
 def test_a_sweep_may_give_numpys_numbers():
     recipe = load_recipe("quickstart", {"seed": np.int64(2), "train.profile_steps": np.arange(1, 3)})
     assert (recipe.seed, list(recipe.train.profile_steps)) == (2, [1, 2])
+
+
+@pytest.mark.parametrize(
+    ("name", "cause", "meant"),
+    [
+        ("dq.yaml", r"reads the \b of \boxed as an escape", r"Put the final answer in \boxed{}."),
+        ("comment.yaml", "drops '#### like this'", "Put the final answer after #### like this"),
+    ],
+)
+def test_a_prompt_that_yaml_would_change_is_refused_with_the_quoting_that_mends_it(
+    load, shared_file, name, cause, meant
+):
+    path = shared_file(f"cases/files/{name}")
+    with pytest.raises(InputError, match=f"{name}:5: .*{re.escape(cause)}.*single quotes"):
+        load_recipe(path)
+    mended = path.read_text().partition("system_prompt:")[0] + f"system_prompt: '{meant}'"
+    assert load(mended).data.system_prompt == meant
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *(
+            r'data.system_prompt: "Use \text{a}"',
+            r'data.system_prompt: "x \neq \frac12"',
+            r'data.system_prompt: "\sqrt2"',
+        ),
+        *("data.system_prompt: Give the # of cats", "data.system_prompt: #### 42", "data.system_prompt: Use ####"),
+        *("data.system_prompt: Say Answer: 1", r"data.prompt_template: {a}\n{b}", "data.prompt_template: {question}"),
+        r'reward.auxiliary: {format: {pattern: "\bAnswer"}}',
+    ],
+)
+def test_other_text_that_yaml_would_change_is_refused_too(load, line):
+    with pytest.raises(InputError, match="in single quotes"):
+        load(MINIMAL + line)
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        (r'"a\nnext\tthen \\boxed{}"', "a\nnext\tthen \\boxed{}"),
+        ("Be brief  # a comment", "Be brief"),
+        ("'After ####' # a comment", "After ####"),
+        ("|\n  After #### \\boxed{}\n", "After #### \\boxed{}\n"),
+        ("null # a comment", None),
+    ],
+)
+def test_escapes_and_comments_that_are_meant_still_work(load, typed, meant):
+    assert load(f"{MINIMAL}seed: 1 #why not\ndata.system_prompt: {typed}").data.system_prompt == meant
+
+
+def test_a_runs_stored_recipe_opens_with_whatever_it_was_trained_on(load, tmp_path):
+    recipe = load(MINIMAL, "data.system_prompt=In \boxed{}")
+    (tmp_path / "config.yaml").write_text(dump_recipe(recipe))
+    (tmp_path / "manifest.json").write_text("{}")
+    assert load_recipe(tmp_path / "config.yaml") == recipe
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_recipe_may_be_saved_as_windows_saves_it(tmp_path, encoding):
+    text = f"\ufeff{MINIMAL}data.system_prompt: |\n  café\n  au lait\n".replace("\n", "\r\n")
+    (tmp_path / "r.yaml").write_bytes(text.encode(encoding))
+    assert load_recipe(tmp_path / "r.yaml").data.system_prompt == "café\nau lait\n"
+
+
+def test_an_override_reaches_one_source_of_a_list(load):
+    data = load(
+        MINIMAL, "data.train=[a.csv, b]", "data.prompt_template={q}", "data.train.1.prompt_template={r}: #"
+    ).data
+    assert [(source.path, source.prompt_template) for source in data.train_sources] == [
+        ("a.csv", "{q}"),
+        ("b", "{r}: #"),
+    ]

@@ -1,7 +1,9 @@
+import codecs
 import gzip
 import json
 import re
 
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -56,6 +58,11 @@ SAVED = {
     "joined.csv": COMMAS.replace("6 times", "\ufeffprompt,answer\n6 times"),
     "wide.tsv": CSV.replace("|", "\t").encode("utf-16"),
     "numbers.parquet": NUMERIC,
+    "wrapped.json": json.dumps({"name": "mine", "tags": ["a"], "examples": ROWS}, indent=1),
+    "lists.json": json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]}),
+    "twins.csv": 'prompt,answer,Answer\n"Half of 3, ""roughly""; é?\nThink.",1.5,1.5\n6 times 7,42.00,42.00\n',
+    "fenced.csv": f"```csv\n{COMMAS}```\n",
+    "WIDE.TSV.GZ": gzip.compress(CSV.replace("|", "\t").encode("utf-16")),
 }
 
 
@@ -88,6 +95,9 @@ def test_rows_keep_their_line_and_other_columns(source):
         ({"question": "q", "answer": "Add.\n#### 1,200"}, {}, "q", "1200"),
         ({"problem": "q", "solution": r"So $\boxed{\frac{1}{2}}$.", "level": "5"}, {}, "q", r"\frac{1}{2}"),
         ({"problem": "q", "solution": "Long.", "answer": "7"}, {}, "q", "7"),
+        ({"problem": "q", "answer": "So:\n#### 7", "final_answer": 7}, {}, "q", "7"),
+        ({"problem": "q", "answer": None, "solution": r"So \boxed{7}."}, {}, "q", "7"),
+        ({"problem": "q", "answer": None, "solution": "A proof goes here."}, {}, "q", None),
         ({"text": "q", "meta": {"gold": 7}}, {"columns": {"prompt": "text", "answer": "meta.gold"}}, "q", "7"),
     ],
 )
@@ -137,6 +147,15 @@ def test_every_gsm8k_answer_is_its_final_number(shared_file):
         ("a.csv", "prompt;answer\na;1,500", "a.csv:2: the comma in the answer '1,500' may be a decimal mark"),
         ("a.csv", "prompt,answer,Answer\na,1,2", "a.csv:1: the header repeats"),
         ("a.csv", "a,1\nb,2", "a.csv:1: no header names a known column"),
+        ("a.csv", 'prompt,answer\n"a,1\nb,2\n5 ft 2",3', 'a.csv:2: this row cannot be read: a quote (") opens'),
+        ("a.tsv", 'prompt\tanswer\n"a\tx\nb"\ty', 'a.tsv:2: this row cannot be read: a quote (") opens'),
+        ("a.csv", "prompt,answer\na,1\nb,2\nTotal,3", "a.csv:4: this row cannot be read: 'Total' begins"),
+        ("a.csv", "prompt,answer\na,1.23457E+11", "a spreadsheet has cut short"),
+        ("a.csv", "prompt,answer\na,['\\frac12']", "is read as an escape"),
+        ("a.csv", "prompt,answer\n[{'role': 'user' 'content': 'it's'}],1", "looks like a list of messages"),
+        ("a.jsonl", '{"prompt": "a", "answer": 1, "answer": 2}', "a.jsonl:1: not valid JSON (the key 'answer' has two"),
+        ("a.jsonl", '{"prompt": [{"from": "Bob", "value": "q"}], "answer": 1}', "is from 'Bob'"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "there are rows under 'train' and 'test'"),
         ("a.parquet", "PAR1", "not a readable Parquet file"),
         ("a.xlsx", "PK", "or a file ending in .jsonl"),
     ],
@@ -187,3 +206,119 @@ def test_data_sets_give_their_splits_and_subsets(tmp_path, monkeypatch):
 def test_a_demonstration_is_a_prompt_and_all_that_follows(source, row, prompt, response):
     ((problem, following),) = read_demonstrations(source("a.jsonl", json.dumps(row)))
     assert (problem.prompt, following) == (prompt, response)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("data_twin_or_null_columns.jsonl", [("What is 8 + 5?", "13")]),
+        ("files/alpaca_caps.csv", [("Add the numbers.\n\n3 and 4", "7")]),
+        ("files/alternatives.csv", [("Capital of the US?", ["Washington", "DC"])]),
+        ("files/pylist.csv", [([USER | {"content": "What is 1+1?"}], "2")]),
+        ("files/whole_point.csv", [("6 times 7?", "42")]),
+        ("files/small_float.csv", [("One in 100000?", "0.00001"), ("Big?", "1500")]),
+        ("files/two_boxes.jsonl", [("Solve x^2=1", "1, -1")]),
+        ("files/hash_md.jsonl", [("1+1", "2")]),
+        ("files/wrapped.json", [("1+1", "2")]),
+        ("files/pandas_default.json", [("1+1", "2"), ("2+2", "4")]),
+        ("files/UP.JSONL.GZ", [("1+1", "2")]),
+        (
+            "files/tsv_quote2.tsv",
+            'tsv_quote2.tsv:2: this row cannot be read: a quote (") opens a cell that runs to line 4',
+        ),
+        ("files/excel_cp1252.csv", "excel_cp1252.csv:2: this is neither UTF-8 nor UTF-16. Save the file as UTF-8"),
+    ],
+)
+def test_files_that_were_once_misread(shared_file, name, expected):
+    source = Source(path=str(shared_file(f"cases/{name}")))
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=re.escape(expected)):
+            pairs(source)
+    else:
+        assert pairs(source) == expected
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "records", "split", "table"])
+@pytest.mark.parametrize("indent", [0, 2])
+def test_each_of_pandass_json_layouts_is_read(source, orient, indent):
+    assert pairs(source("a.json", pandas.DataFrame(NUMERIC).to_json(orient=orient, indent=indent))) == CLEAN
+
+
+def test_lists_are_read_as_pandas_writes_them_to_a_csv_file(source):
+    messages = [{"role": "system", "content": "It's {\n} 'a' 'b'"}, USER | {"name": None}]
+    parquet = source("a.parquet", [{"prompt": messages, "answer": ["New York", "NYC's"]}])
+    for frame in (
+        pandas.read_parquet(parquet.path),
+        pandas.DataFrame({"prompt": [messages], "answer": [["New York", "NYC's"]]}),
+    ):
+        assert pairs(source("a.csv", frame.to_csv())) == [([messages[0], USER], ["New York", "NYC's"])]
+
+
+@pytest.mark.parametrize("cell", ["[0, 1]", "007", "3.10", "12e4", "{1, 2}", "[x]"])
+def test_a_cell_that_only_looks_like_a_float_or_alternatives_stays_text(source, cell):
+    assert pairs(source("a.tsv", f"prompt\tanswer\nq\t{cell}")) == [("q", cell)]
+
+
+def test_a_long_file_is_decoded_whatever_falls_on_the_edge_of_a_chunk(source):
+    text = "prompt,answer\r\n" + "".join(f"{'😀' * (n % 7)}é,{n}\r\n" for n in range(20_000))
+    expected = [("😀" * (n % 7) + "é", str(n)) for n in range(20_000)]
+    assert pairs(source("a.csv", codecs.BOM_UTF16_BE + text.encode("utf-16-be"))) == expected
+    with pytest.raises(InputError, match=r"a\.csv:20002: this is neither"):
+        pairs(source("a.csv", text.encode() + b"caf\xe9,1\r\n"))
+
+
+def demonstrations(source):
+    return [problem.messages + following for problem, following in read_demonstrations(source)]
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "replied"),
+    [("sft_sharegpt_alpaca", "Say yes.", "Yes."), ("sft_text_parts_value", "Name a colour.", "Green.")],
+)
+def test_conversations_that_were_once_misread(shared_file, name, asked, replied):
+    source = Source(path=str(shared_file(f"cases/{name}.jsonl")))
+    assert demonstrations(source) == [[USER | {"content": asked}, ASSISTANT | {"content": replied}]]
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        {"from": "GPT", "value": "a"},
+        {"Role": "Assistant", "Content": "a"},
+        {"role": "model", "parts": [{"text": "a"}]},
+        {"role": "assistant", "content": "", "value": "a"},
+        {"role": "assistant", "content": ["a"]},
+        {"role": "assistant", "content": [{"type": "output_text", "text": None, "content": "a"}]},
+    ],
+)
+def test_a_message_is_read_under_each_of_its_spellings(source, reply):
+    assert demonstrations(source("a.jsonl", json.dumps({"Conversation": [USER, reply]}))) == [[USER, ASSISTANT]]
+
+
+@pytest.mark.parametrize(
+    "content", [[], [{"type": "text"}], [{"type": "text", "words": "a"}], [{"type": "image", "text": "a"}], None, ""]
+)
+def test_a_reply_is_never_read_as_empty(source, content):
+    with pytest.raises(InputError, match=r"needs text as its 'role' and 'content'|the response is empty"):
+        demonstrations(source("a.jsonl", json.dumps({"messages": [USER, ASSISTANT | {"content": content}]})))
+
+
+def test_sharegpts_system_column_and_tool_calls_become_messages(source):
+    call = {"name": "add", "arguments": {"a": 1}}
+    turns = {"human": "q", "function_call": json.dumps(call), "observation": "1", "gpt": "a"}
+    row = {"system": "s", "conversations": [{"from": speaker, "value": text} for speaker, text in turns.items()]}
+    calling = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]}
+    assert demonstrations(source("a.jsonl", json.dumps(row))) == [
+        [{"role": "system", "content": "s"}, USER, calling, {"role": "tool", "content": "1"}, ASSISTANT]
+    ]
+
+
+def test_an_alpaca_file_serves_both_commands(source):
+    saved = source("a.json", json.dumps([{"instruction": "Add.", "input": "3 4", "output": "So:\n#### 7"}]))
+    ((problem, response),) = read_demonstrations(saved)
+    assert (problem.prompt, response) == ("Add.\n\n3 4", "So:\n#### 7") and pairs(saved) == [("Add.\n\n3 4", "7")]
+
+
+def test_a_warm_start_imitates_one_of_several_alternatives(source):
+    (problem,) = read_problems(source("a.jsonl", '{"prompt": "q", "answer": ["DC", "Washington"]}'))
+    assert problem.gold_response == "DC"

@@ -1,0 +1,266 @@
+"""No part of a problem is lost between a row and the model."""
+
+import json
+import re
+import shlex
+
+import pytest
+
+from moerl.config.data import Source
+from moerl.config.loading import load_recipe
+from moerl.data.prompt_template import PromptTemplate
+from moerl.data.readers import read_demonstrations, read_problems
+from moerl.errors import InputError
+
+PRIME = "Which is prime?\n\nA. 4\nB. 6\nC. 7\nD. 9"
+
+
+def said(role, content):
+    return {"role": role, "content": content}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    def save(*rows, **keys):
+        (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return Source(path=str(tmp_path / "a.jsonl"), **keys)
+
+    return save
+
+
+def pairs(source, **options):
+    return [(problem.prompt, problem.answer) for problem in read_problems(source, **options)]
+
+
+def printed_overrides(source, **options):
+    """The one that uses every column, and the one that leaves them out, as a shell would pass them."""
+    with pytest.raises(InputError, match="a part of the problem that the model would not see") as refusal:
+        pairs(source, **options)
+    return [shlex.split(each)[0] for each in re.findall(r'data\.prompt_template="[^"]*"', str(refusal.value))]
+
+
+def with_override(source, override):
+    (read,) = load_recipe("quickstart", [f"data.train={source.path}", override]).data.train_sources
+    return read.model_copy(update={"columns": source.columns})
+
+
+def as_told(source, **options):
+    return pairs(with_override(source, printed_overrides(source, **options)[0]), **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "answer"),
+    [
+        ("data_prompt_in_two_columns.jsonl", "Ana has 9 pears and eats 2.\n\nHow many are left?", "7"),
+        ("files/mmlu.jsonl", PRIME, "C"),
+        (
+            "files/context.jsonl",
+            [said("system", "Answer in French"), said("user", "Tom has 3 cats.\n\nHow many cats has Tom?")],
+            "3",
+        ),
+    ],
+)
+def test_the_printed_template_works_in_a_shell_without_one_and_in_a_recipe(shared_file, tmp_path, name, prompt, answer):
+    source = Source(path=str(shared_file(f"cases/{name}")))
+    assert as_told(source) == [(prompt, answer)]
+    with pytest.raises(InputError) as refusal:
+        pairs(source)
+    with_quotes = re.search(r'data\.prompt_template="[^"]*"', str(refusal.value))[0]
+    assert pairs(with_override(source, with_quotes)) == [(prompt, answer)]
+    line = re.search(r'in a recipe, (prompt_template: "[^"]*")', str(refusal.value))[1]
+    (tmp_path / "r.yaml").write_text(f"extends: quickstart\ndata:\n  train: {source.path}\n  {line}\n")
+    assert pairs(load_recipe(tmp_path / "r.yaml").data.train_sources[0]) == [(prompt, answer)]
+
+
+def test_each_benchmark_loads_whole_with_its_gold_answers(shared_file):
+    def stored(name):
+        path = shared_file(f"data/benchmarks/{name}")
+        text = path.read_text()
+        rows = json.loads(text) if name.endswith(".json") else map(json.loads, text.rstrip().split("\n"))
+        return Source(path=str(path)), list(rows)
+
+    source, rows = stored("aime24.jsonl")
+    assert pairs(source) == [(row["problem"], row["answer"]) for row in rows]
+    source, rows = stored("olympiadbench.jsonl")
+    assert pairs(source) == [(row["question"], row["final_answer"]) for row in rows]
+    source, rows = stored("leetcode.json")
+    assert pairs(source, needs_answer=False) == [(row["problem"], None) for row in rows]
+    source, rows = stored("minerva_math.jsonl")
+    for (prompt, answer), row in zip(pairs(source), rows, strict=True):
+        assert prompt == row["problem"] and answer.split(", ")[-1] in row["solution"].rpartition("\\boxed")[2]
+    source, rows = stored("asdiv.jsonl")
+    assert as_told(source) == [(f"{row['body']}\n\n{row['question']}", row["answer"]) for row in rows]
+    source, rows = stored("mmlu_stem.jsonl")
+    for (prompt, letter), row in zip(as_told(source), rows, strict=True):
+        assert prompt.startswith(row["question"]) and f"\n{letter}. {row['choices'][row['answer']].strip()}" in prompt
+        assert letter == "ABCD"[row["answer"]]
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"PASSAGE": "p", "Question": "q"}, "p\n\nq"),
+        ({"Input": "i", "question": "q"}, "q\n\ni"),
+        ({"context": "c", "input": "i"}, "c\n\ni"),
+        ({"instruction": "do", "context": "c", "input": "i"}, "c\n\ndo\n\ni"),
+        ({"instruction": "Answer briefly.", "question": "q"}, "Answer briefly.\n\nq"),
+        ({"prompt": "import math", "query": "q"}, "import math\n\nq"),
+        ({"question": "q", "Starter Code": "def f():"}, "q\n\ndef f():"),
+        ({"question": "q", "contexts": ["one", "two"]}, "one\n\ntwo\n\nq"),
+        ({"question": "Is 31 odd?", "input": 3}, "Is 31 odd?\n\n3"),
+        ({"prompt": [said("user", "q")], "context": "c"}, [said("user", "c\n\nq")]),
+    ],
+)
+def test_a_part_under_any_of_its_names_stops_start_up_with_its_template(saved, row, prompt):
+    assert as_told(saved(row | {"answer": "x"})) == [(prompt, "x")]
+
+
+def test_the_template_covers_later_rows_and_the_other_one_leaves_the_columns_out(saved):
+    rows = [{"question": "q0"}, {"question": "q1", "context": "c"}, {"question": "q2", "context": None, "input": "i"}]
+    source = saved(*(row | {"answer": 1} for row in rows))
+    using, leaving = (pairs(with_override(source, each)) for each in printed_overrides(source))
+    assert [prompt for prompt, _ in using] == ["q0", "c\n\nq1", "q2\n\ni"]
+    assert [prompt for prompt, _ in leaving] == ["q0", "q1", "q2"]
+
+
+def test_choosing_the_prompts_column_settles_rivals_but_drops_no_other_part(saved):
+    row = {"Riddle": "r", "question": "the same in French", "answer": 1}
+    assert pairs(saved(row, columns={"prompt": "riddle"})) == [("r", "1")]
+    assert as_told(saved(row | {"context": "c"}, columns={"prompt": "riddle"})) == [("c\n\nr", "1")]
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"instruction": "do", "input": "[]"}, "do\n\n[]"),
+        ({"instruction": "do", "input": ""}, "do"),
+        ({"instruction": "do", "input": "it", "text": "### Instruction:\ndo\n\n### Input:\nit"}, "do\n\nit"),
+        ({"question": "q", "context": None, "choices": [], "body": " ", "input": float("nan")}, "q"),
+        ({"prompt": None, "problem": None, "question": "q", "reward_model": None, "label": None}, "q"),
+        ({"prompt": "Read: a  b.\nWhy?", "context": "a b.", "question": "Why?"}, "Read: a  b.\nWhy?"),
+        ({"question": "3 + 4", "a": 3, "b": 4}, "3 + 4"),
+        ({"question": "Is it x or y?", "options": ["x", "y"]}, "Is it x or y?"),
+        ({"question": "q", "System Prompt": "s"}, [said("system", "s"), said("user", "q")]),
+        ({"prompt": [said("user", "q")], "system": "s"}, [said("system", "s"), said("user", "q")]),
+        (
+            {"instruction": "q", "history": [["hi", "hello"]]},
+            [said("user", "hi"), said("assistant", "hello"), said("user", "q")],
+        ),
+    ],
+)
+def test_a_row_that_loses_nothing_loads_unchanged(saved, row, prompt):
+    assert pairs(saved(row | {"answer": "x"})) == [(prompt, "x")]
+
+
+def test_a_system_column_can_be_chosen_left_out_or_given_to_a_model_without_roles(saved):
+    row = {"question": "q", "system": "s", "persona": "p", "answer": 1}
+    assert pairs(saved(row, columns={"system": "persona"})) == [([said("system", "p"), said("user", "q")], "1")]
+    assert pairs(saved(row, columns={"system": None})) == [("q", "1")]
+    assert as_told(saved(row), has_roles=False) == [("s\n\nq", "1")]
+
+
+FOUR = ["4", "6", "7", "9"]
+
+
+@pytest.mark.parametrize(
+    ("row", "answer"),
+    [
+        ({"options": FOUR, "answer": "c"}, "C"),
+        ({"Choices": str(FOUR), "label": "2"}, "C"),
+        ({"choices": "['4' '6' '7' '9']", "answer": 2.0}, "C"),
+        ({"choices": [4, 6, 7, 9], "answer": 7}, ["C", "7"]),
+        ({"choices": {"text": FOUR, "label": list("ABCD")}, "answer": "C"}, "C"),
+        (
+            {
+                "choices": [{"label": label, "text": text} for label, text in zip("ABCD", FOUR, strict=True)],
+                "answer": 2,
+            },
+            "C",
+        ),
+        ({"options": dict(zip("abcd", FOUR, strict=True)) | {"e": None}, "answer": "(C)"}, "C"),
+        ({"options": ["A)4", "B)6", "C)7", "D)9"], "answer": "C"}, "C"),
+        (dict(zip("ABCD", FOUR, strict=True)) | {"answer": "C"}, "C"),
+        (dict(zip(["opa", "opb", "opc", "opd"], FOUR, strict=True)) | {"answer": 2}, "C"),
+    ],
+)
+def test_options_in_any_shape_are_lettered(saved, row, answer):
+    assert as_told(saved({"question": "Which is prime?"} | row)) == [(PRIME, answer)]
+
+
+def test_an_index_becomes_the_letter_that_the_prompt_shows_already(saved):
+    assert pairs(saved({"prompt": PRIME, "choices": FOUR, "answer": 2})) == [(PRIME, "C")]
+    mentioned = {"question": "Is 4 or 6 larger?", "choices": [4, 6], "answer": 1}
+    assert as_told(saved(mentioned)) == [("Is 4 or 6 larger?\n\nA. 4\nB. 6", "B")]
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([("xyz", 1), ("xyz", 0)], ["B", "A"]),
+        ([("xyz", 1), ("xyz", 3)], ["A", "C"]),
+        ([("213", 1), ("xyz", 0)], ["B", "A"]),
+        ([("321", 1), ("xyz", "y")], [["C", "1"], ["B", "y"]]),
+        ([("123", 2)], "may be B as an option's text, or C as a position counted from 0"),
+        ([("xyz", 0), ("xyz", 3)], "a.jsonl:2: the answer 3 may be C as a position counted from 1, which does not fit"),
+        ([("xyz", -1)], "none of the 3 options"),
+    ],
+)
+def test_the_whole_file_says_what_a_number_means(saved, rows, expected):
+    rows = [{"question": "q", "choices": list(options), "answer": answer} for options, answer in rows]
+    source = saved(*rows, prompt_template="{question} {choices}")
+    if isinstance(expected, str):
+        with pytest.raises(InputError, match=expected):
+            pairs(source)
+    else:
+        assert [answer for _, answer in pairs(source)] == expected
+
+
+def test_a_demonstration_of_a_choice_writes_its_letter(saved):
+    source = saved(
+        {"question": "Which is prime?", "choices": FOUR, "answer": 2}, prompt_template=r"{question}\n\n{choices}"
+    )
+    assert [(problem.prompt, response) for problem, response in read_demonstrations(source)] == [(PRIME, "C")]
+
+
+@pytest.mark.parametrize(
+    "literal",
+    [
+        *(r"\boxed{}", r"\boxed{answer}", r"\boxed{\frac{\sqrt{a}}{b}}", r"\sum_{i} x^{n} \{a\}", r"\sqrt[3]{x}"),
+        *(r"a \neq \nu \times \text{b}", '{"answer": {"value": 1}}', "{}", "{1, 2}", "}{", "%s $HOME"),
+    ],
+)
+def test_latex_and_json_in_a_template_stand_as_typed(literal):
+    assert PromptTemplate(f"{{q}} {literal} {{q}}").render({"q": "{x}"}) == f"{{x}} {literal} {{x}}"
+
+
+@pytest.mark.parametrize("text", [r"{q} \boxed{{}}", '{{"a": {{"b": {q}}}}}', r"\text{{{q}}} {{q}}", "{q}{q}"])
+def test_a_template_written_for_str_format_means_the_same(text):
+    assert PromptTemplate(text).render({"q": "7"}) == text.format(q="7")
+
+
+def test_typed_escapes_are_line_breaks_and_tabs():
+    assert PromptTemplate(r"{q}\nanswer:\t{q}\n{q}").render({"q": "7"}) == "7\nanswer:\t7\n7"
+
+
+@pytest.mark.parametrize(
+    ("template", "message"),
+    [
+        ("{qustion}", "names 'qustion', but no row has that column"),
+        ("{question} {choices[0]}", "names 'choices[0]'"),
+        ("{{question}}", "names no column"),
+        ("{question} Answer: {Answer}", "would show the model 'answer'"),
+        ("{context}", "the prompt is empty"),
+    ],
+)
+def test_a_mistaken_template_is_refused(saved, template, message):
+    with pytest.raises(InputError, match=re.escape(message)):
+        pairs(saved({"question": "q", "context": "", "answer": 1}, prompt_template=template))
+
+
+def test_prompt_stands_for_any_sources_own_and_a_dot_looks_inside(saved):
+    source = saved({"problem": "q", "meta": {"Hint": "h"}, "answer": 1}, prompt_template="{prompt} ({meta.hint})")
+    assert pairs(source) == [("q (h)", "1")]
+    plain, framed = (
+        next(read_problems(Source(path="builtin:addition", prompt_template=t))) for t in (None, "Q {prompt}")
+    )
+    assert (framed.prompt, framed.answer) == (f"Q {plain.prompt}", plain.answer)
