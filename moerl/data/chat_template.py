@@ -15,7 +15,7 @@ from typing import Any
 import jinja2
 
 from moerl.data import reasoning
-from moerl.data.columns import as_structure
+from moerl.data.cells import as_structure
 from moerl.data.problem import Messages, Problem
 from moerl.errors import InputError
 

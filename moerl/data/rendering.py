@@ -103,10 +103,6 @@ class Renderer:
         response = reasoning.finished(self.opening(problem), response)
         return [batch.Sequence(self.encode_prompt(problem), self.encode_response(response))]
 
-    def encode_demonstration(self, problem: Problem, response: str | Messages) -> tuple[list[int], list[bool]]:
-        first = self.encode_conversation(problem, response)[0]
-        return first.response_ids, first.is_scored[len(first.prompt_ids) - 1 :].tolist()
-
     def encode_output(self, problem: Problem, output: str, config: EnvironmentConfig) -> list[int]:
         """The tokens between two of the model's turns. With a template, they begin with its end of the first."""
         output = output.encode(errors="replace").decode()

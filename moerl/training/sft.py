@@ -78,4 +78,4 @@ def _evaluate(trainer: Trainer, dataset: Dataset[list[Sequence]], budget: int, s
 
 
 def _joined(conversations: Iterable[list[Sequence]]) -> list[Sequence]:
-    return [each for sequences in conversations for each in (sequences if isinstance(sequences, list) else [sequences])]
+    return [sequence for sequences in conversations for sequence in sequences]
