@@ -13,7 +13,7 @@ from moerl.runs import branching, files
 from moerl.runs.checksums import require_whole
 from moerl.runs.directory import RunDirectory
 from moerl.runs.locks import scratch_folder
-from moerl.runs.resuming import changed_contents, require_same_model
+from moerl.runs.resuming import allowance, changed_contents, require_same_model
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +26,10 @@ def lay_out(parent: RunDirectory, recipe: Recipe, step: int) -> Task:
     with scratch_folder() as scratch:
         manifest = preflight(recipe, scratch, task, inherited=inherited).manifest
     require_same_model(parent, recipe, changed_contents(inherited, manifest))
-    for name, own in manifest.get("held_out", {}).items():
-        if own["digest"] != inherited["held_out"][name]["digest"]:
-            raise InputError(f"data.eval.{name} has other problems than {parent.path} was evaluated on. Restore them.")
+    for name, held_out in manifest.get("held_out", {}).items():
+        if held_out["digest"] != inherited["held_out"][name]["digest"]:
+            _require_leave_to_change(name, parent, recipe)
+            manifest["changes"] = [{"after_step": step, "keys": {}, "contents": ["data"]}]
     manifest["parent"] = {"run_dir": str(parent.path), "step": step, "changes": changed}
 
     rows = [row for row in parent.read_metrics() if row["step"] <= step]
@@ -41,3 +42,12 @@ def lay_out(parent: RunDirectory, recipe: Recipe, step: int) -> Task:
             log.warning(f"{parent.path} kept no reference, so the KL is measured from its step {step}.")
     log.info(f"{recipe.run_dir} branches from step {step}. To resume it: moerl {task} {recipe.run_dir}/config.yaml")
     return task
+
+
+def _require_leave_to_change(held_out: str, parent: RunDirectory, recipe: Recipe) -> None:
+    """The set's file has changed, or this release reads it differently."""
+    difference = f"data.eval.{held_out} has other problems than {parent.path} was evaluated on."
+    if recipe.promotion.validation:
+        raise InputError(f"{difference} Promotion compares its evaluations, so restore them, or start a new run.")
+    if "data.eval" not in recipe.checkpoint.allow_changes:
+        raise InputError(f"{difference} Restore them, or go on with {allowance(recipe, 'data.eval')}.")

@@ -1,14 +1,17 @@
 """The collector's side of a job: it answers each request with one reply for each rank."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
+
+from torch import Tensor
 
 from moerl.config.job import Job
 from moerl.data.batch import Share
 from moerl.data.store import Dataset
 from moerl.errors import CutShort
+from moerl.fingerprints import Fingerprints
 from moerl.models.spec import ModelSpec
 from moerl.rewards.grader import open_pool
 from moerl.rollout.background import in_thread
@@ -56,6 +59,12 @@ class _Interruptible(Engine):
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[list[Completion]]:
         """For probes, which come before the first step and so before any winding up."""
         return self.engine.generate(prompts, sampling)
+
+    def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
+        self.engine.load_weights(chunks, version)
+
+    def fingerprints(self) -> dict[str, Fingerprints]:
+        return self.engine.fingerprints()
 
 
 class Responder:

@@ -99,7 +99,8 @@ class Checkpointer:
         stops = not is_last and self.is_asked_to_stop()
         if stops or step in (best, self._saved_step) or self.is_due(step):
             self.save(progress)
-            self._rotate(step, best)
+            if not self._has_failed():
+                self._rotate(step, best)
         if is_last:  # the export that follows marks the run as finished
             self.finish()
         return stops
@@ -130,7 +131,7 @@ class Checkpointer:
 
         A run that fails before its first step stays unsaved, so that its recipe is still free to change.
         """
-        if progress.step or not parallel.on_first_rank(lambda: cause_of_winding_up(self._job) is not None):
+        if progress.step or not self._has_failed():
             self.save(progress, unevaluated)
 
     @contextmanager
@@ -153,6 +154,9 @@ class Checkpointer:
         writing, self._writing = self._writing, None
         if writing is not None:
             writing.result()
+
+    def _has_failed(self) -> bool:
+        return parallel.on_first_rank(lambda: cause_of_winding_up(self._job) is not None)
 
     def _rotate(self, step: int, best: int | None) -> None:
         """Once the checkpoint of `step` is whole.

@@ -51,3 +51,9 @@ def test_a_branch_goes_on_from_the_checkpoint_and_leaves_the_old_run_whole(moerl
     ):
         status, _, error = moerl("branch", parent.run.path, *arguments)
         assert status == 2 and message in error and not new.exists()
+
+    (parent.folder / "data.jsonl").write_text('{"prompt": "new", "answer": 1}')
+    status, _, error = moerl("branch", parent.run.path, new, "--step=2", "train.steps=3")
+    assert status == 2 and "data.eval.held has other problems" in error
+    assert moerl("branch", parent.run.path, new, "--step=2", "train.steps=3", error.split("'")[-2])[0] == 0
+    assert RunDirectory(new).read_manifest()["changes"] == [{"after_step": 2, "keys": {}, "contents": ["data"]}]

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import shutil
 import signal
 import time
 from contextlib import suppress
@@ -13,7 +14,7 @@ import pytest
 from moerl.backend import parallel
 from moerl.backend.optimizer import Optimizer
 from moerl.config.loading import load_recipe
-from moerl.errors import RunError, TerminatedError
+from moerl.errors import InputError, RunError, TerminatedError
 from moerl.launch.supervisor import supervising
 from moerl.rollout.collector import Collector
 from moerl.rollout.transformers_engine import TransformersEngine
@@ -138,7 +139,7 @@ def _train_with(job, fault):
 def test_a_failure_in_sampling_an_evaluation_or_a_sync_and_a_stop_in_an_update_cost_no_step(
     ranks, tiny_job, undisturbed
 ):
-    job, overrides = tiny_job(), ["rollout.sync_chunk_mib=0.01"]
+    job, overrides = tiny_job(), ["rollout.sync_chunk_mib=0.01", "checkpoint.every=6"]
     for fault, step in (("collect", 1), ("evaluate", 2), ("load_weights", 4), ("update", 5)):
         kind, message = RunError, rf"(?s)MemoryError: planted in {fault}\nStep {step} is saved"
         if fault == "update":
@@ -146,6 +147,7 @@ def test_a_failure_in_sampling_an_evaluation_or_a_sync_and_a_stop_in_an_update_c
         with pytest.raises(kind, match=message), supervising(load_recipe(job.recipe, overrides)) as supervisor:
             ranks(2).run(_train_with, supervisor.job, fault)
         assert job.run.saved_progress().step == job.run.read_metrics()[-1]["step"] == step
+        assert fault == "update" or job.run.checkpoint(1).exists(), "a failure removes no checkpoint"
     job.train_on(ranks(2), *overrides)
     assert_ends_as(job, undisturbed, but=["mismatch/wrong_weights"])  # a sync that failed is not checked
 
@@ -167,6 +169,23 @@ def test_a_slow_run_saves_by_the_first_ranks_clock(ranks, tiny_job):
     with supervising(load_recipe(job.recipe, overrides)) as supervisor:
         ranks(2).run(_train_by_a_clock, supervisor.job)
     assert job.run.checkpoint_steps() == [2, 4, 5]
+
+
+@pytest.mark.parametrize("is_from_the_first_release", [False, True])
+def test_a_run_whose_checkpoints_are_gone_is_not_started_over(ranks, tiny_job, is_from_the_first_release):
+    job, overrides = tiny_job(), [*SMALL, f"checkpoint.every={2 if is_from_the_first_release else 20}"]
+    job.train_on(ranks(1), *overrides)
+    for folder in (job.run.model, job.run.path / "checkpoints"):
+        shutil.rmtree(folder)
+    if is_from_the_first_release:
+        (job.run.path / "first_checkpoint.json").unlink()
+    before = {path: path.read_bytes() for path in (job.run.metrics, *job.run.records())}
+    with pytest.raises(InputError, match=r"has reached step 3, but its checkpoints are missing.*metrics\.jsonl away"):
+        job.train_on(ranks(1), *overrides)
+    assert {path: path.read_bytes() for path in before} == before
+    job.run.metrics.unlink()
+    with supervising(load_recipe(job.recipe, overrides)):
+        assert not job.run.records()
 
 
 def test_a_run_that_never_had_a_checkpoint_starts_over(ranks, tiny_job):
