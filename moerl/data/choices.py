@@ -18,7 +18,8 @@ NAMES = ("choices", "options", "answer_choices", "answer_options", "choice_list"
 # One column for each option: A, option_a, opa (MedMCQA), answerA (SIQA), sol1 (PIQA), ending0 (SWAG).
 _ONE_OPTION = re.compile(r"(|(?:option|choice|answer|ending|sol)_?|op)([a-j])|((?:option|choice|ending|sol)_?)(\d)")
 _LABEL = re.compile(r"\(?([A-Za-z]|\d{1,2})[).:]?")
-_TEXT, _FROM_0, _FROM_1 = "an option's text", "a position counted from 0", "a position counted from 1"
+_OWN_LABEL, _TEXT = "a label", "an option's text"
+_FROM_0, _FROM_1 = "a position counted from 0", "a position counted from 1"
 
 
 def spread_columns(columns: Iterable[str]) -> list[str]:
@@ -74,54 +75,59 @@ def are_lettered_in(prompt: str, options: Options) -> bool:
 
 
 def readings(answer: Any, options: Options) -> dict[str, str]:
-    """The label that an answer stands for, under each way of reading it that fits. A label itself needs none."""
-    text, labels = as_text(answer).strip(), list(options)
-    if (label := _LABEL.fullmatch(text)) and label[1].upper() in options:
+    """The label that an answer stands for, under each way of reading it that fits."""
+    text, labels, found = as_text(answer).strip(), list(options), {}
+    if not text:
         return {}
+    if (label := _LABEL.fullmatch(text)) and label[1].upper() in options:
+        found[_OWN_LABEL] = label[1].upper()
     same = [label for label, option in options.items() if option.strip() == text]
-    same = same or [label for label, option in options.items() if option.strip().casefold() == text.casefold()]
-    found = {_TEXT: same[0]} if same else {}
-    if re.fullmatch(r"\d{1,3}", text):
+    if not (same or found):
+        same = [label for label, option in options.items() if option.strip().casefold() == text.casefold()]
+    if re.fullmatch(r"\d{1,3}", text) and not found:
         positions = {_FROM_0: int(text), _FROM_1: int(text) - 1}
-        found |= {way: labels[position] for way, position in positions.items() if 0 <= position < len(labels)}
-    return found
+        found = {way: labels[position] for way, position in positions.items() if 0 <= position < len(labels)}
+    return {_TEXT: same[0]} | found if same else found
 
 
 def is_position(answer: Any, options: Options) -> bool:
     found = readings(answer, options)
-    return bool(found) and _TEXT not in found
+    return bool(found) and found.keys() <= {_FROM_0, _FROM_1}
 
 
 class AnswerKey:
     """How one source's answers point at its options. One row seldom settles that, but all must agree."""
 
-    def __init__(self, place: str, rows: Iterable[tuple[Any, Options]]) -> None:
-        self._ways = {_TEXT, _FROM_0, _FROM_1}
+    def __init__(self, place: str, rows: Iterable[tuple[Any, Options]], are_numbered_from_1: bool) -> None:
+        """`are_numbered_from_1` says so of the options' columns. Their answers may count either way, as COPA's show."""
+        self._ways = {_OWN_LABEL, _TEXT, _FROM_0, _FROM_1}
         for answer, options in rows:
             for each in answer if isinstance(answer, list) else [answer]:
-                self._ways &= readings(each, options).keys() or self._ways
-            if len(self._ways) <= 1:
+                self._ways = self._ways.intersection(readings(each, options)) or self._ways
+            if len(self._ways) == 1:
                 break
-        if self._ways == {_FROM_0, _FROM_1}:
-            log.warning(f"{place}: no answer is 0 or the last option, so they are counted from 0, as MMLU's are.")
+        if self._ways == {_FROM_0, _FROM_1} and not are_numbered_from_1:
+            log.warning(f"{place}: the answers are taken as positions counted from 0, as MMLU's are, though none is 0.")
             self._ways = {_FROM_0}
 
-    def answer(self, answer: Any, options: Options) -> Any:
-        """The option's label. An answer that was stored as the option's text keeps that as an alternative."""
+    def answer(self, answer: Any, options: Options, keeps_text: bool) -> Any:
+        """The option's label. An option's text becomes an alternative to its label, unless it `keeps_text` alone."""
         if isinstance(answer, list):
-            each = [self.answer(item, options) for item in answer]
+            each = [self.answer(item, options, keeps_text) for item in answer]
             return [text for item in each for text in (item if isinstance(item, list) else [item])]
         text, found = as_text(answer).strip(), readings(answer, options)
         if not found:
-            if (label := _LABEL.fullmatch(text)) and label[1].upper() in options:
-                return label[1].upper()
             if re.fullmatch(r"-?\d+", text):
                 raise RowError(f"the answer {text} is none of the {len(options)} options. Give the option's letter")
             return answer
         fitting = {way: label for way, label in found.items() if way in self._ways}
-        if not fitting or len(set(fitting.values())) > 1:
+        if not fitting and found.keys().isdisjoint({_FROM_0, _FROM_1}):
+            fitting = found  # letters and texts speak for themselves
+        if len(set(fitting.values())) != 1:
             doubt = ", or ".join(f"{label} as {way}" for way, label in found.items())
             cause = "and the other rows do not settle it" if fitting else "which does not fit the other rows"
-            raise RowError(f"the answer {text} may be {doubt}, {cause}. Give the option's letter")
+            raise RowError(f"the answer {text} may be {doubt}, {cause}. Give each answer as its option's letter")
         label = next(iter(fitting.values()))
-        return [label, text] if list(fitting) == [_TEXT] else label
+        if list(fitting) != [_TEXT] or _OWN_LABEL in found:
+            return label
+        return answer if keeps_text else [label, text]

@@ -1,6 +1,5 @@
 """A source's rows as problems to solve, or as conversations to imitate."""
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -86,6 +85,7 @@ def read_responses(source: Source, needs_answer: bool) -> Iterator[Demonstration
 class _Reader:
     def __init__(self, source: Source, held_out: bool, has_roles: bool) -> None:
         self._source, self._held_out = source, held_out
+        self._answer_key: choices.AnswerKey | None = None
         self.prompter = Prompter(source, lambda: (row for _, row in self._rows()), has_roles)
 
     def converted[T](self, convert: Callable[[Problem, Row], T]) -> Iterator[T]:
@@ -118,7 +118,15 @@ class _Reader:
         """A reward that reads the columns for itself needs none of them singled out."""
         try:
             answer = self._stored_answer(row)
-            return self._answer_key.answer(answer, options) if options else answer
+            # A prompt that came with its letters was made for a reward that may expect the answer as it is.
+            came_lettered = not self._source.prompt_template
+            if not options or (came_lettered and self.column("answer", row) == columns.VERL_ANSWER):
+                return answer
+            if self._answer_key is None:
+                is_numbered = any(name.endswith("1") for name in choices.spread_columns(row)[:1])
+                rows = self.prompter.options_and_answers(self._stored_answer)
+                self._answer_key = choices.AnswerKey(self._source.path, rows, is_numbered)
+            return self._answer_key.answer(answer, options, keeps_text=came_lettered)
         except RowError:
             if is_needed or "answer" in self._source.columns:
                 raise
@@ -127,10 +135,6 @@ class _Reader:
     def _stored_answer(self, row: Row) -> Any:
         answer = columns.as_answer(*columns.require("answer", row, self._source.columns.get("answer")))
         return spreadsheet_answer(answer, self._source.decimal_mark) if self._source.suffix in DELIMITED else answer
-
-    @functools.cached_property
-    def _answer_key(self) -> choices.AnswerKey:
-        return choices.AnswerKey(self._source.path, self.prompter.options_and_answers(self._stored_answer))
 
     def response(
         self, row: Row, chosen: str | None, options: choices.Options | None, may_be_empty: bool

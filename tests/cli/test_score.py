@@ -1,4 +1,6 @@
 import json
+import re
+import shlex
 
 from moerl.runs import files
 
@@ -40,3 +42,26 @@ def test_a_row_that_cannot_be_graded_is_bad_input(moerl, tmp_path):
         files.write_jsonl(tmp_path / "a.jsonl", [row])
         status, grades, err = score(moerl, tmp_path / "a.jsonl", *MATH)
         assert (status, grades) == (2, None) and message in err
+
+
+def test_a_comma_in_an_answer_is_settled_by_the_key_that_the_message_gives(moerl, shared_file):
+    path = shared_file("cases/files/score_comma.csv")
+    status, _, err = score(moerl, path, *MATH)
+    thousands, fraction = re.findall(r'data\.decimal_mark="."', err)
+    assert status == 2 and score(moerl, path, *MATH, *shlex.split(thousands))[1][0]["correctness"] == 1
+    assert score(moerl, path, *MATH, fraction)[1][0]["correctness"] == 0
+
+
+def test_mmlu_is_graded_by_letter_with_the_template_that_it_asks_for(moerl, shared_file, tmp_path):
+    rows = list(map(json.loads, shared_file("data/benchmarks/mmlu_stem.jsonl").read_text().splitlines()))
+    tried = [row | {"response": f"\\boxed{{{'ABCD'[row['answer'] - off]}}}"} for row in rows for off in (0, 1)]
+    files.write_jsonl(tmp_path / "a.jsonl", tried)
+    template = re.search(r'data\.prompt_template="[^"]*"', score(moerl, tmp_path / "a.jsonl", *MATH)[2])[0]
+    _, grades, _ = score(moerl, tmp_path / "a.jsonl", *MATH, *shlex.split(template))
+    assert [grade["correctness"] for grade in grades] == [1, 0] * len(rows)
+
+
+def test_a_results_other_numbers_are_shown(moerl, tmp_path):
+    (tmp_path / "r.py").write_text("def f(solution_str): return {'score': 1, 'steps': 7}")
+    files.write_jsonl(tmp_path / "a.jsonl", [{"response": "x"}])
+    assert "steps 7" in moerl("score", "quickstart", tmp_path / "a.jsonl", f"reward.correctness={tmp_path}/r.py:f")[1]

@@ -189,6 +189,7 @@ def test_options_in_any_shape_are_lettered(saved, row, answer):
 
 def test_an_index_becomes_the_letter_that_the_prompt_shows_already(saved):
     assert pairs(saved({"prompt": PRIME, "choices": FOUR, "answer": 2})) == [(PRIME, "C")]
+    assert pairs(saved({"prompt": PRIME, "choices": FOUR, "answer": 7})) == [(PRIME, "7")]
     mentioned = {"question": "Is 4 or 6 larger?", "choices": [4, 6], "answer": 1}
     assert as_told(saved(mentioned)) == [("Is 4 or 6 larger?\n\nA. 4\nB. 6", "B")]
 
@@ -202,6 +203,9 @@ def test_an_index_becomes_the_letter_that_the_prompt_shows_already(saved):
         ([("321", 1), ("xyz", "y")], [["C", "1"], ["B", "y"]]),
         ([("123", 2)], "may be B as an option's text, or C as a position counted from 0"),
         ([("xyz", 0), ("xyz", 3)], "a.jsonl:2: the answer 3 may be C as a position counted from 1, which does not fit"),
+        ([("BAO", "A"), ("BAO", "O")], ["B", ["C", "O"]]),
+        ([("BAO", "A"), ("xyz", "C")], ["A", "C"]),
+        ([("BAO", "A")], "may be B as an option's text, or A as a label"),
         ([("xyz", -1)], "none of the 3 options"),
     ],
 )
@@ -213,6 +217,13 @@ def test_the_whole_file_says_what_a_number_means(saved, rows, expected):
             pairs(source)
     else:
         assert [answer for _, answer in pairs(source)] == expected
+
+
+def test_columns_numbered_from_1_do_not_say_how_the_answers_count(saved):
+    row = {"question": "q", "option1": "x", "option2": "y"}
+    assert [answer for _, answer in as_told(saved(row | {"answer": 1}, row | {"answer": 2}))] == ["A", "B"]
+    with pytest.raises(InputError, match="the other rows do not settle it"):
+        as_told(saved(row | {"answer": 1}))
 
 
 def test_a_demonstration_of_a_choice_writes_its_letter(saved):
