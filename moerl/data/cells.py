@@ -18,6 +18,7 @@ _NUMBER_WITH_COMMA = re.compile(r"-?[\d.]+,\d+")
 _GROUPED_WITH_POINTS = re.compile(r"-?(\d{1,3}(\.\d{3})+|\d+)(,\d+([eE][-+]\d+)?)?")
 # Programs sign an exponent, so a name such as 12e4 is left alone.
 _PRINTED_FLOAT = re.compile(r"-?(0|[1-9]\d*)(\.0+|(\.\d+)?[eE][-+]\d{1,3})")
+_ACCOUNTANTS_NEGATIVE = re.compile(r"\(\d+(\.\d+)?\)|\d+(\.\d+)?-")
 _SHORTENED_BY_EXCEL = re.compile(r"-?\d\.\d{4,5}E\+1[1-9]")
 
 
@@ -70,7 +71,7 @@ def _python_literal(text: str) -> list[Any] | dict[Any, Any] | None:
     return None
 
 
-def spreadsheet_answer(cell: Any, decimal_mark: str | None) -> Any:
+def spreadsheet_answer(cell: Any, row: dict[str, Any], decimal_mark: str | None) -> Any:
     """The answer in a CSV or TSV file, where numbers and lists are text like the rest."""
     if not isinstance(cell, str):
         return cell
@@ -86,6 +87,11 @@ def spreadsheet_answer(cell: Any, decimal_mark: str | None) -> Any:
             f"the comma in the answer '{cell}' may be a decimal mark. Set data.decimal_mark=\".\" if it is not, and "
             'data.decimal_mark="," if it is'
         )
+    # (3) may also be an option's label, and then the problem shows it.
+    if _ACCOUNTANTS_NEGATIVE.fullmatch(cell) and not any(
+        cell in other and other.strip() != cell for other in row.values()
+    ):
+        raise RowError(f"the answer {cell} may be a negative number. Write it plainly, with any minus sign in front")
     if _SHORTENED_BY_EXCEL.fullmatch(cell):
         raise RowError(f"the answer {cell} is a long number that a spreadsheet has cut short. Save it with every digit")
     if not _PRINTED_FLOAT.fullmatch(cell):

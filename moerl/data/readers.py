@@ -134,7 +134,9 @@ class _Reader:
 
     def _stored_answer(self, row: Row) -> Any:
         answer = columns.as_answer(*columns.require("answer", row, self._source.columns.get("answer")))
-        return spreadsheet_answer(answer, self._source.decimal_mark) if self._source.suffix in DELIMITED else answer
+        return (
+            spreadsheet_answer(answer, row, self._source.decimal_mark) if self._source.suffix in DELIMITED else answer
+        )
 
     def response(
         self, row: Row, chosen: str | None, options: choices.Options | None, may_be_empty: bool

@@ -88,11 +88,11 @@ class Intake:
         for survey in (*self.train, *self.held_out.values()):
             yield from (f"{text}, and are left out." for _, text in survey.skips())
         for name, count in self.duplicates().items():
-            survey = self.held_out.get(name.removeprefix("data.eval."))
-            if survey and (samples := len(survey.lengths) - len(survey.problems)):
+            held = self.held_out.get(name.removeprefix("data.eval."))
+            if held and (samples := len(held.lengths) - len(held.problems)):
                 yield (
                     f"{name}: {samples:,} rows repeat an earlier prompt, so they count as more samples of its "
-                    f"{len(survey.problems):,} problems."
+                    f"{len(held.problems):,} problems."
                 )
                 if count > samples:
                     yield f"{name}: {count - samples:,} more differ from one in little but case or spacing."

@@ -150,6 +150,8 @@ def test_every_gsm8k_answer_is_its_final_number(shared_file):
         ("a.csv", 'prompt,answer\n"a,1\nb,2\n5 ft 2",3', 'a.csv:2: this row cannot be read: a quote (") opens'),
         ("a.tsv", 'prompt\tanswer\n"a\tx\nb"\ty', 'a.tsv:2: this row cannot be read: a quote (") opens'),
         ("a.csv", "prompt,answer\na,1\nb,2\nTotal,3", "a.csv:4: this row cannot be read: 'Total' begins"),
+        ("a.csv", "prompt,answer\n(1) x or (2) y?,(2)\nb,(3)", "a.csv:3: the answer (3) may be a negative number"),
+        ("a.csv", "prompt,answer\na,1.5-", "a.csv:2: the answer 1.5- may be a negative number"),
         ("a.csv", "prompt,answer\na,1.23457E+11", "a spreadsheet has cut short"),
         ("a.csv", "prompt,answer\na,['\\frac12']", "is read as an escape"),
         ("a.csv", "prompt,answer\n[{'role': 'user' 'content': 'it's'}],1", "looks like a list of messages"),
