@@ -25,8 +25,9 @@ _AFTER = (
     *("input", "input_text", "sentence", "sentence1", "sentence2", "statement", "claim", "hypothesis"),
     *("input_format", "output_format", "constraints", "starter_code"),
 )
-_ORDER = (*columns.SYSTEM, *_HISTORY, *_BEFORE, *_ASKING, *_AFTER, *choices.NAMES)
-_LISTS = (*_HISTORY, *choices.NAMES)
+_MEDIA = ("image", "images", "image_1", "image_url", "image_path", "video", "videos", "audio", "audios")
+_ORDER = (*columns.SYSTEM, *_HISTORY, *_BEFORE, *_ASKING, *_AFTER, *choices.NAMES, *_MEDIA)
+_LISTS = (*_HISTORY, *choices.NAMES, *_MEDIA)
 _SPREAD = "choices"
 """What a template calls options that have a column each."""
 
@@ -46,10 +47,12 @@ class UnusedColumnsError(RowError):
 
     def advice(self, key: str) -> str:
         """`key` is the template's."""
-        by_name = {plain_name(name): name for name in (*self.unused, *self.used)}
-        whole = written(sorted(by_name.values(), key=_place))
+        texts = [name for name in (*self.unused, *self.used) if plain_name(name) not in _MEDIA]
+        whole = written(sorted({plain_name(name): name for name in texts}.values(), key=_place))
         unused, verb = " and ".join(map(repr, self.unused)), "holds" if len(self.unused) == 1 else "hold"
         cause = f"{unused} {verb} a part of the problem that the model would not see"
+        if any(plain_name(name) in _MEDIA for name in self.unused):
+            return f"{cause}, and moerl shows it only text. To train on the text alone, set {key}={whole}"
         if asking := [name for name in self.unused if plain_name(name) in columns.QUESTIONS]:
             cause += f", or the prompt could be '{asking[0]}' alone, which data.columns.prompt would say"
         return (

@@ -72,6 +72,13 @@ def test_the_printed_template_works_in_a_shell_without_one_and_in_a_recipe(share
     assert pairs(load_recipe(tmp_path / "r.yaml").data.train_sources[0]) == [(prompt, answer)]
 
 
+def test_a_picture_is_not_dropped_unasked(saved):
+    rows = [{"question": "Find x.", "images": images, "answer": 3} for images in ([], ["triangle.png"])]
+    assert pairs(saved(rows[0])) == [("Find x.", "3")]
+    (override,) = printed_overrides(saved(*rows))
+    assert pairs(with_override(saved(*rows), override)) == [("Find x.", "3")] * 2
+
+
 def test_each_benchmark_loads_whole_with_its_gold_answers(shared_file):
     def stored(name):
         path = shared_file(f"data/benchmarks/{name}")
