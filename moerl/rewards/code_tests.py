@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from moerl.config import limits
-from moerl.data.columns import as_structure
+from moerl.data.cells import as_structure
 from moerl.data.problem import Problem
 
 # The first rank of which the row fills a column is used, with all of that rank's columns.

@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from moerl.data.answers import without_reasoning
-from moerl.data.columns import as_structure
+from moerl.data.cells import as_structure
 from moerl.data.problem import Problem
 from moerl.errors import RunError
 from moerl.isolation import inside

@@ -17,7 +17,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from moerl.data.columns import as_structure
+from moerl.data.cells import as_structure
 from moerl.rewards.sample import Sample
 
 _TYPES = "slime.utils.types"
