@@ -29,14 +29,14 @@ class StopSignals:
     def __init__(self, job: Job | None = None) -> None:
         self.job = job
         self._received: int | None = None
-        self._deadline = math.inf
+        self._deadline, self._was_asked = math.inf, False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         """Only a program's main thread can have handlers."""
         numbers = [signal.SIGUSR1, signal.SIGTERM]
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
-            numbers.append(signal.SIGHUP)
+        # nohup ignores the first, and a shell's background job the second.
+        numbers += [number for number in (signal.SIGHUP, signal.SIGINT) if signal.getsignal(number) != signal.SIG_IGN]
         is_main = threading.current_thread() is threading.main_thread()
         before = {number: signal.signal(number, self._note) for number in numbers if is_main}
         try:
@@ -53,16 +53,20 @@ class StopSignals:
             if not was_terminated(self.job):
                 files.write_text(self.job.stop_request, str(received))
                 soon = f", or before it if it still samples in {_GRACE_SECONDS} seconds" if received == _TERM else ""
-                log.info(f"Stopping after this step{soon}, with a checkpoint. Ctrl-C stops at once.")
+                log.info(f"Stopping after this step{soon}, with a checkpoint. Ctrl-C now stops without one.")
         if time.monotonic() >= self._deadline:
             wind_up(self.job)
 
     def _note(self, number: int, frame: object) -> None:
+        has_steps_to_save = self.job is not None and self.job.stepping.exists()
+        if number == signal.SIGINT and (self._was_asked or not has_steps_to_save):
+            raise KeyboardInterrupt
+        self._was_asked = True
         if number == signal.SIGUSR1:
             self._received = self._received or int(number)
             return
-        if not (self.job and self.job.stepping.exists()):
-            sys.exit(128 + number)  # there is nothing new to save
+        if not has_steps_to_save:
+            sys.exit(128 + number)
         self._received, self._deadline = _TERM, min(self._deadline, time.monotonic() + _GRACE_SECONDS)
 
 

@@ -149,12 +149,26 @@ def test_an_error_on_rank_1_fails_the_command_and_is_what_the_user_sees(tiny_job
 
 
 @pytest.mark.slow
-def test_interrupting_the_supervisor_stops_the_job(tiny_job):
+@pytest.mark.parametrize("launcher", ["moerl train", "torchrun"])
+def test_ctrl_c_saves_the_last_finished_step(tiny_job, launcher):
     job = tiny_job()
-    processes = job.start_and_pause_in_step_5(*MOERL, "train", job.recipe, "cluster.trainer_ranks=1")
+    command = torchrun(job.recipe) if launcher == "torchrun" else [*MOERL, "train", job.recipe]
+    processes = job.start_and_pause_in_step_5(*command)
     job.process.send_signal(signal.SIGINT)
     status, output = job.finish()
-    assert status != 0 and "Traceback" not in output
+    assert status != 0 and "Stopped as asked, and saved step 4" in output and job.run.saved_progress().step == 4
+    assert_all_end(processes)
+
+
+@pytest.mark.slow
+def test_a_second_ctrl_c_stops_at_once(tiny_job):
+    job = tiny_job()
+    processes = job.start_and_pause_in_step_5(*MOERL, "train", job.recipe)
+    job.process.send_signal(signal.SIGINT)
+    job.wait_for("Stopping after this step")
+    job.process.send_signal(signal.SIGINT)
+    status, output = job.finish()
+    assert status != 0 and "Traceback" not in output and job.run.saved_progress().step == 3
     assert_all_end(processes)
 
 

@@ -106,7 +106,7 @@ def test_no_process_of_vllm_outlives_the_supervisor(tiny_job, stop, phase):
             time.sleep(0.05)
     processes = job.processes()
     job.process.send_signal(stop)
-    if (stop, phase) == (signal.SIGTERM, "sampling"):
+    if stop != signal.SIGKILL and phase == "sampling":
         job.wait_for("Stopped as asked")
     assert_all_end(processes, seconds=10)
     assert job.finish()[0] != 0

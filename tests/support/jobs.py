@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -124,7 +125,10 @@ class TinyJob:
 
     def stop(self):
         if hasattr(self, "process") and self.process.poll() is None:
-            self.process.send_signal(signal.SIGINT)
+            for _ in range(2):  # after the first it would save
+                self.process.send_signal(signal.SIGINT)
+                with suppress(subprocess.TimeoutExpired):
+                    self.process.wait(1)
             self.process.wait()
 
     def rollouts(self, step):
