@@ -19,7 +19,7 @@ from moerl.vllm_plugin.guard import CLAIM
 
 _SHORTEST_SECRET = 16
 _PATIENCE_SECONDS = 30
-_COSMETIC = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache", *PREDICTION_KEYS}
+_COSMETIC = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache", "auto_map", *PREDICTION_KEYS}
 
 
 def users_secret() -> str:

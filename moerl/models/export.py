@@ -29,13 +29,17 @@ def write_export(
 
 
 def drop_false_claims(spec: ModelSpec, folder: Path) -> None:
-    """Of prediction layers, from an export's config. Random weights have none, and nor do many copies of a model."""
+    """From an export's config: prediction layers that its source lacked, and model code, which is never copied."""
+    claimed = _read(folder / "config.json")
+    # Whoever trusts the tokenizer's code would be sent to look for the model's.
+    config = {key: value for key, value in claimed.items() if key != "auto_map"}
     layers = spec.prediction_layers(TensorFiles(folder).shapes) if spec.claimed_prediction_layers else []
     if len(layers) < spec.claimed_prediction_layers:
-        config = _read(folder / "config.json")
         keys = [key for key in PREDICTION_KEYS if key in config] or PREDICTION_KEYS[:1]
-        _write(folder / "config.json", config | dict.fromkeys(keys, len(layers)))
+        config |= dict.fromkeys(keys, len(layers))
         log.info(f"The export's config says {keys[0]}={len(layers)}, as its source has no tensors for more.")
+    if config != claimed:
+        _write(folder / "config.json", config)
 
 
 def copy_description(spec: ModelSpec, folder: Path, dtype: torch.dtype | None = None) -> None:

@@ -198,7 +198,7 @@ def test_every_element_survives_tensor_and_pipeline_parallelism(ranks, tiny_mode
     assert_identical(stored_tensors(tmp_path), stored_tensors(source))
 
 
-def test_layers_for_multi_token_prediction_are_left_out_and_take_nothing_with_them(ranks, tiny_model, tmp_path):
+def test_the_trainer_leaves_out_layers_for_multi_token_prediction_and_nothing_else(ranks, tiny_model, tmp_path):
     source, model = shutil.copytree(tiny_model("glm"), tmp_path / "source"), stored_tensors(tiny_model("glm"))
     (source / "model.safetensors").unlink()
     extras = [{f"model.layers.3.part{index}.weight": torch.ones(4)} for index in range(len(model))]

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig
 
 from moerl.errors import InputError
 from moerl.rollout.transformers_engine import TransformersEngine
@@ -104,3 +105,4 @@ def test_a_tokenizers_own_code_runs_only_when_trusted_and_goes_with_the_export(
     job.train_on(ranks(1), *overrides, "model.trust_tokenizer_code=true")
     row = job.rollouts(1)[0]
     assert row["prompt_ids"] == list(map(ord, row["prompt"])) and (job.run.model / "tokenization_letters.py").exists()
+    assert AutoConfig.from_pretrained(job.run.model, trust_remote_code=True).model_type == "deepseek_v3"
