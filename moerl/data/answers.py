@@ -5,24 +5,31 @@ import re
 from typing import NamedTuple
 
 _BOX_PARTS = re.compile(
-    r"\\(?:boxed|fbox|framebox)\s*\{|\\boxed +(?P<bare>-?\d+(?:\.\d+)?|[A-Za-z])(?=\s*\$)|\\.|[{}]", re.DOTALL
+    r"\\(?:boxed|fbox|framebox)\s*\{|\\boxed +(?P<bare>-?\d+(?:\.\d+)?|[A-Za-z])(?=\s*(?:\$|\Z))|\\.|[{}]", re.DOTALL
 )
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 
-_KIND = r"(?:(?:final|correct) )?"
+_CUT_OFF = re.compile(r"(?:\\boxed\{([^{}\n]+)|<answer>([^<\n]+))\Z")
+# What changes a box's value by touching it, or denies it. A unit or a factor such as pi may belong to the question.
+_BEFORE_BOX = re.compile(r"(?:(?<![^\s$=(])-|\d|\bnot )\Z|\bnot (?=\$\Z)")
+_AFTER_BOX = re.compile(r"/\d+|\^\d|\^\{\d+\}|\$? is (?:wrong|incorrect)\b")
+
+_KIND = r"(?:(?:final|correct|best) )?"
 # "Answer:" opens a line, after any Markdown or emoji. "Final answer:" may also follow a sentence.
 _LABEL = re.compile(
     rf"(?:^[^\w\n]{{0,12}}{_KIND}|\bfinal )answer[*_ ]{{0,3}}:|\b(?:the|my|our) {_KIND}answer is[*_ ]{{0,3}}:"
     r"|^(?:[^\w\n]{0,12}final |[#* ]{2,12})answer[*_ \r]{0,4}$",
     re.MULTILINE | re.IGNORECASE,
 )
-_STATEMENT = re.compile(rf"\b(?:the|my|our) {_KIND}answer is\b", re.IGNORECASE)
+_STATEMENT = re.compile(rf"\b(?:the|my|our) (?:{_KIND}answer|correct (?:option|choice)) is\b", re.IGNORECASE)
 _DOUBT = re.compile(r"(?:\b(?:not|if|whether|unless|doubt|suppose|assum\w+)|n't)\b[^.,:;\n]*\Z", re.IGNORECASE)
 # What follows a marker: a block of display mathematics, or else a line. A next line that opens with "or" is part of it.
 _MARKED = re.compile(r"(?:\*\*|__)?\s*(\$\$.*?\$\$[^\n]*|\\\[.*?\\\][^\n]*|[^\n]*(?:\n\s*or\b[^\n]*)*)", re.S | re.I)
 _SIGN_OFF = re.compile(r"\b(?:I hope (?:it|this|that) (?:is correct|helps)|Hope (?:this|that) helps)[.!]?\s*$")
+_REASON = re.compile(r",? (?:because|since) .*", re.DOTALL)
 _EMPHASIS = re.compile(r"(?<![\w)])(\*\*|__|`)(.+?)\1")
 _PROSE = re.compile(r"[A-Za-z]{2,} [a-z]{2,} [a-z]{2,}|:\s*$")
+_VALUE = re.compile(r"[\W_]*(?:\d|[A-J]\b(?! [a-z]{2,} (?<!because )(?<!since ))|[a-z]+\{)")
 _LONGEST_LINE = 2000
 # After ####, only a number: anything else is a Markdown heading.
 _GSM8K_LINE = re.compile(r"(?:^| )#### *([-$]*\d[\d,./]*) *\r?$", re.MULTILINE)
@@ -61,8 +68,13 @@ def _boxes(text: str) -> list[_Box]:
     return [box for box in boxes if box.content]
 
 
-def boxed(text: str) -> list[str]:
-    return [box.content for box in _boxes(text)]
+def _boxed(text: str) -> list[str]:
+    answers = []
+    for box in _boxes(text):
+        before = _BEFORE_BOX.search(text, max(0, box.start - 8), box.start)
+        after = _AFTER_BOX.match(text, box.end)
+        answers.append("".join((before[0] if before else "", box.content, after[0] if after else "")))
+    return answers
 
 
 def _after(marker: re.Pattern[str], text: str) -> list[str]:
@@ -81,8 +93,9 @@ def _after(marker: re.Pattern[str], text: str) -> list[str]:
 
 
 def _without_dressing(line: str) -> str:
-    """Without a lead-in, a sign-off, Markdown's emphasis and the sentence's full stop."""
-    line = _EMPHASIS.sub(r"\2", _SIGN_OFF.sub("", line)).strip("*✅ \t\r\n")
+    """Without a lead-in, a reason, a sign-off, Markdown's emphasis and the sentence's full stop."""
+    line = _SIGN_OFF.sub("", line)
+    line = _EMPHASIS.sub(r"\2", _REASON.sub("", line) if _VALUE.match(line) else line).strip("*✅ \t\r\n")
     if lead_in := _STATEMENT.match(line):
         line = line[lead_in.end() :].lstrip(": ")
     return re.sub(r"(?<!\.)(?<!\.[A-Za-z])\.$", "", line).strip("* ")
@@ -101,12 +114,24 @@ def _tagged(text: str) -> list[str]:
 
 
 def final_answers(reply: str) -> list[str]:
-    """The distinct ones, under the clearest kind of mark that it uses."""
+    """The distinct ones, under the clearest kind of mark that it uses, and any value that it marks after those."""
     reply = without_reasoning(reply)
-    for find in (boxed, _tagged, _labelled, _stated):
-        if found := list(dict.fromkeys(filter(None, find(reply)))):
-            return found
+    for find in (_boxed, _tagged, _labelled, _stated):
+        if found := list(filter(None, find(reply))):
+            return list(dict.fromkeys([*found, *_afterthoughts(reply, found)]))
     return []
+
+
+def _afterthoughts(reply: str, answers: list[str]) -> list[str]:
+    """Other values under any mark after the last of `answers`, even one that was cut off."""
+    ends = [box.end for box in _boxes(reply)] or [found.end() for found in _TAGGED.finditer(reply)]
+    rest = reply[ends[-1] :] if ends else reply.rpartition(answers[-1])[2]
+    later = [*_tagged(rest), *_labelled(rest), *_stated(rest)]
+    if cut := _CUT_OFF.search(rest[-_LONGEST_LINE:]):
+        begun = (cut[1] or cut[2]).strip()
+        later += [] if any(answer.startswith(begun) for answer in answers) else [begun]
+    repeats = re.compile(rf"(?<![\w.-])(?:{'|'.join(map(re.escape, answers))})(?!\w|\.\d)")
+    return [text for text in later if _VALUE.match(text) and not _PROSE.search(text) and not repeats.search(text)]
 
 
 def gold_in(text: str) -> str:

@@ -81,6 +81,8 @@ def test_hack_several_candidate_answers(grade, reward):
         ("Final Answer: The final answer is $5$. I hope it is correct.", ["$5$"]),
         ("Final Answer: the final answer is $\\boxed 5$", ["5"]),
         ("It is 3 and 4. Therefore, the correct answer is (B).", ["(B)"]),
+        ("The correct option is C, because of Ohm's law.", ["C"]),
+        ("Answer: A house since 1900", ["A house since 1900"]),
         ("#### 752\nThe answer is: 752", ["752"]),
         ("The answer is 17, I thought.\nAnswer: 18", ["18"]),
         ("Answer:\nFirst we add them up.\n#### 18", ["18"]),

@@ -9,6 +9,7 @@ import pytest
 from moerl.data.answers import gold_in
 from moerl.data.problem import Problem
 from moerl.rewards import mathematics
+from moerl.rewards.sample import Sample
 
 _SECTIONS = Path(__file__).with_name("math_verdicts.txt").read_text(encoding="utf-8").split("\n## ")[1:]
 VERDICTS = dict(section.split("\n", 1) for section in _SECTIONS)
@@ -56,6 +57,58 @@ def test_the_reported_cases(grade, shared_file, name):
 )
 def test_several_boxes_count_only_as_the_parts_of_one_answer(grade, gold, response, score):
     assert grade("math", [response], gold)[0].correctness == score
+
+
+def test_what_follows_or_touches_a_mark_can_take_it_back(grade):
+    wrong = [r"\boxed{42}. Final answer: 43", "\\boxed{42}\n#### 43", r"\boxed{42} <answer>43</answer>"]
+    wrong += ["<answer>42</answer>\nAnswer: 43", "Answer: 42\nThe answer is 43.", r"\boxed{42} \boxed 43"]
+    wrong += [r"\boxed{42}, no, \boxed{43", "<answer>42</answer><answer>43", r"\boxed{42}. Answer: -42"]
+    wrong += [r"$-\boxed{42}$", r"\boxed{42}/5", r"\boxed{42}^2", r"1\boxed{42}", r"It is not $\boxed{42}$."]
+    wrong += [r"$\boxed{42}$ is wrong."]
+    right = [r"\boxed{42}. Final answer: 42 apples", r"\boxed{42}. The answer is 42.0", r"\boxed{42} \boxed{4"]
+    right += [r"\boxed{42}. The answer is unique.", r"\boxed{42}. The answer is a multiple of 7.", r"- \boxed{42}"]
+    right += [r"The answer is 41? No: \boxed{42}", r"$\boxed{42}^\circ$", "The answer is 42, since 6 * 7 = 42."]
+    right += [r"Answer-\boxed{42}", r"\boxed{42}. The answer is 6 times the number of days."]
+    paid = [
+        text for text, result in zip(wrong + right, grade("math", wrong + right, "42"), strict=True) if result.reward
+    ]
+    assert paid == right
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        ("B", r"\text{(B) Both A and C}", r"\text{B. The correct option is C}"),
+        ("B", r"\text{(B) Vitamin C}", r"\text{(B) no wait C}"),
+        (r"\frac{\pi}{3}", r"\frac{\pi}{3}\text{ rad}", r"\frac{\pi}{3}^\circ"),
+        (r"\frac{180}{\pi}", r"\frac{180}{\pi}^\circ", r"\frac{\pi}{180}^\circ"),
+        ("x=1, y=2", r"x=1 \text{ and } y=2", r"x=1 \text{ or } y=2"),
+        (r"(1,2) \cup (3,4)", r"(3,4) \cup (1,2)", r"\{(1,2),(3,4)\}"),
+        ("42", r"42\text{ 个}", r"42\text{ 以上}"),
+        ("42", r"42\text{ pens}", r"42\text{ minimum}"),
+        ("42", r"42\text{ Äpfel}", r"42\text{ Millionen}"),
+    ],
+)
+def test_near_misses(grade, gold, right, wrong):
+    assert [result.reward for result in grade("math", [rf"\boxed{{{text}}}" for text in (right, wrong)], gold)] == [
+        1,
+        0,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "gold", "right", "wrong"),
+    [
+        ("How likely is it?", "0.25", "25", "0.25"),
+        ("What percent is lost?", "0.25", "0.25", "2.5"),
+        ("What percent is lost?", "25", "25", "2500"),
+        ("By what factor did it grow?", "1.5", "150", "15"),
+    ],
+)
+def test_the_problem_says_on_which_scale_a_bare_number_is(prompt, gold, right, wrong):
+    problem = Problem("p:1", "s", prompt, gold, {}, "math")
+    scores = [mathematics.score(Sample.of(problem, rf"\boxed{{{text}\%}}", [])).value for text in (right, wrong)]
+    assert scores == [1, 0]
 
 
 @pytest.mark.parametrize(

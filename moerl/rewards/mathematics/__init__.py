@@ -5,8 +5,10 @@ with like (`comparing`). Only `formulas` knows sympy and math-verify.
 """
 
 import functools
+import re
 
 from moerl.data.answers import final_answers
+from moerl.data.messages import text_of
 from moerl.data.problem import Problem
 from moerl.isolation.budget import Budget, OverBudget
 from moerl.rewards.mathematics import notation
@@ -15,6 +17,9 @@ from moerl.rewards.sample import Sample, Score, gold_texts
 CPU_SECONDS, MEMORY_MIB = 5, 1024
 MOST_CHARACTERS = 1000
 _MOST_MARKS = 32
+_ASKS_FOR_PERCENT = re.compile(
+    r"percentage|(?:what|many|the|a|in|nearest|whole) \(?(?:per ?cent|\\?%)|百分[之比]", re.IGNORECASE
+)
 
 _budget = Budget(CPU_SECONDS, MEMORY_MIB)
 
@@ -26,8 +31,9 @@ def score(sample: Sample) -> Score:
     if not 0 < len(texts) <= _MOST_MARKS or max(map(len, texts)) > MOST_CHARACTERS:
         return Score(0.0, False)
     warm_up()
+    golds, problem = [gold for gold in golds if len(gold) <= MOST_CHARACTERS], text_of(sample.problem.messages)
     try:
-        return _budget.call(_grade, [gold for gold in golds if len(gold) <= MOST_CHARACTERS], texts)
+        return _budget.call(_grade, golds, texts, bool(_ASKS_FOR_PERCENT.search(problem)))
     except OverBudget:
         return Score(0.0, True)
 
@@ -48,10 +54,12 @@ def warm_up() -> None:
     _grade([r"\frac{(x+1)^2}{\sqrt{2}} \sin(x)"], [r"\frac{\sqrt{2}}{2}(x^2+2x+1) \sin x"])
 
 
-def _grade(golds: list[str], texts: list[str]) -> Score:
+def _grade(golds: list[str], texts: list[str], asks_for_percent: bool = False) -> Score:
     from moerl.rewards.mathematics import comparing, reading
 
     answers = [reading.read(text) for text in texts]
-    if any(comparing.is_right(reading.read(gold), answers) for gold in golds):
-        return Score(1.0, True)
+    for gold in map(reading.read, golds):
+        is_misscaled = any(comparing.has_wrong_scale(gold, answer, asks_for_percent) for answer in answers)
+        if not is_misscaled and comparing.is_right(gold, answers):
+            return Score(1.0, True)
     return Score(0.0, not comparing.is_hedge(answers))

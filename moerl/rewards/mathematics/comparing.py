@@ -42,8 +42,23 @@ def is_right(gold: Value, answers: list[Value]) -> bool:
     return not parts or same(gold, Several(tuple(items), "or" if len(items) == len(parts) else "and"))
 
 
+def has_wrong_scale(gold: Value, answer: Value, asks_for_percent: bool) -> bool:
+    """Whether a percentage matches a bare number only on the scale that the problem rules out."""
+    gold, answer = (value.value if isinstance(value, Named) else value for value in (gold, answer))
+    if not (isinstance(gold, Number) and gold.value and isinstance(answer, Quantity) and answer.unit.is_percent):
+        return False
+    is_as_written = same(gold, answer.amount)
+    if abs(gold.value) < 1:
+        return is_as_written and not asks_for_percent
+    return not is_as_written and asks_for_percent and abs(gold.value) > 1
+
+
 def is_hedge(answers: list[Value]) -> bool:
-    return not _agree(answers) or any(isinstance(answer, Several) and answer.joiner == "or" for answer in answers)
+    return not _agree(answers) or any(_is_joined_by(answer, "or") for answer in answers)
+
+
+def _is_joined_by(value: Value, joiner: str) -> bool:
+    return isinstance(value, Several) and value.joiner == joiner
 
 
 def _agree(answers: Sequence[Value]) -> bool:
@@ -154,7 +169,16 @@ def _without_unit(value: Value) -> list[Value]:
         return [value]
     if value.unit.is_percent and isinstance(value.amount, Number | Formula):
         return [value.amount, scaled(value.amount, Fraction(1, 100))]
+    if value.unit.measures == {("degree", 1)} and _is_multiple_of_pi(value.amount):  # bare, it is in radians
+        return []
     return [] if value.unit.is_required else [value.amount]
+
+
+def _is_multiple_of_pi(value: Value) -> bool:
+    if not (isinstance(value, Formula) and r"\pi" in value.text):
+        return False
+    factor = formulas.approximation(rf"({value.text})/\pi")
+    return factor is not None and abs(factor - factor.limit_denominator(1000)) < 1e-20
 
 
 def _same_choice(gold: Value, answer: Value) -> bool:
@@ -198,6 +222,13 @@ def _same_collection(gold: Value, answer: Value) -> bool:
     names = [_names(gold), _names(answer)]
     if all(names) and not set(names[0]) & set(names[1]) and not _are_roots(names[0] + names[1]):
         return False
+    if (
+        _is_system(names[0])
+        and not _are_roots(names[0])
+        and _is_joined_by(answer, "or")
+        and not _is_joined_by(gold, "or")
+    ):
+        return False
     for choice, other in ((gold, answer), (answer, gold)):
         if isinstance(choice, Choice) and choice.content is not None:
             return same(choice.content, other)
@@ -206,6 +237,8 @@ def _same_collection(gold: Value, answer: Value) -> bool:
         for value in (gold, answer)
     )
     if isinstance(gold, Region) or isinstance(answer, Region):
+        if any(_is_joined_by(side, "set") and Tuple in map(type, _coordinates(side)) for side in (gold, answer)):
+            return False  # points, not open intervals
         return len({*names[0], *names[1]}) <= 1 and _same_region(gold, answer)
     if isinstance(gold, Tuple) and isinstance(answer, Several):
         is_point = answer.joiner == "," or _is_system(_names(answer))

@@ -44,6 +44,7 @@ _CHOICE = re.compile(
 )
 _ANOTHER_CHOICE = re.compile(
     r"(?<![\w)}])\([A-Ja-j]\)|(?:^| )[A-J][.:)] |\b(?:or|and|maybe|perhaps|possibly) \(?[A-J]\b"
+    r"|(?i:\b(?:also|actually|rather|instead|wait|no|option|choice|(?:answer|option|choice) is)),? \(?[A-J]\b"
     r"|^\(?[A-J](?:\W+[A-J])*\W*$"
     r"|^\(?(?:or|and|maybe|perhaps|is(?! (?:the )?(?:correct|right))|(?:wrong|incorrect)\)?$)\b|^[,;/*+=^]"
 )
@@ -92,6 +93,8 @@ def _choice(text: str) -> Choice | None:
     letter, content = (found[1] or found[2] or found[3]).upper(), found[4] or found[5]
     if content is None:
         return Choice(letter)
+    if re.fullmatch("(?i:both|neither) [A-J] (?:and|nor) [A-J]", plain(content)):  # an option about the others
+        return Choice(letter, Formula(content))
     return None if _ANOTHER_CHOICE.search(plain(content)) else Choice(letter, _value(content))
 
 

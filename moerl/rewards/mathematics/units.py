@@ -57,10 +57,11 @@ _NEVER_UNITS = re.compile(
     r"n?or|and|not?|never|nope|is|isn|are|was|be|it|if|but|unless|except|either|else|otherwise|instead|maybe|perhaps"
     r"|\w+(?:ab|ib|ke|ent|ual)ly|might|may|[cw]ould|should|can|cannot|will|must|does|did|has|seems|fails|wait|sorry"
     r"|think|guess|unsure|wrong|incorrect|false|invalid|ish|least|most"
+    r"|max|maximum|minimum|excluded|reversed|million\w+|milliard\w*|tausend|тысяч\w*|миллион\w*|.*(?:以[上下内]|的).*"
     r"|than|to|up|over|under|above|below|onwards?|etc|plus|minus|negative|divided|multiplied|doubled|tripled|halved"
     r"|twice|squared|cubed|factorial|root|power|inverse|reciprocal|repeating|recurring|mod|modulo|base|binary|octal"
     rf"|hex|hexadecimal|[a-z]+illions?|[mb]n|mil|mille|tens|grand|μ|.*[十百千万亿半或不].*"
-    rf"|{notation.GREEK}|{'|'.join(NUMBER_WORDS)}"
+    rf"|{notation.GREEK}|(?:{'|'.join(NUMBER_WORDS)})+"
 )
 _TOKEN = re.compile(rf"({UPRIGHT}?)([^\W\d_]+|[°%$€£¥₹¢/])\.?(?: ?\^ ?(?:\{{ ?(-?\d) ?\}}|(-?\d)))?(?:-(?=\w\w)|[ *]*)")
 _MOST_TOKENS = 7
