@@ -19,6 +19,9 @@ _GROUPED_WITH_POINTS = re.compile(r"-?(\d{1,3}(\.\d{3})+|\d+)(,\d+([eE][-+]\d+)?
 # Programs sign an exponent, so a name such as 12e4 is left alone.
 _PRINTED_FLOAT = re.compile(r"-?(0|[1-9]\d*)(\.0+|(\.\d+)?[eE][-+]\d{1,3})")
 _ACCOUNTANTS_NEGATIVE = re.compile(r"\(\d+(\.\d+)?\)|\d+(\.\d+)?-")
+_THOUSANDS_WITH_POINTS = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+")
+_NO_VALUE = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|ERROR!)|#{3,}|NaN|nan|N/A|NA|<NA>")
+_NESTED_ARRAY = re.compile(r"array\((?=\[)|(?<=\]),\s+dtype=object\)")
 _SHORTENED_BY_EXCEL = re.compile(r"-?\d\.\d{4,5}E\+1[1-9]")
 
 
@@ -61,6 +64,8 @@ def as_structure(value: Any) -> Any:
 def _python_literal(text: str) -> list[Any] | dict[Any, Any] | None:
     if len(text) > limits.TEXT_CHARACTERS or not text.endswith(("]", "}")):
         return None
+    if "dtype=object)" in text:
+        text = _NESTED_ARRAY.sub("", text)
     # Without its commas, Python would join an array's strings into one.
     text = _ITEM.sub(lambda item: f"{item[1]}," if item[2] else item[1], text)
     with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError), warnings.catch_warnings():
@@ -71,10 +76,12 @@ def _python_literal(text: str) -> list[Any] | dict[Any, Any] | None:
     return None
 
 
-def spreadsheet_answer(cell: Any, row: dict[str, Any], decimal_mark: str | None) -> Any:
+def spreadsheet_answer(cell: Any, row: dict[str, Any], decimal_mark: str | None, delimiter: str) -> Any:
     """The answer in a CSV or TSV file, where numbers and lists are text like the rest."""
     if not isinstance(cell, str):
         return cell
+    if _NO_VALUE.fullmatch(cell):
+        return None
     listed = as_structure(cell)
     if isinstance(listed, list) and all(isinstance(item, str) for item in listed):  # [0, 1] is an interval
         if any(re.search(r"[\a\b\f\v\t\r]", item) for item in listed):
@@ -86,6 +93,12 @@ def spreadsheet_answer(cell: Any, row: dict[str, Any], decimal_mark: str | None)
         raise RowError(
             f"the comma in the answer '{cell}' may be a decimal mark. Set data.decimal_mark=\".\" if it is not, and "
             'data.decimal_mark="," if it is'
+        )
+    # Spreadsheets save with semicolons where the comma is the decimal mark.
+    if decimal_mark is None and delimiter == ";" and _THOUSANDS_WITH_POINTS.fullmatch(cell):
+        raise RowError(
+            f"the point in the answer '{cell}' may group thousands. Set data.decimal_mark=\",\" if it does, and "
+            'data.decimal_mark="." if it is a decimal mark'
         )
     # (3) may also be an option's label, and then the problem shows it.
     if _ACCOUNTANTS_NEGATIVE.fullmatch(cell) and not any(

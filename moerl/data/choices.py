@@ -17,6 +17,7 @@ Options = dict[str, str]
 NAMES = ("choices", "options", "answer_choices", "answer_options", "choice_list", "endings", "candidates")
 # One column for each option: A, option_a, opa (MedMCQA), answerA (SIQA), sol1 (PIQA), ending0 (SWAG).
 _ONE_OPTION = re.compile(r"(|(?:option|choice|answer|ending|sol)_?|op)([a-j])|((?:option|choice|ending|sol)_?)(\d)")
+_COUNTED_FROM_0 = frozenset(("choices", "endings", "ending0"))
 _LABEL = re.compile(r"\(?([A-Za-z]|\d{1,2})[).:]?")
 _OWN_LABEL, _TEXT = "a label", "an option's text"
 _FROM_0, _FROM_1 = "a position counted from 0", "a position counted from 1"
@@ -90,29 +91,38 @@ def readings(answer: Any, options: Options) -> dict[str, str]:
     return {_TEXT: same[0]} | found if same else found
 
 
-def is_position(answer: Any, options: Options) -> bool:
+def needs_labels(answer: Any, options: Options) -> bool:
+    """Whether the answer points at an option without being its text."""
     found = readings(answer, options)
-    return bool(found) and found.keys() <= {_FROM_0, _FROM_1}
+    return bool(found) and _TEXT not in found
 
 
 class AnswerKey:
     """How one source's answers point at its options. One row seldom settles that, but all must agree."""
 
-    def __init__(self, place: str, rows: Iterable[tuple[Any, Options]], are_numbered_from_1: bool) -> None:
-        """`are_numbered_from_1` says so of the options' columns. Their answers may count either way, as COPA's show."""
+    def __init__(self, place: str, rows: Iterable[tuple[Any, Options]], columns: Iterable[str]) -> None:
         self._ways = {_OWN_LABEL, _TEXT, _FROM_0, _FROM_1}
         for answer, options in rows:
             for each in answer if isinstance(answer, list) else [answer]:
                 self._ways = self._ways.intersection(readings(each, options)) or self._ways
             if len(self._ways) == 1:
                 break
-        if self._ways == {_FROM_0, _FROM_1} and not are_numbered_from_1:
-            log.warning(f"{place}: the answers are taken as positions counted from 0, as MMLU's are, though none is 0.")
+        if self._ways == {_FROM_0, _FROM_1} and not _COUNTED_FROM_0.isdisjoint(map(plain_name, columns)):
+            log.warning(
+                f"{place}: the answers are taken as positions counted from 0, as in MMLU's and HellaSwag's layout, "
+                "though none is 0. If they count from 1, give each as its option's letter."
+            )
             self._ways = {_FROM_0}
 
     def answer(self, answer: Any, options: Options, keeps_text: bool) -> Any:
         """The option's label. An option's text becomes an alternative to its label, unless it `keeps_text` alone."""
         if isinstance(answer, list):
+            pointed = [readings(item, options) for item in answer]
+            if len(ways := [set(found.values()) for found in pointed if found]) > 1 and not set.intersection(*ways):
+                raise RowError(
+                    f"the answer {as_text(answer):.60} names several options, and a list would pay any one of them. If "
+                    'all are needed, give their letters as one text, such as "A, C"'
+                )
             each = [self.answer(item, options, keeps_text) for item in answer]
             return [text for item in each for text in (item if isinstance(item, list) else [item])]
         text, found = as_text(answer).strip(), readings(answer, options)

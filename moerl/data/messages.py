@@ -8,6 +8,7 @@ from moerl.data.cells import RowError, as_structure, is_blank, number_text
 from moerl.data.problem import Messages, plain_name
 
 _TEXT_KEYS = ("content", "value", "text", "parts")
+_TRAINING_KEYS = ("weight", "loss", "train", "training")
 _TEXT_TYPES = (None, "text", "input_text", "output_text")
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -46,6 +47,22 @@ def as_history(value: Any) -> Messages | None:
         roles = ("user", "assistant")
         value = [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
     return as_messages("history", value)
+
+
+def first_trained(conversation: Messages) -> int:
+    """Where the replies to train on begin. Earlier ones may be marked as context, as with OpenAI's `weight: 0`."""
+    is_trained = {
+        turn: all(message.get(key, 1) not in (0, "0") for key in _TRAINING_KEYS)
+        for turn, message in enumerate(conversation)
+        if message["role"] == "assistant"
+    }
+    first = next((turn for turn in is_trained if is_trained[turn]), len(conversation))
+    if first == len(conversation) or not all(is_trained[turn] for turn in is_trained if turn > first):
+        raise RowError(
+            "only replies before the first trained one can be marked as not trained. Cut the conversation before the "
+            "marked reply, and give what follows a row of its own"
+        )
+    return first
 
 
 def text_of(said: str | Messages) -> str:

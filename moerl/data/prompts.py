@@ -22,11 +22,12 @@ _BEFORE = (
 )
 _ASKING = ("instruction", "instructions", "prompt", "problem", "problem_statement", "question", "query")
 _AFTER = (
-    *("input", "input_text", "sentence", "sentence1", "sentence2", "statement", "claim", "hypothesis"),
+    *("input", "inputs", "input_text", "sentence", "sentence1", "sentence2", "statement", "claim", "hypothesis"),
     *("input_format", "output_format", "constraints", "starter_code"),
 )
 _MEDIA = ("image", "images", "image_1", "image_url", "image_path", "video", "videos", "audio", "audios")
 _ORDER = (*columns.SYSTEM, *_HISTORY, *_BEFORE, *_ASKING, *_AFTER, *choices.NAMES, *_MEDIA)
+_NUMBERED = re.compile(r"(context|passage|paragraph|document)_?\d+")
 _LISTS = (*_HISTORY, *choices.NAMES, *_MEDIA)
 _SPREAD = "choices"
 """What a template calls options that have a column each."""
@@ -62,7 +63,8 @@ class UnusedColumnsError(RowError):
 
 
 def _place(column: str) -> int:
-    return _ORDER.index(name if (name := plain_name(column)) in _ORDER else "prompt")
+    name = numbered[1] if (numbered := _NUMBERED.fullmatch(plain_name(column))) else plain_name(column)
+    return _ORDER.index(name if name in _ORDER else "prompt")
 
 
 class Prompter:
@@ -104,6 +106,8 @@ class Prompter:
             column = max(error.rivals, key=lambda name: len(as_text(row[name])))
             value = row[column]
         said, used = messages.as_text_or_messages("prompt", "" if value is None else value), [column]
+        if not chosen and (fuller := _fuller_conversation(row, column, said)):
+            raise RowError(f"'{fuller}' has messages that '{column}' lacks. Set data.columns.prompt to one of the two")
         if not chosen and plain_name(column) == "instruction" and isinstance(said, str):  # Alpaca's two halves
             used += [name for name in row if plain_name(name) == "input" and name != secret]
             said = "\n\n".join([said, *(_text(row[name]) for name in used[1:] if not is_blank(row[name]))])
@@ -124,7 +128,7 @@ class Prompter:
             if kind in choices.NAMES and (listed := choices.as_options(part)):
                 if choices.are_lettered_in(shown, listed):
                     options = listed
-                elif not _shows(shown, list(listed.values())) or choices.is_position(row.get(secret or ""), listed):
+                elif not _shows(shown, list(listed.values())) or choices.needs_labels(row.get(secret or ""), listed):
                     unused.append(name)
             elif not _shows(shown, part):
                 unused.append(name)
@@ -218,7 +222,20 @@ class Prompter:
 
 @functools.lru_cache(maxsize=256)
 def _part_columns(names: tuple[str, ...]) -> list[str]:
-    return [name for name in names if plain_name(name) in _ORDER]
+    parts = [name for name in names if plain_name(name) in _ORDER or _NUMBERED.fullmatch(plain_name(name))]
+    is_tested = "outputs" in map(plain_name, names)  # as in APPS, where `inputs` are the judge's
+    return [name for name in parts if not (is_tested and plain_name(name) == "inputs")]
+
+
+def _fuller_conversation(row: Row, column: str, said: str | Messages) -> str | None:
+    """Another column with a system message or a request that the prompt lacks."""
+    for name, value in row.items():
+        if name != column and plain_name(name) in columns.CONVERSATIONS:
+            shown = "\n".join([messages.text_of(said), *map(_text, _parts(row).values())])
+            asking = (turn for turn in messages.as_messages(name, value) or () if turn["role"] in ("system", "user"))
+            if not all(_shows(shown, turn["content"]) for turn in asking if turn["content"].strip()):
+                return name
+    return None
 
 
 @functools.lru_cache(maxsize=256)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from moerl.data.problem import Messages, Problem, plain_name
 from moerl.data.prompt_template import PromptTemplate
 from moerl.data.prompts import Prompt, Prompter, UnusedColumnsError
 from moerl.data.tasks import generate_task
+from moerl.data.text_tables import delimiter_of
 from moerl.errors import InputError
 
 Demonstration = tuple[Problem, str | Messages]
@@ -60,8 +62,8 @@ def read_demonstrations(source: Source, held_out: bool = False, has_roles: bool 
             return problem, reader.response(row, source.columns.get("response"), prompt.options, may_be_empty=False)
         if roles[0] == "assistant":
             raise RowError("the conversation begins with the assistant")
-        first = roles.index("assistant")
-        replies = [message for message in problem.messages if message["role"] == "assistant"]
+        first = messages.first_trained(problem.messages)
+        replies = [message for message in problem.messages[first:] if message["role"] == "assistant"]
         if not any(reply["content"].strip() or reply.get("tool_calls") for reply in replies):
             raise RowError("the response is empty")
         return replace(problem, prompt=problem.messages[:first]), problem.messages[first:]
@@ -101,12 +103,18 @@ class _Reader:
                 raise InputError(f"{self._source.path}:{line}: {error}.") from None
 
     def _rows(self) -> tables.Rows:
+        return tables.read_rows(self._source, self._known_columns(), self._held_out)
+
+    @cached_property
+    def _delimiter(self) -> str:
+        return delimiter_of(Path(self._source.path).expanduser(), self._known_columns())
+
+    def _known_columns(self) -> list[str]:
         named = [
             *filter(None, self._source.columns.values()),
             *PromptTemplate(self._source.prompt_template or "").columns,
         ]
-        known = [plain_name(name.partition(".")[0]) for name in named]
-        return tables.read_rows(self._source, [*known, *columns.KNOWN], self._held_out)
+        return [*(plain_name(name.partition(".")[0]) for name in named), *columns.KNOWN]
 
     def column(self, part: Any, row: Row) -> str | None:
         """None also if it is in doubt, which is an error only for those who need its value."""
@@ -123,9 +131,8 @@ class _Reader:
             if not options or (came_lettered and self.column("answer", row) == columns.VERL_ANSWER):
                 return answer
             if self._answer_key is None:
-                is_numbered = any(name.endswith("1") for name in choices.spread_columns(row)[:1])
                 rows = self.prompter.options_and_answers(self._stored_answer)
-                self._answer_key = choices.AnswerKey(self._source.path, rows, is_numbered)
+                self._answer_key = choices.AnswerKey(self._source.path, rows, row)
             return self._answer_key.answer(answer, options, keeps_text=came_lettered)
         except RowError:
             if is_needed or "answer" in self._source.columns:
@@ -134,9 +141,9 @@ class _Reader:
 
     def _stored_answer(self, row: Row) -> Any:
         answer = columns.as_answer(*columns.require("answer", row, self._source.columns.get("answer")))
-        return (
-            spreadsheet_answer(answer, row, self._source.decimal_mark) if self._source.suffix in DELIMITED else answer
-        )
+        if self._source.suffix not in DELIMITED:
+            return answer
+        return spreadsheet_answer(answer, row, self._source.decimal_mark, self._delimiter)
 
     def response(
         self, row: Row, chosen: str | None, options: choices.Options | None, may_be_empty: bool
@@ -145,6 +152,8 @@ class _Reader:
         response = messages.as_text_or_messages("response", value)
         if isinstance(response, list) and response[0]["role"] != "assistant":
             raise RowError("the response must begin with the assistant's message")
+        if isinstance(response, list) and not may_be_empty and messages.first_trained(response):
+            raise RowError("the response begins with a reply that is marked as not trained. Move it to the prompt")
         calls_a_tool = isinstance(response, list) and any(message.get("tool_calls") for message in response)
         if not (may_be_empty or calls_a_tool or messages.text_of(response)):
             raise RowError("the response is empty")

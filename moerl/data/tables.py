@@ -3,8 +3,9 @@
 import itertools
 import re
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import Any
 
 from moerl.config import limits
 from moerl.config.data import DELIMITED, Source
@@ -50,7 +51,7 @@ def _parquet(path: Path) -> Rows:
     with path.open("rb") as stream:
         try:
             batches = pyarrow.parquet.ParquetFile(stream).iter_batches(1024)
-            yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+            yield from _arrow_rows(batches)
         except (pyarrow.ArrowException, UnicodeError) as error:
             raise InputError(f"{path}: not a readable Parquet file ({error}).") from None
 
@@ -71,5 +72,15 @@ def _data_set(source: Source, path: Path, held_out: bool) -> Rows:
         if not (found := [name for name in wanted if name in splits]):
             raise InputError(f"{source.path} has no split '{wanted[0]}'. Set split to one of: {', '.join(splits)}.")
         splits = splits[found[0]]
-    batches = splits.with_format("arrow").iter(1024)
-    yield from enumerate((row for batch in batches for row in batch.to_pylist()), start=1)
+    yield from _arrow_rows(splits.with_format("arrow").iter(1024))
+
+
+def _arrow_rows(batches: Iterable[Any]) -> Rows:
+    def with_short_floats(batch: Any) -> Any:
+        """By way of its digits, a float32 0.1 becomes 0.1 and not 0.10000000149011612."""
+        for index, field in enumerate(batch.schema):
+            if field.type == "float32":
+                batch = batch.set_column(index, field.name, batch[index].cast("string").cast("float64"))
+        return batch
+
+    return enumerate((row for batch in batches for row in with_short_floats(batch).to_pylist()), start=1)

@@ -198,6 +198,10 @@ def delimited_rows(path: Path, known_columns: Collection[str]) -> Rows:
         raise InputError(f"{path}:{line}: this row cannot be read: {error}.") from None
 
 
+def delimiter_of(path: Path, known_columns: Collection[str]) -> str:
+    return _find_header(path, list(itertools.islice(_lines(path), _TITLE_LINES)), known_columns)[1]
+
+
 def _is_sum(cell: str) -> bool:
     return not any(map(str.isalpha, cell))
 

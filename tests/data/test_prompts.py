@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 
+import pyarrow.parquet
 import pytest
 
 from moerl.config.data import Source
@@ -70,6 +71,68 @@ def test_the_printed_template_works_in_a_shell_without_one_and_in_a_recipe(share
     line = re.search(r'in a recipe, (prompt_template: "[^"]*")', str(refusal.value))[1]
     (tmp_path / "r.yaml").write_text(f"extends: quickstart\ndata:\n  train: {source.path}\n  {line}\n")
     assert pairs(load_recipe(tmp_path / "r.yaml").data.train_sources[0]) == [(prompt, answer)]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"options": ["Paris", "Rome", "Oslo"], "answer": 1}, "B as a position counted from 0, or A as"),
+        ({"options": ["2", "4", "5"], "answer": ["A", "C"]}, "names several options"),
+    ],
+)
+def test_an_answer_that_could_mean_other_options_is_refused(saved, row, message):
+    with pytest.raises(InputError, match=message):
+        as_told(saved({"question": "Which?"} | row))
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"question": "2 or 3?", "choices": ["2", "3"]}, "2 or 3?\n\nA. 2\nB. 3"),
+        ({"question": "Who?", "Context_1": "Al ran.", "Context_2": "Bo sat."}, "Al ran.\n\nBo sat.\n\nWho?"),
+        ({"instruction": "Sort them.", "inputs": "B A"}, "Sort them.\n\nB A"),
+        (
+            {"question": "Who?", "choices": "{'text': array(['Al',\n 'Bo'], dtype=object), 'label': ['A', 'B']}"},
+            "Who?\n\nA. Al\nB. Bo",
+        ),
+    ],
+)
+def test_parts_that_are_easily_missed(saved, row, prompt):
+    assert as_told(saved(row | {"answer": "A"})) == [(prompt, "A")]
+
+
+def test_messages_beside_a_prompt_may_only_repeat_it(saved):
+    row = {"prompt": "6*7?", "messages": [said("user", "6*7?"), said("assistant", "52")], "answer": "52"}
+    assert pairs(saved(row)) == [("6*7?", "52")]
+    row["messages"].insert(0, said("system", "Answer in base 8."))
+    with pytest.raises(InputError, match="'messages' has messages that 'prompt' lacks"):
+        pairs(saved(row))
+    assert pairs(saved(row, columns={"prompt": "prompt"})) == [("6*7?", "52")]
+
+
+def test_a_reply_of_weight_0_is_context_or_refused(saved):
+    turns = [
+        said("user", "6*7?"),
+        said("assistant", "41") | {"weight": 0},
+        said("user", "No."),
+        said("assistant", "42"),
+    ]
+    ((problem, response),) = read_demonstrations(saved({"messages": turns}))
+    assert (problem.prompt, response) == (turns[:3], turns[3:])
+    with pytest.raises(InputError, match="only replies before the first trained one"):
+        list(read_demonstrations(saved({"messages": turns[2:] + turns[:2]})))
+
+
+def test_numbers_as_spreadsheets_and_arrow_store_them(tmp_path):
+    (tmp_path / "a.csv").write_text("question;answer\nMetres?;1.200\nGrams?;#DIV/0!\n")
+    with pytest.raises(InputError, match="may group thousands"):
+        pairs(Source(path=str(tmp_path / "a.csv")))
+    assert pairs(Source(path=str(tmp_path / "a.csv"), decimal_mark=",")) == [("Metres?", "1200"), ("Grams?", None)]
+    (tmp_path / "b.csv").write_text("question,answer\nPi?,3.142\n")
+    assert pairs(Source(path=str(tmp_path / "b.csv"))) == [("Pi?", "3.142")]
+    table = pyarrow.table({"question": ["A tenth?"], "answer": pyarrow.array([0.1], "float32")})
+    pyarrow.parquet.write_table(table, tmp_path / "c.parquet")
+    assert pairs(Source(path=str(tmp_path / "c.parquet"))) == [("A tenth?", "0.1")]
 
 
 def test_a_picture_is_not_dropped_unasked(saved):
@@ -187,7 +250,7 @@ FOUR = ["4", "6", "7", "9"]
         ({"options": dict(zip("abcd", FOUR, strict=True)) | {"e": None}, "answer": "(C)"}, "C"),
         ({"options": ["A)4", "B)6", "C)7", "D)9"], "answer": "C"}, "C"),
         (dict(zip("ABCD", FOUR, strict=True)) | {"answer": "C"}, "C"),
-        (dict(zip(["opa", "opb", "opc", "opd"], FOUR, strict=True)) | {"answer": 2}, "C"),
+        (dict(zip(["opa", "opb", "opc", "opd"], FOUR, strict=True)) | {"answer": 0}, "A"),
     ],
 )
 def test_options_in_any_shape_are_lettered(saved, row, answer):
