@@ -11,9 +11,8 @@ from moerl.backend import pinned
 from moerl.backend.lora import attach_adapters
 from moerl.backend.shards import Holders, Part, Shard, find_shards
 from moerl.config.schema import Recipe
-from moerl.errors import InputError
 from moerl.models.adapters import DOWN, UP, adapters_of, initial_values, merged
-from moerl.models.sources import WeightSource
+from moerl.models.sources import WeightSource, require_finite
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
 
@@ -44,10 +43,7 @@ class Weights:
 
     def load(self, source: WeightSource) -> None:
         for shard in self.shards.values():
-            values = shard.values.data.copy_(self._read(shard, source))
-            if not torch.stack(values.aminmax()).isfinite().all():
-                names = " or ".join(shard.entry.in_memory.shapes)
-                raise InputError(f"model.path: {names} holds NaN or infinite values.")
+            require_finite(shard.entry, shard.values.data.copy_(self._read(shard, source)))
 
     def changing(self) -> dict[str, Shard]:
         moves_biases = self._recipe.router.bias_update > 0

@@ -94,6 +94,11 @@ def open_model(folder: Path, recipe: Recipe) -> tuple[ModelSpec, WeightSource]:
     return spec.stored_as(files.shapes), files.read
 
 
+def require_finite(entry: Weight, values: Tensor) -> None:
+    if not torch.stack(values.aminmax()).isfinite().all():
+        raise InputError(f"model.path: {' or '.join(entry.in_memory.shapes)} holds NaN or infinite values.")
+
+
 def _draw(entry: Weight, rows: slice, seed: int, std: float) -> Tensor:
     """Each tensor and expert has its own seed, so every layout starts from the same model."""
 

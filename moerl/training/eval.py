@@ -9,7 +9,7 @@ from torch import Tensor
 from moerl.backend import parallel
 from moerl.config.job import Job
 from moerl.errors import RunError
-from moerl.models.sources import open_model
+from moerl.models.sources import open_model, require_finite
 from moerl.models.weight_map import Weight
 from moerl.rollout.vllm_engine import VllmEngine
 from moerl.runs.directory import RunDirectory
@@ -29,7 +29,9 @@ class _Stored:
 
     def gather_weights(self, only: list[Weight] | None = None) -> Iterator[tuple[Weight, Tensor]]:
         for entry in only or self.spec.weights:
-            yield entry, self._read(entry, slice(None)).to(self.device, entry.dtype(self._dtype))
+            values = self._read(entry, slice(None)).to(self.device, entry.dtype(self._dtype))
+            require_finite(entry, values)
+            yield entry, values
 
 
 def eval(job: Job) -> None:
