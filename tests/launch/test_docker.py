@@ -19,7 +19,8 @@ JOB = """
 import os, signal, sys, time
 signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved") or 143))
 print(os.environ.get("HF_TOKEN"), os.environ.get("WANDB_API_KEY"), os.environ.get("OTHER_SECRET"), flush=True)
-time.sleep(600)
+for _ in range(6000):  # a signal just before a sleep does not end it
+    time.sleep(0.1)
 """
 
 
