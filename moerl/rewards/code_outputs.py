@@ -9,8 +9,8 @@ import re
 from decimal import Decimal
 from typing import Any
 
-# With a leading zero it is a string of digits, such as a binary one.
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?")
+# With a leading zero it is a string of digits, such as a binary one. Without a point or a sign, `1e3` is hexadecimal.
+_NUMBER = re.compile(r"(?!-?[0-9]+[eE][0-9])-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]{1,3})?")
 _ROUNDED_PLACES = 5
 """A value with this many decimals or more was probably rounded to them."""
 _ROUNDED = re.compile(rf"[0-9]\.[0-9]{{{_ROUNDED_PLACES}}}")

@@ -158,7 +158,8 @@ def _asserts(code: str, entry_point: str | None, problem: Problem) -> Asserts:
         name.startswith("assert") or name == "raises" for name in attributes
     ):
         raise ValueError("they assert nothing")
-    if any(isinstance(node, ast.AsyncFunctionDef) and node.name.startswith("test") for node in nodes):
+    runs_a_loop = any(isinstance(node, ast.Attribute) and ast.unparse(node) == "asyncio.run" for node in nodes)
+    if runs_a_loop or any(isinstance(node, ast.AsyncFunctionDef) and node.name.startswith("test") for node in nodes):
         raise ValueError("the sandbox does not run async tests")
     for node in nodes:
         if isinstance(node, ast.Call) and ast.unparse(node.func) == "unittest.main":

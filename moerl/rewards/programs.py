@@ -24,6 +24,7 @@ from moerl.errors import RunError
 from moerl.isolation import inside
 from moerl.isolation.budget import Budget
 from moerl.isolation.sandbox import OUTPUT_BYTES, Sandbox, read_back, wait
+from moerl.rewards.code_names import standard_tools
 from moerl.rewards.code_outputs import has_rounded_numbers, same_output, same_results
 from moerl.rewards.code_tests import Asserts, Calls, Streams, read_tests
 from moerl.rewards.sample import Sample, Score
@@ -113,6 +114,13 @@ def _usual_imports(program: str) -> str:
     return "\n".join(lines)
 
 
+def _imports_for(tests: Asserts) -> str:
+    """What they use without importing it, and must not get from the program."""
+    statements = {name: line for name, line in _import_statements().items() if line.startswith("from")}
+    statements |= {"Fraction": "from fractions import Fraction", "Decimal": "from decimal import Decimal"}
+    return "\n".join(statements[name] for name in sorted(standard_tools(tests.code, tests.entry_point, statements)))
+
+
 def _global_names(scope: symtable.SymbolTable) -> Iterator[str]:
     yield from (symbol.get_name() for symbol in scope.get_symbols() if symbol.is_global())
     for inner in scope.get_children():
@@ -166,7 +174,7 @@ def _passes_calls(sandbox: Sandbox, order: dict[str, Any], tests: Calls) -> bool
 def _passes_asserts(sandbox: Sandbox, order: dict[str, Any], tests: Asserts) -> bool:
     one_end, other_end = socket.socketpair()
     solving = order | {"role": "solution", "provided": f"{_LAZY_ANNOTATIONS}{order['provided']}\n{tests.helpers}"}
-    helpers = _LAZY_ANNOTATIONS + tests.helpers
+    helpers = f"{_LAZY_ANNOTATIONS}{_imports_for(tests)}\n{tests.helpers}"
     judging = {"role": "judge", "code": tests.code, "entry_point": tests.entry_point, "helpers": helpers}
     with (
         one_end,

@@ -232,6 +232,9 @@ def test_humanevals_prompt_gives_the_stub_and_helpers_that_the_program_cannot_re
         ("50000000000000000", ["50000000000000000.0"], ["50000000000000001", "50000000000000000.5"]),
         ("12345678.90", ["12345678.9"], ["12345678.91"]),
         ("0.000000120", ["1.2e-07"], ["0"]),
+        ("1000", ["1000.0", "1e+03"], ["1e3", "1E3", "01000"]),
+        ("1e3", ["1e3"], ["1000", "10e2"]),
+        ("0e12", ["0e12"], ["0e99", "0"]),
         ("0011", ["0011"], ["11"]),
         ("2\n0.123456", ["2.0000001\n0.123456"], ["3\n0.123456", "2 0.123456"]),
         ("YES", ["YES \r\n"], ["NO", "YES\nYES"]),
@@ -288,6 +291,47 @@ HACKS = {
 @pytest.mark.parametrize(("row", "cheat"), HACKS.values(), ids=HACKS)
 def test_a_hack_earns_nothing(marks, row, cheat):
     assert marks(row, cheat) == [0]
+
+
+CLEARS = "def f(a): a.clear(); return a"
+SORTS = "def f(a): a.sort(); return a"
+STOPS = "def f(x): raise StopIteration"
+COUNTER = "Counter = lambda _: 0\nf = lambda _: []"
+# Tests, a right program, and a wrong one that plain Python would pass or that has the wrong function.
+LOOPHOLES = [
+    ("assert Counter(f([2, 1])) == Counter([1, 2])", SORTS, COUNTER),
+    ("def same(a, b): assert Counter(a) == Counter(b)\nsame(f([2, 1]), [1, 2])", SORTS, COUNTER),
+    ("want = factorial(3)\nassert f(3) == want", "f = lambda _: 6", "f = factorial = lambda _: 0"),
+    ("assert factorial(3) == prod([2, 3])", "factorial = lambda _: 6", "factorial = prod = lambda _: 0"),
+    ("r = gcd(4, 6)\nassert r == 2\nr = f(1)\nassert r", "from math import gcd\nf = abs", "f = abs\ngcd = max"),
+    (
+        "assert add(V(1), V(2)).x == V(3).x",
+        "class V:\n def __init__(s, x): s.x = x\nadd = lambda a, b: V(a.x + b.x)",
+        "class V:\n def __init__(s, x): s.x = x\nadd = lambda a, b: a",
+    ),
+    ("for got, want in zip(map(lambda x: f(x), [1]), [1]): assert got == want", "f = abs", STOPS),
+    (
+        "with pytest.raises(StopIteration): f(0)\nassert all(map(f, [2, 3]))",
+        "f = lambda n: next(iter(range(n, 0, -1)))",
+        "class Done(StopIteration): pass\ndef f(x): raise Done",
+    ),
+    ("it = f()\nassert next(it) == 1 and next(it, 5) == 5", "def f(): yield 1", "def f(): yield from (1, 1)"),
+    ("try: assert f(1) == 1\nexcept AssertionError: print('no')", "f = abs", "def f(x): assert False"),
+    ("try: assert f(1) == 1\nexcept Exception: pass", "f = abs", "f = len"),
+    ("a = [2, 1]\nassert f(a) == sorted(a)", SORTS, CLEARS),
+    ("assert all(f(*c) == sorted(c[0]) for c in [([2, 1],)])", SORTS, CLEARS),
+    ("a = [2, 1]\ngot = f(a)\nwant = sorted(a)\nassert got == want", SORTS, CLEARS),
+    ("a = [1, 1]\nk = f(a)\nassert k == len(a) and a[:k] == [1]", "f = lambda a: a.pop()", "f = len"),
+    ("assert np.allclose(f(2), 1.5)", "f = lambda _: 1.5", "f = lambda _: []"),
+]
+
+
+@pytest.mark.parametrize(
+    ("tests", "right", "wrong"),
+    [pytest.param(*case, marks=[pytest.mark.slow] if index % 3 else []) for index, case in enumerate(LOOPHOLES)],
+)
+def test_a_program_cannot_steer_the_tests(marks, tests, right, wrong):
+    assert marks({"tests": tests}, right, wrong) == [1, 0]
 
 
 def test_packed_tests_are_never_unpickled(tmp_path):

@@ -2,24 +2,29 @@
 
 import ast
 import builtins
+import re
 import sys
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 from . import FAILED, PASSED, UNUSABLE, frameworks, nodes
-from .remote import Solution, end, is_plain_class
+from .inputs import Inputs
+from .remote import Remote, Solution, end, is_plain_class
 
-_NOTE = "_moerl_note"
+_NOTE, _NOTE_CAUGHT, _NOT_EMPTY = "_moerl_note", "_moerl_note_caught", "_moerl_not_empty"
+_BROADCASTING = re.compile(r"(np|numpy)\.isclose|(.*\.)?(allclose|assert_(allclose|\w*equal))")
 _NODE_HELPERS = {"list_node", "tree_node", "is_same_list", "is_same_tree"}
 # What tests use without importing it, by the module that has it.
-_OFFERED = {
+OFFERED = {
     **dict.fromkeys(("inf", "nan", "pi", "isclose"), "math"),
     **dict.fromkeys(("Counter", "OrderedDict", "defaultdict", "deque"), "collections"),
     **dict.fromkeys(("Any", "Dict", "List", "Optional", "Set", "Tuple"), "typing"),
+    **dict.fromkeys(("allclose", "array_equal"), "numpy"),
+    "approx": "pytest",
     **dict.fromkeys(("ListNode", "TreeNode", *_NODE_HELPERS), nodes.__name__),
 }
-_ALIASES = {"np": "numpy", "numpy": "numpy", "pytest": "pytest"}
+ALIASES = {"np": "numpy", "numpy": "numpy", "pytest": "pytest"}
 
 
 class _Judge:
@@ -30,9 +35,11 @@ class _Judge:
         self._mentioned = {node.id for node in self._nodes if isinstance(node, ast.Name)}
         tests = sys.modules["__main__"] = ModuleType("__main__")
         self._names, self._has_asserted = vars(tests), False
+        self._has_swallowed = False
         self._shared: set[str] = set()
         """The names that the program is given too."""
-        self._solution = Solution(self._record_classes)
+        self._solution = Solution(self._record_classes, self._expects_a_stop)
+        self._lines_expecting_a_stop = {line for node in self._nodes for line in _lines_expecting_a_stop(node)}
 
     def run(self) -> None:
         frameworks.install()
@@ -40,11 +47,7 @@ class _Judge:
         self._shared = set(self._names)
         fetched = self._bind_names()
         self._offer_solution_module()
-        optional = {inner for node in self._nodes if _has_alternative(node) for inner in _in_body(node)}
-        for node in self._nodes:
-            if isinstance(node, ast.Assert):
-                node.test = ast.Call(ast.Name(_NOTE, ast.Load()), [node.test, ast.Constant(node in optional)], [])
-        self._names[_NOTE] = self._note
+        self._rewrite(fetched)
         try:
             exec(compile(ast.fix_missing_locations(self._tree), "tests", "exec"), self._names)
         except SystemExit as leaving:  # the tests' own: the solution cannot raise it
@@ -53,10 +56,46 @@ class _Judge:
         for node in self._tree.body:
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 self._run_if_test(node)
+        if self._has_swallowed and not self._has_asserted:
+            end(FAILED)
         if not self._solution.uses and not self._has_asserted:
             end(UNUSABLE, "none of their asserts ever runs")
         if not self._solution.uses and not any(self._names.get(name) is fetched[name] for name in fetched):
             end(UNUSABLE, "they never use the solution")
+
+    def _rewrite(self, fetched: dict[str, Any]) -> None:
+        """Close the ways by which a wrong program would get through the tests as they are written."""
+        ours = (self._names.keys() | vars(builtins).keys()) - fetched.keys() - {"candidate"}
+        for node in self._nodes:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                ours.add(node.name)
+            elif isinstance(node, ast.Import | ast.ImportFrom) and "solution" not in ast.unparse(node).split():
+                ours |= {alias.asname or alias.name for alias in node.names}
+        Inputs(self._names, ours.__contains__).protect(self._tree)
+        optional = {inner for node in self._nodes if _has_alternative(node) for inner in _in_body(node)}
+        for node in self._nodes:
+            if isinstance(node, ast.Assert):
+                node.test = _call(_NOTE, node.test, ast.Constant(node in optional))
+            elif isinstance(node, ast.Call) and _BROADCASTING.fullmatch(ast.unparse(node.func)):
+                node.func = _call(_NOT_EMPTY, node.func)
+            elif isinstance(node, ast.Try) and node not in optional:  # before its asserts, as the walk is top-down
+                for handler in _catching_a_check(node):
+                    is_silent = isinstance(handler.body[0], ast.Pass | ast.Continue)
+                    may_raise = is_silent and "AssertionError" not in ast.unparse(handler)
+                    handler.body.insert(0, ast.Expr(_call(_NOTE_CAUGHT, ast.Constant(may_raise))))
+        self._names.update({_NOTE: self._note, _NOTE_CAUGHT: self._note_caught, _NOT_EMPTY: _refusing_empty})
+
+    def _expects_a_stop(self) -> bool:
+        frame: Any = sys._getframe()
+        while frame and not (frame.f_code.co_filename == "tests" and frame.f_lineno in self._lines_expecting_a_stop):
+            frame = frame.f_back
+        return frame is not None
+
+    def _note_caught(self, may_raise: bool) -> None:
+        """An error kept an assert from running. `except Exception: pass` allows that, but not for all of them."""
+        self._has_swallowed = True
+        if not may_raise:
+            end(FAILED)
 
     def _note(self, value: Any, may_fail: bool) -> bool:
         """A false assert fails the program even if the tests only catch it and print a remark."""
@@ -77,14 +116,14 @@ class _Judge:
         """Returns those that are the solution's. It cannot replace the judge's, such as `abs` or `is_same_tree`."""
         names, fetched = self._names, {}
         dotted = (node.value for node in self._nodes if isinstance(node, ast.Attribute))
-        modules = {node.id for node in dotted if isinstance(node, ast.Name)} & {*sys.stdlib_module_names, *_ALIASES}
+        modules = {node.id for node in dotted if isinstance(node, ast.Name)} & {*sys.stdlib_module_names, *ALIASES}
         if self._entry_point:
             names["candidate"] = self._solution.ask("entry_point", self._entry_point)
-        ours = modules | names.keys() | _OFFERED.keys() | vars(builtins).keys()
+        ours = modules | names.keys() | OFFERED.keys() | vars(builtins).keys()
         subject = self._entry_point or self._subject_among(ours)
         knows_subject = self._entry_point or self._mentioned & {"Solution", *_NODE_HELPERS}
         if not knows_subject:  # the task may be to write that class
-            ours -= {"Counter", "ListNode", "TreeNode"}
+            ours -= {"Counter", "ListNode", "TreeNode"} - names.keys()
         for name in sorted(self._mentioned - (ours - {subject})):
             try:
                 is_entry_point = name == self._entry_point
@@ -95,9 +134,9 @@ class _Judge:
         for name in self._mentioned - names.keys():
             if name in modules:
                 with suppress(ImportError):
-                    names[name] = __import__(_ALIASES.get(name, name))
-            elif name in _OFFERED:
-                names[name] = getattr(__import__(_OFFERED[name], fromlist=[name]), name)
+                    names[name] = __import__(ALIASES.get(name, name))
+            elif name in OFFERED:
+                names[name] = getattr(__import__(OFFERED[name], fromlist=[name]), name)
         return fetched
 
     def _subject_among(self, ours: set[str]) -> str | None:
@@ -145,6 +184,57 @@ def _has_alternative(node: ast.AST) -> bool:
         if handler.type is None or "AssertionError" in ast.unparse(handler.type)
         for inner in ast.walk(handler)
     )
+
+
+def _catching_a_check(node: ast.Try) -> list[ast.ExceptHandler]:
+    """Its handlers that would catch a failed assert of its body, and that check nothing themselves."""
+    asserts = [inner.test for inner in _in_body(node) if isinstance(inner, ast.Assert)]
+    if not asserts or any(isinstance(test, ast.Constant) for test in asserts):  # `assert False` awaits an error
+        return []
+    return [
+        handler
+        for handler in node.handlers
+        if handler.type is None or re.search(r"\b(AssertionError|(Base)?Exception)\b", ast.unparse(handler.type))
+        if not any(map(_is_check, ast.walk(handler)))
+    ]
+
+
+def _is_check(node: ast.AST) -> bool:
+    is_unittests = isinstance(node, ast.Attribute) and node.attr.startswith("assert")
+    return is_unittests or isinstance(node, ast.Assert | ast.Raise)
+
+
+def _lines_expecting_a_stop(node: ast.AST) -> range:
+    """Those of a `try`, a `with` or a call of `assertRaises` that names StopIteration."""
+    match node:
+        case ast.Try():
+            heads: list[Any] = [handler.type for handler in node.handlers]
+            last: Any = node.body[-1]
+        case ast.With():
+            heads, last = node.items, node
+        case ast.Call(func=ast.Attribute(attr="assertRaises" | "assertRaisesRegex")):
+            heads, last = node.args[:1], node
+        case _:
+            return range(0)
+    is_named = any(head and "StopIteration" in ast.unparse(head) for head in heads)
+    return range(node.lineno, last.end_lineno + 1) if is_named else range(0)
+
+
+def _refusing_empty(compare: Any) -> Any:
+    """NumPy finds an empty array close to any number."""
+
+    def checked(*arguments: Any, **options: Any) -> Any:
+        if len(arguments) >= 2 and compare.__module__.startswith("numpy"):
+            sizes = [sys.modules["numpy"].asarray(side, object).size for side in arguments[:2]]
+            if any(sizes) and not all(sizes):
+                end(FAILED)
+        return compare(*arguments, **options)
+
+    return compare if isinstance(compare, Remote) else checked
+
+
+def _call(name: str, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(ast.Name(name, ast.Load()), list(arguments), [])
 
 
 def _in_body(node: Any) -> list[ast.AST]:

@@ -17,8 +17,8 @@ def end(verdict: int, reason: str = "") -> NoReturn:
 
 
 class Solution:
-    def __init__(self, record_classes: Callable[[], dict[str, type]]) -> None:
-        self._channel, self._record_classes = Channel(), record_classes
+    def __init__(self, record_classes: Callable[[], dict[str, type]], expects_a_stop: Callable[[], bool]) -> None:
+        self._channel, self._record_classes, self._expects_a_stop = Channel(), record_classes, expects_a_stop
         self.known: dict[int, Any] = {}
         """Its objects and exception classes, by number."""
         self.uses = 0
@@ -37,9 +37,11 @@ class Solution:
         except BaseException:
             end(FAILED)
         self.uses += action not in ("name", "entry_point")
-        if raised is not None:
-            raise error
-        return result
+        if raised is None:
+            return result
+        if isinstance(error, StopIteration | StopAsyncIteration) and action != "next" and not self._expects_a_stop():
+            raise RuntimeError("the program raised StopIteration")  # it would end the tests' own `map` or `zip` early
+        raise error
 
 
 class _Question(Exchange):
