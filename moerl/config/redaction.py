@@ -10,6 +10,8 @@ import json
 import os
 import re
 import sys
+from collections.abc import Buffer, Iterator
+from contextlib import suppress
 from typing import TextIO
 from urllib.parse import quote, quote_plus, unquote
 
@@ -20,9 +22,16 @@ _SECRET_NAME = re.compile(
     r"KEY|SECRET|PASSW|PASSPHRASE|CREDENTIAL|COOKIE|WEBHOOK|TOKEN(?!S|IZ)|_PWD|(?<![A-Z])(PASS|PW|PAT|AUTH|DSN)(?![A-Z])",
     re.IGNORECASE,
 )
-_PUBLIC_NAME = re.compile(r"USER|LOGNAME|HOSTNAME|TERM|LANG|(LC|XDG|SLURM|CONDA|VIRTUAL_ENV|CUDA|NCCL|PYTHON)\w*")
+_PUBLIC_NAME = re.compile(
+    r"USER|LOGNAME|HOSTNAME|TERM|LANG|(LC|XDG|SLURM|CONDA|VIRTUAL_ENV|CUDA|NCCL|PYTHON|PYTEST)\w*"
+)
 _NOT_SECRET = re.compile(r"true|false|none|null|empty|\d{1,5}", re.IGNORECASE)
 _PATH_OR_URL = re.compile(r"[/~.]|[\w+]+://")
+# A part of JSON, of `k=v` pairs or of a list: perhaps a key, and then a quoted or a bare value.
+_PART = re.compile(
+    r"""(?:["']?([\w.-]{1,64})["']?\s*(?:=(?![=\s,;&]|$)|:(?!//))\s*)?"""
+    r"""(?:"((?:[^"\\]|\\.)*)"|'([^']*)'|([^\s,;&|"'{}\[\]]+))"""
+)
 # In each, the group is the secret.
 _CREDENTIALS = [
     re.compile(pattern)
@@ -57,27 +66,28 @@ def redact_known(text: str) -> str:
 
 def redact_output() -> None:
     """From now on, redact what this process prints, such as the tracebacks that a user's code logs for itself."""
-    sys.stdout, sys.stderr = _RedactedLines.around(sys.stdout), _RedactedLines.around(sys.stderr)
+    sys.stdout, sys.stderr = (
+        io.TextIOWrapper(_RedactedLines(stream), stream.encoding, "backslashreplace", write_through=True)
+        for stream in (sys.stdout, sys.stderr)
+    )
 
 
-class _RedactedLines(io.TextIOWrapper):
-    """A line is held until it is whole, because a secret may be written in pieces."""
+class _RedactedLines(io.BufferedWriter):
+    """The bytes under a text stream. A line is held until it is whole, because a secret may be written in pieces."""
 
-    _held = ""
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__(io.FileIO(stream.fileno(), "w", closefd=False))
+        self._encoding, self._held = stream.encoding, bytearray()
 
-    @classmethod
-    def around(cls, stream: TextIO) -> "_RedactedLines":
-        return cls(stream.buffer, stream.encoding, "backslashreplace")
-
-    def write(self, text: str) -> int:
-        self._held += text
-        if text.endswith(("\n", "\r")):
+    def write(self, data: Buffer) -> int:
+        self._held += data
+        if self._held.endswith((b"\n", b"\r")):
             self.flush()
-        return len(text)
+        return memoryview(data).nbytes
 
     def flush(self) -> None:
-        held, self._held = self._held, ""
-        super().write(redact(held))
+        held, self._held = self._held, bytearray()
+        super().write(redact(held.decode(self._encoding, "surrogateescape")).encode(self._encoding, "surrogateescape"))
         super().flush()
 
 
@@ -97,14 +107,31 @@ def _values(environment: frozenset[tuple[str, str]], named_only: bool) -> list[t
         secrets = [secret for secret in secrets if len(secret) >= 2 * _SHORTEST_NAMED]
         if _SECRET_NAME.search(name):
             if len(value) >= _SHORTEST_NAMED and not _NOT_SECRET.fullmatch(value):
-                secrets += [value, *(part for part in re.split(r"[\s,;\"]+", value) if len(part) >= _SHORTEST)]
-        elif len(value) >= _SHORTEST and not (named_only or _PUBLIC_NAME.fullmatch(name) or _PATH_OR_URL.match(value)):
-            secrets.append(value)
+                secrets += [value, *(part for _, part in _parts(value) if len(part) >= _SHORTEST)]
+        elif not _PUBLIC_NAME.fullmatch(name):
+            for key, part in [("", value), *_parts(value)]:
+                if _SECRET_NAME.search(key):
+                    is_secret = len(part) >= 2 * _SHORTEST_NAMED and not _NOT_SECRET.fullmatch(part)
+                else:
+                    is_secret = len(part) >= _SHORTEST and not (named_only or _PATH_OR_URL.match(part))
+                if is_secret:
+                    secrets.append(part)
         for secret in secrets:
             raw = os.fsencode(secret)
             spellings = secret, repr(secret)[1:-1], json.dumps(secret)[1:-1], quote(raw), quote_plus(raw)
             found |= dict.fromkeys(spellings, f"[${name}]")
     return sorted(found.items(), key=lambda pair: -len(pair[0]))
+
+
+def _parts(value: str) -> Iterator[tuple[str, str]]:
+    """What a program may parse out of a variable, each with its key if it has one."""
+    for key, quoted, single_quoted, bare in _PART.findall(value):
+        with suppress(ValueError):
+            quoted = json.loads(f'"{quoted}"').encode(errors="replace").decode()
+        yield key, quoted or single_quoted or bare
+        if key and bare:  # such as `id:secret`, which is also used whole
+            yield from (("", piece) for piece in (key, *bare.split(":")) if re.search(r"\d", piece))
+        yield from _parts(quoted or single_quoted)
 
 
 def _replace(text: str, values: list[tuple[str, str]]) -> str:

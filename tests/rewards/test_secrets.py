@@ -42,14 +42,32 @@ def test_secrets_go_and_the_rest_stays(text, expected):
     assert redact(text) == (expected or text)
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        '{"t":"FAKE/0123456789"}',
+        '{"judge": {"all": ["x", "FAKE\\/0123456789"]}}',
+        '{"header": "Key FAKE/0123456789"}',
+        "{'t': 'FAKE/0123456789'}",
+        "region=eu,t=FAKE/0123456789;n=1",
+        "me:FAKE/0123456789",
+        "/bin/judge --t FAKE/0123456789",
+    ],
+)
+def test_a_part_of_a_variable_goes_too(monkeypatch, value):
+    monkeypatch.setenv("JUDGE_CONFIG", value)
+    assert redact("the judge in region eu refused FAKE/0123456789") == "the judge in region eu refused [$JUDGE_CONFIG]"
+
+
 def test_a_rewards_faults_and_output_hold_none(grade, user_file, capfd):
     bodies = [
         RAISE,
         "return {'error': 'x' * 60 + os.environ['JUDGE_API_KEY']}",  # the message cuts it in two
+        "sys.stderr.buffer.write(os.environ['JUDGE_API_KEY'].encode() + b'\\n')\n"
         "raise OSError('https://me:' + 'pw_s3cr3t@judge.example')",
         f"try: {RAISE}\nexcept ValueError: logging.exception('the judge failed'); raise KeyboardInterrupt",
     ]
-    code = "import logging, os\n"
+    code = "import logging, os, sys\n"
     for number, body in enumerate(bodies):
         code += f"def case{number}():\n    " + body.replace("\n", "\n    ") + "\n"
     function = user_file(code + "def f(solution_str): return globals()['case' + solution_str]()")
