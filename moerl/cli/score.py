@@ -6,6 +6,7 @@ import typer
 
 from moerl.cli.common import Overrides, RecipeName, print_table
 from moerl.config.loading import load_recipe
+from moerl.data.reasoning import CLOSE, is_unfinished
 
 
 def score(
@@ -19,18 +20,25 @@ def score(
     from moerl.launch import score as job
     from moerl.rewards.grader import require_few_faults
 
-    problems, grades = zip(*job.score(resolved, file), strict=True)
+    samples, grades = zip(*job.score(resolved, file), strict=True)
     if as_json:
         typer.echo(json.dumps([grade.as_fields() for grade in grades], indent=2))
     else:
         rows = []
-        for problem, grade in zip(problems, grades, strict=True):
+        for sample, grade in zip(samples, grades, strict=True):
             notes = [f"{name} {value:.3g}" for name, value in (grade.auxiliary | grade.extras).items()]
-            notes += ["no single final answer"] * (grade.extracted is False)
+            if grade.extracted is False:
+                is_cut_off = is_unfinished(sample.reply)
+                notes.append(f"unfinished reasoning: no {CLOSE}" if is_cut_off else "no single final answer")
             scores = ["-" if value is None else f"{value:.3g}" for value in (grade.correctness, grade.reward)]
-            rows.append([problem.id, *scores, grade.fault.splitlines()[-1] if grade.fault else ", ".join(notes)])
+            rows.append([sample.problem.id, *scores, grade.fault.splitlines()[-1] if grade.fault else ", ".join(notes)])
         print_table(["Row", "Correctness", "Reward", "Notes"], rows, grouped=False)
         if graded := [grade for grade in grades if not grade.fault]:
-            means = [fmean(getattr(grade, key) for grade in graded) for key in ("correctness", "reward")]
-            typer.echo(f"Over {len(graded):,} rows, mean correctness is {means[0]:.3f} and mean reward {means[1]:.3f}.")
+            accuracy, correctness, reward = (
+                fmean(getattr(grade, key) for grade in graded) for key in ("accuracy", "correctness", "reward")
+            )
+            typer.echo(
+                f"Over {len(graded):,} rows, accuracy is {accuracy:.3f}, mean correctness is {correctness:.3f} "
+                f"and mean reward {reward:.3f}."
+            )
     require_few_faults(grades, resolved.reward, file)

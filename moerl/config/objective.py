@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from moerl.config.section import Fraction, Section, Text
-from moerl.config.user_code import is_user_function
+from moerl.config.user_code import how_to_name, is_user_function
 
 PRESETS: dict[str, dict[str, Any]] = {
     "gspo": {"clip_low": 3e-4, "clip_high": 4e-4},
@@ -70,7 +70,7 @@ class ObjectiveConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.is_users and not is_user_function(self.name):
-            raise ValueError(f"objective.name is '{self.name}'. Use {', '.join(PRESETS)} or FILE.py:FUNCTION")
+            raise ValueError(f"objective.name is '{self.name}'. Use {', '.join(PRESETS)} or {how_to_name(self.name)}")
         for key in ("tau_positive", "tau_negative"):
             if (getattr(self, key) is None) == (self.name == "sapo"):
                 raise ValueError(f"objective.{key} must be a number for sapo, and null for any other objective")

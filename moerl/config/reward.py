@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from moerl.config.section import FileName, Fraction, Section, Text
-from moerl.config.user_code import is_user_function
+from moerl.config.user_code import how_to_name, is_user_function
 
 AUXILIARIES = ("format", "brevity", "variety", "tool_use")
 TOOLS = ("python", "search")
@@ -44,7 +44,7 @@ class RewardConfig(Section):
             if auxiliary.function is None and name not in AUXILIARIES:
                 raise ValueError(f"{key} needs a function: FILE.py:FUNCTION. Built in are {', '.join(AUXILIARIES)}")
             if auxiliary.function is not None and not is_user_function(auxiliary.function):
-                raise ValueError(f"{key}.function is '{auxiliary.function}'. Write FILE.py:FUNCTION")
+                raise ValueError(f"{key}.function is '{auxiliary.function}'. Write {how_to_name(auxiliary.function)}")
             if auxiliary.pattern is not None:
                 if name != "format" or auxiliary.function:
                     raise ValueError(f"{key}.pattern does nothing: only the built-in format reward has one")
@@ -70,7 +70,7 @@ class EnvironmentConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.name is not None and self.name not in TOOLS and not is_user_function(self.name):
-            raise ValueError(f"environment.name is '{self.name}'. Use {', '.join(TOOLS)} or FILE.py:FUNCTION")
+            raise ValueError(f"environment.name is '{self.name}'. Use {', '.join(TOOLS)} or {how_to_name(self.name)}")
         self.refuse_idle("environment", "name", "max_turns", "max_output_tokens", "role")
         if (self.corpus is None) == (self.name == "search"):
             raise ValueError("environment.corpus must be a file for environment.name=search, and null otherwise")

@@ -24,6 +24,16 @@ def is_user_function(text: str) -> bool:
     return re.fullmatch(r".+:\w+", text) is not None
 
 
+def how_to_name(text: str) -> str:
+    """What to write for a function that was named in another way, such as by slime's dotted path."""
+    module, _, name = text.rpartition(".")
+    if text.endswith(".py"):
+        return f"{text}:FUNCTION"
+    if name.isidentifier() and (module.endswith(".py") or _is_module_name(module)):
+        return f"{module}:{name}"
+    return "FILE.py:FUNCTION or package.module:function"
+
+
 def file_of(function: str) -> Path:
     """The file that defines it. None of the user's code runs."""
     place = function.rpartition(":")[0]

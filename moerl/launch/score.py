@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def score(recipe: Recipe, file: str) -> list[tuple[Problem, Grade]]:
+def score(recipe: Recipe, file: str) -> list[tuple[Sample, Grade]]:
     """With several training sources that differ in their reward, `reward.correctness` is the one."""
     sources = recipe.data.train_sources
     rewards = {reward_of(source, recipe.reward) for source in sources}
@@ -44,7 +44,7 @@ def score(recipe: Recipe, file: str) -> list[tuple[Problem, Grade]]:
             ids = renderer.encode_response(text) if renderer and needs.token_ids else []
             samples.append(Sample(problem, text, turns, ids, seed, _openings(renderer, problem, turns)))
         pending = [grader.submit([sample]) for sample in samples]
-        return [(sample.problem, wait()[0]) for sample, wait in zip(samples, pending, strict=True)]
+        return [(sample, wait()[0]) for sample, wait in zip(samples, pending, strict=True)]
 
 
 def _needs_template(recipe: Recipe, reward: str) -> bool:

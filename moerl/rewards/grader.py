@@ -15,7 +15,7 @@ from moerl.analysis.evaluation import accuracy_of
 from moerl.config.data import Source
 from moerl.config.reward import RewardConfig
 from moerl.config.schema import Recipe
-from moerl.config.user_code import file_of, is_user_function
+from moerl.config.user_code import file_of, how_to_name, is_user_function
 from moerl.data.tasks import own_reward
 from moerl.errors import GradingError, InputError
 from moerl.isolation.pool import Fault, Service, WorkerPool
@@ -117,10 +117,7 @@ class Grader:
         if reward in built_in.CORRECTNESS:
             return partial(built_in.load_correctness, reward, self._recipe.sandbox)
         if not is_user_function(reward):
-            file = reward if reward.endswith(".py") else "FILE.py"
-            raise InputError(
-                f"There is no reward '{reward}'. Use math, exact, f1, code, {file}:FUNCTION or package.module:function."
-            )
+            raise InputError(f"There is no reward '{reward}'. Use math, exact, f1, code or {how_to_name(reward)}.")
         return partial(UserFunction, _CORRECTNESS, reward)
 
     def _describe(self, reward: str | None, auxiliary: str | None) -> Needs:

@@ -18,8 +18,10 @@ def test_rows_are_graded_in_order_with_each_component(moerl, tmp_path):
     status, grades, _ = score(moerl, tmp_path / "a.csv", *MATH, *auxiliary)
     assert status == 0 and [(own["correctness"], own["reward"]) for own in grades] == [(1, 2), (0, 0), (0, 0)]
     assert grades[1]["auxiliary"] == {"format": 1, "brevity": 0.5} and grades[2]["extracted"] is False
+    (tmp_path / "a.csv").write_text("answer,response\n18,\\boxed{18}\n18,<think>\\boxed{18}\n18,\n")
     status, out, _ = moerl("score", "quickstart", tmp_path / "a.csv", "reward.correctness=math")
     assert status == 0 and "a.csv:4" in out and "no single final answer" in out and "correctness is 0.333" in out
+    assert "unfinished reasoning: no </think>" in out
 
 
 def test_faults_are_null_and_too_many_fail_the_command(moerl, tmp_path):
@@ -65,3 +67,17 @@ def test_a_results_other_numbers_are_shown(moerl, tmp_path):
     (tmp_path / "r.py").write_text("def f(solution_str): return {'score': 1, 'steps': 7}")
     files.write_jsonl(tmp_path / "a.jsonl", [{"response": "x"}])
     assert "steps 7" in moerl("score", "quickstart", tmp_path / "a.jsonl", f"reward.correctness={tmp_path}/r.py:f")[1]
+
+
+def test_the_summary_gives_the_accuracy_of_a_signed_reward(moerl, tmp_path):
+    (tmp_path / "r.py").write_text("def f(solution_str): return int(solution_str)")
+    files.write_jsonl(tmp_path / "a.jsonl", [{"response": "1"}, {"response": "-1"}])
+    out = moerl("score", "quickstart", tmp_path / "a.jsonl", f"reward.correctness={tmp_path}/r.py:f")[1]
+    assert "accuracy is 0.500, mean correctness is 0.000" in out
+
+
+def test_a_dotted_path_is_refused_with_its_right_spelling(moerl, tmp_path):
+    files.write_jsonl(tmp_path / "a.jsonl", [{"response": "1"}])
+    for key in ("reward.correctness", "environment.name", "objective.name"):
+        status, _, err = score(moerl, tmp_path / "a.jsonl", "quickstart", f"{key}=pkg.sub.r.pm")
+        assert status == 2 and "pkg.sub.r:pm" in err
