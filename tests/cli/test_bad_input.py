@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import multiprocessing
 import os
 import resource
 import shlex
@@ -13,6 +12,7 @@ import sys
 import pytest
 
 from tests.support.jobs import TinyJob
+from tests.support.ranks import process_context
 
 MEMORY_BYTES, SECONDS = 3 * 2**30, 60
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
@@ -182,12 +182,10 @@ def run_capped(arguments, folder, output):
 
 @pytest.mark.parametrize("command", CASES, ids=lambda command: command.replace(JOB, "")[:60])
 def test_it_is_refused(folder, tmp_path, command):
-    context = multiprocessing.get_context("forkserver")  # torch is imported once for all
-    context.set_forkserver_preload(["moerl.launch.supervisor", "moerl.cli", __name__])
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}, set(folder.iterdir())
     with socket.create_server(("127.0.0.1", 0)) as busy:
         arguments = shlex.split(command.replace("BUSY", str(busy.getsockname()[1])))
-        process = context.Process(target=run_capped, args=(arguments, folder, tmp_path))
+        process = process_context().Process(target=run_capped, args=(arguments, folder, tmp_path))
         process.start()
         process.join(SECONDS)
         process.kill()

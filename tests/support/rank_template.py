@@ -1,9 +1,15 @@
 """Importing this turns a process into the one that test ranks are forked from. Tests never import it."""
 
 import gc
+import sys
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[2] / "tools"))  # a fork server does not get pytest's path
 
 import simulated_h100
 
+import moerl.cli
+import moerl.launch.supervisor
 import moerl.training.loop  # noqa: F401
 from tests.support.ranks import die_with_parent
 

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 import traceback
 from multiprocessing import forkserver
 from multiprocessing.connection import wait
@@ -15,6 +16,7 @@ from pathlib import Path
 import simulated_h100
 
 DEADLINE_SECONDS = 180
+_TEMPLATE = "tests.support.rank_template"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -22,11 +24,11 @@ def die_with_parent():
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a stopped process would not see its pipe close
 
 
-def _context():
+def process_context():
     """Ranks are forked from one process that has imported Megatron, but real CUDA does not survive a fork."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") != "" and simulated_h100.VARIABLE not in os.environ:
         return multiprocessing.get_context("spawn")
-    multiprocessing.set_forkserver_preload(["tests.support.rank_template"])
+    multiprocessing.set_forkserver_preload([_TEMPLATE])
     with contextlib.chdir(Path(__file__).parents[2]):  # where it looks for that module
         forkserver.ensure_running()
     return multiprocessing.get_context("forkserver")
@@ -35,6 +37,8 @@ def _context():
 def _serve(rank, size, store, pipe):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     die_with_parent()
+    # The fork server hides an ImportError, and every process would then import Megatron for itself.
+    assert _TEMPLATE in sys.modules or multiprocessing.get_start_method() == "spawn"
     import torch
 
     from moerl.backend import parallel, trainer  # noqa: F401 (imported before the freeze)
@@ -57,7 +61,7 @@ def _serve(rank, size, store, pipe):
 
 class Pool:
     def __init__(self, size, store):
-        context = _context()
+        context = process_context()
         self.pipes, self.processes = [], []
         for rank in range(size):
             ours, theirs = context.Pipe()
