@@ -100,7 +100,7 @@ def test_a_reader_gives_back_what_was_saved_and_only_refuses_a_damaged_file(tmp_
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_boxed_answer_is_found_whatever_surrounds_it_and_reasoning_never_counts(seed):
+def test_a_boxed_answer_is_found_whatever_precedes_it_and_reasoning_never_counts(seed):
     rng = random.Random(seed)
 
     def balanced(depth):
@@ -110,11 +110,12 @@ def test_a_boxed_answer_is_found_whatever_surrounds_it_and_reasoning_never_count
             for _ in range(rng.randint(1, 4))
         )
 
-    prose = [*"a1 {}$\n", "Answer: 3\n", "#### 4\n", "<answer>5</answer>", "box", r"\n"]
+    prose, marks = [*"a1 {}$\n", "box", r"\n"], ["Answer: 3\n", "#### 3\n", "<answer>3</answer>"]
     for _ in range(200):
         answer, other = balanced(3), "y" + balanced(3)
-        reply = f"{noise(rng, prose, 8)}\\boxed{{{answer}}}{noise(rng, prose, 8)}"
+        reply = f"{noise(rng, prose + marks, 8)} \\boxed{{{answer}}}{noise(rng, prose, 8)}"
         assert final_answers(reply) == final_answers(reply + reply) == [answer]
         assert final_answers(f"<think>\\boxed{{{other}}}</think>{reply}") == [answer]
         assert final_answers(f"<think>{reply}") == []
-        assert final_answers(f"{reply}\\boxed{{{other}}}") == [answer, other]
+        assert final_answers(f"{reply} \\boxed{{{other}}}") == [answer, other]
+        assert final_answers(f"{reply}\n{rng.choice(marks)}") == [answer, "3"]
