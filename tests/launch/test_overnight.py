@@ -29,6 +29,7 @@ if os.environ.get("RANK") == "1":
 """
 
 
+@pytest.mark.slow
 def test_a_run_killed_in_a_save_and_in_a_step_ends_as_if_undisturbed(ranks, tmp_path):
     """tools/kill_study.py has thirty kills, and test_jobs.py one of vLLM."""
     undisturbed, job = (new_job(tmp_path / name, "transformers") for name in ("undisturbed", "killed"))
@@ -41,6 +42,7 @@ def test_a_run_killed_in_a_save_and_in_a_step_ends_as_if_undisturbed(ranks, tmp_
     assert faults_after_resuming(job, undisturbed.run, is_exact=True) == []
 
 
+@pytest.mark.slow
 def test_term_to_the_command_finishes_a_step_that_is_nearly_sampled_and_saves(tiny_job):
     job = tiny_job()
     processes = job.start_and_pause_in_step_5(*MOERL, "train", job.recipe, ONE_RANK)
@@ -68,7 +70,8 @@ def test_a_reward_that_breaks_costs_no_finished_step(tiny_job, engine, overrides
     assert job.run.checkpoint_steps() == [3, last]
 
 
-@pytest.mark.parametrize("cause", ["suspended", slow("looping")])
+@pytest.mark.slow
+@pytest.mark.parametrize("cause", ["suspended", "looping"])
 def test_a_hung_rank_ends_the_job_with_its_stack(tiny_job, monkeypatch, cause):
     job = tiny_job()
     command = [*MOERL, "train", job.recipe, "cluster.hang_seconds=8"]
