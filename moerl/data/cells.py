@@ -20,6 +20,8 @@ _GROUPED_WITH_POINTS = re.compile(r"-?(\d{1,3}(\.\d{3})+|\d+)(,\d+([eE][-+]\d+)?
 _PRINTED_FLOAT = re.compile(r"-?(0|[1-9]\d*)(\.0+|(\.\d+)?[eE][-+]\d{1,3})")
 _ACCOUNTANTS_NEGATIVE = re.compile(r"\(\d+(\.\d+)?\)|\d+(\.\d+)?-")
 _THOUSANDS_WITH_POINTS = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+")
+_DATE_EITHER_WAY = re.compile(r"0?([1-9]|1[0-2])/(?!0?\1/)0?([1-9]|1[0-2])/(\d\d){1,2}")
+_MADE_A_DATE = re.compile(r"\d\d?-(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)")
 _NO_VALUE = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|ERROR!)|#{3,}|NaN|nan|N/A|NA|<NA>")
 _NESTED_ARRAY = re.compile(r"array\((?=\[)|(?<=\]),\s+dtype=object\)")
 _SHORTENED_BY_EXCEL = re.compile(r"-?\d\.\d{4,5}E\+1[1-9]")
@@ -105,6 +107,10 @@ def spreadsheet_answer(cell: Any, row: dict[str, Any], decimal_mark: str | None,
         cell in other and other.strip() != cell for other in row.values()
     ):
         raise RowError(f"the answer {cell} may be a negative number. Write it plainly, with any minus sign in front")
+    if _DATE_EITHER_WAY.fullmatch(cell):
+        raise RowError(f"the answer {cell} may have its day or its month first. Write it as year-month-day")
+    if _MADE_A_DATE.fullmatch(cell):
+        raise RowError(f"the answer {cell} may be a fraction that a spreadsheet took for a date. Write it out as text")
     if _SHORTENED_BY_EXCEL.fullmatch(cell):
         raise RowError(f"the answer {cell} is a long number that a spreadsheet has cut short. Save it with every digit")
     if not _PRINTED_FLOAT.fullmatch(cell):

@@ -135,6 +135,15 @@ def test_numbers_as_spreadsheets_and_arrow_store_them(tmp_path):
     assert pairs(Source(path=str(tmp_path / "c.parquet"))) == [("A tenth?", "0.1")]
 
 
+@pytest.mark.parametrize(("doubtful", "clear"), [("04/03/2024", "25/03/2024"), ("3/4/24", "4/04/24"), ("4-Mar", "3/4")])
+def test_a_date_that_a_spreadsheet_may_have_turned_is_refused(tmp_path, doubtful, clear):
+    (tmp_path / "a.csv").write_text(f"question,answer\nWhen?,{clear}\nAnd then?,{doubtful}\n")
+    problems = read_problems(Source(path=str(tmp_path / "a.csv")))
+    assert next(problems).answer == clear
+    with pytest.raises(InputError, match=f"a.csv:3: the answer {doubtful} may"):
+        next(problems)
+
+
 def test_a_picture_is_not_dropped_unasked(saved):
     rows = [{"question": "Find x.", "images": images, "answer": 3} for images in ([], ["triangle.png"])]
     assert pairs(saved(rows[0])) == [("Find x.", "3")]
