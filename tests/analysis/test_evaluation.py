@@ -1,5 +1,7 @@
 """What counts as a problem and as a right answer, wherever accuracy is shown."""
 
+import shutil
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -68,8 +70,8 @@ def test_the_doctor_sees_a_cold_start_under_a_reward_of_minus_one(tmp_path):
     assert ("cold start", "fatal") in [(found.symptom, found.severity) for found in diagnose(History.read(tmp_path))]
 
 
-def test_a_run_logs_accuracy_and_the_rewards_other_numbers(ranks, tiny_job, shared_file):
-    job, reward = tiny_job(), shared_file("cases/reward_plus_minus_one.py")
+def test_a_run_logs_accuracy_and_the_rewards_other_numbers(ranks, tiny_job, shared_file, tmp_path):
+    job, reward = tiny_job(), shutil.copy(shared_file("cases/reward_plus_minus_one.py"), tmp_path)
     settings = "train.steps=1", "rollout.max_new_tokens=2", f"reward.correctness={reward}:compute_score"
     job.train_on(ranks(1), ONE_RANK, *settings)
     row, (name,) = job.run.read_metrics()[-1], job.run.evaluated_sets()

@@ -1,4 +1,5 @@
 import re
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -95,7 +96,8 @@ def f(solution_str, ground_truth):
 
 
 def test_files_with_relative_imports_and_modules_load(grade, shared_file, tmp_path, monkeypatch):
-    folder = shared_file("cases/reward_relative_import")
+    # A copy, since importing leaves bytecode beside it.
+    folder = shutil.copytree(shared_file("cases/reward_relative_import"), tmp_path / "cases/reward_relative_import")
     assert [own.reward for own in grade(f"{folder}/reward.py:compute_score", ["7", "8"], "7")] == [1, 0]
     for name, code in {
         "my.code/__init__.py": "raise ImportError('what it needs is not installed')",
