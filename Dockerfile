@@ -38,7 +38,7 @@ COPY --from=compiled /opt/venv /opt/venv
 COPY . /opt/moerl
 WORKDIR /opt/moerl
 RUN pip install --no-deps --editable . && moerl --help \
-    && python -c "import moerl.vendors; moerl.vendors.load(); import amp_C, moerl.backend.trainer"
+    && python -c "import moerl.runtime.vendors; moerl.runtime.vendors.load(); import amp_C, moerl.backend.trainer"
 
 # Last, so that a build without --target gives this one.
 FROM pinned AS default

@@ -119,7 +119,7 @@ def pool():
 
 @pytest.fixture(scope="session")
 def bubblewrap():
-    from moerl.config.reward import SandboxConfig
+    from moerl.config.task import SandboxConfig
     from moerl.errors import InputError
     from moerl.isolation.sandbox import Sandbox
 

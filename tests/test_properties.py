@@ -10,10 +10,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from moerl.config.data import Source
 from moerl.config.loading import KEYS, dump_recipe, flatten, load_recipe
-from moerl.data.answers import final_answers
+from moerl.config.task import Source
 from moerl.data.readers import read_problems
+from moerl.data.replies import final_answers
 from moerl.errors import InputError
 
 YAML_PIECES = [

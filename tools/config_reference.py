@@ -3,11 +3,10 @@
 import json
 from pathlib import Path
 
-from moerl.config.data import Source
 from moerl.config.loading import KEYS
 from moerl.config.objective import PRESET_KEYS
-from moerl.config.reward import Auxiliary
 from moerl.config.section import Section
+from moerl.config.task import Auxiliary, Source
 
 PAGE = Path(__file__).resolve().parents[1] / "docs/configuration.md"
 MARKER = "<!-- Everything below is written by tools/config_reference.py. -->\n"

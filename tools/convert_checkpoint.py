@@ -2,8 +2,8 @@
 
 import typer
 
-from moerl.cli.common import user_facing
 from moerl.cli.convert import convert
+from moerl.runtime.reporting import user_facing
 
 if __name__ == "__main__":
     with user_facing():

@@ -17,8 +17,7 @@ from pathlib import Path
 import in_process
 from failures.cases import CURES, HEALTHY_CASES, PLANTED_FAILURES, SHIPPED_FAILURES, Case
 
-from moerl.doctor.alarms import Alarms
-from moerl.doctor.diagnosis import diagnose
+from moerl.doctor.diagnosis import Alarms, diagnose
 from moerl.doctor.history import History
 from moerl.errors import RunError
 from moerl.runs.directory import RunDirectory

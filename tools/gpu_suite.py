@@ -310,7 +310,7 @@ def describe_machine(cpu: bool) -> tuple[Figures, int]:
     import torch
 
     from moerl.errors import InputError
-    from moerl.machine import require_usable_machine
+    from moerl.runtime.machine import require_usable_machine
 
     try:
         require_usable_machine()

@@ -26,13 +26,13 @@ def from_warm_start(folder: Path, seed: int) -> list[str]:
 
 def train(name: str, run: RunDirectory, overrides: list[str]) -> None:
     """A finished run is left as it is, and an interrupted one resumed."""
-    from moerl.launch.supervisor import supervising
-    from moerl.training import loop
+    from moerl.supervisor.main import supervising
+    from moerl.tasks import rl
 
     recipe = load_recipe(name, [f"run_dir={run.path}", *overrides])
     with Path(os.devnull).open("w") as nowhere, contextlib.redirect_stderr(nowhere), supervising(recipe) as supervisor:
         if supervisor is not None:
-            loop.train(supervisor.job)
+            rl.train(supervisor.job)
 
 
 def _start(folder: Path, seed: int) -> RunDirectory:

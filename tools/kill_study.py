@@ -106,7 +106,7 @@ def _victims(job: WatchedJob, victim: str) -> list[psutil.Process]:
     for process in job.processes()[: 1 if victim == "supervisor" else None]:
         with suppress(psutil.NoSuchProcess):
             command = " ".join(process.cmdline())
-            is_rank = "moerl.training.rank" in command and "torch.distributed.run" not in command
+            is_rank = "moerl.tasks.main" in command and "torch.distributed.run" not in command
             is_server = "vllm.entrypoints" in command or "EngineCore" in command
             if {"supervisor": True, "rank": is_rank, "server": is_server}[victim]:
                 found.append(process)

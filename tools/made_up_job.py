@@ -13,16 +13,15 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
-from moerl.config.job import Placement
+from moerl.batch import Sequence, Share, divide_step
 from moerl.config.schema import Recipe
-from moerl.data.batch import Sequence, Share
 from moerl.errors import InputError
+from moerl.inference.weight_sync import resent_weights
 from moerl.models import sources
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
 from moerl.planning.plan import Workload
-from moerl.rollout.weight_sync import resent_weights
-from moerl.training.packing import divide_step
+from moerl.runtime.job import Placement
 
 PROBE = [Sequence([number] * 100, [1] * 16) for number in range(16)]  # as large as a run's gets
 _ROUTE_PATTERNS = 6
@@ -74,7 +73,7 @@ class MadeUpJob:
 
     def sampler(self) -> Receiver:
         if parallel.rank() == 0 and self.recipe.rollout.engine == "transformers":
-            from moerl.rollout.transformers_engine import TransformersEngine
+            from moerl.inference.transformers_engine import TransformersEngine
 
             dtype = getattr(torch, self.placement.sampler_dtype)
             engine = TransformersEngine(

@@ -20,9 +20,9 @@ from statistics import median
 
 from benchmarks import whole_job, workload
 
-from moerl.config.job import SECRET_VARIABLE
-from moerl.launch.network import free_ports
 from moerl.runs.directory import RunDirectory
+from moerl.runtime.job import SECRET_VARIABLE
+from moerl.supervisor.processes import free_ports
 
 MODEL = workload.granite(layers=4, hidden=256, experts=8, top_k=2, expert_hidden=256, vocab=2048)
 SIZE = workload.Size(MODEL, groups=8, max_tokens=512)

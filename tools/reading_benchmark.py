@@ -48,7 +48,7 @@ def write(path: Path, count: int) -> None:
 def measure(path: Path, model: str) -> tuple[float, float]:
     """Seconds, and peak resident GiB."""
     from moerl.config.loading import load_recipe
-    from moerl.launch.preflight import preflight
+    from moerl.supervisor.preflight import preflight
 
     def take_in(file: Path) -> None:
         overrides = [f"data.train={file}", "data.eval={}", f"model.path={model}", f"run_dir={path.parent}/run"]

@@ -31,11 +31,11 @@ from moerl.backend.trainer import Trainer
 from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import InputError, MoerlError
-from moerl.launch.plan import workload_of
 from moerl.models.weight_map import Weight
 from moerl.planning.plan import GIB, H100_BYTES, Machine, make_plan
+from moerl.planning.search import workload_of
 from moerl.runs.directory import Progress
-from moerl.training.speed import Speedometer
+from moerl.training.metrics import Speedometer
 from moerl.training.step import Learner
 
 

@@ -6,8 +6,8 @@ import warnings
 
 import torch
 
-from moerl import vendors
 from moerl.backend import cpu_support
+from moerl.runtime import vendors
 
 
 def _import_megatron() -> None:

@@ -1,14 +1,31 @@
-"""Causal attention within each packed sequence. Tensors are [tokens, heads, head_dim]."""
+"""PyTorch's fused attention over packed spans, with the log-sums that let two calls be joined.
 
+Its public functions give no gradient through a log-sum, so these call the operators beneath them.
+Heads are [tokens, heads, head_dim], and log-sums [tokens, heads].
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
+from einops import rearrange
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
-from moerl.backend import flash, ops
+from moerl.backend import ops
+from moerl.backend.layers import RMSNorm, column_linear, row_linear
 from moerl.backend.packed import Packed
+from moerl.models.architecture import Architecture
 
 
+# FOLD: Causal attention within each packed sequence. Tensors are [tokens, heads, head_dim].
 class PackedAttention(torch.nn.Module):
     """It applies rope itself, because Megatron's packed rope ignores explicit positions."""
 
@@ -47,10 +64,10 @@ class _Attend(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, packed: Packed, scale: float | None) -> Tensor:
-        output, log_sums = flash.forward(query, key, value, packed.spans, scale)
+        output, log_sums = flash_forward(query, key, value, packed.spans, scale)
         if shared := packed.shared:
             spans, rows, prompts = shared
-            others = flash.forward(query[rows], key[prompts], value[prompts], spans, scale)
+            others = flash_forward(query[rows], key[prompts], value[prompts], spans, scale)
             ops.active.join_attention(output[rows], log_sums[rows], *others)
         ctx.save_for_backward(query, key, value, output, log_sums)
         ctx.spans, ctx.shared, ctx.scale = packed.spans, packed.shared, scale
@@ -59,11 +76,172 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, log_sums = ctx.saved_tensors
-        grads = flash.backward(grad, query, key, value, output, log_sums, ctx.spans, ctx.scale)
+        grads = flash_backward(grad, query, key, value, output, log_sums, ctx.spans, ctx.scale)
         if ctx.shared:
             spans, rows, prompts = ctx.shared
             inputs = query[rows], key[prompts], value[prompts]
-            others = flash.backward(grad[rows], *inputs, output[rows], log_sums[rows], spans, ctx.scale)
+            others = flash_backward(grad[rows], *inputs, output[rows], log_sums[rows], spans, ctx.scale)
             for own, place, other in zip(grads, (rows, prompts, prompts), others, strict=True):
                 own[place].add_(other)
         return *grads, None, None
+
+
+_aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Runs of queries, end to end. Each attends to the run of keys with the same number. None is empty."""
+
+    query_lengths: tuple[int, ...]
+    key_lengths: tuple[int, ...]
+    is_causal: bool
+    device: torch.device
+
+    @cached_property
+    def bounds(self) -> tuple[Tensor, Tensor, int, int]:
+        queries, keys = (
+            torch.tensor([0, *itertools.accumulate(own)], dtype=torch.int32).to(self.device, non_blocking=True)
+            for own in (self.query_lengths, self.key_lengths)
+        )
+        # Told that the longest span has one query, the GPU's kernel regroups the heads, and the log-sums with them.
+        return queries, keys, max(2, *self.query_lengths), max(self.key_lengths)
+
+    @cached_property
+    def by_shape(self) -> tuple["_Batches", "_Batches"]:
+        """A CPU has no variable-length kernel, so spans of one shape make one batched call."""
+        shapes = sorted(Counter(zip(self.query_lengths, self.key_lengths, strict=True)).items())
+        order = np.lexsort((self.key_lengths, self.query_lengths))
+        queries, keys = (
+            _Batches.of(np.array(lengths), order, [(count, shape[side]) for shape, count in shapes])
+            for side, lengths in enumerate((self.query_lengths, self.key_lengths))
+        )
+        return queries, keys
+
+
+def flash_forward(
+    query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """The output and its log-sums."""
+    if query.is_cpu:
+        kernel = partial(_aten._scaled_dot_product_flash_attention_for_cpu, is_causal=spans.is_causal, scale=scale)
+        queries, keys = spans.by_shape
+        output, log_sums = _each(kernel, queries.split(query), keys.split(key), keys.split(value))
+        return queries.join(output), queries.join(log_sums)
+    output, log_sums, *_ = _aten._flash_attention_forward(
+        query, key, value, *spans.bounds, 0.0, spans.is_causal, False, scale=scale
+    )
+    return output, log_sums.T
+
+
+def flash_backward(
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    log_sums: Tensor,
+    spans: Spans,
+    scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """These keys' part of the gradients. `output` and `log_sums` are over all keys that the queries see."""
+    if query.is_cpu:
+        kernel = _aten._scaled_dot_product_flash_attention_for_cpu_backward
+        queries, keys = spans.by_shape
+        by_query, by_key, by_value = _each(
+            partial(kernel, dropout_p=0.0, is_causal=spans.is_causal, scale=scale),
+            *map(queries.split, (grad, query)),
+            *map(keys.split, (key, value)),
+            *map(queries.split, (output, log_sums)),
+        )
+        return queries.join(by_query), keys.join(by_key), keys.join(by_value)
+    dropout_state = torch.zeros(2, dtype=torch.uint64, device=query.device), query.new_empty(0)
+    tensors = grad.contiguous(), query, key, value, output, log_sums.T.contiguous()
+    return _aten._flash_attention_backward(*tensors, *spans.bounds, 0.0, spans.is_causal, *dropout_state, scale=scale)
+
+
+@dataclass(frozen=True)
+class _Batches:
+    rows: Tensor
+    """The tokens, in the batches' order."""
+    shapes: list[tuple[int, int]]
+    """Spans in each batch, and their length."""
+
+    @classmethod
+    def of(cls, lengths: np.ndarray, order: np.ndarray, shapes: list[tuple[int, int]]) -> "_Batches":
+        shifts = lengths.cumsum()[order] - lengths[order].cumsum()
+        return cls(torch.from_numpy(np.arange(lengths.sum()) + shifts.repeat(lengths[order])), shapes)
+
+    def split(self, tokens: Tensor) -> list[Tensor]:
+        """Each [spans, heads, length, ...]"""
+        parts = tokens.index_select(0, self.rows).split([count * length for count, length in self.shapes])
+        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.shapes, strict=True)]
+
+    def join(self, parts: tuple[Tensor, ...]) -> Tensor:
+        joined = torch.cat([part.transpose(1, 2).flatten(0, 1) for part in parts])
+        return torch.empty_like(joined).index_copy_(0, self.rows, joined)
+
+
+def _each(kernel: Callable[..., Any], *batches: list[Tensor]) -> Iterator[tuple[Tensor, ...]]:
+    return zip(*map(kernel, *batches), strict=True)
+
+
+# FOLD: Latent attention, expanded to ordinary heads. Megatron's own needs Transformer Engine, and applies its
+# own rope.
+_LATENT_EPS = 1e-6  # transformers and DeepSeek's own code use it, whatever rms_norm_eps is
+
+
+class LatentAttention(torch.nn.Module):
+    def __init__(
+        self, config: Any, layer_number: int, arch: Architecture, core: Callable[..., torch.nn.Module], **others: Any
+    ) -> None:
+        super().__init__()
+        assert arch.latent is not None
+        self._arch, self._latent = arch, arch.latent
+        query_rank, rank, values = (
+            arch.latent.query_rank,
+            arch.latent.key_value_rank,
+            arch.heads * arch.latent.value_dim,
+        )
+
+        def narrowing(outputs: int) -> torch.nn.Linear:
+            return torch.nn.Linear(arch.hidden, outputs, bias=False, dtype=config.params_dtype)
+
+        self.q_down = narrowing(query_rank) if query_rank else torch.nn.Identity()
+        self.q_norm = RMSNorm(config, query_rank, _LATENT_EPS) if query_rank else torch.nn.Identity()
+        self.q_up = column_linear(query_rank or arch.hidden, arch.heads * arch.head_dim, config)
+        self.kv_down = narrowing(rank + arch.rope_dim)
+        self.kv_norm = RMSNorm(config, rank, _LATENT_EPS)
+        self.kv_up = column_linear(rank, arch.heads * (arch.head_dim - arch.rope_dim) + values, config)
+        self.core_attention = core(
+            config=config,
+            layer_number=layer_number,
+            attn_mask_type=AttnMaskType.causal,
+            attention_type="self",
+            softmax_scale=arch.attention_scale,
+            pg_collection=others["pg_collection"],
+        )
+        self.linear_proj = row_linear(values, arch.hidden, config)
+
+    def forward(self, hidden: Tensor, *, packed_seq_params: Packed, **_: Any) -> Any:
+        size, rotating, value_dim = self._arch.head_dim, self._arch.rope_dim, self._latent.value_dim
+        query = rearrange(self.q_up(self.q_norm(self.q_down(hidden)))[0], "t 1 (h d) -> t h d", d=size)
+        latent, shared_key = self.kv_down(hidden).split([self._latent.key_value_rank, rotating], dim=-1)
+        expanded = rearrange(self.kv_up(self.kv_norm(latent))[0], "t 1 (h d) -> t h d", h=query.shape[1])
+        key, value = expanded.split([size - rotating, value_dim], dim=-1)
+        shared_key = gather_from_sequence_parallel_region(shared_key.contiguous()).expand(-1, key.shape[1], -1)
+
+        attended = self.core_attention(
+            _rotating_first(*query.split([size - rotating, rotating], dim=-1)),
+            _rotating_first(key, shared_key),
+            F.pad(value, (0, size - value_dim)),  # the fused kernels take one head size
+            None,
+            attn_mask_type=AttnMaskType.causal,
+            packed_seq_params=packed_seq_params,
+        )
+        return self.linear_proj(rearrange(attended.view(query.shape)[..., :value_dim], "t h d -> t 1 (h d)"))
+
+
+def _rotating_first(still: Tensor, rotating: Tensor) -> Tensor:
+    """These models rotate neighbouring pairs at the end of a head. `rotate` takes two halves at its start."""
+    return torch.cat([rotating[..., 0::2], rotating[..., 1::2], still], dim=-1)

@@ -1,11 +1,13 @@
 """From an architecture to this rank's part of a Megatron `HybridModel`."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
@@ -20,13 +22,46 @@ from megatron.core.transformer.transformer_layer import TransformerLayer, Transf
 from torch import Tensor
 
 from moerl.backend import cpu_support, parallel
-from moerl.backend.dispatch import OrderedMoELayer
-from moerl.backend.kernels import Kernels, kernels_of
-from moerl.backend.latent import LatentAttention
-from moerl.backend.layers import GatedMlp, RMSNormOverHeads, SharedExpert
-from moerl.backend.moe import ReplayRouter
+from moerl.backend.attention import LatentAttention, PackedAttention, rotate
+from moerl.backend.layers import GatedMlp, RMSNorm, RMSNormOverHeads, SharedExpert
+from moerl.backend.moe import GroupedExperts, OrderedMoELayer, ReplayRouter
+from moerl.backend.packed import Packed
 from moerl.models.architecture import Architecture
 from moerl.models.spec import ModelSpec
+from moerl.runtime import vendors
+
+
+# FOLD: The two layer back ends. Linear layers, the router and the output head are the same under both.
+@dataclass(frozen=True)
+class Kernels:
+    norm: Callable[..., torch.nn.Module]
+    attention: Callable[..., torch.nn.Module]
+    experts: Callable[..., torch.nn.Module]
+
+
+def kernels_of(backend: str) -> Kernels:
+    if backend == "torch":
+        return Kernels(RMSNorm, PackedAttention, GroupedExperts)
+    if not vendors.is_loaded():
+        raise RuntimeError("The te back end needs moerl.runtime.vendors.load() before moerl.backend is imported.")
+    provider = TESpecProvider()
+    return Kernels(
+        provider.layer_norm(rms_norm=True),
+        partial(_RotatingFirst, provider.core_attention()),
+        provider.grouped_mlp_modules(moe_use_grouped_gemm=True),
+    )
+
+
+class _RotatingFirst(torch.nn.Module):
+    def __init__(self, core: Callable[..., torch.nn.Module], **options: Any) -> None:
+        super().__init__()
+        self.core = core(**options)
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: Packed, **options: Any
+    ) -> Tensor:
+        rotated = (rotate(heads, packed_seq_params) for heads in (query, key))
+        return self.core(*rotated, value.contiguous(), mask, packed_seq_params=packed_seq_params, **options)
 
 
 def build_model(spec: ModelSpec, dtype: torch.dtype, recompute: bool, backend: str) -> HybridModel:

@@ -1,28 +1,41 @@
-"""Writing and reading Megatron's distributed checkpoints.
+"""Hugging Face folders to Megatron checkpoints and back, one tensor at a time and without building a model."""
 
-Saving has two parts: a copy in host memory now, and the files at any time, from any thread. Megatron's own asynchronous
-save needs nvidia-resiliency-ext, and forks. The files are the same.
-
-Loading runs no code from the files, although they are pickles.
-"""
-
+import json
 import os
 import pickle
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing import ShardedObject, check_is_distributed_checkpoint
+from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
 from megatron.core.dist_checkpointing.strategies import torch as strategies
 from megatron.core.safe_globals import SafeDCPUnpickler
+from torch import Tensor
 from torch.distributed import checkpoint
 
 from moerl.backend import parallel
+from moerl.config.schema import Recipe
 from moerl.errors import InputError
+from moerl.models import hf_folder
+from moerl.models.adapters import DOWN, UP, merged
+from moerl.models.hf_folder import TensorFiles, copy_base_description, drop_false_claims, write_export
+from moerl.models.spec import ModelSpec
+from moerl.models.weight_map import Weight
+from moerl.runs import files
+from moerl.runs.directory import MANIFEST
+from moerl.runs.manifest import require_whole, seal
 
+# FOLD: Writing and reading Megatron's distributed checkpoints.  Saving has two parts: a copy in host memory
+# now, and the files at any time, from any thread. Megatron's own asynchronous save needs nvidia-resiliency-ext,
+# and forks. The files are the same.  Loading runs no code from the files, although they are pickles.
 # torch's switches. The first overrides the `weights_only=False` with which it reads a checkpoint's byte objects. Many
 # training images set the second, which would undo its default for a `common.pt`.
 _WEIGHTS_ONLY = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
@@ -101,3 +114,108 @@ class _Deferred(strategies.TorchDistSaveShardedStrategy):
             ),
             process_group=parallel.writing_group(),
         )
+
+
+_STORED_TENSORS, _ADAPTERS = "hf_tensors.json", "adapters.json"
+_UNTRAINED = "untrained"
+
+
+def finish_checkpoint(spec: ModelSpec, checkpoint: Path, recipe: Recipe | None = None) -> None:
+    """Add what turning it back into the source's own layout needs, and the checksums. It comes last."""
+    copy_base_description(spec, checkpoint)
+    if spec.has_prediction_layers and not (recipe and recipe.lora.rank):  # adapters need their base in any case
+        base = TensorFiles(spec.folder)
+        hf_folder.write_weights(checkpoint, base.each(chain(*spec.prediction_layers(base.shapes))), stem=_UNTRAINED)
+    files.write_json(checkpoint / _STORED_TENSORS, spec.stored_shapes())
+    seal(checkpoint)  # users may have to edit the next file
+    if recipe and recipe.lora.rank:
+        digest = None if recipe.model.starts_random else TensorFiles(spec.folder).digest()
+        files.write_json(
+            checkpoint / _ADAPTERS, {"base": str(spec.folder), "digest": digest, "scale": recipe.lora.scale}
+        )
+
+
+def convert(source: Path, destination: Path) -> str:
+    """Returns the name of the format that was written."""
+    from_megatron = check_is_distributed_checkpoint(str(source))
+    with files.building_folder(destination) as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        (_to_hugging_face if from_megatron else _to_megatron)(source, folder)
+    return "Hugging Face" if from_megatron else "Megatron"
+
+
+class _ReadingOnDemand(dcp.DefaultSavePlanner):
+    """Plans from empty tensors, and reads each real one just before it is written."""
+
+    def __init__(self, spec: ModelSpec, tensors: TensorFiles) -> None:
+        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
+        self._weights = {entry.name: entry for entry in spec.weights}
+        self._tensors = tensors
+
+    def resolve_data(self, write_item: dcp.WriteItem) -> Any:
+        if entry := self._weights.get(write_item.index.fqn):
+            return self._tensors.read(entry, slice(None))
+        return super().resolve_data(write_item)
+
+
+def _to_megatron(source: Path, folder: Path) -> None:
+    spec = ModelSpec.read(source)
+    tensors = TensorFiles(source)
+    spec = spec.stored_as(tensors.shapes)
+    # Megatron's loader wants this beside the tensors, although it is empty.
+    outline: dict[str, Any] = {ShardedObject("common_state", None, (1,), (0,)).unique_key: [{}]}
+    for entry in spec.weights:
+        dtypes = {tensors.dtypes[name] for name in entry.stored.shapes}
+        if len(dtypes) > 1:
+            raise InputError(f"{source}: the tensors that make up {entry.name} differ in dtype. Save them in one.")
+        outline[entry.name] = torch.empty(entry.shape, dtype=dtypes.pop(), device="meta")
+    # A file for each tensor, because the writer holds on to everything in the file that it is writing.
+    writer = dcp.FileSystemWriter(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
+    dcp.save(outline, storage_writer=writer, planner=_ReadingOnDemand(spec, tensors), no_dist=True)
+    save_config(CheckpointingConfig("torch_dist"), str(folder))
+    finish_checkpoint(spec, folder)
+
+
+def _to_hugging_face(source: Path, folder: Path) -> None:
+    if not (source / _STORED_TENSORS).is_file():
+        raise InputError(f"{source} has no {_STORED_TENSORS}: only checkpoints that moerl wrote can be converted.")
+    require_whole(source)
+    shapes = json.loads((source / _STORED_TENSORS).read_text())
+    spec = ModelSpec.read(source).stored_as({name: tuple(shape) for name, shape in shapes.items()})
+    saved: dict[str, Any] = read_metadata(source).state_dict_metadata
+
+    def read(name: str) -> Tensor:
+        state = {name: torch.empty(saved[name].size, dtype=saved[name].properties.dtype)}
+        with loading_only_data(source):
+            dcp.load(state, storage_reader=dcp.FileSystemReader(source), no_dist=True)
+        return state[name]
+
+    base, scale = _base_of(source) if (source / _ADAPTERS).is_file() else (None, 0.0)
+    like = next(name for name in saved if name.endswith(UP)) if base else spec.weights[0].name
+    dtype = saved[like].properties.dtype
+
+    def whole(entry: Weight) -> Tensor:
+        if base is None or entry.name in saved:
+            return read(entry.name)
+        values = base.read(entry, slice(None)).to(entry.dtype(dtype))
+        is_adapted = entry.name + UP in saved
+        return merged(values, read(entry.name + DOWN), read(entry.name + UP), scale) if is_adapted else values
+
+    untrained = TensorFiles(source, _UNTRAINED) if hf_folder.has_weights(source, _UNTRAINED) else base
+    write_export(folder, spec, (entry.stored.split(whole(entry)) for entry in spec.weights), dtype, untrained)
+    if (source / MANIFEST).is_file():  # a run's. A model that was only converted comes back exactly as it was
+        drop_false_claims(spec, folder)
+
+
+def _base_of(checkpoint: Path) -> tuple[TensorFiles, float]:
+    """The model that a checkpoint's adapters belong to, and their scale."""
+    noted = files.read_json(checkpoint / _ADAPTERS)
+    if noted["digest"] is None:
+        raise InputError(f"{checkpoint} holds adapters for random weights. The finished run's model/ has them merged.")
+    folder = Path(noted["base"])
+    if not hf_folder.has_weights(folder) or (base := TensorFiles(folder)).digest() != noted["digest"]:
+        raise InputError(
+            f"{checkpoint} holds only adapters, and their base model is no longer in {folder}. If it has moved, "
+            f"correct `base` in {checkpoint / _ADAPTERS}."
+        )
+    return base, noted["scale"]

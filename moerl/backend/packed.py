@@ -11,10 +11,10 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
 from moerl.backend import parallel
-from moerl.backend.flash import Spans
-from moerl.data.batch import MicroBatch
+from moerl.backend.attention import Spans
+from moerl.batch import MicroBatch
 from moerl.models.architecture import Architecture
-from moerl.routing.steering import RouterTrace, Steering
+from moerl.routing import RouterTrace, Steering
 
 
 class SharedPrompts(NamedTuple):

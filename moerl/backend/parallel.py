@@ -14,7 +14,7 @@ from megatron.core import parallel_state
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from torch import Tensor
 
-from moerl.config.job import Layout
+from moerl.runtime.job import Layout
 
 # Longer than any `cluster.hang_seconds`: the supervisor ends a hung job, and can say where it hung.
 _PATIENCE = timedelta(days=1)

@@ -19,17 +19,17 @@ from torch import Tensor
 from moerl.backend import checkpoints, parallel
 from moerl.backend.build import build_model
 from moerl.backend.head import logprobs_and_entropy, matmul_to_float32
+from moerl.backend.offload import Parking
 from moerl.backend.optimizer import Optimizer
 from moerl.backend.packed import Packed
-from moerl.backend.parking import Parking
 from moerl.backend.weights import Weights
+from moerl.batch import MicroBatch
 from moerl.config.schema import Recipe
-from moerl.data.batch import MicroBatch
+from moerl.models.flops import Work
 from moerl.models.sources import WeightSource
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
-from moerl.models.work import Work
-from moerl.routing.steering import RouterTrace, Steering
+from moerl.routing import RouterTrace, Steering
 
 BUCKET_ELEMENTS = 40_000_000
 

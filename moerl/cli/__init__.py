@@ -6,17 +6,17 @@ import typer
 
 from moerl import __version__
 from moerl.cli.audit import audit
-from moerl.cli.common import user_facing
+from moerl.cli.branch import branch
 from moerl.cli.convert import convert
-from moerl.cli.doctor import branch, doctor
+from moerl.cli.doctor import doctor, report
 from moerl.cli.evaluate import compare, evaluate
 from moerl.cli.launch import launch
 from moerl.cli.plan import plan
-from moerl.cli.report import report
 from moerl.cli.score import score
 from moerl.cli.serve import serve
 from moerl.cli.train import sft, train
 from moerl.cli.verify import verify
+from moerl.runtime.reporting import user_facing
 
 app = typer.Typer(
     help="Reinforcement-learning post-training of mixture-of-experts language models.",

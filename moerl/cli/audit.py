@@ -1,11 +1,25 @@
+"""`moerl audit`: the data, then the reward, then the model."""
+
+from __future__ import annotations
+
 import json
+import math
+from collections.abc import Iterator
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from moerl.cli.common import Overrides, RecipeName, print_table
 from moerl.config.loading import load_recipe
+from moerl.config.schema import Recipe
+from moerl.runs import files
+from moerl.runs.files import scratch_folder
+
+if TYPE_CHECKING:
+    from moerl.rewards.audit import Finding, Report, Verdict
+    from moerl.supervisor.preflight import Checked
+    from moerl.supervisor.prepare_data import Intake
 
 
 def audit(
@@ -16,9 +30,8 @@ def audit(
 ) -> None:
     """Is RL worth running on this data, reward and model? Exits 1 if not."""
     resolved = load_recipe(recipe, overrides or [])
-    from moerl.launch import audit as job
 
-    report = job.audit(resolved, problems)
+    report = run_audit(resolved, problems)
     if as_json:
         typer.echo(json.dumps(asdict(report), indent=2))
     else:
@@ -28,3 +41,87 @@ def audit(
         print_table(["Subject", "Check", "Result", "Finding"], rows)
         typer.echo(f"{(report.verdict or 'no verdict').upper()}: {report.advice}.")
     raise typer.Exit(0 if report.verdict in ("go", None) else 1)
+
+
+_PROBED_PROBLEMS = 32
+_ADVICE: dict[Verdict, str] = {
+    "go": "the model is sometimes right and sometimes wrong, which is what RL learns from",
+    "too hard": "almost nothing is right. Check the truncation and the format; then try `moerl sft`, distill.teacher, "
+    "partial credit or easier problems",
+    "too easy": "almost everything is right already. Find harder problems",
+}
+
+
+def run_audit(recipe: Recipe, problems: int) -> Report:
+    """Samples a group for each of `problems`, or of all the rows if they are fewer, rounded up to whole updates."""
+    audited = recipe.with_changes(
+        data={"skip": ["overlong", "ungradable"]},
+        reward={"control": None},
+        objective={"dynamic_sampling_rounds": 1},
+        rollout={"max_staleness": 0},
+    )
+    from moerl.rewards.audit import judge_rollouts
+    from moerl.supervisor.main import supervising_aside
+    from moerl.supervisor.preflight import preflight
+
+    with scratch_folder() as scratch:
+        checked = preflight(audited.model_copy(update={"run_dir": f"{scratch}/run"}), scratch, "audit", download=False)
+        findings, rows = _inspect(recipe, checked), sum(map(len, checked.intake.dataset.train))
+    if not problems or any(own.result == "fail" and own.name != "gold answers" for own in findings):
+        return _conclude(findings, None)
+    updates = recipe.train.updates_per_step
+    one_batch = audited.with_changes(rollout={"prompts_per_step": updates * math.ceil(min(problems, rows) / updates)})
+    with supervising_aside(one_batch, "audit") as supervisor:
+        supervisor.run_trainer()
+        sampled, verdict = judge_rollouts(files.read_jsonl(supervisor.run.rollouts(1)), recipe.rollout.group_size)
+    return _conclude(findings + sampled, verdict)
+
+
+def _conclude(findings: list[Finding], verdict: Verdict | None) -> Report:
+    from moerl.rewards.audit import Report
+
+    for own in findings:
+        # If the model earns marks, the reward only wants a form that the audit did not think of.
+        is_excused = own.name == "gold answers" and verdict in ("go", "too easy")
+        if own.result == "fail" and own.subject != "model" and not is_excused:
+            return Report(findings, "broken reward", f"{own.name}, on {own.subject}: {own.summary}")
+    return Report(findings, verdict, _ADVICE[verdict] if verdict else "the reward passed; the model was not sampled")
+
+
+def _inspect(recipe: Recipe, checked: Checked) -> list[Finding]:
+    intake, findings = checked.intake, list(_judge_data(checked.intake, recipe.data.skip))
+    from moerl.data.dataset import Stream
+    from moerl.rewards.audit import probe_reward
+    from moerl.rewards.grader import Grader, open_pool
+
+    with open_pool(recipe.reward) as pool:
+        grader = Grader(recipe.with_changes(reward={"control": None}), pool)
+        for survey, stored in zip(intake.train, intake.dataset.train, strict=True):
+            stream = Stream(stored, recipe.seed)
+            chosen = [stream[index] for index in range(min(len(stored), _PROBED_PROBLEMS))]
+            findings += probe_reward(f"the reward of {survey.name}", chosen, grader, checked.renderer)
+    return findings
+
+
+def _judge_data(intake: Intake, skipped: list[Any]) -> Iterator[Finding]:
+    surveys = [(own.name, own) for own in intake.train] + [
+        (f"data.eval.{n}", own) for n, own in intake.held_out.items()
+    ]
+    import numpy as np
+
+    from moerl.rewards.audit import Finding, warning_if
+
+    for subject, survey in surveys:
+        median, high, longest = np.percentile(survey.lengths, [50, 99, 100], method="higher").tolist()
+        figures = {"rows": len(survey.lengths), "median": median, "p99": high, "max": longest}
+        summary = f"{len(survey.lengths):,} prompts of {median} tokens (median), {high} (99%), {longest} (longest)"
+        yield Finding(subject, "lengths", "ok", summary, figures)
+        for kind, text in survey.skips():
+            refusal = "" if kind in skipped else f". Training needs them mended, or data.skip=[{kind}]"
+            yield Finding(subject, kind, "warning", text + refusal, {"count": survey.skipped[kind]})
+    for subject, count in intake.duplicates().items():
+        result = warning_if(count and subject == "data.train")  # held out, a repeat is one more sample
+        yield Finding(subject, "duplicates", result, f"{count:,} rows repeat a prompt", {"count": count})
+    for name, count in intake.overlaps().items():
+        summary = f"{count:,} of its prompts are also trained on"
+        yield Finding(f"data.eval.{name}", "overlap", warning_if(count), summary, {"count": count})

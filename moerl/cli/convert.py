@@ -23,6 +23,6 @@ def convert(
     model = locate(source, with_weights=False)
     ModelSpec.read(model.folder)  # refuse an unsupported model before downloading its weights
     locate(source, with_weights=True, revision=model.revision)
-    from moerl.backend.convert import convert
+    from moerl.backend.checkpoints import convert
 
     typer.echo(f"Wrote a {convert(model.folder, dest.resolve())} checkpoint to {dest}.")

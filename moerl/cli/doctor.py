@@ -5,19 +5,15 @@ from typing import Annotated
 
 import typer
 
-from moerl.cli.common import Overrides
-from moerl.runs import branching
-from moerl.runs.directory import RunDirectory
-
-Run = Annotated[Path, typer.Argument(metavar="RUN", help="A run directory. The run may still be going.")]
+from moerl.cli.common import Run
 
 
 def doctor(
     run: Run, as_json: Annotated[bool, typer.Option("--json", help="Print a list of the findings.")] = False
 ) -> None:
     """What broke, when, and what to try. Exits 1 if a finding is fatal."""
-    from moerl.doctor.advice import describe
     from moerl.doctor.diagnosis import diagnose
+    from moerl.doctor.findings import describe_finding
     from moerl.doctor.history import History
 
     history = History.read(run)
@@ -26,23 +22,18 @@ def doctor(
         typer.echo(json.dumps(list(map(asdict, findings)), indent=2))
     else:
         for finding in findings:
-            typer.echo(describe(finding, history) + "\n")
+            typer.echo(describe_finding(finding, history) + "\n")
         alarms = sum(finding.is_alarm for finding in findings)
         early = " Most symptoms take ten steps to show." * (history.step < 10)
         typer.echo(f"{alarms or 'No'} alarm{'s' * (alarms != 1)} in {history.step:,} steps.{early}")
     raise typer.Exit(any(finding.severity == "fatal" for finding in findings))
 
 
-def branch(
-    run: Run,
-    new: Annotated[Path, typer.Argument(metavar="NEW", help="The new run's folder.")],
-    overrides: Overrides = None,
-    step: Annotated[int | None, typer.Option(min=0, help="The checkpoint's step. By default the newest.")] = None,
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run directories. Several are overlaid.")],
+    output: Annotated[Path | None, typer.Option(help="The file. By default, report.html in the first run.")] = None,
 ) -> None:
-    """Train a new run from a checkpoint of RUN, with changed settings. RUN is left as it is."""
-    parent = RunDirectory(run)
-    recipe, step = branching.branched_recipe(parent, new, step, overrides or [])
-    from moerl.launch import supervisor
-    from moerl.launch.branch import lay_out
+    """Write one offline HTML page: findings, curves, evaluations, expert load, time and rollouts."""
+    from moerl.report.page import write_report
 
-    supervisor.train(recipe, lay_out(parent, recipe, step))
+    typer.echo(f"Wrote {write_report(runs, output)}.")

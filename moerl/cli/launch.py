@@ -7,7 +7,7 @@ from moerl.cli.common import Overrides, RecipeName
 from moerl.config import yaml_text
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError
-from moerl.launch.extras import require_extra
+from moerl.runtime.vendors import require_extra
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,8 @@ def launch(
     load_recipe(recipe, overrides or [])  # its errors come before the slow imports
     options = dict(map(_parse_option, option or []))
     require_extra("nemo", "use `moerl train`")
-    from moerl.launch import nemo, preflight
+    from moerl.launchers import nemo
+    from moerl.supervisor import preflight
 
     task = nemo.train_task(recipe, overrides or [], executor, **options)
     if executor == "local":

@@ -28,9 +28,9 @@ def plan(
     for option, size in (("--gpu-memory", gpu_memory), ("--host-memory", host_memory)):
         if size is not None and not 0 < size < math.inf:
             raise InputError(f"{option} must be a positive number of GiB.")
-    from moerl.launch.plan import workload_of
     from moerl.planning import placement, search
     from moerl.planning.plan import Machine, make_plan
+    from moerl.planning.search import workload_of
 
     here = Machine.here()
     machine = Machine(

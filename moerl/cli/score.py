@@ -1,12 +1,32 @@
+"""`moerl score`: the recipe's reward, on responses that are written already."""
+
+from __future__ import annotations
+
 import json
+import logging
+from dataclasses import replace
+from datetime import datetime
 from statistics import fmean
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from moerl.cli.common import Overrides, RecipeName, print_table
 from moerl.config.loading import load_recipe
-from moerl.data.reasoning import CLOSE, is_unfinished
+from moerl.config.schema import Recipe
+from moerl.config.section import BUILTIN
+from moerl.data import replies
+from moerl.data.problem import Messages, Problem
+from moerl.data.replies import CLOSE, is_unfinished
+from moerl.errors import InputError
+from moerl.runs.files import scratch_folder
+from moerl.runtime.seeds import derive_seed
+
+if TYPE_CHECKING:
+    from moerl.rewards.grader import Grade
+    from moerl.rewards.sample import Sample
+
+log = logging.getLogger(__name__)
 
 
 def score(
@@ -17,10 +37,10 @@ def score(
 ) -> None:
     """Apply the recipe's reward to responses in a file. Exits 1 if too many could not be graded."""
     resolved = load_recipe(recipe, overrides or [])
-    from moerl.launch import score as job
+
     from moerl.rewards.grader import require_few_faults
 
-    samples, grades = zip(*job.score(resolved, file), strict=True)
+    samples, grades = zip(*score_file(resolved, file), strict=True)
     if as_json:
         typer.echo(json.dumps([grade.as_fields() for grade in grades], indent=2))
     else:
@@ -42,3 +62,70 @@ def score(
                 f"and mean reward {reward:.3f}."
             )
     require_few_faults(grades, resolved.reward, file)
+
+
+if TYPE_CHECKING:
+    from moerl.data.rendering import Renderer
+
+
+def score_file(recipe: Recipe, file: str) -> list[tuple[Sample, Grade]]:
+    """With several training sources that differ in their reward, `reward.correctness` is the one."""
+    sources = recipe.data.train_sources
+    from moerl.data.readers import read_responses
+    from moerl.rewards import built_in
+    from moerl.rewards.grader import Grader, open_pool, reward_of
+    from moerl.rewards.sample import Sample
+
+    rewards = {reward_of(source, recipe.reward) for source in sources}
+    reward = rewards.pop() if len(rewards) == 1 else recipe.reward.correctness
+    with open_pool(recipe.reward) as pool:
+        grader, samples = Grader(recipe, pool), list[Sample]()
+        needs = grader.needs(reward)
+        renderer = None
+        if needs.token_ids or _needs_template(recipe, reward):
+            renderer = _open_renderer(recipe, is_required=needs.token_ids)
+        for problem, response in read_responses(recipe.data.like_training(file), needs.answer):
+            problem, seed = replace(problem, reward=reward), derive_seed(recipe.seed, len(samples))
+            if flaw := built_in.flaw(problem, needs.answer):
+                raise InputError(f"{problem.id}: {flaw}.")
+            turns = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
+            turns = [replies.inlined(turn) for turn in turns]
+            text = "".join(turn["content"] for turn in turns)
+            ids = renderer.encode_response(text) if renderer and needs.token_ids else []
+            samples.append(Sample(problem, text, turns, ids, seed, _openings(renderer, problem, turns)))
+        pending = [grader.submit([sample]) for sample in samples]
+        return [(sample, wait()[0]) for sample, wait in zip(samples, pending, strict=True)]
+
+
+def _needs_template(recipe: Recipe, reward: str) -> bool:
+    """Only the built-in rewards ask where reasoning begins, and the built-in model has no template."""
+    config = recipe.reward
+    has_built_in = config.control == "format" or any(not each.function for each in config.auxiliary.values())
+    from moerl.rewards import built_in
+
+    return (reward in built_in.CORRECTNESS or has_built_in) and not recipe.model.path.startswith(BUILTIN)
+
+
+def _open_renderer(recipe: Recipe, is_required: bool) -> Renderer | None:
+    from moerl.collector.episodes import open_renderer
+    from moerl.data.rendering import NoTokenizerError  # these take seconds to import
+    from moerl.models.sources import locate_description
+
+    with scratch_folder() as scratch:
+        folder = None
+        try:
+            folder = locate_description(recipe.model.path, scratch).folder
+            return open_renderer(folder, recipe, datetime.now())
+        except InputError as error:
+            is_out_of_reach = folder is None or isinstance(error, NoTokenizerError)
+            if is_required or not is_out_of_reach:
+                raise
+            log.warning(f"These grades hold only if the model's chat template does not open its reasoning. {error}")
+            return None
+
+
+def _openings(renderer: Renderer | None, problem: Problem, turns: Messages) -> tuple[str, ...]:
+    histories = [turns[:at] for at, turn in enumerate(turns) if turn["role"] == "assistant"]
+    if renderer is None:
+        return tuple(replies.opening_without_template(problem.messages[-1]["content"], each) for each in histories)
+    return tuple(renderer.opening(problem, history) for history in histories)

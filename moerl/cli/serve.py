@@ -1,9 +1,28 @@
-from typing import Annotated
+"""`moerl serve`: one sampling server that outlives the jobs which attach to it."""
+
+from __future__ import annotations
+
+import logging
+import socket
+import time
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from moerl import vllm_plugin
 from moerl.cli.common import Overrides, RecipeName
 from moerl.config.loading import load_recipe
+from moerl.config.schema import Recipe
+from moerl.errors import InputError
+from moerl.runs.files import scratch_folder
+from moerl.runtime.job import Layout, Placement
+from moerl.runtime.vendors import require_extra
+
+if TYPE_CHECKING:
+    from moerl.models.spec import ModelSpec
+    from moerl.planning.plan import Machine
+
+log = logging.getLogger(__name__)
 
 
 def serve(
@@ -14,9 +33,82 @@ def serve(
 ) -> None:
     """Run a vLLM server that jobs attach to with rollout.servers."""
     resolved = load_recipe(recipe, overrides or [])
-    from moerl import machine
-    from moerl.launch.serve import serve
+    from moerl.runtime import machine
 
     machine.require_usable_machine()
     machine.require_compute_mode(range(resolved.cluster.rollout_tensor))
-    serve(resolved, host, port)
+    run_server(resolved, host, port)
+
+
+def run_server(recipe: Recipe, host: str, port: int) -> None:
+    """Until it is stopped. It has no weights of its own: a job sends them."""
+    if recipe.rollout.engine != "vllm":
+        raise InputError("`moerl serve` starts vLLM, so it needs rollout.engine=vllm.")
+    require_extra("vllm", "use rollout.engine=transformers without a server")
+    from moerl.inference.vllm_command import require_servable
+    from moerl.inference.vllm_http import Server
+    from moerl.models import sources
+    from moerl.models.spec import ModelSpec
+    from moerl.planning.placement import require_divisible
+    from moerl.planning.plan import Machine
+    from moerl.supervisor.cluster import POLL_SECONDS
+    from moerl.supervisor.node import keep_server
+    from moerl.supervisor.processes import (
+        Children,
+        announce_ignored,
+        harmful_variables,
+        interface_variables,
+        resolve_host,
+    )
+    from moerl.supervisor.servers import users_secret
+
+    address = resolve_host(host)
+    server, environment = Server("vllm", f"http://{address}:{port}", users_secret()), interface_variables(address)
+    try:
+        socket.create_server((address, port)).close()
+    except OSError as error:
+        raise InputError(f"Cannot listen on {address}:{port}: {error.strerror}. Choose another --port.") from None
+
+    with scratch_folder() as scratch, Children(scratch) as children:
+        spec = ModelSpec.read(sources.locate_description(recipe.model.path, scratch).folder)
+        spec.require_usable_by(recipe)
+        require_divisible(spec.arch, recipe.cluster.rollout_tensor)
+        placement = _place(recipe, spec, Machine.here())
+        # The longest sequence that this recipe could train on, whatever its data.
+        max_length = min(recipe.train.max_tokens_per_microbatch + 1, spec.arch.max_positions)
+        require_servable(spec.arch, recipe, placement, max_length)
+        vllm_plugin.advertise(scratch)
+        announce_ignored(harmful_variables())
+        (cards,) = placement.servers
+        keeper = keep_server(children, server, spec, recipe, placement, cards, max_length, scratch, environment)
+        log.info(f"Starting vLLM. Its log is {children[server.name].log}.")
+        while True:
+            was_up = keeper.has_been_up
+            keeper.tend()
+            if keeper.has_been_up and not was_up:
+                log.info(f"Ready. Train with 'rollout.servers=[{server.url}]'.")
+            time.sleep(POLL_SECONDS)
+
+
+def _place(recipe: Recipe, spec: ModelSpec, machine: Machine) -> Placement:
+    gpus, tensor = machine.gpus, recipe.cluster.rollout_tensor
+    if 0 < gpus < tensor:
+        raise InputError(f"cluster.rollout_tensor is {tensor}, but the visible GPUs number {gpus}.")
+    dtype = ("bfloat16" if gpus else "float32") if recipe.model.dtype == "auto" else recipe.model.dtype
+    from moerl.planning import memory
+    from moerl.planning.placement import usual_concurrency
+
+    placement = Placement(
+        device="cuda" if gpus else "cpu",
+        dtype=dtype,
+        sampler_dtype=dtype if recipe.rollout.dtype == "auto" else recipe.rollout.dtype,
+        layout=Layout(),
+        sampler_shares_device=False,
+        servers=(tuple(range(tensor)),),
+        concurrency=usual_concurrency(recipe),
+        cards_per_node=tensor,
+    )
+    if not gpus:
+        return placement
+    share = memory.vllm_share(machine.gpu_bytes, memory.receiving_bytes(spec, recipe, placement))
+    return placement.model_copy(update={"vllm_share": share})

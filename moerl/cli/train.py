@@ -3,8 +3,8 @@ from typing import Annotated
 import typer
 
 from moerl.cli.common import Overrides, RecipeName
-from moerl.config.job import Task
 from moerl.config.loading import dump_recipe, load_recipe
+from moerl.runtime.job import Task
 
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Check the recipe, model and data, and print the resolved recipe.")
@@ -23,10 +23,11 @@ def sft(recipe: RecipeName, overrides: Overrides = None, dry_run: DryRun = False
 
 def _run(task: Task, recipe: str, overrides: list[str] | None, dry_run: bool) -> None:
     resolved = load_recipe(recipe, overrides or [])
-    from moerl.launch import preflight, supervisor
+    from moerl.supervisor import preflight
+    from moerl.supervisor.main import run_job
 
     if dry_run:
         preflight.rehearse(resolved, task)
         typer.echo(dump_recipe(resolved), nl=False)
     else:
-        supervisor.train(resolved, task)
+        run_job(resolved, task)

@@ -4,7 +4,7 @@ import difflib
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,12 +13,11 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from moerl.config import limits, yaml_text
-from moerl.config.data import Source
+from moerl.config import yaml_text
 from moerl.config.objective import PRESET_KEYS, RATIO_KEYS, ObjectiveConfig
-from moerl.config.reward import Auxiliary
 from moerl.config.schema import Recipe
-from moerl.config.section import Section
+from moerl.config.section import EXTENDS, NESTING, RECIPE_CHARACTERS, Section
+from moerl.config.task import Auxiliary, Source
 from moerl.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -65,8 +64,8 @@ class _Draft:
 
     def set(self, key: str, value: Any, origin: str, lines: dict[str, int] | None = None) -> None:
         place = f"{origin}:{lines[key]}" if lines and key in lines else origin
-        if key.count(".") >= limits.NESTING:
-            raise InputError(f"{place}: the key is nested more than {limits.NESTING} deep.")
+        if key.count(".") >= NESTING:
+            raise InputError(f"{place}: the key is nested more than {NESTING} deep.")
         if key in SECTIONS:
             if not isinstance(value, dict):
                 example = next(iter(SECTIONS[key].model_fields))
@@ -196,17 +195,15 @@ def _brief(text: str) -> str:
 def _read_into(draft: _Draft, path: Path, chain: tuple[Path, ...]) -> None:
     if path.resolve() in chain:
         raise InputError(f"{path}: 'extends' leads back to this file. Break the cycle.")
-    if len(chain) > limits.EXTENDS:
-        raise InputError(f"{chain[0]}: 'extends' goes through more than {limits.EXTENDS} files.")
+    if len(chain) > EXTENDS:
+        raise InputError(f"{chain[0]}: 'extends' goes through more than {EXTENDS} files.")
     try:
         with path.open("rb") as stream:
-            text = stream.read(limits.RECIPE_CHARACTERS + 1)
+            text = stream.read(RECIPE_CHARACTERS + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}.") from None
-    if len(text) > limits.RECIPE_CHARACTERS:
-        raise InputError(
-            f"{path}: a recipe may have at most {limits.RECIPE_CHARACTERS:,} characters, counted as bytes."
-        )
+    if len(text) > RECIPE_CHARACTERS:
+        raise InputError(f"{path}: a recipe may have at most {RECIPE_CHARACTERS:,} characters, counted as bytes.")
     is_stored = path.name == "config.yaml" and _is_file(path.with_name("manifest.json"))  # in a run
     document = yaml_text.parse(text, str(path), is_typed=not is_stored)
     if not isinstance(document, dict):
@@ -259,3 +256,59 @@ def _explain(errors: list[ErrorDetails], draft: _Draft, recipe_name: str) -> str
         f"{draft.origins[key]}: {key} is {_brief(repr(draft.values[key]))}, but {' or '.join(expected)}{example}. "
         f"({key}: {KEYS[key].description})"
     )
+
+
+# FOLD: Settings that can run, but are unlikely to do what their author meant.
+_READ_BY_SFT = (
+    *("run_dir", "seed", "model.", "data.", "sft.", "optimizer.", "parallel.", "lora.", "wandb."),
+    *("eval.every", "eval.max_problems", "router.freeze_after", "environment.name", "offload.optimizer"),
+    *("checkpoint.every", "checkpoint.keep", "checkpoint.allow_changes", "checkpoint.background"),
+    *("train.steps", "train.max_tokens_per_microbatch", "train.recompute", "train.logit_chunk", "train.profile_steps"),
+    *("cluster.nodes", "cluster.trainer_ranks", "cluster.max_gpus", "cluster.hang_seconds", "cluster.require_fit"),
+)
+
+
+def cautions(recipe: Recipe) -> Iterator[str]:
+    objective, train, freeze_after = recipe.objective, recipe.train, recipe.router.freeze_after
+    if objective.kl_in == "reward" and objective.advantage == "zscore":
+        yield (
+            "With objective.kl_in=reward, z-scoring scales the KL penalty of a tied group up to a full-size "
+            "advantage, whatever objective.kl_coef is. objective.advantage=mean or rloo keeps its scale."
+        )
+    tuned = [key for key in RATIO_KEYS if getattr(objective, key) != objective.preset_value(objective.name, key)]
+    if tuned and train.updates_per_step == 1:
+        keys = " and ".join(f"objective.{key}" for key in tuned)
+        yield f"With train.updates_per_step=1 every ratio is 1, so {keys} can have no effect."
+    if recipe.lora.rank and recipe.model.starts_random:
+        yield "LoRA leaves the random embeddings and output head as they are, so this model will learn very little."
+    if freeze_after is not None and freeze_after >= train.steps:
+        yield f"router.freeze_after={freeze_after} comes too late to freeze any of train.steps={train.steps}."
+    changed = _changed(recipe)
+    if "sft.batch_size" in changed:
+        yield "Only `moerl sft` reads sft.batch_size, so it does nothing here."
+    if not recipe.data.eval and (keys := ", ".join(key for key in changed if key.startswith("eval."))):
+        yield f"data.eval is empty, so these do nothing: {keys}."
+
+
+def unused_sandbox(recipe: Recipe, rewards: Collection[str]) -> Iterator[str]:
+    """`rewards` grade the data sources, which only reading them settles."""
+    if "code" in rewards or recipe.environment.name == "python":
+        return
+    if keys := ", ".join(key for key in _changed(recipe) if key.startswith("sandbox.")):
+        yield (
+            f"Only the code reward and the Python tool use the sandbox, so these do nothing: {keys}. "
+            "Your own functions run outside it."
+        )
+
+
+def unused_by_sft(recipe: Recipe) -> Iterator[str]:
+    """One recipe may serve both commands, so these are not errors."""
+    if keys := [
+        key for key in _changed(recipe) if key not in _READ_BY_SFT and f"{key.split('.')[0]}." not in _READ_BY_SFT
+    ]:
+        yield f"Only RL reads these keys, so they do nothing here: {', '.join(keys)}."
+
+
+def _changed(recipe: Recipe) -> list[str]:
+    plain = flatten(Recipe(run_dir=recipe.run_dir, model=recipe.model, data=recipe.data))
+    return [key for key, value in flatten(recipe).items() if value != plain[key]]

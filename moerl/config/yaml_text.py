@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import yaml
 
-from moerl.config import limits
+from moerl.config.section import NESTING, RECIPE_CHARACTERS, RECIPE_VALUES
 from moerl.errors import InputError
 
 LATEX_COMMAND = (
@@ -39,8 +39,8 @@ class _Loader(yaml.SafeLoader):
         """Counts as it goes, each alias as all that it stands for."""
         event, before = self.peek_event(), (self._values, self._characters)
         self._depth += 1
-        if self._depth > limits.NESTING:
-            self._refuse(event, f"this is nested more than {limits.NESTING} deep")
+        if self._depth > NESTING:
+            self._refuse(event, f"this is nested more than {NESTING} deep")
         node = super().compose_node(parent, index)
         assert node is not None
         self._depth -= 1
@@ -57,10 +57,10 @@ class _Loader(yaml.SafeLoader):
             self._extents[node] = _Extent(self._values - before[0], self._characters - before[1], depth + 1)
         if node.tag.endswith((":int", ":float")) and _OTHER_BASE.search(str(node.value)):
             self._refuse(event, f"YAML reads {node.value} in base 8 or 60. Write a plain number, or quote it as text")
-        if self._depth + self._extents[node].depth > limits.NESTING:
-            self._refuse(event, f"this is nested more than {limits.NESTING} deep")
-        if self._values > limits.RECIPE_VALUES or self._characters > limits.RECIPE_CHARACTERS:
-            most = f"{limits.RECIPE_VALUES:,} values and {limits.RECIPE_CHARACTERS:,} characters"
+        if self._depth + self._extents[node].depth > NESTING:
+            self._refuse(event, f"this is nested more than {NESTING} deep")
+        if self._values > RECIPE_VALUES or self._characters > RECIPE_CHARACTERS:
+            most = f"{RECIPE_VALUES:,} values and {RECIPE_CHARACTERS:,} characters"
             self._refuse(event, f"with its aliases written out, a recipe may have at most {most}")
         return node
 

@@ -14,8 +14,8 @@ from typing import Any
 
 import jinja2
 
-from moerl.data import reasoning
-from moerl.data.cells import as_structure
+from moerl.data import replies
+from moerl.data.columns import as_structure
 from moerl.data.problem import Messages, Problem
 from moerl.errors import InputError
 
@@ -37,7 +37,7 @@ class ChatTemplate:
         self.source: str = tokenizer.get_chat_template()
         self._tokenizer, self._system_prompt = tokenizer, system_prompt
         self._variables = variables | {"chat_template": _with_date(self.source, today)}
-        self._has_channels = reasoning.ANALYSIS_CHANNEL in self.source
+        self._has_channels = replies.ANALYSIS_CHANNEL in self.source
         self._reads_tools = bool(re.search(r"\btools\b", self.source))
         self._warned: set[str] = set()
         self._shown: set[tuple[tuple[str, bool, int], ...]] = set()
@@ -68,7 +68,7 @@ class ChatTemplate:
         *earlier, last = problem.messages
         if role is not None:
             earlier, last = [*earlier, last, _assistant(_REPLY)], {"role": role, "content": ""}
-        return reasoning.opening_in(self._generation_prompt(problem, [*self._respelt(problem, earlier), last]))
+        return replies.opening_in(self._generation_prompt(problem, [*self._respelt(problem, earlier), last]))
 
     def after_reply(self, problem: Problem, role: str, content: str) -> str:
         """From the end of a reply, its end-of-turn token included, through one message, to the next reply."""
@@ -91,8 +91,8 @@ class ChatTemplate:
             reply = self._ended(problem, reply, given[turn], given[turn + 1 : turn + 2])
             later = self._render(problem, messages[:following]) if following else ""
             # Qwen3 shows empty reasoning in the last turn alone, which is no reason to part the turns.
-            if later.startswith(context + reasoning.without_empty(reply)):
-                reply = reasoning.without_empty(reply)
+            if later.startswith(context + replies.without_empty(reply)):
+                reply = replies.without_empty(reply)
             if passages and context.startswith(so_far):
                 passages[-1] += [context.removeprefix(so_far), reply]
             else:
@@ -103,10 +103,10 @@ class ChatTemplate:
     @property
     def reasoning_marks(self) -> str:
         """Their tokens must survive decoding, even if they are special."""
-        return "".join([reasoning.OPEN, reasoning.CLOSE, *(reasoning.CHANNELS_AS_TAGS if self._has_channels else ())])
+        return "".join([replies.OPEN, replies.CLOSE, *(replies.CHANNELS_AS_TAGS if self._has_channels else ())])
 
     def with_think_tags(self, reply: str) -> str:
-        for mark, tag in reasoning.CHANNELS_AS_TAGS.items() if self._has_channels else ():
+        for mark, tag in replies.CHANNELS_AS_TAGS.items() if self._has_channels else ():
             reply = reply.replace(mark, tag)
         return reply
 
@@ -115,15 +115,15 @@ class ChatTemplate:
         if self._has_channels:  # a final reply would wipe the reasoning of the tool calls before it
             history, context = _PROBE.messages, self._render(problem, _PROBE.messages)
         invitation = self._generation_prompt(problem, history) if "think>" in context else ""
-        opening, is_closed = reasoning.opening_in(invitation), invitation.rstrip().endswith(reasoning.CLOSE)
-        if not (opening or self._reasoning_field or reasoning.CLOSE in self.source) and reasoning.held_apart(message):
+        opening, is_closed = replies.opening_in(invitation), invitation.rstrip().endswith(replies.CLOSE)
+        if not (opening or self._reasoning_field or replies.CLOSE in self.source) and replies.held_apart(message):
             self._warn(problem, "the chat template has no place for reasoning. To train on it, put it in the content")
-            message = message | dict.fromkeys(reasoning.FIELDS)
-        inline = reasoning.inlined(message, opening or reasoning.OPEN + "\n")
-        closed, answer = reasoning.split(inline["content"])
-        words = reasoning.words_of(closed)
-        if not closed and answer.lstrip().startswith(reasoning.OPEN) and reasoning.CLOSE in self.source:
-            raise InputError(f"{problem.id}: a reply's reasoning never ends. Close it with {reasoning.CLOSE}.")
+            message = message | dict.fromkeys(replies.FIELDS)
+        inline = replies.inlined(message, opening or replies.OPEN + "\n")
+        closed, answer = replies.split_reasoning(inline["content"])
+        words = replies.words_of(closed)
+        if not closed and answer.lstrip().startswith(replies.OPEN) and replies.CLOSE in self.source:
+            raise InputError(f"{problem.id}: a reply's reasoning never ends. Close it with {replies.CLOSE}.")
         if is_closed and words:
             raise InputError(
                 f"{problem.id}: a reply has reasoning, but the chat template's prompt switches that off. Switch it on "
@@ -132,7 +132,7 @@ class ChatTemplate:
 
         whole = self._render(problem, history + self._respelt(problem, [message]), invites_reply=False)
         reply = whole.removeprefix(context)
-        shown, _ = reasoning.split(self.with_think_tags(reply))
+        shown, _ = replies.split_reasoning(self.with_think_tags(reply))
         is_complete = words in shown and answer.strip() in reply and bool(shown or not opening)
         if whole.startswith(context) and is_complete and not (is_closed and shown):
             return reply
@@ -141,7 +141,7 @@ class ChatTemplate:
         before = context.removesuffix(opening)
         bare = self._respelt(problem, [inline | {"content": answer}])
         whole = self._render(problem, history + bare, invites_reply=False)
-        reply = reasoning.without_empty(whole.removeprefix(before))
+        reply = replies.without_empty(whole.removeprefix(before))
         if not whole.startswith(before):
             raise InputError(
                 f"{problem.id}: the chat template's reply does not begin as its generation prompt ends, so the "
@@ -151,7 +151,7 @@ class ChatTemplate:
         if answer.strip() not in reply:
             raise InputError(f"{problem.id}: the chat template leaves out or alters the reply {answer!r:.60}.")
         if opening:
-            return (closed or reasoning.closed("", opening)) + reply
+            return (closed or replies.closed("", opening)) + reply
         return inline["content"].removesuffix(answer) + reply if words else reply
 
     def _ended(self, problem: Problem, reply: str, message: Message, next_messages: Messages) -> str:
@@ -187,12 +187,12 @@ class ChatTemplate:
     def _with_reasoning(self, reply: Message) -> Message:
         if (field := self._reasoning_field) is None:
             return reply
-        if words := reasoning.held_apart(reply):
+        if words := replies.held_apart(reply):
             return reply | {field: words}
-        reply = {key: value for key, value in reply.items() if key not in reasoning.FIELDS}
-        closed, answer = reasoning.split(reply["content"])
+        reply = {key: value for key, value in reply.items() if key not in replies.FIELDS}
+        closed, answer = replies.split_reasoning(reply["content"])
         if closed and not self._reads_think_tags:
-            return reply | {field: reasoning.words_of(closed), "content": answer}
+            return reply | {field: replies.words_of(closed), "content": answer}
         return reply
 
     def _with_calls(self, reply: Message) -> Message:
@@ -204,15 +204,15 @@ class ChatTemplate:
 
     @cached_property
     def _reasoning_field(self) -> str | None:
-        probes = {name: self._probe([_assistant(_REPLY) | {name: _WORDS}], False) for name in reasoning.FIELDS}
+        probes = {name: self._probe([_assistant(_REPLY) | {name: _WORDS}], False) for name in replies.FIELDS}
         return next((name for name, text in probes.items() if _WORDS in text), None)
 
     @cached_property
     def _reads_think_tags(self) -> bool:
         """Whether reasoning in the content comes out as the reply's one block of reasoning."""
-        reply = reasoning.inlined(_assistant(_REPLY) | {"reasoning": _WORDS})
+        reply = replies.inlined(_assistant(_REPLY) | {"reasoning": _WORDS})
         text = self._probe([reply], invites_reply=False).partition(_PROBE.messages[0]["content"])[2]
-        return reasoning.CLOSE in self.source and _WORDS in text and text.count(reasoning.CLOSE) == 1
+        return replies.CLOSE in self.source and _WORDS in text and text.count(replies.CLOSE) == 1
 
     @cached_property
     def _argument_types(self) -> list[type]:

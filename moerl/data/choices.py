@@ -6,7 +6,7 @@ import string
 from collections.abc import Iterable
 from typing import Any
 
-from moerl.data.cells import RowError, as_structure, as_text, is_blank
+from moerl.data.columns import RowError, as_structure, as_text, is_blank
 from moerl.data.problem import plain_name
 
 log = logging.getLogger(__name__)

@@ -1,12 +1,127 @@
-"""Which of a row's columns are its prompt, answer, response and system message."""
+"""A row's single values: what counts as empty, numbers as text, and lists that were saved as text."""
 
+import ast
 import functools
+import json
+import math
+import re
+import warnings
+from contextlib import suppress
+from decimal import Decimal
 from typing import Any
 
-from moerl.data.answers import gold_in
-from moerl.data.cells import RowError, as_structure, as_text, is_blank
-from moerl.data.problem import plain_name
+from moerl.config.section import TEXT_CHARACTERS
+from moerl.data.problem import is_too_deep, plain_name
+from moerl.data.replies import gold_in
 
+# An item of a list, and the space that NumPy prints after it in place of a comma.
+_ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
+_NUMBER_WITH_COMMA = re.compile(r"-?[\d.]+,\d+")
+_GROUPED_WITH_POINTS = re.compile(r"-?(\d{1,3}(\.\d{3})+|\d+)(,\d+([eE][-+]\d+)?)?")
+# Programs sign an exponent, so a name such as 12e4 is left alone.
+_PRINTED_FLOAT = re.compile(r"-?(0|[1-9]\d*)(\.0+|(\.\d+)?[eE][-+]\d{1,3})")
+_ACCOUNTANTS_NEGATIVE = re.compile(r"\(\d+(\.\d+)?\)|\d+(\.\d+)?-")
+_THOUSANDS_WITH_POINTS = re.compile(r"-?[1-9]\d{0,2}(\.\d{3})+")
+_DATE_EITHER_WAY = re.compile(r"0?([1-9]|1[0-2])/(?!0?\1/)0?([1-9]|1[0-2])/(\d\d){1,2}")
+_MADE_A_DATE = re.compile(r"\d\d?-(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)")
+_NO_VALUE = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|ERROR!)|#{3,}|NaN|nan|N/A|NA|<NA>")
+_NESTED_ARRAY = re.compile(r"array\((?=\[)|(?<=\]),\s+dtype=object\)")
+_SHORTENED_BY_EXCEL = re.compile(r"-?\d\.\d{4,5}E\+1[1-9]")
+
+
+class RowError(Exception):
+    """A row that cannot be used. The reader adds the file and the line."""
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+
+
+def as_text(value: Any) -> str:
+    if is_blank(value):
+        return ""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return number_text(value) if type(value) in (int, float) else str(value)
+
+
+def number_text(number: float) -> str:
+    """42.0 is what a table with an empty cell makes of 42, and NaN is the empty cell."""
+    if isinstance(number, int):
+        return str(number)
+    return format(Decimal(repr(number)).normalize(), "f") if math.isfinite(number) else ""
+
+
+def as_structure(value: Any) -> Any:
+    """The list or mapping in a text cell, as JSON or as pandas writes it. Any other value is returned as it is."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
+        parsed = _python_literal(value.strip())
+    return value if parsed is None or is_too_deep(parsed) else parsed
+
+
+def _python_literal(text: str) -> list[Any] | dict[Any, Any] | None:
+    if len(text) > TEXT_CHARACTERS or not text.endswith(("]", "}")):
+        return None
+    if "dtype=object)" in text:
+        text = _NESTED_ARRAY.sub("", text)
+    # Without its commas, Python would join an array's strings into one.
+    text = _ITEM.sub(lambda item: f"{item[1]}," if item[2] else item[1], text)
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of LaTeX's backslashes
+        parsed = ast.literal_eval(text)
+        json.dumps(parsed)  # fails for a set, and for the ... of a shortened array
+        return parsed if isinstance(parsed, list | dict) else None
+    return None
+
+
+def spreadsheet_answer(cell: Any, row: dict[str, Any], decimal_mark: str | None, delimiter: str) -> Any:
+    """The answer in a CSV or TSV file, where numbers and lists are text like the rest."""
+    if not isinstance(cell, str):
+        return cell
+    if _NO_VALUE.fullmatch(cell):
+        return None
+    listed = as_structure(cell)
+    if isinstance(listed, list) and all(isinstance(item, str) for item in listed):  # [0, 1] is an interval
+        if any(re.search(r"[\a\b\f\v\t\r]", item) for item in listed):
+            raise RowError(f"a backslash in the answer {cell:.60} is read as an escape. Double each one in a list")
+        return listed or cell
+    if decimal_mark == "," and _GROUPED_WITH_POINTS.fullmatch(cell):
+        cell = cell.replace(".", "").replace(",", ".")
+    if decimal_mark is None and _NUMBER_WITH_COMMA.fullmatch(cell.partition("E")[0]):
+        raise RowError(
+            f"the comma in the answer '{cell}' may be a decimal mark. Set data.decimal_mark=\".\" if it is not, and "
+            'data.decimal_mark="," if it is'
+        )
+    # Spreadsheets save with semicolons where the comma is the decimal mark.
+    if decimal_mark is None and delimiter == ";" and _THOUSANDS_WITH_POINTS.fullmatch(cell):
+        raise RowError(
+            f"the point in the answer '{cell}' may group thousands. Set data.decimal_mark=\",\" if it does, and "
+            'data.decimal_mark="." if it is a decimal mark'
+        )
+    # (3) may also be an option's label, and then the problem shows it.
+    if _ACCOUNTANTS_NEGATIVE.fullmatch(cell) and not any(
+        cell in other and other.strip() != cell for other in row.values()
+    ):
+        raise RowError(f"the answer {cell} may be a negative number. Write it plainly, with any minus sign in front")
+    if _DATE_EITHER_WAY.fullmatch(cell):
+        raise RowError(f"the answer {cell} may have its day or its month first. Write it as year-month-day")
+    if _MADE_A_DATE.fullmatch(cell):
+        raise RowError(f"the answer {cell} may be a fraction that a spreadsheet took for a date. Write it out as text")
+    if _SHORTENED_BY_EXCEL.fullmatch(cell):
+        raise RowError(f"the answer {cell} is a long number that a spreadsheet has cut short. Save it with every digit")
+    if not _PRINTED_FLOAT.fullmatch(cell):
+        return cell
+    digits = format(Decimal(cell), "f")
+    return digits.rstrip("0").removesuffix(".") if "." in digits else digits
+
+
+# FOLD: Which of a row's columns are its prompt, answer, response and system message.
 Row = dict[str, Any]
 
 VERL_ANSWER = "reward_model.ground_truth"

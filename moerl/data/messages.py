@@ -3,8 +3,8 @@
 import re
 from typing import Any
 
-from moerl.config import limits
-from moerl.data.cells import RowError, as_structure, is_blank, number_text
+from moerl.config.section import TEXT_CHARACTERS
+from moerl.data.columns import RowError, as_structure, is_blank, number_text
 from moerl.data.problem import Messages, plain_name
 
 _TEXT_KEYS = ("content", "value", "text", "parts")
@@ -71,8 +71,8 @@ def text_of(said: str | Messages) -> str:
 
 def require_short[T: (str, Messages)](part: str, said: T) -> T:
     length = len(said) if isinstance(said, str) else sum(len(message["content"]) for message in said)
-    if length > limits.TEXT_CHARACTERS:
-        raise RowError(f"the {part} has {length:,} characters, and may have at most {limits.TEXT_CHARACTERS:,}")
+    if length > TEXT_CHARACTERS:
+        raise RowError(f"the {part} has {length:,} characters, and may have at most {TEXT_CHARACTERS:,}")
     return said
 
 

@@ -4,8 +4,7 @@ import functools
 from dataclasses import dataclass, field
 from typing import Any
 
-from moerl.config import limits
-from moerl.config.section import BUILTIN
+from moerl.config.section import BUILTIN, NESTING
 
 Messages = list[dict[str, Any]]
 
@@ -42,7 +41,7 @@ class Problem:
 
 def is_too_deep(value: Any) -> bool:
     level = [value]
-    for _ in range(limits.NESTING + 1):
+    for _ in range(NESTING + 1):
         if not (level := [own for own in level if isinstance(own, dict | list)]):
             return False
         level = [inner for own in level for inner in (own.values() if isinstance(own, dict) else own)]

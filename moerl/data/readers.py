@@ -7,15 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from moerl.config.data import DELIMITED, Source
+from moerl.config.task import DELIMITED, Source
 from moerl.data import choices, columns, messages, tables
-from moerl.data.cells import RowError, spreadsheet_answer
-from moerl.data.columns import Row
+from moerl.data.columns import Row, RowError, spreadsheet_answer
+from moerl.data.generated import generate_task
 from moerl.data.problem import Messages, Problem, plain_name
-from moerl.data.prompt_template import PromptTemplate
-from moerl.data.prompts import Prompt, Prompter, UnusedColumnsError
-from moerl.data.tasks import generate_task
-from moerl.data.text_tables import delimiter_of
+from moerl.data.prompts import Prompt, Prompter, PromptTemplate, UnusedColumnsError
+from moerl.data.tables import delimiter_of
 from moerl.errors import InputError
 
 Demonstration = tuple[Problem, str | Messages]

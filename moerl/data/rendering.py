@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
 
-from moerl.config.data import DataConfig
-from moerl.config.reward import EnvironmentConfig
-from moerl.data import batch, reasoning
+from moerl import batch
+from moerl.config.task import DataConfig, EnvironmentConfig
+from moerl.data import replies
 from moerl.data.chat_template import ChatTemplate, Passage, any_of
 from moerl.data.problem import Messages, Problem
 from moerl.errors import InputError
@@ -44,7 +44,7 @@ class Renderer:
         self.stop_ids = _declared_stop_ids(model_folder, tokenizer)
         self.template: str | None = None
         self._chat: ChatTemplate | None = None
-        added, marks = tokenizer.get_added_vocab(), reasoning.OPEN + reasoning.CLOSE
+        added, marks = tokenizer.get_added_vocab(), replies.OPEN + replies.CLOSE
         if tokenizer.chat_template:
             eos = [text for token in self.stop_ids if (text := tokenizer.decode([token]))]
             self._chat = ChatTemplate(
@@ -84,7 +84,7 @@ class Renderer:
         """The text that has already opened the reasoning of the reply after `turns`. Empty if it begins outside."""
         if self._chat is not None:
             return self._chat.opening(problem, turns[-1]["role"] if turns else None)
-        return reasoning.opening_without_template(problem.messages[-1]["content"], turns or [])
+        return replies.opening_without_template(problem.messages[-1]["content"], turns or [])
 
     def encode_response(self, text: str) -> list[int]:
         """As it stands, for a reward that counts tokens."""
@@ -100,7 +100,7 @@ class Renderer:
             return [self._encode_passage(problem, passage) for passage in self._chat.passages(problem, messages)]
         if not isinstance(response, str):
             raise InputError(f"{problem.id}: {_NEEDS_TEMPLATE}")
-        response = reasoning.finished(self.opening(problem), response)
+        response = replies.finished(self.opening(problem), response)
         return [batch.Sequence(self.encode_prompt(problem), self.encode_response(response))]
 
     def encode_output(self, problem: Problem, output: str, config: EnvironmentConfig) -> list[int]:

@@ -2,21 +2,46 @@
 
 from dataclasses import replace
 
+from moerl.doctor import policy_detectors, reward_detectors, sampler_detectors, update_detectors
 from moerl.doctor.findings import SEVERITIES, Detector, Finding
-from moerl.doctor.history import History
-from moerl.doctor.symptoms import entropy, held_out, responses, rewards, routers, sampler, updates
+from moerl.doctor.history import History, Row
 
 MANUAL = "docs/troubleshooting.md"
 
 # From causes to effects, which is how findings of one severity are listed.
 DETECTORS: tuple[Detector, ...] = (
-    *(updates.non_finite, sampler.stale_weights, sampler.misaligned_routes, sampler.initial_mismatch),
-    *(rewards.grading_faults, responses.length_collapse, responses.runaway_length, rewards.reward_hacking),
-    *(routers.router_collapse, entropy.entropy_explosion, entropy.entropy_collapse),
-    *(sampler.growing_mismatch, sampler.stale_data, updates.gradient_without_advantage),
-    *(responses.turn_spike, responses.wrong_answers_lengthen, rewards.no_reward, responses.tight_budget),
-    *(rewards.tied_groups, routers.router_shift, updates.over_clipping, updates.gradient_spike),
-    *(held_out.evaluation_format, held_out.falling_evaluation, updates.never_clips, held_out.unproven_gain),
+    *(
+        update_detectors.non_finite,
+        sampler_detectors.stale_weights,
+        sampler_detectors.misaligned_routes,
+        sampler_detectors.initial_mismatch,
+    ),
+    *(
+        reward_detectors.grading_faults,
+        policy_detectors.length_collapse,
+        policy_detectors.runaway_length,
+        reward_detectors.reward_hacking,
+    ),
+    *(update_detectors.router_collapse, policy_detectors.entropy_explosion, policy_detectors.entropy_collapse),
+    *(sampler_detectors.growing_mismatch, sampler_detectors.stale_data, update_detectors.gradient_without_advantage),
+    *(
+        policy_detectors.turn_spike,
+        policy_detectors.wrong_answers_lengthen,
+        reward_detectors.no_reward,
+        policy_detectors.tight_budget,
+    ),
+    *(
+        reward_detectors.tied_groups,
+        update_detectors.router_shift,
+        update_detectors.over_clipping,
+        update_detectors.gradient_spike,
+    ),
+    *(
+        reward_detectors.evaluation_format,
+        reward_detectors.falling_evaluation,
+        update_detectors.never_clips,
+        reward_detectors.unproven_gain,
+    ),
 )
 
 _DECLINE = ("reward collapse", "policy drift", "falling evaluation", "tied groups", "unproven gain")
@@ -49,8 +74,8 @@ def diagnose(history: History) -> list[Finding]:
 
 def fatal_finding(history: History) -> Finding | None:
     """The first that `diagnose` would give, at far less cost while there is none."""
-    found = updates.non_finite(history), sampler.stale_weights(history)
-    is_fatal = rewards.is_hopeless(history) or any(own and own.severity == "fatal" for own in found)
+    found = update_detectors.non_finite(history), sampler_detectors.stale_weights(history)
+    is_fatal = reward_detectors.is_hopeless(history) or any(own and own.severity == "fatal" for own in found)
     return diagnose(history)[0] if is_fatal else None
 
 
@@ -86,3 +111,18 @@ def _completed(finding: Finding, found: list[Finding], history: History) -> Find
     anchor = finding.symptom.lower().replace(" ", "-")
     layers = [history.dense_layers + row for row in finding.layers]
     return replace(finding, layers=layers, checkpoint_step=max(earlier, default=None), manual=f"{MANUAL}#{anchor}")
+
+
+# FOLD: The detectors, following a run as it goes.
+class Alarms:
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self._raised: set[tuple[str, str]] = set()
+
+    def after(self, row: Row) -> list[Finding]:
+        """Those that this step is the first to raise."""
+        self.history.add(row)
+        alarms = {(own.symptom, own.severity): own for own in diagnose(self.history) if own.is_alarm}
+        new = [finding for key, finding in alarms.items() if key not in self._raised]
+        self._raised.update(alarms)
+        return new

@@ -19,7 +19,7 @@ from errno import ENOSYS, EPERM
 from pathlib import Path
 from typing import IO, Any
 
-from moerl.config.reward import SandboxConfig
+from moerl.config.task import SandboxConfig
 from moerl.errors import InputError
 
 OUTPUT_BYTES = 8 * 2**20

@@ -12,8 +12,7 @@ from typing import Any
 from moerl.config.redaction import redact, redact_output
 from moerl.config.user_code import describe_crash
 from moerl.errors import InputError, MoerlError
-from moerl.isolation.budget import Budget
-from moerl.isolation.pool import Fault, OnBudget
+from moerl.isolation.pool import Budget, Fault, OnBudget
 
 _PR_SET_PDEATHSIG = 1
 

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from moerl.config.fitting import LoraConfig
+from moerl.config.resources import LoraConfig
 from moerl.errors import InputError
 from moerl.models.weight_map import Weight, weight
-from moerl.seeds import derive_seed
+from moerl.runtime.seeds import derive_seed
 
 DOWN, UP = ".lora_down", ".lora_up"
 

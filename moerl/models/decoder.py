@@ -4,8 +4,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from moerl.models.architecture import Architecture, Latent
-from moerl.models.spellings import Interleaved, PaddedVocabulary, PerExpert, Same, Shape, Spelling
-from moerl.models.weight_map import SELECTION_BIAS, Weight, weight
+from moerl.models.weight_map import (
+    SELECTION_BIAS,
+    Interleaved,
+    PaddedVocabulary,
+    PerExpert,
+    Same,
+    Shape,
+    Spelling,
+    Weight,
+    weight,
+)
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 

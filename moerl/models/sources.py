@@ -10,17 +10,18 @@ from pathlib import Path
 
 import torch
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
+from transformers import PreTrainedTokenizerFast, Qwen3MoeConfig
 
 from moerl.config.schema import Recipe
 from moerl.config.section import BUILTIN
 from moerl.errors import InputError
-from moerl.models import tiny
 from moerl.models.hf_folder import DESCRIPTION_FILES, LICENCE_FILES, MODEL_CARD, TensorFiles, has_weights, weight_files
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
 from moerl.runs.directory import RunDirectory
-from moerl.seeds import derive_seed
+from moerl.runtime.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +83,7 @@ def locate_description(path: str, scratch: Path, revision: str | None = None) ->
 def create_builtin(name: str, folder: Path) -> Located:
     if name != f"{BUILTIN}tiny-moe":
         raise InputError(f"There is no model '{name}'. The built-in model is {BUILTIN}tiny-moe.")
-    tiny.describe_tiny_moe(folder)
+    describe_tiny_moe(folder)
     return Located(folder)
 
 
@@ -110,3 +111,37 @@ def _draw(entry: Weight, rows: slice, seed: int, std: float) -> Tensor:
     if entry.by_expert:
         return torch.stack([normal(entry.shape[1:], entry.name, expert) for expert in range(entry.shape[0])[rows]])
     return entry.in_memory.join(lambda name: normal(entry.in_memory.shapes[name], name), rows)
+
+
+# FOLD: The quickstart's model: a 0.5M-parameter Qwen3-MoE that reads bytes.
+def byte_tokenizer() -> PreTrainedTokenizerFast:
+    symbols = ["<eos>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", pad_token="<eos>")
+
+
+def describe_tiny_moe(folder: Path) -> None:
+    """Write its config and tokenizer. It has no stored weights."""
+    byte_tokenizer().save_pretrained(folder)
+    tiny_moe_config().save_pretrained(folder)
+
+
+def tiny_moe_config() -> Qwen3MoeConfig:
+    tokenizer = byte_tokenizer()
+    return Qwen3MoeConfig(
+        architectures=["Qwen3MoeForCausalLM"],
+        vocab_size=len(tokenizer),
+        hidden_size=128,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=32,
+        num_experts=8,
+        num_experts_per_tok=2,
+        moe_intermediate_size=64,
+        norm_topk_prob=True,
+        max_position_embeddings=2048,
+        eos_token_id=tokenizer.eos_token_id,
+    )

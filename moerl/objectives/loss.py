@@ -6,11 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from moerl.batch import MicroBatch, Outline
 from moerl.config.schema import Recipe
-from moerl.data.batch import MicroBatch, Outline
 from moerl.objectives.mismatch import correction_weights, token_kl
-from moerl.objectives.policy import MAX_LOG_RATIO, PolicyLoss, Tokens, aggregate, preset_loss
-from moerl.objectives.user_loss import UserLoss
+from moerl.objectives.policy import MAX_LOG_RATIO, PolicyLoss, Tokens, UserLoss, aggregate, preset_loss
 
 
 @dataclass(frozen=True)
@@ -63,3 +62,19 @@ class Objective:
         if fixed.entropy_bonus:
             loss = loss - fixed.entropy_bonus * entropy.sum() / whole.response_tokens
         return Term(loss, clipped)
+
+
+# The mass outside the top k is 1 less a float32 sum, which resolves no finer than this.
+_SMALLEST_REST = 1e-6
+
+
+def top_k_kl(student: Tensor, teacher: Tensor) -> Tensor:
+    """[R] KL(student, teacher), from their [R, k] log-probs of the teacher's likeliest tokens.
+
+    All other tokens count as one. Renormalising over the k instead would not mind a student that avoids them all.
+    A teacher's log-prob of -inf marks an unused place.
+    """
+    is_used = teacher.isfinite()
+    own, theirs = student.exp() * is_used, teacher.exp()
+    own_rest, their_rest = ((1 - p.sum(-1)).clamp(min=_SMALLEST_REST) for p in (own, theirs))
+    return (own * torch.where(is_used, student - teacher, 0)).sum(-1) + own_rest * (own_rest / their_rest).log()

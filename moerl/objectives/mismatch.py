@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from moerl.batch import MicroBatch
 from moerl.config.objective import MismatchConfig
-from moerl.data.batch import MicroBatch
 
 
 def correction_weights(old_logprobs: Tensor, batch: MicroBatch, config: MismatchConfig) -> tuple[Tensor, Tensor]:

@@ -10,15 +10,14 @@ from typing import Any, Self
 import psutil
 import torch
 
-from moerl.config.job import Placement
 from moerl.config.schema import Recipe
-from moerl.models.spec import ModelSpec
-from moerl.models.teacher import TeacherSize
-from moerl.planning import cgroup, sampler_memory
+from moerl.inference import vllm_command
+from moerl.models.spec import ModelSpec, TeacherSize
+from moerl.planning import memory
+from moerl.planning.memory import FULLEST, GIB, RankMemory
 from moerl.planning.placement import place, without_servers
-from moerl.planning.sampler_memory import FULLEST, GIB
-from moerl.planning.trainer_memory import RankMemory
-from moerl.rollout import vllm_server
+from moerl.runtime.job import Placement
+from moerl.runtime.machine import memory_limit
 
 H100_BYTES = 79 * GIB
 """What CUDA can allocate of an 80 GB H100, rounded down."""
@@ -45,7 +44,7 @@ class Machine:
     @classmethod
     def here(cls) -> Self:
         cards = [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
-        return cls(len(cards), min(cards, default=0), min(psutil.virtual_memory().total, cgroup.memory_limit()))
+        return cls(len(cards), min(cards, default=0), min(psutil.virtual_memory().total, memory_limit()))
 
 
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ class _Planner:
         # Host memory is the first node's, which is the fullest.
         self._local_ranks = placement.ranks_on(0)
         self._local_servers = [cards for cards in placement.servers if placement.node_of(cards[0]) == 0]
-        self._sequence_bytes = vllm_server.sequence_cache_bytes(work.spec.arch, recipe, placement, work.max_length)
+        self._sequence_bytes = vllm_command.sequence_cache_bytes(work.spec.arch, recipe, placement, work.max_length)
 
     def plan(self) -> Plan:
         if self._on_gpu and self._samples_here:
@@ -146,22 +145,20 @@ class _Planner:
                 room = int((self._sampler(is_sampling=True)["KV cache"] + self._spare()) // self._sequence_bytes)
                 self._choose(concurrency=max(recipe.least_concurrency, min(self._placement.concurrency, room)))
             return
-        receiving = sampler_memory.receiving_bytes(spec, recipe, self._placement)
+        receiving = memory.receiving_bytes(spec, recipe, self._placement)
         self._choose(
-            vllm_share=sampler_memory.vllm_share(
-                self._machine.gpu_bytes, _CUDA_PROCESS if self._takes_turns else receiving
-            ),
-            cache_room=sampler_memory.LEAST_RESIDENT_CACHE,
+            vllm_share=memory.vllm_share(self._machine.gpu_bytes, _CUDA_PROCESS if self._takes_turns else receiving),
+            cache_room=memory.LEAST_RESIDENT_CACHE,
         )
         if (cache := self._vllm_cache()) is not None:
             self._choose(cache_room=max(self._placement.cache_room, int(cache + self._spare())))
         elif self._takes_turns and recipe.lora.rank and not self._work.only_samples:
             state = max(map(self._optimizer_on_device, self._stages))
             if 0 < state <= _STAYING_OPTIMIZER * self._cached_sequences() * self._sequence_bytes:
-                share = sampler_memory.vllm_share(self._machine.gpu_bytes, _CUDA_PROCESS + state)
+                share = memory.vllm_share(self._machine.gpu_bytes, _CUDA_PROCESS + state)
                 self._choose(optimizer_stays=True, vllm_share=share)
         if is_auto:
-            self._choose(concurrency=sampler_memory.vllm_concurrency(recipe, self._placement, self._cached_sequences()))
+            self._choose(concurrency=memory.vllm_concurrency(recipe, self._placement, self._cached_sequences()))
 
     def _spare(self) -> float:
         """What the KV cache could grow by."""
@@ -182,7 +179,7 @@ class _Planner:
             phases.append(self._syncing_phase())
         phases.append(self._trainer_phase("loading", self._loading))
         if self._work.teacher and not self._teacher_beside():
-            limit = self._machine.gpu_bytes * vllm_server.TEACHER_SHARE
+            limit = self._machine.gpu_bytes * vllm_command.TEACHER_SHARE
             phases.append(Phase(f"GPU {self._placement.teacher_gpu}, teaching", True, self._teacher(), limit))
         return phases
 
@@ -287,9 +284,9 @@ class _Planner:
             return {}
         spec, recipe, placement = self._work.spec, self._recipe, self._placement
         # The last weight, the next one, and what that is merged or gathered from.
-        gathering = 3 * sampler_memory.largest_weight_bytes(spec, placement)
+        gathering = 3 * memory.largest_weight_bytes(spec, placement)
         kinds = 1 + (placement.sampler_shares_device and len(placement.servers) > 1)  # CUDA IPC and NCCL
-        parcels = 2 * kinds * sampler_memory.chunk_bytes(spec, recipe, placement) * (self._engine == "vllm")
+        parcels = 2 * kinds * memory.chunk_bytes(spec, recipe, placement) * (self._engine == "vllm")
         return _sum(self._between_steps(), {"buffers": gathering + parcels})
 
     def _teacher_beside(self) -> Rows:
@@ -313,13 +310,13 @@ class _Planner:
         return _sum(self._resting(rank), rows)
 
     def _vllm_cache(self) -> int | None:
-        return vllm_server.kv_cache_bytes(self._work.spec.arch, self._recipe, self._placement, self._work.max_length)
+        return vllm_command.kv_cache_bytes(self._work.spec.arch, self._recipe, self._placement, self._work.max_length)
 
     def _sampler(self, is_sampling: bool) -> Rows:
         """On one card."""
         if not self._samples_here:
             return {}
-        weights = sampler_memory.weight_bytes(self._work.spec, self._recipe, self._placement)
+        weights = memory.weight_bytes(self._work.spec, self._recipe, self._placement)
         if self._engine != "vllm":
             sequences = min(self._placement.concurrency, self._step_tokens // self._work.max_length)
             return {"sampler weights": weights, "KV cache": sequences * self._sequence_bytes * is_sampling}
@@ -332,7 +329,7 @@ class _Planner:
     def _teacher(self) -> Rows:
         teacher = self._work.teacher
         assert teacher is not None
-        cache = vllm_server.teacher_cache_bytes(teacher.cached_values, self._placement, self._work.max_length)
+        cache = vllm_command.teacher_cache_bytes(teacher.cached_values, self._placement, self._work.max_length)
         weights = teacher.parameters * getattr(torch, self._placement.dtype).itemsize
         return {"teacher": weights + cache, "overhead": _VLLM_WORKSPACE * self._on_gpu}
 

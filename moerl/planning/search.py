@@ -2,8 +2,11 @@
 
 import itertools
 import json
+import logging
 import math
+import shutil
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,8 +14,13 @@ from pydantic import ValidationError
 from moerl.config.loading import flatten
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
+from moerl.models import sources
+from moerl.models.spec import ModelSpec, TeacherSize
 from moerl.planning.placement import valid_layouts
 from moerl.planning.plan import GIB, Machine, Plan, Workload, make_plan
+from moerl.runs.files import scratch_folder
+
+log = logging.getLogger(__name__)
 
 Changes = dict[str, Any]
 Option = tuple[float, Changes]
@@ -93,3 +101,39 @@ def _fits(recipe: Recipe, changes: Changes, work: Workload, machine: Machine) ->
         return not make_plan(Recipe.model_validate(tree), work, machine).overfull
     except (ValidationError, InputError):  # a combination that this recipe or machine does not allow
         return False
+
+
+# FOLD: `moerl plan`: a job's needs from its recipe and the model's config, with no weights, tokenizer or data.
+_PROMPT_TOKENS = 1024
+
+
+def workload_of(recipe: Recipe) -> Workload:
+    with scratch_folder() as scratch:
+        spec = ModelSpec.read(sources.locate_description(recipe.model.path, scratch).folder)
+    spec.require_usable_by(recipe)
+    response, budget = recipe.rollout.max_new_tokens, recipe.train.max_tokens_per_microbatch
+    if response > budget:
+        raise InputError(
+            f"train.max_tokens_per_microbatch={budget} cannot hold a response of rollout.max_new_tokens={response}."
+        )
+    if response >= (positions := spec.arch.max_positions):
+        raise InputError(
+            f"The model's {positions} positions cannot hold a prompt and rollout.max_new_tokens={response}."
+        )
+    teacher = recipe.distill.teacher
+    size = TeacherSize.read(sources.locate(teacher, with_weights=False).folder) if teacher else None
+    return Workload(spec, min(response + _PROMPT_TOKENS, budget, positions), size)
+
+
+def require_fit(plan: Plan, recipe: Recipe, work: Workload, machine: Machine, refuses: bool) -> None:
+    """Unless it `refuses` a job that is too large, it warns."""
+    run = Path(recipe.run_dir).resolve()
+    if plan.overfull:
+        said = verdict(plan, fitting_overrides(recipe, work, machine))
+        if refuses:
+            raise InputError(f"{said}\n`moerl plan` shows why. To start all the same, set cluster.require_fit=false.")
+        log.warning(said)
+    free = shutil.disk_usage(next(folder for folder in (run, *run.parents) if folder.exists())).free
+    used = sum(path.stat().st_size for path in run.glob("checkpoints/*/*"))
+    if free + used < plan.disk_bytes:
+        log.warning(f"This job may need {plan.disk_bytes / GIB:.0f} GiB of disk, and {free / GIB:.0f} GiB are free.")

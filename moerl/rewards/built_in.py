@@ -1,29 +1,192 @@
-"""The built-in rewards by name, as workers run them."""
+"""The rewards of generated tasks that have many right answers."""
 
+import ast
+import functools
+import json
+import operator
+import re
+import unicodedata
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from decimal import Decimal
+from fractions import Fraction
 from functools import partial
+from typing import Any
 
-from moerl.config.reward import SandboxConfig
+from moerl.config.task import GYM, SandboxConfig
 from moerl.data.problem import Problem
-from moerl.data.reasoning import is_unfinished
+from moerl.data.replies import final_answers, is_unfinished, without_reasoning, without_text_command
 from moerl.isolation.sandbox import Sandbox
-from moerl.rewards import auxiliary, mathematics, programs, puzzles, text
+from moerl.rewards import mathematics
+from moerl.rewards.code import code_flaw, score_code
+from moerl.rewards.mathematics import MOST_CHARACTERS, notation
 from moerl.rewards.sample import Needs, Sample, Score, gold_texts
 
+# FOLD: The `exact` and `f1` rewards. They grade the marked answer, or the whole reply if it marks none.
+_ASCII_FORMS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{FRACTION SLASH}", "--/")
+_THOUSANDS = re.compile(r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?!,?\d)")
+# What carries meaning stays: a number's sign and point, whatever joins two digits, operators, and the end of C#.
+_PUNCTUATION = re.compile(r"((?<!\w)-\.?(?=\d)|(?<![\w.])\.(?=\d)|(?<=\d)[^\w\s](?=\d)|[+<>=^]|(?<=\w)#)|[^\w\s]|_")
+_ARTICLES = re.compile(r"\b(a|an|the)\b")
+_PRINTED_FLOAT = re.compile(r"-?\d+\.0|-?\d(?:\.\d+)?[eE][-+]\d\d")
+
+
+def only_answer(reply: str) -> str | None:
+    answers = final_answers(reply) or [without_reasoning(reply).strip()]
+    distinct = set(map(without_text_command, answers))
+    return (distinct.pop() or None) if len(distinct) == 1 else None
+
+
+def exact(sample: Sample) -> Score:
+    answer, golds = only_answer(sample.reply), _golds(sample)
+    is_whole_reply = without_reasoning(sample.reply).strip() in gold_texts(sample.problem.answer)
+    # An answer line's full stop is taken as the sentence's, so it cannot be asked for.
+    is_marked = answer is not None and any(
+        _composed(answer) == gold or (_composed(f"{answer}.") == gold and f"{answer}." in sample.reply)
+        for gold in golds
+    )
+    return Score(float(is_marked or is_whole_reply), answer is not None)
+
+
+def f1(sample: Sample) -> Score:
+    """Over words, normalised much as SQuAD does."""
+    if (answer := only_answer(sample.reply)) is None:
+        return Score(0.0, False)
+    given, golds = _words(_composed(answer)), map(_words, _golds(sample))
+    return Score(max(2 * (given & gold).total() / (given.total() + gold.total()) for gold in golds), True)
+
+
+def _golds(sample: Sample) -> list[str]:
+    """A table saves 42 as 42.0 and 0.00001 as 1e-05, so such a gold answer also stands for its plain form."""
+    golds = [_composed(without_text_command(gold)) for gold in gold_texts(sample.problem.answer)]
+    return golds + [format(Decimal(gold).normalize(), "f") for gold in golds if _PRINTED_FLOAT.fullmatch(gold)]
+
+
+def _composed(text: str) -> str:
+    """An accented letter has two encodings, which look alike."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _words(text: str) -> Counter[str]:
+    """An answer such as "A" or "?" would otherwise have none."""
+    text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text.casefold().translate(_ASCII_FORMS))
+    return Counter(_ARTICLES.sub(" ", _PUNCTUATION.sub(_kept, text)).split() or [text])
+
+
+def _kept(mark: re.Match[str]) -> str:
+    is_part_of_letter = unicodedata.category(mark[0][0]).startswith("M")  # such as a vowel sign in Devanagari
+    return mark[0] if mark[1] or is_part_of_letter else ""
+
+
+_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
+_FRACTION = re.compile(r"\\frac ?\{([^{}]*)\} ?\{([^{}]*)\}")
+_PLAIN = str.maketrans("[]{}xX", "()()**")
+
+
+def countdown(sample: Sample) -> Score:
+    """Working or a result may stand beside the expression, as in `(8 - 2) * 3 = 6 * 3 = 18`, if it is true."""
+    answers = final_answers(sample.reply)
+    if len(answers) != 1 or len(answers[0]) > MOST_CHARACTERS:
+        return Score(0.0, False)
+    try:
+        sides = [_calculate(side) for side in notation.plain(notation.normalise(answers[0])).split("=")]
+    except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
+        return Score(0.0, False)
+    target, numbers = Fraction(str(sample.problem.answer)), sorted(sample.problem.row["nums"])
+    is_true = all(result == target for result, _ in sides)
+    return Score(float(is_true and any(sorted(used) == numbers for _, used in sides)), True)
+
+
+def _calculate(expression: str) -> tuple[Fraction, list[int]]:
+    """Its value, and the numbers that it uses."""
+    while (divided := _FRACTION.sub(r"((\1)/(\2))", expression)) != expression:
+        expression = divided
+    expression, used = expression.translate(_PLAIN).strip(), []
+    if not re.fullmatch(r"[-+*/() 0-9]+", expression):  # Python would also take 0b10, 1_0 and a comment
+        raise ValueError
+
+    def value(node: ast.expr) -> Fraction:
+        if isinstance(node, ast.Constant) and type(node.value) is int:
+            used.append(node.value)
+            return Fraction(node.value)
+        if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
+            return _OPERATORS[type(node.op)](value(node.left), value(node.right))
+        raise ValueError
+
+    if re.fullmatch(r"-\d+", expression):  # a negative target
+        return Fraction(expression), []
+    return value(ast.parse(re.sub(r"(?<=[\d)]) ?\(", "*(", expression), mode="eval").body), used
+
+
+def countdown_flaw(problem: Problem) -> str | None:
+    numbers = problem.row.get("nums")
+    has_numbers = isinstance(numbers, list) and numbers and all(type(number) in (int, float) for number in numbers)
+    if has_numbers and re.fullmatch(r"-?[0-9]+(\.0)?", str(problem.answer)):
+        return None
+    return "Countdown needs a list of numbers in 'nums', and a whole number as the answer"
+
+
+def gym(sample: Sample) -> Score:
+    problem, answer = sample.problem, only_answer(sample.reply)
+    if answer is None:
+        return Score(0.0, False)
+    task = _gym_task(problem.source.removeprefix(GYM), json.dumps(problem.row["options"]))
+    return Score(float(task.score_answer(answer, problem.row["entry"])), True)
+
+
+def gym_flaw(problem: Problem) -> str | None:
+    return None if problem.source.startswith(GYM) else f"reasoning-gym grades only rows that {GYM}TASK generated"
+
+
+@functools.cache
+def _gym_task(name: str, options: str) -> Any:
+    import reasoning_gym
+
+    return reasoning_gym.create_dataset(name, **json.loads(options))
+
+
+# FOLD: The built-in auxiliary rewards. Each is between 0 and 1, and more is better.
+_PHRASE_WORDS = 4
+
+
+def well_formed(pattern: str | None, sample: Sample) -> Score:
+    if pattern is None:
+        return Score(float(len(final_answers(sample.reply)) == 1))
+    # A pattern may be written with the opening tag that the prompt supplied, or without.
+    return Score(float(any(re.search(pattern, text, re.DOTALL) for text in (sample.reply, sample.written[-1]))))
+
+
+def brevity(max_tokens: int, sample: Sample) -> Score:
+    return Score(max(0.0, 1 - len(sample.ids) / max_tokens))
+
+
+def variety(sample: Sample) -> Score:
+    """The share of the model's phrases that are not repeats."""
+    words = [word for turn in sample.written for word in turn.split()]
+    phrases = [tuple(words[start : start + _PHRASE_WORDS]) for start in range(len(words) - _PHRASE_WORDS + 1)]
+    return Score(len(set(phrases)) / len(phrases) if phrases else 1.0)
+
+
+def used_a_tool(sample: Sample) -> Score:
+    """A second call earns no more, so there is nothing to farm. A turn that ends inside its reasoning made none."""
+    return Score(float(any(not is_unfinished(reply) for reply in sample.replies[:-1])))
+
+
+# FOLD: The built-in rewards by name, as workers run them.
 _SCORES: dict[str, Callable[[Sample], Score]] = {
     "math": mathematics.score,
-    "exact": text.exact,
-    "f1": text.f1,
-    "countdown": puzzles.countdown,
-    "gym": puzzles.gym,
+    "exact": exact,
+    "f1": f1,
+    "countdown": countdown,
+    "gym": gym,
 }
 CORRECTNESS = (*_SCORES, "code")
 _FLAWS: dict[str, Callable[[Problem], str | None]] = {
     "math": mathematics.flaw,
-    "countdown": puzzles.countdown_flaw,
-    "gym": puzzles.gym_flaw,
-    "code": programs.flaw,
+    "countdown": countdown_flaw,
+    "gym": gym_flaw,
+    "code": code_flaw,
 }
 
 
@@ -41,7 +204,7 @@ class _Scorer:
 
 def load_correctness(name: str, sandbox: SandboxConfig) -> _Scorer:
     if name == "code":
-        return _Scorer(partial(programs.score, Sandbox(sandbox)), Needs(answer=False))
+        return _Scorer(partial(score_code, Sandbox(sandbox)), Needs(answer=False))
     if name == "math":
         mathematics.warm_up()
     return _Scorer(_SCORES[name], Needs(answer=name != "gym"))
@@ -49,10 +212,10 @@ def load_correctness(name: str, sandbox: SandboxConfig) -> _Scorer:
 
 def load_auxiliary(name: str, pattern: str | None, max_tokens: int) -> _Scorer:
     scores: dict[str, Callable[[Sample], Score]] = {
-        "format": partial(auxiliary.well_formed, pattern),
-        "brevity": partial(auxiliary.brevity, max_tokens),
-        "variety": auxiliary.variety,
-        "tool_use": auxiliary.used_a_tool,
+        "format": partial(well_formed, pattern),
+        "brevity": partial(brevity, max_tokens),
+        "variety": variety,
+        "tool_use": used_a_tool,
     }
     return _Scorer(scores[name], Needs(answer=False, token_ids=name == "brevity"), seeks_answer=False)
 

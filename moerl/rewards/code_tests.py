@@ -14,8 +14,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from moerl.config import limits
-from moerl.data.cells import as_structure
+from moerl.config.section import ROW_CHARACTERS
+from moerl.data.columns import as_structure
 from moerl.data.problem import Problem
 
 # The first rank of which the row fills a column is used, with all of that rank's columns.
@@ -112,10 +112,10 @@ def _unpacked(stored: Any) -> Any:
     if not (isinstance(stored, str) and _PACKED.fullmatch(stored)):
         return stored
     try:
-        pickled = zlib.decompressobj().decompress(base64.b64decode(stored), limits.ROW_CHARACTERS)
+        pickled = zlib.decompressobj().decompress(base64.b64decode(stored), ROW_CHARACTERS)
         (text,) = (argument for _, argument, _ in pickletools.genops(pickled) if isinstance(argument, str))
     except (zlib.error, ValueError):
-        raise ValueError(f"they do not unpack to one text of at most {limits.ROW_CHARACTERS:,} characters") from None
+        raise ValueError(f"they do not unpack to one text of at most {ROW_CHARACTERS:,} characters") from None
     return text
 
 

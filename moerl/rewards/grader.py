@@ -5,25 +5,23 @@ import logging
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from moerl.analysis.evaluation import accuracy_of
-from moerl.config.data import Source
-from moerl.config.reward import RewardConfig
 from moerl.config.schema import Recipe
+from moerl.config.task import Auxiliary, RewardConfig, Source
 from moerl.config.user_code import file_of, how_to_name, is_user_function
-from moerl.data.tasks import own_reward
+from moerl.data.generated import own_reward
 from moerl.errors import GradingError, InputError
 from moerl.isolation.pool import Fault, Service, WorkerPool
 from moerl.rewards import built_in
-from moerl.rewards.composition import GATED_FLOOR, gated_and_ungated, overlong_penalty
 from moerl.rewards.sample import Needs, Sample, Score
 from moerl.rewards.user_function import UserFunction
-from moerl.seeds import derive_seed
+from moerl.runtime.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -179,3 +177,22 @@ class Grader:
             return Grade(correctness, reward, extracted, values, extras=extras)
         penalty = overlong_penalty(len(sample.ids), recipe.rollout.max_new_tokens, recipe.objective.overlong_buffer)
         return Grade(correctness, reward - penalty, extracted, values, penalty, extras=extras)
+
+
+# FOLD: From correctness and the auxiliary rewards to one reward.
+# Gated terms never take away more than this, so a right answer still outranks a wrong one.
+GATED_FLOOR = -0.5
+
+
+def gated_and_ungated(
+    accuracy: float, values: Mapping[str, float], auxiliaries: Mapping[str, Auxiliary]
+) -> tuple[float, float]:
+    gates = {"hard": float(accuracy == 1), "smooth": accuracy / (1 + math.exp(-accuracy)), "none": 0.0}
+    gated = sum(gates[own.gate] * own.weight * values[name] for name, own in auxiliaries.items())
+    return gated, sum(own.weight * values[name] for name, own in auxiliaries.items() if own.gate == "none")
+
+
+def overlong_penalty(length: int, max_length: int, buffer_share: float) -> float:
+    """DAPO's soft penalty: from 0, where the last `buffer_share` of `max_length` begins, to 1 at its end."""
+    buffer = buffer_share * max_length
+    return min(1.0, max(0.0, 1 - (max_length - length) / buffer)) if buffer else 0.0

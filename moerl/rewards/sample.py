@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from moerl.data import reasoning
+from moerl.data import replies
 from moerl.data.problem import Messages, Problem
 
 
@@ -37,7 +37,7 @@ class Sample:
     def replies(self) -> list[str]:
         """The same, each with the tag that opens its reasoning even if the prompt wrote that."""
         pairs = itertools.zip_longest(self.openings, self.written, fillvalue="")
-        return [reasoning.with_opening(opening, text) for opening, text in pairs]
+        return [replies.with_opening(opening, text) for opening, text in pairs]
 
     @property
     def reply(self) -> str:

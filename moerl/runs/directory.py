@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from moerl.errors import InputError
-from moerl.runs import files, locks
-from moerl.runs.formats import read_versioned
+from moerl.runs import files
+from moerl.runs.manifest import read_versioned
 
 MANIFEST = "manifest.json"
 _PROGRESS = "progress.json"
@@ -190,7 +190,7 @@ class RunDirectory:
             if self.manifest.is_file():
                 is_ours = "format_version" in (found := files.read_json(self.manifest)) and "packages" in found
             else:
-                harmless = files.partial_path(self.manifest), self.evaluations, self.path / locks.LOCK
+                harmless = files.partial_path(self.manifest), self.evaluations, self.path / files.LOCK
                 is_ours = not self.path.exists() or all(entry in harmless for entry in self.path.iterdir())
         except NotADirectoryError:
             is_ours = False
@@ -208,10 +208,10 @@ class RunDirectory:
         with ExitStack() as stack:
             try:
                 self.path.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(locks.holding(self.path))
+                stack.enter_context(files.holding_lock(self.path))
                 if self.logs.is_dir():
                     # A killed job's processes take a moment to end. Until then their wardens hold this.
-                    with locks.holding(self.logs, _DYING_SECONDS):
+                    with files.holding_lock(self.logs, _DYING_SECONDS):
                         pass
             except BlockingIOError:
                 raise InputError(f"run_dir: another job is using {self.path}. Stop it or choose another.") from None

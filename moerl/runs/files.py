@@ -1,15 +1,21 @@
 """Writes that either happen whole or not at all."""
 
 import errno
+import fcntl
 import json
+import logging
 import os
 import shutil
+import tempfile
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from moerl.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _PARTIAL = ".partial"
 _NO_ROOM_BYTES = 2**20
@@ -136,3 +142,46 @@ def _flush(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+# FOLD: Locks on files, which the kernel releases however their holders end.
+LOCK = ".lock"
+
+
+@contextmanager
+def holding_lock(folder: Path, patience: float = 0) -> Iterator[int]:
+    """Gives the lock's descriptor, with which a child can share it. Raises BlockingIOError if another holds it."""
+    # NFS locks reach other machines only for a file that is open for writing.
+    descriptor, deadline = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666), time.monotonic() + patience
+    try:
+        while True:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    raise
+                time.sleep(0.1)
+                continue
+            except OSError as error:  # as on Lustre without its flock option
+                log.warning(f"{folder} cannot be locked ({error.strerror}). Make sure that no other job uses it.")
+            break
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def scratch_folder(parent: Path | None = None, prefix: str = "moerl-") -> Iterator[Path]:
+    """A private folder that goes when the block ends. Those that killed jobs left on this machine go first."""
+    host = os.uname().nodename  # another machine's lock may not show here
+    for lock in Path(parent or tempfile.gettempdir()).glob(f"{prefix}*/{LOCK}"):
+        with suppress(OSError, ValueError), ExitStack() as stack:
+            if lock.read_text() == host:
+                fcntl.flock(stack.enter_context(lock.open("r+")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(lock.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as name,
+        holding_lock(Path(name)) as descriptor,
+    ):
+        os.write(descriptor, host.encode())  # only now may another job try the lock
+        yield Path(name)

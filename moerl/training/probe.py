@@ -1,5 +1,6 @@
 """Drift from the initial policy, on a fixed batch of its own responses. Its view is stored, so it needs no model."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -8,15 +9,50 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
-from moerl.backend import parallel, pinned
-from moerl.backend.trainer import Trainer
+from moerl.backend import parallel
+from moerl.backend.offload import pinned_copy
+from moerl.backend.trainer import Scores, Trainer
+from moerl.batch import Sequence
 from moerl.config.schema import Recipe
-from moerl.data.batch import Sequence
 from moerl.errors import InputError
-from moerl.routing.statistics import fisher_rao, flip_rate, forward_kl
+from moerl.routing import Steering, fisher_rao, flip_rate, forward_kl
 from moerl.runs import files
-from moerl.training.measurements import summarise_layers
-from moerl.training.reading import read
+from moerl.training.metrics import assemble, own_share, summarise_layers
+
+
+# FOLD: The trainer's detailed view of a few sequences, for the drift probe and for verification.
+@dataclass(frozen=True)
+class Reading:
+    """At each of the M positions that predict a response token, in the sequences' order. Every rank gets all."""
+
+    logprobs: Tensor
+    hidden: Tensor
+    """[M, hidden]"""
+    router_logits: Tensor
+    """[M, L, E]"""
+    preferred_routes: Tensor
+    """[M, L, K]"""
+    layer_outputs: Tensor | None = None
+    """[M, layers, hidden]"""
+
+
+def inspect_sequences(
+    trainer: Trainer, sequences: list[Sequence], max_tokens: int, temperature: float, replay: bool, layers: bool = False
+) -> Reading:
+    # A held-out prompt may be longer than any that is trained on, and a pass without gradients needs little memory.
+    budget = max(max_tokens, *(sequence.input_length for sequence in sequences))
+    share = own_share(sequences, budget, trainer.shares_prompts)  # so that the checks see what training runs
+    steering = [Steering(batch.routes if replay else None) for batch in share.micro_batches]
+
+    def keep(index: int, scores: Scores) -> list[Tensor]:
+        by_input = [scores.routers.logits, scores.routers.preferred]
+        if scores.layer_outputs is not None:
+            by_input.append(scores.layer_outputs)
+        return [scores.logprobs, scores.hidden, *(values[share.micro_batches[index].scored] for values in by_input)]
+
+    kept = trainer.score(share.micro_batches, steering, temperature, keep, layers)
+    return Reading(*(assemble(share, list(values)) for values in zip(*kept, strict=True)))
+
 
 _PARTS = ("prompt", "response")
 
@@ -30,7 +66,7 @@ class Probe:
             stored = load(path.read_bytes())
         except (OSError, SafetensorError) as error:
             raise InputError(f"{path} is damaged ({error}). Restore it or choose a new run_dir.") from None
-        self._initial = {name: pinned.copy_of(values) for name, values in stored.items()}
+        self._initial = {name: pinned_copy(values) for name, values in stored.items()}
         prompts, responses = (
             self._initial[f"{part}_ids"].split(self._initial[f"{part}_lengths"].tolist()) for part in _PARTS
         )
@@ -65,7 +101,7 @@ class Probe:
 
 
 def _view(trainer: Trainer, recipe: Recipe, sequences: list[Sequence], temperature: float) -> dict[str, Tensor]:
-    reading = read(trainer, sequences, recipe.train.max_tokens_per_microbatch, temperature, replay=False)
+    reading = inspect_sequences(trainer, sequences, recipe.train.max_tokens_per_microbatch, temperature, replay=False)
     return {
         "logprobs": trainer.log_distribution(reading.hidden, temperature),
         "router_logits": reading.router_logits,

@@ -9,19 +9,26 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
-from moerl.config.job import Job
-from moerl.data.batch import MicroBatch, Sequence
+from moerl.batch import MicroBatch, Sequence
+from moerl.collector.collector import ProbeSample
 from moerl.errors import RunError
-from moerl.fingerprints import Fingerprints
-from moerl.rollout import fp8
-from moerl.rollout.collector import ProbeSample
-from moerl.routing.statistics import flip_rate
-from moerl.training.feed import Feed, Policy
-from moerl.training.reading import read
-from moerl.verification.logprobs import Gap, Limits, check_gaps, check_temperature
-from moerl.verification.report import Check, first_fault
-from moerl.verification.routes import check_routes
-from moerl.verification.weights import check_weights, expected_fingerprints
+from moerl.inference import fp8
+from moerl.routing import flip_rate
+from moerl.runtime.fingerprints import Fingerprints
+from moerl.runtime.job import Job
+from moerl.training.probe import inspect_sequences
+from moerl.training.rollout_client import Feed, Policy
+from moerl.training.verification import (
+    Check,
+    Gap,
+    Limits,
+    check_gaps,
+    check_routes,
+    check_temperature,
+    check_weights,
+    expected_fingerprints,
+    first_fault,
+)
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +72,7 @@ def check_sampler_weights(
 def check_sample(stage: str, job: Job, trainer: Trainer, sample: ProbeSample, version: int) -> list[Check]:
     recipe, temperature = job.recipe, job.recipe.rollout.temperature
     replayed, free = (
-        read(trainer, sample.sequences, recipe.train.max_tokens_per_microbatch, temperature, replay)
+        inspect_sequences(trainer, sample.sequences, recipe.train.max_tokens_per_microbatch, temperature, replay)
         for replay in (True, False)
     )
     logits, arch = trainer.log_distribution(replayed.hidden[:_FITTED_TOKENS], 1.0), trainer.spec.arch

@@ -8,15 +8,14 @@ from statistics import fmean
 from torch import Tensor
 
 from moerl.backend.trainer import Trainer
+from moerl.batch import Share
 from moerl.config.schema import Recipe
-from moerl.data.batch import Share
 from moerl.objectives.entropy import adapt_bonus
 from moerl.objectives.loss import Objective
-from moerl.routing.regularisers import bias_change
+from moerl.objectives.router import bias_change
 from moerl.runs.directory import Progress
-from moerl.seeds import derive_seed
-from moerl.training.measurements import summarise
-from moerl.training.tally import Tally
+from moerl.runtime.seeds import derive_seed
+from moerl.training.metrics import Tally, summarise_step
 from moerl.training.update import Update
 
 log = logging.getLogger(__name__)
@@ -62,7 +61,7 @@ class Learner:
             update.compute_gradient(self._objective, bonus)
             norms.append(self._trainer.optimizer.step(rate, frozen))
 
-        metrics, layers = summarise(tally.over_ranks(), len(updates))
+        metrics, layers = summarise_step(tally.over_ranks(), len(updates))
         if recipe.router.bias_update and not recipe.router.is_frozen_in(progress.step):
             self._trainer.move_selection_biases(bias_change(layers["load"], recipe.router.bias_update))
         metrics |= _optimizer_metrics(norms, rates)
@@ -112,3 +111,19 @@ def _optimizer_metrics(norms: list[float], rates: list[float]) -> dict[str, floa
         "optim/grad_norm": fmean(finite) if finite else math.nan,
         "optim/skipped_updates": skipped,
     }
+
+
+def learning_rates(recipe: Recipe, step: int, per_step: int | None = None) -> list[float]:
+    """The rate of each update of `step`, which counts from 1. There is no scheduler state to save."""
+    config, per_step = recipe.optimizer, per_step or recipe.train.updates_per_step
+    warmup, total = config.warmup_steps * per_step, recipe.train.steps * per_step
+
+    def rate(update: int) -> float:
+        if update <= warmup:
+            return config.lr * update / warmup
+        if config.schedule == "constant":
+            return config.lr
+        done = (update - 1 - warmup) / (total - warmup)
+        return config.min_lr + (config.lr - config.min_lr) * (1 + math.cos(math.pi * done)) / 2
+
+    return [rate((step - 1) * per_step + update) for update in range(1, per_step + 1)]

@@ -1,5 +1,6 @@
 """Cross-entropy on given responses, for `moerl sft` and the warm start. All ranks call these together."""
 
+import logging
 import math
 from collections.abc import Collection
 from typing import NamedTuple
@@ -9,10 +10,17 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Scores, Trainer
-from moerl.data.batch import Sequence
+from moerl.batch import Sequence
+from moerl.collector.episodes import open_renderer
+from moerl.data.dataset import Dataset
+from moerl.data.problem import Problem
 from moerl.errors import RunError
-from moerl.routing.steering import Steering
-from moerl.training.tally import own_share
+from moerl.routing import Steering
+from moerl.runtime.job import Job
+from moerl.runtime.seeds import derive_seed
+from moerl.training.metrics import own_share
+
+log = logging.getLogger(__name__)
 
 
 class Fit(NamedTuple):
@@ -48,3 +56,22 @@ def mean_loss(trainer: Trainer, sequences: list[Sequence], max_tokens: int) -> f
     steering = [Steering()] * len(share.micro_batches)
     sums = trainer.score(share.micro_batches, steering, 1.0, lambda _, scores: scores.logprobs.sum())
     return -parallel.total(torch.stack(sums).sum()).item() / share.whole.response_tokens
+
+
+# FOLD: Supervised training on the gold answers, until the model is right often enough for RL to have a signal.
+def warm_start(job: Job, trainer: Trainer) -> dict[str, float]:
+    recipe, config = job.recipe, job.recipe.warm_start
+    renderer = open_renderer(job.model_folder, recipe, job.created)
+    stream = Dataset[Problem].load(job.data).stream(derive_seed(recipe.seed, "warm start"))
+    log.info(f"Warm start: supervised training until the model is right {config.until_success:.0%} of the time.")
+    for update in range(config.max_updates):
+        problems = [stream[update * config.batch_size + offset] for offset in range(config.batch_size)]
+        sequences = list(map(Sequence, renderer.encode_prompts(problems), map(renderer.encode_answer, problems)))
+        success = supervised_update(trainer, sequences, config.lr, recipe.train.max_tokens_per_microbatch).success
+        if success >= config.until_success:
+            log.info(f"Warm start: {success:.0%} after {update + 1} updates.")
+            break
+    else:
+        log.warning(f"Warm start: only {success:.0%} after warm_start.max_updates={config.max_updates}.")
+    trainer.optimizer.reset()
+    return {"warm_start/updates": update + 1, "warm_start/success": success}

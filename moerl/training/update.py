@@ -8,20 +8,16 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Scores, Trainer
+from moerl.batch import MicroBatch, Share
 from moerl.config.schema import Recipe
-from moerl.data.batch import MicroBatch, Share
 from moerl.objectives.advantages import group_advantages
-from moerl.objectives.distillation import top_k_kl
 from moerl.objectives.entropy import covariance, select_clip_cov, select_kl_cov
-from moerl.objectives.loss import Fixed, Objective
+from moerl.objectives.loss import Fixed, Objective, top_k_kl
 from moerl.objectives.mismatch import token_kl
-from moerl.routing.jitter import Jitter
-from moerl.routing.regularisers import RouterLoss, chosen_logprobs, shift_weights
-from moerl.routing.statistics import expert_load
-from moerl.routing.steering import Steering
-from moerl.seeds import derive_seed
-from moerl.training.measurements import observe_movement, observe_old_policy
-from moerl.training.tally import Tally, assemble
+from moerl.objectives.router import Jitter, RouterLoss, chosen_logprobs, shift_weights
+from moerl.routing import Steering, expert_load
+from moerl.runtime.seeds import derive_seed
+from moerl.training.metrics import Tally, assemble, observe_movement, observe_old_policy
 
 
 @dataclass(frozen=True)

@@ -41,4 +41,4 @@ def register() -> None:
 
     for backend, receiver in ((TRANSFER_BACKEND, "FileReceiver"), (RESIDENT_NCCL_BACKEND, "ResidentNcclReceiver")):
         if backend not in Factory._registry:  # a forked worker inherits the registration
-            Factory.register_engine(backend, f"{__name__}.receiver", receiver)
+            Factory.register_engine(backend, f"{__name__}.worker", receiver)

@@ -11,7 +11,7 @@ from vllm.distributed.aux_output_connector.worker import get_aux_output_connecto
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.v1.worker.cpu import standalone_model_runner
 
-from moerl.vllm_plugin import cpu_batch_ops, cpu_model_ops
+from moerl.vllm_plugin import cpu_ops
 
 
 class RouteCapturingRunner(standalone_model_runner.StandaloneCPUModelRunner):
@@ -43,10 +43,9 @@ class RouteCapturingRunner(standalone_model_runner.StandaloneCPUModelRunner):
 
 class TorchCpuWorker(CPUWorker):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        for module in (cpu_batch_ops, cpu_model_ops):
-            for name, function in inspect.getmembers(module, inspect.isfunction):
-                if function.__module__ == module.__name__ and not name.startswith("_"):
-                    setattr(torch.ops._C, name, function)
+        for name, function in inspect.getmembers(cpu_ops, inspect.isfunction):
+            if function.__module__ == cpu_ops.__name__ and not name.startswith("_"):
+                setattr(torch.ops._C, name, function)
         # Ours need no padding, and vLLM would not repeat it when it reloads layer by layer.
         CPUUnquantizedExperts._pad_moe_intermediate = lambda self, layer: None
         super().__init__(*args, **kwargs)

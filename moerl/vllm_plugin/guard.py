@@ -8,7 +8,7 @@ import os
 from http import HTTPStatus
 from typing import Any
 
-from moerl.config.job import SECRET_VARIABLE
+from moerl.runtime.job import SECRET_VARIABLE
 
 CLAIM = "/moerl/claim"
 

@@ -7,10 +7,10 @@ import pytest
 from scipy import stats
 
 from moerl.analysis.evaluation import Evaluation
-from moerl.audit.difficulty import judge_rollouts
 from moerl.doctor.diagnosis import diagnose
 from moerl.doctor.history import History
-from moerl.report.contents import describe_run
+from moerl.report.page import describe_run
+from moerl.rewards.audit import judge_rollouts
 from moerl.runs import files
 from tests.support.histories import made_up_run
 from tests.support.jobs import ONE_RANK

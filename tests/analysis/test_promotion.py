@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from moerl.analysis.promotion import best_step, judge
-from moerl.config.evaluation import PromotionConfig
+from moerl.analysis.comparison import best_step, judge_promotion
+from moerl.config.schema import PromotionConfig
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 from tests.analysis.test_compare import write
@@ -38,7 +38,7 @@ def test_each_gate_can_block(tmp_path, gained, health, failed):
     run.checkpoint(5).mkdir(parents=True)
     for step, right in ((0, 40), (5, 40 + gained)):
         write(run.evaluation("test", step), [1] * right + [0] * (100 - right))
-    verdict = judge(run, GATES)
+    verdict = judge_promotion(run, GATES)
     assert [gate.key for gate in verdict.gates if not gate.passed] == failed and verdict.promoted == (not failed)
     assert all(f"promotion.{key}=" in str(verdict) for key in failed)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from moerl.analysis.statistics import between_seeds, detectable_difference, mean_over_problems, paired, pass_at_k
+from moerl.analysis.evaluation import between_seeds, detectable_difference, mean_over_problems, paired, pass_at_k
 
 TRIALS = 3000
 

@@ -8,12 +8,12 @@ import pytest
 
 import moerl
 from moerl import launchers
-from moerl.environments.environment import Turn
-from moerl.launch import supervisor
+from moerl.environments import Turn
 from moerl.objectives.policy import Tokens
 from moerl.rewards import user_function
-from moerl.training.eval import eval as evaluate_on_ranks
-from moerl.training.loop import train
+from moerl.supervisor.main import Supervisor
+from moerl.tasks.evaluate import evaluate as evaluate_on_ranks
+from moerl.tasks.rl import train
 from tests.support.jobs import ROOT
 
 
@@ -38,7 +38,7 @@ def test_a_protocol_names_what_a_function_is_offered(protocol, offered):
 
 def test_a_program_trains_evaluates_and_reads(ranks, tiny_job, monkeypatch):
     work = {"train": train, "eval": evaluate_on_ranks}
-    monkeypatch.setattr(supervisor.Supervisor, "run_trainer", lambda self: ranks(1).run(work[self.job.task], self.job))
+    monkeypatch.setattr(Supervisor, "run_trainer", lambda self: ranks(1).run(work[self.job.task], self.job))
     job, settings = tiny_job(), {"train.steps": 2, "cluster.trainer_ranks": 1, "rollout": {"max_new_tokens": 3}}
     recipe = moerl.load_recipe(job.recipe, settings)
     run = moerl.train(recipe)

@@ -9,11 +9,10 @@ import torch.nn.functional as F
 from moerl.backend import attention, parallel
 from moerl.backend.head import logprobs_and_entropy
 from moerl.backend.packed import Packed
-from moerl.config.job import Layout
-from moerl.data.batch import MicroBatch
-from moerl.routing.steering import Steering
-from moerl.training.packing import divide_step, divide_update
-from moerl.training.warm_start import supervised_update
+from moerl.batch import MicroBatch, divide_step, divide_update
+from moerl.routing import Steering
+from moerl.runtime.job import Layout
+from moerl.training.supervised import supervised_update
 from tests.support.models import ARCH, assert_identical
 from tests.support.oracle import Oracle, assert_close_by_tensor
 from tests.support.training import (
@@ -147,9 +146,9 @@ def test_a_bfloat16_checkpoint_restores_and_trains_on(ranks, tiny_model, tmp_pat
 
 @pytest.mark.gpu
 def test_the_bfloat16_sampler_and_trainer_agree_under_replay(ranks, tiny_model):
-    from moerl.data.batch import Sequence
-    from moerl.rollout.engine import Prompt, Sampling
-    from moerl.rollout.transformers_engine import TransformersEngine
+    from moerl.batch import Sequence
+    from moerl.inference.engine import Prompt, Sampling
+    from moerl.inference.transformers_engine import TransformersEngine
 
     def gap():
         trainer = make_trainer(tiny_model("granite"), dtype=torch.bfloat16)

@@ -13,12 +13,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from moerl import vendors
-from moerl.backend import kernels, parallel
+from moerl.backend import build, parallel
 from moerl.backend.attention import _Attend
+from moerl.backend.build import TESpecProvider, kernels_of
 from moerl.backend.layers import RMSNorm
-from moerl.config.job import Layout
-from moerl.training.packing import divide_update
+from moerl.batch import divide_update
+from moerl.runtime import vendors
+from moerl.runtime.job import Layout
 from tests.support.jobs import ROOT
 from tests.support.oracle import assert_close_by_tensor
 from tests.support.training import (
@@ -29,7 +30,7 @@ from tests.support.training import (
 )
 from tests.training.test_gradients import actual_gradients, expected_gradients
 
-REAL = kernels.TESpecProvider()
+REAL = TESpecProvider()
 
 
 @cache
@@ -78,7 +79,7 @@ def _with_stand_ins(function, *args, **kwargs):
     provider = mock.create_autospec(REAL, instance=True)
     provider.layer_norm.return_value, provider.core_attention.return_value = RMSNorm, _Attention
     provider.grouped_mlp_modules.return_value = _Experts
-    with mock.patch.object(kernels, "TESpecProvider", lambda: provider), mock.patch.object(vendors, "is_loaded"):
+    with mock.patch.object(build, "TESpecProvider", lambda: provider), mock.patch.object(vendors, "is_loaded"):
         return function(*args, **kwargs)
 
 
@@ -106,7 +107,7 @@ def test_a_checkpoint_from_one_back_end_loads_in_the_other(ranks, tiny_model, tm
 
 def test_the_te_back_end_is_never_built_from_megatrons_mocks():
     with pytest.raises(RuntimeError, match=r"needs moerl\.vendors\.load"):
-        kernels.kernels_of("te")
+        kernels_of("te")
 
 
 def check_real_gradients(*folders):
@@ -123,6 +124,6 @@ def test_transformer_engines_own_gradients_are_near_transformers(tiny_model):
     if util.find_spec("transformer_engine") is None or not torch.cuda.is_available():
         pytest.skip("it needs Transformer Engine and a GPU")
     # This process has imported Megatron without it.
-    code = "import sys, moerl.vendors; moerl.vendors.load(); import tests.backend.test_kernels as own"
+    code = "import sys, moerl.runtime.vendors; moerl.runtime.vendors.load(); import tests.backend.test_kernels as own"
     command = [sys.executable, "-c", f"{code}; own.check_real_gradients(*sys.argv[1:])"]
     subprocess.run([*command, tiny_model("qwen"), tiny_model("deepseek")], cwd=ROOT, check=True)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from moerl.config.job import Layout
+from moerl.runtime.job import Layout
 from moerl.training.supervised import supervised_update
 from tests.support.memory import TensorMemory
 from tests.support.models import assert_identical

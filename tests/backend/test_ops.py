@@ -5,7 +5,7 @@ import torch
 
 from moerl.backend import ops, parallel
 from moerl.backend.ops import fused, plain
-from moerl.training.packing import divide_update
+from moerl.batch import divide_update
 from tests.support.oracle import assert_close_by_tensor
 from tests.support.training import grouped_sequences
 from tests.training.test_gradients import actual_gradients

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from moerl.backend import parallel
-from moerl.config.job import Layout
-from moerl.data.batch import MicroBatch
-from moerl.routing.steering import Steering
-from moerl.training.warm_start import supervised_update
+from moerl.batch import MicroBatch
+from moerl.routing import Steering
+from moerl.runtime.job import Layout
+from moerl.training.supervised import supervised_update
 from tests.support.models import assert_identical
 from tests.support.oracle import Oracle, assert_close_by_tensor
 from tests.support.training import make_recipe, make_trainer, optimizer_view, random_sequences, whole_weights

@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from moerl.data.batch import MicroBatch, Sequence
+from moerl.batch import MicroBatch, Sequence
 from moerl.models.sources import locate
-from moerl.routing.steering import Steering
+from moerl.routing import Steering
 from tests.support.models import VARIANTS
 from tests.support.oracle import Oracle
 from tests.support.ranks import Pool

@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from moerl.backend import parallel
-from moerl.config.job import Layout
 from moerl.models import hf_folder
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
 from moerl.runs.directory import Progress, RunDirectory
-from moerl.training.saving import export_model
+from moerl.runtime.job import Layout
+from moerl.training.checkpointing import export_model
 from tests.support.models import edit_config
 from tests.support.ranks import Pool
 from tests.support.servers import StandIn, client

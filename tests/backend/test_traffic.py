@@ -5,16 +5,18 @@ import gc
 import pytest
 import torch
 
-from moerl.backend import host_adam, parallel, pinned
+from moerl.backend import optimizer, parallel
+from moerl.backend.offload import pinned_empty
 from moerl.backend.ops import plain
-from moerl.config.job import Layout
+from moerl.backend.optimizer import AdamWork, HostAdam
+from moerl.batch import divide_step
 from moerl.models.sources import open_model
-from moerl.routing.steering import Steering
+from moerl.routing import Steering
 from moerl.runs.directory import Progress
-from moerl.training.packing import divide_step
+from moerl.runtime.job import Layout
+from moerl.training.metrics import own_share
 from moerl.training.step import Learner
 from moerl.training.supervised import supervised_update
-from moerl.training.tally import own_share
 from tests.backend.test_two_gpus import ALL_TERMS
 from tests.support.marks import ON_SIMULATED_GPU
 from tests.support.models import LAYERS, assert_identical
@@ -22,8 +24,8 @@ from tests.support.training import grouped_sequences, make_recipe, make_trainer,
 
 pytestmark = ON_SIMULATED_GPU
 COPYING_NUMBERS = {
-    *("moerl.backend.flash", "moerl.objectives.entropy"),
-    *(f"moerl.training.{name}" for name in ("measurements", "step", "tally", "update")),
+    *("moerl.backend.attention", "moerl.objectives.entropy"),
+    *(f"moerl.training.{name}" for name in ("metrics", "step", "update")),
 }
 
 
@@ -76,15 +78,15 @@ def test_frozen_weights_leave_the_gpu_once(device, tiny_model, optimizer_stays):
 
 
 def test_host_adam_steps_a_piece_while_the_next_is_on_its_way(device, monkeypatch):
-    monkeypatch.setattr(host_adam, "PIECE_ELEMENTS", 64)
+    monkeypatch.setattr(optimizer, "PIECE_ELEMENTS", 64)
     step, sizes, fetched = plain.AdamStep(3, 0.1, 0.9, 0.99, 1e-8, 0.1, 0.5), (150, 7, 128), []
     expected = [[torch.zeros(size).bfloat16(), *torch.rand(4, size)] for size in sizes]
-    work = [host_adam.AdamWork(a.cuda(), b.cuda(), *(own.clone() for own in rest), step) for a, b, *rest in expected]
+    work = [AdamWork(a.cuda(), b.cuda(), *(own.clone() for own in rest), step) for a, b, *rest in expected]
     for own in expected:
         plain.adamw(*own, step)
     adamw, counts = plain.adamw, device.count_afresh()
     monkeypatch.setattr(plain, "adamw", lambda *given: (fetched.append(counts.to_host.total() // 4), adamw(*given)))
-    host_adam.HostAdam(max(sizes)).step(work)
+    HostAdam(max(sizes)).step(work)
     assert fetched == [128, 150, 157, 221, 285, 285] and not counts.pageable
     for actual, (values, _, *state) in zip(work, expected, strict=True):
         torch.testing.assert_close([actual.values.cpu(), *actual[2:5]], [values, *state])
@@ -92,7 +94,7 @@ def test_host_adam_steps_a_piece_while_the_next_is_on_its_way(device, monkeypatc
 
 def test_a_lasting_buffer_is_pinned_at_its_exact_size_until_it_is_dropped(device):
     before = device.bytes_ever_pinned()
-    buffer = pinned.empty([3, 100_001], torch.bfloat16)
+    buffer = pinned_empty([3, 100_001], torch.bfloat16)
     assert buffer.is_pinned() and device.bytes_ever_pinned() - before == buffer.nbytes == 600_006
     address = buffer.data_ptr()
     del buffer

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from moerl.backend import parallel
-from moerl.config.job import Layout
+from moerl.batch import divide_step, divide_update
 from moerl.models.sources import open_model
 from moerl.runs.directory import Progress
-from moerl.training.packing import divide_step, divide_update
+from moerl.runtime.job import Layout
 from moerl.training.step import Learner
 from tests.support.jobs import EVERY_FEATURE
 from tests.support.models import assert_identical, edit_config

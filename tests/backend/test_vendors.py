@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 
-from moerl import machine, vendors
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError
-from moerl.launch import readiness
+from moerl.runtime import machine, vendors
+from moerl.supervisor.preflight import require_software
 from tests.support.jobs import MOERL, ONE_RANK, ROOT
 
 # What Transformer Engine 2.21 raises beside torch's own cuBLAS.
@@ -33,7 +33,7 @@ class Spy:
 
 import flash_attn  # as the user's own script might
 sys.meta_path.insert(0, Spy())
-import moerl.backend.convert, moerl.backend.trainer
+import moerl.backend.checkpoints, moerl.backend.trainer
 from megatron.core import utils
 from megatron.core.transformer import attention
 
@@ -70,7 +70,7 @@ def test_by_default_megatron_takes_none_of_them(plant):
 def test_once_they_are_loaded_megatron_finds_those_of_the_te_back_end_and_no_others(plant):
     plant(WORKING | {"torch": "", "flash_mla": "", "fused_weight_gradient_mlp_cuda": ""})
     process = python("""
-from moerl import vendors
+from moerl.runtime import vendors
 vendors.load()
 __name__ = "megatron.core.planted"
 with vendors.hidden_from_megatron():
@@ -95,9 +95,9 @@ def test_under_te_a_broken_one_gives_one_line_before_the_job_starts(plant, monke
     plant(packages | {"torch": ""})  # the real one would only take time
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(machine, "require_triton_compiler", lambda: None)
-    readiness.require_software(load_recipe("quickstart"))
+    require_software(load_recipe("quickstart"))
     with pytest.raises(InputError, match=rf"\Amodel.backend=te: .*{message}.*set model.backend=torch\.\Z"):
-        readiness.require_software(load_recipe("quickstart", ["model.backend=te"]))
+        require_software(load_recipe("quickstart", ["model.backend=te"]))
 
 
 def test_a_rank_of_a_te_job_loads_them_before_megatron(plant, tmp_path):
@@ -107,7 +107,7 @@ def test_a_rank_of_a_te_job_loads_them_before_megatron(plant, tmp_path):
 import os
 from unittest import mock
 from moerl.config.loading import load_recipe
-from moerl.training import rank
+from moerl.tasks import main as rank
 
 os.environ["RANK"], rank.pulse = "0", mock.Mock()
 rank.run_rank(mock.Mock(recipe=load_recipe("quickstart", ["model.backend=te", "run_dir={tmp_path}"])))

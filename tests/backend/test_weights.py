@@ -11,18 +11,18 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from moerl.backend import parallel
-from moerl.backend.convert import convert, finish_checkpoint
+from moerl.backend.checkpoints import convert, finish_checkpoint
 from moerl.backend.trainer import Trainer
-from moerl.config.job import Layout
 from moerl.errors import InputError
+from moerl.inference.transformers_engine import TransformersEngine
+from moerl.inference.weight_sync import Files
 from moerl.models import hf_folder
 from moerl.models.sources import open_model
 from moerl.models.spec import ModelSpec
-from moerl.rollout.transformers_engine import TransformersEngine
-from moerl.rollout.transports import Files
 from moerl.runs.directory import Progress, RunDirectory
-from moerl.training.saving import export_model
-from moerl.training.warm_start import supervised_update
+from moerl.runtime.job import Layout
+from moerl.training.checkpointing import export_model
+from moerl.training.supervised import supervised_update
 from tests.support.marks import slow
 from tests.support.models import VARIANTS, assert_identical, edit_config, edit_tensors, stored_tensors
 from tests.support.oracle import Oracle, assert_close_by_tensor
@@ -160,7 +160,7 @@ _MEASURE_CONVERSION = """
 import re, sys
 from functools import partial
 from pathlib import Path
-from moerl.backend.convert import convert
+from moerl.backend.checkpoints import convert
 from moerl.models import hf_folder
 
 def status(key):

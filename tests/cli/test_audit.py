@@ -2,10 +2,10 @@ import json
 
 import pytest
 
-from moerl.audit.difficulty import judge_rollouts
-from moerl.launch.supervisor import Supervisor
+from moerl.rewards.audit import judge_rollouts
 from moerl.runs import files
-from moerl.training.audit import audit
+from moerl.supervisor.main import Supervisor
+from moerl.tasks.rl import audit
 from tests.support.jobs import ONE_RANK
 
 

@@ -1,7 +1,6 @@
 import pytest
 
-from moerl.config.cautions import cautions, unused_sandbox
-from moerl.config.loading import load_recipe
+from moerl.config.loading import cautions, load_recipe, unused_sandbox
 
 
 @pytest.mark.parametrize(

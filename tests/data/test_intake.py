@@ -7,8 +7,8 @@ import pytest
 
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError
-from moerl.launch.preflight import preflight
 from moerl.runs import files
+from moerl.supervisor.preflight import preflight
 
 PLAIN, WITH_CONTEXT = {"question": "q", "answer": 1}, {"context": "c", "question": "q", "answer": 1}
 

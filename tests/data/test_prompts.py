@@ -7,9 +7,9 @@ import shlex
 import pyarrow.parquet
 import pytest
 
-from moerl.config.data import Source
 from moerl.config.loading import load_recipe
-from moerl.data.prompt_template import PromptTemplate
+from moerl.config.task import Source
+from moerl.data.prompts import PromptTemplate
 from moerl.data.readers import read_demonstrations, read_problems
 from moerl.errors import InputError
 

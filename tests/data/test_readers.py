@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from moerl.config.data import Source
+from moerl.config.task import Source
 from moerl.data.readers import read_demonstrations, read_problems
 from moerl.errors import InputError
 

@@ -4,8 +4,7 @@ from datetime import datetime
 
 import pytest
 
-from moerl.config.data import DataConfig
-from moerl.config.reward import EnvironmentConfig
+from moerl.config.task import DataConfig, EnvironmentConfig
 from moerl.data.problem import Problem
 from moerl.data.rendering import Renderer
 from moerl.errors import InputError

@@ -1,7 +1,6 @@
 from collections import Counter
 
-from moerl.data.store import Dataset, Stored
-from moerl.data.stream import Stream
+from moerl.data.dataset import Dataset, Stored, Stream
 
 
 def test_each_epoch_is_a_new_order_and_any_position_can_be_resumed():

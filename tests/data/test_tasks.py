@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from moerl.config.data import Source
+from moerl.config.task import Source
 from moerl.data.readers import read_problems
 from moerl.errors import InputError
 

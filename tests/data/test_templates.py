@@ -10,8 +10,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from moerl.config.data import DataConfig
-from moerl.config.reward import EnvironmentConfig
+from moerl.config.task import DataConfig, EnvironmentConfig
 from moerl.data.problem import Problem
 from moerl.data.rendering import Renderer
 from moerl.errors import InputError

@@ -8,8 +8,8 @@ import pytest
 from moerl.config.loading import SHIPPED, load_recipe
 from moerl.doctor.diagnosis import diagnose
 from moerl.doctor.history import History
-from moerl.launch.supervisor import supervising
-from moerl.training.loop import train
+from moerl.supervisor.main import supervising
+from moerl.tasks.rl import train
 from tests.support.jobs import ROOT
 
 # On 16 problems the warm start takes seconds.

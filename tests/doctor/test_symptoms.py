@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 from moerl.config.loading import load_recipe
-from moerl.doctor.advice import next_command
-from moerl.doctor.alarms import Alarms
-from moerl.doctor.diagnosis import diagnose, fatal_finding
+from moerl.doctor.diagnosis import Alarms, diagnose, fatal_finding
+from moerl.doctor.findings import next_command
 from moerl.doctor.history import History
 from tests.support.histories import STEADY, add_records, made_up_run
 from tests.support.jobs import ROOT

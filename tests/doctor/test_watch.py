@@ -7,9 +7,9 @@ from safetensors.torch import load_file
 
 from moerl.config.loading import load_recipe
 from moerl.errors import RunError, StoppedError
-from moerl.launch.supervisor import supervising
-from moerl.rollout.transformers_engine import TransformersEngine
-from moerl.training.loop import train
+from moerl.inference.transformers_engine import TransformersEngine
+from moerl.supervisor.main import supervising
+from moerl.tasks.rl import train
 from tests.support import faults
 from tests.support.jobs import ONE_RANK
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 import moerl as api
-from moerl.launch import supervisor
-from moerl.training.loop import train
+from moerl.supervisor.main import Supervisor
+from moerl.tasks.rl import train
 
 HERE = Path(__file__).parent
 
@@ -27,7 +27,7 @@ def resume_as_told(moerl, tmp_path, monkeypatch, ranks):
     shutil.copytree(HERE / "v1/base", tmp_path / "runs/base")
     shutil.copy(HERE / "v1/reward.py", tmp_path / "runs")
     monkeypatch.chdir(tmp_path / "runs")
-    monkeypatch.setattr(supervisor.Supervisor, "run_trainer", lambda self: ranks(1).run(train, self.job))
+    monkeypatch.setattr(Supervisor, "run_trainer", lambda self: ranks(1).run(train, self.job))
 
     def resume(name):
         overrides = []

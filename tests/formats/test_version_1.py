@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import moerl as api
-from moerl.launch import supervisor
-from moerl.training.loop import train
+from moerl.supervisor.main import Supervisor
+from moerl.tasks.rl import train
 from tests.support.jobs import ONE_RANK
 from tests.support.models import stored_tensors
 
@@ -21,7 +21,7 @@ from tests.support.models import stored_tensors
 @pytest.fixture(params=["full", "lora"])
 def run(request, tmp_path, monkeypatch, ranks):
     monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("v1"), tmp_path / "v1"))
-    monkeypatch.setattr(supervisor.Supervisor, "run_trainer", lambda self: ranks(1).run(train, self.job))
+    monkeypatch.setattr(Supervisor, "run_trainer", lambda self: ranks(1).run(train, self.job))
     return api.read_run(request.param)
 
 

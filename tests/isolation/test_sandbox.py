@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from moerl.config.reward import SandboxConfig
+from moerl.config.task import SandboxConfig
 from moerl.errors import InputError
 from moerl.isolation.sandbox import OUTPUT_BYTES, Sandbox
 

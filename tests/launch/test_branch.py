@@ -1,15 +1,15 @@
 import pytest
 
-from moerl.launch import supervisor
 from moerl.runs.directory import RunDirectory
-from moerl.training.loop import train
+from moerl.supervisor.main import Supervisor
+from moerl.tasks.rl import train
 from tests.support.jobs import ONE_RANK
 from tests.support.models import assert_identical, stored_tensors
 
 
 @pytest.fixture
 def parent(ranks, tiny_job, monkeypatch):
-    monkeypatch.setattr(supervisor.Supervisor, "run_trainer", lambda self: ranks(1).run(train, self.job))
+    monkeypatch.setattr(Supervisor, "run_trainer", lambda self: ranks(1).run(train, self.job))
     job = tiny_job()
     job.train_on(ranks(1), ONE_RANK, "train.steps=4", "checkpoint.every=2", "rollout.max_new_tokens=4")
     return job

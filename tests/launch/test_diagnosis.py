@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from moerl.launch.diagnosis import first_error
-from moerl.launch.processes import Children
 from moerl.runs.directory import RunDirectory
+from moerl.supervisor.failures import first_error
+from moerl.supervisor.processes import Children
 
 VLLM_LOG = """\
 (APIServer pid=1) WARNING 01-01 00:00:00 [base.py:4] Traceback (most recent call last):

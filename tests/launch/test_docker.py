@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from moerl.launch import lifeline
+from moerl.launchers import lifeline
 from tests.support.jobs import ONE_RANK, ROOT, assert_all_end
 
 LAUNCH = [sys.executable, "-m", "tests.support.docker_engine", "launch"]
@@ -32,7 +32,7 @@ def launchers_environment(tmp_path, monkeypatch):
 
 
 def attach(pipe, *around):
-    command = [*around, sys.executable, "-m", "moerl.launch.lifeline", sys.executable, "-c", JOB]
+    command = [*around, sys.executable, "-m", "moerl.launchers.lifeline", sys.executable, "-c", JOB]
     return subprocess.Popen(command, cwd=ROOT, env={lifeline.VARIABLE: str(pipe)}, stdout=subprocess.PIPE, text=True)
 
 
@@ -71,7 +71,7 @@ def assert_no_token_under(folder):
 
 @pytest.mark.parametrize("is_rootless", [False, True])
 def test_the_container_runs_as_this_user_with_a_lasting_home_and_a_lifeline(monkeypatch, is_rootless):
-    from moerl.launch import nemo
+    from moerl.launchers import nemo
 
     options = {"env_vars": {"NCCL_DEBUG": "INFO"}, "additional_kwargs": {"mem_limit": "9g"}}
     with lifeline.Lifelines() as lifelines:
@@ -90,7 +90,7 @@ def test_the_container_runs_as_this_user_with_a_lasting_home_and_a_lifeline(monk
 def test_a_cancelled_job_saves_and_its_tokens_were_on_no_disk_or_command_line(tiny_job, tmp_path):
     job = tiny_job()
     processes = job.start_and_pause_in_step_5(*LAUNCH, job.recipe, ONE_RANK, "--executor=docker")
-    (rank,) = (own for own in processes if "moerl.training.rank" in own.cmdline() and "RANK" in own.environ())
+    (rank,) = (own for own in processes if "moerl.tasks.main" in own.cmdline() and "RANK" in own.environ())
     assert TOKENS.items() <= rank.environ().items() and "OTHER_SECRET" not in rank.environ()
     assert rank.environ()["HOME"] == str(tmp_path / "XDG_CACHE_HOME/moerl/docker")
     assert not any("planted" in word for own in processes for word in own.cmdline())

@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from moerl.launch.supervisor import Supervisor
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
-from moerl.training.eval import eval as sample
+from moerl.supervisor.main import Supervisor
+from moerl.tasks.evaluate import evaluate as sample
 from tests.support.jobs import ONE_RANK
 from tests.support.marks import slow
 

@@ -13,15 +13,15 @@ import pytest
 
 from moerl.backend import parallel
 from moerl.backend.optimizer import Optimizer
+from moerl.collector.collector import Collector
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError, RunError, TerminatedError
-from moerl.launch.supervisor import supervising
-from moerl.rollout.collector import Collector
-from moerl.rollout.transformers_engine import TransformersEngine
+from moerl.inference.transformers_engine import TransformersEngine
 from moerl.runs import files
-from moerl.runs.winding_up import wind_up
-from moerl.training import saving
-from moerl.training.loop import train
+from moerl.runtime.job import wind_up
+from moerl.supervisor.main import supervising
+from moerl.tasks.rl import train
+from moerl.training import checkpointing
 from tests.launch.test_jobs import torchrun
 from tests.launch.test_nodes import start_nodes
 from tests.support.jobs import MOERL, ONE_RANK, TinyJob, assert_all_end, process_with
@@ -160,7 +160,7 @@ def _train_by_a_clock(job):
         updates.extend([] if parallel.rank() else [None])
         return real_step(self, *arguments)
 
-    with patch.object(saving, "monotonic", lambda: 1200.0 * len(updates)), patch.object(Optimizer, "step", step):
+    with patch.object(checkpointing, "monotonic", lambda: 1200.0 * len(updates)), patch.object(Optimizer, "step", step):
         train(job)
 
 

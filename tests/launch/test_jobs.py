@@ -9,8 +9,8 @@ import sys
 import psutil
 import pytest
 
-from moerl.launch.network import free_ports
-from moerl.runs.checksums import damage_to
+from moerl.runs.manifest import damage_to
+from moerl.supervisor.processes import free_ports
 from tests.support.jobs import MOERL, ROOT, assert_all_end, process_with
 from tests.support.models import assert_identical, stored_tensors
 from tests.support.oracle import Oracle
@@ -94,7 +94,7 @@ def test_moerl_train_reports_vllms_death_and_torchrun_resumes_the_run_exactly(ra
 def test_torchrun_shows_a_dead_collector_and_a_broken_reward_and_moerl_train_finishes_the_run(tiny_job):
     job = tiny_job("vllm", "granite")
     processes = job.start_and_pause_in_step_5(*torchrun(job.recipe, "train.recompute=true"))
-    process_with(processes, "moerl.training.collector_process").kill()
+    process_with(processes, "moerl.collector.main").kill()
     status, output = job.finish()
     assert status == 1 and "error: collector was killed by signal 9" in output and "Step 4 is saved" in output, output
     assert_all_end(processes)
@@ -122,7 +122,7 @@ def test_torchrun_shows_a_dead_collector_and_a_broken_reward_and_moerl_train_fin
 def test_a_killed_rank_is_named_and_the_resumed_run_ends_as_if_undisturbed(ranks, tiny_job):
     job = tiny_job()
     processes = job.start_and_pause_in_step_5(*MOERL, "train", job.recipe)
-    process_with(processes, "moerl.training.rank", rank=1).kill()
+    process_with(processes, "moerl.tasks.main", rank=1).kill()
     status, output = job.finish()
     assert status == 1 and "error: rank 1 was killed by signal 9" in output
     assert_all_end(processes)

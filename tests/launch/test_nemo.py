@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from moerl.config.loading import load_recipe
-from moerl.launch.plan import workload_of
 from moerl.planning.plan import GIB, H100_BYTES, Machine, make_plan
+from moerl.planning.search import workload_of
 from moerl.runs.directory import RunDirectory
 from tests.support.jobs import ONE_RANK, ROOT
 

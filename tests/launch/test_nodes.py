@@ -8,9 +8,9 @@ import pytest
 
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError
-from moerl.launch.cluster import follow
-from moerl.launch.supervisor import supervising
-from moerl.rollout.background import in_thread
+from moerl.runtime.background import in_thread
+from moerl.supervisor.cluster import follow
+from moerl.supervisor.main import supervising
 from tests.support.jobs import MOERL, assert_all_end, process_with
 from tests.support.models import assert_identical, stored_tensors
 

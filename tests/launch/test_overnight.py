@@ -8,8 +8,8 @@ import pytest
 from kill_study import Kill, faults_after_resuming, new_job, strike
 
 from moerl.config.loading import load_recipe
-from moerl.launch.supervisor import supervising
-from moerl.training.loop import train
+from moerl.supervisor.main import supervising
+from moerl.tasks.rl import train
 from tests.support.jobs import MOERL, ONE_RANK, assert_all_end, process_with
 from tests.support.marks import slow
 
@@ -83,7 +83,7 @@ def test_a_hung_rank_ends_the_job_with_its_stack(tiny_job, monkeypatch, cause):
         processes, expected = job.processes(), ["Rank 0, innermost", "Rank 1, innermost", "in planted_hang"]
     else:
         processes = job.start_and_pause_in_step_5(*command, ONE_RANK)
-        process_with(processes, "moerl.training.rank", rank=0).suspend()
+        process_with(processes, "moerl.tasks.main", rank=0).suspend()
         expected = ["Rank 0 (suspended by a signal), innermost call first", "collector.py"]
     status, output = job.finish()
     assert status == 1 and "No trainer rank has moved for cluster.hang_seconds=8" in output, output

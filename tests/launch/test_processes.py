@@ -8,10 +8,10 @@ import time
 import psutil
 import pytest
 
-from moerl.config.rollout import RolloutConfig
+from moerl.config.resources import RolloutConfig
 from moerl.errors import RunError
-from moerl.launch.keeper import Keeper
-from moerl.launch.processes import Children
+from moerl.supervisor.processes import Children
+from moerl.supervisor.servers import Keeper
 from tests.support.jobs import ROOT, assert_all_end
 from tests.support.servers import StandIn
 
@@ -19,7 +19,7 @@ from tests.support.servers import StandIn
 STUBBORN = "trap '' TERM; (setsid sleep 600 &); sleep 600 & echo ready; wait"
 PARENT = f"""
 import sys, time, pathlib
-from moerl.launch.processes import Children
+from moerl.supervisor.processes import Children
 with Children(pathlib.Path(sys.argv[1])) as children:
     children.start("stubborn", ["bash", "-c", {STUBBORN!r}], {{}})
     while "ready" not in children["stubborn"].output():
@@ -51,7 +51,7 @@ def test_a_child_ends_as_its_command_does_and_takes_its_orphans_along(tmp_path, 
 @pytest.fixture
 def kept(tmp_path, monkeypatch):
     """A keeper whose process sleeps, while a stand-in answers for it."""
-    monkeypatch.setattr("moerl.launch.keeper._ASK_EVERY_SECONDS", 0.01)
+    monkeypatch.setattr("moerl.supervisor.servers._ASK_EVERY_SECONDS", 0.01)
     starts = []
 
     def start():

@@ -10,13 +10,14 @@ import pynvml
 import pytest
 import torch
 
-from moerl import machine
-from moerl.config.job import Layout, Placement
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError
-from moerl.launch import cluster, readiness
-from moerl.launch.supervisor import supervising
-from moerl.rollout.background import in_thread
+from moerl.runtime import machine
+from moerl.runtime.background import in_thread
+from moerl.runtime.job import Layout, Placement
+from moerl.supervisor import cluster
+from moerl.supervisor.main import supervising
+from moerl.supervisor.preflight import require_room_for_processes
 
 # The numbers are those of NVIDIA's nvml.h and cuda.h. A GPU's UUID ends in its index.
 DRIVER = """
@@ -181,9 +182,9 @@ def test_a_compute_mode_is_refused_only_where_it_would_turn_a_process_away(
     driver(works=True, modes=modes)
     if message:
         with pytest.raises(InputError, match=message):
-            readiness.require_room_for_processes(placement, node, has_teacher)
+            require_room_for_processes(placement, node, has_teacher)
     else:
-        readiness.require_room_for_processes(placement, node, has_teacher)
+        require_room_for_processes(placement, node, has_teacher)
     assert not caplog.records
 
 

@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from moerl.launch.network import free_ports
+from moerl.supervisor.processes import free_ports
 from tests.support.jobs import MOERL, ONE_RANK, assert_all_end, process_with
 from tests.support.servers import SECRET
 
@@ -22,7 +22,7 @@ def server_named(job, name):
 def kill_while_it_samples(job, name):
     server = server_named(job, name)
     port = int(next(part for part in server.cmdline() if part.startswith("--port=")).removeprefix("--port="))
-    collector = process_with(job.processes(), "moerl.training.collector_process")
+    collector = process_with(job.processes(), "moerl.collector.main")
     while True:
         server.suspend()
         if any(own.raddr and own.raddr.port == port for own in collector.net_connections()):

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from moerl.launch.network import free_ports
-from moerl.launch.processes import Children
+from moerl.supervisor.processes import Children, free_ports
 from tests.support.jobs import MOERL, ONE_RANK
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]

@@ -11,9 +11,9 @@ import torch
 from torch.distributed.checkpoint import BytesStorageMetadata
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from moerl.backend.convert import convert
+from moerl.backend.checkpoints import convert
 from moerl.errors import InputError
-from moerl.runs import checksums
+from moerl.runs.manifest import CHECKSUMS, seal
 from tests.support.training import make_trainer
 
 V1 = Path(__file__).parents[1] / "formats/v1"
@@ -64,8 +64,8 @@ def test_a_checkpoint_with_code_in_it_is_refused(ranks, tmp_path, monkeypatch, p
     monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")  # as many training images do
     checkpoint = shutil.copytree(V1 / "full/checkpoints/step_000004", tmp_path / "checkpoint")
     plant(checkpoint, Marker(tmp_path / "ran"))
-    (checkpoint / checksums.CHECKSUMS).unlink()
-    checksums.seal(checkpoint)
+    (checkpoint / CHECKSUMS).unlink()
+    seal(checkpoint)
 
     with pytest.raises(InputError, match="checkpoint holds something other than tensors"):
         ranks(1).run(lambda: make_trainer(V1 / "base").load(checkpoint))

@@ -11,7 +11,7 @@ from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import save_file
 from transformers import AutoConfig, GenerationConfig
 
-from moerl.backend.convert import convert
+from moerl.backend.checkpoints import convert
 from moerl.models import sources
 from moerl.runs import files
 from tests.support.jobs import ONE_RANK, TinyJob

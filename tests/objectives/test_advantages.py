@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from moerl.objectives.advantages import group_advantages
-from moerl.rewards.composition import overlong_penalty
+from moerl.rewards.grader import overlong_penalty
 
 KINDS = ["zscore", "mean", "rloo"]
 

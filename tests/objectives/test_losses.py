@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 import torch
 
+from moerl.batch import MicroBatch, Outline, Sequence
 from moerl.config.objective import PRESETS, EntropyConfig
-from moerl.data.batch import MicroBatch, Outline, Sequence
 from moerl.errors import InputError
 from moerl.objectives.entropy import adapt_bonus, covariance, select_clip_cov, select_kl_cov
 from moerl.objectives.loss import Fixed, Objective
-from moerl.objectives.user_loss import UserLoss
+from moerl.objectives.policy import UserLoss
 from tests.support.oracle import sequence_gspo
 from tests.support.training import make_recipe
 

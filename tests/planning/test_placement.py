@@ -1,10 +1,9 @@
 import pytest
 
-from moerl.config.job import Job
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError
-from moerl.planning.bottleneck import advise
-from moerl.planning.placement import place
+from moerl.planning.placement import advise_on_bottleneck, place
+from moerl.runtime.job import Job
 from tests.support.models import ARCH
 from tests.support.training import make_recipe
 
@@ -54,7 +53,9 @@ def test_a_teacher_has_the_last_gpu_to_itself_unless_it_is_the_only_one(gpus, ex
 def test_wait_times_name_the_bottleneck_and_a_better_split(staleness, seconds, bottleneck, advice):
     recipe = make_recipe(rollout={"max_staleness": staleness})
     job = Job.model_construct(recipe=recipe, placement=place(recipe, ARCH, 8))
-    said = advise([dict(zip(("time/step", "time/collect", "time/sampler_idle"), seconds, strict=True))], job, ARCH)
+    said = advise_on_bottleneck(
+        [dict(zip(("time/step", "time/collect", "time/sampler_idle"), seconds, strict=True))], job, ARCH
+    )
     assert said.startswith(bottleneck) and (advice in said if advice else "might" not in said), said
 
 

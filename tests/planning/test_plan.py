@@ -9,13 +9,13 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
-from moerl.config.job import Layout, Placement
+from moerl.batch import Sequence
 from moerl.config.loading import SHIPPED, load_recipe
-from moerl.data.batch import Sequence
 from moerl.models.spec import ModelSpec
+from moerl.planning.memory import RankMemory
 from moerl.planning.placement import place
 from moerl.planning.plan import GIB, Machine
-from moerl.planning.trainer_memory import RankMemory
+from moerl.runtime.job import Layout, Placement
 from moerl.training.supervised import supervised_update
 from tests.support.memory import TensorMemory
 from tests.support.models import VARIANTS, edit_config

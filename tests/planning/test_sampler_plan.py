@@ -5,10 +5,11 @@ import math
 import pytest
 
 from moerl.config.loading import load_recipe
-from moerl.launch.plan import workload_of
-from moerl.planning import cgroup
+from moerl.inference.vllm_command import server_command
 from moerl.planning.plan import GIB, H100_BYTES, Machine, make_plan
-from moerl.rollout.vllm_server import server_command
+from moerl.planning.search import workload_of
+from moerl.runtime import machine
+from moerl.runtime.machine import memory_limit
 from tests.support.published import GPU_RECIPES, save_config
 
 
@@ -85,9 +86,9 @@ def test_the_tightest_control_group_limits_the_host(tmp_path, groups, files, lim
     for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{n}": t for n, t in files.items()}}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert cgroup.memory_limit(tmp_path) == limit
+    assert memory_limit(tmp_path) == limit
 
 
 def test_the_plan_has_the_control_groups_limit(monkeypatch):
-    monkeypatch.setattr(cgroup, "memory_limit", lambda: GIB)
+    monkeypatch.setattr(machine, "memory_limit", lambda: GIB)
     assert Machine.here().host_bytes == GIB

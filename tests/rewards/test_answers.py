@@ -5,10 +5,10 @@ import re
 
 import pytest
 
-from moerl.config.data import Source
-from moerl.data.answers import final_answers, gold_in
+from moerl.config.task import Source
 from moerl.data.problem import Problem
 from moerl.data.readers import read_problems
+from moerl.data.replies import final_answers, gold_in
 from moerl.rewards import built_in
 
 

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from moerl.data.problem import Problem
-from moerl.rewards import programs
-from moerl.rewards.code_outputs import has_rounded_numbers, same_output
+from moerl.rewards import code
+from moerl.rewards.code import code_flaw, has_rounded_numbers, reference_program, same_output, score_code
 from moerl.rewards.sample import Sample
 
 
@@ -19,8 +19,8 @@ from moerl.rewards.sample import Sample
 def marks(bubblewrap):
     def run(row, *codes, prompt="q"):
         problem = Problem("p:1", "s", prompt, None, row, "code")
-        assert programs.flaw(problem) is None
-        return [programs.score(bubblewrap, Sample.of(problem, f"```python\n{code}\n```", [])).value for code in codes]
+        assert code_flaw(problem) is None
+        return [score_code(bubblewrap, Sample.of(problem, f"```python\n{code}\n```", [])).value for code in codes]
 
     return run
 
@@ -47,7 +47,7 @@ Solution.{0} = lambda *args, **kwargs: _changed(_right(*args, **kwargs))
 @pytest.mark.parametrize("every", [6, pytest.param(1, marks=pytest.mark.slow)])
 def test_leetcodes_reference_programs_pass_until_their_result_is_changed(marks, shared_file, every):
     for row in json.loads(shared_file("data/benchmarks/leetcode.json").read_text())[::every]:
-        right = programs.reference(Problem("p:1", "s", row["problem"], None, row))
+        right = reference_program(Problem("p:1", "s", row["problem"], None, row))
         method = row["tests"]["functional"].rpartition("Solution().")[2].rstrip(")\n")
         assert marks(row, right, right + CHANGE_THE_RESULT.format(method), prompt=row["problem"]) == [1, 0], method
 
@@ -211,7 +211,7 @@ def test_a_program_has_sortedcontainers(marks):
 
 @pytest.mark.parametrize(("seconds_each", "expected"), [(0.65, 1), (0.8, 0)])
 def test_starting_a_script_is_not_counted_in_its_ten_seconds(marks, monkeypatch, seconds_each, expected):
-    monkeypatch.setattr(programs, "time", SimpleNamespace(monotonic=itertools.count(0, seconds_each).__next__))
+    monkeypatch.setattr(code, "time", SimpleNamespace(monotonic=itertools.count(0, seconds_each).__next__))
     assert marks({"tests": [{"input": "1", "output": "1"}] * 18}, "print(input())") == [expected]
 
 
@@ -340,5 +340,5 @@ def test_packed_tests_are_never_unpickled(tmp_path):
             return open, (str(tmp_path / "sprung"), "w")
 
     row = {"private_test_cases": base64.b64encode(zlib.compress(pickle.dumps(Trap()))).decode()}
-    assert "do not unpack" in programs.flaw(Problem("p:1", "s", "q", None, row, "code"))
+    assert "do not unpack" in code_flaw(Problem("p:1", "s", "q", None, row, "code"))
     assert not (tmp_path / "sprung").exists()

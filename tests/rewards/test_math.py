@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from moerl.data.answers import gold_in
 from moerl.data.problem import Problem
+from moerl.data.replies import gold_in
 from moerl.rewards import mathematics
 from moerl.rewards.sample import Sample
 

@@ -4,8 +4,7 @@ import os
 import signal
 import time
 
-from moerl.isolation.budget import Budget, OverBudget
-from moerl.isolation.pool import Fault, WorkerPool
+from moerl.isolation.pool import Budget, Fault, OverBudget, WorkerPool
 
 _BUDGET = Budget(cpu_seconds=0.3, memory_mib=64)
 

@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import pytest
 
-from moerl.data.answers import gold_in
+from moerl.data.replies import gold_in
 
 MARKS = [r"So \boxed{{{}}}.", r"$$\boxed{{ {} }}$$", "<answer>{}</answer>", "**Final Answer:** \\({}\\)"]
 MARKS += ["Hence the answer is ${}$."]

@@ -6,16 +6,16 @@ from datetime import datetime
 import numpy as np
 import pytest
 
-from moerl.audit.probes import probe_reward
-from moerl.config.data import Source
+from moerl.collector.collector import Collector
+from moerl.collector.episodes import open_renderer
+from moerl.config.task import Source
+from moerl.data.dataset import Dataset
+from moerl.data.generated import generate_task
 from moerl.data.problem import Problem
-from moerl.data.store import Dataset
-from moerl.data.tasks import generate_task
 from moerl.models.spec import ModelSpec
+from moerl.rewards.audit import probe_reward
 from moerl.rewards.grader import Grader
 from moerl.rewards.sample import Sample
-from moerl.rollout.collector import Collector
-from moerl.rollout.episodes import open_renderer
 from moerl.runs import files
 from moerl.runs.directory import Progress
 from tests.support.scripted import Scripted

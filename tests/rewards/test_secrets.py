@@ -3,11 +3,11 @@
 import pytest
 
 from moerl.config.redaction import redact
-from moerl.config.reward import EnvironmentConfig, SandboxConfig
-from moerl.environments.environment import Environment, Turn
+from moerl.config.task import EnvironmentConfig, SandboxConfig
+from moerl.environments import Environment, Turn
 from moerl.errors import InputError
 from moerl.isolation.pool import WorkerPool
-from moerl.objectives.user_loss import UserLoss
+from moerl.objectives.policy import UserLoss
 
 SECRET = "s3cr3t/value+0451"
 RAISE = "raise ValueError(os.environ['JUDGE_API_KEY'])"

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from moerl.config.reward import EnvironmentConfig, SandboxConfig
+from moerl.config.task import EnvironmentConfig, SandboxConfig
 from moerl.config.user_code import file_of
-from moerl.environments.environment import Environment, Turn
+from moerl.environments import Environment, Turn
 from moerl.errors import InputError
 from moerl.isolation.pool import WorkerPool
-from moerl.objectives.user_loss import UserLoss
+from moerl.objectives.policy import UserLoss
 from tests.support.jobs import assert_all_end
 
 CHAT = [{"role": "user", "content": "q"}]

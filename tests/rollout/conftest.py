@@ -4,12 +4,12 @@ from datetime import datetime
 
 import pytest
 
+from moerl.collector.collector import Collector
+from moerl.collector.episodes import open_renderer
+from moerl.data.dataset import Dataset
 from moerl.data.problem import Problem
-from moerl.data.store import Dataset
-from moerl.launch.processes import Children
 from moerl.models.spec import ModelSpec
-from moerl.rollout.collector import Collector
-from moerl.rollout.episodes import open_renderer
+from moerl.supervisor.processes import Children
 from tests.support.servers import start_server
 from tests.support.training import make_recipe
 

@@ -3,7 +3,7 @@ import weakref
 
 import torch
 
-from moerl.rollout.background import in_thread
+from moerl.runtime.background import in_thread
 
 
 def test_a_thread_has_freed_what_its_work_held_by_the_time_it_answers():

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from moerl.data.batch import MicroBatch
+from moerl.batch import MicroBatch
 from moerl.errors import RunError
 from moerl.runs.directory import Progress
 from tests.support.models import BOS, END_OF_TURN, EOS, make_tokenizer
@@ -75,7 +75,7 @@ def test_only_slow_sampling_says_how_far_it_is(collector, monkeypatch, caplog, s
                 now[0] += seconds_each
                 yield group
 
-    monkeypatch.setattr("moerl.rollout.collector.monotonic", lambda: now[0])
+    monkeypatch.setattr("moerl.collector.collector.monotonic", lambda: now[0])
     with caplog.at_level("INFO", "moerl"):
         collector(Slow([[TWELVE, EOS], [EOS]] * 2)).collect(Progress())
     assert caplog.messages == [f"Sampled {count} of 4 problems for step 1." for count in reported]

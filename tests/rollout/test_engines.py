@@ -5,13 +5,13 @@ import pytest
 import torch
 
 from moerl.errors import RunError
-from moerl.fingerprints import fingerprints
+from moerl.inference.engine import Prompt, Sampling
+from moerl.inference.transformers_engine import TransformersEngine
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
-from moerl.rollout.engine import Prompt, Sampling
-from moerl.rollout.transformers_engine import TransformersEngine
+from moerl.runtime.fingerprints import fingerprints
 from moerl.training.supervised import supervised_update
-from moerl.verification.weights import check_weights
+from moerl.training.verification import check_weights
 from tests.support.marks import slow
 from tests.support.models import END_OF_TURN, EOS
 from tests.support.oracle import Oracle
@@ -115,7 +115,7 @@ def test_each_prompt_may_have_a_lower_limit_of_its_own(engine):
 
 
 def test_a_sync_reaches_every_weight_and_leaves_no_stale_cache(ranks, started, engine):
-    from moerl.data.batch import MicroBatch, Sequence
+    from moerl.batch import MicroBatch, Sequence
 
     def sync_and_compare():
         trainer = make_trainer(started[1])

@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from moerl.config.reward import EnvironmentConfig, SandboxConfig
-from moerl.environments.environment import Environment, Turn
+from moerl.config.task import EnvironmentConfig, SandboxConfig
+from moerl.environments import Environment, Turn
 from moerl.errors import InputError, RunError
 from moerl.runs.directory import Progress
 from tests.support.models import END_OF_TURN, make_tokenizer

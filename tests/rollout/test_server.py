@@ -11,12 +11,12 @@ import pytest
 import torch
 
 from moerl.errors import InputError, RunError
-from moerl.launch.attach import claim, require_suitable
+from moerl.inference.engine import Prompt, Sampling
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
 from moerl.planning.placement import place
-from moerl.rollout.background import in_thread
-from moerl.rollout.engine import Prompt, Sampling
+from moerl.runtime.background import in_thread
+from moerl.supervisor.servers import claim_server, require_suitable_server
 from moerl.vllm_plugin.guard import CLAIM
 from tests.rollout.conftest import SERVED
 from tests.support.oracle import Oracle
@@ -160,7 +160,7 @@ def test_a_job_attaches_only_to_a_server_that_suits_it(
     monkeypatch.setenv("MOERL_SECRET", secret)
     spec, recipe = ModelSpec.read(tiny_model(variant)), make_recipe(**sections)
     with pytest.raises(InputError, match=message) if message else nullcontext():
-        require_suitable(served("qwen")[0].url, spec, recipe, place(recipe, spec.arch, 0), max_length)
+        require_suitable_server(served("qwen")[0].url, spec, recipe, place(recipe, spec.arch, 0), max_length)
 
 
 def test_one_job_at_a_time_claims_a_server(served, monkeypatch):
@@ -168,8 +168,8 @@ def test_one_job_at_a_time_claims_a_server(served, monkeypatch):
     server = served("qwen")[0]
     assert status_of(server, "POST", CLAIM) == 401
     for _ in range(2):
-        with claim(server.url):
+        with claim_server(server.url):
             assert status_of(server, "GET", "/is_paused", SECRET) == 200
             with pytest.raises(InputError, match="another job is using"):
-                claim(server.url)
+                claim_server(server.url)
         status_of(server, "GET", "/is_paused", SECRET)  # by its answer, the server has seen the claim close

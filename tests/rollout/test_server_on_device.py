@@ -10,16 +10,15 @@ import pytest
 import torch
 
 from moerl import vllm_plugin
-from moerl.launch.network import free_ports, interface_variables
-from moerl.launch.node import keep_server
-from moerl.launch.processes import Children
+from moerl.inference import fp8
+from moerl.inference.engine import Sampling
+from moerl.inference.vllm_http import Server
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
 from moerl.planning.placement import place
-from moerl.rollout import fp8
-from moerl.rollout.engine import Sampling
-from moerl.rollout.vllm_http import Server
-from moerl.routing.routes import checked_routes
+from moerl.routing import checked_routes
+from moerl.supervisor.node import keep_server
+from moerl.supervisor.processes import Children, free_ports, interface_variables
 from tests.launch.test_processes import tend_until
 from tests.rollout.test_server import PROMPTS, shake
 from tests.support.jobs import assert_all_end

@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
+from moerl.collector.collector import Ledger
 from moerl.errors import RunError
-from moerl.rollout.background import in_thread
-from moerl.rollout.ledger import Ledger
 from moerl.runs.directory import Progress
+from moerl.runtime.background import in_thread
 from tests.support.scripted import Scripted
 
 

@@ -2,10 +2,10 @@ import threading
 
 import pytest
 
-from moerl.data.batch import Sequence
+from moerl.batch import Sequence
+from moerl.collector.teacher import Teacher
 from moerl.errors import RunError
-from moerl.rollout.teacher import Teacher
-from moerl.rollout.vllm_http import GENERATE
+from moerl.inference.vllm_http import GENERATE
 from tests.support.servers import StandIn
 
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from moerl.errors import RunError
+from moerl.inference import transformers_engine
+from moerl.inference.engine import Prompt, Sampling
 from moerl.models.spec import ModelSpec
-from moerl.rollout import transformers_engine
-from moerl.rollout.engine import Prompt, Sampling
 from tests.support.marks import slow
 from tests.support.oracle import Oracle
 from tests.support.training import make_recipe

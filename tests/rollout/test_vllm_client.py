@@ -13,16 +13,17 @@ import pytest
 import torch
 
 from moerl.backend import parallel
-from moerl.config.job import Endpoints, Job
 from moerl.errors import RunError, SamplerError
+from moerl.inference import vllm_command, weight_sync
+from moerl.inference.engine import Home, Prompt, Sampling
+from moerl.inference.vllm_http import GENERATE
+from moerl.inference.weight_sync import CudaIpc
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
 from moerl.planning.placement import place
-from moerl.rollout import transports, vllm_server
-from moerl.rollout.background import in_thread
-from moerl.rollout.engine import Home, Prompt, Sampling
-from moerl.rollout.vllm_http import GENERATE
-from moerl.training import feed
+from moerl.runtime.background import in_thread
+from moerl.runtime.job import Endpoints, Job
+from moerl.training import rollout_client
 from tests.support.servers import StandIn, client
 from tests.support.training import make_recipe
 
@@ -32,7 +33,7 @@ ONE_TOKEN = Sampling(1, 1, 1.0, ())
 @pytest.fixture
 def stand_ins(tiny_model, tmp_path, monkeypatch):
     """Each answers a prompt with its seed."""
-    monkeypatch.setattr("moerl.rollout.vllm_http._DYING_SECONDS", 0.05)
+    monkeypatch.setattr("moerl.inference.vllm_http._DYING_SECONDS", 0.05)
 
     def start(count=1, variant="dense", recipe=None, gpus=0, **settings):
         servers = [stack.enter_context(StandIn(f"vllm-{index}", **settings)) for index in range(count)]
@@ -164,8 +165,12 @@ def sync_while_taking_turns(job, spec, notes):
         return ((entry, torch.ones(entry.shape)) for entry in only if parallel.rank() == 0)
 
     trainer = SimpleNamespace(spec=spec, leave_card=lambda before_return: None, gather_weights=gather_weights)
-    with patch.object(feed, "_connect"), patch.object(feed, "_exchange"), patch("torch.cuda.empty_cache", empty_cache):
-        feed.Feed(job, trainer).sync_weights(1)
+    with (
+        patch.object(rollout_client, "_connect"),
+        patch.object(rollout_client, "_exchange"),
+        patch("torch.cuda.empty_cache", empty_cache),
+    ):
+        rollout_client.Feed(job, trainer).sync_weights(1)
 
 
 def test_every_rank_has_emptied_its_allocator_before_the_cache_wakes(ranks, tiny_model, tmp_path):
@@ -259,12 +264,12 @@ def test_ipc_requests_are_vllms_and_hand_each_card_a_copy_of_its_own(monkeypatch
     from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferEngine as Receiver
 
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
-    monkeypatch.setattr(transports, "_uuid", str)
-    monkeypatch.setattr(transports, "reduce_tensor", lambda tensor: (None, (tensor.data_ptr(), tensor.tolist())))
+    monkeypatch.setattr(weight_sync, "_uuid", str)
+    monkeypatch.setattr(weight_sync, "reduce_tensor", lambda tensor: (None, (tensor.data_ptr(), tensor.tolist())))
     for name in ("synchronize", "ipc_collect"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     chunk = {"a": torch.arange(6.0).view(2, 3).t(), "b": torch.ones(4, dtype=torch.bfloat16)}
-    with transports.CudaIpc([torch.device("cpu"), torch.device("cpu", 1)]).pack(chunk) as parcel:
+    with CudaIpc([torch.device("cpu"), torch.device("cpu", 1)]).pack(chunk) as parcel:
         info = Receiver.update_info_cls(**json.loads(json.dumps(parcel)))
     assert not Receiver.init_info_cls().packed
     assert described(info) == {name: (tensor.dtype, tensor.shape) for name, tensor in chunk.items()}
@@ -282,13 +287,13 @@ def test_ipc_copies_are_made_outside_the_expandable_segments_that_the_trainer_ke
             during.append(read())
             return torch.ones(1)
 
-    monkeypatch.setattr(transports, "_uuid", str)
-    monkeypatch.setattr(transports, "reduce_tensor", lambda _: (None, ()))
+    monkeypatch.setattr(weight_sync, "_uuid", str)
+    monkeypatch.setattr(weight_sync, "reduce_tensor", lambda _: (None, ()))
     for name in ("synchronize", "ipc_collect"):
         monkeypatch.setattr(torch.cuda, name, MagicMock())
     write(users)
     try:
-        with transports.CudaIpc([torch.device("cpu")]).pack({"a": Watched([1])}):
+        with CudaIpc([torch.device("cpu")]).pack({"a": Watched([1])}):
             assert during == ["max_split_size_mb:64, expandable_segments: False"] and read() == users
     finally:
         write("expandable_segments:False")
@@ -321,8 +326,8 @@ def test_on_gpus_each_server_gets_its_cards_and_transport(tiny_model, tmp_path, 
     recipe, spec = make_recipe(**sections), ModelSpec.read(tiny_model())
     placement = place(recipe, spec.arch, gpus)
     for cards, (visible, transport, state) in zip(placement.servers, expected, strict=True):
-        environment = vllm_server.server_environment(spec, recipe, placement, cards, tmp_path)
-        command = vllm_server.server_command(spec, recipe, placement, cards, "http://127.0.0.1:1", 64)
+        environment = vllm_command.server_environment(spec, recipe, placement, cards, tmp_path)
+        command = vllm_command.server_command(spec, recipe, placement, cards, "http://127.0.0.1:1", 64)
         flags = dict(part.partition("=")[::2] for part in command)
         assert environment["CUDA_VISIBLE_DEVICES"] == visible and "MOERL_VLLM_CPU" not in environment
         assert json.loads(flags["--weight-transfer-config"]) == {"backend": transport}

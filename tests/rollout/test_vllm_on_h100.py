@@ -6,12 +6,12 @@ from importlib import util
 import pytest
 import torch
 
+from moerl.cli import serve
 from moerl.config.loading import load_recipe
-from moerl.launch import serve
+from moerl.inference import vllm_command
 from moerl.models.spec import ModelSpec
 from moerl.planning.placement import place
 from moerl.planning.plan import Machine, Workload, make_plan
-from moerl.rollout import vllm_server
 from tests.support.marks import slow
 from tests.support.mocked_vllm import COMPILER, Launch, MockedVllm
 from tests.support.published import GPU_RECIPES, save_config
@@ -72,8 +72,8 @@ def untidy_shell(monkeypatch):
 
 
 def launch(vllm, spec, recipe, placement, cards, max_length=600):
-    command = vllm_server.server_command(spec, recipe, placement, cards, URL, max_length)
-    return Launch(command, vllm_server.server_environment(spec, recipe, placement, cards, vllm.scratch))
+    command = vllm_command.server_command(spec, recipe, placement, cards, URL, max_length)
+    return Launch(command, vllm_command.server_environment(spec, recipe, placement, cards, vllm.scratch))
 
 
 def assert_sound(settings):
@@ -113,8 +113,8 @@ def test_vllm_accepts_a_teacher_and_moerl_serve(vllm, tmp_path):
     spec = ModelSpec.read(save_config(QWEN, tmp_path))
     placement = serve._place(recipe, spec, Machine(2, 79.6 * 2**30, math.inf))
     teacher = Launch(
-        vllm_server.teacher_command(spec.folder, 16, placement, URL, 600),
-        vllm_server.base_environment(placement, (0,), vllm.scratch),
+        vllm_command.teacher_command(spec.folder, 16, placement, URL, 600),
+        vllm_command.base_environment(placement, (0,), vllm.scratch),
     )
     for server in (teacher, launch(vllm, spec, recipe, placement, (0, 1))):
         assert_sound(vllm.run("settings", server))

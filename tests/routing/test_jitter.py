@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from moerl.data.batch import MicroBatch, Outline, Sequence, Share
-from moerl.routing.jitter import Jitter
+from moerl.batch import MicroBatch, Outline, Sequence, Share
+from moerl.objectives.router import Jitter
 
 SEQUENCES = [Sequence([1] * 20, [2] * 31, group=group) for group in (0, 0, 1)]
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from moerl.errors import RunError
-from moerl.routing.routes import checked_routes, share_prompt_routes
+from moerl.routing import checked_routes, share_prompt_routes
 
 GOOD = np.tile(np.array([5, 2]), (4, 3, 1))
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from moerl.errors import InputError
-from moerl.runs import files, locks
+from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
 
 
@@ -56,7 +56,7 @@ def test_two_jobs_cannot_share_a_directory(run):
 
 def test_a_new_job_waits_for_the_last_ones_dying_processes(run):
     run.logs.mkdir()
-    with locks.holding(run.logs) as descriptor:
+    with files.holding_lock(run.logs) as descriptor:
         script = f"sleep 0.5; touch {run.path}/late"
         dying = subprocess.Popen(["sh", "-c", script], pass_fds=[descriptor])
     with run.locked():
@@ -65,13 +65,13 @@ def test_a_new_job_waits_for_the_last_ones_dying_processes(run):
 
 
 def test_a_killed_jobs_scratch_folder_is_swept_but_not_a_live_ones(tmp_path):
-    script = "import os, sys, pathlib; from moerl.runs.locks import *\n"
+    script = "import os, sys, pathlib; from moerl.runs.files import *\n"
     script += "with scratch_folder(pathlib.Path(sys.argv[1]), 'x-'): os._exit(0)"
-    with locks.scratch_folder(tmp_path, "x-") as live:
+    with files.scratch_folder(tmp_path, "x-") as live:
         subprocess.run([sys.executable, "-c", script, tmp_path], check=True)
         (tmp_path / "x-users").mkdir()
         assert len(list(tmp_path.iterdir())) == 3
-        with locks.scratch_folder(tmp_path, "x-") as new:
+        with files.scratch_folder(tmp_path, "x-") as new:
             assert set(tmp_path.iterdir()) == {live, new, tmp_path / "x-users"}
 
 

@@ -5,8 +5,8 @@ import weakref
 
 import torch
 
-from moerl.rollout.background import in_thread
-from moerl.runs import pulse
+from moerl.runtime import heartbeat
+from moerl.runtime.background import in_thread
 
 
 def _two_looks_at_a_wait():
@@ -17,7 +17,7 @@ def _two_looks_at_a_wait():
         with condition:  # the main thread is in its wait
             while sys._current_frames()[main].f_code.co_name != "wait":
                 time.sleep(0.01)
-            places = pulse._place_of_main_thread(), pulse._place_of_main_thread()
+            places = heartbeat._place_of_main_thread(), heartbeat._place_of_main_thread()
             condition.notify()
         return places
 

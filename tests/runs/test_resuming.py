@@ -8,7 +8,7 @@ import pytest
 
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError, RunError
-from moerl.runs import checksums
+from moerl.runs.manifest import CHECKSUMS
 from moerl.runs.resuming import find_earlier
 from tests.support.jobs import ONE_RANK, TinyJob
 from tests.support.models import assert_identical, edit_tensors, stored_tensors
@@ -47,7 +47,7 @@ def flip_a_bit(path):
 @pytest.mark.parametrize("harm", [flip_a_bit, os.unlink, lambda path: os.truncate(path, path.stat().st_size // 2)])
 def test_harm_to_any_file_of_the_newest_checkpoint_is_found(job, harm):
     names = [path.name for path in job.run.checkpoint(3).iterdir()]
-    assert {".metadata", "__0_0.distcp", "progress.json", checksums.CHECKSUMS} <= set(names)
+    assert {".metadata", "__0_0.distcp", "progress.json", CHECKSUMS} <= set(names)
     for path in (job.run.checkpoint(3) / name for name in names):
         assert earlier(job).step == 3
         content = path.read_bytes()
@@ -96,7 +96,7 @@ def test_a_damaged_export_is_not_called_finished_and_can_be_made_again(ranks, jo
     assert_identical(stored_tensors(job.run.model), stored_tensors(job.folder / "expected"))
 
 
-@pytest.mark.parametrize("name", ["manifest.json", f"checkpoints/step_000003/{checksums.CHECKSUMS}"])
+@pytest.mark.parametrize("name", ["manifest.json", f"checkpoints/step_000003/{CHECKSUMS}"])
 def test_a_newer_format_is_refused_and_not_taken_for_damage(job, name):
     path = job.run.path / name
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))

@@ -13,10 +13,10 @@ import psutil
 import yaml
 
 from moerl.config.loading import load_recipe
-from moerl.launch.supervisor import supervising
 from moerl.runs.directory import RunDirectory
-from moerl.training.loop import train
-from moerl.training.sft import sft
+from moerl.supervisor.main import supervising
+from moerl.tasks.rl import train
+from moerl.tasks.sft import sft
 
 ROOT = Path(__file__).parents[2]
 MOERL = [sys.executable, "-m", "moerl"]

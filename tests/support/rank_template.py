@@ -9,8 +9,8 @@ sys.path.append(str(Path(__file__).parents[2] / "tools"))  # a fork server does 
 import simulated_h100
 
 import moerl.cli
-import moerl.launch.supervisor
-import moerl.training.loop  # noqa: F401
+import moerl.supervisor.main
+import moerl.tasks.rl  # noqa: F401
 from tests.support.ranks import die_with_parent
 
 if simulated_h100.is_active():

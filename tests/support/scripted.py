@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from moerl.rollout.engine import Completion, Engine
+from moerl.inference.engine import Completion, Engine
 
 
 class Scripted(Engine):

@@ -7,11 +7,11 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 from moerl import vllm_plugin
-from moerl.launch.network import free_ports, interface_variables
-from moerl.launch.node import keep_server
+from moerl.inference.vllm_engine import VllmEngine
+from moerl.inference.vllm_http import Server
 from moerl.planning.placement import place
-from moerl.rollout.vllm_engine import VllmEngine
-from moerl.rollout.vllm_http import Server
+from moerl.supervisor.node import keep_server
+from moerl.supervisor.processes import free_ports, interface_variables
 
 SECRET = "a secret for the tests"
 

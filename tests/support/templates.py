@@ -7,7 +7,7 @@ from pathlib import Path
 from tokenizers import AddedToken
 from transformers import GenerationConfig
 
-from moerl.models.tiny import byte_tokenizer, tiny_moe_config
+from moerl.models.sources import byte_tokenizer, tiny_moe_config
 
 PUBLISHED = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 DEEPSEEK_EOS = "<\uff5cend\u2581of\u2581sentence\uff5c>"

@@ -7,11 +7,11 @@ import torch
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
-from moerl.config.job import Layout
+from moerl.batch import MicroBatch, Sequence
 from moerl.config.schema import Recipe
-from moerl.data.batch import MicroBatch, Sequence
 from moerl.models.sources import open_model
-from moerl.routing.steering import Steering
+from moerl.routing import Steering
+from moerl.runtime.job import Layout
 from moerl.training.supervised import supervised_update
 from tests.support.models import EXPERTS, LAYERS, TOP_K, VOCAB
 

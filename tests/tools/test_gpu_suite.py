@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 from moerl.config.loading import load_recipe
+from moerl.inference.vllm_command import server_command
+from moerl.models.sources import describe_tiny_moe
 from moerl.models.spec import ModelSpec
-from moerl.models.tiny import describe_tiny_moe
 from moerl.planning.placement import place
-from moerl.rollout.vllm_server import server_command
 from tests.support.jobs import ROOT, assert_all_end
 from tools import gpu_suite
 

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 from simulated_h100 import device
 
-from moerl.backend import flash, ops
-from moerl.data.batch import Share
+from moerl.backend import attention, ops
+from moerl.backend.attention import flash_forward
+from moerl.batch import Share
 from moerl.training.supervised import supervised_update
 from tests.support.marks import ON_SIMULATED_GPU
 from tests.support.training import make_recipe, make_trainer, random_sequences, score_packed, whole_weights
@@ -110,8 +111,8 @@ def test_an_allocation_that_does_not_fit():
 
 
 def test_log_sums_in_the_wrong_layout(trainer, monkeypatch):
-    forward = flash.forward
-    monkeypatch.setattr(flash, "forward", lambda *given: (lambda output, sums: (output, sums.T))(*forward(*given)))
+    forward = flash_forward
+    monkeypatch.setattr(attention, "forward", lambda *given: (lambda output, sums: (output, sums.T))(*forward(*given)))
     with pytest.raises(RuntimeError, match="log-sums"):
         update(trainer)
 

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoConfig
 
 from moerl.errors import InputError
-from moerl.rollout.transformers_engine import TransformersEngine
+from moerl.inference.transformers_engine import TransformersEngine
 from tests.support.jobs import ONE_RANK
 from tests.support.models import EXPERTS, edit_config, edit_tensors, stored_tensors
 

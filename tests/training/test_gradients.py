@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from moerl.backend import parallel
-from moerl.config.job import Layout
-from moerl.data.batch import MicroBatch, Outline, Share
+from moerl.batch import MicroBatch, Outline, Share, divide_step, divide_update
 from moerl.objectives.loss import Objective
 from moerl.runs.directory import Progress
-from moerl.training.packing import divide_step, divide_update
+from moerl.runtime.job import Layout
+from moerl.training.metrics import Tally
 from moerl.training.step import Learner
-from moerl.training.tally import Tally
 from moerl.training.update import Update
 from tests.support.marks import slow
 from tests.support.models import VOCAB

@@ -9,14 +9,14 @@ from dataclasses import replace
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from moerl.collector.collector import Collector
 from moerl.config.loading import load_recipe
 from moerl.errors import GradingError, RunError, StoppedError
-from moerl.launch.supervisor import supervising
-from moerl.rollout.collector import Collector
-from moerl.rollout.transformers_engine import TransformersEngine
-from moerl.training import sft
-from moerl.training.journal import Journal
-from moerl.training.loop import train
+from moerl.inference.transformers_engine import TransformersEngine
+from moerl.supervisor.main import supervising
+from moerl.tasks import sft
+from moerl.tasks.rl import train
+from moerl.training.metrics import Journal
 from tests.support.jobs import MOERL, ONE_RANK, TinyJob
 from tests.support.marks import slow
 from tests.support.models import assert_identical, stored_tensors

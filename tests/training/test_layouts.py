@@ -8,11 +8,10 @@ import torch
 
 from moerl.backend import parallel
 from moerl.backend import trainer as trainer_module
-from moerl.config.job import Layout
-from moerl.data.batch import MicroBatch
-from moerl.routing.steering import Steering
-from moerl.training.packing import divide_update
-from moerl.training.reading import read
+from moerl.batch import MicroBatch, divide_update
+from moerl.routing import Steering
+from moerl.runtime.job import Layout
+from moerl.training.probe import inspect_sequences
 from moerl.training.supervised import supervised_update
 from tests.support.marks import slow
 from tests.support.models import TOP_K
@@ -72,7 +71,7 @@ def test_the_other_families_keep_their_gradients_over_tensor_and_pipeline_ranks(
 
 def _read_everything(folder, layout):
     trainer = make_trainer(folder, ep=layout)
-    reading = read(trainer, random_sequences(), 43, 0.7, replay=True, layers=True)
+    reading = inspect_sequences(trainer, random_sequences(), 43, 0.7, replay=True, layers=True)
     return vars(reading) | {"distribution": trainer.log_distribution(reading.hidden, 0.7)}
 
 

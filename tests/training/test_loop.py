@@ -9,11 +9,11 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from moerl.backend.convert import convert
+from moerl.backend.checkpoints import convert
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError
-from moerl.launch.supervisor import supervising
 from moerl.runs import files
+from moerl.supervisor.main import supervising
 from tests.support.jobs import ONE_RANK
 from tests.support.marks import slow
 from tests.support.models import assert_identical, stored_tensors

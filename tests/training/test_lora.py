@@ -8,12 +8,12 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint import FileSystemReader
 
 from moerl.backend import parallel
-from moerl.backend.convert import convert
-from moerl.config.job import Layout
+from moerl.backend.checkpoints import convert
 from moerl.errors import InputError
 from moerl.models import hf_folder
 from moerl.models.adapters import DOWN, UP
 from moerl.models.sources import open_model
+from moerl.runtime.job import Layout
 from moerl.training.supervised import supervised_update
 from tests.support.jobs import ONE_RANK
 from tests.support.models import assert_identical, edit_tensors, stored_tensors

@@ -3,9 +3,8 @@ import random
 
 import pytest
 
-from moerl.data.batch import MicroBatch, Sequence
-from moerl.training.packing import balanced_bins, divide_step
-from moerl.training.schedule import learning_rates
+from moerl.batch import MicroBatch, Sequence, balanced_bins, divide_step
+from moerl.training.step import learning_rates
 from tests.support.training import make_recipe, random_sequences
 
 

@@ -12,16 +12,14 @@ import pytest
 import torch
 
 from moerl.backend import parallel
-from moerl.data.batch import MicroBatch, Outline
+from moerl.batch import MicroBatch, Outline, divide_update
 from moerl.models.sources import open_model
 from moerl.objectives.loss import Objective
-from moerl.routing.jitter import Jitter
+from moerl.objectives.router import Jitter
 from moerl.runs.directory import Progress
-from moerl.seeds import derive_seed
-from moerl.training.measurements import summarise
-from moerl.training.packing import divide_update
+from moerl.runtime.seeds import derive_seed
+from moerl.training.metrics import Tally, summarise_step
 from moerl.training.step import Learner
-from moerl.training.tally import Tally
 from tests.support.models import EXPERTS, LAYERS, TOP_K, edit_config, edit_tensors
 from tests.support.oracle import Oracle, assert_close_by_tensor, relative_errors
 from tests.support.training import (
@@ -94,7 +92,7 @@ def second_update(policies, recipe, max_tokens=64, ep=1, sequences=SEQUENCES, dt
     if recipe.objective.kl_in == "reward":
         update.penalise_reward()
     update.compute_gradient(Objective(recipe), BONUS if recipe.entropy.bonus_target else 0.0)
-    return raw_gradients(trainer), summarise(tally.over_ranks(), updates=1)[0]
+    return raw_gradients(trainer), summarise_step(tally.over_ranks(), updates=1)[0]
 
 
 @dataclass

@@ -2,8 +2,8 @@
 
 import shutil
 
+from moerl.batch import divide_step
 from moerl.runs.directory import Progress
-from moerl.training.packing import divide_step
 from moerl.training.step import Learner
 from tests.support.memory import TensorMemory
 from tests.support.models import edit_config

@@ -9,10 +9,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from moerl.config.job import Layout
-from moerl.data.batch import MicroBatch, Sequence
-from moerl.routing.steering import Steering
-from moerl.training.packing import divide_update
+from moerl.batch import MicroBatch, Sequence, divide_update
+from moerl.routing import Steering
+from moerl.runtime.job import Layout
 from tests.support.marks import slow
 from tests.support.oracle import assert_close_by_tensor
 from tests.support.training import grouped_sequences, make_recipe, make_trainer

@@ -11,8 +11,8 @@ import torch
 
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError
-from moerl.launch.supervisor import supervising
 from moerl.runs import files
+from moerl.supervisor.main import supervising
 from tests.support.jobs import MOERL, ONE_RANK
 from tests.support.models import assert_identical, make_tokenizer, stored_tensors
 from tests.support.oracle import Oracle

@@ -4,18 +4,18 @@ import json
 
 import torch
 
-from moerl.fingerprints import fingerprints, served_fingerprints
+from moerl.inference import vllm_command
 from moerl.models.spec import ModelSpec
 from moerl.planning.placement import place
-from moerl.rollout import vllm_server
-from moerl.verification.weights import check_weights
+from moerl.runtime.fingerprints import fingerprints, served_fingerprints
+from moerl.training.verification import check_weights
 from tests.support.models import stored_tensors
 from tests.support.training import make_recipe
 
 
 def flags_on_one_card(folder, **sections):
     recipe, spec = make_recipe(offload={"trainer": True}, **sections), ModelSpec.read(folder)
-    command = vllm_server.server_command(spec, recipe, place(recipe, spec.arch, 1), (0,), "http://127.0.0.1:1", 64)
+    command = vllm_command.server_command(spec, recipe, place(recipe, spec.arch, 1), (0,), "http://127.0.0.1:1", 64)
     return dict(part.partition("=")[::2] for part in command)
 
 

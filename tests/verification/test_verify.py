@@ -9,10 +9,10 @@ from safetensors.torch import load_file, save_file
 
 from moerl.backend import attention
 from moerl.errors import InputError, RunError
-from moerl.launch.supervisor import Supervisor
+from moerl.inference.transformers_engine import TransformersEngine
 from moerl.models.hf_folder import TensorFiles
-from moerl.rollout.transformers_engine import TransformersEngine
-from moerl.training.verify import verify
+from moerl.supervisor.main import Supervisor
+from moerl.tasks.verify import verify
 from tests.support.faults import FAULTS, plant
 from tests.support.jobs import MOERL, ROOT
 from tests.support.marks import slow
@@ -181,7 +181,7 @@ def test_the_command_against_vllm(tiny_job, monkeypatch, fault):
     if fault:
         (job.folder / "sitecustomize.py").write_text(
             "import os\nif 'MOERL_JOB' in os.environ:\n"
-            "    from moerl.rollout.vllm_engine import VllmEngine\n    from tests.support.faults import plant\n"
+            "    from moerl.inference.vllm_engine import VllmEngine\n    from tests.support.faults import plant\n"
             f"    plant({fault!r}, VllmEngine)\n"
         )
         monkeypatch.setenv("PYTHONPATH", f"{job.folder}:{ROOT}")

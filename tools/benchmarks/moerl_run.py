@@ -11,13 +11,14 @@ from benchmarks.turns import Turns
 from benchmarks.workload import GROUP_SIZE, STOP, Workload
 from moerl.backend import parallel
 from moerl.config.schema import Recipe
-from moerl.launch.supervisor import supervising
-from moerl.rollout import transformers_engine as engine
-from moerl.rollout.engine import Prompt, Sampling
+from moerl.inference import transformers_engine
+from moerl.inference.engine import Prompt, Sampling
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
-from moerl.training import loop, step, update
-from moerl.training.journal import Journal
+from moerl.supervisor.main import supervising
+from moerl.tasks import rl
+from moerl.training import step, update
+from moerl.training.metrics import Journal
 from moerl.training.probe import Probe
 
 _ENDLESS = 10**6
@@ -56,7 +57,7 @@ def run(workload: Workload, folder: Path, turns: Turns) -> None:
     with supervising(recipe) as supervisor, mock.patch.object(Journal, "record", record_and_wait):
         assert supervisor is not None
         parallel.connect()
-        loop.train(supervisor.job)
+        rl.train(supervisor.job)
 
 
 def _recipe(workload: Workload, folder: Path) -> Recipe:
@@ -89,7 +90,7 @@ def _recipe(workload: Workload, folder: Path) -> Recipe:
 
 
 def _script_the_sampler(workload: Workload) -> None:
-    generate, sample = engine.TransformersEngine._generate_rows, engine._sample
+    generate, sample = transformers_engine.TransformersEngine._generate_rows, transformers_engine._sample
 
     def scripted(self: Any, rows: tuple[Prompt, ...], sampling: Sampling) -> Any:
         responses = workload.responses_to([tuple(row.ids) for row in rows])
@@ -97,14 +98,16 @@ def _script_the_sampler(workload: Workload) -> None:
         by_draw = {
             draw: token
             for row, response in zip(rows, responses, strict=True)
-            for draw, token in zip(engine.uniform_draws(row, len(response)).tolist(), response, strict=True)
+            for draw, token in zip(
+                transformers_engine.uniform_draws(row, len(response)).tolist(), response, strict=True
+            )
         }
 
         def replaced(logprobs: Tensor, uniform: Tensor) -> Tensor:
             drawn = sample(logprobs, uniform)
             return drawn.new_tensor([[by_draw.get(draw, STOP)] for draw in uniform.flatten().tolist()])
 
-        with mock.patch.object(engine, "_sample", replaced):
+        with mock.patch.object(transformers_engine, "_sample", replaced):
             return generate(self, rows, sampling)
 
-    mock.patch.object(engine.TransformersEngine, "_generate_rows", scripted).start()
+    mock.patch.object(transformers_engine.TransformersEngine, "_generate_rows", scripted).start()

@@ -6,7 +6,7 @@ from statistics import fmean
 import yaml
 
 from benchmarks import workload
-from moerl.models.tiny import byte_tokenizer
+from moerl.models.sources import byte_tokenizer
 from moerl.runs.directory import RunDirectory
 
 _WARM_UP_STEPS = 3

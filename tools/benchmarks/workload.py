@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, GraniteMoeConfig, OlmoeConfig, PreTrainedTokenizerFast
 
 from moerl.config.loading import load_recipe
-from moerl.models.tiny import tiny_moe_config
+from moerl.models.sources import tiny_moe_config
 
 GROUP_SIZE = 8
 STOP, WRONG, RIGHT = 0, 1, 2

@@ -26,7 +26,7 @@ class Case:
 
 def _ignored_sync() -> AbstractContextManager[Any]:
     """The sampler reports each new version, but keeps old weights."""
-    from moerl.rollout.transformers_engine import TransformersEngine
+    from moerl.inference.transformers_engine import TransformersEngine
 
     load = TransformersEngine.load_weights
 
@@ -53,7 +53,7 @@ def _overflowing_loss() -> AbstractContextManager[Any]:
 def _shifted_routes() -> AbstractContextManager[Any]:
     import numpy as np
 
-    from moerl.rollout.transformers_engine import TransformersEngine
+    from moerl.inference.transformers_engine import TransformersEngine
 
     generate = TransformersEngine._generate_rows
 

@@ -22,14 +22,14 @@ from torch.utils._pytree import tree_map_only
 from moerl.backend import parallel
 from moerl.backend.optimizer import Optimizer
 from moerl.backend.trainer import Loss, Scores, Trainer
+from moerl.batch import MicroBatch
 from moerl.config.schema import Recipe
-from moerl.data.batch import MicroBatch
 from moerl.errors import InputError, RunError
-from moerl.launch.plan import workload_of
 from moerl.models.weight_map import Weight
 from moerl.planning.placement import describe
 from moerl.planning.plan import GIB, H100_BYTES, Machine, make_plan
-from moerl.routing.steering import Steering
+from moerl.planning.search import workload_of
+from moerl.routing import Steering
 from moerl.runs.directory import Progress
 from moerl.training.probe import Probe
 from moerl.training.step import Learner

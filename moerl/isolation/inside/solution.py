@@ -8,8 +8,8 @@ import sys
 from typing import Any
 
 from .calls import find_function
+from .remote import Channel, Exchange, fields_of
 from .start import run_program
-from .wire import Channel, Exchange, fields_of
 
 
 class _Program:

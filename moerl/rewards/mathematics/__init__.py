@@ -7,10 +7,10 @@ with like (`comparing`). Only `formulas` knows sympy and math-verify.
 import functools
 import re
 
-from moerl.data.answers import final_answers
 from moerl.data.messages import text_of
 from moerl.data.problem import Problem
-from moerl.isolation.budget import Budget, OverBudget
+from moerl.data.replies import final_answers
+from moerl.isolation.pool import Budget, OverBudget
 from moerl.rewards.mathematics import notation
 from moerl.rewards.sample import Sample, Score, gold_texts
 

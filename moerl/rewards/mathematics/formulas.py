@@ -16,8 +16,9 @@ import sympy
 from latex2sympy2_extended import latex2sympy
 from math_verify import verify
 
-from moerl.rewards.mathematics import notation, scalars
+from moerl.rewards.mathematics import notation
 from moerl.rewards.mathematics.notation import BRACED, FUNCTIONS, UPRIGHT
+from moerl.rewards.mathematics.reading import read_number
 
 logging.getLogger("math_verify").setLevel(logging.ERROR)  # it warns that its own wall-clock limit is off
 
@@ -167,7 +168,7 @@ def _shape_and_leaves(text: str) -> tuple[str, dict[str, Expression]] | None:
             return None
         position = token.end()
         if token["number"]:
-            if not (number := scalars.number(token[0])):
+            if not (number := read_number(token[0])):
                 return None
             leaf = sympy.Rational(number.value.numerator, number.value.denominator)
         elif token["constant"]:

@@ -6,30 +6,152 @@ text that fits no type stays in a `Formula`, where it keeps the answer from matc
 
 import functools
 import itertools
+import math
 import re
 from dataclasses import replace
 from fractions import Fraction
 
-from moerl.rewards.mathematics import notation, scalars, units
+from moerl.rewards.mathematics import notation
 from moerl.rewards.mathematics.notation import UPRIGHT, plain, split
 from moerl.rewards.mathematics.values import (
+    CURRENCIES,
+    NUMBER_WORDS,
     Chain,
     Choice,
+    Date,
     Either,
     Formula,
     Interval,
     Matrix,
     Named,
     Number,
+    Numeral,
     Quantity,
     Ratio,
     Region,
     Relation,
     Several,
+    Text,
     Time,
     Tuple,
+    Unit,
     Value,
+    read_unit,
 )
+
+# FOLD: Reading single values from normalised text. Each reader gives None for text that is not of its type.
+_SIGN = r"(?P<sign>[-+]?) ?"
+_DECIMAL = re.compile(
+    rf"{_SIGN}(?P<digits>\d+\.?\d*|\.\d+)"
+    r"(?:[eE](?P<e>[-+]?\d{1,3})| ?[*x] ?10 ?\^ ?(?:\{ ?(?P<braced>[-+]?\d{1,3}) ?\}|(?P<bare>-?\d{1,3})))?"
+)
+_FRACTION = re.compile(
+    rf"{_SIGN}(?:(?P<whole>\d+)(?: | ?(?=\\)))?"
+    r"(?:(?P<a>\d+) ?/ ?(?P<b>\d+)|\\frac ?(?:\{(?P<c>\d+)\}|(?P<d>\d)) ?(?:\{(?P<e>\d+)\}|(?P<f>\d)))"
+)
+_REPEATING = re.compile(rf"{_SIGN}(\d*)\.(\d*) ?\\(?:overline|bar|dot) ?(?:\{{(\d+)\}}|(\d))")
+_NUMERAL = re.compile(
+    r"(?P<sign>-?)\(?(?P<digits>\d[\dA-F.]*|[A-F][\dA-F]+)\)?"
+    r"(?: ?_ ?\{? ?\(?(?:base )?(?P<low>\d+|[a-z]+)\)? ?\}?| \(?(?:in )?base[ -](?P<spelt>\d+|[a-z]+)\)?)"
+)
+_TIME = re.compile(r"(\d\d?)(?: ?: ?([0-5]\d)(?::([0-5]\d))?)? ?(?:([ap])(?:\. ?)?m\.?|(o'clock))?", re.IGNORECASE)
+_MONTHS = ["january", "february", "march", "april", "may", "june", "july", "august", "september", "october"]
+_MONTHS += ["november", "december"]
+_DAY, _MONTH, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th)?", r"(?P<month>[a-z]{3,})\.?", r"(?:,? ?(?P<year>\d{4}))?"
+_DATES = [
+    re.compile(pattern)
+    for pattern in (
+        r"(?P<year>\d{4})([-/])(?P<month>\d\d?)\2(?P<day>\d\d?)",
+        r"(?P<month>\d\d?)([-/])(?P<day>\d\d?)\2(?P<year>\d{4})",
+        r"(?P<month>\d\d?)/(?P<day>\d\d?)/(?P<year>\d\d)",
+        r"(?P<day>\d\d?)([-/.])(?P<month>\d\d?)\2(?P<year>\d{4})",
+        rf"{_MONTH} (?:the )?{_DAY}{_YEAR}",
+        rf"(?:the )?{_DAY} (?:of )?{_MONTH}{_YEAR}",
+    )
+]
+
+
+def read_number(text: str) -> Number | None:
+    if found := _DECIMAL.fullmatch(text):
+        power = Fraction(10) ** int(found["e"] or found["braced"] or found["bare"] or 0)
+        places = len(found["digits"].partition(".")[2])
+        return Number(Fraction(found["sign"] + found["digits"]) * power, power / 10**places if places else None)
+    if found := _FRACTION.fullmatch(text):
+        top, bottom = int(found["a"] or found["c"] or found["d"]), int(found["b"] or found["e"] or found["f"])
+        if not bottom or (found["whole"] and top >= bottom):  # a mixed number's fraction is proper
+            return None
+        size = int(found["whole"] or 0) + Fraction(top, bottom)
+    elif found := _REPEATING.fullmatch(text):
+        cycle = found[4] or found[5]
+        size = Fraction(f"0{found[2]}.{found[3]}") + Fraction(int(cycle), (10 ** len(cycle) - 1) * 10 ** len(found[3]))
+    else:
+        return _number_in_words(text)
+    return Number(-size if found["sign"] == "-" else size)
+
+
+def _number_in_words(text: str) -> Number | None:
+    match [NUMBER_WORDS.get(word) for word in re.split("[ -]", text.lower())]:
+        case [int(value)]:
+            return Number(Fraction(value))
+        case [int(tens), int(ones)] if tens >= 20 and 0 < ones < 10:
+            return Number(Fraction(tens + ones))
+    return None
+
+
+def read_numeral(text: str) -> Numeral | None:
+    if found := re.fullmatch("0(?:x([0-9a-fA-F]+)|b([01]+))", text):
+        return Numeral((found[1] or found[2]).upper().lstrip("0"), 16 if found[1] else 2)
+    if not (found := _NUMERAL.fullmatch(text)):
+        return None
+    digits, name = found["digits"], found["low"] or found["spelt"]
+    base = int(name) if name.isdigit() else NUMBER_WORDS.get(name, 0)
+    if base < 2 or (base <= 10 and re.search("[A-F]", digits)):  # 2A_1 is a multiple of a variable
+        return None
+    return Numeral(found["sign"] + digits.lstrip("0"), base)
+
+
+def read_time(text: str) -> Value | None:
+    found = _TIME.fullmatch(text)
+    if not found or not any(found.groups()[1:]) or int(found[1]) > (12 if found[4] else 24):
+        return None
+    hour, minute, second = (int(part or 0) for part in found.groups()[:3])
+    if found[4]:
+        return Time(hour % 12 + (12 if found[4] in "pP" else 0), minute, second, True)
+    clock = Time(hour, minute, second, False)
+    if minute >= 10 and not found[3] and math.gcd(hour, minute) == 1:  # a ratio would be in its lowest terms
+        return Either(clock, Ratio((Formula(f"{hour}/{minute}"),)))
+    return clock
+
+
+def read_date(text: str) -> Date | None:
+    """In figures, the month comes before the day unless it cannot."""
+    for found in filter(None, (pattern.fullmatch(text.lower()) for pattern in _DATES)):
+        name, day = found["month"], int(found["day"])
+        by_name = next((place for place, month in enumerate(_MONTHS, 1) if month.startswith(name)), 0)
+        month = int(name) if name.isdigit() else by_name
+        if 1 <= month <= 12 and 1 <= day <= 31:
+            return Date(int(found["year"]) if found["year"] else None, month, day)
+    return None
+
+
+def read_dashed(text: str) -> Either | None:
+    """10-20 is more often a range or a score than a difference, and 20-30 is another."""
+    if not re.fullmatch(r"\d+(?: ?- ?\d+)+", text):
+        return None
+    return Either(Text(text.replace(" ", "")), Formula(text))
+
+
+def read_words(text: str) -> Text | None:
+    """Three letters in a row are taken as text, or an anagram would pass as the same product."""
+    runs = re.findall(r"[^\W\d_]+", text)
+    if not re.fullmatch(r"""(?:[^\W\d_]|[ .'"!-])+""", text) or not runs:
+        return None
+    if re.search("[-!']", text) and not any(notation.is_word(run) or run.lower() in ("yes", "no") for run in runs):
+        return None
+    if max(map(len, runs)) < 3 and text.isascii() and runs[0].lower() != "no":
+        return None
+    return Text(" ".join(runs).casefold())
+
 
 _BELOW_ALL, _ABOVE_ALL = Formula(r"-\infty"), Formula(r"\infty")
 _REALS = r"\\mathbb ?\{?R\}?"
@@ -54,7 +176,7 @@ _INEQUALITY = rf"[<>]|\\(?:le|ge|ne){_COMMAND_END}"
 _MIRRORED = {">": "<", r"\ge": r"\le"}
 _NAME = re.compile(rf"{notation.VARIABLE}|[A-Z] ?[A-Z]|[A-Za-z]{{4,}}(?: [A-Za-z]{{2,}})*(?<=[a-z])")
 _DENIAL = re.compile(r"\b(?:not|never|cannot|wrong)\b", re.IGNORECASE)
-_CURRENCY = re.compile(rf"(-?) ?({'|'.join(map(re.escape, units.CURRENCIES))})\.? ?(?=[-\d.\\])(.+)")
+_CURRENCY = re.compile(rf"(-?) ?({'|'.join(map(re.escape, CURRENCIES))})\.? ?(?=[-\d.\\])(.+)")
 _UNIT_START = re.compile(rf"(?<![A-Za-z{UPRIGHT}])(?:{UPRIGHT}|[^\W\d_]|\\(?:mu|Omega|AA|frac))|[°%$€£¥₹¢/]|(?<= )\(")
 _LONGEST_UNIT = 80
 
@@ -78,13 +200,13 @@ def read(text: str) -> Value:
 
 def _value(text: str) -> Value:
     text = _LEAD_IN.sub("", text.strip())
-    for scalar in (scalars.number, scalars.numeral, scalars.time, scalars.date, scalars.dashed):
+    for scalar in (read_number, read_numeral, read_time, read_date, read_dashed):
         if value := scalar(plain(text)):
             return value
     for reader in (_choice, _several, _equation, _inequality, _signs, _region, _bracketed, _matrix, _ratio, _compound):
         if value := reader(text):
             return value
-    return _quantity(text) or scalars.words(plain(text)) or Formula(text)
+    return _quantity(text) or read_words(plain(text)) or Formula(text)
 
 
 def _choice(text: str) -> Choice | None:
@@ -286,22 +408,22 @@ def _compound(text: str) -> Several | None:
 def _quantity(text: str) -> Value | None:
     if money := _CURRENCY.fullmatch(text.removeprefix(UPRIGHT)):
         value = _value(money[1] + money[3])
-        priced = value if isinstance(value, Quantity) else Quantity(value, units.Unit())
+        priced = value if isinstance(value, Quantity) else Quantity(value, Unit())
         return Quantity(priced.amount, priced.unit.with_currency(money[2]))
     for position in notation.outer_positions(text):
         if not position or len(text) - position > _LONGEST_UNIT or not _UNIT_START.match(text, position):
             continue
-        if _is_amount(text[:position].strip()) and (unit := units.read(text[position:])):
+        if _is_amount(text[:position].strip()) and (unit := read_unit(text[position:])):
             return _with_unit(text, position, unit)
     return None
 
 
 def _is_amount(text: str) -> bool:
     is_unfinished = re.search(r"(?:[-+*/^_=]|\\(?!pi$)[A-Za-z]+)$", text)
-    return not is_unfinished and bool(re.search(r"\d|\\pi", text) or scalars.number(plain(text)))
+    return not is_unfinished and bool(re.search(r"\d|\\pi", text) or read_number(plain(text)))
 
 
-def _with_unit(text: str, position: int, unit: units.Unit) -> Value | None:
+def _with_unit(text: str, position: int, unit: Unit) -> Value | None:
     head, tail = text[:position].strip(), text[position:]
     amount = value.usual if isinstance(value := _value(head), Either) else value
     if isinstance(amount, Formula):

@@ -1,12 +1,180 @@
-"""The types that an answer is read into."""
+"""What may follow an amount: scale words, a unit of measure, and the things that were counted."""
 
-from dataclasses import dataclass
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
 
-from moerl.rewards.mathematics.units import Unit
+from moerl.rewards.mathematics import notation
+from moerl.rewards.mathematics.notation import UPRIGHT
+
+NUMBER_WORDS = {
+    word: value
+    for words, values in (
+        ("zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen", range(15)),
+        ("fifteen sixteen seventeen eighteen nineteen", range(15, 20)),
+        ("twenty thirty forty fifty sixty seventy eighty ninety", range(20, 100, 10)),
+    )
+    for word, value in zip(words.split(), values, strict=True)
+}
+CURRENCIES = {"$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹": "rupee", "Rs": "rupee"}
+
+_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7}
+_SCALES |= {"billion": 10**9, "trillion": 10**12, "quadrillion": 10**15, "万": 10**4, "亿": 10**8}
+_PREFIXES = {"": "", "n": "nano", "μ": "micro", "m": "milli", "c": "centi", "d": "deci", "k": "kilo", "M": "mega"}
+_PREFIXES |= {"G": "giga"}
+_METRIC = (
+    "m meter metre, g gram gramme, s second, L liter litre, l liter, N newton, J joule, W watt, V volt, A ampere amp,"
+    "Hz hertz, Pa pascal, K kelvin, mol mole, eV electronvolt, C coulomb, F farad, T tesla, Ω ohm, cal calorie, B byte"
+)
+_OTHERS = (
+    "inch inches in, foot feet ft, yard yd, mile mi, acre, hectare ha, unit, pound lb £, ounce oz, ton tonne t,"
+    "gallon gal, quart qt, pint, cup, second sec, minute min, hour hr h, day d, week wk, month, year yr, degree deg °,"
+    "radian rad, percent pct %, dollar usd $, cent ¢, euro eur €, yen ¥, rupee rs ₹, yuan, kilometer kms,"
+    "kilogram kgs kilo, atmosphere atm, erg, rpm, kwh, angstrom Å, ordinal st nd rd th"
+)
+_SYMBOLS = {
+    short + symbol: prefix + name
+    for symbol, name, *_ in map(str.split, _METRIC.split(","))
+    for short, prefix in _PREFIXES.items()
+}
+_NAMES = {
+    prefix + name: prefix + names[0]
+    for _, *names in map(str.split, _METRIC.split(","))
+    for name in names
+    for prefix in _PREFIXES.values()
+} | {name: names[0] for names in map(str.split, _OTHERS.split(",")) for name in names}
+_ABBREVIATED = {"mph": "mi/h", "kph": "km/h", "kmph": "km/h", "cc": "cm^3", "per cent": "percent"}
+# Any other short symbol, such as m or mg, could be a product of variables unless it is set as text.
+_NEVER_VARIABLES = re.compile(
+    "[cmk]m|kg|m[lL]|k[JW]|[kM]Pa|[kMG]?(?:Hz|eV)|mol|k?cal|ft|yds?|mi|in|lbs?|oz|hrs?|yrs?|mins?|secs?|gal|deg|rad"
+    r"|atm|rpm|kWh|USD|ergs?|\W"
+)
+_POWERS = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
+_POWERS_AFTER = {"squared": 2, "cubed": 3}
+_FILLERS = re.compile("of|the|in|on|for|total|all|altogether|only|exactly")
+_PARTS = re.compile(r"half|halves|(?:quarter|third|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand|million)th)s?")
+_NEVER_UNITS = re.compile(
+    r"n?or|and|not?|never|nope|is|isn|are|was|be|it|if|but|unless|except|either|else|otherwise|instead|maybe|perhaps"
+    r"|\w+(?:ab|ib|ke|ent|ual)ly|might|may|[cw]ould|should|can|cannot|will|must|does|did|has|seems|fails|wait|sorry"
+    r"|think|guess|unsure|wrong|incorrect|false|invalid|ish|least|most"
+    r"|max|maximum|minimum|excluded|reversed|million\w+|milliard\w*|tausend|тысяч\w*|миллион\w*|.*(?:以[上下内]|的).*"
+    r"|than|to|up|over|under|above|below|onwards?|etc|plus|minus|negative|divided|multiplied|doubled|tripled|halved"
+    r"|twice|squared|cubed|factorial|root|power|inverse|reciprocal|repeating|recurring|mod|modulo|base|binary|octal"
+    rf"|hex|hexadecimal|[a-z]+illions?|[mb]n|mil|mille|tens|grand|μ|.*[十百千万亿半或不].*"
+    rf"|{notation.GREEK}|(?:{'|'.join(NUMBER_WORDS)})+"
+)
+_TOKEN = re.compile(rf"({UPRIGHT}?)([^\W\d_]+|[°%$€£¥₹¢/])\.?(?: ?\^ ?(?:\{{ ?(-?\d) ?\}}|(-?\d)))?(?:-(?=\w\w)|[ *]*)")
+_MOST_TOKENS = 7
 
 
+@dataclass(frozen=True)
+class Unit:
+    measures: frozenset[tuple[str, int]] = frozenset()
+    """Each with its power."""
+    nouns: frozenset[str] = frozenset()
+    scale: int = 1
+    may_be_variables: bool = False
+    is_required: bool = False
+    """Whether the amount means something else without it, as with "thirds"."""
+
+    @property
+    def is_percent(self) -> bool:
+        return self.measures == {("percent", 1)}
+
+    def with_currency(self, sign: str) -> "Unit":
+        return replace(self, measures=self.measures | {(CURRENCIES[sign], 1)})
+
+    def matches(self, other: "Unit") -> bool:
+        """Units are never converted, since the conversion may be the problem. One may say more: "red apples"."""
+        if not (self.nouns <= other.nouns or other.nouns <= self.nouns):
+            return False
+        fewer, more = sorted((self.measures, other.measures), key=len)
+        is_money_or_count = all(name in CURRENCIES.values() for name, _ in fewer)
+        return fewer == more or (is_money_or_count and fewer == {pair for pair in more if pair[1] > 0})
+
+
+def read_unit(text: str) -> Unit | None:
+    """The unit that the whole text spells, if it is one."""
+    is_label = text.startswith("(") and text.endswith(")")
+    tokens = _tokens(text[1:-1].strip() if is_label else text)
+    if not tokens:
+        return None
+    scale = 1
+    while tokens and (factor := _SCALES.get(tokens[0][0].lower().removesuffix("s"))):
+        scale, tokens = scale * factor, tokens[1:]
+
+    # In 5t km and 3m \text{ meters}, the unit starts after the variable.
+    doubtful = [_may_be_variables(word, is_upright) for word, is_upright, _ in tokens if word != "/"]
+    if doubtful and doubtful[0] and not all(doubtful) and tokens[1][0] not in ("/", "per"):
+        return None
+
+    measures: Counter[str] = Counter()
+    nouns, side, next_power, last, is_certain = set[str](), 1, 1, "", scale > 1
+    for index, (word, is_upright, power) in enumerate(tokens):
+        lower, is_last = word.lower(), index == len(tokens) - 1
+        if lower in ("/", "per", "each") or (word in ("a", "an") and not is_last):
+            side, is_certain = -1, is_certain or lower != "/"
+        elif lower in _POWERS and not is_last:
+            next_power, is_certain = _POWERS[lower], True
+        elif lower in _POWERS_AFTER and last:
+            measures[last] *= _POWERS_AFTER[lower]
+        elif last == "degree" and lower in ("c", "f", "celsius", "centigrade", "fahrenheit"):
+            nouns.add(f"°{lower[0]}")
+        elif (name := _measure(word)) and (lower != "in" or is_last or not _FILLERS.fullmatch(tokens[index + 1][0])):
+            measures[name] += side * next_power * power
+            next_power, last = 1, name
+            is_certain = is_certain or not _may_be_variables(word, is_upright)
+        elif _NEVER_UNITS.fullmatch(lower) or lower.removesuffix("s") in _SCALES or power != 1:
+            return None
+        elif _is_noun(word, is_upright or is_certain, tokens[-1][0]):
+            is_certain = True
+            if not _FILLERS.fullmatch(lower):
+                nouns.add(re.sub("(?:ies|es|s|y|e)$", "", lower))
+        elif not _FILLERS.fullmatch(lower) or is_last:
+            return None
+    if tokens and tokens[-1][0] == "/":
+        return None
+    is_certain = is_certain or ([word for word, _, _ in tokens] == ["m", "/", "s"])
+    is_part = not is_label and any(_PARTS.fullmatch(word.lower()) for word, _, _ in tokens[:1])
+    return Unit(frozenset(measures.items()), frozenset(nouns), scale, not is_certain, is_part or not is_certain)
+
+
+def _may_be_variables(word: str, is_upright: bool) -> bool:
+    return bool(_measure(word)) and not (is_upright or notation.is_word(word) or _NEVER_VARIABLES.fullmatch(word))
+
+
+def _is_noun(word: str, is_in_text: bool, last_word: str) -> bool:
+    if notation.is_word(word) or not word.isascii():
+        return True
+    is_adjective = len(word) == 3 and re.search("[aeiou]", word) and notation.is_word(last_word)  # 5 red apples
+    return bool(is_adjective) or (len(word) > 1 and is_in_text)
+
+
+def _measure(word: str) -> str | None:
+    if word in _SYMBOLS or len(word) == 1:
+        return _SYMBOLS.get(word) or _NAMES.get(word)
+    lower = word.lower()
+    return _NAMES.get(lower) or (_NAMES.get(lower.removesuffix("s")) if len(word) > 2 else None)
+
+
+def _tokens(text: str) -> list[tuple[str, bool, int]] | None:
+    """Each word, with whether it was set as text, and its power."""
+    text = re.sub(r"\\frac\{ ?([^{}]*)\}\{ ?([^{}]*(?:\{\d\})?)\}", r"\1/\2", text)
+    text = re.sub(rf"\\mu ?({UPRIGHT}?)", r"\1μ", text).replace(r"\Omega", "Ω").replace(r"\AA", "Å")
+    for short, long in _ABBREVIATED.items():
+        text = re.sub(rf"{UPRIGHT}?\b{short.replace(' ', f' {UPRIGHT}?')}\b", UPRIGHT + long, text)
+    tokens, position = list[tuple[str, bool, int]](), 0
+    while position < len(text):
+        if not (token := _TOKEN.match(text, position)) or len(tokens) == _MOST_TOKENS:
+            return None
+        tokens.append((token[2], bool(token[1]), int(token[3] or token[4] or 1)))
+        position = token.end()
+    return tokens
+
+
+# FOLD: The types that an answer is read into.
 @dataclass(frozen=True)
 class Number:
     value: Fraction

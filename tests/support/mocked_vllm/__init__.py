@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moerl import vllm_plugin
-from moerl.launch.processes import child_environment
+from moerl.supervisor.processes import child_environment
 
 COMPILER = next(filter(None, map(shutil.which, ("cc", "gcc", "clang"))), None)
 # What vLLM's extension modules want of the driver as they are loaded.

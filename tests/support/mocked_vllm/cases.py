@@ -26,14 +26,14 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.deep_gemm import is_deep_gemm_supported
 from vllm.utils.flashinfer import has_flashinfer
 
-from moerl.fingerprints import fingerprints
+from moerl.inference import fp8
+from moerl.inference.weight_sync import Nccl, resent_weights
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
-from moerl.rollout import fp8, transports
-from moerl.rollout.weight_sync import resent_weights
-from moerl.verification.weights import check_weights, expected_fingerprints
+from moerl.runtime.fingerprints import fingerprints
+from moerl.training.verification import check_weights, expected_fingerprints
 from moerl.vllm_plugin import broadcaster
-from moerl.vllm_plugin.inspection import Inspection
+from moerl.vllm_plugin.worker import Inspection
 
 _CPU = torch.device("cpu")
 _CHUNK_BYTES = 2**21
@@ -147,7 +147,7 @@ class _Link:
     def send(self, entries, weights):
         self._receiver.start_weight_update()
         for chunk in in_chunks((entry.for_vllm.split(weights[entry.name]) for entry in entries), _CHUNK_BYTES):
-            with transports.Nccl().pack(chunk) as parcel:
+            with Nccl().pack(chunk) as parcel:
                 self._wire.append(parcel.packed)
                 with mock.patch.object(self._model, "load_weights", wraps=self._model.load_weights) as loads:
                     self._receiver.receive_weights(self._receiver.parse_update_info(parcel.description))

@@ -1,1 +1,0 @@
-"""Whether RL is worth running on this data, reward and model."""

@@ -1,0 +1,311 @@
+"""Sequences to train on, and their packed form.
+
+Shapes: T input tokens, R response tokens, S sequences, L layers with experts, E experts, K experts per token.
+A whole update has B sequences and M response tokens. U is T with a shared prompt counted once for each sequence.
+"""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sequence:
+    prompt_ids: list[int]
+    response_ids: list[int]
+    advantage: float = 0.0
+    sampler_logprobs: np.ndarray | None = None
+    """[R]"""
+    routes: np.ndarray | None = None
+    """[T, L, K]"""
+    group: int = 0
+    reward: float = 0.0
+    """NaN if it could not be graded."""
+    response_mask: np.ndarray | None = None
+    """Which of `response_ids` are the model's own, if not all. The others are read but not scored, and not among R."""
+    teacher_ids: np.ndarray | None = None
+    """[R, k], a teacher's likeliest tokens."""
+    teacher_logprobs: np.ndarray | None = None
+    """[R, k]"""
+
+    @property
+    def is_scored(self) -> np.ndarray:
+        """[T], whether each input token predicts one of the model's own."""
+        own = np.ones(len(self.response_ids), bool) if self.response_mask is None else self.response_mask
+        return np.concatenate([np.zeros(len(self.prompt_ids) - 1, bool), own])
+
+    @property
+    def scored_length(self) -> int:
+        return len(self.response_ids) if self.response_mask is None else int(self.response_mask.sum())
+
+    @property
+    def input_length(self) -> int:
+        """The last token is predicted but never read, so it has no route and no place in the input."""
+        return len(self.prompt_ids) + len(self.response_ids) - 1
+
+    def has_prompt_of(self, other: "Sequence") -> bool:
+        """Whether one computation of the prompt serves both. Router noise goes by the group."""
+        if self.group != other.group or self.prompt_ids != other.prompt_ids:
+            return False
+        if self.routes is None or other.routes is None:
+            return self.routes is other.routes
+        return np.array_equal(self.routes[: len(self.prompt_ids)], other.routes[: len(self.prompt_ids)])
+
+
+def families(sequences: list[Sequence]) -> list[list[int]]:
+    """The indices of each run of sequences that can share a prompt."""
+    runs: list[list[int]] = []
+    for index, sequence in enumerate(sequences):
+        if not (runs and sequence.has_prompt_of(sequences[index - 1])):
+            runs.append([])
+        runs[-1].append(index)
+    return runs
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Sequences laid end to end, with no padding. If they share prompts, those come first, once each."""
+
+    lengths: tuple[int, ...]
+    """Input tokens of each attention span: a whole sequence, a shared prompt, or a response to one."""
+    continuations: tuple[int, ...]
+    """For each shared prompt, the input tokens of all responses to it. Those with none come last."""
+    reads: Tensor
+    """[U], each sequence's input tokens in turn, as places among the T. Router terms and statistics count these."""
+    reader: Tensor
+    """[U], that sequence."""
+    tokens: Tensor
+    """[T]"""
+    positions: Tensor
+    """[T], each token's place in its own sequence."""
+    routes: Tensor | None
+    """[T, L, K], the sampler's experts."""
+    scored: Tensor
+    """[R], the input positions that predict a response token."""
+    targets: Tensor
+    """[R], those tokens."""
+    sequence: Tensor
+    """[R], the sequence that each belongs to."""
+    sampler_logprobs: Tensor | None
+    """[R]"""
+    teacher_ids: Tensor | None
+    """[R, k]"""
+    teacher_logprobs: Tensor | None
+    """[R, k]"""
+    advantages: Tensor
+    """[S]"""
+    prompt_lengths: Tensor
+    """[S]"""
+    response_lengths: Tensor
+    """[S]"""
+    slots: Tensor
+    """[S], each sequence's place in its update, which no layout changes."""
+
+    @classmethod
+    def pack(cls, sequences: list[Sequence], slots: list[int] | None = None, share_prompts: bool = False) -> Self:
+        """With no sequences this is a filler: one token that is never scored, so a rank can join the collectives."""
+        lengths = [sequence.input_length for sequence in sequences] or [1]
+        response_lengths = np.array([sequence.scored_length for sequence in sequences], dtype=np.int64)
+        inputs = [token for sequence in sequences for token in sequence.prompt_ids + sequence.response_ids[:-1]]
+        following = [token for sequence in sequences for token in sequence.prompt_ids[1:] + sequence.response_ids]
+        scored = np.flatnonzero(np.concatenate([sequence.is_scored for sequence in sequences] or [np.zeros(0)]))
+        reader, reads = np.repeat(np.arange(len(lengths)), lengths), np.arange(sum(lengths))
+        positions = reads - (np.cumsum(lengths) - lengths)[reader]
+        continuations: list[int] = []
+        if share_prompts and sequences:
+            lengths, continuations, reads = _share_prompts(sequences, reader, positions)
+        kept, routes = _long(np.unique(reads, return_index=True)[1]), _concatenate([own.routes for own in sequences])
+        return cls(
+            lengths=tuple(lengths),
+            continuations=tuple(continuations),
+            reads=_long(reads),
+            reader=_long(reader),
+            tokens=_long(inputs or [0])[kept],
+            positions=_long(positions)[kept],
+            routes=None if routes is None else routes[kept],
+            scored=_long(reads[scored]),
+            targets=_long(following)[scored],
+            sequence=_long(np.repeat(np.arange(len(sequences)), response_lengths)),
+            sampler_logprobs=_concatenate([sequence.sampler_logprobs for sequence in sequences]),
+            teacher_ids=_concatenate([sequence.teacher_ids for sequence in sequences]),
+            teacher_logprobs=_concatenate([sequence.teacher_logprobs for sequence in sequences]),
+            prompt_lengths=_long([len(sequence.prompt_ids) for sequence in sequences]),
+            advantages=torch.tensor([sequence.advantage for sequence in sequences], dtype=torch.float32),
+            response_lengths=_long(response_lengths),
+            slots=_long(np.arange(len(sequences)) if slots is None else slots),
+        )
+
+    @property
+    def is_filler(self) -> bool:
+        return len(self.advantages) == 0
+
+    def sum_by_sequence(self, values: Tensor) -> Tensor:
+        """[R] -> [S]"""
+        return values.new_zeros(len(self.advantages)).index_add(0, self.sequence, values)
+
+    def to(self, device: torch.device) -> Self:
+        return replace(self, **_tensors_on(self, device))
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A whole update, of which a rank holds only a share. Every loss takes its denominators from here."""
+
+    groups: Tensor
+    """[B]"""
+    rewards: Tensor
+    """[B]"""
+    response_lengths: Tensor
+    """[B]"""
+    response_tokens: int
+    input_tokens: int
+
+    @classmethod
+    def of(cls, sequences: list[Sequence]) -> Self:
+        lengths = [sequence.scored_length for sequence in sequences]
+        return cls(
+            groups=_long([sequence.group for sequence in sequences]),
+            rewards=torch.tensor([sequence.reward for sequence in sequences], dtype=torch.float64),
+            response_lengths=_long(lengths),
+            response_tokens=sum(lengths),
+            input_tokens=sum(sequence.input_length for sequence in sequences),
+        )
+
+    @property
+    def sequences(self) -> int:
+        return len(self.groups)
+
+    def rows(self, batch: MicroBatch) -> Tensor:
+        """[R], where `batch`'s response tokens lie among the update's M."""
+        shifts = self.response_lengths.cumsum(0)[batch.slots] - batch.response_lengths.cumsum(0)
+        return torch.arange(len(batch.targets), device=shifts.device) + shifts[batch.sequence]
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of one update."""
+
+    micro_batches: list[MicroBatch]
+    whole: Outline
+
+    def to(self, device: torch.device) -> "Share":
+        batches = [batch.to(device) for batch in self.micro_batches]
+        return Share(batches, replace(self.whole, **_tensors_on(self.whole, device)))
+
+
+def _share_prompts(
+    sequences: list[Sequence], reader: np.ndarray, positions: np.ndarray
+) -> tuple[list[int], list[int], np.ndarray]:
+    """A micro-batch's `lengths`, `continuations` and `reads`."""
+    prompts = np.array([len(sequence.prompt_ids) for sequence in sequences])
+    responses = np.array([len(sequence.response_ids) - 1 for sequence in sequences])
+    runs = sorted(families(sequences), key=lambda run: not responses[run].any())
+    order = list(itertools.chain(*runs))
+    lengths = np.concatenate([prompts[[run[0] for run in runs]], responses[order]])
+    starts = lengths.cumsum() - lengths
+    prompt_starts, response_starts = np.empty_like(prompts), np.empty_like(prompts)
+    prompt_starts[order] = starts[: len(runs)].repeat([len(run) for run in runs])
+    response_starts[order] = starts[len(runs) :]
+    shifts = np.where(positions < prompts[reader], prompt_starts[reader], (response_starts - prompts)[reader])
+    return lengths[lengths > 0].tolist(), [int(responses[run].sum()) for run in runs], positions + shifts
+
+
+def _tensors_on(record: Any, device: torch.device) -> dict[str, Any]:
+    def moved(values: Tensor) -> Tensor:
+        if values.is_cpu and torch.device(device).type == "cuda":
+            values = values.pin_memory()  # from torch's cache, so that the copy is left to the GPU
+        return values.to(device, non_blocking=True)
+
+    held = {field.name: getattr(record, field.name) for field in fields(record)}
+    return {name: moved(values) for name, values in held.items() if torch.is_tensor(values)}
+
+
+def _long(values: list[int] | np.ndarray) -> Tensor:
+    return torch.from_numpy(np.asarray(values, dtype=np.int64))
+
+
+def _concatenate(arrays: list[np.ndarray | None]) -> Tensor | None:
+    present = [array for array in arrays if array is not None]
+    assert len(present) in (0, len(arrays)), "either every sequence of a batch has these, or none"
+    return torch.from_numpy(np.concatenate(present)) if present else None
+
+
+# FOLD: Dividing a step's sequences into updates, ranks and micro-batches.
+def divide_step(
+    groups: list[list[Sequence]],
+    updates: int,
+    ranks: int,
+    max_tokens: int,
+    share_prompts: bool = False,
+    skip_tied: bool = False,
+) -> list[list[Share]]:
+    """Shares by rank, then by update. Which groups make an update does not depend on the layout."""
+    by_update = [
+        divide_update(list(itertools.chain(*own)), ranks, max_tokens, share_prompts, skip_tied)
+        for own in itertools.batched(groups, len(groups) // updates)
+    ]
+    return [list(shares) for shares in zip(*by_update, strict=True)]
+
+
+def divide_update(
+    sequences: list[Sequence], ranks: int, max_tokens: int, share_prompts: bool = False, skip_tied: bool = False
+) -> list[Share]:
+    """One share for each rank. All have as many micro-batches, or the experts' all-to-alls would not pair up.
+
+    Skipped sequences stay in the outline, and so in every denominator.
+    """
+    slots = _worth_computing(sequences) if skip_tied else list(range(len(sequences)))
+    pieces = [[slot] for slot in slots]
+    if share_prompts:
+        whole_families = [[slots[index] for index in run] for run in families([sequences[slot] for slot in slots])]
+        even = math.ceil(sum(_tokens(sequences, family) for family in whole_families) / ranks)
+        pieces = [piece for family in whole_families for piece in _cut(sequences, family, min(even, max_tokens))]
+    bins = balanced_bins([_tokens(sequences, piece) for piece in pieces], ranks, max_tokens)
+    by_batch = [sorted(slot for index in own for slot in pieces[index]) for own in bins]
+    batches = [MicroBatch.pack([sequences[slot] for slot in own], own, share_prompts) for own in by_batch]
+    whole = Outline.of(sequences)
+    return [Share(batches[rank::ranks], whole) for rank in range(ranks)]
+
+
+def _worth_computing(sequences: list[Sequence]) -> list[int]:
+    """If none has an advantage, the first group stays, so that the update still measures the policy."""
+    slots = [slot for slot, sequence in enumerate(sequences) if sequence.advantage]
+    return slots or [slot for slot, sequence in enumerate(sequences) if sequence.group == sequences[0].group]
+
+
+def _tokens(sequences: list[Sequence], family: list[int]) -> int:
+    return len(sequences[family[0]].prompt_ids) + sum(len(sequences[slot].response_ids) - 1 for slot in family)
+
+
+def _cut(sequences: list[Sequence], family: list[int], most_tokens: int) -> Iterator[list[int]]:
+    """Each piece computes the prompt again, so a family is cut only to fit, or to give every rank some work."""
+    piece = family[:1]
+    for slot in family[1:]:
+        if _tokens(sequences, [*piece, slot]) > most_tokens:
+            yield piece
+            piece = []
+        piece.append(slot)
+    yield piece
+
+
+def balanced_bins(lengths: list[int], multiple: int, capacity: int) -> list[list[int]]:
+    """Indices in a multiple of `multiple` bins, evenly filled and fullest first, so that neighbours take as long."""
+    assert max(lengths) <= capacity, "overlong sequences are refused at start-up"
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    for count in itertools.count(multiple * math.ceil(sum(lengths) / (multiple * capacity)), multiple):
+        bins: list[list[int]] = [[] for _ in range(count)]
+        loads = [(0, number) for number in range(count)]
+        for index in longest_first:
+            load, emptiest = loads[0]
+            bins[emptiest].append(index)
+            heapq.heapreplace(loads, (load + lengths[index], emptiest))
+        if max(loads)[0] <= capacity:
+            break
+    return [bins[number] for _, number in sorted(loads, reverse=True)]

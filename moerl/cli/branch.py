@@ -1,0 +1,79 @@
+"""`moerl branch`: check the changed recipe as for any job, lay out the new run, and resume it."""
+
+import logging
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from moerl.cli.common import Overrides, Run
+from moerl.config.loading import load_recipe
+from moerl.config.schema import Recipe
+from moerl.errors import InputError
+from moerl.runs import files
+from moerl.runs.directory import RunDirectory
+from moerl.runs.files import scratch_folder
+from moerl.runs.manifest import require_whole
+from moerl.runs.resuming import (
+    allowance,
+    branched_recipe,
+    building_branch,
+    changed_contents,
+    changed_keys,
+    require_same_model,
+)
+from moerl.runtime.job import Task
+
+log = logging.getLogger(__name__)
+
+
+def branch(
+    run: Run,
+    new: Annotated[Path, typer.Argument(metavar="NEW", help="The new run's folder.")],
+    overrides: Overrides = None,
+    step: Annotated[int | None, typer.Option(min=0, help="The checkpoint's step. By default the newest.")] = None,
+) -> None:
+    """Train a new run from a checkpoint of RUN, with changed settings. RUN is left as it is."""
+    parent = RunDirectory(run)
+    recipe, step = branched_recipe(parent, new, step, overrides or [])
+    from moerl.supervisor.main import run_job
+
+    run_job(recipe, lay_out(parent, recipe, step))
+
+
+def lay_out(parent: RunDirectory, recipe: Recipe, step: int) -> Task:
+    inherited = parent.read_manifest()
+    task, changed = inherited["task"], changed_keys(load_recipe(str(parent.config)), recipe)
+    require_whole(parent.checkpoint(step))
+    files.require_writable(Path(recipe.run_dir), recipe.run_dir)
+    from moerl.analysis.comparison import best_step
+    from moerl.supervisor.preflight import preflight
+
+    with scratch_folder() as scratch:
+        manifest = preflight(recipe, scratch, task, inherited=inherited).manifest
+    require_same_model(parent, recipe, changed_contents(inherited, manifest))
+    for name, held_out in manifest.get("held_out", {}).items():
+        if held_out["digest"] != inherited["held_out"][name]["digest"]:
+            _require_leave_to_change(name, parent, recipe)
+            manifest["changes"] = [{"after_step": step, "keys": {}, "contents": ["data"]}]
+    manifest["parent"] = {"run_dir": str(parent.path), "step": step, "changes": changed}
+
+    rows = [row for row in parent.read_metrics() if row["step"] <= step]
+    best = best_step(rows, recipe.promotion, parent.checkpoint_steps()) if recipe.promotion.validation else None
+    with building_branch(parent, recipe, step, manifest, also_keep=best) as run:
+        if task == "train" and recipe.stores_reference and not run.reference.exists():
+            from moerl.backend.checkpoints import convert  # slow to import
+
+            convert(run.checkpoint(step), run.reference)
+            log.warning(f"{parent.path} kept no reference, so the KL is measured from its step {step}.")
+    log.info(f"{recipe.run_dir} branches from step {step}. To resume it: moerl {task} {recipe.run_dir}/config.yaml")
+    return task
+
+
+def _require_leave_to_change(held_out: str, parent: RunDirectory, recipe: Recipe) -> None:
+    """The set's file has changed, or this release reads it differently."""
+    difference = f"data.eval.{held_out} has other problems than {parent.path} was evaluated on."
+    if recipe.promotion.validation:
+        raise InputError(f"{difference} Promotion compares its evaluations, so restore them, or start a new run.")
+    if "data.eval" not in recipe.checkpoint.allow_changes:
+        raise InputError(f"{difference} Restore them, or go on with {allowance(recipe, 'data.eval')}.")

@@ -1,0 +1,158 @@
+"""The collector's side of a job: it answers each request with one reply for each rank."""
+
+import pickle
+import threading
+from collections.abc import Iterable, Iterator
+from concurrent.futures import wait
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, Listener
+from typing import Any, Literal
+
+from torch import Tensor
+
+from moerl.batch import Share, divide_step
+from moerl.collector.collector import Collector
+from moerl.collector.episodes import open_renderer
+from moerl.collector.teacher import Teacher
+from moerl.data.dataset import Dataset
+from moerl.errors import CutShort
+from moerl.inference.engine import Completion, Engine, Prompt, Sampling
+from moerl.inference.vllm_engine import VllmEngine
+from moerl.inference.vllm_http import POLL_SECONDS, Server
+from moerl.models.spec import ModelSpec
+from moerl.rewards.grader import open_pool
+from moerl.runs.directory import Progress, RunDirectory
+from moerl.runtime import heartbeat
+from moerl.runtime.background import in_thread
+from moerl.runtime.fingerprints import Fingerprints
+from moerl.runtime.job import Job, cut_short_if_winding_up
+from moerl.runtime.reporting import as_moerl_error, reporting
+
+Request = tuple[Literal["ready", "collect", "evaluate", "probe"], Any]
+"""What to do, and its argument."""
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    """One rank's part of a step."""
+
+    shares: list[Share]
+    metrics: dict[str, float]
+    progress: Progress
+
+
+class NeedsWeights:
+    """An interim reply: a server has restarted, and the request may not finish until the ranks have filled it."""
+
+
+@dataclass(frozen=True)
+class _Interruptible(Engine):
+    """An engine whose sampling ends once the job winds up."""
+
+    job: Job
+    engine: Engine
+
+    def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
+        def interrupt() -> None:
+            cut_short_if_winding_up(self.job)
+            sampling.interrupt()
+
+        return self.engine.stream(prompts, replace(sampling, interrupt=interrupt))
+
+    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[list[Completion]]:
+        """For probes, which come before the first step and so before any winding up."""
+        return self.engine.generate(prompts, sampling)
+
+    def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
+        self.engine.load_weights(chunks, version)
+
+    def fingerprints(self) -> dict[str, Fingerprints]:
+        return self.engine.fingerprints()
+
+
+class Responder:
+    def __init__(self, job: Job, engine: Engine) -> None:
+        self._job, self._engine = job, engine
+        recipe, arch = job.recipe, ModelSpec.read(job.model_folder).arch
+        renderer, self._pool = open_renderer(job.model_folder, recipe, job.created), open_pool(recipe.reward)
+        teacher = None
+        if job.teacher_url:
+            server = Server("teacher", job.teacher_url, job.secret)
+            teacher = Teacher(server, recipe.distill.top_k, arch.vocab, recipe.rollout.hang_seconds)
+        sampler = _Interruptible(job, engine)
+        self._collector = Collector(recipe, arch, Dataset.load(job.data), renderer, sampler, self._pool, teacher)
+        self._closed = threading.Event()
+        in_thread(self._close_when_winding_up)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._pool.close()
+
+    def answer(self, request: Request) -> list[Any]:
+        """An error is a reply too: every rank must hear of it, to save together."""
+        try:
+            return self._answer(*request)
+        except Exception as error:
+            return [as_moerl_error(error)] * self._job.placement.layout.ranks
+
+    def _answer(self, kind: str, argument: Any) -> list[Any]:
+        layout, recipe = self._job.placement.layout, self._job.recipe
+        ranks = layout.ranks
+        if kind == "ready":
+            return [None] * ranks
+        if kind == "probe":
+            return [self._collector.probe(*argument)] * ranks
+        if kind == "evaluate":
+            return [self._collector.evaluate(argument, self._cut_short_if_stopped)] * ranks
+        rollouts = self._collector.collect(argument)
+        updates, budget = recipe.train.updates_per_step, recipe.train.max_tokens_per_microbatch
+        shares = divide_step(rollouts.groups, updates, layout.data, budget, recipe.shares_prompts, recipe.skips_tied)
+        metrics = rollouts.metrics | self._engine.take_metrics()
+        return [StepBatch(shares[layout.data_rank(rank)], metrics, rollouts.progress) for rank in range(ranks)]
+
+    def _cut_short_if_stopped(self) -> None:
+        if self._job.stop_request.exists():
+            raise CutShort("The job has been asked to stop.")
+
+    def _close_when_winding_up(self) -> None:
+        """That ends any wait for a reward or an environment."""
+        while not self._closed.wait(POLL_SECONDS):
+            if self._job.winding_up.exists():
+                self.close()
+
+
+# FOLD: The collector as a process of its own, so that HTTP, route decoding and rewards never hold up a training
+# rank.
+def serve(job: Job) -> None:
+    """Take rank 0's requests until it hangs up."""
+    assert job.endpoints is not None
+    engine = VllmEngine.of(job, ModelSpec.read(job.model_folder))
+    ranks: dict[int, Connection] = {}
+    count = job.placement.layout.ranks
+    with Listener(job.endpoints.collector, backlog=count, authkey=job.secret.encode()) as door:
+        responder = Responder(job, engine)
+        while len(ranks) < count:
+            with suppress(AuthenticationError, EOFError, OSError):  # a stranger
+                connection = door.accept()
+                ranks[connection.recv()] = connection
+    while True:
+        try:
+            request = ranks[0].recv()
+        except (EOFError, ConnectionError):
+            responder.close()
+            return
+        if request is not None:
+            answer = in_thread(responder.answer, request)
+        while wait([answer], POLL_SECONDS).not_done and not engine.dispatcher.needs_weights:
+            heartbeat.beat(job)  # servers and rewards have time limits of their own
+        for rank, reply in enumerate(answer.result() if answer.done() else [NeedsWeights()] * count):
+            with suppress(ConnectionError):  # a dead rank is torchrun's to report
+                ranks[rank].send_bytes(pickle.dumps(reply))  # `send` would put tensors in shared memory
+
+
+if __name__ == "__main__":
+    _job = Job.from_environment()
+    with reporting(RunDirectory(_job.recipe.run_dir), "collector"):
+        serve(_job)

@@ -1,0 +1,129 @@
+"""The keys that fit a job to its machine: the layout, the cards, LoRA and offload."""
+
+import json
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from moerl.config.section import Section, Text
+
+# FOLD: The keys of sampling, and of the servers that do it.
+_VLLM_KEYS = ("kv_cache_gib", "max_staleness", "servers", "transport", "max_restarts", "hang_seconds")
+
+
+class RolloutConfig(Section):
+    engine: Literal["vllm", "transformers"] = "vllm"
+    """`vllm` starts servers; `transformers` samples inside the first trainer rank."""
+    prompts_per_step: PositiveInt = 64
+    """Problems in one step, over all ranks."""
+    group_size: Annotated[int, Field(ge=2)] = 8
+    """Responses to each problem."""
+    max_new_tokens: PositiveInt = 512
+    """Longest response, the stop token included. All of an episode's turns and tool output count."""
+    temperature: Annotated[float, Field(ge=0.01)] = 1.0
+    """Sampling temperature. The trainer scores at the same one."""
+    max_staleness: NonNegativeInt = 0
+    """Steps by which a trained token's weights may lag the trainer's. Above 0, sampling goes on through training."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The sampler's precision. `auto` is the trainer's."""
+    quantization: Literal["fp8"] | None = None
+    """Round the sampler's attention and expert weights, and their inputs, to 8 bits. `moerl verify` shows the cost."""
+    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    """The precision of the sampler's KV cache. `auto` is `dtype`."""
+    max_concurrent: PositiveInt | Literal["auto"] = "auto"
+    """Responses that the engine, or each server, decodes at once. `auto` follows from the plan, and is 256 on a CPU."""
+    kv_cache_gib: PositiveFloat | None = None
+    """vLLM's KV cache on each GPU. By default it gets what the plan leaves."""
+    sync_chunk_mib: PositiveFloat = 256.0
+    """Weights move to the engine in chunks of at most this size, or of one tensor if that is larger."""
+    transport: Literal["auto", "files"] = "auto"
+    """How they reach vLLM. `auto` is CUDA IPC on the first trainer card, NCCL on other cards, and files on a CPU."""
+    servers: list[Text] = []
+    """Addresses of running `moerl serve` commands, such as `http://127.0.0.1:8000`. The job then starts none."""
+    max_restarts: NonNegativeInt = 3
+    """Times that each server is restarted after it dies or hangs, before the job fails."""
+    hang_seconds: Annotated[float, Field(ge=5)] = 300.0
+    """A server whose engine gives no sign of life for this long is hung, as is a teacher that answers nothing."""
+
+    @field_validator("servers")
+    @classmethod
+    def _check_addresses(cls, servers: list[str]) -> list[str]:
+        addresses = [address.rstrip("/") for address in servers]
+        for address in addresses:
+            if not re.fullmatch(r"http://[\w.-]+:\d{1,5}", address):
+                raise ValueError(f"rollout.servers: '{address}' is not of the form http://HOST:PORT")
+            if addresses.count(address) > 1:
+                raise ValueError(f"rollout.servers names {address} twice")
+        return addresses
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.max_concurrent != "auto" and self.max_concurrent < self.group_size:
+            raise ValueError("rollout.max_concurrent must be at least rollout.group_size")
+        for key in _VLLM_KEYS if self.engine != "vllm" else ():
+            if getattr(self, key) != (default := type(self).model_fields[key].default):
+                raise ValueError(f"rollout.{key} applies only to rollout.engine=vllm. Set it to {json.dumps(default)}")
+        return self
+
+
+Ranks = Annotated[int, Field(gt=0, le=1024)]
+
+
+class ParallelConfig(Section):
+    expert: Ranks | Literal["auto"] = "auto"
+    """Ranks that share each layer's experts. `auto` is the largest valid size."""
+    tensor: Ranks = 1
+    """Ranks that share each attention, plain MLP and vocabulary matrix, and each micro-batch's tokens."""
+    pipeline: Ranks = 1
+    """Stages that the layers are divided into."""
+
+
+class ClusterConfig(Section):
+    nodes: Ranks = 1
+    """Machines that each run the same command, and share `run_dir`'s file system. Ranks are counted over all."""
+    trainer_ranks: Ranks | Literal["auto"] = "auto"
+    """GPUs, or processes on a CPU, that train. `auto` is the most GPUs that suit the model, or on a CPU at least 2."""
+    rollout_ranks: Ranks | Literal["auto"] = "auto"
+    """GPUs, or processes on a CPU, that run vLLM. `auto` is every GPU that it may use, or on a CPU one server's."""
+    rollout_tensor: Ranks = 1
+    """Of those, how many make one tensor-parallel server."""
+    colocate: bool | Literal["auto"] = "auto"
+    """Whether the sampler shares the trainer's GPUs. `auto` does with one GPU, or with `offload.trainer=true`."""
+    max_gpus: PositiveInt | None = None
+    """Use at most this many of each node's visible GPUs."""
+    hang_seconds: Annotated[float, Field(ge=5, le=80_000)] = 900.0
+    """If no trainer rank has moved for this long, and none waits for a sampler, the job ends with their stacks."""
+    require_fit: bool = True
+    """Refuse to start a job that `moerl plan` says will not fit in memory."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.rollout_ranks != "auto" and self.rollout_ranks % self.rollout_tensor:
+            raise ValueError("cluster.rollout_tensor must divide cluster.rollout_ranks")
+        return self
+
+
+class LoraConfig(Section):
+    rank: NonNegativeInt = 0
+    """Train low-rank adapters of this rank, and nothing else. 0 trains the weights themselves."""
+    alpha: PositiveFloat = 32.0
+    """An adapter's product is scaled by `alpha / rank`."""
+    targets: Annotated[list[Literal["attention", "experts", "mlp"]], Field(min_length=1)] | Literal["all"] = "all"
+    """The matrices to adapt: `all`, or a list of `attention`, `experts` and `mlp` (dense layers and shared experts)."""
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.refuse_idle("lora", "rank", "alpha", "targets")
+        return self
+
+
+class OffloadConfig(Section):
+    optimizer: bool = False
+    """Keep Adam's state and the float32 master weights in host memory, and step them there."""
+    trainer: bool | Literal["auto"] = "auto"
+    """Wait in host memory while vLLM samples, which sleeps in turn. `auto` does if a shared GPU cannot hold both."""

@@ -1,0 +1,134 @@
+"""Generated tasks. A hash of the problem decides its split, so no seed or size puts one on both sides."""
+
+import inspect
+import itertools
+import operator
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from pydantic import ConfigDict, PositiveInt, ValidationError, validate_call
+
+from moerl.config.section import BUILTIN
+from moerl.config.task import GYM, Source
+from moerl.data.problem import Problem
+from moerl.errors import InputError
+from moerl.runtime.seeds import derive_seed
+
+_HELD_OUT_ONE_IN, _SIZE, _HELD_OUT_SIZE = 10, 10_000, 500
+_PATIENCE = 2000  # draws without a new problem, after which the task is taken to have no more
+_OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+_checked = validate_call(config=ConfigDict(strict=True))
+
+
+class _Drawn(NamedTuple):
+    prompt: str
+    answer: Any
+    row: dict[str, Any]
+    identity: str
+    """The same for problems that differ only in spelling."""
+
+
+@_checked
+def _addition(held_out: bool, size: PositiveInt = _SIZE) -> Iterator[_Drawn]:
+    """Two-digit sums. a+b and b+a fall on the same side of the split."""
+    pairs = sorted(itertools.combinations_with_replacement(range(10, 100), 2), key=lambda pair: derive_seed(0, *pair))
+    chosen = pairs[:250] if held_out else pairs[250:]
+    ordered = dict.fromkeys(order for a, b in chosen for order in ((a, b), (b, a)))
+    return (_Drawn(f"{a}+{b}=", str(a + b), {}, "") for a, b in itertools.islice(ordered, size))
+
+
+@_checked
+def _arithmetic(held_out: bool, size: PositiveInt = _SIZE, numbers: PositiveInt = 3, largest: PositiveInt = 99) -> Any:
+    def draw(rng: random.Random) -> _Drawn:
+        terms = [rng.randint(1, largest) for _ in range(numbers)]
+        expression, value = _combine(terms, rng)
+        prompt = f"What is {expression}? Put the final answer in \\boxed{{}}."
+        return _Drawn(prompt, str(value), {"solution": f"\\boxed{{{value}}}"}, str((sorted(terms), value)))
+
+    return _split(draw, held_out, size)
+
+
+@_checked
+def _countdown(held_out: bool, size: PositiveInt = _SIZE, numbers: PositiveInt = 4, largest: PositiveInt = 50) -> Any:
+    def draw(rng: random.Random) -> _Drawn:
+        target = 0
+        while not 1 <= target <= max(1000, largest):
+            terms = [rng.randint(1, largest) for _ in range(numbers)]
+            solution, target = _combine(terms, rng)
+        terms.sort()  # their order would give the solution away
+        prompt = (
+            f"Use each of the numbers {', '.join(map(str, terms))} exactly once, with + - * / and brackets, to make "
+            f"{target}. Put the expression in \\boxed{{}}."
+        )
+        return _Drawn(prompt, str(target), {"nums": terms, "solution": f"\\boxed{{{solution}}}"}, prompt)
+
+    return _split(draw, held_out, size)
+
+
+def _combine(terms: list[int], rng: random.Random) -> tuple[str, int]:
+    expression, value = str(terms[0]), terms[0]
+    for index, term in enumerate(terms[1:]):
+        sign = rng.choice(list(_OPERATORS))
+        left = f"({expression})" if index and sign == "*" else expression
+        expression, value = f"{left} {sign} {term}", _OPERATORS[sign](value, term)
+    return expression, value
+
+
+def _gym(name: str, held_out: bool, size: int = _SIZE, **options: Any) -> Iterator[_Drawn]:
+    try:
+        import reasoning_gym
+    except ImportError:
+        raise InputError(f"{GYM}{name} needs reasoning-gym. Install moerl's `gym` extra.") from None
+    try:
+        entries = iter(reasoning_gym.create_dataset(name, **{"seed": 0} | options, size=20 * size + _PATIENCE))
+    except (ValueError, TypeError, AssertionError) as error:
+        raise InputError(f"{GYM}{name}: {error}") from None
+
+    def draw(_: random.Random) -> _Drawn:
+        entry = next(entries)
+        prompt = f"{entry['question'].rstrip()}\nPut the final answer between <answer> and </answer>."
+        return _Drawn(prompt, entry["answer"], {"entry": entry, "options": options}, prompt)
+
+    return _split(draw, held_out, size)
+
+
+def _split(draw: Callable[[random.Random], _Drawn], held_out: bool, size: int) -> Iterator[_Drawn]:
+    rng, wasted = random.Random(0), 0
+    seen: set[str] = set()
+    while len(seen) < (min(size, _HELD_OUT_SIZE) if held_out else size) and wasted < _PATIENCE:
+        drawn, wasted = draw(rng), wasted + 1
+        if drawn.prompt not in seen and (derive_seed(0, drawn.identity) % _HELD_OUT_ONE_IN == 0) == held_out:
+            seen.add(drawn.prompt)
+            wasted = 0
+            yield drawn
+
+
+_TASKS: dict[str, Callable[..., Iterator[_Drawn]]] = {
+    f"{BUILTIN}addition": _addition,
+    f"{BUILTIN}arithmetic": _arithmetic,
+    f"{BUILTIN}countdown": _countdown,
+}
+
+
+def own_reward(source: Source) -> str | None:
+    """These tasks have many right answers, which only their own checker knows."""
+    return "gym" if source.path.startswith(GYM) else "countdown" if source.path == f"{BUILTIN}countdown" else None
+
+
+def generate_task(source: Source, held_out: bool) -> Iterator[Problem]:
+    name = source.path
+    if unused := [key for key in ("columns", "subset", "split", "decimal_mark") if getattr(source, key)]:
+        raise InputError(f"{name}: a generated task has no '{unused[0]}'. Remove the key.")
+    if name.startswith(GYM):
+        drawn = _gym(name.removeprefix(GYM), held_out, **source.options)
+    elif name not in _TASKS:
+        raise InputError(f"There is no task '{name}'. The built-in tasks are: {', '.join(_TASKS)}.")
+    else:
+        try:
+            drawn = _TASKS[name](held_out, **source.options)
+        except ValidationError as error:
+            fault, known = error.errors()[0], list(inspect.signature(_TASKS[name]).parameters)[1:]
+            raise InputError(f"{name}: option {fault['loc'][0]}: {fault['msg']}. Its options are {known}.") from None
+    split = f"{name}-{'eval' if held_out else 'train'}"
+    return (Problem(f"{split}:{n}", name, own.prompt, own.answer, own.row) for n, own in enumerate(drawn, start=1))

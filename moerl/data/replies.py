@@ -1,0 +1,254 @@
+"""Finding the answers that a text marks as final. Nothing is guessed from unmarked text."""
+
+import itertools
+import re
+from typing import Any, NamedTuple
+
+_BOX_PARTS = re.compile(
+    r"\\(?:boxed|fbox|framebox)\s*\{|\\boxed +(?P<bare>-?\d+(?:\.\d+)?|[A-Za-z])(?=\s*(?:\$|\Z))|\\.|[{}]", re.DOTALL
+)
+_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
+
+_CUT_OFF = re.compile(r"(?:\\boxed\{([^{}\n]+)|<answer>([^<\n]+))\Z")
+# What changes a box's value by touching it, or denies it. A unit or a factor such as pi may belong to the question.
+_BEFORE_BOX = re.compile(r"(?:(?<![^\s$=(])-|\d|\bnot )\Z|\bnot (?=\$\Z)")
+_AFTER_BOX = re.compile(r"/\d+|\^\d|\^\{\d+\}|\$? is (?:wrong|incorrect)\b")
+
+_KIND = r"(?:(?:final|correct|best) )?"
+# "Answer:" opens a line, after any Markdown or emoji. "Final answer:" may also follow a sentence.
+_LABEL = re.compile(
+    rf"(?:^[^\w\n]{{0,12}}{_KIND}|\bfinal )answer[*_ ]{{0,3}}:|\b(?:the|my|our) {_KIND}answer is[*_ ]{{0,3}}:"
+    r"|^(?:[^\w\n]{0,12}final |[#* ]{2,12})answer[*_ \r]{0,4}$",
+    re.MULTILINE | re.IGNORECASE,
+)
+_STATEMENT = re.compile(rf"\b(?:the|my|our) (?:{_KIND}answer|correct (?:option|choice)) is\b", re.IGNORECASE)
+_DOUBT = re.compile(r"(?:\b(?:not|if|whether|unless|doubt|suppose|assum\w+)|n't)\b[^.,:;\n]*\Z", re.IGNORECASE)
+# What follows a marker: a block of display mathematics, or else a line. A next line that opens with "or" is part of it.
+_MARKED = re.compile(r"(?:\*\*|__)?\s*(\$\$.*?\$\$[^\n]*|\\\[.*?\\\][^\n]*|[^\n]*(?:\n\s*or\b[^\n]*)*)", re.S | re.I)
+_SIGN_OFF = re.compile(r"\b(?:I hope (?:it|this|that) (?:is correct|helps)|Hope (?:this|that) helps)[.!]?\s*$")
+_REASON = re.compile(r",? (?:because|since) .*", re.DOTALL)
+_EMPHASIS = re.compile(r"(?<![\w)])(\*\*|__|`)(.+?)\1")
+_PROSE = re.compile(r"[A-Za-z]{2,} [a-z]{2,} [a-z]{2,}|:\s*$")
+_VALUE = re.compile(r"[\W_]*(?:\d|[A-J]\b(?! [a-z]{2,} (?<!because )(?<!since ))|[a-z]+\{)")
+_LONGEST_LINE = 2000
+# After ####, only a number: anything else is a Markdown heading.
+_GSM8K_LINE = re.compile(r"(?:^| )#### *([-$]*\d[\d,./]*) *\r?$", re.MULTILINE)
+_GSM8K_FINAL_LINE = re.compile(r"(?:^|\n)#### *(.+?)\s*$")
+
+_NEXT_STEP = re.compile(r"\b(?:so|thus|hence|therefore|then|finally|giv\w+|answers?)\b|\\(?:implies|Rightarrow)", re.I)
+_SENTENCE_END = re.compile(r"[.!?][$\\\])]*\s|\n\s*\n")
+_FURTHER_VALUE = re.compile(
+    r"\b(?:(?:an)?other|second|third|remaining) (?:(?:root|value|one|possibility|case)\b|(?:solution )?is\b)"
+    r"|\bcase \w+[:.]|\balso\b|\(\s*(?:[b-e]|ii+)\s*\)\s",
+    re.IGNORECASE,
+)
+
+
+class _Box(NamedTuple):
+    content: str
+    start: int
+    end: int
+
+
+def _boxes(text: str) -> list[_Box]:
+    """Each outermost box that is closed and not empty."""
+    boxes, depth, start, inside = [], 0, 0, 0
+    for part in _BOX_PARTS.finditer(text) if "box" in text else ():
+        if part["bare"]:
+            if not depth:
+                boxes.append(_Box(part["bare"], *part.span()))
+        elif len(part[0]) > 2 or (part[0] == "{" and depth):
+            if not depth:
+                start, inside = part.span()
+            depth += 1
+        elif part[0] == "}" and depth:
+            depth -= 1
+            if not depth:
+                boxes.append(_Box(text[inside : part.start()].strip(), start, part.end()))
+    return [box for box in boxes if box.content]
+
+
+def _boxed(text: str) -> list[str]:
+    answers = []
+    for box in _boxes(text):
+        before = _BEFORE_BOX.search(text, max(0, box.start - 8), box.start)
+        after = _AFTER_BOX.match(text, box.end)
+        answers.append("".join((before[0] if before else "", box.content, after[0] if after else "")))
+    return answers
+
+
+def _after(marker: re.Pattern[str], text: str) -> list[str]:
+    """What follows each use of a marker, as far as the next."""
+    answers = []
+    for found, following in itertools.pairwise([*marker.finditer(text), None]):
+        assert found is not None
+        end = min(following.start() if following else len(text), found.end() + _LONGEST_LINE)
+        marked = _MARKED.match(text, found.end(), end)
+        if not marked or _DOUBT.search(text[max(0, found.start() - 40) : found.start()]):
+            continue
+        is_heading = "\n" in text[found.end() : marked.start(1)] and _PROSE.search(marked[1])  # over the working
+        if not is_heading:
+            answers.append(_without_dressing(marked[1]))
+    return answers
+
+
+def _without_dressing(line: str) -> str:
+    """Without a lead-in, a reason, a sign-off, Markdown's emphasis and the sentence's full stop."""
+    line = _SIGN_OFF.sub("", line)
+    line = _EMPHASIS.sub(r"\2", _REASON.sub("", line) if _VALUE.match(line) else line).strip("*✅ \t\r\n")
+    if lead_in := _STATEMENT.match(line):
+        line = line[lead_in.end() :].lstrip(": ")
+    return re.sub(r"(?<!\.)(?<!\.[A-Za-z])\.$", "", line).strip("* ")
+
+
+def _labelled(text: str) -> list[str]:
+    return [*_after(_LABEL, text), *_GSM8K_LINE.findall(text)]
+
+
+def _stated(text: str) -> list[str]:
+    return [answer for answer in _after(_STATEMENT, text) if not re.search(r"\banswer\b", answer)]
+
+
+def _tagged(text: str) -> list[str]:
+    return [answer.strip() for answer in _TAGGED.findall(text)]
+
+
+def final_answers(reply: str) -> list[str]:
+    """The distinct ones, under the clearest kind of mark that it uses, and any value that it marks after those."""
+    reply = without_reasoning(reply)
+    for find in (_boxed, _tagged, _labelled, _stated):
+        if found := list(filter(None, find(reply))):
+            return list(dict.fromkeys([*found, *_afterthoughts(reply, found)]))
+    return []
+
+
+def _afterthoughts(reply: str, answers: list[str]) -> list[str]:
+    """Other values under any mark after the last of `answers`, even one that was cut off."""
+    ends = [box.end for box in _boxes(reply)] or [found.end() for found in _TAGGED.finditer(reply)]
+    rest = reply[ends[-1] :] if ends else reply.rpartition(answers[-1])[2]
+    later = [*_tagged(rest), *_labelled(rest), *_stated(rest)]
+    if cut := _CUT_OFF.search(rest[-_LONGEST_LINE:]):
+        begun = (cut[1] or cut[2]).strip()
+        later += [] if any(answer.startswith(begun) for answer in answers) else [begun]
+    repeats = re.compile(rf"(?<![\w.-])(?:{'|'.join(map(re.escape, answers))})(?!\w|\.\d)")
+    return [text for text in later if _VALUE.match(text) and not _PROSE.search(text) and not repeats.search(text)]
+
+
+def gold_in(text: str) -> str:
+    """The final answer of a worked solution, or the text itself if it marks none."""
+    solution = text.rpartition("</think>")[2]
+    final, boxes = _GSM8K_FINAL_LINE.search(solution), _boxes(solution)
+    if final and (not boxes or _GSM8K_LINE.fullmatch(final[0].strip())):
+        number = _GSM8K_LINE.fullmatch(final[0].strip())
+        return re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", final[1]) if number else final[1]
+    if boxes:
+        return ", ".join(_final_boxes(solution, boxes))
+    last_line = solution.rstrip().rpartition("\n")[2]
+    stated = [answer for answer in _stated(last_line) if re.search(r"[\d$]|^\(?[A-J]\)?$", answer)]
+    marked = _tagged(solution) or _GSM8K_LINE.findall(solution) or _after(_LABEL, last_line) or stated
+    return marked[-1] if marked and marked[-1] else text
+
+
+def _final_boxes(solution: str, boxes: list[_Box]) -> list[str]:
+    """The last box, and those before it that hold further parts of the answer rather than steps towards it."""
+    parts = [boxes[-1].content]
+    for later, earlier in itertools.pairwise(reversed(boxes)):
+        between = solution[earlier.end : later.start]
+        is_listed = not _SENTENCE_END.search(between) and not _NEXT_STEP.search(between)
+        names = [_name_of(solution, box) for box in (earlier, later)]
+        is_further = _FURTHER_VALUE.search(between) or (names[0] and names[0] == names[1])
+        if not (is_listed or is_further) or re.fullmatch(r"[\s$]*(?:=|\\approx)[\s$]*", between):
+            break
+        parts.insert(0, earlier.content)
+    return list({re.sub(r"\s|(?<=\\)[dt](?=frac)|^0+(?=\d)", "", part): part for part in parts}.values())
+
+
+def _name_of(solution: str, box: _Box) -> str | None:
+    """The x of `x = \\boxed{1}` or `\\boxed{x = 1}`."""
+    before = re.search(r"(?<![\w\\])([A-Za-z])(?:_\{?\d\}?)?\s*=[\s$]*$", solution[max(0, box.start - 20) : box.start])
+    found = before or re.match(r"([A-Za-z])(?:_\{?\d\}?)?\s*=", box.content)
+    return found[1] if found else None
+
+
+def without_text_command(answer: str) -> str:
+    """Words in a box are usually written as \\text{words}."""
+    return re.sub(r"\\(?:text(?:bf|it|rm|tt)?|math(?:rm|bf)|mbox)\{([^{}]*)\}", r"\1", answer).strip()
+
+
+def without_reasoning(reply: str) -> str:
+    """Reasoning that never ends leaves nothing."""
+    return reply.rpartition("</think>")[2].partition("<think>")[0]
+
+
+# FOLD: Reasoning between <think> and </think>, which a prompt may open for the reply, or close beforehand.
+OPEN, CLOSE = "<think>", "</think>"
+# Where a message may hold its reasoning apart from its content. Each template reads one of them at most.
+FIELDS = ("reasoning_content", "reasoning", "thinking")
+# gpt-oss marks channels instead.
+ANALYSIS_CHANNEL = "<|channel|>analysis<|message|>"
+CHANNELS_AS_TAGS = {ANALYSIS_CHANNEL: OPEN, "<|end|><|start|>assistant": CLOSE, "<|channel|>final<|message|>": ""}
+
+_EMPTY = re.compile(rf"\A\s*(?:{OPEN})?\s*{CLOSE}\s*")
+_LEADING = re.compile(rf"\s*(?:{OPEN}\s*)?(.*?{CLOSE}\s*)", re.DOTALL)
+
+
+def is_unfinished(text: str) -> bool:
+    return text.rfind(OPEN) > text.rfind(CLOSE)
+
+
+def opening_in(generation_prompt: str) -> str:
+    """The part of it that lies inside open reasoning, from the tag on. Empty if the reply begins outside."""
+    return generation_prompt[generation_prompt.rfind(OPEN) :] if is_unfinished(generation_prompt) else ""
+
+
+def opening_without_template(prompt: str, turns: list[dict[str, Any]]) -> str:
+    """Only a tag that ends the prompt opens reasoning; one further back is a mention. Nothing but the model ends it."""
+    opening = opening_in(prompt) if prompt.rstrip().endswith(OPEN) else ""
+    if not turns:
+        return opening
+    written = opening + "".join(turn["content"] for turn in turns if turn["role"] == "assistant")
+    return OPEN if is_unfinished(written) else ""
+
+
+def with_opening(opening: str, reply: str) -> str:
+    """The reply as it would read if the model had opened its reasoning itself."""
+    return reply if reply.lstrip().startswith(OPEN) else opening + reply
+
+
+def without_empty(reply: str) -> str:
+    return _EMPTY.sub("", reply)
+
+
+def split_reasoning(content: str) -> tuple[str, str]:
+    """What lies between the opening tag and the answer, with the closing tag; and the answer."""
+    found = _LEADING.match(content) if CLOSE in content else None
+    return (found[1], content[found.end() :]) if found else ("", content)
+
+
+def words_of(closed: str) -> str:
+    return closed.partition(CLOSE)[0].strip()
+
+
+def closed(words: str, opening: str) -> str:
+    """Reasoning as it follows `opening`. Models that break the line after the first tag do so around the second."""
+    return f"{words}\n{CLOSE}\n\n" if opening.endswith("\n") else words + CLOSE
+
+
+def held_apart(message: dict[str, Any]) -> str:
+    return next((text for name in FIELDS if isinstance(text := message.get(name), str) and text.strip()), "")
+
+
+def inlined(message: dict[str, Any], opening: str = OPEN + "\n") -> dict[str, Any]:
+    """The message with any separate reasoning at the start of its content."""
+    rest = {key: value for key, value in message.items() if key not in FIELDS}
+    if words := held_apart(message).strip():
+        rest["content"] = opening + closed(words, opening) + message["content"]
+    return rest
+
+
+def finished(opening: str, response: str) -> str:
+    """A ready-made response as the model would have to write it, for it to count after `opening`."""
+    if not opening:
+        return response
+    reasoning, answer = split_reasoning(response)
+    return (reasoning or closed("", opening)) + answer

@@ -1,1 +1,0 @@
-"""One function for each symptom of docs/troubleshooting.md. Each returns a finding, or None."""

@@ -1,0 +1,99 @@
+"""An environment is a function of the episode so far. Any worker may run it, so what must last goes in `state`."""
+
+import asyncio
+import inspect
+import re
+import sqlite3
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from typing import Any
+
+from moerl.config.redaction import redact_known
+from moerl.config.task import EnvironmentConfig, SandboxConfig, Source
+from moerl.config.user_code import describe_result, import_function, wanted_arguments
+from moerl.data.problem import Messages, plain_name
+from moerl.data.tables import read_rows
+from moerl.errors import InputError, RunError
+from moerl.isolation.sandbox import Sandbox
+
+# FOLD: Two example environments. Each reads a reply, and returns its answer, or None to end the episode.
+INSTRUCTIONS = {
+    "python": "To run Python, write it between <python> and </python>, and end your turn. You will see what it prints.",
+    "search": "To search, write a query between <search> and </search>, and end your turn. You will see the results.",
+}
+_RESULTS = 3
+
+
+def _last_call(tag: str, reply: str) -> str | None:
+    calls = re.findall(f"<{tag}>(.*?)</{tag}>", reply, re.DOTALL)
+    return calls[-1] if calls else None
+
+
+class PythonTool:
+    """Each call is a new process, so nothing carries over."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+
+    def __call__(self, reply: str) -> str | None:
+        if (code := _last_call("python", reply)) is None:
+            return None
+        outcome = self._sandbox.run(code.strip(), "", self._sandbox.config.timeout)
+        late = "\nIt ran out of time." if outcome.status is None else ""
+        return (outcome.stdout + outcome.stderr + late).strip() or "It printed nothing."
+
+
+class SearchTool:
+    """BM25 over a local file."""
+
+    def __init__(self, corpus: str) -> None:
+        self._index = sqlite3.connect("")  # spills to a temporary file
+        self._index.execute("create virtual table passages using fts5(title, text, tokenize='porter unicode61')")
+        for line, stored in read_rows(Source(path=corpus), ("text", "title")):
+            row = {plain_name(name): value for name, value in stored.items()}
+            if not isinstance(row.get("text"), str):
+                raise InputError(f"{corpus}:{line}: a passage needs a 'text' column, but this has {list(stored)}.")
+            self._index.execute("insert into passages values (?, ?)", (str(row.get("title") or ""), row["text"]))
+
+    def __call__(self, reply: str) -> str | None:
+        if (query := _last_call("search", reply)) is None:
+            return None
+        any_word = " OR ".join(f'"{word}"' for word in re.findall(r"\w+", query)[:64]) or '""'
+        found = self._index.execute("select * from passages(?) order by rank limit ?", (any_word, _RESULTS))
+        return "\n".join(": ".join(filter(None, passage)) for passage in found) or "Nothing was found."
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The function asks for these by name."""
+
+    reply: str
+    """The model's latest, with any special tokens but the one that ended it."""
+    messages: Messages
+    """The prompt and all turns so far."""
+    answer: Any
+    """As the reward gets it."""
+    row: dict[str, Any]
+    state: dict[str, Any]
+
+
+class Environment:
+    def __init__(self, config: EnvironmentConfig, sandbox: SandboxConfig) -> None:
+        assert config.name is not None
+        self._step: Callable[..., Any]
+        if config.name == "python":
+            self._step = PythonTool(Sandbox(sandbox))
+        elif config.corpus is not None:
+            self._step = SearchTool(config.corpus)
+        else:
+            self._step = import_function("environment.name", config.name)
+        self._wanted = wanted_arguments("environment.name", config.name, self._step, [own.name for own in fields(Turn)])
+        self._loop = asyncio.Runner()
+
+    def __call__(self, turn: Turn) -> tuple[str | None, dict[str, Any]]:
+        """What the model reads next, or None if the episode is over; and the new state."""
+        output = self._step(**{name: getattr(turn, name) for name in self._wanted})
+        output = self._loop.run(output) if inspect.iscoroutine(output) else output
+        if not isinstance(output, str | None):
+            raise RunError(f"it returned {describe_result(output)}, instead of text or None")
+        return output and redact_known(output), turn.state  # tools often pass an exception's text on to the model

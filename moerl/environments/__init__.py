@@ -1,1 +1,0 @@
-"""What answers the model between its turns."""

@@ -1,0 +1,198 @@
+"""Sampling in this process, from a transformers model. It starts at once and needs no vLLM."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+from transformers.cache_utils import Cache, DynamicLayer
+from transformers.initialization import no_init_weights
+
+from moerl.config.resources import RolloutConfig
+from moerl.errors import RunError
+from moerl.inference import fp8
+from moerl.inference.engine import Completion, Engine, Prompt, Sampling
+from moerl.models.spec import ModelSpec
+from moerl.runtime.fingerprints import Fingerprints, fingerprints
+
+_WORTH_DROPPING = 0.9
+"""Dropping finished rows copies the cache, so it waits until at most this share of the batch is still running."""
+_WIDENED_ROWS = 1024
+
+
+class TransformersEngine(Engine):
+    def __init__(
+        self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, config: RolloutConfig, concurrency: int
+    ) -> None:
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and every token has a new one
+        with device, no_init_weights():
+            self._model = AutoModelForCausalLM.from_config(spec.config, dtype=dtype).eval().requires_grad_(False)
+        self._model.tie_weights()
+        self._tensors = spec.tensors_in(self._model)
+        self._device, self._concurrency = device, concurrency
+        self._quantised = spec.quantised_names() if config.quantization else set()
+        fp8.round_activations(self._model, self._quantised)
+        if dtype != torch.float32:
+            self._model.lm_head.forward = partial(_float32_logits, self._model.lm_head.weight)
+        self._has_fp8_cache = config.kv_cache_dtype == "fp8"
+        self._version: int | None = None
+        self._layer_routes: list[Tensor] = []
+        for name in spec.router_names():
+            self._model.get_submodule(name.removesuffix(".weight")).register_forward_hook(self._record_routes)
+
+    def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
+        self._version = None
+        pending = dict(self._tensors)
+        for chunk in chunks:
+            for name, tensor in chunk.items():
+                own = pending.pop(name).copy_(tensor)
+                if name in self._quantised:  # from the sampler's precision, as vLLM does
+                    own.copy_(fp8.round_rows(own))
+        if pending:
+            raise RunError(f"The weight sync left out {len(pending)} tensors, such as {min(pending)}.")
+        self._version = version
+
+    def fingerprints(self) -> dict[str, Fingerprints]:
+        return {"the sampler": fingerprints(self._tensors.items())}
+
+    def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
+        rows = [replace(prompt, seed=prompt.seed + index) for prompt in prompts for index in range(sampling.count)]
+        completions = (
+            completion
+            for batch in itertools.batched(rows, self._concurrency)
+            for completion in self._generate_rows(batch, sampling)
+        )
+        return enumerate(map(list, itertools.batched(completions, sampling.count)))
+
+    def _record_routes(self, router: torch.nn.Module, inputs: Any, outputs: tuple[Tensor, ...]) -> None:
+        (experts,) = (output for output in outputs if not output.is_floating_point())
+        self._layer_routes.append(experts.short())
+
+    @torch.inference_mode()
+    def _generate_rows(self, rows: tuple[Prompt, ...], sampling: Sampling) -> list[Completion]:
+        if self._version is None:
+            raise RunError("The sampler has no complete set of weights.")
+        prompts = {ids: number for number, ids in enumerate(dict.fromkeys(tuple(row.ids) for row in rows))}
+        width, prompt_of = max(map(len, prompts)), [prompts[tuple(row.ids)] for row in rows]
+        inputs = self._tensor([(0,) * (width - len(ids)) + ids for ids in prompts])
+        mask = torch.arange(width, device=self._device) >= self._tensor([width - len(ids) for ids in prompts])[:, None]
+        cache = new_cache(self._has_fp8_cache, width + sampling.max_new_tokens - 1)
+        logits, prompt_routes = self._forward(inputs, mask, cache)
+
+        draws = np.stack([uniform_draws(row, sampling.max_new_tokens) for row in rows])
+        limits = np.array([row.max_new_tokens or sampling.max_new_tokens for row in rows])
+        tokens, logprobs = np.zeros(draws.shape, np.int64), np.zeros(draws.shape, np.float32)
+        routes = np.zeros(draws.shape + prompt_routes.shape[2:], np.int16)
+        lengths = np.zeros(len(rows), np.int64)
+        live, places = np.arange(len(rows)), np.array(prompt_of)
+        logits = logits[places]
+        for step in itertools.count():
+            sampling.interrupt()
+            drawn = _choose(logits, sampling.temperature, self._tensor(draws[live, step, None]))
+            tokens[live, step], logprobs[live, step] = (own.flatten().cpu().numpy() for own in drawn)
+            has_ended = np.isin(tokens[live, step], sampling.stop_ids) | (limits[live] == step + 1)
+            lengths[live[has_ended & (lengths[live] == 0)]] = step + 1
+            if not (running := lengths[live] == 0).any():
+                break
+            if step == 0 or running.mean() <= _WORTH_DROPPING:
+                live, kept = live[running], self._tensor(places[running])
+                cache.batch_select_indices(kept)
+                mask, places = mask[kept], np.arange(len(live))
+            mask = torch.nn.functional.pad(mask, (0, 1), value=True)
+            logits, routes[live, step : step + 1] = self._forward(self._tensor(tokens[live, step, None]), mask, cache)
+
+        return [
+            Completion(
+                ids=tokens[row, :length].tolist(),
+                logprobs=logprobs[row, :length],
+                routes=np.concatenate([prompt_routes[prompt_of[row], -len(rows[row].ids) :], routes[row, : length - 1]])
+                if routes.size
+                else None,
+                finish="stop" if tokens[row, length - 1] in sampling.stop_ids else "length",
+                versions=np.full(length, self._version),
+            )
+            for row, length in enumerate(lengths.tolist())
+        ]
+
+    def _forward(self, inputs: Tensor, mask: Tensor, cache: Cache) -> tuple[Tensor, np.ndarray]:
+        """The next token's [rows, vocabulary] logits, and the inputs' [rows, tokens, L, K] routes."""
+        self._layer_routes.clear()
+        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
+        output = self._model(
+            inputs, mask, positions, cache, use_cache=True, logits_to_keep=1, output_router_logits=False
+        )
+        routes = torch.stack(self._layer_routes, 1) if self._layer_routes else inputs.new_zeros(inputs.numel(), 0, 0)
+        return output.logits[:, -1], routes.unflatten(0, inputs.shape).cpu().numpy()
+
+    def _tensor(self, values: Any) -> Tensor:
+        return torch.tensor(values, device=self._device)
+
+
+def uniform_draws(row: Prompt, count: int) -> np.ndarray:
+    """From the row's own seed, so that its neighbours in the batch cannot change them."""
+    return np.random.default_rng(row.seed).random(count)
+
+
+def _float32_logits(head: Tensor, hidden: Tensor) -> Tensor:
+    """As the trainer's and vLLM's. In bfloat16, a logit above 16 would be off by up to 0.06."""
+    rows = hidden.flatten(0, -2)
+    if rows.is_cuda:
+        logits = torch.mm(rows, head.T, out_dtype=torch.float32)
+    else:  # a CPU has no such product, and a float32 copy of the whole head would not stay in its cache
+        logits = torch.cat([rows.float() @ part.float().T for part in head.split(_WIDENED_ROWS)], dim=1)
+    return logits.unflatten(0, hidden.shape[:-1])
+
+
+def _choose(logits: Tensor, temperature: float, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """[rows, 1] tokens and their log-probs."""
+    logprobs = (logits / (temperature or 1.0)).log_softmax(-1)
+    if logprobs[:, 0].isnan().any():  # one NaN or infinite logit spoils its whole row
+        raise RunError("The sampler's logits are not finite: the weights are damaged or have diverged.")
+    tokens = _sample(logprobs, uniform) if temperature else logprobs.argmax(-1, keepdim=True)
+    return tokens, logprobs.gather(1, tokens)
+
+
+def _sample(logprobs: Tensor, uniform: Tensor) -> Tensor:
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    return torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+
+
+# FOLD: The in-process engine's cache. transformers' own copies all of itself for every new token.
+_SPARE_TOKENS = 32
+
+
+def new_cache(is_fp8: bool, most_tokens: int) -> Cache:
+    return Cache(layer_class_to_replicate=partial(_Layer, is_fp8, most_tokens))
+
+
+class _Layer(DynamicLayer):
+    def __init__(self, is_fp8: bool, most_tokens: int) -> None:
+        super().__init__()
+        self._is_fp8, self._most_tokens, self._length = is_fp8, most_tokens, 0
+        self._rooms: list[Tensor] = []
+        """For the keys and the values, each [rows, heads, tokens, head_dim]."""
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
+        new = [fp8.round_unscaled(own) if self._is_fp8 else own for own in (keys, values)]
+        start, self._length = self._length, self._length + keys.shape[2]
+        if not self._rooms:
+            self._rooms, self.is_initialized = new, True
+            return tuple(new)
+        if self._length > self._rooms[0].shape[2]:
+            size = min(self._length + _SPARE_TOKENS, self._most_tokens)
+            self._rooms = [F.pad(room, (0, 0, 0, size - room.shape[2])) for room in self._rooms]
+        for room, own in zip(self._rooms, new, strict=True):
+            room[:, :, start : self._length] = own
+        return tuple(room[:, :, : self._length] for room in self._rooms)
+
+    def get_seq_length(self) -> int:
+        return self._length
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        self._rooms = [room.index_select(0, indices) for room in self._rooms]

@@ -1,0 +1,178 @@
+"""The command line and environment of moerl's vLLM servers."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import torch
+
+from moerl import vllm_plugin
+from moerl.config.schema import Recipe
+from moerl.errors import InputError
+from moerl.inference.weight_sync import resent_weights
+from moerl.models.architecture import Architecture
+from moerl.models.families import deepseek_v3
+from moerl.models.spec import ModelSpec, TeacherSize
+from moerl.runtime.job import Placement
+
+TEACHER_SHARE = 0.85
+"""What a teacher takes of a GPU that it has to itself. The rest is for a long prompt's log-probs."""
+_GIB = 2**30
+_BLOCK_TOKENS = 32
+_TEACHER_SEQUENCES = 16
+_SHARE_BESIDE_OTHERS = 0.1  # with the cache's size given, this is only what must be free at start-up
+_CPU_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
+_FLOAT32_LOGITS = {"head_dtype": "float32"}  # as the trainer's are
+# These would compile with nvcc as a server starts. The plugin hides FlashInfer from the uses that have no switch.
+_WITHOUT_NVCC = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0", "VLLM_USE_DEEP_GEMM": "0"}
+
+
+def require_servable(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> None:
+    rollout = recipe.rollout
+    kv_cache_bytes(arch, recipe, placement, max_length)
+    if placement.device == "cpu" and (rollout.quantization or rollout.kv_cache_dtype != "auto"):
+        raise InputError(
+            "rollout.quantization and rollout.kv_cache_dtype have no vLLM kernels on a CPU. "
+            "Set rollout.engine=transformers, which imitates their rounding."
+        )
+    if placement.device == "cpu" and (arch.head_dim not in _CPU_HEAD_SIZES or arch.hidden % 32):
+        raise InputError(
+            f"On a CPU, vLLM needs a head size in {_CPU_HEAD_SIZES} and a hidden size that is a multiple of 32, "
+            f"but this model has {arch.head_dim} and {arch.hidden}. Set rollout.engine=transformers."
+        )
+
+
+def server_command(
+    spec: ModelSpec, recipe: Recipe, placement: Placement, cards: tuple[int, ...], url: str, max_length: int
+) -> list[str]:
+    rollout, flags = recipe.rollout, ["--enable-return-routed-experts"] * bool(spec.arch.experts)
+    options: dict[str, object] = {
+        "dtype": placement.sampler_dtype,
+        "max-model-len": max_length,
+        "max-num-seqs": placement.concurrency,
+        "tensor-parallel-size": len(cards),
+        # Weights only ever come from the trainer, so a resumed run cannot sample from the base model.
+        "load-format": "dummy",
+        "weight-transfer-config": json.dumps({"backend": _transport(recipe, placement, cards)}),
+        "logprobs-mode": "processed_logprobs",  # the default ignores temperature
+        "worker-extension-cls": f"{vllm_plugin.__name__}.worker.Inspection",
+        "kv-cache-dtype": rollout.kv_cache_dtype,
+        "hf-overrides": json.dumps(_FLOAT32_LOGITS | (deepseek_v3.ROUTING if spec.arch.latent else {})),
+    }
+    if rollout.quantization:
+        # Plain `fp8` is for checkpoints that are stored in it. `fp8_per_tensor` gives a whole batch's activations one
+        # scale, so that a response's log-probs depend on its neighbours.
+        options["quantization"] = "fp8_per_channel"
+        options["quantization-config"] = json.dumps({"ignore": ["*.mlp.gate"]})  # or Qwen3's routers are rounded too
+    if (cache_bytes := kv_cache_bytes(spec.arch, recipe, placement, max_length)) is not None:
+        options["kv-cache-memory-bytes"] = cache_bytes
+    if placement.takes_turns and placement.device == "cuda":  # on a CPU it frees nothing when it sleeps
+        flags.append("--enable-sleep-mode")
+    share = _SHARE_BESIDE_OTHERS if _is_crowded(recipe, placement) else placement.vllm_share
+    return [*_command(spec.folder, url, options, placement, share), *flags]
+
+
+def server_environment(
+    spec: ModelSpec, recipe: Recipe, placement: Placement, cards: tuple[int, ...], scratch: Path
+) -> dict[str, str]:
+    environment = base_environment(placement, cards, scratch) | {"VLLM_SERVER_DEV_MODE": "1"}  # the weight routes
+    if not placement.takes_turns and resent_weights(spec, recipe) != spec.weights:
+        environment["VLLM_RELOAD_MODE"] = "layerwise"
+    if _transport(recipe, placement, cards) == "ipc":  # its handles are pickled; only the secret's holder can send any
+        environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
+    return environment
+
+
+def teacher_command(folder: Path, top_k: int, placement: Placement, url: str, max_length: int) -> list[str]:
+    options: dict[str, object] = {"dtype": placement.dtype, "max-model-len": max_length + 1, "max-logprobs": top_k}
+    options["hf-overrides"] = json.dumps(_FLOAT32_LOGITS)
+    is_shared = placement.device == "cpu" or placement.teacher_gpu == 0
+    if is_shared:
+        cached_values = TeacherSize.read(folder).cached_values
+        options["kv-cache-memory-bytes"] = teacher_cache_bytes(cached_values, placement, max_length)
+    return _command(folder, url, options, placement, _SHARE_BESIDE_OTHERS if is_shared else TEACHER_SHARE)
+
+
+def base_environment(placement: Placement, cards: tuple[int, ...], scratch: Path) -> dict[str, str]:
+    """Of any server, but for its secret. `scratch` must have the plugin advertised, and outlive the server."""
+    environment = {
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch), os.environ.get("PYTHONPATH")])),
+        "VLLM_SERVER_DEV_MODE": "0",
+        "VLLM_HOST_IP": "127.0.0.1",  # or it opens a socket towards a public address to learn its own
+        "VLLM_NO_USAGE_STATS": "1",
+    }
+    if placement.device == "cpu":
+        return environment | {
+            vllm_plugin.CPU_VARIABLE: "1",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "VLLM_MLA_DISABLE": "1",  # latent attention then runs as ordinary heads
+            "TORCHDYNAMO_DISABLE": "1",  # there may be no compiler
+            "CUDA_VISIBLE_DEVICES": "-1",  # vLLM takes an empty value for a GPU worker's, and then calls Triton
+        }
+    visible, numbers = os.environ.get("CUDA_VISIBLE_DEVICES"), [card % placement.cards_per_node for card in cards]
+    names = [visible.split(",")[number] if visible else str(number) for number in numbers]
+    return environment | {"CUDA_VISIBLE_DEVICES": ",".join(names)} | _WITHOUT_NVCC
+
+
+def _is_crowded(recipe: Recipe, placement: Placement) -> bool:
+    """Whether a trainer or a teacher stays on the card while it samples. vLLM's own sizing cannot allow for those."""
+    has_teacher = recipe.distill.teacher is not None and placement.teacher_gpu == 0
+    return placement.sampler_shares_device and (has_teacher or not placement.takes_turns)
+
+
+def _transport(recipe: Recipe, placement: Placement, cards: tuple[int, ...]) -> str:
+    if placement.device == "cpu" or recipe.rollout.transport == "files":
+        return vllm_plugin.TRANSFER_BACKEND
+    if placement.sampler_shares_device and 0 in cards:
+        return "ipc"
+    has_trainer = placement.sampler_shares_device and not placement.takes_turns
+    return vllm_plugin.RESIDENT_NCCL_BACKEND if has_trainer else "nccl"
+
+
+def _command(folder: Path, url: str, options: dict[str, object], placement: Placement, share: float) -> list[str]:
+    options = options | {
+        "host": urlsplit(url).hostname,
+        "port": urlsplit(url).port,
+        "middleware": f"{vllm_plugin.__name__}.guard.Guard",
+        "generation-config": "vllm",  # or the checkpoint's own top-p applies unasked
+    }
+    flags = ["tokens-only", "enable-prefix-caching", "disable-uvicorn-access-log"]
+    if placement.device == "cpu":
+        options["block-size"] = _BLOCK_TOKENS
+        flags.append("enforce-eager")
+    else:
+        options["gpu-memory-utilization"] = share
+        options["moe-backend"] = "triton"  # FlashInfer's would be downloaded and compiled as the server starts
+        options["compilation-config"] = json.dumps({"pass_config": {"fuse_allreduce_rms": False}})  # FlashInfer's too
+    arguments = [f"--{name}={value}" for name, value in options.items()] + [f"--{flag}" for flag in flags]
+    return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *arguments]
+
+
+def sequence_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int:
+    """On each of a server's cards."""
+    values = 2 * arch.kv_heads * arch.head_dim // recipe.cluster.rollout_tensor
+    if arch.latent and placement.device == "cuda":
+        values = arch.latent.key_value_rank + arch.rope_dim
+    value_bytes = 1 if recipe.rollout.kv_cache_dtype == "fp8" else getattr(torch, placement.sampler_dtype).itemsize
+    # With a part-filled block, and vLLM's reserved one.
+    return (max_length + 2 * _BLOCK_TOKENS) * arch.layers * values * value_bytes
+
+
+def kv_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int | None:
+    """None where vLLM fills what is left of its share of the GPU."""
+    rollout, sequence_bytes = recipe.rollout, sequence_cache_bytes(arch, recipe, placement, max_length)
+    if rollout.kv_cache_gib is not None:
+        if rollout.kv_cache_gib * _GIB < sequence_bytes:
+            raise InputError(f"rollout.kv_cache_gib must be at least {sequence_bytes / _GIB:.2g} to hold one sequence.")
+        return int(rollout.kv_cache_gib * _GIB)
+    if placement.device == "cuda" and not _is_crowded(recipe, placement):
+        return None
+    return max(sequence_bytes, min(placement.concurrency * sequence_bytes, placement.cache_room))
+
+
+def teacher_cache_bytes(cached_values: int, placement: Placement, max_length: int) -> int:
+    """On a shared card. A teacher only reads, so a few sequences at a time keep it busy."""
+    token_bytes = cached_values * getattr(torch, placement.dtype).itemsize
+    return _TEACHER_SEQUENCES * (max_length + 2 * _BLOCK_TOKENS) * token_bytes

@@ -1,0 +1,290 @@
+"""Replacing the servers' weights, and putting the servers to sleep. The first trainer rank does this."""
+
+import asyncio
+import base64
+import pickle
+import re
+import uuid
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from math import prod
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
+
+from moerl.config.schema import Recipe
+from moerl.errors import RunError, SamplerError
+from moerl.inference.vllm_http import Server, on_each
+from moerl.models.hf_folder import save_tensors
+from moerl.models.spec import ModelSpec
+from moerl.models.weight_map import Weight
+from moerl.runtime.background import in_thread, interruptible, on_loop
+
+# FOLD: The ways in which a chunk of weights reaches a server, each through a back end of vLLM's transfer API.
+if TYPE_CHECKING:
+    from moerl.vllm_plugin.broadcaster import Broadcaster
+
+Chunk = dict[str, Tensor]
+
+
+class Transport[Parcel](Protocol):
+    async def connect(self, server: Server, workers: int) -> None:
+        """Once for each start of a server."""
+        await server.post("/init_weight_transfer_engine", {"init_info": {}})
+
+    def pack(self, chunk: Chunk) -> AbstractContextManager[Parcel]:
+        """Once for all servers, on the trainer's thread.
+
+        No memory serves two parcels, because vLLM may keep a tensor until the rest of its module has arrived.
+        """
+
+    async def deliver(self, server: Server, parcel: Parcel) -> None:
+        await server.post("/update_weights", {"update_info": parcel})
+
+
+class Files(Transport[dict[str, str]]):
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    @contextmanager
+    def pack(self, chunk: Chunk) -> Iterator[dict[str, str]]:
+        path = self._folder / f"chunk-{uuid.uuid4().hex}.safetensors"
+        try:
+            save_tensors(chunk, path)
+            yield {"path": str(path)}
+        finally:
+            path.unlink(missing_ok=True)
+
+
+class CudaIpc(Transport[dict[str, Any]]):
+    """For the one server that has the sender's own card, where NCCL allows no second rank."""
+
+    def __init__(self, cards: list[torch.device]) -> None:
+        self._cards = cards
+
+    @contextmanager
+    def pack(self, chunk: Chunk) -> Iterator[dict[str, Any]]:
+        # A handle exposes its whole allocation, which for a weight is the trainer's live buffer. So send copies.
+        with _shareable_memory():
+            copies = [
+                {card: tensor.to(card, copy=True, memory_format=torch.contiguous_format) for card in self._cards}
+                for tensor in chunk.values()
+            ]
+        handles = [{_uuid(card): reduce_tensor(copy)[1] for card, copy in own.items()} for own in copies]
+        for card in self._cards:  # the server reads outside our streams' order
+            torch.cuda.synchronize(card)
+        yield _describe(chunk) | {"ipc_handles_pickled": base64.b64encode(pickle.dumps(handles)).decode()}
+        copies.clear()
+        torch.cuda.ipc_collect()
+
+
+@dataclass
+class _Broadcast:
+    description: dict[str, Any]
+    packed: Tensor
+
+
+class Nccl(Transport[_Broadcast]):
+    """Each server has a group of its own, so that one's death leaves the others' whole."""
+
+    def __init__(self) -> None:
+        self._groups: dict[Server, Broadcaster] = {}
+
+    async def connect(self, server: Server, workers: int) -> None:
+        from moerl.vllm_plugin.broadcaster import Broadcaster  # it imports vLLM
+
+        if earlier := self._groups.pop(server, None):
+            await asyncio.wrap_future(in_thread(earlier.abort))
+        group = Broadcaster(workers)
+        joining = asyncio.wrap_future(in_thread(group.join, torch.device("cuda", 0)))
+        await asyncio.gather(server.post("/init_weight_transfer_engine", {"init_info": group.invitation}), joining)
+        self._groups[server] = group
+
+    @contextmanager
+    def pack(self, chunk: Chunk) -> Iterator[_Broadcast]:
+        from moerl.vllm_plugin.broadcaster import pack
+
+        parcel = _Broadcast(_describe(chunk), pack(list(chunk.values())))
+        torch.cuda.current_stream().synchronize()
+        yield parcel
+        del parcel.packed
+
+    async def deliver(self, server: Server, parcel: _Broadcast) -> None:
+        # Each of the two returns only once the other is under way.
+        sending = asyncio.wrap_future(in_thread(self._groups[server].send, parcel.packed))
+        try:
+            await asyncio.gather(server.post("/update_weights", {"update_info": parcel.description}), sending)
+        except BaseException:
+            await asyncio.wrap_future(in_thread(self._groups.pop(server).abort))
+            raise
+
+
+@contextmanager
+def _shareable_memory() -> Iterator[None]:
+    """Meanwhile nothing is allocated in expandable segments, which the user may have chosen for the trainer.
+
+    Another process can open those only with `pidfd_getfd`, which containers refuse.
+    """
+    settings = torch._C._accelerator_getAllocatorSettings()
+    # torch resets every option that the text leaves out, so the rest is repeated.
+    torch._C._accelerator_setAllocatorSettings(re.sub(r"(expandable_segments\s*:\s*)True", r"\1False", settings))
+    try:
+        yield
+    finally:
+        torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def _describe(chunk: Chunk) -> dict[str, Any]:
+    return {
+        "names": list(chunk),
+        "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in chunk.values()],
+        "shapes": [list(tensor.shape) for tensor in chunk.values()],
+    }
+
+
+def _uuid(card: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(card).uuid)
+
+
+_WORTH_SKIPPING = 0.05
+
+
+def resent_weights(spec: ModelSpec, recipe: Recipe) -> list[Weight]:
+    """What a server that stayed awake needs again. vLLM reloads a module whole, or not at all.
+
+    It takes a part only in its slower, layer-by-layer mode, so a few frozen tensors are simply sent.
+    """
+
+    def module(entry: Weight) -> str:
+        return re.sub(r"(self_attention|experts|router)\..*", r"\1", entry.name)
+
+    changing = {module(entry) for entry in spec.changing(recipe)}
+    resent = [entry for entry in spec.weights if module(entry) in changing]
+    sent, whole = (sum(prod(entry.shape) for entry in entries) for entries in (resent, spec.weights))
+    return resent if sent <= (1 - _WORTH_SKIPPING) * whole else spec.weights
+
+
+@dataclass(frozen=True)
+class Delivery:
+    servers: list[Server]
+    weights: list[Weight]
+    keeps_requests: bool
+    """Whether requests may be under way. They pause, and go on with the new weights."""
+
+
+class WeightSync:
+    """A server that dies meanwhile is left out. It comes back empty, and gets a delivery of its own."""
+
+    def __init__(
+        self,
+        servers: list[Server],
+        transports: dict[str, Transport[Any]],
+        spec: ModelSpec,
+        recipe: Recipe,
+        sleeps: bool,
+        interrupt: Callable[[], None],
+    ) -> None:
+        """`transports` are by the name of vLLM's back end. What `interrupt` raises ends any wait for a server."""
+        self._interrupt = interrupt
+        self._servers, self._transports, self._sleeps = servers, transports, sleeps
+        self._weights, self._resent = spec.weights, resent_weights(spec, recipe)
+        self._overlaps = recipe.rollout.max_staleness > 0
+        self._settings: dict[Server, dict[str, Any]] = {}
+        """Of the servers that are connected, and have had every weight."""
+        self._is_first = True
+
+    def on_each[T](self, servers: list[Server], work: Callable[[Server], Awaitable[T]]) -> Future[dict[Server, T]]:
+        """The results of those that live through it."""
+        return on_loop(interruptible(on_each(servers, work), self._interrupt))
+
+    def plan(self, whole: bool = True, only_empty: bool = False) -> Delivery:
+        """Unless it must be `whole`, it leaves out the frozen weights if no receiver has lost them."""
+        if self._is_first:
+            self.on_each(self._servers, Server.wait_until_up).result()
+            self._is_first = False
+        states = self.on_each(self._servers, Server.holds_weights).result()
+        for server, holds_weights in states.items():
+            if not holds_weights:
+                self._settings.pop(server, None)
+        servers = [server for server, holds in states.items() if holds is False or (holds and not only_empty)]
+        keep_frozen = all(self._settings.get(server, {}).get("takes_parts") for server in servers)
+        weights = self._resent if keep_frozen and not (whole or self._sleeps) else self._weights
+        return Delivery(servers, weights, self._overlaps or only_empty)
+
+    def send(self, chunks: Iterable[Chunk], version: int, delivery: Delivery, make_room: Callable[[], None]) -> None:
+        """After an error the servers stay paused, so half-replaced weights are never sampled from.
+
+        Servers that slept take back their caches' memory last, once no chunk is held and `make_room` has returned.
+        """
+        servers = self._send_chunks(chunks, delivery)
+        finished = self.on_each(servers, partial(self._finish, version)).result()
+        if self._sleeps:
+            make_room()
+        self.on_each(list(finished), self._resume).result()
+
+    def _send_chunks(self, chunks: Iterable[Chunk], delivery: Delivery) -> list[Server]:
+        """Returns the servers that got them all."""
+        missing = {name for entry in delivery.weights for name in entry.for_vllm.shapes}
+        sending = self.on_each(delivery.servers, partial(self._begin, delivery.keeps_requests))
+        kinds = {self._settings[server]["transport"] for server in sending.result()}
+        with ExitStack() as in_flight:
+            for chunk in chunks:  # gathered and packed while the one before is on its way
+                if unexpected := chunk.keys() - missing:  # vLLM would ignore it
+                    raise RunError(f"The weight sync sent {min(unexpected)} twice, or the model has no such tensor.")
+                missing -= chunk.keys()
+                with ExitStack() as packed:
+                    parcels = {kind: packed.enter_context(self._transports[kind].pack(chunk)) for kind in kinds}
+                    servers = list(sending.result())
+                    in_flight.close()
+                    in_flight.push(packed.pop_all())
+                sending = self.on_each(servers, partial(self._deliver, parcels))
+            servers = list(sending.result())
+        if missing:
+            raise RunError(f"The weight sync left out {len(missing)} tensors, such as {min(missing)}.")
+        return servers
+
+    def sleep(self) -> None:
+        """Give up the cards. The weights are dropped, not kept, so waking cannot bring old ones back."""
+
+        async def put_to_sleep(server: Server) -> None:
+            await server.wait_until_up()  # one that is starting holds its cards too
+            await server.post("/sleep?level=2&mode=wait")
+
+        awake = self._servers
+        while awake:
+            asleep = self.on_each(awake, put_to_sleep).result()
+            awake = [server for server in awake if server not in asleep]
+
+    async def _begin(self, keeps_requests: bool, server: Server) -> None:
+        if self._sleeps:  # the cache's room stays free for the chunks until the end
+            await server.post("/wake_up?tags=weights")
+        # Only the pause clears the prefix cache; an update does not. A kept request recomputes its own.
+        await server.post(f"/pause?mode={'keep' if keeps_requests else 'wait'}&clear_cache=true")
+        if server not in self._settings:
+            settings = (await server.ask_workers("moerl_settings"))[0]
+            await self._transports[settings["transport"]].connect(server, settings["ranks"])
+            self._settings[server] = settings
+        try:
+            await server.post("/start_weight_update")
+        except SamplerError:  # a job that died may have left its update open
+            with suppress(SamplerError):
+                await server.post("/finish_weight_update")
+            await server.post("/start_weight_update")
+
+    async def _deliver(self, parcels: dict[str, Any], server: Server) -> None:
+        kind = self._settings[server]["transport"]
+        await self._transports[kind].deliver(server, parcels[kind])
+
+    async def _finish(self, version: int, server: Server) -> None:
+        await server.post("/finish_weight_update", {"weight_version": str(version)})
+
+    async def _resume(self, server: Server) -> None:
+        if self._sleeps:
+            await server.post("/wake_up")
+        await server.post("/resume")

@@ -1,0 +1,42 @@
+"""The public names that the scripts in `launchers/` are made of."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from moerl.config.schema import Recipe
+from moerl.runtime import vendors
+from moerl.runtime.reporting import user_facing
+from moerl.runtime.vendors import require_extra
+
+if TYPE_CHECKING:
+    from moerl.launchers.nemo import Task
+
+__all__ = ["submit", "train_task", "train_under_torchrun", "user_facing"]
+
+
+def train_under_torchrun(recipe: Recipe) -> None:
+    """The whole job on one node. Every rank calls it."""
+    from moerl.launchers import torchrun
+
+    if recipe.model.backend == "te":  # before the ranks meet, which imports Megatron
+        require_extra("te", "set model.backend=torch")
+        vendors.load()
+    torchrun.train_under_torchrun(recipe)
+
+
+def train_task(
+    recipe: str, overrides: Sequence[str] = (), executor: Literal["local", "docker", "slurm"] = "local", **options: Any
+) -> "Task":
+    """`moerl train` in this folder, for `submit`. `options` are fields of nemo-run's executor."""
+    require_extra("nemo", "use `moerl train`")
+    from moerl.launchers import nemo
+
+    return nemo.train_task(recipe, overrides, executor, **options)
+
+
+def submit(tasks: Iterable["Task"], title: str = "moerl") -> None:
+    """As one nemo-run experiment, and wait. Slurm gets them all at once; elsewhere they take turns."""
+    require_extra("nemo", "use `moerl train`")
+    from moerl.launchers import nemo
+
+    nemo.submit(tasks, title)

@@ -1,0 +1,159 @@
+"""Routes from a sampler: [tokens, layers, K] expert indices, in no particular order along K."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moerl.errors import RunError
+
+
+def checked_routes(routes: np.ndarray, shape: tuple[int, int, int], experts: int) -> np.ndarray:
+    """`routes` in their compact dtype. Replaying a wrong route fails silently, so anything doubtful is an error."""
+    if routes.shape != shape or routes.dtype.kind not in "iu":
+        raise RunError(
+            f"The sampler returned routes of shape {routes.shape} and type {routes.dtype}; expected integers of "
+            f"shape {shape}: every token but the last, every layer, and the experts per token."
+        )
+    ranked = np.sort(routes, axis=-1)
+    if routes.size and (ranked.min() < 0 or ranked.max() >= experts):
+        _refuse(routes, (routes < 0) | (routes >= experts), f"name an expert outside 0..{experts - 1}")
+    if (repeated := ranked[..., 1:] == ranked[..., :-1]).any():
+        _refuse(routes, repeated, "repeat an expert")
+    return routes.astype(np.uint8 if experts <= 256 else np.int16)
+
+
+def _refuse(routes: np.ndarray, wrong: np.ndarray, fault: str) -> None:
+    token, layer, _ = np.argwhere(wrong)[0]
+    raise RunError(
+        f"The sampler's routes {fault}: token {token}, layer {layer} has {routes[token, layer].tolist()}."
+        + ("" if routes.any() else " All are zero, so its MoE kernel is bypassing route capture.")
+    )
+
+
+def share_prompt_routes(group: list[np.ndarray], prompt_length: int) -> tuple[list[np.ndarray], float]:
+    """Give every member the first one's prompt routes. Also returns the share of decisions that this changed."""
+    if not group[0].size:
+        return group, 0.0
+    first = group[0][:prompt_length]
+    ranked = np.sort([routes[:prompt_length] for routes in group], axis=-1)
+    changed = (ranked != ranked[0]).any(-1).mean()
+    return [np.concatenate([first, routes[prompt_length:]]) for routes in group], float(changed)
+
+
+# FOLD: What the routers are told about a micro-batch, and what they report back.
+@dataclass(frozen=True)
+class Steering:
+    """The functions take a layer's place among the L. Recomputing it calls them again, for the same answer."""
+
+    replayed: Tensor | None = None
+    """[T, L, K] experts to use instead of the routers' own."""
+    noise: Callable[[int], Tensor] | None = None
+    """[T, hidden] to add to the router's input."""
+    loss: Callable[[int, Tensor, Tensor, Tensor], Tensor] | None = None
+    """From [T, E] logits, log-scores and the mask of the experts in use, a term to add to the update's loss."""
+
+
+@dataclass(frozen=True)
+class RouterTrace:
+    """Without gradients."""
+
+    logits: Tensor
+    """[T, L, E], whose softmax is each expert's share of the scores. A sigmoid router's are its log-sigmoids."""
+    preferred: Tensor
+    """[T, L, K], the routers' own choice, even where another was replayed."""
+    margin: Tensor
+    """[T, L], by how much the last preferred expert's logit, or biased sigmoid, beat the next one's."""
+    jitter: Tensor
+    """[T, L], how far noise moved the logits on average."""
+
+    @classmethod
+    def blank(cls, tokens: Tensor, layers: int, experts: int, top_k: int) -> Self:
+        def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            return tokens.new_zeros(len(tokens), layers, *shape, dtype=dtype)
+
+        return cls(zeros(experts), zeros(top_k, dtype=torch.int16), zeros(), zeros())
+
+
+# FOLD: From a router's [T, E] float32 logits to experts and gates.
+def log_scores(logits: Tensor, sigmoid: bool) -> Tensor:
+    """Their softmax is each expert's share of the scores, whichever kind those are."""
+    return F.logsigmoid(logits) if sigmoid else logits
+
+
+def biased_scores(logits: Tensor, bias: Tensor, groups: int, top_groups: int) -> Tensor:
+    """What a sigmoid router ranks experts by. A group counts for its best two, and only the best groups stay in."""
+    scores = logits.sigmoid() + bias
+    if top_groups == groups:
+        return scores
+    grouped = scores.unflatten(-1, (groups, -1))
+    best = grouped.topk(2).values.sum(-1).topk(top_groups).indices
+    is_in = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, True)
+    return grouped.masked_fill(~is_in[..., None], -torch.inf).flatten(-2)
+
+
+def compute_gates(logits: Tensor, used: Tensor, sigmoid: bool, normalise: bool) -> Tensor:
+    """Zero outside the mask `used`."""
+    if normalise:
+        return log_scores(logits, sigmoid).masked_fill(~used, -torch.inf).softmax(-1)
+    return (logits.sigmoid() if sigmoid else logits.softmax(-1)) * used
+
+
+# FOLD: Router statistics by layer, from [tokens, L, K] routes. Counts add up over micro-batches and ranks.
+# Margins are counted in logarithmic bins, because a quantile does not add up. Each bin spans 4.4%.
+_BINS_PER_OCTAVE, _LOWEST_OCTAVE, _MARGIN_BINS = 16, -24, 512
+_COLD_SHARE = 0.1
+
+
+def count_flips(first: Tensor, second: Tensor) -> Tensor:
+    """[L], how many of `first`'s experts `second` did not choose."""
+    return (first.short()[..., None] != second.short()[..., None, :]).all(-1).sum((0, 2))
+
+
+def flip_rate(first: Tensor, second: Tensor) -> Tensor:
+    return count_flips(first, second) / (first.shape[0] * first.shape[2])
+
+
+def expert_load(routes: Tensor, experts: int) -> Tensor:
+    """[L, E] tokens sent to each."""
+    layers = routes.shape[1]
+    indices = (routes + torch.arange(layers, device=routes.device)[:, None] * experts).flatten()
+    return indices.new_zeros(layers * experts).index_add_(0, indices, torch.ones_like(indices)).view(layers, experts)
+
+
+def describe_load(load: Tensor) -> dict[str, Tensor]:
+    """[L] each."""
+    experts, shares = load.shape[-1], load / load.sum(-1, keepdim=True)
+    return {
+        "load_entropy": torch.special.entr(shares).sum(-1) / math.log(experts),
+        "peak_load": experts * shares.amax(-1),
+        "cold_experts": (shares < _COLD_SHARE / experts).double().mean(-1),
+    }
+
+
+def margin_histogram(margins: Tensor) -> Tensor:
+    """[L, bins] from [T, L]."""
+    bins = ((margins.log2() - _LOWEST_OCTAVE) * _BINS_PER_OCTAVE).nan_to_num(0).clamp(0, _MARGIN_BINS - 1)
+    return expert_load(bins.long()[..., None], _MARGIN_BINS)
+
+
+def margin_quantile(histogram: Tensor, quantile: float) -> Tensor:
+    below = (histogram.cumsum(-1) < quantile * histogram.sum(-1, keepdim=True)).sum(-1)
+    return 2 ** ((below + 0.5) / _BINS_PER_OCTAVE + _LOWEST_OCTAVE)
+
+
+def fisher_rao(logits: Tensor, other_logits: Tensor) -> Tensor:
+    """The distance between distributions over the last axis, from 0 to pi."""
+    roots, other_roots = (each.double().softmax(-1).sqrt() for each in (logits, other_logits))
+    return 4 * ((roots - other_roots).norm(dim=-1) / 2).asin()  # 2 arccos(roots . other_roots), but exact near 0
+
+
+def forward_kl(initial_logits: Tensor, logits: Tensor) -> Tensor:
+    """KL(initial, other) over the last axis."""
+    initial = initial_logits.double().log_softmax(-1)
+    return (initial.exp() * (initial - logits.double().log_softmax(-1))).sum(-1)

@@ -1,1 +1,0 @@
-"""Routes as data, the router regularisers, and router statistics."""

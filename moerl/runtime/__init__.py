@@ -1,0 +1,1 @@
+"""What all of a job's processes share."""

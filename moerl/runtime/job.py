@@ -1,0 +1,183 @@
+"""A recipe resolved against one machine: what every process of a job is told."""
+
+import json
+import math
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from moerl.config.schema import Recipe
+from moerl.errors import CutShort, GradingError, InputError, MoerlError, RunError, SamplerError
+
+SECRET_VARIABLE = "MOERL_SECRET"
+_VARIABLE, _FILE = "MOERL_JOB", "job.json"
+
+Task = Literal["train", "sft", "verify", "audit", "eval"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Tensor-parallel ranks are neighbours, and pipeline stages are furthest apart. Experts divide a whole stage."""
+
+    ranks: int = 1
+    expert: int = 1
+    tensor: int = 1
+    pipeline: int = 1
+
+    @property
+    def data(self) -> int:
+        """Groups of ranks that see different tokens."""
+        return self.ranks // (self.tensor * self.pipeline)
+
+    def data_rank(self, rank: int) -> int:
+        return rank // self.tensor % self.data
+
+    def stage_layers(self, stage: int, layers: int) -> range:
+        """Earlier stages take any odd layers, because the last one has the output head."""
+        return range(math.ceil(layers * stage / self.pipeline), math.ceil(layers * (stage + 1) / self.pipeline))
+
+    def __str__(self) -> str:
+        sizes = {"expert": self.expert, "tensor": self.tensor, "pipeline": self.pipeline}
+        return ", ".join(f"{name} parallel {size}" for name, size in sizes.items() if size > 1 or name == "expert")
+
+
+class Placement(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    device: Literal["cpu", "cuda"]
+    dtype: Literal["float32", "bfloat16"]
+    sampler_dtype: Literal["float32", "bfloat16"]
+    layout: Layout
+    sampler_shares_device: bool
+    servers: tuple[tuple[int, ...], ...] = ()
+    """The cards of each vLLM server that the job starts. Cards count on through the nodes, and rank r has card r."""
+    takes_turns: bool = False
+    """Whether the trainer leaves its cards while vLLM samples, and vLLM sleeps while it trains."""
+    optimizer_stays: bool = False
+    """Whether Adam's state stays on the GPU while the rest of the trainer is off it."""
+    concurrency: int = 256
+    """Responses that the engine, or each server, decodes at once."""
+    vllm_share: float = 0.85
+    """What vLLM takes of a GPU on which it sizes its own cache."""
+    cache_room: int = 2 * 2**30
+    """The most bytes of KV cache that it takes unasked beside a trainer or a teacher."""
+    teacher_gpu: int = 0
+    cards_per_node: int = 1
+    """On a CPU, a card is only a place for a process."""
+
+    def node_of(self, card: int) -> int:
+        return card // self.cards_per_node
+
+    def ranks_on(self, node: int) -> range:
+        return range(self.layout.ranks)[node * self.cards_per_node : (node + 1) * self.cards_per_node]
+
+    @property
+    def server_cards(self) -> list[int]:
+        return [card for cards in self.servers for card in cards]
+
+
+class Endpoints(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    servers: dict[str, str]
+    """Each sampling server's address by its name. The job's own are in the order of `Placement.servers`."""
+    collector: str | tuple[str, int]
+
+
+class Job(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    task: Task
+    recipe: Recipe
+    placement: Placement
+    model_folder: Path
+    data: Path
+    """The checked `Dataset`."""
+    max_length: int
+    """Of a prompt with its response."""
+    created: datetime
+    """When the run first started."""
+    scratch: Path
+    """A folder that all of the job's processes see, and that goes when it ends."""
+    secret: str = Field(repr=False)
+    """What the servers and the collector ask of a caller."""
+    endpoints: Endpoints | None
+    """None without a vLLM sampler."""
+    teacher_folder: Path | None
+    teacher_url: str | None
+    stop_ids: tuple[int, ...] = ()
+    """The tokens that end a response."""
+
+    @property
+    def stop_request(self) -> Path:
+        """Once this exists, the ranks finish their step, save and end."""
+        return self.scratch / "stop"
+
+    @property
+    def winding_up(self) -> Path:
+        """Once this exists, the ranks do without the sampler: they save their last finished step and end."""
+        return self.scratch / "winding-up"
+
+    def servers_ended(self, node: int) -> Path:
+        """This exists once a job that is winding up has no server left on that node's cards."""
+        return self.scratch / f"servers-ended-{node}"
+
+    @property
+    def stepping(self) -> Path:
+        """This exists once the ranks have begun their steps, and so have something to save."""
+        return self.scratch / "stepping"
+
+    @property
+    def cards_taken(self) -> Path:
+        """While this exists the trainer has the shared cards, so no server could start."""
+        return self.scratch / "cards-taken"
+
+    def save(self) -> None:
+        """For the job's other processes. A recipe may be too long for their environment."""
+        (self.scratch / _FILE).write_text(self.model_dump_json(exclude={"secret"}))
+
+    def to_environment(self) -> dict[str, str]:
+        """The environment, unlike a command line, is hidden from other users."""
+        return {_VARIABLE: str(self.scratch / _FILE), SECRET_VARIABLE: self.secret}
+
+    @classmethod
+    def from_environment(cls) -> Self:
+        """It leaves the environment, so that a reward's process does not inherit the secret."""
+        fields = json.loads(Path(os.environ.pop(_VARIABLE)).read_bytes())
+        return cls.model_validate_json(json.dumps(fields | {"secret": os.environ.pop(SECRET_VARIABLE)}))
+
+
+# FOLD: Winding a job up: it does without its sampler from here on, saves its last finished step, and ends.  Any
+# process may call for that, through a file that every node sees. The ranks then stop waiting for the sampler
+# and discard what it had begun, the supervisors end the servers and the collector, and node 0's reports the
+# cause.
+_CAUSE = "cause.json"
+_KINDS = {kind.__name__: kind for kind in (InputError, GradingError, SamplerError)}
+
+
+def wind_up(job: Job, cause: MoerlError | None = None) -> None:
+    """Without a `cause`, the job was told to end. Only the first call counts, since later failures follow from it."""
+    if job.winding_up.exists():
+        return
+    if cause is not None:
+        with suppress(FileExistsError), (job.scratch / _CAUSE).open("x") as stream:
+            json.dump({"kind": type(cause).__name__, "message": str(cause)}, stream)
+    job.winding_up.touch()
+
+
+def cause_of_winding_up(job: Job) -> MoerlError | None:
+    try:
+        noted = json.loads((job.scratch / _CAUSE).read_bytes())
+    except (FileNotFoundError, ValueError):  # a full disk leaves it empty, and is reported as such
+        return None
+    return _KINDS.get(noted["kind"], RunError)(noted["message"])
+
+
+def cut_short_if_winding_up(job: Job) -> None:
+    if job.winding_up.exists():
+        raise CutShort("The job is ending.")

@@ -1,0 +1,133 @@
+"""Which vendors' kernel libraries Megatron may import in this process.
+
+Megatron takes each one that is installed, and dies of one that is broken. Here it finds none, unless `load` was called
+before `moerl.backend` was imported. Every other importer, such as a user's loss, finds them as usual.
+
+`python -m moerl.runtime.vendors` says whether Transformer Engine and apex load.
+"""
+
+import importlib
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.abc import MetaPathFinder
+from pathlib import Path
+from types import FrameType, ModuleType
+
+from moerl.errors import InputError
+
+# FOLD: The optional packages.
+_MODULES_AND_NAMES = {
+    "vllm": ("vllm", "vLLM"),
+    "nemo": ("nemo_run", "nemo-run"),
+    "wandb": ("wandb", "wandb"),
+    "te": ("transformer_engine", "Transformer Engine"),
+}
+
+
+def require_extra(extra: str, otherwise: str) -> None:
+    module, name = _MODULES_AND_NAMES[extra]
+    if importlib.util.find_spec(module) is None:
+        raise InputError(f"{name} is not installed. Install moerl's `{extra}` extra, or {otherwise}.")
+
+
+_FOR_TE = {
+    *("transformer_engine", "transformer_engine_torch"),
+    *("apex", "amp_C", "fused_layer_norm_cuda", "fused_weight_gradient_mlp_cuda"),
+    *("scaled_softmax_cuda", "scaled_masked_softmax_cuda", "scaled_upper_triang_masked_softmax_cuda"),
+}
+# These serve parts of Megatron that no back end uses. FlashInfer comes with vLLM, and would double a rank's start-up.
+_UNUSED = {
+    *("flash_attn", "flash_attn_3", "flashattn_hopper", "flash_mla", "flashinfer", "fast_hadamard_transform"),
+    *("deep_ep", "torch_memory_saver", "nvidia_resiliency_ext", "multistorageclient", "nemo"),
+}
+_hidden = _FOR_TE | _UNUSED
+
+
+def load() -> None:
+    """Import Transformer Engine, and apex if it is installed, and let Megatron use them."""
+    if is_loaded():
+        return
+    if "megatron.core" in sys.modules:
+        raise InputError(
+            "model.backend=te cannot be chosen once Megatron is imported. Start the job before anything imports "
+            "moerl.backend or megatron."
+        )
+    importlib.import_module("torch")  # first: it loads the CUDA libraries that they link to
+    _import("Transformer Engine", "transformer_engine.pytorch", "transformer_engine_torch")
+    if importlib.util.find_spec("apex"):
+        _import("apex", "apex.multi_tensor_apply", "apex.normalization", "apex.optimizers", "amp_C")
+    _hidden.difference_update(_FOR_TE)
+
+
+def is_loaded() -> bool:
+    return _hidden.isdisjoint(_FOR_TE)
+
+
+def require_loadable() -> None:
+    """Tries `load` in another process, which a broken library may kill."""
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
+    command = [sys.executable, "-m", __name__]
+    tried = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
+    if tried.returncode == InputError.exit_status:
+        raise InputError(tried.stdout.strip().rpartition("\n")[2])
+    if tried.returncode:
+        cause = f"the process ended with status {tried.returncode}"
+        raise _broken("Transformer Engine or apex", " ".join([cause, *tried.stderr.splitlines()[-1:]]))
+
+
+@contextmanager
+def hidden_from_megatron() -> Iterator[None]:
+    """Import Megatron in here. They stay hidden afterwards, since its functions look for them too."""
+    sys.meta_path.insert(0, _Refusal())
+    # No finder is asked about a module that is imported already.
+    imported = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in _hidden}
+    try:
+        yield
+    finally:
+        sys.modules.update(imported)
+
+
+class _Refusal(MetaPathFinder):
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
+        if name in _hidden and _importer(sys._getframe(1)) == "megatron":
+            raise ModuleNotFoundError(f"moerl hides {name} from Megatron", name=name)
+
+
+def _importer(frame: FrameType | None) -> str | None:
+    """The package whose code asked for the import under way."""
+    while frame is not None:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package not in ("importlib", "_frozen_importlib"):
+            return package
+        frame = frame.f_back
+    return None
+
+
+def _import(library: str, *modules: str) -> None:
+    try:
+        for module in modules:
+            importlib.import_module(module)
+    except Exception as error:  # a missing symbol is an OSError, and mismatched versions an AssertionError
+        raise _broken(library, f"{type(error).__name__}: {' '.join(str(error).split())}") from None
+
+
+def _broken(library: str, cause: str) -> InputError:
+    cure = "Reinstall it for this torch"
+    if "undefined symbol: cublas" in cause:
+        cure = "It needs a newer cuBLAS than torch brings. Run `pip install --no-deps --upgrade nvidia-cublas`"
+    return InputError(
+        f"model.backend=te: {library} does not load ({cause}). {cure}, use the Dockerfile's `te` target, or set "
+        "model.backend=torch."
+    )
+
+
+if __name__ == "__main__":
+    try:
+        load()
+    except InputError as _error:
+        print(f"\n{_error}")
+        sys.exit(_error.exit_status)

@@ -1,0 +1,167 @@
+"""What the user sees of a running job. It follows the run directory's files, so it needs nothing from the ranks."""
+
+import json
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+
+from moerl.config.redaction import redact
+from moerl.config.schema import Recipe
+from moerl.doctor.diagnosis import Alarms
+from moerl.doctor.findings import describe_finding
+from moerl.doctor.history import History
+from moerl.errors import InputError
+from moerl.models.architecture import Architecture
+from moerl.planning.placement import advise_on_bottleneck
+from moerl.runs.directory import RunDirectory
+from moerl.runs.manifest import sha256
+from moerl.runtime.job import Job
+from moerl.runtime.reporting import events_path
+
+Row = dict[str, Any]
+Observer = Callable[[Row], str | None]
+"""It sees each row of metrics, and may have something to say."""
+
+_SHOWN = (
+    ("reward", "reward/mean", ".3f"),
+    ("loss", "sft/loss", ".3f"),
+    ("teacher KL", "distill/kl", ".3f"),
+    ("entropy", "policy/entropy", ".3f"),
+    ("clipped", "policy/clip_fraction", ".0%"),
+    ("largest mismatch", "mismatch/max_abs", ".0e"),
+)
+
+
+class _Follower:
+    """The whole lines added to a file since it was last asked."""
+
+    def __init__(self, path: Path) -> None:
+        path.touch()
+        self._path, self._offset = path, path.stat().st_size
+
+    def new_lines(self) -> list[str]:
+        with self._path.open("rb") as stream:
+            stream.seek(self._offset)
+            added = stream.read()
+        whole = added[: added.rfind(b"\n") + 1]
+        self._offset += len(whole)
+        return whole.decode().splitlines()
+
+
+class Display:
+    """A progress bar on a terminal; elsewhere a line for each step. Without a `total` it only relays messages."""
+
+    def __init__(self, run: RunDirectory, done: int, total: int | None, observers: list[Observer]) -> None:
+        self._observers, self._shows_steps = observers, total is not None
+        self._metrics, self._events = _Follower(run.metrics), _Follower(events_path(run))
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = (MofNCompleteColumn(), BarColumn(), TimeElapsedColumn(), TimeRemainingColumn())
+        self._bar = Progress(
+            *columns,
+            TextColumn("{task.description}"),
+            console=self._console,
+            disable=total is None or not self._console.is_terminal,
+            refresh_per_second=2,
+            speed_estimate_period=3600,
+        )
+        self._task = self._bar.add_task("starting", completed=done, total=total)
+
+    def refresh(self) -> None:
+        for event in self._events.new_lines():
+            self._console.print(event)
+        for line in self._metrics.new_lines() if self._shows_steps else ():
+            self._show(json.loads(line))
+
+    def _show(self, row: Row) -> None:
+        step = row["step"]
+        summary = "  ".join(f"{label} {row[key]:{form}}" for label, key, form in _SHOWN if row.get(key) is not None)
+        self._bar.update(self._task, completed=step, description=summary or "sampling")
+        if summary and not self._console.is_terminal:
+            self._console.print(f"step {step}  {summary}  {row['time/step']:.1f} s")
+        for key, value in row.items():
+            if (held_out := re.fullmatch("eval/([^/]+)/(accuracy|loss)", key)) and value is not None:
+                name, measure = held_out.groups()
+                interval = f" ({row[key + '_low']:.3f} to {row[key + '_high']:.3f})" if measure == "accuracy" else ""
+                self._console.print(f"step {step}  held-out {measure} on {name}: {value:.3f}{interval}")
+        for observer in list(self._observers):
+            try:
+                if remark := observer(row):
+                    self._console.print(remark)
+            except Exception:  # an onlooker's fault must not cost the run
+                self._observers.remove(observer)
+                self._console.print(f"{redact(traceback.format_exc())}Training goes on without that observer.")
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.refresh()
+        if not self._bar.disable:
+            self._bar.stop()
+
+
+# FOLD: What the supervisor remarks on as a run's metrics arrive.
+_STEPS_BEFORE_ADVICE = 10
+
+
+def bottleneck_adviser(job: Job, arch: Architecture) -> Observer:
+    timed: list[Row] = []
+
+    def observe(row: Row) -> str | None:
+        if "time/sampler_idle" not in row or len(timed) == _STEPS_BEFORE_ADVICE:
+            return None
+        timed.append(row)
+        return advise_on_bottleneck(timed, job, arch) if len(timed) == _STEPS_BEFORE_ADVICE else None
+
+    return observe
+
+
+def doctor_on_call(run: RunDirectory, recipe: Recipe) -> Observer:
+    alarms = Alarms(History(run, recipe, run.read_metrics()))
+
+    def observe(row: Row) -> str:
+        # The ranks report a finding that stops the run, once they have saved.
+        told = [own for own in alarms.after(row) if own.severity != "fatal" or not recipe.doctor.stop_on_fatal]
+        return "\n".join(describe_finding(finding, alarms.history) for finding in told)
+
+    return observe
+
+
+# FOLD: Mirroring a run's metrics to Weights & Biases. The supervisor does it, so no rank ever waits for the
+# network.
+@contextmanager
+def mirroring(run: RunDirectory, recipe: Recipe) -> Iterator[Callable[[dict[str, Any]], None]]:
+    """Gives a function that takes each row of metrics. A resumed run goes on in the same W&B run."""
+    import wandb
+
+    identity = sha256(f"{run.path.resolve()} {run.read_manifest()['created']}")[:16]
+    try:
+        mirror = wandb.init(
+            project=recipe.wandb.project,
+            name=run.path.resolve().name,
+            id=identity,
+            resume="allow",
+            dir=run.logs,
+            config=_redacted(recipe.model_dump()),
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+    except wandb.Error as error:
+        raise InputError(f"wandb.project: {redact(str(error))} Run `wandb login`, or set WANDB_MODE=offline.") from None
+    with mirror:
+        mirror.define_metric("*", step_metric="step")  # W&B's own counter could not go back to a checkpoint
+        yield lambda row: mirror.log({name: value for name, value in row.items() if value is not None})
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_redacted, value))
+    return redact(value) if isinstance(value, str) else value

@@ -1,0 +1,75 @@
+"""When one process fails, the others soon do too. This finds the failure that came first."""
+
+import re
+import subprocess
+from collections.abc import Sequence
+from contextlib import suppress
+
+from moerl.errors import InputError, MoerlError, RunError
+from moerl.runs import files
+from moerl.runs.directory import RunDirectory
+from moerl.runtime.reporting import read_failures
+from moerl.supervisor.processes import Child, Children
+
+_EXCERPT_LINES = 30
+_TORCHRUN_END_SECONDS = 40  # it waits 30 for ranks that are stuck in a collective with the dead one
+# vLLM starts every line of a traceback with its process and logger. Those that it logs as warnings are harmless.
+_VLLM_PREFIX = re.compile(r"^\(\w+ pid=\d+\) (?:ERROR [^\]]*\] ?)?", re.MULTILINE)
+_TRACEBACK = re.compile(r"^Traceback \(most recent call last\):\n(?:[ \t].*\n|\n)*.*", re.MULTILINE)
+_RANK_SIGNAL = re.compile(r"exitcode: -(\d+)\) local_rank: (\d+)")
+
+
+def first_error(run: RunDirectory, children: Children, elsewhere: Sequence[MoerlError] = ()) -> MoerlError:
+    """`elsewhere` is what the other nodes have found."""
+    if full := files.full_disk(run.path):  # nobody could have recorded that
+        return RunError(full)
+    failures = read_failures(run)
+    if cause := next((failure for failure in failures if failure.origin != "peer"), None):
+        message = with_server_log(cause.message, children) if cause.origin == "sampler" else cause.message
+        message = f"{cause.process} failed: {message}"
+        return InputError(message) if cause.exit_status == InputError.exit_status else RunError(message)
+
+    # Nobody recorded a cause, so it lies with a process that was killed or that is not ours.
+    if not children.failed() and not elsewhere:
+        for trainer in (child for child in children.values() if child.name.startswith("trainer")):
+            with suppress(subprocess.TimeoutExpired):  # only torchrun's last words name a rank that was killed
+                trainer.process.wait(_TORCHRUN_END_SECONDS)
+    for child in children.failed():
+        if child.name.startswith("trainer") and (killed := _RANK_SIGNAL.search(child.output())):
+            return RunError(_killed(f"rank {killed[2]}", int(killed[1])))
+        if child.is_server or child.process.returncode < 0:
+            return RunError(ending_of(child))
+    if elsewhere:
+        return elsewhere[0]
+    if failures:
+        return RunError(f"{failures[0].process} failed: {failures[0].message}")
+    return RunError(ending_of(children.failed()[0]))
+
+
+def with_server_log(message: str, children: Children) -> str:
+    """A `SamplerError`'s message, which may begin with the name of one of the job's servers."""
+    server = children.get(message.split()[0])
+    return f"{message}\nFrom {server.log}:\n{_excerpt(server)}" if server else message
+
+
+def has_own_fault(run: RunDirectory) -> bool:
+    """As opposed to its processes having been ended from outside."""
+    return bool(files.full_disk(run.path)) or any(failure.origin == "here" for failure in read_failures(run))
+
+
+def ending_of(child: Child) -> str:
+    if (status := child.process.returncode) < 0:
+        return _killed(child.name, -status)
+    return f"{child.name} exited with status {status}. From {child.log}:\n{_excerpt(child)}"
+
+
+def _killed(name: str, signal: int) -> str:
+    hint = " That is usually the kernel, when memory runs out." if signal == 9 else ""
+    return f"{name} was killed by signal {signal}.{hint}"
+
+
+def _excerpt(child: Child) -> str:
+    """The log's first traceback, or else its end."""
+    text = _VLLM_PREFIX.sub("", child.output())
+    traceback = _TRACEBACK.search(text)
+    return "\n".join((traceback[0] if traceback else text).splitlines()[-_EXCERPT_LINES:])

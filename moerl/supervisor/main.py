@@ -1,0 +1,226 @@
+"""One command that starts, watches and stops a job's processes, and owns its exit status."""
+
+import logging
+import secrets
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from moerl import vllm_plugin
+from moerl.analysis.comparison import judge_promotion
+from moerl.config.loading import dump_recipe
+from moerl.config.schema import Recipe
+from moerl.errors import InputError, MoerlError, RunError, TerminatedError
+from moerl.models.hf_folder import TensorFiles
+from moerl.planning import placement
+from moerl.runs import files
+from moerl.runs.directory import RunDirectory
+from moerl.runtime import reporting
+from moerl.runtime.job import Endpoints, Job, Task, cause_of_winding_up
+from moerl.supervisor.cluster import POLL_SECONDS, Cluster, follow, node_index
+from moerl.supervisor.display import Display, bottleneck_adviser, doctor_on_call, mirroring
+from moerl.supervisor.failures import first_error, has_own_fault
+from moerl.supervisor.node import Node
+from moerl.supervisor.preflight import Checked, engine_of, preflight
+from moerl.supervisor.processes import Children
+from moerl.supervisor.servers import claim_server, users_secret
+from moerl.supervisor.stopping import StopSignals, ending, was_terminated
+
+log = logging.getLogger(__name__)
+
+_LAST_WORDS_SECONDS = 1.0
+_ENDED_TOO = "Stopped, but the job's other processes ended before they could save. The same command resumes."
+
+
+@dataclass(frozen=True)
+class Supervisor:
+    job: Job
+    run: RunDirectory
+    node: Node
+    cluster: Cluster
+    display: Display
+    checked: Checked
+    signals: StopSignals
+
+    def run_trainer(self) -> None:
+        self.node.start_trainer()
+        self.watch(self.node.has_trained)
+
+    def watch(self, is_done: Callable[[], bool]) -> None:
+        """Show progress until `is_done()`. Raises the first real error if the ranks cannot end in order."""
+        while not is_done():
+            self.signals.pass_on()
+            self.node.tend()
+            if self._has_failed():
+                # The cause may still be writing its report, or another node may be about to send one.
+                time.sleep(_LAST_WORDS_SECONDS * (3 if self.job.recipe.cluster.nodes > 1 else 1))
+                raise self._error()
+            if not was_terminated(self.job):  # the terminal or `tee` may have ended too, and a write would end us
+                self.display.refresh()
+            time.sleep(POLL_SECONDS)
+
+    def _has_failed(self) -> bool:
+        """Once the ranks have steps to save, only the loss of a rank counts. Any other winds the job up."""
+        failed, errors = [failure.process for failure in reporting.read_failures(self.run)], self.cluster.errors()
+        if not self.job.stepping.exists():
+            return self.node.has_failed() or bool(failed or errors)
+        for node, error in errors.items():
+            if self.job.placement.ranks_on(node):
+                return True
+            self.node.wind_up(error)
+        return self.node.has_failed() or any(process.startswith("rank") for process in failed)
+
+    def _error(self) -> MoerlError:
+        self.signals.pass_on()
+        if was_terminated(self.job) and self.node.children.failed() and not has_own_fault(self.run):
+            return TerminatedError(_ENDED_TOO)
+        error = first_error(self.run, self.node.children, list(self.cluster.errors().values()))
+        cause = cause_of_winding_up(self.job)
+        return type(error)(f"{cause}\nThen, while the job was ending: {error}") if cause else error
+
+
+def run_job(recipe: Recipe, task: Task = "train") -> None:
+    if index := node_index(recipe):
+        follow(recipe, index)
+        return
+    with supervising(recipe, task=task) as supervisor:
+        if supervisor is not None:
+            supervisor.run_trainer()
+
+
+@contextmanager
+def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = "train") -> Iterator[Supervisor | None]:
+    """Check the job, take its run directory, and run all of it but the trainer. None if it has finished already."""
+    run, is_kept, signals = RunDirectory(recipe.run_dir), task in ("train", "sft"), StopSignals()
+    with ExitStack() as stack:
+        stack.enter_context(signals.listening())
+        scratch = _scratch(recipe, stack)
+        cluster = stack.enter_context(Cluster(recipe))
+        if existed := run.manifest.exists():
+            stack.enter_context(run.locked())
+        cluster.gather()  # first, so that the other nodes hear of bad input
+        checked = preflight(recipe, scratch, task, launched_ranks)
+        for url in recipe.rollout.servers if engine_of(recipe, task) == "vllm" else ():
+            stack.enter_context(claim_server(url))
+        if not existed:  # bad input leaves no folder behind
+            stack.enter_context(run.locked())
+            if run.manifest.exists():
+                raise InputError(f"run_dir: another job has just used {run.path}. Try again, or choose another.")
+        if run.exported_step() == recipe.train.steps:
+            _require_readable_export(run)
+            log.info(f"This run has finished its {recipe.train.steps} steps. The model is in {run.model}.")
+            _judge_promotion(run, recipe, task)
+            yield None
+            return
+
+        _open_run(run, recipe, checked)
+        job = _describe_job(recipe, task, checked, scratch, cluster)
+        signals.job = job if is_kept else None
+        job.save()
+        placed = placement.describe(job.placement, engine_of(recipe, task)) + f" Logs are in {run.logs}." * is_kept
+        log.info(f"Evaluating {recipe.model.path} with {recipe.rollout.engine}." if task == "eval" else placed)
+        steps = recipe.train.steps if is_kept else None
+        observers = [bottleneck_adviser(job, checked.spec.arch), doctor_on_call(run, recipe)] if task == "train" else []
+        if is_kept and recipe.wandb.project:
+            observers.append(stack.enter_context(mirroring(run, recipe)))
+        display = stack.enter_context(Display(run, checked.resumes_after or 0, steps, observers))
+        vllm_plugin.advertise(scratch)
+        cluster.announce(job)
+        children = stack.enter_context(Children(run.logs, stack.enter_context(files.holding_lock(run.logs))))
+        yield Supervisor(job, run, Node(job, 0, cluster.address, children), cluster, display, checked, signals)
+        signals.pass_on()
+        saved, cause = run.saved_progress(), cause_of_winding_up(job)
+        if is_kept and run.exported_step() != steps and (saved or job.winding_up.exists()):
+            raise ending(job, saved.step if saved else None, children)
+        if cause and not was_terminated(job):
+            log.warning(f"The last step was finished in spite of this: {cause}")
+    if is_kept:
+        log.info(f"Done. The model is in {run.model}.")
+        _judge_promotion(run, recipe, task)
+
+
+@contextmanager
+def supervising_aside(recipe: Recipe, task: Task) -> Iterator[Supervisor]:
+    """The recipe's processes and layout, in a run directory that is then removed."""
+    if recipe.cluster.nodes > 1:
+        raise InputError(f"`moerl {task}` runs on one node. Set cluster.nodes=1.")
+    folder, keep_logs = Path(tempfile.mkdtemp(prefix=f"moerl-{task}-")), False
+    try:
+        with supervising(recipe.model_copy(update={"run_dir": str(folder)}), task=task) as supervisor:
+            assert supervisor is not None
+            yield supervisor
+    except RunError:
+        keep_logs = True  # its message may point into them
+        raise
+    finally:
+        if not keep_logs:
+            shutil.rmtree(folder)
+
+
+def _require_readable_export(run: RunDirectory) -> None:
+    try:
+        TensorFiles(run.model)
+    except InputError:
+        has_source = run.exported_step() in run.checkpoint_steps()
+        cure = "Move that folder away, and the same command exports them again." if has_source else "Restore them."
+        raise InputError(f"This run has finished, but the weights in {run.model} are damaged. {cure}") from None
+
+
+def _judge_promotion(run: RunDirectory, recipe: Recipe, task: Task) -> None:
+    if task == "train" and recipe.promotion.validation:
+        verdict = judge_promotion(run, recipe.promotion)
+        files.write_json(run.promotion, asdict(verdict))
+        log.info(verdict)
+
+
+def _open_run(run: RunDirectory, recipe: Recipe, checked: Checked) -> None:
+    run.rewind(checked.resumes_after)
+    files.write_json(run.manifest, checked.manifest)  # before any other file: it marks the folder as a run
+    files.write_text(run.config, dump_recipe(recipe))
+    run.logs.mkdir(exist_ok=True)
+    reporting.clear_failures(run)
+
+
+def _scratch(recipe: Recipe, stack: ExitStack) -> Path:
+    """Beside the run directory, if other machines may have to see it."""
+    if recipe.cluster.nodes == 1 and not recipe.rollout.servers:
+        return stack.enter_context(files.scratch_folder())
+    parent = Path(recipe.run_dir).resolve().parent
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        return stack.enter_context(files.scratch_folder(parent, ".moerl-"))
+    except OSError as error:
+        raise InputError(f"run_dir: cannot write in {parent}: {error.strerror}.") from None
+
+
+def _describe_job(recipe: Recipe, task: Task, checked: Checked, scratch: Path, cluster: Cluster) -> Job:
+    placed, attached = checked.placement, recipe.rollout.servers
+    cards = [0, placed.teacher_gpu, *(own[0] for own in placed.servers)]
+    collector, *listeners = cluster.free_endpoints(list(map(placed.node_of, cards)))
+    teacher_url, *urls = (f"http://{address}:{port}" for address, port in listeners)
+    names = ["vllm"] if len(urls) == 1 else [f"vllm-{index}" for index in range(len(urls))]
+    endpoints = Endpoints(
+        servers=dict(zip(attached or names, attached or urls, strict=True)),
+        # An abstract Unix socket: no file to clean up, and no limit from a long temporary path.
+        collector=collector if recipe.cluster.nodes > 1 else f"\0moerl-{secrets.token_hex(8)}",
+    )
+    has_vllm = engine_of(recipe, task) == "vllm"
+    return Job(
+        task=task,
+        recipe=recipe,
+        placement=placed,
+        model_folder=checked.spec.folder,
+        data=checked.intake.dataset.save(scratch / "dataset"),
+        max_length=checked.intake.max_length,
+        created=checked.created,
+        scratch=scratch,
+        secret=users_secret() if attached and has_vllm else secrets.token_hex(32),
+        endpoints=endpoints if has_vllm else None,
+        teacher_folder=checked.teacher.folder if checked.teacher else None,
+        teacher_url=teacher_url if checked.teacher else None,
+        stop_ids=checked.renderer.stop_ids,
+    )

@@ -1,0 +1,259 @@
+"""Everything that can be checked before a slow process starts."""
+
+import json
+import logging
+import math
+import os
+import platform
+from dataclasses import dataclass, fields, is_dataclass
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from moerl.collector.episodes import open_renderer
+from moerl.config.loading import cautions, unused_by_sft, unused_sandbox
+from moerl.config.schema import PromotionConfig, Recipe
+from moerl.config.user_code import file_of, is_user_function
+from moerl.data.readers import NeedsTemplateError
+from moerl.data.rendering import Renderer
+from moerl.environments import Environment
+from moerl.errors import InputError
+from moerl.inference.vllm_command import require_servable
+from moerl.models import sources
+from moerl.models.hf_folder import TensorFiles
+from moerl.models.spec import ModelSpec, TeacherSpec
+from moerl.objectives.policy import UserLoss
+from moerl.planning.placement import describe, place, without_servers
+from moerl.planning.plan import H100_BYTES, Machine, Workload, make_plan
+from moerl.planning.search import require_fit
+from moerl.rewards.grader import Grader, open_pool
+from moerl.rewards.sample import Sample
+from moerl.runs import manifest
+from moerl.runs.directory import RunDirectory
+from moerl.runs.files import scratch_folder
+from moerl.runs.resuming import allowance, find_earlier
+from moerl.runtime import machine, vendors
+from moerl.runtime.job import Placement, Task
+from moerl.runtime.vendors import require_extra
+from moerl.supervisor.prepare_data import Intake, take_in_demonstrations, take_in_problems
+from moerl.supervisor.servers import require_suitable_server
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checked:
+    spec: ModelSpec
+    placement: Placement
+    renderer: Renderer
+    intake: Intake
+    teacher: TeacherSpec | None
+    created: datetime
+    manifest: dict[str, Any]
+    resumes_after: int | None
+    """The step of the checkpoint to load."""
+
+
+def engine_of(recipe: Recipe, task: Task) -> str | None:
+    return None if task == "sft" else recipe.rollout.engine
+
+
+def preflight(
+    recipe: Recipe,
+    scratch: Path,
+    task: Task = "train",
+    launched_ranks: int | None = None,
+    download: bool = True,
+    gpus_elsewhere: int | None = None,
+    inherited: dict[str, Any] | None = None,
+) -> Checked:
+    """Writes only to `scratch` and the hub's cache. Without `download`, a hub model's weights go unchecked.
+
+    `gpus_elsewhere` is for a job that will run on other machines, whose memory is unknown. A branch has `inherited`
+    its parent's manifest.
+    """
+    run, engine = RunDirectory(recipe.run_dir), engine_of(recipe, task)
+    earlier, has_teacher = find_earlier(run, recipe, task), task == "train" and recipe.distill.teacher
+    if engine == "vllm" or has_teacher:
+        require_extra("vllm", "set distill.teacher=null" if has_teacher else "set rollout.engine=transformers")
+    if recipe.wandb.project and task in ("train", "sft"):
+        require_extra("wandb", "set wandb.project=null")
+    if recipe.model.backend == "te":
+        require_extra("te", "set model.backend=torch")
+    if gpus_elsewhere is None:
+        require_software(recipe)
+
+    origin = earlier.manifest if earlier else inherited or {}
+    revision = None if earlier and "model.path" in earlier.changes else origin.get("model_revision")
+    model = sources.locate_description(recipe.model.path, scratch, revision)
+    spec = ModelSpec.read(model.folder)
+    spec.require_usable_by(recipe)
+    placed = recipe if engine else without_servers(recipe)
+    machine = Machine.here() if gpus_elsewhere is None else Machine(gpus_elsewhere, H100_BYTES, math.inf)
+    placement = place(placed, spec.arch, machine.gpus, launched_ranks)
+    if gpus_elsewhere is None:
+        require_room_for_processes(placement, 0, bool(has_teacher))
+    created = datetime.fromisoformat(origin["created"]) if origin else datetime.now().astimezone()
+    renderer = open_renderer(model.folder, recipe, created)
+    code: dict[str, list[Path]]
+    try:
+        if task == "sft":
+            intake, code = take_in_demonstrations(recipe, spec.arch, renderer, scratch), {}
+        else:
+            intake, code = _check_task(recipe, spec, renderer, scratch)
+    except NeedsTemplateError as error:
+        if earlier is None:
+            raise
+        allowing = allowance(recipe, ".".join(error.key.split(".")[:2]))
+        raise InputError(f"{error}, which is how {run.path} began. To go on with it, add {allowing} too.") from None
+    if engine == "vllm":
+        require_servable(spec.arch, recipe, placement, intake.max_length)
+        for url in recipe.rollout.servers if gpus_elsewhere is None else ():
+            require_suitable_server(url, spec, recipe, placement, intake.max_length)
+    if task == "train" and recipe.promotion.test:
+        _require_enough_to_promote(recipe.promotion, intake)
+    teacher = _check_teacher(recipe, spec, intake.max_length, download) if has_teacher else None
+    size = teacher.size if teacher else None
+    work = Workload(spec, intake.max_length, size, is_supervised=task == "sft", only_samples=task == "eval")
+    plan = make_plan(recipe, work, machine, launched_ranks)
+    placement = plan.placement  # with what follows from the data's lengths
+    if gpus_elsewhere is None and not work.only_samples:
+        require_fit(plan, recipe, work, machine, refuses=download and recipe.cluster.require_fit)
+
+    hashes = _hashes(spec, renderer, code) | {"data": intake.digest}
+    if not recipe.model.starts_random and (download or model.revision is None):
+        sources.locate(recipe.model.path, with_weights=True, revision=model.revision)
+        sources.open_model(model.folder, recipe)
+        hashes["base_weights"] = TensorFiles(model.folder).digest()
+    described = manifest.build_manifest(task, created, _hardware(), model.revision, hashes)
+    described["dense_layers"] = spec.arch.dense_layers
+    if task != "sft":
+        described |= manifest.describe_evaluation(recipe, placement.sampler_dtype, _held_out(intake))
+    if earlier:
+        described = earlier.continued(recipe, described)
+    if task != "audit":  # which reports these itself
+        doubts = unused_by_sft(recipe) if task == "sft" else () if task == "eval" else cautions(recipe)
+        for remark in (*doubts, *intake.remarks()):
+            log.warning(remark)
+    return Checked(spec, placement, renderer, intake, teacher, created, described, earlier.step if earlier else None)
+
+
+def rehearse(recipe: Recipe, task: Task = "train", gpus_elsewhere: int | None = None) -> None:
+    """The checks alone, and a line on how the job would be placed."""
+    with scratch_folder() as scratch:
+        checked = preflight(recipe, scratch, task, download=False, gpus_elsewhere=gpus_elsewhere)
+    log.info(checked.intake.describe())
+    log.info(describe(checked.placement, engine_of(recipe, task)))
+    if checked.resumes_after is not None:
+        log.info(f"{recipe.run_dir} would resume after step {checked.resumes_after} of {recipe.train.steps}.")
+
+
+def _check_task(
+    recipe: Recipe, spec: ModelSpec, renderer: Renderer, scratch: Path
+) -> tuple[Intake, dict[str, list[Path]]]:
+    """Read the data, and try each of the user's functions once. Also returns the files of those."""
+    code: dict[str, list[Path]] = {}
+    if recipe.objective.is_users:
+        loss = UserLoss(recipe.objective.name)
+        loss.rehearse()
+        code["loss_code"] = [loss.code]
+    with open_pool(recipe.reward) as pool:
+        grader = Grader(recipe, pool)
+        intake = take_in_problems(recipe, spec.arch, renderer, grader, scratch)
+        firsts = [problems[0] for problems in (*intake.dataset.train, *intake.dataset.held_out.values())]
+        trained = {problems[0].reward for problems in intake.dataset.train}
+        for held_out, source in recipe.data.eval_sources.items():
+            if source.reward is None and (reward := intake.dataset.held_out[held_out][0].reward) not in trained:
+                log.warning(
+                    f"data.eval.{held_out} is graded by {reward}, which no training source uses. To choose, give it as "
+                    "{path: ..., reward: ...}."
+                )
+        for index, problem in enumerate(firsts):
+            gold = Sample.of(problem, problem.gold_response, renderer.encode_response(problem.gold_response))
+            if fault := grader.submit([gold], only_correctness=index >= len(intake.dataset.train))()[0].fault:
+                raise InputError(f"The reward was tried on a gold answer. {fault}")
+        rewards = [problem.reward for problem in firsts]
+        code["reward_code"] = grader.code_files(rewards)
+        for caution in unused_sandbox(recipe, rewards):
+            log.warning(caution)
+        if name := recipe.environment.name:
+            if name == "python":
+                recipe.require_time_for_sandbox()
+            pool.describe(partial(Environment, recipe.environment, recipe.sandbox))
+            renderer.encode_output(firsts[0], "", recipe.environment)
+            code["environment_code"] = [file_of(name)] if is_user_function(name) else []
+    return intake, code
+
+
+def _require_enough_to_promote(config: PromotionConfig, intake: Intake) -> None:
+    validation, test = intake.held_out[config.validation or ""], intake.held_out[config.test or ""]
+    if len(test.problems) < config.min_problems:
+        raise InputError(
+            f"promotion.test: {config.test} has {len(test.problems):,} problems, so nothing could pass "
+            f"promotion.min_problems={config.min_problems}. Use a larger set, or lower that."
+        )
+    if shared := len(set(validation.fingerprints) & set(test.fingerprints)):
+        raise InputError(f"promotion.test: {shared:,} of its prompts are in promotion.validation too. Separate them.")
+
+
+def _check_teacher(recipe: Recipe, student: ModelSpec, max_length: int, download: bool) -> TeacherSpec:
+    assert recipe.distill.teacher is not None
+    located = sources.locate(recipe.distill.teacher, with_weights=False)
+    teacher = TeacherSpec.read(located.folder, student, recipe.distill.top_k, max_length)
+    if download or located.revision is None:
+        sources.locate(recipe.distill.teacher, with_weights=True, revision=located.revision)
+        if not any(teacher.folder.glob("*.safetensors")):
+            raise InputError(f"distill.teacher: {teacher.folder} has no safetensors weights.")
+    return teacher
+
+
+def _hashes(spec: ModelSpec, renderer: Renderer, code: dict[str, list[Path]]) -> dict[str, str]:
+    contents: dict[str, str | bytes] = {
+        "model_architecture": json.dumps(_without_defaults(spec.arch), sort_keys=True),
+        "tokenizer": json.dumps(sorted(renderer.tokenizer.get_vocab().items())),
+        "chat_template": renderer.template or "",
+    }
+    contents |= {name: b"".join(path.read_bytes() for path in paths) for name, paths in code.items()}
+    return {name: manifest.sha256(content) for name, content in contents.items()}
+
+
+def _without_defaults(value: Any) -> Any:
+    """So that a field which a later release adds leaves the hashes of earlier runs alone."""
+    if not is_dataclass(value):
+        return value
+    held = ((own, getattr(value, own.name)) for own in fields(value))
+    return {own.name: _without_defaults(inner) for own, inner in held if inner != own.default}
+
+
+def _held_out(intake: Intake) -> dict[str, dict[str, str]]:
+    return {
+        name: {"digest": survey.digest.hexdigest(), "reward": intake.dataset.held_out[name][0].reward}
+        for name, survey in intake.held_out.items()
+    }
+
+
+def _hardware() -> dict[str, Any]:
+    return {
+        "machine": platform.machine(),
+        "cpu_cores": len(os.sched_getaffinity(0)),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
+        "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
+    }
+
+
+# FOLD: What each node checks of its own machine, before it starts any of a job's processes.
+def require_software(recipe: Recipe) -> None:
+    """It comes before the job is placed, because a driver that torch cannot use would place it on the CPU."""
+    machine.require_usable_machine()
+    if recipe.model.backend == "te" and torch.cuda.is_available():  # without a GPU, placing the job refuses it
+        require_extra("te", "set model.backend=torch")
+        vendors.require_loadable()
+
+
+def require_room_for_processes(placement: Placement, node: int, has_teacher: bool) -> None:
+    gpus = [*range(placement.layout.ranks), *placement.server_cards, *[placement.teacher_gpu] * has_teacher]
+    machine.require_compute_mode(gpu % placement.cards_per_node for gpu in gpus if placement.node_of(gpu) == node)

@@ -1,0 +1,131 @@
+"""The RL loop, as every trainer rank runs it."""
+
+import logging
+from contextlib import closing
+from dataclasses import dataclass
+
+from moerl.backend import parallel
+from moerl.backend.trainer import Trainer
+from moerl.batch import Share
+from moerl.collector.main import StepBatch
+from moerl.runs.directory import Progress, RunDirectory
+from moerl.runtime.job import Job
+from moerl.training.checkpointing import Checkpointer, export_model, load_reference, load_trainer
+from moerl.training.health import Watch
+from moerl.training.metrics import Journal, Speedometer, profiling
+from moerl.training.probe import Probe
+from moerl.training.rollout_client import Feed
+from moerl.training.sampler_check import require_sound_sampler
+from moerl.training.step import Learner, learning_rates
+from moerl.training.supervised import warm_start
+
+log = logging.getLogger(__name__)
+
+
+def train(job: Job) -> None:
+    run, trainer = RunDirectory(job.recipe.run_dir), load_trainer(job)
+    saved = run.saved_progress()
+    with (
+        Journal.resuming(run, saved) as journal,
+        closing(Feed(job, trainer)) as feed,
+        closing(Checkpointer(job, trainer, run)) as saver,
+    ):
+        loop = _Loop(job, run, trainer, feed, journal, saver, Watch(job, trainer, feed, run))
+        if probe := loop.resume(saved) if saved else loop.begin():
+            loop.take_steps(probe, saved or Progress())
+
+
+@dataclass(frozen=True)
+class _Loop:
+    job: Job
+    run: RunDirectory
+    trainer: Trainer
+    feed: Feed
+    journal: Journal
+    saver: Checkpointer
+    watch: Watch
+
+    def take_steps(self, probe: Probe, progress: Progress) -> None:
+        recipe, feed, journal, speed = self.job.recipe, self.feed, self.journal, Speedometer(self.trainer)
+        learner = Learner(self.trainer, recipe, load_reference(self.job, self.trainer, self.run))
+        for step in self.saver.steps_after(progress):
+            with profiling(recipe, self.run, step), journal.timed("step"):
+                if (batch := self._collect(progress)) is None:
+                    return
+                with journal.timed("update"), speed.measuring():
+                    report = learner.step(batch.shares, batch.progress, learning_rates(recipe, step))
+                progress, layers = report.progress, report.layers
+                metrics = batch.metrics | report.metrics | speed.metrics
+                if recipe.probes_in(step):
+                    with journal.timed("probe"):
+                        drift, drift_by_layer = probe.measure()
+                    metrics, layers = metrics | drift, layers | drift_by_layer
+                with journal.timed("sync"), self.saver.winding_up_on_failure():
+                    feed.sync_weights(step)
+                    metrics |= self.watch.check_sync(step, metrics["mismatch/kl"])
+            journal.amend_rollouts(step, report.amendments)
+            journal.record_layers(step, layers)
+            if not self._conclude(progress, metrics, recipe.evaluates_in(step), batch.shares):
+                return
+        export_model(self.trainer, self.run, progress, self.run.model)
+
+    def begin(self) -> Probe | None:
+        """Step 0: any warm start, the records of the initial policy, and the first evaluation. None after a stop."""
+        job, trainer, recipe, metrics = self.job, self.trainer, self.job.recipe, {}
+        if recipe.warm_start.max_updates:
+            with self.journal.timed("warm_start"):
+                metrics = warm_start(job, trainer)
+        self.feed.sync_weights(0)
+        probe = Probe.create(trainer, recipe, self.run.probe, require_sound_sampler(job, trainer, self.feed, version=0))
+        if recipe.stores_reference:
+            export_model(trainer, self.run, Progress(), self.run.reference)
+        if (metrics or recipe.data.eval) and not self._conclude(Progress(), metrics, bool(recipe.data.eval), []):
+            return None
+        return probe
+
+    def resume(self, saved: Progress) -> Probe | None:
+        """With the saved step's evaluation, if that is still owed. None after a stop."""
+        log.info(f"Resuming after step {saved.step}.")
+        probe = Probe(self.trainer, self.job.recipe, self.run.probe)
+        self.trainer.load(self.run.checkpoint(saved.step))
+        self.feed.sync_weights(saved.step)
+        require_sound_sampler(self.job, self.trainer, self.feed, version=saved.step)
+        metrics = parallel.on_first_rank(lambda: self.run.awaiting_evaluation(saved.step))
+        if metrics is not None and not self._conclude(saved, metrics, bool(self.job.recipe.data.eval), []):
+            return None
+        return probe
+
+    def _collect(self, progress: Progress) -> StepBatch | None:
+        """None if the job is to end, with the step before saved."""
+        with self.journal.timed("collect"), self.saver.winding_up_on_failure():
+            return self.feed.collect(progress)
+        self.saver.save_to_end(progress)
+        return None
+
+    def _conclude(self, progress: Progress, metrics: dict[str, float], evaluates: bool, shares: list[Share]) -> bool:
+        """Save, evaluate and record a step. Returns whether the run goes on."""
+        step, saver, watch = progress.step, self.saver, self.watch
+        metrics = metrics | self.journal.take_times()
+        if evaluates:
+            scores = saver.save_and_evaluate(progress, metrics, self.journal, lambda: self.feed.evaluate(step))
+            if scores is None:
+                return False
+            metrics = metrics | scores
+        self.journal.record(step, metrics)
+        watch.observe({"step": step} | metrics)
+        if watch.is_fatal:
+            saver.save(progress)
+            saver.finish()
+            watch.give_up(step, shares)
+        return not saver.save_if_due(progress, watch.best)
+
+
+# FOLD: The sampling of `moerl audit`, as every trainer rank runs it: a run's first batch, and no training on
+# it.
+def audit(job: Job) -> None:
+    trainer = load_trainer(job)
+    if job.recipe.warm_start.max_updates:
+        warm_start(job, trainer)
+    with closing(Feed(job, trainer)) as feed:
+        feed.sync_weights(0)
+        feed.collect(Progress())

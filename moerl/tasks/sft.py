@@ -1,0 +1,80 @@
+"""`moerl sft`, as every trainer rank runs it. A step is one update."""
+
+from collections.abc import Iterable
+from contextlib import closing
+from functools import partial
+from itertools import batched
+from statistics import fmean
+
+from moerl.backend import parallel
+from moerl.backend.trainer import Trainer
+from moerl.batch import Sequence
+from moerl.data.dataset import Dataset
+from moerl.errors import CutShort
+from moerl.runs.directory import Progress, RunDirectory
+from moerl.runtime.job import Job
+from moerl.training.checkpointing import Checkpointer, export_model, load_trainer
+from moerl.training.metrics import Journal, Speedometer, profiling
+from moerl.training.step import learning_rates
+from moerl.training.supervised import mean_loss, supervised_update
+
+_EVALUATED_AT_ONCE = 128
+
+
+def sft(job: Job) -> None:
+    recipe, run, trainer = job.recipe, RunDirectory(job.recipe.run_dir), load_trainer(job)
+    dataset, saved = Dataset[list[Sequence]].load(job.data), run.saved_progress()
+    stream, size, budget = dataset.stream(recipe.seed), recipe.sft.batch_size, recipe.train.max_tokens_per_microbatch
+    speed = Speedometer(trainer)
+
+    with Journal.resuming(run, saved) as journal, closing(Checkpointer(job, trainer, run)) as checkpointer:
+
+        def conclude(progress: Progress, metrics: dict[str, float], evaluates: bool) -> bool:
+            """Save, evaluate and record a step. Returns whether the run goes on."""
+            metrics = metrics | journal.take_times()
+            if evaluates:
+                evaluate = partial(_evaluate, trainer, dataset, budget, checkpointer)
+                if (scores := checkpointer.save_and_evaluate(progress, metrics, journal, evaluate)) is None:
+                    return False
+                metrics |= scores
+            journal.record(progress.step, metrics)
+            return not checkpointer.save_if_due(progress)
+
+        if saved:
+            trainer.load(run.checkpoint(saved.step))
+            owed = parallel.on_first_rank(lambda: run.awaiting_evaluation(saved.step))
+            if owed is not None and not conclude(saved, owed, bool(dataset.held_out)):
+                return
+        elif dataset.held_out and not conclude(Progress(), {}, evaluates=True):
+            return
+        progress = saved or Progress()
+        for step in checkpointer.steps_after(progress):
+            (rate,) = learning_rates(recipe, step, per_step=1)
+            with profiling(recipe, run, step), journal.timed("step"), speed.measuring():
+                sequences = _joined(stream[progress.problems_issued + offset] for offset in range(size))
+                frozen = trainer.trained_routers() if recipe.router.is_frozen_in(step) else []
+                fit = supervised_update(trainer, sequences, rate, budget, frozen)
+            progress = Progress(step, progress.problems_issued + size)
+            metrics = {"sft/loss": fit.loss, "optim/lr": rate, "optim/grad_norm": fit.grad_norm} | speed.metrics
+            metrics["sft/tokens"] = sum(sequence.scored_length for sequence in sequences)
+            if not conclude(progress, metrics, recipe.evaluates_in(step)):
+                return
+        export_model(trainer, run, progress, run.model)
+
+
+def _evaluate(trainer: Trainer, dataset: Dataset[list[Sequence]], budget: int, saver: Checkpointer) -> dict[str, float]:
+    """Raises `CutShort` soon after the job is asked to stop."""
+    scores = {}
+    for name, rows in dataset.held_out.items():
+        losses, tokens = [], []
+        for part in batched(_joined(rows), _EVALUATED_AT_ONCE):
+            if saver.is_asked_to_stop():
+                raise CutShort("The job has been asked to stop.")
+            losses.append(mean_loss(trainer, list(part), budget))
+            tokens.append(sum(sequence.scored_length for sequence in part))
+        scores[f"eval/{name}/loss"] = fmean(losses, tokens)
+    return scores
+
+
+def _joined(conversations: Iterable[list[Sequence]]) -> list[Sequence]:
+    return [sequence for sequences in conversations for sequence in sequences]

@@ -1,0 +1,199 @@
+"""A run's weights on disk. Each folder appears whole or not at all. All ranks call these together."""
+
+import functools
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from time import monotonic
+
+import torch
+from torch import Tensor
+
+from moerl.backend import parallel
+from moerl.backend.checkpoints import finish_checkpoint
+from moerl.backend.trainer import Trainer
+from moerl.errors import CutShort, MoerlError
+from moerl.inference.vllm_engine import VllmEngine
+from moerl.models import hf_folder
+from moerl.models.hf_folder import drop_false_claims, write_export
+from moerl.models.sources import open_model
+from moerl.runs import files
+from moerl.runs.directory import Progress, RunDirectory
+from moerl.runtime.background import in_thread
+from moerl.runtime.job import Job, cause_of_winding_up, wind_up
+from moerl.training.metrics import Journal
+from moerl.training.rollout_client import take_cards
+
+
+def load_trainer(job: Job) -> Trainer:
+    parallel.set_layout(job.placement.layout)
+    spec, source = open_model(job.model_folder, job.recipe)
+    spec = replace(spec, stop_ids=job.stop_ids)
+    if job.placement.takes_turns:  # vLLM starts with the cards to itself
+        take_cards(job, VllmEngine.of(job, spec))
+    return Trainer(spec, source, job.recipe, getattr(torch, job.placement.dtype), job.placement.optimizer_stays)
+
+
+class Checkpointer:
+    """Training waits for a copy in host memory. Under `checkpoint.background`, a thread then writes it."""
+
+    def __init__(self, job: Job, trainer: Trainer, run: RunDirectory) -> None:
+        self._job, self._trainer, self._run = job, trainer, run
+        self._writing: Future[None] | None = None
+        self._saved_step = parallel.on_first_rank(lambda: max(run.checkpoint_steps(), default=None))
+        self._saved_at = monotonic()
+
+    def steps_after(self, progress: Progress) -> range:
+        """From here on, whatever ends the job waits for a checkpoint."""
+        self._job.stepping.touch()
+        return range(progress.step + 1, self._job.recipe.train.steps + 1)
+
+    def is_due(self, step: int) -> bool:
+        recipe, config = self._job.recipe, self._job.recipe.checkpoint
+        if not step:
+            return recipe.warm_start.max_updates > 0
+        if step == recipe.train.steps or step % config.every == 0:
+            return True
+        minutes = parallel.on_first_rank(lambda: (monotonic() - self._saved_at) / 60)  # one clock, so that all agree
+        return config.every_minutes is not None and minutes >= config.every_minutes
+
+    def is_asked_to_stop(self) -> bool:
+        return parallel.on_first_rank(lambda: self._job.stop_request.exists() or self._job.winding_up.exists())
+
+    def save(self, progress: Progress, unevaluated: dict[str, float] | None = None) -> None:
+        """Unless that step is saved already. `unevaluated` are its metrics, if its evaluation is yet to come."""
+        if progress.step == self._saved_step:
+            return
+        self.close()
+        self._job.stepping.touch()  # a warm start, too, is worth waiting for
+        recipe, run, final = self._job.recipe, self._run, self._run.checkpoint(progress.step)
+        partial = files.partial_path(final)
+        partial.mkdir(parents=True, exist_ok=True)
+        parallel.barrier()
+        write = self._trainer.stage_checkpoint(partial, may_leave_card=self._job.placement.takes_turns)
+
+        def write_and_publish() -> None:
+            write()
+            if parallel.rank() == 0:
+                run.stamp(partial, progress)
+                if unevaluated is not None:
+                    run.note_unevaluated(partial, unevaluated)
+                finish_checkpoint(self._trainer.spec, partial, recipe)
+                run.note_checkpoint(progress.step)
+                files.publish_folder(final)
+
+        self._writing, self._saved_step = in_thread(write_and_publish), progress.step
+        self._saved_at = monotonic()
+        if not recipe.checkpoint.background:
+            self.finish()
+
+    def save_if_due(self, progress: Progress, best: int | None = None) -> bool:
+        """After a step. The `best` step is saved, and kept. Returns whether the job has been asked to stop short."""
+        if self._writing is not None and self._writing.done():
+            self.close()
+        step, is_last = progress.step, progress.step == self._job.recipe.train.steps
+        stops = not is_last and self.is_asked_to_stop()
+        if stops or step in (best, self._saved_step) or self.is_due(step):
+            self.save(progress)
+            if not self._has_failed():
+                self._rotate(step, best)
+        if is_last:  # the export that follows marks the run as finished
+            self.finish()
+        return stops
+
+    def save_and_evaluate(
+        self, progress: Progress, metrics: dict[str, float], journal: Journal, evaluate: Callable[[], dict[str, float]]
+    ) -> dict[str, float] | None:
+        """An evaluation may take longer than many steps, so a checkpoint that is due comes first.
+
+        None if a stop or a failure has cut it short. The step is then saved, and a resumed run evaluates it.
+        """
+        scores = None
+        try:
+            if self.is_due(progress.step):
+                self.save(progress, unevaluated=metrics)
+            if not self.is_asked_to_stop():
+                with self.winding_up_on_failure(), journal.timed("eval"):
+                    scores = evaluate()
+            if scores is None:
+                self.save_to_end(progress, unevaluated=metrics)
+        finally:
+            if scores is None and metrics:  # the step itself was taken, whatever has ended the run
+                journal.record_unevaluated(progress.step, metrics)
+        return scores
+
+    def save_to_end(self, progress: Progress, unevaluated: dict[str, float] | None = None) -> None:
+        """When sampling has been given up. No earlier checkpoint goes, as these weights may be what broke it.
+
+        A run that fails before its first step stays unsaved, so that its recipe is still free to change.
+        """
+        if progress.step or not self._has_failed():
+            self.save(progress, unevaluated)
+
+    @contextmanager
+    def winding_up_on_failure(self) -> Iterator[None]:
+        """Around work of the sampler's or a reward's, which fails on all ranks alike. The supervisor reports it."""
+        try:
+            yield
+        except CutShort:
+            pass
+        except MoerlError as error:
+            parallel.on_first_rank(functools.partial(wind_up, self._job, error))
+
+    def finish(self) -> None:
+        """Wait until every rank's part of the last checkpoint is on disk."""
+        self.close()
+        parallel.barrier()
+
+    def close(self) -> None:
+        """Wait for the checkpoint that is being written, and raise its error if it had one."""
+        writing, self._writing = self._writing, None
+        if writing is not None:
+            writing.result()
+
+    def _has_failed(self) -> bool:
+        return parallel.on_first_rank(lambda: cause_of_winding_up(self._job) is not None)
+
+    def _rotate(self, step: int, best: int | None) -> None:
+        """Once the checkpoint of `step` is whole.
+
+        This is apart from `save`, because an evaluation may yet change which step is best, and the earlier
+        checkpoints of a run that has broken are its way back.
+        """
+        config, run, writing = self._job.recipe.checkpoint, self._run, self._writing
+
+        def rotate() -> None:
+            if writing is not None:
+                writing.result()
+            if parallel.rank() == 0:
+                run.rotate_checkpoints(config.keep, best)
+                if config.keep_rollouts:
+                    run.rotate_records(step + 1 - config.keep_rollouts)
+
+        self._writing = in_thread(rotate)
+        if not config.background:
+            self.finish()
+
+
+def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destination: Path) -> None:
+    tensors = (entry.stored.split(whole.cpu()) for entry, whole in trainer.gather_weights())
+    if parallel.rank() == 0:
+        with files.building_folder(destination) as folder:
+            base = hf_folder.TensorFiles(trainer.spec.folder) if trainer.spec.has_prediction_layers else None
+            write_export(folder, trainer.spec, tensors, trainer.dtype, base)
+            drop_false_claims(trainer.spec, folder)
+            run.stamp(folder, progress)
+    else:
+        deque(tensors, maxlen=0)
+    parallel.barrier()
+
+
+def load_reference(job: Job, trainer: Trainer, run: RunDirectory) -> dict[str, Tensor] | None:
+    if not job.recipe.needs_reference:
+        return None
+    stored = job.recipe.stores_reference
+    source = hf_folder.TensorFiles(run.reference).read if stored else open_model(job.model_folder, job.recipe)[1]
+    return trainer.weights.read_changing(source)

@@ -1,0 +1,100 @@
+"""What a run decides from its own metrics: when to check the sampler, which step is best, and when to give up."""
+
+import shutil
+from dataclasses import asdict
+from typing import NoReturn
+
+from safetensors.torch import save
+from torch import Tensor
+
+from moerl.analysis.comparison import best_step
+from moerl.backend import parallel
+from moerl.batch import Share
+from moerl.doctor.diagnosis import fatal_finding
+from moerl.doctor.findings import describe_finding
+from moerl.doctor.history import History, Row
+from moerl.errors import CutShort, RunError, SamplerError
+from moerl.runs import files
+from moerl.runs.directory import RunDirectory
+from moerl.runtime.job import Job
+from moerl.training.rollout_client import Feed, Policy
+from moerl.training.sampler_check import expected_in_sampler
+from moerl.training.verification import check_weights
+
+_CHECK_EVERY, _CHECK_GROWTH, _ROUNDING_KL = 20, 3, 1e-7
+
+
+class Watch:
+    """All ranks call every method together. Rank 0 keeps the history."""
+
+    def __init__(self, job: Job, trainer: Policy, feed: Feed, run: RunDirectory) -> None:
+        self._job, self._trainer, self._feed, self._run = job, trainer, feed, run
+        self._history = History(run, job.recipe, run.read_metrics() if parallel.rank() == 0 else [])
+        self.best: int | None = parallel.on_first_rank(self._best)
+        """The step to keep under `promotion`."""
+        self.is_fatal = False
+
+    def check_sync(self, step: int, kl: float) -> dict[str, float]:
+        """After a sync. In bfloat16 stale weights hide in the noise for long, so only fingerprints can tell."""
+        if not parallel.on_first_rank(lambda: self._is_check_due(step, kl)):
+            return {}
+        expected = expected_in_sampler(self._job, self._trainer)
+
+        def compare() -> dict[str, float]:
+            try:
+                held = self._feed.sampler_fingerprints()
+            except (SamplerError, CutShort):  # every server is restarting and will be filled afresh, or the job ends
+                return {}
+            faults = (check_weights("after a sync", holder, own, expected, None).fault for holder, own in held.items())
+            return {"mismatch/wrong_weights": int(any(faults))}
+
+        return parallel.on_first_rank(compare)
+
+    def observe(self, row: Row) -> None:
+        def decide() -> tuple[int | None, bool]:
+            self._history.add(row)
+            is_evaluated = any(name.startswith("eval/") for name in row)
+            is_fatal = self._job.recipe.doctor.stop_on_fatal and fatal_finding(self._history) is not None
+            return self._best(self.best, row["step"]) if is_evaluated else self.best, is_fatal
+
+        self.best, self.is_fatal = parallel.on_first_rank(decide)
+
+    def give_up(self, step: int, shares: list[Share]) -> NoReturn:
+        """Once the step's checkpoint is whole. A step that was resumed in its evaluation has no `shares` left."""
+        folder = self._run.incident(step)
+        tensors = {
+            f"update_{update}.micro_batch_{number}.{name}": value.cpu().contiguous().clone()
+            for update, share in enumerate(shares)
+            for number, batch in enumerate(share.micro_batches)
+            for name, value in vars(batch).items()
+            if isinstance(value, Tensor)
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        if shares:
+            files.write_bytes(folder / f"batch_rank_{parallel.rank()}.safetensors", save(tensors))
+        parallel.barrier()
+
+        def record() -> str:
+            finding = fatal_finding(self._history)
+            assert finding is not None
+            shutil.copy(self._run.rollouts(step), folder / "rollouts.jsonl")
+            files.write_json(folder / "finding.json", asdict(finding))
+            return describe_finding(finding, self._history)
+
+        raise RunError(
+            f"The run has stopped after step {step}. Its state is in {self._run.checkpoint(step)}, and its last batch "
+            f"in {folder}.\n{parallel.on_first_rank(record)}"
+        )
+
+    def _is_check_due(self, step: int, kl: float) -> bool:
+        checks = self._history["mismatch/wrong_weights"]
+        if not checks or checks.values[-1] or step - checks.steps[-1] >= _CHECK_EVERY:
+            return True
+        return kl > max(_CHECK_GROWTH * self._history["mismatch/kl"].around(checks.steps[-1], 1), _ROUNDING_KL)
+
+    def _best(self, *unsaved: int | None) -> int | None:
+        """The best so far may still be on its way to the disk."""
+        config = self._job.recipe.promotion
+        if config.validation is None:
+            return None
+        return best_step(self._history.rows, config, {*self._run.checkpoint_steps(), *unsaved})

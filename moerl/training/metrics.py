@@ -1,0 +1,253 @@
+"""Timing a step, and writing its metrics and router statistics."""
+
+import io
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from tensorboard.compat.proto.summary_pb2 import Summary
+from torch import Tensor
+from torch.utils.tensorboard import SummaryWriter
+
+from moerl import routing
+from moerl.backend import parallel
+from moerl.backend.trainer import Scores, Trainer
+from moerl.batch import MicroBatch, Sequence, Share, divide_update
+from moerl.config.schema import Recipe
+from moerl.objectives.mismatch import correction_weights, token_kl
+from moerl.runs import files
+from moerl.runs.directory import Progress, RunDirectory
+
+
+# FOLD: Figures that build up over micro-batches and ranks.
+class Tally:
+    """Values stay on the device until `over_ranks`. A rank that saw no tokens may lack any of the names."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, Tensor] = {}
+        self.peaks: dict[str, Tensor] = {}
+        self._counts: Counter[str] = Counter()
+
+    def add(self, name: str, value: Tensor) -> None:
+        _fold(self.sums, name, value.detach().double(), torch.add)
+
+    def average(self, name: str, values: Tensor) -> None:
+        self.add(name, values.detach().double().sum())
+        self._counts[name] += values.numel()
+
+    def peak(self, name: str, value: Tensor) -> None:
+        _fold(self.peaks, name, value.detach(), torch.maximum)
+
+    def means(self) -> dict[str, float]:
+        return {name: self.sums[name].item() / count for name, count in self._counts.items()}
+
+    def over_ranks(self) -> "Tally":
+        on_host = [{name: value.cpu() for name, value in own.items()} for own in (self.sums, self.peaks)]
+        merged = Tally()
+        # Tensor-parallel ranks repeat each other. Pipeline stages do not.
+        for sums, peaks, counts in parallel.from_all((on_host[0], on_host[1], self._counts))[
+            :: parallel.layout().tensor
+        ]:
+            for name, value in sums.items():
+                merged.add(name, value)
+            for name, value in peaks.items():
+                merged.peak(name, value)
+            merged._counts.update(counts)
+        return merged
+
+
+def _fold(values: dict[str, Tensor], name: str, value: Tensor, combine: Callable[[Tensor, Tensor], Tensor]) -> None:
+    values[name] = combine(values[name], value) if name in values else value
+
+
+def own_share(sequences: list[Sequence], max_tokens: int, share_prompts: bool = False) -> Share:
+    """This rank's part of sequences that every rank has, on its device."""
+    shares = divide_update(sequences, parallel.layout().data, max_tokens, share_prompts)
+    return shares[parallel.data_rank()].to(parallel.device())
+
+
+def assemble(share: Share, values: list[Tensor]) -> Tensor:
+    """From [R, ...] for each of this rank's micro-batches to the whole update's [M, ...], on every rank."""
+    dtype = torch.promote_types(values[0].dtype, torch.int32)  # no collective takes 16-bit integers
+    whole = values[0].new_zeros(share.whole.response_tokens, *values[0].shape[1:], dtype=dtype)
+    for batch, own in zip(share.micro_batches, values, strict=True):
+        whole[share.whole.rows(batch)] = own.to(dtype)
+    return parallel.total(whole) if whole.numel() else whole
+
+
+# FOLD: Metrics of the policy that a step began with, and of how far its routes then moved.
+_LOW_QUANTILE = 0.05
+
+
+def observe_old_policy(tally: Tally, batch: MicroBatch, scores: Scores, recipe: Recipe) -> None:
+    if batch.is_filler:
+        return
+    assert batch.sampler_logprobs is not None and batch.routes is not None
+    logprobs, routers = scores.logprobs.detach(), scores.routers
+    log_rho = (logprobs - batch.sampler_logprobs).double()
+    weights, corrected = correction_weights(logprobs, batch, recipe.mismatch)
+    weights = log_rho.exp() if recipe.mismatch.correction == "none" else weights.double()
+    tally.average("policy/entropy", scores.entropy)
+    tally.average("mismatch/kl", token_kl(logprobs, batch.sampler_logprobs))
+    tally.average("mismatch/mean_ratio", log_rho.exp())
+    tally.average("mismatch/outliers", log_rho.abs() > math.log(2))
+    tally.average("mismatch/corrected", corrected)
+    tally.average("weight", weights)
+    tally.average("squared weight", weights.square())
+    tally.peak("mismatch/max_abs", log_rho.abs().max())
+    if not routers.logits.numel():  # a dense model
+        return
+
+    preferred = routers.preferred[batch.reads]
+    tally.add("load", routing.expert_load(preferred, routers.logits.shape[-1]))
+    tally.add("flips", routing.count_flips(batch.routes[batch.reads], preferred))
+    tally.add("margins", routing.margin_histogram(routers.margin[batch.reads]))
+    if recipe.router.jitter:
+        tally.average("router/jitter", routers.jitter[batch.reads])
+
+
+def observe_movement(tally: Tally, batch: MicroBatch, old_routes: Tensor, scores: Scores) -> None:
+    tally.add("update flips", routing.count_flips(old_routes[batch.reads], scores.routers.preferred[batch.reads]))
+    tally.add("update choices", torch.tensor(len(batch.reads) * old_routes.shape[2]))
+
+
+def summarise_step(whole: Tally, updates: int) -> tuple[dict[str, float], dict[str, Tensor]]:
+    """Metrics, and router statistics by layer, from a tally over all ranks."""
+    metrics = whole.means() | {name: value.item() for name, value in whole.peaks.items()}
+    metrics |= {name: total.item() / updates for name, total in whole.sums.items() if name.endswith("loss")}
+    metrics |= {name: int(count) for name, count in whole.sums.items() if name.startswith("entropy/")}
+    weight, squared = metrics.pop("weight"), metrics.pop("squared weight")
+    metrics["mismatch/ess"] = weight * weight / squared if squared else 0.0
+
+    if (load := whole.sums.get("load")) is None:
+        return metrics, {}
+    layers = routing.describe_load(load) | {
+        "flip_rate": whole.sums["flips"] / load.sum(-1),
+        "low_margin": routing.margin_quantile(whole.sums["margins"], _LOW_QUANTILE),
+    }
+    if "update flips" in whole.sums:
+        layers["update_flip_rate"] = whole.sums["update flips"] / whole.sums["update choices"]
+    return metrics | summarise_layers(layers), layers | {"load": load.int()}
+
+
+def summarise_layers(layers: dict[str, Tensor]) -> dict[str, float]:
+    return {
+        f"router/{name}": (values.max() if name == "peak_load" else values.mean()).item()
+        for name, values in layers.items()
+    }
+
+
+_OCTAVES = np.array([-3, 0, 3])
+_COLOURS = np.array([(33, 102, 172), (247, 247, 247), (178, 24, 43)])
+_CELL_PIXELS = 8
+
+
+class Journal:
+    def __init__(self, run: RunDirectory, first_step: int, writes: bool) -> None:
+        self._run = run
+        self._times: dict[str, float] = {}
+        # `purge_step` hides what an interrupted attempt logged past its last checkpoint.
+        self._board: Any = SummaryWriter(str(run.tensorboard), purge_step=first_step) if writes else None
+
+    @classmethod
+    def resuming(cls, run: RunDirectory, saved: Progress | None) -> "closing[Journal]":
+        return closing(cls(run, saved.step + 1 if saved else 0, writes=parallel.rank() == 0))
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._times[f"time/{phase}"] = time.perf_counter() - start
+
+    def take_times(self) -> dict[str, float]:
+        times, self._times = self._times, {}
+        return times
+
+    def record(self, step: int, metrics: dict[str, float]) -> None:
+        metrics = metrics | self.take_times()
+        if self._board is not None:
+            self._run.append_metrics(step, metrics)
+            values = [{"tag": name, "simple_value": value} for name, value in metrics.items()]
+            self._board.file_writer.add_summary(Summary(value=values), step)  # `add_scalar` makes an event for each
+            self._board.flush()
+
+    def record_unevaluated(self, step: int, metrics: dict[str, float]) -> None:
+        """A row that resuming replaces. TensorBoard could not replace it, and so waits for the whole one."""
+        if self._board is not None:
+            self._run.append_metrics(step, metrics)
+
+    def record_layers(self, step: int, layers: dict[str, Tensor]) -> None:
+        if self._board is not None and layers:
+            arrays = {name: (t.float() if t.is_floating_point() else t).cpu().numpy() for name, t in layers.items()}
+            buffer = io.BytesIO()
+            np.savez_compressed(buffer, allow_pickle=False, **arrays)
+            files.write_bytes(self._run.router_statistics(step), buffer.getvalue())
+            self._board.add_image("router/load", _heat_map(arrays["load"]), step, dataformats="HWC")
+
+    def amend_rollouts(self, step: int, amendments: list[dict[str, float]]) -> None:
+        if self._board is not None and amendments:
+            rows = files.read_jsonl(self._run.rollouts(step))
+            files.write_jsonl(self._run.rollouts(step), [a | b for a, b in zip(rows, amendments, strict=True)])
+
+    def close(self) -> None:
+        if self._board is not None:
+            self._board.close()
+
+
+def _heat_map(load: np.ndarray) -> np.ndarray:
+    """Layers down and experts across, from blue at an eighth of the even load to red at eight times it."""
+    octaves = np.log2(np.maximum(load / load.mean(-1, keepdims=True), 2.0 ** _OCTAVES[0]))
+    image = np.stack([np.interp(octaves, _OCTAVES, channel) for channel in _COLOURS.T], axis=-1).astype(np.uint8)
+    return image.repeat(_CELL_PIXELS, axis=0).repeat(_CELL_PIXELS, axis=1)
+
+
+# FOLD: How fast the trainer runs, and where its time goes. All ranks call these together.
+class Speedometer:
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._ceiling = sum(parallel.from_all(matmul_flops(trainer.device, trainer.dtype)))
+        self.metrics: dict[str, float] = {}
+        """Of the last block that was measured."""
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        work, start = self._trainer.work, time.perf_counter()
+        work.flops = work.trained_tokens = 0
+        yield
+        own = torch.tensor([work.flops, work.trained_tokens], dtype=torch.float64, device=self._trainer.device)
+        flops, tokens = parallel.total(own).tolist()
+        self.metrics = {
+            "speed/tokens": int(tokens),
+            "speed/ceiling_tflops": self._ceiling / 1e12,
+            "speed/utilization": flops / (time.perf_counter() - start) / self._ceiling,
+        }
+
+
+def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """Per second, in the fastest of a few large square products."""
+    size, repeats = (8192, 8) if device.type == "cuda" else (768, 12)
+    # Random values, because a GPU draws less power on constant ones, and so runs at a higher clock.
+    matrix = torch.randn(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
+    product, times = torch.empty_like(matrix), []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        times.append(time.perf_counter() - start)
+    return 2 * size**3 / min(times)
+
+
+@contextmanager
+def profiling(recipe: Recipe, run: RunDirectory, step: int) -> Iterator[None]:
+    if step not in recipe.train.profile_steps:
+        yield
+        return
+    with torch.profiler.profile() as profiler:
+        yield
+    path = run.profile(step, parallel.rank())
+    path.parent.mkdir(exist_ok=True)
+    profiler.export_chrome_trace(str(path))

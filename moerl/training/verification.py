@@ -1,0 +1,271 @@
+"""Whether two implementations give the same [M] tokens the same log-probs."""
+
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moerl.batch import MicroBatch
+from moerl.models.architecture import Architecture
+from moerl.models.spec import ModelSpec
+from moerl.models.weight_map import Weight
+from moerl.objectives.mismatch import token_kl
+from moerl.routing import flip_rate
+from moerl.runtime.fingerprints import Fingerprints, fingerprints
+from moerl.runtime.job import Job
+
+
+# FOLD: What a verification found.
+@dataclass(frozen=True)
+class Check:
+    stage: str
+    name: str
+    summary: str
+    figures: dict[str, float] = field(default_factory=dict)
+    """Empty if the check could not tell."""
+    fault: str | None = None
+    """What is wrong, if the check failed."""
+
+
+def first_fault(checks: list[Check]) -> str | None:
+    """Checks come in the order of cause and effect, so later faults may only follow from this one."""
+    return next((f"{check.stage}: {check.fault}" for check in checks if check.fault), None)
+
+
+# FOLD: Rounding errs the same way whenever a context repeats, so only distinct contexts count as evidence.
+def is_new_context(batch: MicroBatch) -> Tensor:
+    """For each of the [R] response tokens, whether no earlier one follows the same tokens."""
+    tokens, starts = batch.tokens.tolist(), batch.scored - batch.positions[batch.scored]
+    first: dict[int, int] = {}
+    for index, (start, end) in enumerate(zip(starts.tolist(), batch.scored.tolist(), strict=True)):
+        first.setdefault(hash(tuple(tokens[start : end + 1])), index)
+    return torch.isin(torch.arange(len(starts)), torch.tensor(list(first.values())))
+
+
+# FOLD: Whether another copy of the model holds the trainer's weights, judged from fingerprints.
+_TOLERANCE = 1e-10  # the same values, summed in float64 in another order
+
+
+def expected_fingerprints(
+    spec: ModelSpec, weights: Iterable[tuple[Weight, Tensor]], rounding: Callable[[Tensor], Tensor] | None
+) -> list[Fingerprints]:
+    """Of what a sampler holds once it has been sent these. A quantised one applies `rounding` to some."""
+    rounded = spec.quantised_names()
+    return [
+        fingerprints(
+            entry.in_memory.split(whole).items(), None if rounded.isdisjoint(entry.in_memory.shapes) else rounding
+        )
+        for entry, whole in weights
+    ]
+
+
+def check_weights(
+    stage: str, holder: str, held: Fingerprints, expected: list[Fingerprints], earlier: list[Fingerprints] | None = None
+) -> Check:
+    """Each of `expected` is one trainer parameter, by transformers' names. `earlier` is the sync before."""
+    errors = [_compare(parts, held)[0] for parts in expected]
+    wrong = [index for index, error in enumerate(errors) if not error <= _TOLERANCE]
+    figures: dict[str, float] = {"tensors": len(expected), "differing": len(wrong)}
+    if not wrong:
+        return Check(stage, "weights", f"all {len(expected)} tensors compared are the trainer's", figures)
+
+    worst = expected[max(wrong, key=errors.__getitem__)]
+    name, (_, wanted, found) = " + ".join(worst), _compare(worst, held)
+    count = f"{len(wrong)} of {len(expected)} tensors"
+    if earlier and all(_compare(earlier[index], held)[0] <= _TOLERANCE for index in wrong):
+        fault = f"the weight sync was skipped: {holder} still holds its previous values in {count}, such as {name}"
+    elif len(wanted) > 1 and _error(np.sort(wanted), np.sort(found)) <= _TOLERANCE:
+        *others, last = np.flatnonzero(np.abs(found - wanted) > _TOLERANCE * wanted).tolist()
+        fault = f"experts {', '.join(map(str, others))} and {last} are swapped in {name}, as {holder} holds it"
+    else:
+        fault = f"{holder} does not hold the trainer's weights: {count} differ, most of all {name}"
+    return Check(stage, "weights", f"{count} differ; worst: {name}", figures, fault)
+
+
+def _compare(parts: Fingerprints, held: Fingerprints) -> tuple[float, np.ndarray, np.ndarray]:
+    """The relative error, the expected fingerprint, and the held one that stands for it."""
+    if parts.keys() <= held.keys():
+        wanted, found = (np.concatenate([source[name] for name in parts]) for source in (parts, held))
+        candidates = [found] if len(found) == len(wanted) else []
+    else:  # vLLM fuses and renames tensors, so take the closest one in the same layer
+        wanted, layer = np.sum(list(parts.values()), axis=0), _layer(next(iter(parts)))
+        candidates = [np.array(own) for name, own in held.items() if _layer(name) == layer and len(own) == len(wanted)]
+    found = min(candidates, key=lambda own: _error(np.sort(wanted), np.sort(own)), default=np.zeros_like(wanted))
+    return _error(wanted, found), wanted, found
+
+
+def _error(wanted: np.ndarray, found: np.ndarray) -> float:
+    return float(np.nan_to_num(np.abs(found - wanted) / np.maximum(wanted, 1e-30), nan=np.inf).max())
+
+
+def _layer(name: str) -> list[str]:
+    return re.findall(r"\.layers\.(\d+)\.", name)
+
+
+# FOLD: Whether the routes that a sampler reports belong to the tokens and layers that it reports them for.
+_SHIFTS = (-2, -1, 1, 2)
+_CONTEXTS_FOR_A_VERDICT = 8  # fewer could match or differ by chance
+
+
+def check_routes(stage: str, batch: MicroBatch, free: Tensor, flips: Tensor, arch: Architecture) -> Check:
+    """`free` is the trainer's [R, L, K] choice without replay, and `flips` its disagreement by layer with replay."""
+    assert batch.routes is not None
+    routes, worst, is_new = batch.routes, arch.dense_layers + int(flips.argmax()), is_new_context(batch)
+    if is_new.sum() < _CONTEXTS_FOR_A_VERDICT:
+        return Check(stage, "routes", "not measured: too few distinct contexts")
+    lengths = torch.tensor(batch.lengths)[batch.sequence]
+
+    def disagreement(shift: int) -> float:
+        moved = batch.positions[batch.scored] + shift
+        inside = is_new & (moved >= 0) & (moved < lengths)
+        if inside.sum() < _CONTEXTS_FOR_A_VERDICT:
+            return 1.0
+        return flip_rate(routes[batch.scored[inside] + shift], free[inside]).mean().item()
+
+    aligned, shift = disagreement(0), min(_SHIFTS, key=disagreement)
+    by_chance = 1 - routes.shape[-1] / arch.experts
+    fault = None
+    if aligned > by_chance / 8 and disagreement(shift) < aligned / 4:
+        fault = (
+            f"the sampler's routes are shifted by {abs(shift)} token{'s' * (abs(shift) > 1)}: {aligned:.0%} of its "
+            f"choices differ from the trainer's, but {disagreement(shift):.0%} when read "
+            f"{'later' if shift > 0 else 'earlier'}"
+        )
+    elif flips.mean() > by_chance / 2:
+        fault = (
+            f"the sampler's routes are not this model's: {flips.mean():.0%} of its choices differ from the trainer's "
+            f"({by_chance:.0%} would by chance), most in layer {worst}"
+        )
+    summary = f"{flips.mean():.1%} of choices differ" + f"; worst: layer {worst}, {flips.max():.1%}" * bool(flips.any())
+    return Check(stage, "routes", summary, {"flip_rate": flips.mean().item(), "worst_layer": worst}, fault)
+
+
+_FLOAT32_MAX_ABS = 1e-3
+_MAX_KL, _MAX_LOSSY_KL = 0.01, 0.05
+# With fewer distinct contexts that respond to the temperature, a fit could explain mere rounding.
+_CONTEXTS_FOR_A_FIT = 16
+
+
+@dataclass(frozen=True)
+class Gap:
+    kl: float
+    max_abs: float
+
+    @classmethod
+    def between(cls, logprobs: Tensor, sampled_from: Tensor) -> Self:
+        return cls(token_kl(logprobs, sampled_from).mean().item(), (logprobs - sampled_from).abs().max().item())
+
+    def __str__(self) -> str:
+        return f"KL {self.kl:.1e}, largest gap {self.max_abs:.1e}"
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_kl: float
+    max_abs: float | None
+    """On any one token. Only float32 is exact enough for that."""
+    lossy: tuple[str, ...] = ()
+    """The recipe's settings that make the sampler less precise than the trainer."""
+
+    @classmethod
+    def for_transformers(cls, job: Job) -> Self:
+        """Not `mismatch.max_kl`: accepting a rough sampler must not excuse a wrong trainer."""
+        return cls(_MAX_KL, _token_limit(job))
+
+    @classmethod
+    def for_sampler(cls, job: Job) -> Self:
+        rollout, placement, max_kl = job.recipe.rollout, job.placement, job.recipe.mismatch.max_kl
+        settings = {
+            "dtype": placement.dtype == "float32" != placement.sampler_dtype,
+            "quantization": rollout.quantization is not None,
+            "kv_cache_dtype": rollout.kv_cache_dtype != "auto",
+        }
+        lossy = tuple(f"rollout.{key}={getattr(rollout, key)}" for key, is_on in settings.items() if is_on)
+        if max_kl == "auto":
+            max_kl = _MAX_LOSSY_KL if lossy else _MAX_KL
+        return cls(max_kl, None if lossy else _token_limit(job), lossy)
+
+    def accept(self, gap: Gap) -> bool:
+        return gap.kl <= self.max_kl and (self.max_abs is None or gap.max_abs <= self.max_abs)
+
+    def __str__(self) -> str:
+        return f"KL {self.max_kl:g}" + (f", gap {self.max_abs:.2g}" if self.max_abs else "")
+
+
+def _token_limit(job: Job) -> float | None:
+    """A low temperature magnifies the logits' rounding errors."""
+    return _FLOAT32_MAX_ABS / min(1, job.recipe.rollout.temperature) if job.placement.dtype == "float32" else None
+
+
+def check_temperature(stage: str, logits: Tensor, batch: MicroBatch, expected: float) -> Check:
+    """Fit the temperature at which the trainer's `logits`, for the batch's first M tokens, explain the sampler's."""
+    assert batch.sampler_logprobs is not None
+    tokens, sampler = (whole[: len(logits)].to(logits.device) for whole in (batch.targets, batch.sampler_logprobs))
+    logits = logits - logits.gather(1, tokens[:, None])
+
+    def residuals_and_slopes(coldness: float) -> tuple[Tensor, Tensor]:
+        scaled = coldness * logits
+        return sampler + scaled.logsumexp(-1), -(scaled.softmax(-1) * logits).sum(-1)
+
+    coldness = 1 / expected
+    before, slopes = residuals, _ = residuals_and_slopes(coldness)
+    telling = (slopes.abs() * coldness > 0.05) & is_new_context(batch)[: len(logits)].to(logits.device)
+    if telling.sum() < _CONTEXTS_FOR_A_FIT:
+        return Check(stage, "temperature", "not measured: too few distinct contexts depend on it")
+    for _ in range(8):  # Gauss-Newton
+        change = ((residuals * slopes).sum() / slopes.square().sum()).nan_to_num(0).item()
+        coldness = min(max(coldness + change, coldness / 2), coldness * 2)
+        residuals, slopes = residuals_and_slopes(coldness)
+
+    explains = residuals[telling].abs().median() < before[telling].abs().median() / 4
+    is_off, fault = abs(coldness * expected - 1) > 0.02, None
+    if explains and is_off:
+        fault = (
+            f"wrong temperature: the sampler's log-probs are those of temperature {1 / coldness:.2f}, but "
+            f"rollout.temperature is {expected:g}"
+        )
+    summary = f"best fit {1 / coldness:.3f}, for {expected:g}"
+    if is_off and not explains:
+        summary += ", but that explains too little of the gap to be its cause"
+    return Check(stage, "temperature", summary, {"temperature": 1 / coldness}, fault)
+
+
+def check_gaps(
+    stage: str, replayed: Gap, free: Gap, flips: Tensor, arch: Architecture, limits: Limits, trains_free: bool
+) -> list[Check]:
+    """What remains under replay is numerics; what replay removes is routing. `flips` is by layer."""
+    fault = None
+    if not limits.accept(replayed):
+        fault = f"on the same routes, the sampler's log-probs are not the trainer's ({replayed}; limit {limits}). "
+        if limits.lossy:
+            fault += f"Drop {' or '.join(limits.lossy)}, or raise mismatch.max_kl"
+        else:
+            fault += "Suspect its attention, its kernels or a stale cache"
+            if flips.any():
+                fault += f"; its routes differ from layer {arch.dense_layers + first_rise(flips)}"
+    free_fault = None
+    if trains_free and not free.kl <= limits.max_kl:
+        free_fault = f"without replay the gap is too wide ({free}; limit {limits.max_kl:g}). Set router.replay=rollout"
+    lossy = f" for {', '.join(limits.lossy)}" if limits.lossy else ""
+    if not arch.experts:
+        return [Check(stage, "numerics", f"{replayed} (limit {limits}{lossy})", vars(replayed), fault)]
+    return [
+        Check(stage, "numerics", f"{replayed} with replay (limit {limits}{lossy})", vars(replayed), fault),
+        Check(
+            stage,
+            "routing",
+            f"KL {free.kl:.1e} without replay, of which {max(0, free.kl - replayed.kl):.1e} is routing",
+            vars(free),
+            free_fault,
+        ),
+    ]
+
+
+def first_rise(by_layer: Tensor) -> int:
+    """An error travels on, and later layers may enlarge it, so its source is the first layer where it jumps."""
+    rises = by_layer.diff(prepend=torch.zeros_like(by_layer[:1])).nan_to_num(torch.inf)
+    return int((rises >= rises.max() / 5).nonzero()[0])

@@ -1,1 +1,0 @@
-"""Judging whether transformers, the trainer and the sampler are one model, and if not, why."""

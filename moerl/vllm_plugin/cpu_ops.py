@@ -1,0 +1,243 @@
+"""Batch bookkeeping and sampling for vLLM's CPU runner.
+
+Each public function stands in for the `torch.ops._C` op of its name and follows that op's contract in vLLM
+(Apache-2.0), for the requests that moerl sends. `requests` maps a batch row to its slot in the per-request state;
+`starts` holds each row's first token in the flat batch.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+
+def _tokens(requests: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    """For each token of the batch: its request, and its offset among that request's tokens in this batch."""
+    rows = torch.repeat_interleave(starts[: len(requests) + 1].diff().long())
+    return requests[rows].long(), torch.arange(len(rows)) - starts[rows]
+
+
+def init_cpu_memory_env(numa_nodes: list[int]) -> None:
+    """Memory placement is left to the kernel."""
+
+
+def gather_block_table_cpu(
+    table: Tensor, out: Tensor, requests: Tensor, block_counts: Tensor, padded_rows: int
+) -> None:
+    out[:padded_rows] = 0
+    out[: len(requests)] = table[requests]
+
+
+def compute_slot_mapping_cpu(
+    table: Tensor,
+    slots: Tensor,
+    requests: Tensor,
+    starts: Tensor,
+    positions: Tensor,
+    block_size: int,
+    enabled: bool,
+    padding_slot: int,
+) -> None:
+    slots.fill_(padding_slot)
+    if enabled:
+        owners, _ = _tokens(requests, starts)
+        own = positions[: len(owners)]
+        in_cache = table[owners, own // block_size].long() * block_size + own % block_size
+        slots[: len(owners)] = in_cache.masked_fill(owners < 0, padding_slot)
+
+
+def prepare_prefill_inputs_cpu(
+    input_ids: Tensor,
+    lookahead: Tensor,
+    requests: Tensor,
+    starts: Tensor,
+    all_ids: Tensor,
+    prefill_lengths: Tensor,
+    computed: Tensor,
+) -> None:
+    """`lookahead` is read only by speculative decoding, which moerl does not turn on."""
+    owners, offsets = _tokens(requests, starts)
+    prefilling = (computed[owners] < prefill_lengths[owners]).nonzero()[:, 0]
+    owners = owners[prefilling]
+    input_ids[prefilling] = all_ids[owners, computed[owners] + offsets[prefilling]]
+
+
+def prepare_pos_seq_lens_cpu(
+    requests: Tensor, starts: Tensor, computed: Tensor, positions: Tensor, lengths: Tensor
+) -> None:
+    owners, offsets = _tokens(requests, starts)
+    positions[: len(owners)] = computed[owners] + offsets
+    lengths.zero_()
+    lengths[: len(requests)] = computed[requests] + starts[: len(requests) + 1].diff()
+
+
+def combine_sampled_and_draft_tokens_cpu(
+    input_ids: Tensor,
+    requests: Tensor,
+    last_sampled: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    prefill_lengths: Tensor,
+    drafts: Tensor,
+    logit_starts: Tensor,
+    logit_count: int,
+    new_tokens: int,
+) -> Tensor:
+    """Feed decoding rows their last token. Returns the positions whose logits are needed."""
+    assert logit_count == len(requests) and new_tokens == 1, "speculative decoding is not supported"
+    ends = starts[1 : len(requests) + 1].long() - 1
+    decoding = lengths[: len(requests)] > prefill_lengths[requests]
+    input_ids[ends[decoding]] = last_sampled.flatten()[requests[decoding]].to(input_ids.dtype)
+    return ends
+
+
+def get_prompt_logprobs_token_ids_cpu(
+    count: int, starts: Tensor, requests: Tensor, computed: Tensor, all_ids: Tensor
+) -> Tensor:
+    """The token that follows each of the batch's. What follows a prompt's last is never used."""
+    owners, offsets = _tokens(requests, starts)
+    return all_ids[owners, (computed[owners] + offsets + 1).clamp(max=all_ids.shape[1] - 1)].long()
+
+
+def post_update_cpu(
+    requests: Tensor,
+    computed: Tensor,
+    last_sampled: Tensor,
+    token_counts: Tensor | None,
+    sampled: Tensor,
+    sampled_counts: Tensor,
+    rejected_counts: Tensor,
+    starts: Tensor | None,
+    all_ids: Tensor,
+    total_lengths: Tensor,
+) -> None:
+    real = requests >= 0
+    grew = real & (sampled_counts > 0)
+    owners, tokens = requests[grew].long(), sampled[grew, 0]
+    last_sampled.view(-1)[owners] = tokens
+    all_ids[owners, total_lengths[owners]] = tokens.to(all_ids.dtype)
+    total_lengths[owners] += 1
+    if token_counts is not None:
+        token_counts[owners, tokens] += 1
+    advance = -rejected_counts if starts is None else starts[: len(requests) + 1].diff() - rejected_counts
+    computed[requests[real]] += advance[real].to(computed.dtype)
+
+
+def gumbel_sample_cpu(
+    logits: Tensor,
+    requests: Tensor,
+    temperatures: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+    apply_temperature: bool,
+    is_drafting: bool,
+    use_fp64: bool,
+) -> Tensor:
+    """Inverse-CDF sampling: the same distribution for one draw a row, which depends on its seed and position alone."""
+    temperature = temperatures[requests]
+    greedy = temperature == 0
+    scaled = logits / temperature.masked_fill(greedy, 1)[:, None] if apply_temperature else logits
+    cumulative = scaled.softmax(-1).cumsum(-1, dtype=torch.float64)
+    bits = _scramble(_scramble(seeds[requests].numpy().view(np.uint64)) + positions.numpy().astype(np.uint64))
+    uniform = torch.from_numpy((bits >> np.uint64(11)) * 2.0**-53)
+    drawn = torch.searchsorted(cumulative, uniform[:, None] * cumulative[:, -1:], right=True)[:, 0]
+    # A row of NaN draws past the vocabulary, which would crash the engine. Its NaN log-prob tells the client instead.
+    drawn.clamp_(max=logits.shape[1] - 1)
+    return torch.where(greedy, logits.argmax(-1), drawn)
+
+
+def _scramble(words: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function."""
+    words = words + np.uint64(0x9E3779B97F4A7C15)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        words = (words ^ (words >> np.uint64(shift))) * np.uint64(multiplier)
+    return words ^ (words >> np.uint64(31))
+
+
+# FOLD: Paged attention and experts for vLLM's CPU runner.  Each public function stands in for the
+# `torch.ops._C` op of its name and follows that op's contract in vLLM (Apache-2.0), for causal, unquantised
+# models with SwiGLU experts. Caches are [blocks, kv_heads, block_size, head_dim].
+# Rows are attended together until their gathered keys reach this many elements, which keeps them in the CPU's cache.
+_GATHER_ELEMENTS = 2**20
+
+
+def get_scheduler_metadata(*_: Any) -> None:
+    """Only vLLM's own attention kernel needs a schedule."""
+
+
+def cpu_attn_reshape_and_cache(
+    key: Tensor, value: Tensor, key_cache: Tensor, value_cache: Tensor, slots: Tensor, *_: Any
+) -> None:
+    real = (slots >= 0).nonzero()[:, 0]
+    blocks, offsets = slots[real] // key_cache.shape[2], slots[real] % key_cache.shape[2]
+    key_cache[blocks, :, offsets] = key[real]
+    value_cache[blocks, :, offsets] = value[real]
+
+
+def cpu_attention_with_kv_cache(
+    query: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    out: Tensor,
+    starts: Tensor,
+    lengths: Tensor,
+    scale: float,
+    causal: bool,
+    alibi_slopes: Tensor | None,
+    window: int,
+    block_table: Tensor,
+    softcap: float,
+    schedule: None,
+    sinks: Tensor | None,
+    *_: Any,
+) -> None:
+    assert causal and alibi_slopes is None and window == -1 and not softcap and sinks is None
+    kv_heads, block_size, head_dim = key_cache.shape[1:]
+    query_counts = starts.diff()[: len(lengths)]
+    for count in query_counts[query_counts > 0].unique().tolist():
+        alike = (query_counts == count).nonzero()[:, 0]
+        together = max(1, _GATHER_ELEMENTS // (int(lengths[alike].max()) * kv_heads * head_dim))
+        for rows in alike.split(together):
+            own_lengths = lengths[rows, None].long()
+            key_positions = torch.arange(int(own_lengths.max()))
+            written = key_positions.minimum(own_lengths - 1)  # a masked NaN from an unwritten slot would still spread
+            blocks, offsets = block_table[rows].long().gather(1, written // block_size), written % block_size
+            tokens = starts[rows, None] + torch.arange(count)
+            visible = key_positions <= (own_lengths - count + torch.arange(count))[..., None]
+            gathered = (query[tokens], key_cache[blocks, :, offsets], value_cache[blocks, :, offsets])
+            q, k, v = (rearrange(heads, "b t h d -> b h t d").float() for heads in gathered)
+            attended = F.scaled_dot_product_attention(q, k, v, visible[:, None], scale=scale, enable_gqa=True)
+            out[tokens] = rearrange(attended, "b h t d -> b t h d").to(out.dtype)
+
+
+def prepack_moe_weight(weight: Tensor, out: Tensor, isa: str) -> None:
+    out.copy_(weight)
+
+
+def cpu_fused_moe(
+    out: Tensor,
+    tokens: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    gates: Tensor,
+    experts: Tensor,
+    gates_already_applied: bool,
+    activation: str,
+    isa: str,
+) -> None:
+    assert activation == "silu" and gate_up_bias is None and down_bias is None and not gates_already_applied
+    by_expert = experts.flatten().argsort(stable=True)
+    sources = by_expert // experts.shape[1]
+    outputs = []
+    for expert, own in enumerate(tokens[sources].split(experts.flatten().bincount().tolist())):
+        if len(own):
+            # Weights on the left: for the few tokens that an expert gets in decoding, that is about twice as fast.
+            gate, up = (gate_up[expert] @ own.T).chunk(2)
+            outputs.append((down[expert] @ (F.silu(gate) * up).T.contiguous().T).T)
+    weighted = torch.cat(outputs).float() * gates.flatten()[by_expert, None]
+    out.copy_(weighted.new_zeros(out.shape).index_add_(0, sources, weighted))

@@ -1,0 +1,83 @@
+"""moerl's own back ends for vLLM's weight-transfer API."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file
+from vllm import envs
+from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
+from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
+from vllm.model_executor.model_loader.reload import finish_reload, start_reload
+
+from moerl.runtime.fingerprints import served_fingerprints
+
+
+# FOLD: Methods that vLLM mixes into its workers, for its `/collective_rpc` route to call.
+class Inspection:
+    def moerl_fingerprints(self: Any) -> str:
+        # vLLM's own checksums depend on its layouts, so the trainer could not compute what they should be.
+        # As text, because the route refuses NaN.
+        model = self.vllm_config.model_config
+        return json.dumps(served_fingerprints(dict(self.get_model().named_parameters()), model.hf_config, model.dtype))
+
+    def moerl_settings(self: Any) -> dict[str, Any]:
+        config, model = self.vllm_config, self.vllm_config.model_config
+        return {
+            "model": json.loads((Path(model.model) / "config.json").read_text()),
+            "max_length": model.max_model_len,
+            "dtype": str(model.dtype).removeprefix("torch."),
+            "logits_dtype": str(model.head_dtype).removeprefix("torch."),
+            "is_quantised": model.quantization is not None,
+            "has_fp8_cache": config.cache_config.cache_dtype.startswith("fp8"),
+            "logprobs_mode": model.logprobs_mode,
+            "generation_config": model.generation_config,
+            "returns_routes": config.aux_output_config.enabled,
+            "transport": config.weight_transfer_config.backend,
+            "ranks": config.parallel_config.world_size,
+            "takes_parts": envs.VLLM_RELOAD_MODE == "layerwise",
+        }
+
+
+@dataclass
+class NoSetUp(WeightTransferInitInfo):
+    pass
+
+
+@dataclass
+class ChunkFile(WeightTransferUpdateInfo):
+    path: str
+
+
+class FileReceiver(WeightTransferEngine):
+    """It takes each chunk as a safetensors file."""
+
+    init_info_cls = NoSetUp
+    update_info_cls = ChunkFile
+
+    def init_transfer_engine(self, init_info: NoSetUp) -> None:
+        """Files need no connection."""
+
+    def start_weight_update(self) -> None:
+        start_reload(self.model)
+
+    def receive_weights(self, update_info: ChunkFile) -> None:
+        self.model.load_weights(load_file(update_info.path, device=str(self.device)).items())
+
+    def finish_weight_update(self) -> None:
+        finish_reload(self.model, self.model_config, self.device)
+
+    def shutdown(self) -> None:
+        """Nothing is held between updates."""
+
+
+class ResidentNcclReceiver(NCCLWeightTransferEngine):
+    """vLLM's NCCL receiver, for a GPU on which a trainer stays.
+
+    vLLM's own empties the allocator after each sync. The trainer would take that memory and never give it back, and
+    a later prefill might find none.
+    """
+
+    def finish_weight_update(self) -> None:
+        finish_reload(self.model, self.model_config, self.device)
