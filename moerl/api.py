@@ -130,9 +130,9 @@ def sft(recipe: Recipe) -> Run:
 def evaluate(recipe: Recipe, output: str | os.PathLike[str] | None = None) -> dict[str, Summary]:
     """`moerl eval`: each held-out set's figures. The responses go to the new folder `output`, or under `run_dir`."""
     _require_recipe(recipe)
-    from moerl.cli import evaluate
+    from moerl.cli.evaluate import run_evaluation
 
-    return evaluate.run_evaluation(recipe, None if output is None else Path(output))[1]
+    return run_evaluation(recipe, None if output is None else Path(output))[1]
 
 
 def _run(recipe: Recipe, task: Task) -> Run:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Sequence:
+class TokenSequence:
     prompt_ids: list[int]
     response_ids: list[int]
     advantage: float = 0.0
@@ -50,7 +50,7 @@ class Sequence:
         """The last token is predicted but never read, so it has no route and no place in the input."""
         return len(self.prompt_ids) + len(self.response_ids) - 1
 
-    def has_prompt_of(self, other: "Sequence") -> bool:
+    def has_prompt_of(self, other: "TokenSequence") -> bool:
         """Whether one computation of the prompt serves both. Router noise goes by the group."""
         if self.group != other.group or self.prompt_ids != other.prompt_ids:
             return False
@@ -59,7 +59,7 @@ class Sequence:
         return np.array_equal(self.routes[: len(self.prompt_ids)], other.routes[: len(self.prompt_ids)])
 
 
-def families(sequences: list[Sequence]) -> list[list[int]]:
+def shared_prompt_groups(sequences: list[TokenSequence]) -> list[list[int]]:
     """The indices of each run of sequences that can share a prompt."""
     runs: list[list[int]] = []
     for index, sequence in enumerate(sequences):
@@ -109,7 +109,7 @@ class MicroBatch:
     """[S], each sequence's place in its update, which no layout changes."""
 
     @classmethod
-    def pack(cls, sequences: list[Sequence], slots: list[int] | None = None, share_prompts: bool = False) -> Self:
+    def pack(cls, sequences: list[TokenSequence], slots: list[int] | None = None, share_prompts: bool = False) -> Self:
         """With no sequences this is a filler: one token that is never scored, so a rank can join the collectives."""
         lengths = [sequence.input_length for sequence in sequences] or [1]
         response_lengths = np.array([sequence.scored_length for sequence in sequences], dtype=np.int64)
@@ -155,7 +155,7 @@ class MicroBatch:
 
 
 @dataclass(frozen=True)
-class Outline:
+class UpdateTotals:
     """A whole update, of which a rank holds only a share. Every loss takes its denominators from here."""
 
     groups: Tensor
@@ -168,7 +168,7 @@ class Outline:
     input_tokens: int
 
     @classmethod
-    def of(cls, sequences: list[Sequence]) -> Self:
+    def of(cls, sequences: list[TokenSequence]) -> Self:
         lengths = [sequence.scored_length for sequence in sequences]
         return cls(
             groups=_long([sequence.group for sequence in sequences]),
@@ -189,24 +189,24 @@ class Outline:
 
 
 @dataclass(frozen=True)
-class Share:
+class RankBatch:
     """One rank's part of one update."""
 
     micro_batches: list[MicroBatch]
-    whole: Outline
+    whole: UpdateTotals
 
-    def to(self, device: torch.device) -> "Share":
+    def to(self, device: torch.device) -> "RankBatch":
         batches = [batch.to(device) for batch in self.micro_batches]
-        return Share(batches, replace(self.whole, **_tensors_on(self.whole, device)))
+        return RankBatch(batches, replace(self.whole, **_tensors_on(self.whole, device)))
 
 
 def _share_prompts(
-    sequences: list[Sequence], reader: np.ndarray, positions: np.ndarray
+    sequences: list[TokenSequence], reader: np.ndarray, positions: np.ndarray
 ) -> tuple[list[int], list[int], np.ndarray]:
     """A micro-batch's `lengths`, `continuations` and `reads`."""
     prompts = np.array([len(sequence.prompt_ids) for sequence in sequences])
     responses = np.array([len(sequence.response_ids) - 1 for sequence in sequences])
-    runs = sorted(families(sequences), key=lambda run: not responses[run].any())
+    runs = sorted(shared_prompt_groups(sequences), key=lambda run: not responses[run].any())
     order = list(itertools.chain(*runs))
     lengths = np.concatenate([prompts[[run[0] for run in runs]], responses[order]])
     starts = lengths.cumsum() - lengths
@@ -239,13 +239,13 @@ def _concatenate(arrays: list[np.ndarray | None]) -> Tensor | None:
 
 # FOLD: Dividing a step's sequences into updates, ranks and micro-batches.
 def divide_step(
-    groups: list[list[Sequence]],
+    groups: list[list[TokenSequence]],
     updates: int,
     ranks: int,
     max_tokens: int,
     share_prompts: bool = False,
     skip_tied: bool = False,
-) -> list[list[Share]]:
+) -> list[list[RankBatch]]:
     """Shares by rank, then by update. Which groups make an update does not depend on the layout."""
     by_update = [
         divide_update(list(itertools.chain(*own)), ranks, max_tokens, share_prompts, skip_tied)
@@ -255,8 +255,8 @@ def divide_step(
 
 
 def divide_update(
-    sequences: list[Sequence], ranks: int, max_tokens: int, share_prompts: bool = False, skip_tied: bool = False
-) -> list[Share]:
+    sequences: list[TokenSequence], ranks: int, max_tokens: int, share_prompts: bool = False, skip_tied: bool = False
+) -> list[RankBatch]:
     """One share for each rank. All have as many micro-batches, or the experts' all-to-alls would not pair up.
 
     Skipped sequences stay in the outline, and so in every denominator.
@@ -264,27 +264,29 @@ def divide_update(
     slots = _worth_computing(sequences) if skip_tied else list(range(len(sequences)))
     pieces = [[slot] for slot in slots]
     if share_prompts:
-        whole_families = [[slots[index] for index in run] for run in families([sequences[slot] for slot in slots])]
-        even = math.ceil(sum(_tokens(sequences, family) for family in whole_families) / ranks)
-        pieces = [piece for family in whole_families for piece in _cut(sequences, family, min(even, max_tokens))]
+        prompt_groups = [
+            [slots[index] for index in run] for run in shared_prompt_groups([sequences[slot] for slot in slots])
+        ]
+        even = math.ceil(sum(_tokens(sequences, family) for family in prompt_groups) / ranks)
+        pieces = [piece for family in prompt_groups for piece in _cut(sequences, family, min(even, max_tokens))]
     bins = balanced_bins([_tokens(sequences, piece) for piece in pieces], ranks, max_tokens)
     by_batch = [sorted(slot for index in own for slot in pieces[index]) for own in bins]
     batches = [MicroBatch.pack([sequences[slot] for slot in own], own, share_prompts) for own in by_batch]
-    whole = Outline.of(sequences)
-    return [Share(batches[rank::ranks], whole) for rank in range(ranks)]
+    whole = UpdateTotals.of(sequences)
+    return [RankBatch(batches[rank::ranks], whole) for rank in range(ranks)]
 
 
-def _worth_computing(sequences: list[Sequence]) -> list[int]:
+def _worth_computing(sequences: list[TokenSequence]) -> list[int]:
     """If none has an advantage, the first group stays, so that the update still measures the policy."""
     slots = [slot for slot, sequence in enumerate(sequences) if sequence.advantage]
     return slots or [slot for slot, sequence in enumerate(sequences) if sequence.group == sequences[0].group]
 
 
-def _tokens(sequences: list[Sequence], family: list[int]) -> int:
+def _tokens(sequences: list[TokenSequence], family: list[int]) -> int:
     return len(sequences[family[0]].prompt_ids) + sum(len(sequences[slot].response_ids) - 1 for slot in family)
 
 
-def _cut(sequences: list[Sequence], family: list[int], most_tokens: int) -> Iterator[list[int]]:
+def _cut(sequences: list[TokenSequence], family: list[int], most_tokens: int) -> Iterator[list[int]]:
     """Each piece computes the prompt again, so a family is cut only to fit, or to give every rank some work."""
     piece = family[:1]
     for slot in family[1:]:

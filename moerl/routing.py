@@ -48,7 +48,7 @@ def share_prompt_routes(group: list[np.ndarray], prompt_length: int) -> tuple[li
 
 # FOLD: What the routers are told about a micro-batch, and what they report back.
 @dataclass(frozen=True)
-class Steering:
+class RouterInputs:
     """The functions take a layer's place among the L. Recomputing it calls them again, for the same answer."""
 
     replayed: Tensor | None = None

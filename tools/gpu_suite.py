@@ -32,20 +32,20 @@ MEMORY_TESTS = ["tests/planning/test_plan.py"]
 _POLL_SECONDS, _LAST_WORDS_SECONDS, _KEPT_CHARACTERS = 0.5, 5, 8000
 
 # The GPUs that each needs, and its overrides of the quickstart.
-TAKING_TURNS = "offload.trainer=true"
+TIME_SHARED = "offload.trainer=true"
 APART = "cluster.colocate=false"
 VERIFIED = {
     "files": (1, ["rollout.transport=files"]),
     "CUDA IPC": (1, []),
-    "colocation": (1, [TAKING_TURNS]),
+    "colocation": (1, [TIME_SHARED]),
     "te": (1, ["model.backend=te"]),
     "NCCL": (2, [APART]),
     "NCCL without frozen experts": (2, [APART, "model.freeze=['*.experts.*']"]),
-    "colocation with tensor parallelism": (2, [TAKING_TURNS, "parallel.tensor=2", "cluster.rollout_tensor=2"]),
-    "colocation of two servers, with a pipeline": (2, [TAKING_TURNS, "parallel.pipeline=2"]),
+    "colocation with tensor parallelism": (2, [TIME_SHARED, "parallel.tensor=2", "cluster.rollout_tensor=2"]),
+    "colocation of two servers, with a pipeline": (2, [TIME_SHARED, "parallel.pipeline=2"]),
     "NCCL to a tensor-parallel server": (4, [APART, "cluster.trainer_ranks=2", "cluster.rollout_tensor=2"]),
 }
-LEARNT = {"colocation": (1, [TAKING_TURNS]), "overlap": (2, [APART, "rollout.max_staleness=2"])}
+LEARNT = {"colocation": (1, [TIME_SHARED]), "overlap": (2, [APART, "rollout.max_staleness=2"])}
 
 
 class StageFailed(Exception):
@@ -199,7 +199,7 @@ class Suite:
         size, problems, tokens = ("tiny", 2, 8) if self.cpu else ("granite-1b", 64, 256)
         recipe = whole_job.write_recipe(folder, workload.SIZES[size], problems, tokens, steps=10)
         split = [APART, f"cluster.trainer_ranks={gpus // 2}", f"rollout.max_staleness={staleness}"]
-        overrides = [f"cluster.max_gpus={gpus}", *(split if staleness else [TAKING_TURNS])]
+        overrides = [f"cluster.max_gpus={gpus}", *(split if staleness else [TIME_SHARED])]
         self.train(folder / "run", str(recipe), *overrides, seconds=1200, figures=figures_of_steps)
         self.report.note(whole_job.pace(RunDirectory(folder / "run"), staleness))
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
-from moerl.batch import Sequence, Share, divide_step
+from moerl.batch import RankBatch, TokenSequence, divide_step
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.inference.weight_sync import resent_weights
@@ -23,7 +23,7 @@ from moerl.models.weight_map import in_chunks
 from moerl.planning.plan import Workload
 from moerl.runtime.job import Placement
 
-PROBE = [Sequence([number] * 100, [1] * 16) for number in range(16)]  # as large as a run's gets
+PROBE = [TokenSequence([number] * 100, [1] * 16) for number in range(16)]  # as large as a run's gets
 _ROUTE_PATTERNS = 6
 _SKEW = 0.35
 """The spread of the logarithm of an expert's popularity. The busiest of 64 then gets about twice its share."""
@@ -51,7 +51,7 @@ class MadeUpJob:
     work: Workload
     placement: Placement
 
-    def shares(self, step: int, fullness: float) -> list[Share]:
+    def shares(self, step: int, fullness: float) -> list[RankBatch]:
         """Of a whole step in which every sequence has that share of the longest length, and no group is tied."""
         recipe, arch, rollout = self.recipe, self.work.spec.arch, self.recipe.rollout
         random = np.random.default_rng(step)
@@ -61,7 +61,7 @@ class MadeUpJob:
         scores += random.normal(0, _SKEW, scores.shape[1:])
         routes = scores.argsort(-1)[:, np.arange(arch.moe_layers) % _ROUTE_PATTERNS, : arch.top_k]
         ids = random.integers(arch.vocab, size=prompt + response).tolist()
-        template = Sequence(ids[:prompt], ids[prompt:], 1.0, np.zeros(response, np.float32))
+        template = TokenSequence(ids[:prompt], ids[prompt:], 1.0, np.zeros(response, np.float32))
         template = replace(template, routes=routes.astype(np.uint8 if arch.experts <= 256 else np.int16))
         if recipe.distill.teacher:
             shape = response, recipe.distill.top_k
@@ -98,7 +98,7 @@ class MadeUpJob:
             )
 
     def sync(self, trainer: Trainer, load_weights: Receiver) -> None:
-        has_vllm, turns = self.recipe.rollout.engine == "vllm", self.placement.takes_turns
+        has_vllm, turns = self.recipe.rollout.engine == "vllm", self.placement.time_shared
         weights = resent_weights(trainer.spec, self.recipe) if has_vllm and not turns else None
         tensors = (
             (entry.for_vllm if has_vllm else entry.in_memory).split(values)

@@ -35,7 +35,7 @@ from moerl.models.weight_map import Weight
 from moerl.planning.plan import GIB, H100_BYTES, Machine, make_plan
 from moerl.planning.search import workload_of
 from moerl.runs.directory import Progress
-from moerl.training.metrics import Speedometer
+from moerl.training.metrics import ThroughputMeter
 from moerl.training.step import Learner
 
 
@@ -61,23 +61,23 @@ def time_step(recipe: Recipe, layers: int | None, kernels: int, scratch: Path) -
         trainer = Trainer(work.spec, _draw, recipe, torch.bfloat16, plan.placement.optimizer_stays)
         load_weights = job.sampler()
         learner = Learner(trainer, recipe, trainer.weights.read_changing(_draw) if recipe.needs_reference else None)
-    speedometer = Speedometer(trainer)
+    meter = ThroughputMeter(trainer)
     for step, fullness, updates, prefix in ((1, 0.85, 1, "first_"), (2, 1.0, None, "")):
         shares = job.shares(step, fullness)[:updates]
-        with phase(f"{prefix}training"), speedometer.measuring():
+        with phase(f"{prefix}training"), meter.measuring():
             report = learner.step(shares, Progress(step=step), [recipe.optimizer.lr] * len(shares))
-        if plan.placement.takes_turns:
+        if plan.placement.time_shared:
             with phase(f"{prefix}leaving"):
-                trainer.leave_card(before_return=lambda: None)
+                trainer.offload(before_return=lambda: None)
         with phase(f"{prefix}syncing"):
             job.sync(trainer, load_weights)
-        if plan.placement.takes_turns:
+        if plan.placement.time_shared:
             with phase(f"{prefix}returning"):
-                trainer._return_to_card()
+                trainer._onload()
     if not 0 < report.metrics["optim/grad_norm"] < math.inf:
         raise MoerlError(f"The step's gradient norm is {report.metrics['optim/grad_norm']}.")
 
-    speed = speedometer.metrics
+    speed = meter.metrics
     figures = {
         "layers": work.spec.arch.layers,
         "seconds": seconds,

@@ -1,4 +1,4 @@
-# OLMoE-1B-7B in full on one H100. Adam steps in host memory, and the trainer and vLLM both stay on the card.
+# OLMoE-1B-7B in full on one H100. Adam steps in host memory, and the trainer and vLLM both stay on the GPU.
 # Needs: 1 GPU, 190 GiB of host RAM, 300 GiB of disk. It has never run on a GPU.
 extends: granite-gsm8k
 run_dir: runs/olmoe-1gpu

@@ -17,4 +17,4 @@ train: {steps: 150, updates_per_step: 2}
 eval: {every: 25}
 checkpoint: {every: 50}
 cluster: {max_gpus: 2, colocate: true}
-offload: {trainer: false}  # both are small enough to stay on the cards
+offload: {trainer: false}  # both are small enough to stay on the GPUs

@@ -1,4 +1,4 @@
-# Qwen3-30B-A3B with LoRA on one H100, with room to think for 8,192 tokens. The trainer and vLLM take turns on the card.
+# Qwen3-30B-A3B with LoRA on one H100, with room to think for 8,192 tokens. The trainer and vLLM take turns on the GPU.
 # Needs: 1 GPU, 85 GiB of host RAM, 130 GiB of disk. It has never run on a GPU.
 extends: granite-gsm8k
 run_dir: runs/qwen3-30b-lora-1gpu

@@ -107,7 +107,7 @@ class _Deferred(strategies.TorchDistSaveShardedStrategy):
         self.write = partial(
             checkpoint.save,
             strategies.mcore_to_pyt_state_dict(by_key, False),
-            # Copying ahead would open a CUDA context on card 0, which is every new thread's.
+            # Copying ahead would open a CUDA context on GPU 0, which is every new thread's.
             storage_writer=checkpoint.FileSystemWriter(folder, per_thread_copy_ahead=0),
             planner=_InPlacePlanner(
                 dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False

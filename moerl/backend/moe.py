@@ -32,12 +32,12 @@ class ReplayRouter(Router):
 
     def routing(self, hidden: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
         """[t, E] gates, and the mask of those in use. Every tensor-parallel rank decides for all T tokens."""
-        arch, kind, steering = self._arch, self._arch.gating, packed.steering
+        arch, kind, router_inputs = self._arch, self._arch.gating, packed.router_inputs
         layer = (self.layer_number - 1) // 2 - arch.dense_layers  # attention and MoE count separately, from 1
         logits = packed.all_tokens(self.gating(hidden))
-        if steering.noise is not None:
+        if router_inputs.noise is not None:
             # The router is linear. Adding the noise to `hidden` instead would lose most of it to bfloat16's rounding.
-            noise = packed.own_tokens(steering.noise(layer).to(hidden.dtype), hidden.new_zeros(arch.hidden))
+            noise = packed.local_tokens(router_inputs.noise(layer).to(hidden.dtype), hidden.new_zeros(arch.hidden))
             noise_logits = packed.all_tokens(self.gating(noise[:, None]))
             logits = logits + noise_logits
             packed.trace.jitter[:, layer] = noise_logits.detach().abs().mean(-1)
@@ -49,14 +49,14 @@ class ReplayRouter(Router):
         preferred, log_scores = ranking[:, :-1], routing.log_scores(logits, kind.sigmoid)
         packed.trace.logits[:, layer], packed.trace.preferred[:, layer] = log_scores.detach(), preferred
         packed.trace.margin[:, layer] = best[:, -2] - best[:, -1]
-        chosen = preferred if steering.replayed is None else steering.replayed[:, layer].long()
+        chosen = preferred if router_inputs.replayed is None else router_inputs.replayed[:, layer].long()
         used = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
         gates = routing.compute_gates(logits, used, kind.sigmoid, kind.normalise) * kind.scale
-        if steering.loss is not None:
-            gates = _CarryingLoss.apply(gates, steering.loss(layer, logits, log_scores, used))
+        if router_inputs.loss is not None:
+            gates = _CarryingLoss.apply(gates, router_inputs.loss(layer, logits, log_scores, used))
         # The dispatcher counts on k distinct experts for every token, padding too.
         first_experts = torch.arange(arch.experts, device=used.device) < arch.top_k
-        return packed.own_tokens(gates, gates.new_zeros(arch.experts)), packed.own_tokens(used, first_experts)
+        return packed.local_tokens(gates, gates.new_zeros(arch.experts)), packed.local_tokens(used, first_experts)
 
 
 class _CarryingLoss(torch.autograd.Function):

@@ -41,19 +41,19 @@ def pinned_copy(values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return pinned_empty(values.shape, dtype or values.dtype).copy_(values)
 
 
-class Parking:
+class OffloadBuffers:
     """Each storage has a pinned buffer that lasts the run. Until `restore`, only `read` may touch what is parked."""
 
     def __init__(self) -> None:
         self._buffers: dict[UntypedStorage, Tensor] = {}
         self._stale: set[UntypedStorage] = set()
-        self._parked: set[UntypedStorage] = set()
+        self._offloaded: set[UntypedStorage] = set()
 
     def note_changed(self, tensors: Iterable[Tensor]) -> None:
         """`park` copies only these, and storages that it has not seen. So frozen weights leave the GPU once."""
         self._stale.update(tensor.untyped_storage() for tensor in tensors)
 
-    def park(self, tensors: Iterable[Tensor]) -> None:
+    def offload(self, tensors: Iterable[Tensor]) -> None:
         storages = dict.fromkeys(tensor.untyped_storage() for tensor in tensors)
         for storage in storages:
             if storage not in self._buffers:
@@ -66,7 +66,7 @@ class Parking:
         for storage in storages:
             storage.resize_(0)
         self._stale.clear()
-        self._parked.update(storages)
+        self._offloaded.update(storages)
         torch.cuda.empty_cache()
 
     def read(self, tensor: Tensor) -> Tensor:
@@ -77,10 +77,10 @@ class Parking:
 
     def restore(self) -> None:
         for storage, buffer in self._buffers.items():
-            if storage in self._parked:
+            if storage in self._offloaded:
                 storage.resize_(len(buffer))
                 _bytes_of(storage).copy_(buffer, non_blocking=True)
-        self._parked.clear()
+        self._offloaded.clear()
 
 
 def _bytes_of(storage: UntypedStorage) -> Tensor:

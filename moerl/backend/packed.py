@@ -14,7 +14,7 @@ from moerl.backend import parallel
 from moerl.backend.attention import Spans
 from moerl.batch import MicroBatch
 from moerl.models.architecture import Architecture
-from moerl.routing import RouterTrace, Steering
+from moerl.routing import RouterInputs, RouterTrace
 
 
 class SharedPrompts(NamedTuple):
@@ -44,7 +44,7 @@ class Packed(PackedSeqParams):
     cos: Tensor
     """[padded T, 1, rope_dim / 2]"""
     sin: Tensor
-    steering: Steering
+    router_inputs: RouterInputs
     trace: RouterTrace
     """Filled in by each layer's router."""
     layer_outputs: Tensor | None = None
@@ -52,7 +52,12 @@ class Packed(PackedSeqParams):
 
     @classmethod
     def describe(
-        cls, batch: MicroBatch, arch: Architecture, rope: tuple[Tensor, float], dtype: torch.dtype, steering: Steering
+        cls,
+        batch: MicroBatch,
+        arch: Architecture,
+        rope: tuple[Tensor, float],
+        dtype: torch.dtype,
+        router_inputs: RouterInputs,
     ) -> Self:
         (frequencies, scale), padding = rope, -len(batch.tokens) % parallel.layout().tensor
         angles = F.pad(batch.positions, (0, padding))[:, None, None].float() * frequencies
@@ -63,7 +68,7 @@ class Packed(PackedSeqParams):
             shared=SharedPrompts.of(batch),
             cos=(angles.cos() * scale).to(dtype),
             sin=(angles.sin() * scale).to(dtype),
-            steering=steering,
+            router_inputs=router_inputs,
             trace=RouterTrace.blank(batch.tokens, arch.moe_layers, arch.experts, arch.top_k),
         )
         packed.qkv_format = "thd"
@@ -75,7 +80,7 @@ class Packed(PackedSeqParams):
         whole = gather_from_sequence_parallel_region(own, tensor_parallel_output_grad=sum_gradients)
         return whole.squeeze(1)[: len(self.trace.logits)]
 
-    def own_tokens(self, whole: Tensor, filler: Tensor) -> Tensor:
+    def local_tokens(self, whole: Tensor, filler: Tensor) -> Tensor:
         """This rank's [t, n] of [T, n]. Padding tokens get the [n] `filler`."""
         if (group := parallel.tensor_group()).size() == 1:
             return whole

@@ -100,7 +100,7 @@ def world_size() -> int:
 
 @functools.cache
 def _host_group() -> Any:
-    """For long waits, such as while rank 0 samples or writes. In NCCL they would keep the cards spinning."""
+    """For long waits, such as while rank 0 samples or writes. In NCCL they would keep the GPUs spinning."""
     return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
@@ -145,17 +145,17 @@ def total(tensor: Tensor) -> Tensor:
 
 
 def from_last_stage[T](value: T | None) -> T:
-    """The last stage's `value` on every stage. Tensors that were on its card arrive on this one."""
+    """The last stage's `value` on every stage. Tensors that were on its GPU arrive on this one."""
     group = parallel_state.get_pipeline_model_parallel_group()
     if group.size() > 1:
         buffer = io.BytesIO()
         torch.save(value, buffer)
         sent = [buffer.getvalue()]
         dist.broadcast_object_list(sent, group_src=group.size() - 1, group=group)
-        value = torch.load(io.BytesIO(sent[0]), map_location=_on_own_card, weights_only=False)
+        value = torch.load(io.BytesIO(sent[0]), map_location=_on_dedicated_gpu, weights_only=False)
     assert value is not None
     return value
 
 
-def _on_own_card(storage: Any, location: str) -> Any:
+def _on_dedicated_gpu(storage: Any, location: str) -> Any:
     return storage if location == "cpu" else storage.cuda()

@@ -19,7 +19,7 @@ from torch import Tensor
 from moerl.backend import checkpoints, parallel
 from moerl.backend.build import build_model
 from moerl.backend.head import logprobs_and_entropy, matmul_to_float32
-from moerl.backend.offload import Parking
+from moerl.backend.offload import OffloadBuffers
 from moerl.backend.optimizer import Optimizer
 from moerl.backend.packed import Packed
 from moerl.backend.weights import Weights
@@ -29,7 +29,7 @@ from moerl.models.flops import Work
 from moerl.models.sources import WeightSource
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
-from moerl.routing import RouterTrace, Steering
+from moerl.routing import RouterInputs, RouterTrace
 
 BUCKET_ELEMENTS = 40_000_000
 
@@ -59,7 +59,7 @@ class Trainer:
     def __init__(
         self, spec: ModelSpec, source: WeightSource, recipe: Recipe, dtype: torch.dtype, optimizer_stays: bool = False
     ) -> None:
-        """If the `optimizer_stays`, `leave_card` leaves its state on the GPU."""
+        """If the `optimizer_stays`, `offload` leaves its state on the GPU."""
         self.spec, self.dtype, self.device = spec, dtype, parallel.device()
         self.shares_prompts, self._logit_chunk = recipe.shares_prompts, recipe.train.logit_chunk
         self.work = Work(spec, recipe)
@@ -86,20 +86,20 @@ class Trainer:
             if buckets.intra_distributed_optimizer_instance_size == 1:
                 _keep_local(buckets)
         self._awaits_gather = False
-        self._parking, self._optimizer_stays = Parking(), optimizer_stays
+        self._offloaded, self._optimizer_stays = OffloadBuffers(), optimizer_stays
         self._before_return: Callable[[], None] | None = None
         """Set while the trainer is off its GPU."""
 
     def score[T](
         self,
         batches: list[MicroBatch],
-        steering: list[Steering],
+        router_inputs: list[RouterInputs],
         temperature: float,
         keep: Callable[[int, Scores], T],
         layer_outputs: bool = False,
     ) -> list[T]:
         """What `keep` takes from each micro-batch's index and scores. Whole scores are too large to pile up."""
-        self._return_to_card()
+        self._onload()
         self._ddp.eval()
         kept: dict[int, T] = {}
 
@@ -108,22 +108,24 @@ class Trainer:
             return scores.logprobs.new_zeros(())
 
         with torch.no_grad():
-            self._run(batches, steering, temperature, no_loss, layer_outputs)
+            self._run(batches, router_inputs, temperature, no_loss, layer_outputs)
         self._awaits_gather = False
         return [parallel.from_last_stage(kept.get(index)) for index in range(len(batches))]
 
-    def backward(self, batches: list[MicroBatch], steering: list[Steering], temperature: float, loss: Loss) -> None:
+    def backward(
+        self, batches: list[MicroBatch], router_inputs: list[RouterInputs], temperature: float, loss: Loss
+    ) -> None:
         """Leave the gradient of the summed loss, reduced over ranks, for `optimizer.step`."""
-        self._return_to_card()
+        self._onload()
         self._ddp.train()
         self._ddp.zero_grad_buffer()
         with torch.enable_grad():
-            self._run(batches, steering, temperature, loss)
+            self._run(batches, router_inputs, temperature, loss)
         self._awaits_gather = True
 
     def log_distribution(self, hidden: Tensor, temperature: float) -> Tensor:
         """[R, vocabulary] log-probs from `Scores.hidden`."""
-        self._return_to_card()
+        self._onload()
         self._finish_gather()
         arch, logprobs = self.spec.arch, None
         if parallel.is_last_stage():
@@ -143,7 +145,7 @@ class Trainer:
     @contextmanager
     def using(self, weights: dict[str, Tensor]) -> Iterator[None]:
         """Score with the result of `weights.read_changing`, which is on the device only meanwhile."""
-        self._return_to_card()
+        self._onload()
         self._finish_gather()  # or it would overwrite them
         own = {name: self.parameters[name].data for name in weights}
         try:
@@ -157,47 +159,47 @@ class Trainer:
     def gather_weights(self, only: list[Weight] | None = None) -> Iterator[tuple[Weight, Tensor]]:
         """Each whole weight in turn, with its adapter merged, on rank 0. Other ranks get nothing, but iterate too."""
         self._finish_gather()
-        return self.weights.gather(only or self.spec.weights, Tensor.detach if self.is_on_card else self._parking.read)
+        return self.weights.gather(only or self.spec.weights, Tensor.detach if self.is_on_gpu else self._offloaded.read)
 
     @property
-    def is_on_card(self) -> bool:
+    def is_on_gpu(self) -> bool:
         return self._before_return is None
 
-    def leave_card(self, before_return: Callable[[], None]) -> None:
+    def offload(self, before_return: Callable[[], None]) -> None:
         """Wait in host memory until there is something to compute. Weights can be gathered from there."""
         self._finish_gather()
-        if self.is_on_card:
+        if self.is_on_gpu:
             self._ddp.offload_grad_buffers()
             state = [] if self._optimizer_stays else list(self.optimizer.on_device())
-            self._parking.note_changed([*(shard.values for shard in self.weights.changing().values()), *state])
-            self._parking.park([*self.parameters.values(), *state])
+            self._offloaded.note_changed([*(shard.values for shard in self.weights.changing().values()), *state])
+            self._offloaded.offload([*self.parameters.values(), *state])
             self._before_return = before_return
 
-    def stage_checkpoint(self, folder: Path, may_leave_card: bool = True) -> Callable[[], None]:
+    def stage_checkpoint(self, folder: Path, may_offload: bool = True) -> Callable[[], None]:
         """All ranks call the result to write it. They may train meanwhile.
 
-        A CPU rank that will not `leave_card`, which frees its weights, writes the frozen ones from where they are.
+        A CPU rank that will not `offload`, which frees its weights, writes the frozen ones from where they are.
         """
         state = self._sharded_state(loading=False)  # the optimizer's part is gathered into new host memory
         changing = self.weights.changing()
         for name, shard in state["model"].items():
             if is_main_replica(shard.replica_id):
-                shard.data = shard.data.to("cpu", copy=may_leave_card or name in changing)
+                shard.data = shard.data.to("cpu", copy=may_offload or name in changing)
         return checkpoints.stage(state, folder)
 
     def load(self, folder: Path) -> None:
         state = checkpoints.load(self._sharded_state(loading=True), folder)
         for name, values in state["model"].items():
             self.parameters[name].data.copy_(values)
-        self._parking.note_changed(self.parameters[name] for name in state["model"])
+        self._offloaded.note_changed(self.parameters[name] for name in state["model"])
         self.optimizer.load_state(state["optimizer"])
 
-    def _return_to_card(self) -> None:
+    def _onload(self) -> None:
         if before_return := self._before_return:
             self._before_return = None
             before_return()
             torch.cuda.empty_cache()  # what a sync left would be split up among the weights, and never come free
-            self._parking.restore()
+            self._offloaded.restore()
             self._ddp.restore_grad_buffers()
 
     def _finish_gather(self) -> None:
@@ -208,7 +210,7 @@ class Trainer:
             self._awaits_gather = False
 
     def _sharded_state(self, loading: bool) -> dict[str, Any]:
-        self._return_to_card()
+        self._onload()
         self._finish_gather()
         model = self.weights.for_checkpoint()
         return {"model": model, "optimizer": self.optimizer.sharded_state(model, loading)}
@@ -220,7 +222,12 @@ class Trainer:
         )
 
     def _run(
-        self, batches: list[MicroBatch], steering: list[Steering], temperature: float, loss: Loss, outputs: bool = False
+        self,
+        batches: list[MicroBatch],
+        router_inputs: list[RouterInputs],
+        temperature: float,
+        loss: Loss,
+        outputs: bool = False,
     ) -> None:
         arch = self.spec.arch
 
@@ -228,7 +235,7 @@ class Trainer:
             index = next(pending)
             batch = batches[index]
             self.work.count(batch, with_gradients=torch.is_grad_enabled())
-            packed = Packed.describe(batch, arch, self._rope, self.dtype, steering[index])
+            packed = Packed.describe(batch, arch, self._rope, self.dtype, router_inputs[index])
             if outputs:
                 packed.layer_outputs = packed.cos.new_zeros(len(batch.tokens), arch.layers, arch.hidden)
             if not self.model.pre_process:

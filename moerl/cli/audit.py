@@ -19,7 +19,7 @@ from moerl.runs.files import scratch_folder
 if TYPE_CHECKING:
     from moerl.rewards.audit import Finding, Report, Verdict
     from moerl.supervisor.preflight import Checked
-    from moerl.supervisor.prepare_data import Intake
+    from moerl.supervisor.prepare_data import PreparedData
 
 
 def audit(
@@ -66,7 +66,7 @@ def run_audit(recipe: Recipe, problems: int) -> Report:
 
     with scratch_folder() as scratch:
         checked = preflight(audited.model_copy(update={"run_dir": f"{scratch}/run"}), scratch, "audit", download=False)
-        findings, rows = _inspect(recipe, checked), sum(map(len, checked.intake.dataset.train))
+        findings, rows = _inspect(recipe, checked), sum(map(len, checked.prepared.dataset.train))
     if not problems or any(own.result == "fail" and own.name != "gold answers" for own in findings):
         return _conclude(findings, None)
     updates = recipe.train.updates_per_step
@@ -89,39 +89,39 @@ def _conclude(findings: list[Finding], verdict: Verdict | None) -> Report:
 
 
 def _inspect(recipe: Recipe, checked: Checked) -> list[Finding]:
-    intake, findings = checked.intake, list(_judge_data(checked.intake, recipe.data.skip))
+    prepared, findings = checked.prepared, list(_judge_data(checked.prepared, recipe.data.skip))
     from moerl.data.dataset import Stream
     from moerl.rewards.audit import probe_reward
     from moerl.rewards.grader import Grader, open_pool
 
     with open_pool(recipe.reward) as pool:
         grader = Grader(recipe.with_changes(reward={"control": None}), pool)
-        for survey, stored in zip(intake.train, intake.dataset.train, strict=True):
+        for stats, stored in zip(prepared.train, prepared.dataset.train, strict=True):
             stream = Stream(stored, recipe.seed)
             chosen = [stream[index] for index in range(min(len(stored), _PROBED_PROBLEMS))]
-            findings += probe_reward(f"the reward of {survey.name}", chosen, grader, checked.renderer)
+            findings += probe_reward(f"the reward of {stats.name}", chosen, grader, checked.renderer)
     return findings
 
 
-def _judge_data(intake: Intake, skipped: list[Any]) -> Iterator[Finding]:
-    surveys = [(own.name, own) for own in intake.train] + [
-        (f"data.eval.{n}", own) for n, own in intake.held_out.items()
+def _judge_data(prepared: PreparedData, skipped: list[Any]) -> Iterator[Finding]:
+    all_stats = [(own.name, own) for own in prepared.train] + [
+        (f"data.eval.{n}", own) for n, own in prepared.held_out.items()
     ]
     import numpy as np
 
     from moerl.rewards.audit import Finding, warning_if
 
-    for subject, survey in surveys:
-        median, high, longest = np.percentile(survey.lengths, [50, 99, 100], method="higher").tolist()
-        figures = {"rows": len(survey.lengths), "median": median, "p99": high, "max": longest}
-        summary = f"{len(survey.lengths):,} prompts of {median} tokens (median), {high} (99%), {longest} (longest)"
+    for subject, stats in all_stats:
+        median, high, longest = np.percentile(stats.lengths, [50, 99, 100], method="higher").tolist()
+        figures = {"rows": len(stats.lengths), "median": median, "p99": high, "max": longest}
+        summary = f"{len(stats.lengths):,} prompts of {median} tokens (median), {high} (99%), {longest} (longest)"
         yield Finding(subject, "lengths", "ok", summary, figures)
-        for kind, text in survey.skips():
+        for kind, text in stats.skips():
             refusal = "" if kind in skipped else f". Training needs them mended, or data.skip=[{kind}]"
-            yield Finding(subject, kind, "warning", text + refusal, {"count": survey.skipped[kind]})
-    for subject, count in intake.duplicates().items():
+            yield Finding(subject, kind, "warning", text + refusal, {"count": stats.skipped[kind]})
+    for subject, count in prepared.duplicates().items():
         result = warning_if(count and subject == "data.train")  # held out, a repeat is one more sample
         yield Finding(subject, "duplicates", result, f"{count:,} rows repeat a prompt", {"count": count})
-    for name, count in intake.overlaps().items():
+    for name, count in prepared.overlaps().items():
         summary = f"{count:,} of its prompts are also trained on"
         yield Finding(f"data.eval.{name}", "overlap", warning_if(count), summary, {"count": count})

@@ -114,7 +114,7 @@ def run_evaluation(recipe: Recipe, output: Path | None) -> tuple[Path, dict[str,
 
 
 def for_sampling_alone(recipe: Recipe) -> Recipe:
-    """The one rank holds no model, so it shares its card, and vLLM may have them all."""
+    """The one rank holds no model, so it shares its GPU, and vLLM may have them all."""
     shares = recipe.rollout.engine == "vllm" and not recipe.rollout.servers
     return recipe.with_changes(
         cluster={"trainer_ranks": 1, "colocate": True if shares else "auto"},

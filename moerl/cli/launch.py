@@ -31,11 +31,11 @@ def launch(
 
     task = nemo.train_task(recipe, overrides or [], executor, **options)
     if executor == "local":
-        preflight.rehearse(task.recipe)
+        preflight.dry_run(task.recipe)
     elif not task.executor.container_image:  # an image has packages and files that this machine may lack
         if not task.executor.gpus_per_node:
             log.warning("This asks Slurm for no GPUs. To have some, add -o gpus_per_node=N.")
-        preflight.rehearse(task.recipe, gpus_elsewhere=task.executor.gpus_per_node or 0)
+        preflight.dry_run(task.recipe, gpus_elsewhere=task.executor.gpus_per_node or 0)
     if dry_run:
         typer.echo(nemo.describe(task), nl=False)
     else:

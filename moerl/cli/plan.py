@@ -18,8 +18,8 @@ _GIB = 2**30
 def plan(
     recipe: RecipeName,
     overrides: Overrides = None,
-    gpus: Annotated[int | None, typer.Option(min=0, max=8, help="Cards. By default, those here.")] = None,
-    gpu_memory: Annotated[float | None, typer.Option(metavar="GIB", help="Of each card. By default, as here.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=0, max=8, help="GPUs. By default, those here.")] = None,
+    gpu_memory: Annotated[float | None, typer.Option(metavar="GIB", help="Of each GPU. By default, as here.")] = None,
     host_memory: Annotated[float | None, typer.Option(metavar="GIB", help="RAM. By default, as here.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:

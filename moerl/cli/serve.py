@@ -52,7 +52,7 @@ def run_server(recipe: Recipe, host: str, port: int) -> None:
     from moerl.planning.placement import require_divisible
     from moerl.planning.plan import Machine
     from moerl.supervisor.cluster import POLL_SECONDS
-    from moerl.supervisor.node import keep_server
+    from moerl.supervisor.node import monitor_server
     from moerl.supervisor.processes import (
         Children,
         announce_ignored,
@@ -79,13 +79,13 @@ def run_server(recipe: Recipe, host: str, port: int) -> None:
         require_servable(spec.arch, recipe, placement, max_length)
         vllm_plugin.advertise(scratch)
         announce_ignored(harmful_variables())
-        (cards,) = placement.servers
-        keeper = keep_server(children, server, spec, recipe, placement, cards, max_length, scratch, environment)
+        (gpus,) = placement.servers
+        monitor = monitor_server(children, server, spec, recipe, placement, gpus, max_length, scratch, environment)
         log.info(f"Starting vLLM. Its log is {children[server.name].log}.")
         while True:
-            was_up = keeper.has_been_up
-            keeper.tend()
-            if keeper.has_been_up and not was_up:
+            was_up = monitor.has_been_up
+            monitor.tend()
+            if monitor.has_been_up and not was_up:
                 log.info(f"Ready. Train with 'rollout.servers=[{server.url}]'.")
             time.sleep(POLL_SECONDS)
 
@@ -106,7 +106,7 @@ def _place(recipe: Recipe, spec: ModelSpec, machine: Machine) -> Placement:
         sampler_shares_device=False,
         servers=(tuple(range(tensor)),),
         concurrency=usual_concurrency(recipe),
-        cards_per_node=tensor,
+        gpus_per_node=tensor,
     )
     if not gpus:
         return placement

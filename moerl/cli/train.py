@@ -27,7 +27,7 @@ def _run(task: Task, recipe: str, overrides: list[str] | None, dry_run: bool) ->
     from moerl.supervisor.main import run_job
 
     if dry_run:
-        preflight.rehearse(resolved, task)
+        preflight.dry_run(resolved, task)
         typer.echo(dump_recipe(resolved), nl=False)
     else:
         run_job(resolved, task)

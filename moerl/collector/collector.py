@@ -12,10 +12,10 @@ from time import monotonic
 
 import numpy as np
 
-from moerl.batch import Sequence
+from moerl.batch import TokenSequence
 from moerl.collector.episodes import (
     Episode,
-    Player,
+    EpisodeRunner,
     Row,
     as_row,
     evaluation_metrics,
@@ -47,7 +47,7 @@ _QUIET_SECONDS = 120
 
 @dataclass(frozen=True)
 class Rollouts:
-    groups: list[list[Sequence]]
+    groups: list[list[TokenSequence]]
     metrics: dict[str, float]
     progress: Progress
     """Where the run stands once these have been trained on."""
@@ -55,7 +55,7 @@ class Rollouts:
 
 @dataclass(frozen=True)
 class ProbeSample:
-    sequences: list[Sequence]
+    sequences: list[TokenSequence]
     policy_version: int
 
 
@@ -74,7 +74,7 @@ class _GradedGroup:
 
 @dataclass(frozen=True)
 class _Batch:
-    groups: list[list[Sequence]]
+    groups: list[list[TokenSequence]]
     rows: list[Row]
     metrics: dict[str, float]
     positions: list[int]
@@ -95,9 +95,9 @@ class Collector:
         self._recipe, self._arch, self._dataset, self._renderer = recipe, arch, dataset, renderer
         self._engine, self._teacher = engine, teacher
         self._stream = dataset.stream(recipe.seed)
-        self._player, self._grader = Player(recipe, arch, renderer, engine, pool), Grader(recipe, pool)
+        self._runner, self._grader = EpisodeRunner(recipe, arch, renderer, engine, pool), Grader(recipe, pool)
         self._run = RunDirectory(recipe.run_dir)
-        self._ledger, self._reading = Ledger(Progress()), threading.Lock()
+        self._queue, self._reading = ProblemQueue(Progress()), threading.Lock()
         self._ahead: dict[int, Future[_Batch]] = {}
 
     def collect(self, progress: Progress) -> Rollouts:
@@ -108,15 +108,15 @@ class Collector:
         """
         step, config = progress.step + 1, self._recipe.rollout
         if not self._ahead:
-            self._ledger = Ledger(progress)
+            self._queue = ProblemQueue(progress)
         if config.max_staleness:
             for later in range(step + len(self._ahead), min(step + config.max_staleness, self._recipe.train.steps) + 1):
-                self._ahead[later] = in_thread(self._make_batch, later, self._ledger.draw(config.prompts_per_step))
+                self._ahead[later] = in_thread(self._make_batch, later, self._queue.draw(config.prompts_per_step))
             batch = self._ahead.pop(step).result()
         else:
-            batch = self._make_batch(step, self._ledger.draw(config.prompts_per_step))
+            batch = self._make_batch(step, self._queue.draw(config.prompts_per_step))
         files.write_jsonl(self._run.rollouts(step), batch.rows)
-        return Rollouts(batch.groups, batch.metrics, self._ledger.settle(batch.positions, replace(progress, step=step)))
+        return Rollouts(batch.groups, batch.metrics, self._queue.settle(batch.positions, replace(progress, step=step)))
 
     def probe(self, responses: int, max_new_tokens: int) -> ProbeSample:
         """Ungraded first turns, always on the same problems: held-out ones if there are any."""
@@ -127,7 +127,7 @@ class Collector:
         sampling = Sampling(1, min(max_new_tokens, config.max_new_tokens), config.temperature, self._renderer.stop_ids)
         completions = [completion for (completion,) in self._engine.generate(prompts, sampling)]
         sequences = [
-            Sequence(ids, each.ids, 0.0, each.logprobs, routes_of(each, len(ids) + len(each.ids), self._arch))
+            TokenSequence(ids, each.ids, 0.0, each.logprobs, routes_of(each, len(ids) + len(each.ids), self._arch))
             for ids, each in zip(encoded, completions, strict=True)
         ]
         return ProbeSample(sequences, min(each.policy_version for each in completions))
@@ -150,7 +150,7 @@ class Collector:
     def _make_batch(self, step: int, positions: list[int]) -> _Batch:
         config, objective = self._recipe.rollout, self._recipe.objective
         sampled, kept = self._fill_batch(step, positions)
-        self._ledger.give_back(positions[len(sampled) :])
+        self._queue.give_back(positions[len(sampled) :])
         for number, group in enumerate(kept):
             advantages = group_advantages(group.rewards, [number] * len(group.rows), objective.advantage)
             for row, advantage in zip(group.rows, advantages, strict=True):
@@ -191,7 +191,7 @@ class Collector:
         while len(mixed) < size and len(sampled) < rounds * size:
             if sampled:
                 likely_needed = math.ceil((size - len(mixed)) * len(sampled) / len(mixed)) if mixed else size
-                positions += self._ledger.draw(min(likely_needed, size, rounds * size - len(sampled)))
+                positions += self._queue.draw(min(likely_needed, size, rounds * size - len(sampled)))
             with self._reading:  # the stream keeps one epoch's order at a time
                 fresh = positions[len(sampled) :]
                 seeded = [(self._stream[at], derive_seed(self._recipe.seed, "sample", at)) for at in fresh]
@@ -214,7 +214,7 @@ class Collector:
         spoke = monotonic()
         what = f"data.eval.{held_out}" if held_out else f"step {versions.stop}"
         started: dict[int, tuple[list[Episode], list[Sample], Callable[[], list[Grade]]]] = {}
-        for index, episodes in self._player.play(seeded, sampling, versions):
+        for index, episodes in self._runner.play(seeded, sampling, versions):
             prompt = self._renderer.decode_prompt(episodes[0].prompt_ids)
             samples = [self._sample(episode, prompt) for episode in episodes]
             started[index] = episodes, samples, self._grader.submit(samples, only_correctness=held_out is not None)
@@ -250,11 +250,11 @@ class Collector:
             is_truncated=episode.finish == "length",
         )
 
-    def _sequences(self, group: _GradedGroup) -> tuple[list[Sequence], float]:
+    def _sequences(self, group: _GradedGroup) -> tuple[list[TokenSequence], float]:
         prompt_ids = group.episodes[0].prompt_ids
         routes, disagreement = share_prompt_routes([np.concatenate(e.routes) for e in group.episodes], len(prompt_ids))
         sequences = [
-            Sequence(
+            TokenSequence(
                 prompt_ids,
                 episode.ids,
                 advantage=row["advantage"],
@@ -262,7 +262,7 @@ class Collector:
                 routes=own,
                 group=row["group"],
                 reward=reward,
-                response_mask=None if all(episode.is_own) else np.array(episode.is_own),
+                response_mask=None if all(episode.is_sampled) else np.array(episode.is_sampled),
             )
             for episode, row, own, reward in zip(group.episodes, group.rows, routes, group.rewards, strict=True)
         ]
@@ -270,7 +270,7 @@ class Collector:
 
 
 # FOLD: Which problems of the stream have been issued, and which of those have yet to be trained on.
-class Ledger:
+class ProblemQueue:
     """Each position is settled exactly once, however many batches draw at a time, and across any resume."""
 
     def __init__(self, progress: Progress) -> None:

@@ -21,7 +21,7 @@ from moerl.data.rendering import Renderer
 from moerl.data.replies import is_unfinished, with_opening, without_reasoning
 from moerl.environments import INSTRUCTIONS, Environment, Turn
 from moerl.errors import SamplerError
-from moerl.inference.engine import Completion, Engine, Home, Prompt, Sampling
+from moerl.inference.engine import Completion, Engine, Prompt, Sampling, ServerAffinity
 from moerl.isolation.pool import Fault, WorkerPool
 from moerl.models.architecture import Architecture
 from moerl.rewards.grader import Grade
@@ -39,12 +39,12 @@ class Episode:
     problem: Problem
     prompt_ids: list[int]
     seed: int
-    home: Home
+    affinity: ServerAffinity
     openings: list[str]
     """For each of the model's turns, the text before it that had opened its reasoning, if any had."""
     ids: list[int] = field(default_factory=list)
     """All that follows the prompt. It ends with the model's own, and no token changes once it has been read."""
-    is_own: list[bool] = field(default_factory=list)
+    is_sampled: list[bool] = field(default_factory=list)
     logprobs: list[np.ndarray] = field(default_factory=list)
     """By turn, as are `versions` and `routes`."""
     versions: list[np.ndarray] = field(default_factory=list)
@@ -57,11 +57,11 @@ class Episode:
 
     def drop_stop_token(self) -> None:
         """Nothing has read it yet, so it has no route."""
-        del self.ids[-1], self.is_own[-1]
+        del self.ids[-1], self.is_sampled[-1]
         self.logprobs[-1], self.versions[-1] = self.logprobs[-1][:-1], self.versions[-1][:-1]
 
 
-class Player:
+class EpisodeRunner:
     def __init__(
         self, recipe: Recipe, arch: Architecture, renderer: Renderer, engine: Engine, pool: WorkerPool
     ) -> None:
@@ -102,7 +102,7 @@ class Player:
 
     def _begin(self, problem: Problem, first: Prompt, count: int) -> list[Episode]:
         opening = self._renderer.opening(problem)
-        return [Episode(problem, first.ids, first.seed + member, first.home, [opening]) for member in range(count)]
+        return [Episode(problem, first.ids, first.seed + member, first.affinity, [opening]) for member in range(count)]
 
     def _add_reply(self, episode: Episode, completion: Completion, versions: range) -> Turn | None:
         """Returns what to ask the environment, unless the episode is over."""
@@ -111,7 +111,7 @@ class Player:
             raise SamplerError(f"The sampler used the weights of step {min(wrong)}, not those of {allowed}.")
         episode.versions.append(completion.versions)
         episode.ids += completion.ids
-        episode.is_own += [True] * len(completion.ids)
+        episode.is_sampled += [True] * len(completion.ids)
         episode.logprobs.append(completion.logprobs)
         # Earlier tokens keep the routes that their own log-probs came from, even if the sampler computed them again.
         routes = routes_of(completion, len(episode.prompt_ids) + len(episode.ids), self._arch)
@@ -150,11 +150,11 @@ class Player:
             episode.drop_stop_token()
         episode.is_over = False
         episode.ids += ids
-        episode.is_own += [False] * len(ids)
+        episode.is_sampled += [False] * len(ids)
         episode.turns.append({"role": self._config.role, "content": output})
         episode.openings.append(self._renderer.opening(episode.problem, episode.turns))
         seed = derive_seed(episode.seed, "turn", len(episode.turns))
-        return Prompt(episode.prompt_ids + episode.ids, seed, room, episode.home)
+        return Prompt(episode.prompt_ids + episode.ids, seed, room, episode.affinity)
 
 
 def routes_of(completion: Completion, tokens: int, arch: Architecture) -> np.ndarray:
@@ -189,7 +189,7 @@ def as_row(episode: Episode, prompt: str, response: str, grade: Grade, recipe: R
     if recipe.rollout.max_staleness:
         row["token_versions"] = [[version, len(list(tokens))] for version, tokens in itertools.groupby(versions)]
     if recipe.environment.name:
-        mask = list(map(int, episode.is_own))
+        mask = list(map(int, episode.is_sampled))
         row |= {"response_mask": mask, "turns": len(episode.logprobs), "tool_calls": len(episode.turns) // 2}
     return row
 

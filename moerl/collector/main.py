@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from moerl.batch import Share, divide_step
+from moerl.batch import RankBatch, divide_step
 from moerl.collector.collector import Collector
 from moerl.collector.episodes import open_renderer
 from moerl.collector.teacher import Teacher
@@ -27,7 +27,7 @@ from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime import heartbeat
 from moerl.runtime.background import in_thread
 from moerl.runtime.fingerprints import Fingerprints
-from moerl.runtime.job import Job, cut_short_if_winding_up
+from moerl.runtime.job import Job, cut_short_if_shutting_down
 from moerl.runtime.reporting import as_moerl_error, reporting
 
 Request = tuple[Literal["ready", "collect", "evaluate", "probe"], Any]
@@ -38,7 +38,7 @@ Request = tuple[Literal["ready", "collect", "evaluate", "probe"], Any]
 class StepBatch:
     """One rank's part of a step."""
 
-    shares: list[Share]
+    shares: list[RankBatch]
     metrics: dict[str, float]
     progress: Progress
 
@@ -49,20 +49,20 @@ class NeedsWeights:
 
 @dataclass(frozen=True)
 class _Interruptible(Engine):
-    """An engine whose sampling ends once the job winds up."""
+    """An engine whose sampling ends once the job shuts down."""
 
     job: Job
     engine: Engine
 
     def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
         def interrupt() -> None:
-            cut_short_if_winding_up(self.job)
+            cut_short_if_shutting_down(self.job)
             sampling.interrupt()
 
         return self.engine.stream(prompts, replace(sampling, interrupt=interrupt))
 
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[list[Completion]]:
-        """For probes, which come before the first step and so before any winding up."""
+        """For probes, which come before the first step and so before any shutting down."""
         return self.engine.generate(prompts, sampling)
 
     def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
@@ -72,7 +72,7 @@ class _Interruptible(Engine):
         return self.engine.fingerprints()
 
 
-class Responder:
+class CollectorService:
     def __init__(self, job: Job, engine: Engine) -> None:
         self._job, self._engine = job, engine
         recipe, arch = job.recipe, ModelSpec.read(job.model_folder).arch
@@ -84,7 +84,7 @@ class Responder:
         sampler = _Interruptible(job, engine)
         self._collector = Collector(recipe, arch, Dataset.load(job.data), renderer, sampler, self._pool, teacher)
         self._closed = threading.Event()
-        in_thread(self._close_when_winding_up)
+        in_thread(self._close_on_shutdown)
 
     def close(self) -> None:
         self._closed.set()
@@ -116,10 +116,10 @@ class Responder:
         if self._job.stop_request.exists():
             raise CutShort("The job has been asked to stop.")
 
-    def _close_when_winding_up(self) -> None:
+    def _close_on_shutdown(self) -> None:
         """That ends any wait for a reward or an environment."""
         while not self._closed.wait(POLL_SECONDS):
-            if self._job.winding_up.exists():
+            if self._job.shutting_down.exists():
                 self.close()
 
 
@@ -132,7 +132,7 @@ def serve(job: Job) -> None:
     ranks: dict[int, Connection] = {}
     count = job.placement.layout.ranks
     with Listener(job.endpoints.collector, backlog=count, authkey=job.secret.encode()) as door:
-        responder = Responder(job, engine)
+        service = CollectorService(job, engine)
         while len(ranks) < count:
             with suppress(AuthenticationError, EOFError, OSError):  # a stranger
                 connection = door.accept()
@@ -141,10 +141,10 @@ def serve(job: Job) -> None:
         try:
             request = ranks[0].recv()
         except (EOFError, ConnectionError):
-            responder.close()
+            service.close()
             return
         if request is not None:
-            answer = in_thread(responder.answer, request)
+            answer = in_thread(service.answer, request)
         while wait([answer], POLL_SECONDS).not_done and not engine.dispatcher.needs_weights:
             heartbeat.beat(job)  # servers and rewards have time limits of their own
         for rank, reply in enumerate(answer.result() if answer.done() else [NeedsWeights()] * count):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from moerl.batch import Sequence
+from moerl.batch import TokenSequence
 from moerl.errors import RunError, SamplerError
 from moerl.inference.vllm_http import GENERATE, Server
 from moerl.runtime.background import on_loop
@@ -20,13 +20,13 @@ class Teacher:
         self._hang_seconds = hang_seconds
         self._connections = asyncio.Semaphore(_CONNECTIONS)
 
-    def annotate(self, sequences: list[Sequence]) -> list[Sequence]:
+    def annotate(self, sequences: list[TokenSequence]) -> list[TokenSequence]:
         try:
             return on_loop(self._annotate(sequences)).result()
         except SamplerError as error:
             raise RunError(f"The teacher failed; see logs/teacher.log. {error}") from None
 
-    async def _annotate(self, sequences: list[Sequence]) -> list[Sequence]:
+    async def _annotate(self, sequences: list[TokenSequence]) -> list[TokenSequence]:
         await self._server.wait_until_up()
         tasks = [asyncio.create_task(self._annotate_one(sequence)) for sequence in sequences]
         try:
@@ -39,7 +39,7 @@ class Teacher:
                 task.cancel()
         return [task.result() for task in tasks]
 
-    async def _annotate_one(self, sequence: Sequence) -> Sequence:
+    async def _annotate_one(self, sequence: TokenSequence) -> TokenSequence:
         parameters = {
             "max_tokens": 1,  # the least that it accepts
             "prompt_logprobs": self._top_k,

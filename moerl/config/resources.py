@@ -1,4 +1,4 @@
-"""The keys that fit a job to its machine: the layout, the cards, LoRA and offload."""
+"""The keys that fit a job to its machine: the layout, the GPUs, LoRA and offload."""
 
 import json
 import re
@@ -38,7 +38,7 @@ class RolloutConfig(Section):
     sync_chunk_mib: PositiveFloat = 256.0
     """Weights move to the engine in chunks of at most this size, or of one tensor if that is larger."""
     transport: Literal["auto", "files"] = "auto"
-    """How they reach vLLM. `auto` is CUDA IPC on the first trainer card, NCCL on other cards, and files on a CPU."""
+    """How they reach vLLM. `auto` is CUDA IPC on the first trainer GPU, NCCL on other GPUs, and files on a CPU."""
     servers: list[Text] = []
     """Addresses of running `moerl serve` commands, such as `http://127.0.0.1:8000`. The job then starts none."""
     max_restarts: NonNegativeInt = 3

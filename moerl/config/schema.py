@@ -310,7 +310,7 @@ class Recipe(Section):
     def _check_fitting(self) -> Self:
         if self.offload.trainer is True and (self.rollout.engine != "vllm" or self.cluster.colocate is False):
             raise ValueError(
-                "offload.trainer makes room for vLLM on a shared card, so it needs rollout.engine=vllm, and "
+                "offload.trainer makes room for vLLM on a shared GPU, so it needs rollout.engine=vllm, and "
                 "cluster.colocate must not be false"
             )
         if self.lora.rank and self.model.backend == "te":
@@ -337,7 +337,7 @@ class Recipe(Section):
             )
         if rollout.servers and (cluster.rollout_ranks != "auto" or self.offload.trainer is True):
             raise ValueError(
-                "rollout.servers have their own cards and never sleep. Set cluster.rollout_ranks and offload.trainer "
+                "rollout.servers have their own GPUs and never sleep. Set cluster.rollout_ranks and offload.trainer "
                 "to auto"
             )
         if rollout.max_staleness and self.offload.trainer is True:

@@ -111,7 +111,7 @@ _TASKS: dict[str, Callable[..., Iterator[_Drawn]]] = {
 }
 
 
-def own_reward(source: Source) -> str | None:
+def task_reward(source: Source) -> str | None:
     """These tasks have many right answers, which only their own checker knows."""
     return "gym" if source.path.startswith(GYM) else "countdown" if source.path == f"{BUILTIN}countdown" else None
 

@@ -93,7 +93,7 @@ class Renderer:
     def encode_answer(self, problem: Problem) -> list[int]:
         return self.encode_conversation(problem, problem.gold_response)[0].response_ids
 
-    def encode_conversation(self, problem: Problem, response: str | Messages) -> list[batch.Sequence]:
+    def encode_conversation(self, problem: Problem, response: str | Messages) -> list[batch.TokenSequence]:
         """Sequences that score each reply once, after what a server would show. One is enough for most."""
         if self._chat is not None:
             messages = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
@@ -101,7 +101,7 @@ class Renderer:
         if not isinstance(response, str):
             raise InputError(f"{problem.id}: {_NEEDS_TEMPLATE}")
         response = replies.finished(self.opening(problem), response)
-        return [batch.Sequence(self.encode_prompt(problem), self.encode_response(response))]
+        return [batch.TokenSequence(self.encode_prompt(problem), self.encode_response(response))]
 
     def encode_output(self, problem: Problem, output: str, config: EnvironmentConfig) -> list[int]:
         """The tokens between two of the model's turns. With a template, they begin with its end of the first."""
@@ -144,14 +144,14 @@ class Renderer:
         before, both = self._encode(context), self._encode(context + text)
         return both[len(before) :] if both[: len(before)] == before else self._encode(text)
 
-    def _encode_passage(self, problem: Problem, passage: Passage) -> batch.Sequence:
+    def _encode_passage(self, problem: Problem, passage: Passage) -> batch.TokenSequence:
         _require_text(problem, "".join(passage))
         ids, is_reply = [], []
         for at in range(1, len(passage)):
             piece = self._encode_after(passage[at - 1], passage[at])
             ids += piece
             is_reply += [at % 2 == 1] * len(piece)
-        return batch.Sequence(
+        return batch.TokenSequence(
             self._encode(passage[0]), ids, response_mask=None if all(is_reply) else np.array(is_reply)
         )
 

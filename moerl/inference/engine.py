@@ -23,7 +23,7 @@ class Sampling:
 
 
 @dataclass
-class Home:
+class ServerAffinity:
     """The server whose cache has a group's prefix. The engine fills it in."""
 
     server: str | None = None
@@ -36,7 +36,7 @@ class Prompt:
     """Response i is drawn with `seed + i`."""
     max_new_tokens: int | None = None
     """Below the sampling's, for a turn that has only part of it left."""
-    home: Home = field(default_factory=Home, compare=False)
+    affinity: ServerAffinity = field(default_factory=ServerAffinity, compare=False)
 
 
 @dataclass(frozen=True)

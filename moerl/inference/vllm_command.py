@@ -45,17 +45,17 @@ def require_servable(arch: Architecture, recipe: Recipe, placement: Placement, m
 
 
 def server_command(
-    spec: ModelSpec, recipe: Recipe, placement: Placement, cards: tuple[int, ...], url: str, max_length: int
+    spec: ModelSpec, recipe: Recipe, placement: Placement, gpus: tuple[int, ...], url: str, max_length: int
 ) -> list[str]:
     rollout, flags = recipe.rollout, ["--enable-return-routed-experts"] * bool(spec.arch.experts)
     options: dict[str, object] = {
         "dtype": placement.sampler_dtype,
         "max-model-len": max_length,
         "max-num-seqs": placement.concurrency,
-        "tensor-parallel-size": len(cards),
+        "tensor-parallel-size": len(gpus),
         # Weights only ever come from the trainer, so a resumed run cannot sample from the base model.
         "load-format": "dummy",
-        "weight-transfer-config": json.dumps({"backend": _transport(recipe, placement, cards)}),
+        "weight-transfer-config": json.dumps({"backend": _transport(recipe, placement, gpus)}),
         "logprobs-mode": "processed_logprobs",  # the default ignores temperature
         "worker-extension-cls": f"{vllm_plugin.__name__}.worker.Inspection",
         "kv-cache-dtype": rollout.kv_cache_dtype,
@@ -68,19 +68,19 @@ def server_command(
         options["quantization-config"] = json.dumps({"ignore": ["*.mlp.gate"]})  # or Qwen3's routers are rounded too
     if (cache_bytes := kv_cache_bytes(spec.arch, recipe, placement, max_length)) is not None:
         options["kv-cache-memory-bytes"] = cache_bytes
-    if placement.takes_turns and placement.device == "cuda":  # on a CPU it frees nothing when it sleeps
+    if placement.time_shared and placement.device == "cuda":  # on a CPU it frees nothing when it sleeps
         flags.append("--enable-sleep-mode")
     share = _SHARE_BESIDE_OTHERS if _is_crowded(recipe, placement) else placement.vllm_share
     return [*_command(spec.folder, url, options, placement, share), *flags]
 
 
 def server_environment(
-    spec: ModelSpec, recipe: Recipe, placement: Placement, cards: tuple[int, ...], scratch: Path
+    spec: ModelSpec, recipe: Recipe, placement: Placement, gpus: tuple[int, ...], scratch: Path
 ) -> dict[str, str]:
-    environment = base_environment(placement, cards, scratch) | {"VLLM_SERVER_DEV_MODE": "1"}  # the weight routes
-    if not placement.takes_turns and resent_weights(spec, recipe) != spec.weights:
+    environment = base_environment(placement, gpus, scratch) | {"VLLM_SERVER_DEV_MODE": "1"}  # the weight routes
+    if not placement.time_shared and resent_weights(spec, recipe) != spec.weights:
         environment["VLLM_RELOAD_MODE"] = "layerwise"
-    if _transport(recipe, placement, cards) == "ipc":  # its handles are pickled; only the secret's holder can send any
+    if _transport(recipe, placement, gpus) == "ipc":  # its handles are pickled; only the secret's holder can send any
         environment["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"
     return environment
 
@@ -95,7 +95,7 @@ def teacher_command(folder: Path, top_k: int, placement: Placement, url: str, ma
     return _command(folder, url, options, placement, _SHARE_BESIDE_OTHERS if is_shared else TEACHER_SHARE)
 
 
-def base_environment(placement: Placement, cards: tuple[int, ...], scratch: Path) -> dict[str, str]:
+def base_environment(placement: Placement, gpus: tuple[int, ...], scratch: Path) -> dict[str, str]:
     """Of any server, but for its secret. `scratch` must have the plugin advertised, and outlive the server."""
     environment = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch), os.environ.get("PYTHONPATH")])),
@@ -111,23 +111,23 @@ def base_environment(placement: Placement, cards: tuple[int, ...], scratch: Path
             "TORCHDYNAMO_DISABLE": "1",  # there may be no compiler
             "CUDA_VISIBLE_DEVICES": "-1",  # vLLM takes an empty value for a GPU worker's, and then calls Triton
         }
-    visible, numbers = os.environ.get("CUDA_VISIBLE_DEVICES"), [card % placement.cards_per_node for card in cards]
+    visible, numbers = os.environ.get("CUDA_VISIBLE_DEVICES"), [gpu % placement.gpus_per_node for gpu in gpus]
     names = [visible.split(",")[number] if visible else str(number) for number in numbers]
     return environment | {"CUDA_VISIBLE_DEVICES": ",".join(names)} | _WITHOUT_NVCC
 
 
 def _is_crowded(recipe: Recipe, placement: Placement) -> bool:
-    """Whether a trainer or a teacher stays on the card while it samples. vLLM's own sizing cannot allow for those."""
+    """Whether a trainer or a teacher stays on the GPU while it samples. vLLM's own sizing cannot allow for those."""
     has_teacher = recipe.distill.teacher is not None and placement.teacher_gpu == 0
-    return placement.sampler_shares_device and (has_teacher or not placement.takes_turns)
+    return placement.sampler_shares_device and (has_teacher or not placement.time_shared)
 
 
-def _transport(recipe: Recipe, placement: Placement, cards: tuple[int, ...]) -> str:
+def _transport(recipe: Recipe, placement: Placement, gpus: tuple[int, ...]) -> str:
     if placement.device == "cpu" or recipe.rollout.transport == "files":
         return vllm_plugin.TRANSFER_BACKEND
-    if placement.sampler_shares_device and 0 in cards:
+    if placement.sampler_shares_device and 0 in gpus:
         return "ipc"
-    has_trainer = placement.sampler_shares_device and not placement.takes_turns
+    has_trainer = placement.sampler_shares_device and not placement.time_shared
     return vllm_plugin.RESIDENT_NCCL_BACKEND if has_trainer else "nccl"
 
 
@@ -151,7 +151,7 @@ def _command(folder: Path, url: str, options: dict[str, object], placement: Plac
 
 
 def sequence_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int:
-    """On each of a server's cards."""
+    """On each of a server's GPUs."""
     values = 2 * arch.kv_heads * arch.head_dim // recipe.cluster.rollout_tensor
     if arch.latent and placement.device == "cuda":
         values = arch.latent.key_value_rank + arch.rope_dim
@@ -173,6 +173,6 @@ def kv_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max
 
 
 def teacher_cache_bytes(cached_values: int, placement: Placement, max_length: int) -> int:
-    """On a shared card. A teacher only reads, so a few sequences at a time keep it busy."""
+    """On a shared GPU. A teacher only reads, so a few sequences at a time keep it busy."""
     token_bytes = cached_values * getattr(torch, placement.dtype).itemsize
     return _TEACHER_SEQUENCES * (max_length + 2 * _BLOCK_TOKENS) * token_bytes

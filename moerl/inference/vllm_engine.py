@@ -21,14 +21,14 @@ from torch import Tensor
 from moerl import vllm_plugin
 from moerl.config.schema import Recipe
 from moerl.errors import PeerLostError, RunError, SamplerError
-from moerl.inference.engine import Completion, Engine, Home, Prompt, Sampling
+from moerl.inference.engine import Completion, Engine, Prompt, Sampling, ServerAffinity
 from moerl.inference.vllm_http import GENERATE, POLL_SECONDS, START_UP_SECONDS, Server
-from moerl.inference.weight_sync import CudaIpc, Delivery, Files, Nccl, Transport, WeightSync
+from moerl.inference.weight_sync import CudaIpc, Files, Nccl, SyncPlan, Transport, WeightSync
 from moerl.models.architecture import Architecture
 from moerl.models.spec import ModelSpec
 from moerl.runtime.background import on_loop
 from moerl.runtime.fingerprints import Fingerprints, combine_shards
-from moerl.runtime.job import Job, Placement, cut_short_if_winding_up
+from moerl.runtime.job import Job, Placement, cut_short_if_shutting_down
 
 log = logging.getLogger(__name__)
 
@@ -49,13 +49,13 @@ class VllmEngine(Engine):
     ) -> None:
         """What `interrupt` raises ends any wait for a sync or for fingerprints."""
         self._servers, self._arch = servers, spec.arch
-        own_cards = [torch.device("cuda", card) for cards in placement.servers if 0 in cards for card in cards]
+        dedicated_gpus = [torch.device("cuda", gpu) for gpus in placement.servers if 0 in gpus for gpu in gpus]
         transports: dict[str, Transport[Any]] = {
             vllm_plugin.TRANSFER_BACKEND: Files(scratch),
-            "ipc": CudaIpc(own_cards),
+            "ipc": CudaIpc(dedicated_gpus),
             **dict.fromkeys(("nccl", vllm_plugin.RESIDENT_NCCL_BACKEND), Nccl()),
         }
-        self.sync = WeightSync(servers, transports, spec, recipe, placement.takes_turns, interrupt)
+        self.sync = WeightSync(servers, transports, spec, recipe, placement.time_shared, interrupt)
         self.dispatcher = Dispatcher(servers, _QUEUED_BATCHES * placement.concurrency)
         self._idle_seconds = 0.0
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -65,12 +65,14 @@ class VllmEngine(Engine):
     def of(cls, job: Job, spec: ModelSpec) -> Self:
         assert job.endpoints is not None
         servers = [Server(name, url, job.secret) for name, url in job.endpoints.servers.items()]
-        return cls(servers, spec, job.recipe, job.placement, job.scratch, partial(cut_short_if_winding_up, job))
+        return cls(servers, spec, job.recipe, job.placement, job.scratch, partial(cut_short_if_shutting_down, job))
 
     def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
         """Several threads may call it at once."""
         requests = {
-            on_loop(self.dispatcher.run(partial(self._generate, prompt, sampling), sampling.count, prompt.home)): index
+            on_loop(
+                self.dispatcher.run(partial(self._generate, prompt, sampling), sampling.count, prompt.affinity)
+            ): index
             for index, prompt in enumerate(prompts)
         }
         finished = SimpleQueue[Future[list[Completion]]]()
@@ -92,10 +94,10 @@ class VllmEngine(Engine):
         self,
         chunks: Iterable[dict[str, Tensor]],
         version: int,
-        delivery: Delivery | None = None,
+        sync_plan: SyncPlan | None = None,
         make_room: Callable[[], None] = lambda: None,
     ) -> None:
-        self.sync.send(chunks, version, delivery or self.sync.plan(), make_room)
+        self.sync.send(chunks, version, sync_plan or self.sync.plan(), make_room)
 
     def take_metrics(self) -> dict[str, float]:
         before, self._idle_seconds = self._idle_seconds, self.dispatcher.idle_seconds
@@ -178,9 +180,9 @@ class Dispatcher:
         total, since = self._idle
         return total + (0 if since is None else time.monotonic() - since)
 
-    async def run[T](self, request: Callable[[Server], Awaitable[T]], responses: int, home: Home) -> T:
+    async def run[T](self, request: Callable[[Server], Awaitable[T]], responses: int, affinity: ServerAffinity) -> T:
         for _ in range(_ATTEMPTS):
-            server = await self._choose(home)
+            server = await self._choose(affinity)
             self._add_load(server, responses)
             try:
                 return await request(server)
@@ -193,13 +195,13 @@ class Dispatcher:
                 self._add_load(server, -responses)
         raise SamplerError(f"One request lost its server {_ATTEMPTS} times. The last: {cause}")
 
-    async def _choose(self, home: Home) -> Server:
+    async def _choose(self, affinity: ServerAffinity) -> Server:
         async with self._first_in_line:
             while True:
                 usable = [server for server in self._load if server not in self._lost]
-                candidates = [server for server in usable if server.name == home.server] or usable
+                candidates = [server for server in usable if server.name == affinity.server] or usable
                 if candidates and self._load[server := min(candidates, key=self._load.__getitem__)] < self._capacity:
-                    home.server = server.name
+                    affinity.server = server.name
                     return server
                 self._changed.clear()
                 try:

@@ -63,22 +63,22 @@ class Files(Transport[dict[str, str]]):
 
 
 class CudaIpc(Transport[dict[str, Any]]):
-    """For the one server that has the sender's own card, where NCCL allows no second rank."""
+    """For the one server that has the sender's own GPU, where NCCL allows no second rank."""
 
-    def __init__(self, cards: list[torch.device]) -> None:
-        self._cards = cards
+    def __init__(self, gpus: list[torch.device]) -> None:
+        self._gpus = gpus
 
     @contextmanager
     def pack(self, chunk: Chunk) -> Iterator[dict[str, Any]]:
         # A handle exposes its whole allocation, which for a weight is the trainer's live buffer. So send copies.
         with _shareable_memory():
             copies = [
-                {card: tensor.to(card, copy=True, memory_format=torch.contiguous_format) for card in self._cards}
+                {gpu: tensor.to(gpu, copy=True, memory_format=torch.contiguous_format) for gpu in self._gpus}
                 for tensor in chunk.values()
             ]
-        handles = [{_uuid(card): reduce_tensor(copy)[1] for card, copy in own.items()} for own in copies]
-        for card in self._cards:  # the server reads outside our streams' order
-            torch.cuda.synchronize(card)
+        handles = [{_uuid(gpu): reduce_tensor(copy)[1] for gpu, copy in own.items()} for own in copies]
+        for gpu in self._gpus:  # the server reads outside our streams' order
+            torch.cuda.synchronize(gpu)
         yield _describe(chunk) | {"ipc_handles_pickled": base64.b64encode(pickle.dumps(handles)).decode()}
         copies.clear()
         torch.cuda.ipc_collect()
@@ -148,8 +148,8 @@ def _describe(chunk: Chunk) -> dict[str, Any]:
     }
 
 
-def _uuid(card: torch.device) -> str:
-    return str(torch.cuda.get_device_properties(card).uuid)
+def _uuid(gpu: torch.device) -> str:
+    return str(torch.cuda.get_device_properties(gpu).uuid)
 
 
 _WORTH_SKIPPING = 0.05
@@ -171,7 +171,7 @@ def resent_weights(spec: ModelSpec, recipe: Recipe) -> list[Weight]:
 
 
 @dataclass(frozen=True)
-class Delivery:
+class SyncPlan:
     servers: list[Server]
     weights: list[Weight]
     keeps_requests: bool
@@ -203,7 +203,7 @@ class WeightSync:
         """The results of those that live through it."""
         return on_loop(interruptible(on_each(servers, work), self._interrupt))
 
-    def plan(self, whole: bool = True, only_empty: bool = False) -> Delivery:
+    def plan(self, whole: bool = True, only_empty: bool = False) -> SyncPlan:
         """Unless it must be `whole`, it leaves out the frozen weights if no receiver has lost them."""
         if self._is_first:
             self.on_each(self._servers, Server.wait_until_up).result()
@@ -215,23 +215,23 @@ class WeightSync:
         servers = [server for server, holds in states.items() if holds is False or (holds and not only_empty)]
         keep_frozen = all(self._settings.get(server, {}).get("takes_parts") for server in servers)
         weights = self._resent if keep_frozen and not (whole or self._sleeps) else self._weights
-        return Delivery(servers, weights, self._overlaps or only_empty)
+        return SyncPlan(servers, weights, self._overlaps or only_empty)
 
-    def send(self, chunks: Iterable[Chunk], version: int, delivery: Delivery, make_room: Callable[[], None]) -> None:
+    def send(self, chunks: Iterable[Chunk], version: int, sync_plan: SyncPlan, make_room: Callable[[], None]) -> None:
         """After an error the servers stay paused, so half-replaced weights are never sampled from.
 
         Servers that slept take back their caches' memory last, once no chunk is held and `make_room` has returned.
         """
-        servers = self._send_chunks(chunks, delivery)
+        servers = self._send_chunks(chunks, sync_plan)
         finished = self.on_each(servers, partial(self._finish, version)).result()
         if self._sleeps:
             make_room()
         self.on_each(list(finished), self._resume).result()
 
-    def _send_chunks(self, chunks: Iterable[Chunk], delivery: Delivery) -> list[Server]:
+    def _send_chunks(self, chunks: Iterable[Chunk], sync_plan: SyncPlan) -> list[Server]:
         """Returns the servers that got them all."""
-        missing = {name for entry in delivery.weights for name in entry.for_vllm.shapes}
-        sending = self.on_each(delivery.servers, partial(self._begin, delivery.keeps_requests))
+        missing = {name for entry in sync_plan.weights for name in entry.for_vllm.shapes}
+        sending = self.on_each(sync_plan.servers, partial(self._begin, sync_plan.keeps_requests))
         kinds = {self._settings[server]["transport"] for server in sending.result()}
         with ExitStack() as in_flight:
             for chunk in chunks:  # gathered and packed while the one before is on its way
@@ -250,10 +250,10 @@ class WeightSync:
         return servers
 
     def sleep(self) -> None:
-        """Give up the cards. The weights are dropped, not kept, so waking cannot bring old ones back."""
+        """Give up the GPUs. The weights are dropped, not kept, so waking cannot bring old ones back."""
 
         async def put_to_sleep(server: Server) -> None:
-            await server.wait_until_up()  # one that is starting holds its cards too
+            await server.wait_until_up()  # one that is starting holds its GPUs too
             await server.post("/sleep?level=2&mode=wait")
 
         awake = self._servers

@@ -11,7 +11,7 @@ from moerl.config.schema import Recipe
 from moerl.errors import InputError, MoerlError
 from moerl.runtime.job import Job
 from moerl.supervisor.main import Supervisor, supervising
-from moerl.supervisor.processes import announce_ignored, harmful_variables, interface_variables, own_address
+from moerl.supervisor.processes import announce_ignored, harmful_variables, interface_variables, node_address
 from moerl.supervisor.stopping import StopSignals
 from moerl.tasks.main import run_rank
 
@@ -55,7 +55,7 @@ def _clean_environment(recipe: Recipe) -> None:
     ignored = harmful_variables()
     for name in ignored:
         del os.environ[name]
-    os.environ.update(interface_variables(own_address(recipe)))  # the servers' end of a sync has the same
+    os.environ.update(interface_variables(node_address(recipe)))  # the servers' end of a sync has the same
     if os.environ["RANK"] == "0":
         announce_ignored(ignored)
 

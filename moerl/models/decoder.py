@@ -11,7 +11,7 @@ from moerl.models.weight_map import (
     PerExpert,
     Same,
     Shape,
-    Spelling,
+    TensorLayout,
     Weight,
     weight,
 )
@@ -101,7 +101,7 @@ def _moe(arch: Architecture, names: MoeNames, ours: str, theirs: str) -> Iterato
         ("experts.gate_up_proj", (arch.experts, 2 * arch.expert_hidden, arch.hidden), names.gate_up),
         ("experts.down_proj", (arch.experts, arch.hidden, arch.expert_hidden), names.down),
     ):
-        spellings: list[Spelling] = [
+        spellings: list[TensorLayout] = [
             Same(theirs + option, shape)
             if isinstance(option, str)
             else PerExpert(tuple(theirs + template for template in option), shape)

@@ -20,7 +20,7 @@ Read = Callable[[str], Tensor]
 """A tensor by name, memory-mapped: only the parts that are then copied leave the disk."""
 
 
-class Spelling(Protocol):
+class TensorLayout(Protocol):
     @property
     def shapes(self) -> dict[str, Shape]: ...
 
@@ -125,13 +125,13 @@ class Weight:
     """In the Megatron model, with layers counted over all pipeline stages."""
     shape: Shape
     """Over all ranks."""
-    in_memory: Spelling
+    in_memory: TensorLayout
     """As transformers' modules name it."""
-    for_vllm: Spelling
+    for_vllm: TensorLayout
     """As vLLM's loader takes it."""
-    stored: Spelling
+    stored: TensorLayout
     """As the model's own files name it."""
-    alternatives: tuple[Spelling, ...]
+    alternatives: tuple[TensorLayout, ...]
     split: Split
     """Expert-parallel ranks divide the first axis by `experts`; tensor-parallel ones divide `rows` or `columns`."""
     layer: int | None
@@ -156,8 +156,8 @@ class Weight:
 def weight(
     name: str,
     shape: Shape,
-    in_memory: Spelling | str,
-    *others: Spelling,
+    in_memory: TensorLayout | str,
+    *others: TensorLayout,
     for_vllm: int = 0,
     split: Split = None,
     layer: int | None = None,

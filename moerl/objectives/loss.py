@@ -6,14 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from moerl.batch import MicroBatch, Outline
+from moerl.batch import MicroBatch, UpdateTotals
 from moerl.config.schema import Recipe
 from moerl.objectives.mismatch import correction_weights, token_kl
 from moerl.objectives.policy import MAX_LOG_RATIO, PolicyLoss, Tokens, UserLoss, aggregate, preset_loss
 
 
 @dataclass(frozen=True)
-class Fixed:
+class LossInputs:
     """What the loss needs beside the live policy. Tensors are [R] and have no gradient."""
 
     old_logprobs: Tensor
@@ -39,7 +39,9 @@ class Objective:
             UserLoss(config.name) if config.is_users else partial(preset_loss, config=config)
         )
 
-    def __call__(self, logprobs: Tensor, entropy: Tensor, batch: MicroBatch, whole: Outline, fixed: Fixed) -> Term:
+    def __call__(
+        self, logprobs: Tensor, entropy: Tensor, batch: MicroBatch, whole: UpdateTotals, fixed: LossInputs
+    ) -> Term:
         if batch.is_filler:
             return Term(logprobs.sum(), torch.zeros_like(logprobs, dtype=torch.bool))
         recipe = self._recipe

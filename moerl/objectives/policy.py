@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moerl.batch import MicroBatch, Outline, Sequence
+from moerl.batch import MicroBatch, TokenSequence, UpdateTotals
 from moerl.config.objective import ObjectiveConfig
 from moerl.config.user_code import describe_crash, file_of, import_function, wanted_arguments
 from moerl.errors import InputError, RunError
@@ -85,7 +85,7 @@ def _clip_range(config: ObjectiveConfig) -> tuple[float, float]:
     )
 
 
-def aggregate(losses: Tensor, tokens: Tokens, whole: Outline, config: ObjectiveConfig, max_length: int) -> Tensor:
+def aggregate(losses: Tensor, tokens: Tokens, whole: UpdateTotals, config: ObjectiveConfig, max_length: int) -> Tensor:
     """A micro-batch's term. The denominators are the whole update's, so the terms add up however it is split."""
     if config.aggregation == "token":
         return losses.sum() / whole.response_tokens
@@ -103,10 +103,10 @@ class UserLoss:
         self.code, self._name = file_of(name), name
         self._wanted = wanted_arguments("objective.name", name, self._function, _OFFERED)
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """Refuse, before the job starts, a function that cannot take a small made-up micro-batch."""
         old = np.linspace(-3, -0.1, 5, dtype=np.float32)
-        batch = MicroBatch.pack([Sequence([0], [0] * 3, 1.0, old[:3]), Sequence([0], [0] * 2, -1.0, old[3:])])
+        batch = MicroBatch.pack([TokenSequence([0], [0] * 3, 1.0, old[:3]), TokenSequence([0], [0] * 2, -1.0, old[3:])])
         logprobs, entropy = torch.tensor(old, requires_grad=True), torch.ones(5, requires_grad=True)
         tried = "objective.name, tried on a small batch"
         try:

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from moerl.batch import MicroBatch, Outline
+from moerl.batch import MicroBatch, UpdateTotals
 from moerl.config.objective import RouterConfig
 
 
 @dataclass(frozen=True)
 class RouterLoss:
-    """One micro-batch's terms, as `Steering.loss`."""
+    """One micro-batch's terms, as `RouterInputs.loss`."""
 
     config: RouterConfig
     batch: MicroBatch
-    whole: Outline
+    whole: UpdateTotals
     layers: int
     global_load: Tensor | None = None
     """[L, E], each expert's share of the whole update's assignments."""
@@ -84,7 +84,7 @@ _STRIDE, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF
 
 
 class Jitter:
-    def __init__(self, batch: MicroBatch, whole: Outline, seed: int, hidden: int, std: float) -> None:
+    def __init__(self, batch: MicroBatch, whole: UpdateTotals, seed: int, hidden: int, std: float) -> None:
         """`seed` is the update's own."""
         sequence = torch.empty_like(batch.tokens).scatter_(0, batch.reads, batch.reader)  # any one that reads it
         in_prompt = batch.positions < batch.prompt_lengths[sequence]

@@ -72,7 +72,7 @@ class RankMemory:
         arch, layout = self.spec.arch, self.placement.layout
         blocks = [block for layer in self._layers for block in (self._attention(layer), self._feed_forward(layer))]
         trace = self.tokens * arch.moe_layers * (_FLOAT32 * (arch.experts + 2) + 2 * arch.top_k)
-        stream = self._own_tokens * arch.hidden * self._size
+        stream = self._local_tokens * arch.hidden * self._size
         if self.recipe.train.recompute:
             kept, scratch = len(blocks) * stream, max(map(sum, blocks))
         else:
@@ -95,7 +95,7 @@ class RankMemory:
         return self.stage == self.placement.layout.pipeline - 1
 
     @property
-    def _own_tokens(self) -> float:
+    def _local_tokens(self) -> float:
         return self.tokens / self.placement.layout.tensor
 
     @cached_property
@@ -129,9 +129,9 @@ class RankMemory:
 
     def _attention(self, layer: int) -> _Block:
         arch = self.spec.arch
-        queries, keys = (self._own_tokens * heads * arch.head_dim for heads in (arch.heads, arch.kv_heads))
+        queries, keys = (self._local_tokens * heads * arch.head_dim for heads in (arch.heads, arch.kv_heads))
         if latent := arch.latent:
-            narrow = self._own_tokens * ((latent.query_rank or 0) + latent.key_value_rank)
+            narrow = self._local_tokens * ((latent.query_rank or 0) + latent.key_value_rank)
             saved = self._norm(narrow) + (narrow + queries * (4 + latent.value_dim / arch.head_dim)) * self._size
         else:
             saved = (4 * queries + 3 * keys) * self._size + (self._norm(queries + keys) if arch.qk_norm else 0)
@@ -150,8 +150,8 @@ class RankMemory:
 
     def _feed_forward(self, layer: int) -> _Block:
         arch, is_dense = self.spec.arch, layer < self.spec.arch.dense_layers
-        plain = self._own_tokens * (arch.dense_hidden if is_dense else arch.shared_hidden) * self._size
-        routed = 0 if is_dense else self._own_tokens * arch.top_k * self._size
+        plain = self._local_tokens * (arch.dense_hidden if is_dense else arch.shared_hidden) * self._size
+        routed = 0 if is_dense else self._local_tokens * arch.top_k * self._size
         routing = 0 if is_dense else self.tokens * arch.experts * 4 * _FLOAT32
         copies = 1 if self.placement.layout.expert == 1 else 3  # the all-to-all's, and sorting what it brings
         return self._block(
@@ -162,7 +162,7 @@ class RankMemory:
 
     def _block(self, number: int, saved: float, scratch: float) -> _Block:
         """Adds what all blocks have: a norm, any merged matrices, and one matrix's gradient on its way out."""
-        prefix, stream = f"decoder.layers.{number}.", self._own_tokens * self.spec.arch.hidden
+        prefix, stream = f"decoder.layers.{number}.", self._local_tokens * self.spec.arch.hidden
         matrices = [size for name, size in self._differentiated.items() if name.startswith(prefix)]
         gathered = stream * self.placement.layout.tensor if self.placement.layout.tensor > 1 else 0
         return _Block(
@@ -183,7 +183,7 @@ class RankMemory:
         matrix = self._differentiated.get(EMBEDDING if arch.tied_embeddings else HEAD, 0) * self._size
         rounded = self._size if self._size < _FLOAT32 else 0
         backward = logits * (_FLOAT32 + rounded + _FLOAT32 * bool(self.recipe.entropy.bonus_target))
-        hidden = self._norm(self._own_tokens * arch.hidden) + 2 * self.tokens * arch.hidden * self._size
+        hidden = self._norm(self._local_tokens * arch.hidden) + 2 * self.tokens * arch.hidden * self._size
         return hidden + max(2 * logits * _FLOAT32, backward + matrix + 2 * self.tokens * arch.hidden * _FLOAT32)
 
     @property

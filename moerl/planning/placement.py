@@ -48,7 +48,7 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
             raise InputError(f"On a GPU the head size must be a multiple of 8 up to 256, not {arch.head_dim}.")
         per_node = min(visible_gpus, cluster.max_gpus or visible_gpus)
         gpus = per_node * cluster.nodes
-        teacher_gpu = gpus - 1 if recipe.distill.teacher else 0  # the last card, which is its own unless it is the only
+        teacher_gpu = gpus - 1 if recipe.distill.teacher else 0  # the last GPU, which is its own unless it is the only
         gpus = teacher_gpu or gpus
         shared = (gpus == 1 or recipe.offload.trainer is True) if cluster.colocate == "auto" else cluster.colocate
         shared |= not starts_servers
@@ -56,7 +56,7 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
         servers = _serving_gpus(range(0 if shared else ranks, gpus), per_node, tensor, asked) if starts_servers else []
         dtype = "bfloat16"
 
-    busy = {card // per_node for card in (*range(ranks), *itertools.chain(*servers), teacher_gpu)}
+    busy = {gpu // per_node for gpu in (*range(ranks), *itertools.chain(*servers), teacher_gpu)}
     if len(busy) < cluster.nodes:
         raise InputError(f"cluster.nodes is {cluster.nodes}, but the trainer and the servers fill only {len(busy)}.")
     return Placement(
@@ -66,10 +66,10 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
         layout=_layout(recipe, arch, ranks),
         sampler_shares_device=shared and not rollout.servers,
         servers=tuple(servers),
-        takes_turns=recipe.offload.trainer is True,
+        time_shared=recipe.offload.trainer is True,
         concurrency=usual_concurrency(recipe),
         teacher_gpu=teacher_gpu,
-        cards_per_node=per_node,
+        gpus_per_node=per_node,
     )
 
 
@@ -114,16 +114,16 @@ def describe(placement: Placement, engine: str | None) -> str:
         sampler += f" in {placement.sampler_dtype}"
     if engine == "vllm" and not servers:
         sampler += " on rollout.servers"
-    elif len(cards := placement.server_cards) > 1:
+    elif len(gpus := placement.server_gpus) > 1:
         sampler += f" on {len(servers)} server{'s' * (len(servers) > 1)}"
-        sampler += f" of {len(servers[0])} ranks" * (len(servers[0]) > 1) + f", on {_gpus(cards)}" * on_gpu
+        sampler += f" of {len(servers[0])} ranks" * (len(servers[0]) > 1) + f", on {_gpus(gpus)}" * on_gpu
     elif engine and on_gpu:
-        sampler += f" on {_gpus(cards or [0])}"
-    return f"The trainer runs in {placement.dtype} on {trainer}{sampler}{', taking turns' * placement.takes_turns}."
+        sampler += f" on {_gpus(gpus or [0])}"
+    return f"The trainer runs in {placement.dtype} on {trainer}{sampler}{', taking turns' * placement.time_shared}."
 
 
-def _gpus(cards: list[int]) -> str:
-    return f"GPU{'s' * (len(cards) > 1)} {', '.join(map(str, cards))}"
+def _gpus(gpus: list[int]) -> str:
+    return f"GPU{'s' * (len(gpus) > 1)} {', '.join(map(str, gpus))}"
 
 
 def _trainer_gpus(recipe: Recipe, arch: Architecture, gpus: int, requested: int | None, reserved: int) -> int:
@@ -139,8 +139,8 @@ def _trainer_gpus(recipe: Recipe, arch: Architecture, gpus: int, requested: int 
 
 def _serving_gpus(free: range, per_node: int, tensor: int, asked: int | None) -> list[tuple[int, ...]]:
     """A server stays within one node."""
-    by_node = itertools.groupby(free, lambda card: card // per_node)
-    servers = [own for _, cards in by_node for own in itertools.batched(cards, tensor) if len(own) == tensor]
+    by_node = itertools.groupby(free, lambda gpu: gpu // per_node)
+    servers = [own for _, gpus in by_node for own in itertools.batched(gpus, tensor) if len(own) == tensor]
     if tensor * len(servers) < (asked or tensor):
         raise InputError(
             f"vLLM needs {asked or tensor} GPUs, with {tensor} on one node for each server, but the {len(free)} that "
@@ -189,13 +189,13 @@ def _obstacle(layout: Layout, arch: Architecture) -> str | None:
     return None
 
 
-# FOLD: From a running job's wait times: which side holds the other up, and how the cards would be better
+# FOLD: From a running job's wait times: which side holds the other up, and how the GPUs would be better
 # divided.
 _WORTH_SAYING = 1.1
 
 
 def advise_on_bottleneck(rows: list[dict[str, Any]], job: Job, arch: Architecture) -> str:
-    """`rows` are steps' metrics. Each side is taken to speed up in proportion to its cards."""
+    """`rows` are steps' metrics. Each side is taken to speed up in proportion to its GPUs."""
     step, waited, idle = (median(row[f"time/{key}"] for row in rows) for key in ("step", "collect", "sampler_idle"))
     training, sampling = step - waited, max(step - idle, 0)
     said = (
@@ -206,13 +206,13 @@ def advise_on_bottleneck(rows: list[dict[str, Any]], job: Job, arch: Architectur
     if placement.sampler_shares_device:
         return said
 
-    ranks, cards, tensor = placement.layout.ranks, len(placement.server_cards), recipe.cluster.rollout_tensor
-    splits = [(own, (ranks + cards - own) // tensor * tensor) for own in suitable_ranks(recipe, arch, ranks + cards)]
-    seconds = {(own, rest): max(training * ranks / own, sampling * cards / rest) for own, rest in splits if rest}
-    seconds = {(ranks, cards): max(training, sampling)} | (seconds if cards else {})
+    ranks, gpus, tensor = placement.layout.ranks, len(placement.server_gpus), recipe.cluster.rollout_tensor
+    splits = [(own, (ranks + gpus - own) // tensor * tensor) for own in suitable_ranks(recipe, arch, ranks + gpus)]
+    seconds = {(own, rest): max(training * ranks / own, sampling * gpus / rest) for own, rest in splits if rest}
+    seconds = {(ranks, gpus): max(training, sampling)} | (seconds if gpus else {})
     best = min(seconds, key=seconds.__getitem__)
     changes = [] if recipe.rollout.max_staleness else ["rollout.max_staleness=1"]
-    if best != (ranks, cards):
+    if best != (ranks, gpus):
         changes += [f"cluster.trainer_ranks={best[0]}", f"cluster.rollout_ranks={best[1]}"]
     if step < _WORTH_SAYING * seconds[best]:
         return said

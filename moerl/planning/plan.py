@@ -1,4 +1,4 @@
-"""What a whole job needs of each card, of host memory and of the disk."""
+"""What a whole job needs of each GPU, of host memory and of the disk."""
 
 import itertools
 import math
@@ -43,8 +43,8 @@ class Machine:
 
     @classmethod
     def here(cls) -> Self:
-        cards = [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
-        return cls(len(cards), min(cards, default=0), min(psutil.virtual_memory().total, memory_limit()))
+        gpus = [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
+        return cls(len(gpus), min(gpus, default=0), min(psutil.virtual_memory().total, memory_limit()))
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,9 @@ def make_plan(recipe: Recipe, work: Workload, machine: Machine, launched_ranks: 
     placement = place(placed, work.spec.arch, machine.gpus, launched_ranks)
     plan = _Planner(recipe, work, machine, placement).plan()
     is_colocated = placement.device == "cuda" and placement.sampler_shares_device and placement.servers
-    may_take_turns = is_colocated and recipe.offload.trainer == "auto" and not recipe.rollout.max_staleness
-    if may_take_turns and (work.only_samples or any(phase.on_gpu for phase in plan.overfull)):
-        return _Planner(recipe, work, machine, placement.model_copy(update={"takes_turns": True})).plan()
+    may_time_share = is_colocated and recipe.offload.trainer == "auto" and not recipe.rollout.max_staleness
+    if may_time_share and (work.only_samples or any(phase.on_gpu for phase in plan.overfull)):
+        return _Planner(recipe, work, machine, placement.model_copy(update={"time_shared": True})).plan()
     return plan
 
 
@@ -121,10 +121,10 @@ class _Planner:
             RankMemory(work.spec, recipe, placement, stage, tokens, most) for stage in range(layout.pipeline)
         ]
         self._per_stage = layout.ranks // layout.pipeline
-        self._takes_turns = placement.takes_turns
+        self._is_time_shared = placement.time_shared
         # Host memory is the first node's, which is the fullest.
         self._local_ranks = placement.ranks_on(0)
-        self._local_servers = [cards for cards in placement.servers if placement.node_of(cards[0]) == 0]
+        self._local_servers = [gpus for gpus in placement.servers if placement.node_of(gpus[0]) == 0]
         self._sequence_bytes = vllm_command.sequence_cache_bytes(work.spec.arch, recipe, placement, work.max_length)
 
     def plan(self) -> Plan:
@@ -147,12 +147,12 @@ class _Planner:
             return
         receiving = memory.receiving_bytes(spec, recipe, self._placement)
         self._choose(
-            vllm_share=memory.vllm_share(self._machine.gpu_bytes, _CUDA_PROCESS if self._takes_turns else receiving),
+            vllm_share=memory.vllm_share(self._machine.gpu_bytes, _CUDA_PROCESS if self._is_time_shared else receiving),
             cache_room=memory.LEAST_RESIDENT_CACHE,
         )
         if (cache := self._vllm_cache()) is not None:
             self._choose(cache_room=max(self._placement.cache_room, int(cache + self._spare())))
-        elif self._takes_turns and recipe.lora.rank and not self._work.only_samples:
+        elif self._is_time_shared and recipe.lora.rank and not self._work.only_samples:
             state = max(map(self._optimizer_on_device, self._stages))
             if 0 < state <= _STAYING_OPTIMIZER * self._cached_sequences() * self._sequence_bytes:
                 share = memory.vllm_share(self._machine.gpu_bytes, _CUDA_PROCESS + state)
@@ -186,9 +186,9 @@ class _Planner:
     def _trainer_phase(self, title: str, held: Callable[[RankMemory], Rows]) -> Phase:
         """On the GPU of the fullest stage's first rank."""
         beside = self._sampler(is_sampling=False) if self._placement.sampler_shares_device else {}
-        if self._takes_turns:
+        if self._is_time_shared:
             beside = {"overhead": _CUDA_PROCESS}
-        sampling_gpus = self._placement.server_cards or [0]
+        sampling_gpus = self._placement.server_gpus or [0]
         by_gpu = {
             gpu: _sum(held(rank), self._context(), beside if gpu in sampling_gpus else {})
             for gpu, rank in zip(itertools.count(0, self._per_stage), self._stages)
@@ -204,11 +204,11 @@ class _Planner:
             limit *= placement.vllm_share  # which leaves out what a waiting trainer holds
         elif placement.sampler_shares_device:
             rows = _sum(rows, self._between_steps(), self._context())
-        return Phase(f"GPU {(placement.server_cards or [0])[0]}, sampling", True, rows, limit)
+        return Phase(f"GPU {(placement.server_gpus or [0])[0]}, sampling", True, rows, limit)
 
     def _syncing_phase(self) -> Phase:
         sampler = self._sampler(is_sampling=False) if self._placement.sampler_shares_device else {}
-        if self._takes_turns:  # its cache returns afterwards
+        if self._is_time_shared:  # its cache returns afterwards
             del sampler["KV cache"]
         rows = _sum(self._syncing(), self._context(), sampler, self._teacher_beside())
         return Phase("GPU 0, syncing", True, rows, self._machine.gpu_bytes)
@@ -221,10 +221,13 @@ class _Planner:
 
     def _host_phases(self) -> list[Phase]:
         # A checkpoint is loaded before the trainer has first waited in host memory.
-        checkpoint = max(_sum(self._parked(), self._saving()), self._resuming(), key=lambda rows: sum(rows.values()))
+        checkpoint = max(_sum(self._offloaded(), self._saving()), self._resuming(), key=lambda rows: sum(rows.values()))
         return [
             Phase(f"host, {title}", False, _sum(self._always_on_host(), rows), self._machine.host_bytes)
-            for title, rows in (("stepping", _sum(self._parked(), self._still_writing())), ("checkpoint", checkpoint))
+            for title, rows in (
+                ("stepping", _sum(self._offloaded(), self._still_writing())),
+                ("checkpoint", checkpoint),
+            )
         ]
 
     def _cpu_phases(self) -> list[Phase]:
@@ -236,9 +239,9 @@ class _Planner:
         copies = sum(map(len, self._local_servers)) or 1
         idle, sampling = (_sum(*[self._sampler(is_sampling)] * copies) for is_sampling in (False, True))
         by_title = {
-            "training": (training, idle, self._parked(), self._still_writing()),
+            "training": (training, idle, self._offloaded(), self._still_writing()),
             **({"sampling": (resting, sampling, self._still_writing())} if self._samples_here else {}),
-            "checkpoint": (resting, idle, self._parked(), self._resuming()),
+            "checkpoint": (resting, idle, self._offloaded(), self._resuming()),
         }
         return [
             Phase(f"host, {title}", False, _sum(*rows, teacher, self._always_on_host()), self._machine.host_bytes)
@@ -265,15 +268,15 @@ class _Planner:
             return {}
         return (
             {"optimizer": first.optimizer * self._placement.optimizer_stays}
-            if self._takes_turns
+            if self._is_time_shared
             else self._resting(first)
         )
 
-    def _parked(self) -> Rows:
+    def _offloaded(self) -> Rows:
         """The pinned buffers in which a trainer waits. They last the run."""
         leaving = (self._optimizer_on_device(rank) * (not self._placement.optimizer_stays) for rank in self._stages)
         by_stage = [{"waiting trainer": rank.weights + own} for rank, own in zip(self._stages, leaving, strict=True)]
-        return self._over_ranks(by_stage) if self._takes_turns else {}
+        return self._over_ranks(by_stage) if self._is_time_shared else {}
 
     def _loading(self, rank: RankMemory) -> Rows:
         return _sum(self._resting(rank), {"buffers": rank.loading})
@@ -313,7 +316,7 @@ class _Planner:
         return vllm_command.kv_cache_bytes(self._work.spec.arch, self._recipe, self._placement, self._work.max_length)
 
     def _sampler(self, is_sampling: bool) -> Rows:
-        """On one card."""
+        """On one GPU."""
         if not self._samples_here:
             return {}
         weights = memory.weight_bytes(self._work.spec, self._recipe, self._placement)
@@ -335,8 +338,8 @@ class _Planner:
 
     def _always_on_host(self) -> Rows:
         recipe, arch, layout = self._recipe, self._work.spec.arch, self._placement.layout
-        # A server is two processes, and one for each card if it has several. The collector is one more.
-        servers = sum(2 + len(cards) * (len(cards) > 1) for cards in self._local_servers)
+        # A server is two processes, and one for each GPU if it has several. The collector is one more.
+        servers = sum(2 + len(gpus) * (len(gpus) > 1) for gpus in self._local_servers)
         processes = len(self._local_ranks) + servers + (self._engine == "vllm") + 2 * (self._work.teacher is not None)
         rows: Rows = {"overhead": (processes + 1) * _HOST_PROCESS[self._placement.device]}
         if recipe.offload.optimizer:
@@ -360,7 +363,7 @@ class _Planner:
 
     def _resuming(self) -> Rows:
         """To load a checkpoint, every rank holds the optimizer's state for all of the weights that it trains."""
-        copies_frozen = not self._recipe.lora.rank and (self._placement.device == "cuda" or self._takes_turns)
+        copies_frozen = not self._recipe.lora.rank and (self._placement.device == "cuda" or self._is_time_shared)
         saved = [rank.weights if copies_frozen else rank.trained_weights for rank in self._stages]
         by_stage = [3 * rank.gradients + own for rank, own in zip(self._stages, saved, strict=True)]
         return self._over_ranks([{"checkpoint buffers": size} for size in by_stage])

@@ -77,12 +77,12 @@ def _placements(recipe: Recipe, work: Workload, machine: Machine) -> list[Option
                     for (cost, own), tensor in itertools.product(sharing[1:], (2, 4))
                     if tensor <= machine.gpus
                 ]
-        cards = (machine.gpus or 1) * recipe.cluster.nodes
-        for ranks in range(cards, 0, -1):
+        gpus = (machine.gpus or 1) * recipe.cluster.nodes
+        for ranks in range(gpus, 0, -1):
             more = {"cluster.max_gpus": None} if machine.gpus > (recipe.cluster.max_gpus or machine.gpus) else {}
             for layout, (cost, shared) in itertools.product(valid_layouts(work.spec.arch, ranks), sharing):
                 if layout.expert == math.gcd(ranks // layout.pipeline, work.spec.arch.experts or 1):
-                    idle = math.log2(cards / ranks)
+                    idle = math.log2(gpus / ranks)
                     sizes = {"parallel.tensor": layout.tensor, "parallel.pipeline": layout.pipeline}
                     if recipe.parallel.expert != "auto":
                         sizes["parallel.expert"] = layout.expert

@@ -15,7 +15,7 @@ from moerl.analysis.evaluation import accuracy_of
 from moerl.config.schema import Recipe
 from moerl.config.task import Auxiliary, RewardConfig, Source
 from moerl.config.user_code import file_of, how_to_name, is_user_function
-from moerl.data.generated import own_reward
+from moerl.data.generated import task_reward
 from moerl.errors import GradingError, InputError
 from moerl.isolation.pool import Fault, Service, WorkerPool
 from moerl.rewards import built_in
@@ -58,7 +58,7 @@ def open_pool(config: RewardConfig) -> WorkerPool:
 
 
 def reward_of(source: Source, config: RewardConfig) -> str:
-    return source.reward or own_reward(source) or config.correctness
+    return source.reward or task_reward(source) or config.correctness
 
 
 def require_few_faults(grades: Sequence[Grade], config: RewardConfig, what: str) -> None:

@@ -210,7 +210,7 @@ class RunDirectory:
                 self.path.mkdir(parents=True, exist_ok=True)
                 stack.enter_context(files.holding_lock(self.path))
                 if self.logs.is_dir():
-                    # A killed job's processes take a moment to end. Until then their wardens hold this.
+                    # A killed job's processes take a moment to end. Until then their reapers hold this.
                     with files.holding_lock(self.logs, _DYING_SECONDS):
                         pass
             except BlockingIOError:

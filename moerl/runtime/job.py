@@ -55,9 +55,9 @@ class Placement(BaseModel):
     layout: Layout
     sampler_shares_device: bool
     servers: tuple[tuple[int, ...], ...] = ()
-    """The cards of each vLLM server that the job starts. Cards count on through the nodes, and rank r has card r."""
-    takes_turns: bool = False
-    """Whether the trainer leaves its cards while vLLM samples, and vLLM sleeps while it trains."""
+    """The GPUs of each vLLM server that the job starts. GPUs count on through the nodes, and rank r has GPU r."""
+    time_shared: bool = False
+    """Whether the trainer leaves its GPUs while vLLM samples, and vLLM sleeps while it trains."""
     optimizer_stays: bool = False
     """Whether Adam's state stays on the GPU while the rest of the trainer is off it."""
     concurrency: int = 256
@@ -67,18 +67,18 @@ class Placement(BaseModel):
     cache_room: int = 2 * 2**30
     """The most bytes of KV cache that it takes unasked beside a trainer or a teacher."""
     teacher_gpu: int = 0
-    cards_per_node: int = 1
-    """On a CPU, a card is only a place for a process."""
+    gpus_per_node: int = 1
+    """On a CPU, a GPU is only a place for a process."""
 
-    def node_of(self, card: int) -> int:
-        return card // self.cards_per_node
+    def node_of(self, gpu: int) -> int:
+        return gpu // self.gpus_per_node
 
     def ranks_on(self, node: int) -> range:
-        return range(self.layout.ranks)[node * self.cards_per_node : (node + 1) * self.cards_per_node]
+        return range(self.layout.ranks)[node * self.gpus_per_node : (node + 1) * self.gpus_per_node]
 
     @property
-    def server_cards(self) -> list[int]:
-        return [card for cards in self.servers for card in cards]
+    def server_gpus(self) -> list[int]:
+        return [gpu for gpus in self.servers for gpu in gpus]
 
 
 class Endpoints(BaseModel):
@@ -119,12 +119,12 @@ class Job(BaseModel):
         return self.scratch / "stop"
 
     @property
-    def winding_up(self) -> Path:
+    def shutting_down(self) -> Path:
         """Once this exists, the ranks do without the sampler: they save their last finished step and end."""
-        return self.scratch / "winding-up"
+        return self.scratch / "shutting-down"
 
     def servers_ended(self, node: int) -> Path:
-        """This exists once a job that is winding up has no server left on that node's cards."""
+        """This exists once a job that is shutting down has no server left on that node's GPUs."""
         return self.scratch / f"servers-ended-{node}"
 
     @property
@@ -133,9 +133,9 @@ class Job(BaseModel):
         return self.scratch / "stepping"
 
     @property
-    def cards_taken(self) -> Path:
-        """While this exists the trainer has the shared cards, so no server could start."""
-        return self.scratch / "cards-taken"
+    def gpus_taken(self) -> Path:
+        """While this exists the trainer has the shared GPUs, so no server could start."""
+        return self.scratch / "gpus-taken"
 
     def save(self) -> None:
         """For the job's other processes. A recipe may be too long for their environment."""
@@ -160,17 +160,17 @@ _CAUSE = "cause.json"
 _KINDS = {kind.__name__: kind for kind in (InputError, GradingError, SamplerError)}
 
 
-def wind_up(job: Job, cause: MoerlError | None = None) -> None:
+def shut_down(job: Job, cause: MoerlError | None = None) -> None:
     """Without a `cause`, the job was told to end. Only the first call counts, since later failures follow from it."""
-    if job.winding_up.exists():
+    if job.shutting_down.exists():
         return
     if cause is not None:
         with suppress(FileExistsError), (job.scratch / _CAUSE).open("x") as stream:
             json.dump({"kind": type(cause).__name__, "message": str(cause)}, stream)
-    job.winding_up.touch()
+    job.shutting_down.touch()
 
 
-def cause_of_winding_up(job: Job) -> MoerlError | None:
+def cause_of_shutdown(job: Job) -> MoerlError | None:
     try:
         noted = json.loads((job.scratch / _CAUSE).read_bytes())
     except (FileNotFoundError, ValueError):  # a full disk leaves it empty, and is reported as such
@@ -178,6 +178,6 @@ def cause_of_winding_up(job: Job) -> MoerlError | None:
     return _KINDS.get(noted["kind"], RunError)(noted["message"])
 
 
-def cut_short_if_winding_up(job: Job) -> None:
-    if job.winding_up.exists():
+def cut_short_if_shutting_down(job: Job) -> None:
+    if job.shutting_down.exists():
         raise CutShort("The job is ending.")

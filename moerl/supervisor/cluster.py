@@ -26,7 +26,7 @@ from moerl.runtime.job import Job
 from moerl.supervisor.failures import first_error
 from moerl.supervisor.node import Node
 from moerl.supervisor.preflight import require_room_for_processes, require_software
-from moerl.supervisor.processes import Children, free_ports, own_address
+from moerl.supervisor.processes import Children, free_ports, node_address
 from moerl.supervisor.stopping import StopSignals
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class Cluster:
     """The leader's view of the nodes. On leaving, it tells them how the job ended."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self._recipe, self.address = recipe, own_address(recipe)
+        self._recipe, self.address = recipe, node_address(recipe)
         self._followers: dict[int, tuple[Connection, str]] = {}
         self._connections: list[Connection] = []
         self._errors: dict[int, MoerlError] = {}
@@ -134,7 +134,7 @@ class Cluster:
 
 def follow(recipe: Recipe, index: int) -> None:
     """Run this node's part, and end as the leader does."""
-    address, run = own_address(recipe), RunDirectory(recipe.run_dir)
+    address, run = node_address(recipe), RunDirectory(recipe.run_dir)
     signals, fault = StopSignals(), None
     try:
         require_software(recipe)

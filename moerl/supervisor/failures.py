@@ -52,7 +52,7 @@ def with_server_log(message: str, children: Children) -> str:
     return f"{message}\nFrom {server.log}:\n{_excerpt(server)}" if server else message
 
 
-def has_own_fault(run: RunDirectory) -> bool:
+def has_internal_fault(run: RunDirectory) -> bool:
     """As opposed to its processes having been ended from outside."""
     return bool(files.full_disk(run.path)) or any(failure.origin == "here" for failure in read_failures(run))
 

@@ -20,10 +20,10 @@ from moerl.planning import placement
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 from moerl.runtime import reporting
-from moerl.runtime.job import Endpoints, Job, Task, cause_of_winding_up
+from moerl.runtime.job import Endpoints, Job, Task, cause_of_shutdown
 from moerl.supervisor.cluster import POLL_SECONDS, Cluster, follow, node_index
 from moerl.supervisor.display import Display, bottleneck_adviser, doctor_on_call, mirroring
-from moerl.supervisor.failures import first_error, has_own_fault
+from moerl.supervisor.failures import first_error, has_internal_fault
 from moerl.supervisor.node import Node
 from moerl.supervisor.preflight import Checked, engine_of, preflight
 from moerl.supervisor.processes import Children
@@ -71,15 +71,15 @@ class Supervisor:
         for node, error in errors.items():
             if self.job.placement.ranks_on(node):
                 return True
-            self.node.wind_up(error)
+            self.node.shut_down(error)
         return self.node.has_failed() or any(process.startswith("rank") for process in failed)
 
     def _error(self) -> MoerlError:
         self.signals.pass_on()
-        if was_terminated(self.job) and self.node.children.failed() and not has_own_fault(self.run):
+        if was_terminated(self.job) and self.node.children.failed() and not has_internal_fault(self.run):
             return TerminatedError(_ENDED_TOO)
         error = first_error(self.run, self.node.children, list(self.cluster.errors().values()))
-        cause = cause_of_winding_up(self.job)
+        cause = cause_of_shutdown(self.job)
         return type(error)(f"{cause}\nThen, while the job was ending: {error}") if cause else error
 
 
@@ -133,8 +133,8 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
         children = stack.enter_context(Children(run.logs, stack.enter_context(files.holding_lock(run.logs))))
         yield Supervisor(job, run, Node(job, 0, cluster.address, children), cluster, display, checked, signals)
         signals.pass_on()
-        saved, cause = run.saved_progress(), cause_of_winding_up(job)
-        if is_kept and run.exported_step() != steps and (saved or job.winding_up.exists()):
+        saved, cause = run.saved_progress(), cause_of_shutdown(job)
+        if is_kept and run.exported_step() != steps and (saved or job.shutting_down.exists()):
             raise ending(job, saved.step if saved else None, children)
         if cause and not was_terminated(job):
             log.warning(f"The last step was finished in spite of this: {cause}")
@@ -199,8 +199,8 @@ def _scratch(recipe: Recipe, stack: ExitStack) -> Path:
 
 def _describe_job(recipe: Recipe, task: Task, checked: Checked, scratch: Path, cluster: Cluster) -> Job:
     placed, attached = checked.placement, recipe.rollout.servers
-    cards = [0, placed.teacher_gpu, *(own[0] for own in placed.servers)]
-    collector, *listeners = cluster.free_endpoints(list(map(placed.node_of, cards)))
+    gpus = [0, placed.teacher_gpu, *(own[0] for own in placed.servers)]
+    collector, *listeners = cluster.free_endpoints(list(map(placed.node_of, gpus)))
     teacher_url, *urls = (f"http://{address}:{port}" for address, port in listeners)
     names = ["vllm"] if len(urls) == 1 else [f"vllm-{index}" for index in range(len(urls))]
     endpoints = Endpoints(
@@ -214,8 +214,8 @@ def _describe_job(recipe: Recipe, task: Task, checked: Checked, scratch: Path, c
         recipe=recipe,
         placement=placed,
         model_folder=checked.spec.folder,
-        data=checked.intake.dataset.save(scratch / "dataset"),
-        max_length=checked.intake.max_length,
+        data=checked.prepared.dataset.save(scratch / "dataset"),
+        max_length=checked.prepared.max_length,
         created=checked.created,
         scratch=scratch,
         secret=users_secret() if attached and has_vllm else secrets.token_hex(32),

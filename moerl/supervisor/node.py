@@ -12,36 +12,36 @@ from moerl.inference.vllm_http import Server
 from moerl.models.spec import ModelSpec
 from moerl.runs.directory import RunDirectory
 from moerl.runtime import heartbeat
-from moerl.runtime.job import SECRET_VARIABLE, Job, Placement, wind_up
+from moerl.runtime.job import SECRET_VARIABLE, Job, Placement, shut_down
 from moerl.supervisor.failures import first_error
 from moerl.supervisor.processes import Child, Children, announce_ignored, harmful_variables, interface_variables
 from moerl.supervisor.reaper import SHIELD_VARIABLE
-from moerl.supervisor.servers import Keeper
+from moerl.supervisor.servers import ServerMonitor
 from moerl.supervisor.stopping import was_terminated
 
 _LONGEST_LOOK_SECONDS = 2.0
 _LAST_CHANCE_SECONDS = 5.0
 
 
-def keep_server(
+def monitor_server(
     children: Children,
     server: Server,
     spec: ModelSpec,
     recipe: Recipe,
     placement: Placement,
-    cards: tuple[int, ...],
+    gpus: tuple[int, ...],
     max_length: int,
     scratch: Path,
     environment: dict[str, str],
-) -> Keeper:
-    command = vllm_command.server_command(spec, recipe, placement, cards, server.url, max_length)
-    own = vllm_command.server_environment(spec, recipe, placement, cards, scratch) | {SECRET_VARIABLE: server.secret}
+) -> ServerMonitor:
+    command = vllm_command.server_command(spec, recipe, placement, gpus, server.url, max_length)
+    own = vllm_command.server_environment(spec, recipe, placement, gpus, scratch) | {SECRET_VARIABLE: server.secret}
 
     def start() -> Child:
         children.start(server.name, command, environment | own, is_server=True)
         return children[server.name]
 
-    return Keeper(server, start, recipe.rollout)
+    return ServerMonitor(server, start, recipe.rollout)
 
 
 class Node:
@@ -51,7 +51,7 @@ class Node:
         self._job, self._index, self.children = job, index, children
         self._environment = interface_variables(address) | {"OMP_NUM_THREADS": _threads(job, index)}
         self._trainer = f"trainer-{index}" if index else "trainer"
-        self._keepers: list[Keeper] = []
+        self._monitors: list[ServerMonitor] = []
         self._beat, self._looked, self._silence = heartbeat.last_beat(job), time.monotonic(), 0.0
         self._hang: RunError | None = None
         if job.placement.node_of(job.placement.teacher_gpu) == index:
@@ -82,24 +82,24 @@ class Node:
         return self.children[self._trainer].process.poll() == 0
 
     def tend(self) -> None:
-        """Call it often. If a server is beyond saving, the collector has ended or the ranks hang, the job winds up.
+        """Call it often. If a server is beyond saving, the collector has ended or the ranks hang, the job shuts down.
 
         It raises instead where the ranks have nothing to save, or do not answer that either.
         """
         job = self._job
-        if not job.winding_up.exists():
+        if not job.shutting_down.exists():
             try:
                 self._tend_samplers()
             except MoerlError as error:
-                self.wind_up(error)
-        if job.winding_up.exists():
+                self.shut_down(error)
+        if job.shutting_down.exists():
             self._end_samplers()
-        self._require_pulse()
+        self._require_heartbeat()
 
-    def wind_up(self, cause: MoerlError) -> None:
+    def shut_down(self, cause: MoerlError) -> None:
         if not self._job.stepping.exists():
             raise cause
-        wind_up(self._job, cause)
+        shut_down(self._job, cause)
 
     def has_failed(self) -> bool:
         """Whether one of its processes has, in a way that `tend` does not deal with."""
@@ -108,9 +108,9 @@ class Node:
 
     def _tend_samplers(self) -> None:
         job = self._job
-        for keeper in () if was_terminated(job) else self._keepers:  # the job would end before a new server was up
-            keeper.tend(may_start=not job.cards_taken.exists())
-            if keeper.is_starting:
+        for monitor in () if was_terminated(job) else self._monitors:  # the job would end before a new server was up
+            monitor.tend(may_start=not job.gpus_taken.exists())
+            if monitor.is_starting:
                 heartbeat.beat(job)
         if job.stepping.exists() and self.children.failed() and not self.has_failed():
             raise first_error(RunDirectory(job.recipe.run_dir), self.children)
@@ -119,12 +119,12 @@ class Node:
         samplers = [child for child in self.children.values() if child.name != self._trainer]
         for child in samplers:
             child.release()
-            if self._job.placement.takes_turns:  # the trainer waits for their cards
+            if self._job.placement.time_shared:  # the trainer waits for their GPUs
                 child.kill()
         if all(child.process.poll() is not None for child in samplers):
             self._job.servers_ended(self._index).touch()
 
-    def _require_pulse(self) -> None:
+    def _require_heartbeat(self) -> None:
         job = self._job
         beat, now, limit = heartbeat.last_beat(job), time.monotonic(), job.recipe.cluster.hang_seconds
         waited = min(now - self._looked, _LONGEST_LOOK_SECONDS)  # more means that the whole machine was paused
@@ -137,7 +137,7 @@ class Node:
         self._hang = RunError(
             f"No trainer rank has moved for cluster.hang_seconds={limit:g}.\n{heartbeat.stacks(job, self._index)}"
         )
-        self.wind_up(self._hang)  # ranks that only wait for a hung collector or server then move again
+        self.shut_down(self._hang)  # ranks that only wait for a hung collector or server then move again
         self._silence = limit - _LAST_CHANCE_SECONDS
 
     def _start_teacher(self) -> None:
@@ -155,15 +155,17 @@ class Node:
         if job.endpoints is None or not placement.servers:
             return
         spec = ModelSpec.read(job.model_folder)
-        for (name, url), cards in zip(job.endpoints.servers.items(), placement.servers, strict=True):
-            if placement.node_of(cards[0]) == self._index:
+        for (name, url), gpus in zip(job.endpoints.servers.items(), placement.servers, strict=True):
+            if placement.node_of(gpus[0]) == self._index:
                 server, settings = Server(name, url, job.secret), (job.max_length, job.scratch, self._environment)
-                self._keepers.append(keep_server(self.children, server, spec, job.recipe, placement, cards, *settings))
+                self._monitors.append(
+                    monitor_server(self.children, server, spec, job.recipe, placement, gpus, *settings)
+                )
 
 
 def _threads(job: Job, node: int) -> str:
     """Processes that work at the same time share the cores: more threads than cores is several times slower."""
     placement = job.placement
-    workers = len(placement.ranks_on(node)), sum(placement.node_of(card) == node for card in placement.server_cards)
+    workers = len(placement.ranks_on(node)), sum(placement.node_of(gpu) == node for gpu in placement.server_gpus)
     at_once = sum(workers) if job.recipe.rollout.max_staleness else max(workers)
     return os.environ.get("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // max(1, at_once))))

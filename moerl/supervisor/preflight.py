@@ -39,7 +39,7 @@ from moerl.runs.resuming import allowance, find_earlier
 from moerl.runtime import machine, vendors
 from moerl.runtime.job import Placement, Task
 from moerl.runtime.vendors import require_extra
-from moerl.supervisor.prepare_data import Intake, take_in_demonstrations, take_in_problems
+from moerl.supervisor.prepare_data import PreparedData, prepare_demonstrations, prepare_problems
 from moerl.supervisor.servers import require_suitable_server
 
 log = logging.getLogger(__name__)
@@ -50,7 +50,7 @@ class Checked:
     spec: ModelSpec
     placement: Placement
     renderer: Renderer
-    intake: Intake
+    prepared: PreparedData
     teacher: TeacherSpec | None
     created: datetime
     manifest: dict[str, Any]
@@ -102,29 +102,29 @@ def preflight(
     code: dict[str, list[Path]]
     try:
         if task == "sft":
-            intake, code = take_in_demonstrations(recipe, spec.arch, renderer, scratch), {}
+            prepared, code = prepare_demonstrations(recipe, spec.arch, renderer, scratch), {}
         else:
-            intake, code = _check_task(recipe, spec, renderer, scratch)
+            prepared, code = _check_task(recipe, spec, renderer, scratch)
     except NeedsTemplateError as error:
         if earlier is None:
             raise
         allowing = allowance(recipe, ".".join(error.key.split(".")[:2]))
         raise InputError(f"{error}, which is how {run.path} began. To go on with it, add {allowing} too.") from None
     if engine == "vllm":
-        require_servable(spec.arch, recipe, placement, intake.max_length)
+        require_servable(spec.arch, recipe, placement, prepared.max_length)
         for url in recipe.rollout.servers if gpus_elsewhere is None else ():
-            require_suitable_server(url, spec, recipe, placement, intake.max_length)
+            require_suitable_server(url, spec, recipe, placement, prepared.max_length)
     if task == "train" and recipe.promotion.test:
-        _require_enough_to_promote(recipe.promotion, intake)
-    teacher = _check_teacher(recipe, spec, intake.max_length, download) if has_teacher else None
+        _require_enough_to_promote(recipe.promotion, prepared)
+    teacher = _check_teacher(recipe, spec, prepared.max_length, download) if has_teacher else None
     size = teacher.size if teacher else None
-    work = Workload(spec, intake.max_length, size, is_supervised=task == "sft", only_samples=task == "eval")
+    work = Workload(spec, prepared.max_length, size, is_supervised=task == "sft", only_samples=task == "eval")
     plan = make_plan(recipe, work, machine, launched_ranks)
     placement = plan.placement  # with what follows from the data's lengths
     if gpus_elsewhere is None and not work.only_samples:
         require_fit(plan, recipe, work, machine, refuses=download and recipe.cluster.require_fit)
 
-    hashes = _hashes(spec, renderer, code) | {"data": intake.digest}
+    hashes = _hashes(spec, renderer, code) | {"data": prepared.digest}
     if not recipe.model.starts_random and (download or model.revision is None):
         sources.locate(recipe.model.path, with_weights=True, revision=model.revision)
         sources.open_model(model.folder, recipe)
@@ -132,21 +132,21 @@ def preflight(
     described = manifest.build_manifest(task, created, _hardware(), model.revision, hashes)
     described["dense_layers"] = spec.arch.dense_layers
     if task != "sft":
-        described |= manifest.describe_evaluation(recipe, placement.sampler_dtype, _held_out(intake))
+        described |= manifest.describe_evaluation(recipe, placement.sampler_dtype, _held_out(prepared))
     if earlier:
         described = earlier.continued(recipe, described)
     if task != "audit":  # which reports these itself
         doubts = unused_by_sft(recipe) if task == "sft" else () if task == "eval" else cautions(recipe)
-        for remark in (*doubts, *intake.remarks()):
+        for remark in (*doubts, *prepared.remarks()):
             log.warning(remark)
-    return Checked(spec, placement, renderer, intake, teacher, created, described, earlier.step if earlier else None)
+    return Checked(spec, placement, renderer, prepared, teacher, created, described, earlier.step if earlier else None)
 
 
-def rehearse(recipe: Recipe, task: Task = "train", gpus_elsewhere: int | None = None) -> None:
+def dry_run(recipe: Recipe, task: Task = "train", gpus_elsewhere: int | None = None) -> None:
     """The checks alone, and a line on how the job would be placed."""
     with scratch_folder() as scratch:
         checked = preflight(recipe, scratch, task, download=False, gpus_elsewhere=gpus_elsewhere)
-    log.info(checked.intake.describe())
+    log.info(checked.prepared.describe())
     log.info(describe(checked.placement, engine_of(recipe, task)))
     if checked.resumes_after is not None:
         log.info(f"{recipe.run_dir} would resume after step {checked.resumes_after} of {recipe.train.steps}.")
@@ -154,27 +154,27 @@ def rehearse(recipe: Recipe, task: Task = "train", gpus_elsewhere: int | None = 
 
 def _check_task(
     recipe: Recipe, spec: ModelSpec, renderer: Renderer, scratch: Path
-) -> tuple[Intake, dict[str, list[Path]]]:
+) -> tuple[PreparedData, dict[str, list[Path]]]:
     """Read the data, and try each of the user's functions once. Also returns the files of those."""
     code: dict[str, list[Path]] = {}
     if recipe.objective.is_users:
         loss = UserLoss(recipe.objective.name)
-        loss.rehearse()
+        loss.dry_run()
         code["loss_code"] = [loss.code]
     with open_pool(recipe.reward) as pool:
         grader = Grader(recipe, pool)
-        intake = take_in_problems(recipe, spec.arch, renderer, grader, scratch)
-        firsts = [problems[0] for problems in (*intake.dataset.train, *intake.dataset.held_out.values())]
-        trained = {problems[0].reward for problems in intake.dataset.train}
+        prepared = prepare_problems(recipe, spec.arch, renderer, grader, scratch)
+        firsts = [problems[0] for problems in (*prepared.dataset.train, *prepared.dataset.held_out.values())]
+        trained = {problems[0].reward for problems in prepared.dataset.train}
         for held_out, source in recipe.data.eval_sources.items():
-            if source.reward is None and (reward := intake.dataset.held_out[held_out][0].reward) not in trained:
+            if source.reward is None and (reward := prepared.dataset.held_out[held_out][0].reward) not in trained:
                 log.warning(
                     f"data.eval.{held_out} is graded by {reward}, which no training source uses. To choose, give it as "
                     "{path: ..., reward: ...}."
                 )
         for index, problem in enumerate(firsts):
             gold = Sample.of(problem, problem.gold_response, renderer.encode_response(problem.gold_response))
-            if fault := grader.submit([gold], only_correctness=index >= len(intake.dataset.train))()[0].fault:
+            if fault := grader.submit([gold], only_correctness=index >= len(prepared.dataset.train))()[0].fault:
                 raise InputError(f"The reward was tried on a gold answer. {fault}")
         rewards = [problem.reward for problem in firsts]
         code["reward_code"] = grader.code_files(rewards)
@@ -186,11 +186,11 @@ def _check_task(
             pool.describe(partial(Environment, recipe.environment, recipe.sandbox))
             renderer.encode_output(firsts[0], "", recipe.environment)
             code["environment_code"] = [file_of(name)] if is_user_function(name) else []
-    return intake, code
+    return prepared, code
 
 
-def _require_enough_to_promote(config: PromotionConfig, intake: Intake) -> None:
-    validation, test = intake.held_out[config.validation or ""], intake.held_out[config.test or ""]
+def _require_enough_to_promote(config: PromotionConfig, prepared: PreparedData) -> None:
+    validation, test = prepared.held_out[config.validation or ""], prepared.held_out[config.test or ""]
     if len(test.problems) < config.min_problems:
         raise InputError(
             f"promotion.test: {config.test} has {len(test.problems):,} problems, so nothing could pass "
@@ -229,10 +229,10 @@ def _without_defaults(value: Any) -> Any:
     return {own.name: _without_defaults(inner) for own, inner in held if inner != own.default}
 
 
-def _held_out(intake: Intake) -> dict[str, dict[str, str]]:
+def _held_out(prepared: PreparedData) -> dict[str, dict[str, str]]:
     return {
-        name: {"digest": survey.digest.hexdigest(), "reward": intake.dataset.held_out[name][0].reward}
-        for name, survey in intake.held_out.items()
+        name: {"digest": stats.digest.hexdigest(), "reward": prepared.dataset.held_out[name][0].reward}
+        for name, stats in prepared.held_out.items()
     }
 
 
@@ -255,5 +255,5 @@ def require_software(recipe: Recipe) -> None:
 
 
 def require_room_for_processes(placement: Placement, node: int, has_teacher: bool) -> None:
-    gpus = [*range(placement.layout.ranks), *placement.server_cards, *[placement.teacher_gpu] * has_teacher]
-    machine.require_compute_mode(gpu % placement.cards_per_node for gpu in gpus if placement.node_of(gpu) == node)
+    gpus = [*range(placement.layout.ranks), *placement.server_gpus, *[placement.teacher_gpu] * has_teacher]
+    machine.require_compute_mode(gpu % placement.gpus_per_node for gpu in gpus if placement.node_of(gpu) == node)

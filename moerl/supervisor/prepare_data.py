@@ -40,7 +40,7 @@ class _Candidate(NamedTuple):
 
 
 @dataclass
-class Survey:
+class SourceStats:
     """Of one source."""
 
     name: str
@@ -65,10 +65,10 @@ class Survey:
 
 
 @dataclass(frozen=True)
-class Intake:
+class PreparedData:
     dataset: Dataset[Any]
-    train: list[Survey]
-    held_out: dict[str, Survey]
+    train: list[SourceStats]
+    held_out: dict[str, SourceStats]
     max_length: int
     """The longest prompt with the longest response."""
     digest: str
@@ -85,8 +85,8 @@ class Intake:
         return {name: int(np.isin(own.fingerprints, self._trained()).sum()) for name, own in self.held_out.items()}
 
     def remarks(self) -> Iterator[str]:
-        for survey in (*self.train, *self.held_out.values()):
-            yield from (f"{text}, and are left out." for _, text in survey.skips())
+        for stats in (*self.train, *self.held_out.values()):
+            yield from (f"{text}, and are left out." for _, text in stats.skips())
         for name, count in self.duplicates().items():
             held = self.held_out.get(name.removeprefix("data.eval."))
             if held and (samples := len(held.lengths) - len(held.problems)):
@@ -110,7 +110,9 @@ class Intake:
         return np.concatenate([own.fingerprints for own in self.train])
 
 
-def take_in_problems(recipe: Recipe, arch: Architecture, renderer: Renderer, grader: Grader, scratch: Path) -> Intake:
+def prepare_problems(
+    recipe: Recipe, arch: Architecture, renderer: Renderer, grader: Grader, scratch: Path
+) -> PreparedData:
     def needs_answer(source: Source, held_out: bool) -> bool:
         return grader.needs(reward_of(source, recipe.reward)).answer or warm_starts(held_out)
 
@@ -120,11 +122,11 @@ def take_in_problems(recipe: Recipe, arch: Architecture, renderer: Renderer, gra
     def read(source: Source, held_out: bool) -> Iterator[Problem]:
         return read_problems(source, held_out, needs_answer(source, held_out), renderer.template is not None)
 
-    def candidates(source: Source, held_out: bool, folder: str, survey: Survey) -> Iterator[_Candidate]:
+    def candidates(source: Source, held_out: bool, folder: str, stats: SourceStats) -> Iterator[_Candidate]:
         reward, is_needed = reward_of(source, recipe.reward), needs_answer(source, held_out)
         rows = read(source, held_out)
         if held_out:  # a repeat may come after the last new problem, and only what is wanted is rendered
-            rows = (problem for problem in rows if survey.has_room_for(_identity(problem, recipe)))
+            rows = (problem for problem in rows if stats.has_room_for(_identity(problem, recipe)))
         for batch in itertools.batched(rows, _ENCODED_AT_ONCE):
             problems = [replace(problem, id=folder + problem.id, reward=reward) for problem in batch]
             for problem, prompt in zip(problems, renderer.encode_prompts(problems), strict=True):
@@ -137,24 +139,24 @@ def take_in_problems(recipe: Recipe, arch: Architecture, renderer: Renderer, gra
                 )
 
     with _naming_the_template(recipe.data, read):
-        return _Sieve(recipe, arch, scratch, is_supervised=False).take_in(candidates)
+        return _RowFilter(recipe, arch, scratch, is_supervised=False).take_in(candidates)
 
 
-def take_in_demonstrations(recipe: Recipe, arch: Architecture, renderer: Renderer, scratch: Path) -> Intake:
+def prepare_demonstrations(recipe: Recipe, arch: Architecture, renderer: Renderer, scratch: Path) -> PreparedData:
     read = partial(read_demonstrations, has_roles=renderer.template is not None)
 
-    def candidates(source: Source, held_out: bool, folder: str, survey: Survey) -> Iterator[_Candidate]:
+    def candidates(source: Source, held_out: bool, folder: str, stats: SourceStats) -> Iterator[_Candidate]:
         for problem, response in read(source, held_out):
             problem = replace(problem, id=folder + problem.id, answer=response)
             sequences = renderer.encode_conversation(problem, response)
             prompt, longest = sequences[0].prompt_ids, max(sequences, key=lambda each: each.input_length)
             rest = (longest.prompt_ids + longest.response_ids)[len(prompt) :]
             yield _Candidate(problem, prompt, rest, len(rest), None, sequences)
-            if not survey.has_room_for(None):
+            if not stats.has_room_for(None):
                 return
 
     with _naming_the_template(recipe.data, read):
-        return _Sieve(recipe, arch, scratch, is_supervised=True).take_in(candidates)
+        return _RowFilter(recipe, arch, scratch, is_supervised=True).take_in(candidates)
 
 
 def _identity(problem: Problem, recipe: Recipe) -> int:
@@ -187,58 +189,60 @@ def _naming_the_template(data: DataConfig, read: Callable[[Source, bool], Iterat
         raise NeedsTemplateError(first.place, first.cause, f"{key}.prompt_template") from None
 
 
-class _Sieve:
+class _RowFilter:
     def __init__(self, recipe: Recipe, arch: Architecture, scratch: Path, is_supervised: bool) -> None:
         self._recipe, self._arch, self._scratch, self._is_supervised = recipe, arch, scratch, is_supervised
         self._digest, self._max_length = hashlib.sha256(), 0
 
-    def take_in(self, candidates: Callable[[Source, bool, str, Survey], Iterator[_Candidate]]) -> Intake:
+    def take_in(self, candidates: Callable[[Source, bool, str, SourceStats], Iterator[_Candidate]]) -> PreparedData:
         sources, held_out = self._recipe.data.train_sources, self._recipe.data.eval_sources
         numbers = itertools.count()
 
-        def take(source: Source, is_held_out: bool, id_prefix: str = "") -> tuple[Stored[Any], Survey]:
-            survey = Survey(source.path, self._recipe.eval.max_problems if is_held_out else None)
-            kept = self._sift(candidates(source, is_held_out, id_prefix, survey), survey, is_held_out)
+        def take(source: Source, is_held_out: bool, id_prefix: str = "") -> tuple[Stored[Any], SourceStats]:
+            stats = SourceStats(source.path, self._recipe.eval.max_problems if is_held_out else None)
+            kept = self._sift(candidates(source, is_held_out, id_prefix, stats), stats, is_held_out)
             stored = Stored.write(self._scratch / f"source-{next(numbers)}", kept)
-            for kind, text in survey.skips():
+            for kind, text in stats.skips():
                 if not stored or kind not in self._recipe.data.skip:
                     raise InputError(f"{text}." + f" data.skip=[{kind}] leaves such rows out." * bool(stored))
             if not stored:
                 raise InputError(f"{source.path} has no problems for this split.")
-            return stored, survey
+            return stored, stats
 
         train = [take(source, False, prefix) for source, prefix in zip(sources, _id_prefixes(sources), strict=True)]
         evaluated = {name: take(source, True) for name, source in held_out.items()}
         weights = [source.weight for source in sources if source.weight] or None
         dataset = Dataset([own for own, _ in train], {name: own for name, (own, _) in evaluated.items()}, weights)
-        surveys = {name: survey for name, (_, survey) in evaluated.items()}
-        return Intake(dataset, [survey for _, survey in train], surveys, self._max_length, self._digest.hexdigest())
+        all_stats = {name: stats for name, (_, stats) in evaluated.items()}
+        return PreparedData(
+            dataset, [stats for _, stats in train], all_stats, self._max_length, self._digest.hexdigest()
+        )
 
-    def _sift(self, candidates: Iterable[_Candidate], survey: Survey, is_held_out: bool) -> Iterator[Any]:
+    def _sift(self, candidates: Iterable[_Candidate], stats: SourceStats, is_held_out: bool) -> Iterator[Any]:
         for own in candidates:
             problem = own.problem
             # A loss is measured on conversations, and two that begin alike are still two.
             identity = (
-                _identity(problem, self._recipe) if is_held_out and not self._is_supervised else len(survey.lengths)
+                _identity(problem, self._recipe) if is_held_out and not self._is_supervised else len(stats.lengths)
             )
-            if not survey.has_room_for(identity):
+            if not stats.has_room_for(identity):
                 continue
             if not own.prompt_ids or max(own.prompt_ids + own.response_ids) >= self._arch.vocab:
                 raise InputError(f"{problem.id}: its tokens do not fit the model's vocabulary. Is the tokenizer right?")
             kind, cause = ("ungradable", own.flaw) if own.flaw else ("overlong", self._excess(own, is_held_out))
             if cause:
-                survey.skipped[kind] += 1
-                survey.first_skipped.setdefault(kind, f"{problem.id}: {cause}")
+                stats.skipped[kind] += 1
+                stats.first_skipped.setdefault(kind, f"{problem.id}: {cause}")
                 continue
             self._max_length = max(self._max_length, len(own.prompt_ids) + own.response_room)
             content = [problem.id, problem.source, problem.prompt, problem.answer, problem.row]
             self._digest.update(json.dumps(content, default=_stable_text, skipkeys=True).encode())
             if is_held_out:
-                survey.problems.add(identity)
-            survey.lengths.append(len(own.prompt_ids))
+                stats.problems.add(identity)
+            stats.lengths.append(len(own.prompt_ids))
             asked = " ".join(message["content"] for message in problem.messages if message["role"] != "system")
-            survey.digest.update(json.dumps([asked, problem.answer], default=_stable_text, skipkeys=True).encode())
-            survey.fingerprints.append(hash(" ".join(asked.casefold().split())))
+            stats.digest.update(json.dumps([asked, problem.answer], default=_stable_text, skipkeys=True).encode())
+            stats.fingerprints.append(hash(" ".join(asked.casefold().split())))
             yield own.stored
 
     def _excess(self, own: _Candidate, is_held_out: bool) -> str | None:

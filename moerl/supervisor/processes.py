@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 class Child:
-    """`process` is its warden, which ends as it does."""
+    """`process` is its reaper, which ends as it does."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Child:
 
 class Children(dict[str, Child]):
     def __init__(self, logs: Path, *held: int) -> None:
-        """The wardens keep the descriptors `held` open until their last process has ended."""
+        """The reapers keep the descriptors `held` open until their last process has ended."""
         self._logs, self._held = logs, held
 
     def start(self, name: str, command: list[str], environment: dict[str, str], is_server: bool = False) -> None:
@@ -169,7 +169,7 @@ LOOPBACK = "127.0.0.1"
 _VARIABLE = "MOERL_ADDRESS"
 
 
-def own_address(recipe: Recipe) -> str:
+def node_address(recipe: Recipe) -> str:
     servers = [resolve_host(urlsplit(url).hostname or "") for url in recipe.rollout.servers]
     if recipe.cluster.nodes == 1 and all(map(_is_loopback, servers)):
         return LOOPBACK

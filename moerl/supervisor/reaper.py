@@ -1,7 +1,7 @@
 """Runs a command, and sees that none of its processes outlives it or the supervisor.
 
 The supervisor holds the other end of stdin, so however it ends, stdin closes. A parent-death signal would reach only
-the first process, and vLLM's engines would keep their cards.
+the first process, and vLLM's engines would keep their GPUs.
 """
 
 import ctypes

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _ASK_EVERY_SECONDS = 1.0
 
 
-class Keeper:
+class ServerMonitor:
     """It brings a server back empty. Whoever samples from it sees that, and sends the weights."""
 
     def __init__(self, server: Server, start: Callable[[], Child], config: RolloutConfig) -> None:
@@ -43,7 +43,7 @@ class Keeper:
     def tend(self, may_start: bool = True) -> None:
         """Call it often. Raises once the server is beyond saving."""
         if self._child.process.poll() is None:
-            self._feel_pulse()
+            self._check_health()
             return
         name, limit = self._server.name, self._config.max_restarts
         cause = ending_of(self._child)
@@ -56,7 +56,7 @@ class Keeper:
         if may_start:
             self._restarts += 1
             log.warning(f"{cause}\nRestarting {name} ({self._restarts} of {limit}).")
-            self._pulse.cancel()
+            self._health.cancel()
             self._start()
 
     def _start(self) -> None:
@@ -65,12 +65,12 @@ class Keeper:
         self._ask()
 
     def _ask(self) -> None:
-        self._pulse, self._asked_at = on_loop(self._server.holds_weights()), time.monotonic()
+        self._health, self._asked_at = on_loop(self._server.holds_weights()), time.monotonic()
 
-    def _feel_pulse(self) -> None:
+    def _check_health(self) -> None:
         now = time.monotonic()
-        if self._pulse.done() and now > self._asked_at + _ASK_EVERY_SECONDS:
-            if self._pulse.result() is not None:
+        if self._health.done() and now > self._asked_at + _ASK_EVERY_SECONDS:
+            if self._health.result() is not None:
                 self._is_up = self.has_been_up = True
                 self._last_sign = now
             self._ask()

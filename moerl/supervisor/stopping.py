@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 from moerl.errors import MoerlError, SamplerError, StoppedError, TerminatedError
 from moerl.runs import files
-from moerl.runtime.job import Job, cause_of_winding_up, wind_up
+from moerl.runtime.job import Job, cause_of_shutdown, shut_down
 from moerl.supervisor.failures import with_server_log
 from moerl.supervisor.processes import Children
 
@@ -54,7 +54,7 @@ class StopSignals:
                 soon = f", or before it if it still samples in {_GRACE_SECONDS} seconds" if received == _TERM else ""
                 log.info(f"Stopping after this step{soon}, with a checkpoint. Ctrl-C now stops without one.")
         if time.monotonic() >= self._deadline:
-            wind_up(self.job)
+            shut_down(self.job)
 
     def _note(self, number: int, frame: object) -> None:
         has_steps_to_save = self.job is not None and self.job.stepping.exists()
@@ -75,7 +75,7 @@ def was_terminated(job: Job) -> bool:
 
 def ending(job: Job, step: int | None, children: Children) -> MoerlError:
     """Of a job whose ranks have ended in order, but before its last step. `step` is its newest checkpoint's."""
-    cause = cause_of_winding_up(job)
+    cause = cause_of_shutdown(job)
     if cause is None or was_terminated(job):  # which may have reached the sampler first
         is_warned = job.stop_request.exists() and not was_terminated(job)
         saved = "before the first step" if step is None else f"and saved step {step}"

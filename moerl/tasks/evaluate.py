@@ -13,18 +13,18 @@ from moerl.models.sources import open_model, require_finite
 from moerl.models.weight_map import Weight
 from moerl.runs.directory import RunDirectory
 from moerl.runtime.job import Job
-from moerl.training.rollout_client import Feed, take_cards
+from moerl.training.rollout_client import RolloutClient, take_gpus
 from moerl.training.sampler_check import check_sampler_weights, expected_in_sampler
 
 
 class _Stored:
-    is_on_card = False
+    is_on_gpu = False
 
     def __init__(self, job: Job) -> None:
         self.spec, self._read = open_model(job.model_folder, job.recipe)
         self.device, self._dtype = parallel.device(), getattr(torch, job.placement.dtype)
 
-    def leave_card(self, before_return: Callable[[], None]) -> None:
+    def offload(self, before_return: Callable[[], None]) -> None:
         """It was never there."""
 
     def gather_weights(self, only: list[Weight] | None = None) -> Iterator[tuple[Weight, Tensor]]:
@@ -37,12 +37,12 @@ class _Stored:
 def evaluate(job: Job) -> None:
     parallel.set_layout(job.placement.layout)
     model = _Stored(job)
-    if job.placement.takes_turns:  # a sync begins by waking the servers
-        take_cards(job, VllmEngine.of(job, model.spec))
-    with closing(Feed(job, model)) as feed:
-        feed.sync_weights(0)
+    if job.placement.time_shared:  # a sync begins by waking the servers
+        take_gpus(job, VllmEngine.of(job, model.spec))
+    with closing(RolloutClient(job, model)) as client:
+        client.sync_weights(0)
         if job.recipe.mismatch.check_at_start and (
-            fault := check_sampler_weights("at start-up", feed, expected_in_sampler(job, model)).fault
+            fault := check_sampler_weights("at start-up", client, expected_in_sampler(job, model)).fault
         ):
             raise RunError(f"The sampler does not hold model.path: {fault}.")
-        RunDirectory(job.recipe.run_dir).append_metrics(0, feed.evaluate(0))
+        RunDirectory(job.recipe.run_dir).append_metrics(0, client.evaluate(0))

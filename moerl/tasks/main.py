@@ -12,7 +12,7 @@ from types import FrameType
 
 from moerl.runs.directory import RunDirectory
 from moerl.runtime import heartbeat, vendors
-from moerl.runtime.job import Job, wind_up
+from moerl.runtime.job import Job, shut_down
 from moerl.runtime.reporting import reporting
 
 
@@ -20,7 +20,7 @@ def run_rank(job: Job, store_file: Path | None = None) -> None:
     """`store_file` is where to meet the other ranks, unless they have met already."""
     rank, terminated = int(os.environ["RANK"]), Event()
     with reporting(RunDirectory(job.recipe.run_dir), f"rank {rank}", speaks=rank == 0, ended=terminated):
-        _wind_up_on_term(job, terminated)
+        _shut_down_on_term(job, terminated)
         heartbeat.beat_while_working(job, rank)
         if job.recipe.model.backend == "te":
             vendors.load()
@@ -40,7 +40,7 @@ def run_rank(job: Job, store_file: Path | None = None) -> None:
         parallel.disconnect()
 
 
-def _wind_up_on_term(job: Job, terminated: Event) -> None:
+def _shut_down_on_term(job: Job, terminated: Event) -> None:
     """A TERM that reaches a rank has probably reached the sampler and the rewards too, and a KILL will soon follow."""
     supervisors_handler = signal.getsignal(signal.SIGTERM)  # under the user's torchrun
 
@@ -53,7 +53,7 @@ def _wind_up_on_term(job: Job, terminated: Event) -> None:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         with suppress(OSError):  # it would surface in whatever the rank was doing
-            wind_up(job)
+            shut_down(job)
 
     signal.signal(signal.SIGTERM, handle)
 

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
-from moerl.batch import Share
+from moerl.batch import RankBatch
 from moerl.collector.main import StepBatch
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.job import Job
 from moerl.training.checkpointing import Checkpointer, export_model, load_reference, load_trainer
-from moerl.training.health import Watch
-from moerl.training.metrics import Journal, Speedometer, profiling
+from moerl.training.health import HealthMonitor
+from moerl.training.metrics import MetricsLogger, ThroughputMeter, profiling
 from moerl.training.probe import Probe
-from moerl.training.rollout_client import Feed
+from moerl.training.rollout_client import RolloutClient
 from moerl.training.sampler_check import require_sound_sampler
 from moerl.training.step import Learner, learning_rates
 from moerl.training.supervised import warm_start
@@ -26,11 +26,11 @@ def train(job: Job) -> None:
     run, trainer = RunDirectory(job.recipe.run_dir), load_trainer(job)
     saved = run.saved_progress()
     with (
-        Journal.resuming(run, saved) as journal,
-        closing(Feed(job, trainer)) as feed,
+        MetricsLogger.resuming(run, saved) as metrics_log,
+        closing(RolloutClient(job, trainer)) as client,
         closing(Checkpointer(job, trainer, run)) as saver,
     ):
-        loop = _Loop(job, run, trainer, feed, journal, saver, Watch(job, trainer, feed, run))
+        loop = _Loop(job, run, trainer, client, metrics_log, saver, HealthMonitor(job, trainer, client, run))
         if probe := loop.resume(saved) if saved else loop.begin():
             loop.take_steps(probe, saved or Progress())
 
@@ -40,31 +40,36 @@ class _Loop:
     job: Job
     run: RunDirectory
     trainer: Trainer
-    feed: Feed
-    journal: Journal
+    client: RolloutClient
+    metrics_log: MetricsLogger
     saver: Checkpointer
-    watch: Watch
+    watch: HealthMonitor
 
     def take_steps(self, probe: Probe, progress: Progress) -> None:
-        recipe, feed, journal, speed = self.job.recipe, self.feed, self.journal, Speedometer(self.trainer)
+        recipe, client, metrics_log, speed = (
+            self.job.recipe,
+            self.client,
+            self.metrics_log,
+            ThroughputMeter(self.trainer),
+        )
         learner = Learner(self.trainer, recipe, load_reference(self.job, self.trainer, self.run))
         for step in self.saver.steps_after(progress):
-            with profiling(recipe, self.run, step), journal.timed("step"):
+            with profiling(recipe, self.run, step), metrics_log.timed("step"):
                 if (batch := self._collect(progress)) is None:
                     return
-                with journal.timed("update"), speed.measuring():
+                with metrics_log.timed("update"), speed.measuring():
                     report = learner.step(batch.shares, batch.progress, learning_rates(recipe, step))
                 progress, layers = report.progress, report.layers
                 metrics = batch.metrics | report.metrics | speed.metrics
                 if recipe.probes_in(step):
-                    with journal.timed("probe"):
+                    with metrics_log.timed("probe"):
                         drift, drift_by_layer = probe.measure()
                     metrics, layers = metrics | drift, layers | drift_by_layer
-                with journal.timed("sync"), self.saver.winding_up_on_failure():
-                    feed.sync_weights(step)
+                with metrics_log.timed("sync"), self.saver.shutting_down_on_failure():
+                    client.sync_weights(step)
                     metrics |= self.watch.check_sync(step, metrics["mismatch/kl"])
-            journal.amend_rollouts(step, report.amendments)
-            journal.record_layers(step, layers)
+            metrics_log.amend_rollouts(step, report.amendments)
+            metrics_log.record_layers(step, layers)
             if not self._conclude(progress, metrics, recipe.evaluates_in(step), batch.shares):
                 return
         export_model(self.trainer, self.run, progress, self.run.model)
@@ -73,10 +78,12 @@ class _Loop:
         """Step 0: any warm start, the records of the initial policy, and the first evaluation. None after a stop."""
         job, trainer, recipe, metrics = self.job, self.trainer, self.job.recipe, {}
         if recipe.warm_start.max_updates:
-            with self.journal.timed("warm_start"):
+            with self.metrics_log.timed("warm_start"):
                 metrics = warm_start(job, trainer)
-        self.feed.sync_weights(0)
-        probe = Probe.create(trainer, recipe, self.run.probe, require_sound_sampler(job, trainer, self.feed, version=0))
+        self.client.sync_weights(0)
+        probe = Probe.create(
+            trainer, recipe, self.run.probe, require_sound_sampler(job, trainer, self.client, version=0)
+        )
         if recipe.stores_reference:
             export_model(trainer, self.run, Progress(), self.run.reference)
         if (metrics or recipe.data.eval) and not self._conclude(Progress(), metrics, bool(recipe.data.eval), []):
@@ -88,8 +95,8 @@ class _Loop:
         log.info(f"Resuming after step {saved.step}.")
         probe = Probe(self.trainer, self.job.recipe, self.run.probe)
         self.trainer.load(self.run.checkpoint(saved.step))
-        self.feed.sync_weights(saved.step)
-        require_sound_sampler(self.job, self.trainer, self.feed, version=saved.step)
+        self.client.sync_weights(saved.step)
+        require_sound_sampler(self.job, self.trainer, self.client, version=saved.step)
         metrics = parallel.on_first_rank(lambda: self.run.awaiting_evaluation(saved.step))
         if metrics is not None and not self._conclude(saved, metrics, bool(self.job.recipe.data.eval), []):
             return None
@@ -97,21 +104,23 @@ class _Loop:
 
     def _collect(self, progress: Progress) -> StepBatch | None:
         """None if the job is to end, with the step before saved."""
-        with self.journal.timed("collect"), self.saver.winding_up_on_failure():
-            return self.feed.collect(progress)
+        with self.metrics_log.timed("collect"), self.saver.shutting_down_on_failure():
+            return self.client.collect(progress)
         self.saver.save_to_end(progress)
         return None
 
-    def _conclude(self, progress: Progress, metrics: dict[str, float], evaluates: bool, shares: list[Share]) -> bool:
+    def _conclude(
+        self, progress: Progress, metrics: dict[str, float], evaluates: bool, shares: list[RankBatch]
+    ) -> bool:
         """Save, evaluate and record a step. Returns whether the run goes on."""
         step, saver, watch = progress.step, self.saver, self.watch
-        metrics = metrics | self.journal.take_times()
+        metrics = metrics | self.metrics_log.take_times()
         if evaluates:
-            scores = saver.save_and_evaluate(progress, metrics, self.journal, lambda: self.feed.evaluate(step))
+            scores = saver.save_and_evaluate(progress, metrics, self.metrics_log, lambda: self.client.evaluate(step))
             if scores is None:
                 return False
             metrics = metrics | scores
-        self.journal.record(step, metrics)
+        self.metrics_log.record(step, metrics)
         watch.observe({"step": step} | metrics)
         if watch.is_fatal:
             saver.save(progress)
@@ -126,6 +135,6 @@ def audit(job: Job) -> None:
     trainer = load_trainer(job)
     if job.recipe.warm_start.max_updates:
         warm_start(job, trainer)
-    with closing(Feed(job, trainer)) as feed:
-        feed.sync_weights(0)
-        feed.collect(Progress())
+    with closing(RolloutClient(job, trainer)) as client:
+        client.sync_weights(0)
+        client.collect(Progress())

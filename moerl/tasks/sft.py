@@ -8,13 +8,13 @@ from statistics import fmean
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
-from moerl.batch import Sequence
+from moerl.batch import TokenSequence
 from moerl.data.dataset import Dataset
 from moerl.errors import CutShort
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.job import Job
 from moerl.training.checkpointing import Checkpointer, export_model, load_trainer
-from moerl.training.metrics import Journal, Speedometer, profiling
+from moerl.training.metrics import MetricsLogger, ThroughputMeter, profiling
 from moerl.training.step import learning_rates
 from moerl.training.supervised import mean_loss, supervised_update
 
@@ -23,21 +23,21 @@ _EVALUATED_AT_ONCE = 128
 
 def sft(job: Job) -> None:
     recipe, run, trainer = job.recipe, RunDirectory(job.recipe.run_dir), load_trainer(job)
-    dataset, saved = Dataset[list[Sequence]].load(job.data), run.saved_progress()
+    dataset, saved = Dataset[list[TokenSequence]].load(job.data), run.saved_progress()
     stream, size, budget = dataset.stream(recipe.seed), recipe.sft.batch_size, recipe.train.max_tokens_per_microbatch
-    speed = Speedometer(trainer)
+    speed = ThroughputMeter(trainer)
 
-    with Journal.resuming(run, saved) as journal, closing(Checkpointer(job, trainer, run)) as checkpointer:
+    with MetricsLogger.resuming(run, saved) as metrics_log, closing(Checkpointer(job, trainer, run)) as checkpointer:
 
         def conclude(progress: Progress, metrics: dict[str, float], evaluates: bool) -> bool:
             """Save, evaluate and record a step. Returns whether the run goes on."""
-            metrics = metrics | journal.take_times()
+            metrics = metrics | metrics_log.take_times()
             if evaluates:
                 evaluate = partial(_evaluate, trainer, dataset, budget, checkpointer)
-                if (scores := checkpointer.save_and_evaluate(progress, metrics, journal, evaluate)) is None:
+                if (scores := checkpointer.save_and_evaluate(progress, metrics, metrics_log, evaluate)) is None:
                     return False
                 metrics |= scores
-            journal.record(progress.step, metrics)
+            metrics_log.record(progress.step, metrics)
             return not checkpointer.save_if_due(progress)
 
         if saved:
@@ -50,7 +50,7 @@ def sft(job: Job) -> None:
         progress = saved or Progress()
         for step in checkpointer.steps_after(progress):
             (rate,) = learning_rates(recipe, step, per_step=1)
-            with profiling(recipe, run, step), journal.timed("step"), speed.measuring():
+            with profiling(recipe, run, step), metrics_log.timed("step"), speed.measuring():
                 sequences = _joined(stream[progress.problems_issued + offset] for offset in range(size))
                 frozen = trainer.trained_routers() if recipe.router.is_frozen_in(step) else []
                 fit = supervised_update(trainer, sequences, rate, budget, frozen)
@@ -62,7 +62,9 @@ def sft(job: Job) -> None:
         export_model(trainer, run, progress, run.model)
 
 
-def _evaluate(trainer: Trainer, dataset: Dataset[list[Sequence]], budget: int, saver: Checkpointer) -> dict[str, float]:
+def _evaluate(
+    trainer: Trainer, dataset: Dataset[list[TokenSequence]], budget: int, saver: Checkpointer
+) -> dict[str, float]:
     """Raises `CutShort` soon after the job is asked to stop."""
     scores = {}
     for name, rows in dataset.held_out.items():
@@ -76,5 +78,5 @@ def _evaluate(trainer: Trainer, dataset: Dataset[list[Sequence]], budget: int, s
     return scores
 
 
-def _joined(conversations: Iterable[list[Sequence]]) -> list[Sequence]:
+def _joined(conversations: Iterable[list[TokenSequence]]) -> list[TokenSequence]:
     return [sequence for sequences in conversations for sequence in sequences]

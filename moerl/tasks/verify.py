@@ -12,7 +12,7 @@ from transformers.utils.logging import disable_progress_bar
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
-from moerl.batch import MicroBatch, Sequence
+from moerl.batch import MicroBatch, TokenSequence
 from moerl.models.sources import open_model
 from moerl.models.spec import ModelSpec
 from moerl.runs import files
@@ -20,9 +20,9 @@ from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.fingerprints import Fingerprints, fingerprints
 from moerl.runtime.job import Job
 from moerl.training.checkpointing import load_trainer
-from moerl.training.metrics import own_share
+from moerl.training.metrics import local_rank_batch
 from moerl.training.probe import inspect_sequences
-from moerl.training.rollout_client import Feed
+from moerl.training.rollout_client import RolloutClient
 from moerl.training.sampler_check import check_sample, check_sampler_weights, expected_in_sampler
 from moerl.training.step import Learner
 from moerl.training.verification import Check, Gap, Limits, check_weights, first_rise
@@ -40,24 +40,24 @@ def verify(job: Job) -> None:
             "for that, point model.path at one."
         )
     trainer = load_trainer(job)
-    with closing(Feed(job, trainer)) as feed:
-        checks = _run_checks(job, trainer, feed)
+    with closing(RolloutClient(job, trainer)) as client:
+        checks = _run_checks(job, trainer, client)
     if parallel.rank() == 0:
         files.write_jsonl(RunDirectory(job.recipe.run_dir).verification, map(asdict, checks))
 
 
-def _run_checks(job: Job, trainer: Trainer, feed: Feed) -> list[Check]:
+def _run_checks(job: Job, trainer: Trainer, client: RolloutClient) -> list[Check]:
     log.info("Scrambling the sampler's weights.")
-    feed.sync_weights(0, _scramble)
+    client.sync_weights(0, _scramble)
     scrambled = expected_in_sampler(job, trainer, _scramble)
-    checks = [check_sampler_weights("sampler, scrambled", feed, scrambled)]
-    feed.probe(_FEW, _FEW)  # leaves wrong entries in any cache that outlives a sync
+    checks = [check_sampler_weights("sampler, scrambled", client, scrambled)]
+    client.probe(_FEW, _FEW)  # leaves wrong entries in any cache that outlives a sync
 
     log.info("Syncing and sampling.")
     stage = "sampler, after a sync"
-    feed.sync_weights(1)
-    synced, sample = expected_in_sampler(job, trainer), feed.probe(_RESPONSES, _TOKENS)
-    checks += [check_sampler_weights(stage, feed, synced, scrambled), *check_sample(stage, job, trainer, sample, 1)]
+    client.sync_weights(1)
+    synced, sample = expected_in_sampler(job, trainer), client.probe(_RESPONSES, _TOKENS)
+    checks += [check_sampler_weights(stage, client, synced, scrambled), *check_sample(stage, job, trainer, sample, 1)]
 
     log.info("Scoring the same tokens with transformers.")
     against_trainer, against_sampler = _compare_with_transformers(job, trainer, sample.sequences)
@@ -66,16 +66,16 @@ def _run_checks(job: Job, trainer: Trainer, feed: Feed) -> list[Check]:
     log.info("Updating, syncing and sampling again.")
     stage = "sampler, after an update"
     checks.append(_update_visibly(stage, job, trainer, sample.sequences[:_FEW]))
-    feed.sync_weights(2)
-    checks.append(check_sampler_weights(stage, feed, expected_in_sampler(job, trainer), synced))
-    return checks + check_sample(stage, job, trainer, feed.probe(_RESPONSES, _TOKENS), 2)
+    client.sync_weights(2)
+    checks.append(check_sampler_weights(stage, client, expected_in_sampler(job, trainer), synced))
+    return checks + check_sample(stage, job, trainer, client.probe(_RESPONSES, _TOKENS), 2)
 
 
 def _scramble(weight: Tensor) -> Tensor:
     return weight.flip(-1) / 2
 
 
-def _compare_with_transformers(job: Job, trainer: Trainer, sequences: list[Sequence]) -> tuple[list[Check], Check]:
+def _compare_with_transformers(job: Job, trainer: Trainer, sequences: list[TokenSequence]) -> tuple[list[Check], Check]:
     recipe, stage, limits = job.recipe, "trainer against transformers", Limits.for_transformers(job)
     drawn: dict[str, Tensor] | None = {} if recipe.model.starts_random else None
     expected = []
@@ -107,12 +107,12 @@ def _compare_with_transformers(job: Job, trainer: Trainer, sequences: list[Seque
     return [weights, numerics], Check("sampler against transformers", "log-probs", summary, vars(gap), fault)
 
 
-def _update_visibly(stage: str, job: Job, trainer: Trainer, sequences: list[Sequence]) -> Check:
+def _update_visibly(stage: str, job: Job, trainer: Trainer, sequences: list[TokenSequence]) -> Check:
     """Train under the recipe's objective, at rising rates, until a sampler left behind would fail on its log-probs."""
     recipe, budget = job.recipe, job.recipe.train.max_tokens_per_microbatch
     graded = [replace(each, reward=index % 2, advantage=index % 2 * 2 - 1.0) for index, each in enumerate(sequences)]
     longest = max(sequence.input_length for sequence in sequences)
-    share = own_share(graded, max(budget, longest), trainer.shares_prompts)
+    share = local_rank_batch(graded, max(budget, longest), trainer.shares_prompts)
     source = open_model(job.model_folder, recipe)[1]
     learner = Learner(trainer, recipe, trainer.weights.read_changing(source) if recipe.needs_reference else None)
 
@@ -139,10 +139,10 @@ def _update_visibly(stage: str, job: Job, trainer: Trainer, sequences: list[Sequ
 
 
 # FOLD: Scoring with stock transformers, one sequence at a time and in host memory, where it takes nothing from
-# a card.
+# a GPU.
 @dataclass(frozen=True)
 class StockScores:
-    sequences: list[Sequence]
+    sequences: list[TokenSequence]
     """With transformers' own routes."""
     logprobs: Tensor
     """[M]"""
@@ -153,7 +153,11 @@ class StockScores:
 
 @torch.no_grad()
 def score_with_transformers(
-    spec: ModelSpec, dtype: torch.dtype, drawn: dict[str, Tensor] | None, sequences: list[Sequence], temperature: float
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    drawn: dict[str, Tensor] | None,
+    sequences: list[TokenSequence],
+    temperature: float,
 ) -> StockScores:
     """transformers reads the model's files itself, unless its weights were `drawn` at random."""
     disable_progress_bar()

@@ -23,17 +23,17 @@ from moerl.models.sources import open_model
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.background import in_thread
-from moerl.runtime.job import Job, cause_of_winding_up, wind_up
-from moerl.training.metrics import Journal
-from moerl.training.rollout_client import take_cards
+from moerl.runtime.job import Job, cause_of_shutdown, shut_down
+from moerl.training.metrics import MetricsLogger
+from moerl.training.rollout_client import take_gpus
 
 
 def load_trainer(job: Job) -> Trainer:
     parallel.set_layout(job.placement.layout)
     spec, source = open_model(job.model_folder, job.recipe)
     spec = replace(spec, stop_ids=job.stop_ids)
-    if job.placement.takes_turns:  # vLLM starts with the cards to itself
-        take_cards(job, VllmEngine.of(job, spec))
+    if job.placement.time_shared:  # vLLM starts with the GPUs to itself
+        take_gpus(job, VllmEngine.of(job, spec))
     return Trainer(spec, source, job.recipe, getattr(torch, job.placement.dtype), job.placement.optimizer_stays)
 
 
@@ -61,7 +61,7 @@ class Checkpointer:
         return config.every_minutes is not None and minutes >= config.every_minutes
 
     def is_asked_to_stop(self) -> bool:
-        return parallel.on_first_rank(lambda: self._job.stop_request.exists() or self._job.winding_up.exists())
+        return parallel.on_first_rank(lambda: self._job.stop_request.exists() or self._job.shutting_down.exists())
 
     def save(self, progress: Progress, unevaluated: dict[str, float] | None = None) -> None:
         """Unless that step is saved already. `unevaluated` are its metrics, if its evaluation is yet to come."""
@@ -73,7 +73,7 @@ class Checkpointer:
         partial = files.partial_path(final)
         partial.mkdir(parents=True, exist_ok=True)
         parallel.barrier()
-        write = self._trainer.stage_checkpoint(partial, may_leave_card=self._job.placement.takes_turns)
+        write = self._trainer.stage_checkpoint(partial, may_offload=self._job.placement.time_shared)
 
         def write_and_publish() -> None:
             write()
@@ -105,7 +105,11 @@ class Checkpointer:
         return stops
 
     def save_and_evaluate(
-        self, progress: Progress, metrics: dict[str, float], journal: Journal, evaluate: Callable[[], dict[str, float]]
+        self,
+        progress: Progress,
+        metrics: dict[str, float],
+        metrics_log: MetricsLogger,
+        evaluate: Callable[[], dict[str, float]],
     ) -> dict[str, float] | None:
         """An evaluation may take longer than many steps, so a checkpoint that is due comes first.
 
@@ -116,13 +120,13 @@ class Checkpointer:
             if self.is_due(progress.step):
                 self.save(progress, unevaluated=metrics)
             if not self.is_asked_to_stop():
-                with self.winding_up_on_failure(), journal.timed("eval"):
+                with self.shutting_down_on_failure(), metrics_log.timed("eval"):
                     scores = evaluate()
             if scores is None:
                 self.save_to_end(progress, unevaluated=metrics)
         finally:
             if scores is None and metrics:  # the step itself was taken, whatever has ended the run
-                journal.record_unevaluated(progress.step, metrics)
+                metrics_log.record_unevaluated(progress.step, metrics)
         return scores
 
     def save_to_end(self, progress: Progress, unevaluated: dict[str, float] | None = None) -> None:
@@ -134,14 +138,14 @@ class Checkpointer:
             self.save(progress, unevaluated)
 
     @contextmanager
-    def winding_up_on_failure(self) -> Iterator[None]:
+    def shutting_down_on_failure(self) -> Iterator[None]:
         """Around work of the sampler's or a reward's, which fails on all ranks alike. The supervisor reports it."""
         try:
             yield
         except CutShort:
             pass
         except MoerlError as error:
-            parallel.on_first_rank(functools.partial(wind_up, self._job, error))
+            parallel.on_first_rank(functools.partial(shut_down, self._job, error))
 
     def finish(self) -> None:
         """Wait until every rank's part of the last checkpoint is on disk."""
@@ -155,7 +159,7 @@ class Checkpointer:
             writing.result()
 
     def _has_failed(self) -> bool:
-        return parallel.on_first_rank(lambda: cause_of_winding_up(self._job) is not None)
+        return parallel.on_first_rank(lambda: cause_of_shutdown(self._job) is not None)
 
     def _rotate(self, step: int, best: int | None) -> None:
         """Once the checkpoint of `step` is whole.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moerl.analysis.comparison import best_step
 from moerl.backend import parallel
-from moerl.batch import Share
+from moerl.batch import RankBatch
 from moerl.doctor.diagnosis import fatal_finding
 from moerl.doctor.findings import describe_finding
 from moerl.doctor.history import History, Row
@@ -17,18 +17,18 @@ from moerl.errors import CutShort, RunError, SamplerError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 from moerl.runtime.job import Job
-from moerl.training.rollout_client import Feed, Policy
+from moerl.training.rollout_client import Policy, RolloutClient
 from moerl.training.sampler_check import expected_in_sampler
 from moerl.training.verification import check_weights
 
 _CHECK_EVERY, _CHECK_GROWTH, _ROUNDING_KL = 20, 3, 1e-7
 
 
-class Watch:
+class HealthMonitor:
     """All ranks call every method together. Rank 0 keeps the history."""
 
-    def __init__(self, job: Job, trainer: Policy, feed: Feed, run: RunDirectory) -> None:
-        self._job, self._trainer, self._feed, self._run = job, trainer, feed, run
+    def __init__(self, job: Job, trainer: Policy, client: RolloutClient, run: RunDirectory) -> None:
+        self._job, self._trainer, self._client, self._run = job, trainer, client, run
         self._history = History(run, job.recipe, run.read_metrics() if parallel.rank() == 0 else [])
         self.best: int | None = parallel.on_first_rank(self._best)
         """The step to keep under `promotion`."""
@@ -42,7 +42,7 @@ class Watch:
 
         def compare() -> dict[str, float]:
             try:
-                held = self._feed.sampler_fingerprints()
+                held = self._client.sampler_fingerprints()
             except (SamplerError, CutShort):  # every server is restarting and will be filled afresh, or the job ends
                 return {}
             faults = (check_weights("after a sync", holder, own, expected, None).fault for holder, own in held.items())
@@ -59,7 +59,7 @@ class Watch:
 
         self.best, self.is_fatal = parallel.on_first_rank(decide)
 
-    def give_up(self, step: int, shares: list[Share]) -> NoReturn:
+    def give_up(self, step: int, shares: list[RankBatch]) -> NoReturn:
         """Once the step's checkpoint is whole. A step that was resumed in its evaluation has no `shares` left."""
         folder = self._run.incident(step)
         tensors = {

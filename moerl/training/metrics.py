@@ -17,7 +17,7 @@ from torch.utils.tensorboard import SummaryWriter
 from moerl import routing
 from moerl.backend import parallel
 from moerl.backend.trainer import Scores, Trainer
-from moerl.batch import MicroBatch, Sequence, Share, divide_update
+from moerl.batch import MicroBatch, RankBatch, TokenSequence, divide_update
 from moerl.config.schema import Recipe
 from moerl.objectives.mismatch import correction_weights, token_kl
 from moerl.runs import files
@@ -25,7 +25,7 @@ from moerl.runs.directory import Progress, RunDirectory
 
 
 # FOLD: Figures that build up over micro-batches and ranks.
-class Tally:
+class MetricAccumulator:
     """Values stay on the device until `over_ranks`. A rank that saw no tokens may lack any of the names."""
 
     def __init__(self) -> None:
@@ -46,9 +46,9 @@ class Tally:
     def means(self) -> dict[str, float]:
         return {name: self.sums[name].item() / count for name, count in self._counts.items()}
 
-    def over_ranks(self) -> "Tally":
+    def over_ranks(self) -> "MetricAccumulator":
         on_host = [{name: value.cpu() for name, value in own.items()} for own in (self.sums, self.peaks)]
-        merged = Tally()
+        merged = MetricAccumulator()
         # Tensor-parallel ranks repeat each other. Pipeline stages do not.
         for sums, peaks, counts in parallel.from_all((on_host[0], on_host[1], self._counts))[
             :: parallel.layout().tensor
@@ -65,13 +65,13 @@ def _fold(values: dict[str, Tensor], name: str, value: Tensor, combine: Callable
     values[name] = combine(values[name], value) if name in values else value
 
 
-def own_share(sequences: list[Sequence], max_tokens: int, share_prompts: bool = False) -> Share:
+def local_rank_batch(sequences: list[TokenSequence], max_tokens: int, share_prompts: bool = False) -> RankBatch:
     """This rank's part of sequences that every rank has, on its device."""
     shares = divide_update(sequences, parallel.layout().data, max_tokens, share_prompts)
     return shares[parallel.data_rank()].to(parallel.device())
 
 
-def assemble(share: Share, values: list[Tensor]) -> Tensor:
+def assemble(share: RankBatch, values: list[Tensor]) -> Tensor:
     """From [R, ...] for each of this rank's micro-batches to the whole update's [M, ...], on every rank."""
     dtype = torch.promote_types(values[0].dtype, torch.int32)  # no collective takes 16-bit integers
     whole = values[0].new_zeros(share.whole.response_tokens, *values[0].shape[1:], dtype=dtype)
@@ -84,7 +84,7 @@ def assemble(share: Share, values: list[Tensor]) -> Tensor:
 _LOW_QUANTILE = 0.05
 
 
-def observe_old_policy(tally: Tally, batch: MicroBatch, scores: Scores, recipe: Recipe) -> None:
+def observe_old_policy(accumulator: MetricAccumulator, batch: MicroBatch, scores: Scores, recipe: Recipe) -> None:
     if batch.is_filler:
         return
     assert batch.sampler_logprobs is not None and batch.routes is not None
@@ -92,31 +92,31 @@ def observe_old_policy(tally: Tally, batch: MicroBatch, scores: Scores, recipe: 
     log_rho = (logprobs - batch.sampler_logprobs).double()
     weights, corrected = correction_weights(logprobs, batch, recipe.mismatch)
     weights = log_rho.exp() if recipe.mismatch.correction == "none" else weights.double()
-    tally.average("policy/entropy", scores.entropy)
-    tally.average("mismatch/kl", token_kl(logprobs, batch.sampler_logprobs))
-    tally.average("mismatch/mean_ratio", log_rho.exp())
-    tally.average("mismatch/outliers", log_rho.abs() > math.log(2))
-    tally.average("mismatch/corrected", corrected)
-    tally.average("weight", weights)
-    tally.average("squared weight", weights.square())
-    tally.peak("mismatch/max_abs", log_rho.abs().max())
+    accumulator.average("policy/entropy", scores.entropy)
+    accumulator.average("mismatch/kl", token_kl(logprobs, batch.sampler_logprobs))
+    accumulator.average("mismatch/mean_ratio", log_rho.exp())
+    accumulator.average("mismatch/outliers", log_rho.abs() > math.log(2))
+    accumulator.average("mismatch/corrected", corrected)
+    accumulator.average("weight", weights)
+    accumulator.average("squared weight", weights.square())
+    accumulator.peak("mismatch/max_abs", log_rho.abs().max())
     if not routers.logits.numel():  # a dense model
         return
 
     preferred = routers.preferred[batch.reads]
-    tally.add("load", routing.expert_load(preferred, routers.logits.shape[-1]))
-    tally.add("flips", routing.count_flips(batch.routes[batch.reads], preferred))
-    tally.add("margins", routing.margin_histogram(routers.margin[batch.reads]))
+    accumulator.add("load", routing.expert_load(preferred, routers.logits.shape[-1]))
+    accumulator.add("flips", routing.count_flips(batch.routes[batch.reads], preferred))
+    accumulator.add("margins", routing.margin_histogram(routers.margin[batch.reads]))
     if recipe.router.jitter:
-        tally.average("router/jitter", routers.jitter[batch.reads])
+        accumulator.average("router/jitter", routers.jitter[batch.reads])
 
 
-def observe_movement(tally: Tally, batch: MicroBatch, old_routes: Tensor, scores: Scores) -> None:
-    tally.add("update flips", routing.count_flips(old_routes[batch.reads], scores.routers.preferred[batch.reads]))
-    tally.add("update choices", torch.tensor(len(batch.reads) * old_routes.shape[2]))
+def observe_movement(accumulator: MetricAccumulator, batch: MicroBatch, old_routes: Tensor, scores: Scores) -> None:
+    accumulator.add("update flips", routing.count_flips(old_routes[batch.reads], scores.routers.preferred[batch.reads]))
+    accumulator.add("update choices", torch.tensor(len(batch.reads) * old_routes.shape[2]))
 
 
-def summarise_step(whole: Tally, updates: int) -> tuple[dict[str, float], dict[str, Tensor]]:
+def summarise_step(whole: MetricAccumulator, updates: int) -> tuple[dict[str, float], dict[str, Tensor]]:
     """Metrics, and router statistics by layer, from a tally over all ranks."""
     metrics = whole.means() | {name: value.item() for name, value in whole.peaks.items()}
     metrics |= {name: total.item() / updates for name, total in whole.sums.items() if name.endswith("loss")}
@@ -147,7 +147,7 @@ _COLOURS = np.array([(33, 102, 172), (247, 247, 247), (178, 24, 43)])
 _CELL_PIXELS = 8
 
 
-class Journal:
+class MetricsLogger:
     def __init__(self, run: RunDirectory, first_step: int, writes: bool) -> None:
         self._run = run
         self._times: dict[str, float] = {}
@@ -155,7 +155,7 @@ class Journal:
         self._board: Any = SummaryWriter(str(run.tensorboard), purge_step=first_step) if writes else None
 
     @classmethod
-    def resuming(cls, run: RunDirectory, saved: Progress | None) -> "closing[Journal]":
+    def resuming(cls, run: RunDirectory, saved: Progress | None) -> "closing[MetricsLogger]":
         return closing(cls(run, saved.step + 1 if saved else 0, writes=parallel.rank() == 0))
 
     @contextmanager
@@ -207,7 +207,7 @@ def _heat_map(load: np.ndarray) -> np.ndarray:
 
 
 # FOLD: How fast the trainer runs, and where its time goes. All ranks call these together.
-class Speedometer:
+class ThroughputMeter:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._ceiling = sum(parallel.from_all(matmul_flops(trainer.device, trainer.dtype)))

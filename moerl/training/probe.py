@@ -12,12 +12,12 @@ from torch import Tensor
 from moerl.backend import parallel
 from moerl.backend.offload import pinned_copy
 from moerl.backend.trainer import Scores, Trainer
-from moerl.batch import Sequence
+from moerl.batch import TokenSequence
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
-from moerl.routing import Steering, fisher_rao, flip_rate, forward_kl
+from moerl.routing import RouterInputs, fisher_rao, flip_rate, forward_kl
 from moerl.runs import files
-from moerl.training.metrics import assemble, own_share, summarise_layers
+from moerl.training.metrics import assemble, local_rank_batch, summarise_layers
 
 
 # FOLD: The trainer's detailed view of a few sequences, for the drift probe and for verification.
@@ -37,12 +37,17 @@ class Reading:
 
 
 def inspect_sequences(
-    trainer: Trainer, sequences: list[Sequence], max_tokens: int, temperature: float, replay: bool, layers: bool = False
+    trainer: Trainer,
+    sequences: list[TokenSequence],
+    max_tokens: int,
+    temperature: float,
+    replay: bool,
+    layers: bool = False,
 ) -> Reading:
     # A held-out prompt may be longer than any that is trained on, and a pass without gradients needs little memory.
     budget = max(max_tokens, *(sequence.input_length for sequence in sequences))
-    share = own_share(sequences, budget, trainer.shares_prompts)  # so that the checks see what training runs
-    steering = [Steering(batch.routes if replay else None) for batch in share.micro_batches]
+    share = local_rank_batch(sequences, budget, trainer.shares_prompts)  # so that the checks see what training runs
+    router_inputs = [RouterInputs(batch.routes if replay else None) for batch in share.micro_batches]
 
     def keep(index: int, scores: Scores) -> list[Tensor]:
         by_input = [scores.routers.logits, scores.routers.preferred]
@@ -50,7 +55,7 @@ def inspect_sequences(
             by_input.append(scores.layer_outputs)
         return [scores.logprobs, scores.hidden, *(values[share.micro_batches[index].scored] for values in by_input)]
 
-    kept = trainer.score(share.micro_batches, steering, temperature, keep, layers)
+    kept = trainer.score(share.micro_batches, router_inputs, temperature, keep, layers)
     return Reading(*(assemble(share, list(values)) for values in zip(*kept, strict=True)))
 
 
@@ -70,10 +75,10 @@ class Probe:
         prompts, responses = (
             self._initial[f"{part}_ids"].split(self._initial[f"{part}_lengths"].tolist()) for part in _PARTS
         )
-        self._sequences = [Sequence(p.tolist(), r.tolist()) for p, r in zip(prompts, responses, strict=True)]
+        self._sequences = [TokenSequence(p.tolist(), r.tolist()) for p, r in zip(prompts, responses, strict=True)]
 
     @classmethod
-    def create(cls, trainer: Trainer, recipe: Recipe, path: Path, sequences: list[Sequence]) -> Self:
+    def create(cls, trainer: Trainer, recipe: Recipe, path: Path, sequences: list[TokenSequence]) -> Self:
         stored = _view(trainer, recipe, sequences, recipe.rollout.temperature)
         stored["temperature"] = torch.tensor(recipe.rollout.temperature, dtype=torch.float64)  # a branch may change it
         if parallel.rank() == 0:
@@ -100,7 +105,7 @@ class Probe:
         return summarise_layers(layers) | metrics, layers
 
 
-def _view(trainer: Trainer, recipe: Recipe, sequences: list[Sequence], temperature: float) -> dict[str, Tensor]:
+def _view(trainer: Trainer, recipe: Recipe, sequences: list[TokenSequence], temperature: float) -> dict[str, Tensor]:
     reading = inspect_sequences(trainer, sequences, recipe.train.max_tokens_per_microbatch, temperature, replay=False)
     return {
         "logprobs": trainer.log_distribution(reading.hidden, temperature),

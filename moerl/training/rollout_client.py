@@ -15,7 +15,7 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.collector.collector import ProbeSample
-from moerl.collector.main import NeedsWeights, Request, Responder, StepBatch
+from moerl.collector.main import CollectorService, NeedsWeights, Request, StepBatch
 from moerl.errors import CutShort, MoerlError, PeerLostError, RunError
 from moerl.inference.engine import Engine
 from moerl.inference.vllm_engine import VllmEngine
@@ -24,7 +24,7 @@ from moerl.models.weight_map import Weight, in_chunks
 from moerl.runs.directory import Progress
 from moerl.runtime.background import in_thread, interruptible, on_loop
 from moerl.runtime.fingerprints import Fingerprints
-from moerl.runtime.job import Job, cut_short_if_winding_up, wind_up
+from moerl.runtime.job import Job, cut_short_if_shutting_down, shut_down
 from moerl.runtime.reporting import as_moerl_error
 
 _SUPERVISOR_SECONDS = 60
@@ -37,9 +37,9 @@ class Policy(Protocol):
     device: torch.device
 
     @property
-    def is_on_card(self) -> bool: ...
+    def is_on_gpu(self) -> bool: ...
 
-    def leave_card(self, before_return: Callable[[], None]) -> None: ...
+    def offload(self, before_return: Callable[[], None]) -> None: ...
 
     def gather_weights(self, only: list[Weight] | None = None) -> Iterator[tuple[Weight, Tensor]]: ...
 
@@ -48,7 +48,7 @@ def _unaltered(weight: Tensor) -> Tensor:
     return weight
 
 
-class Feed:
+class RolloutClient:
     """All ranks call every method together. None of them waits for the sampler inside NCCL.
 
     Whatever goes wrong with the sampler or a reward, every rank raises the same `MoerlError`, and can go on to save.
@@ -72,9 +72,9 @@ class Feed:
             self._engine = TransformersEngine(
                 trainer.spec, dtype, trainer.device, job.recipe.rollout, job.placement.concurrency
             )
-            responder = Responder(job, self._engine)
-            self._ask = lambda request: self._agree_on(parallel.scatter(responder.answer(request)))
-            self.close = responder.close
+            service = CollectorService(job, self._engine)
+            self._ask = lambda request: self._agree_on(parallel.scatter(service.answer(request)))
+            self.close = service.close
         else:
             self._ask = lambda request: self._agree_on(parallel.scatter(None))
         self._ask(("ready", None))
@@ -100,27 +100,27 @@ class Feed:
         return self._engine.fingerprints()
 
     def _send(self, whole: bool = True, only_empty: bool = False) -> None:
-        job, vllm, delivery = self._job, self._vllm, None
+        job, vllm, sync_plan = self._job, self._vllm, None
         if vllm is not None:
-            if job.placement.takes_turns:
-                _on_first_rank(lambda: cut_short_if_winding_up(job))  # a save is next, and needs the cards
-                self._trainer.leave_card(before_return=lambda: take_cards(job, vllm))
+            if job.placement.time_shared:
+                _on_first_rank(lambda: cut_short_if_shutting_down(job))  # a save is next, and needs the GPUs
+                self._trainer.offload(before_return=lambda: take_gpus(job, vllm))
                 parallel.barrier()
-                job.cards_taken.unlink(missing_ok=True)
-            delivery = _on_first_rank(lambda: vllm.sync.plan(whole, only_empty))
-            if not delivery.servers:
+                job.gpus_taken.unlink(missing_ok=True)
+            sync_plan = _on_first_rank(lambda: vllm.sync.plan(whole, only_empty))
+            if not sync_plan.servers:
                 return
         is_gathered = has_made_room = False
 
         def gather() -> Iterator[dict[str, Tensor]]:
             nonlocal is_gathered
-            for entry, values in self._trainer.gather_weights(delivery.weights if delivery else None):
+            for entry, values in self._trainer.gather_weights(sync_plan.weights if sync_plan else None):
                 yield (entry.for_vllm if vllm else entry.in_memory).split(self._alter(values))
             is_gathered = True
 
         def make_room() -> None:
             nonlocal has_made_room
-            if job.placement.takes_turns and not has_made_room:
+            if job.placement.time_shared and not has_made_room:
                 has_made_room = True
                 _release_sync_memory()
 
@@ -130,7 +130,7 @@ class Feed:
             if parallel.rank() != 0:
                 deque(tensors, maxlen=0)
             elif vllm is not None:
-                vllm.load_weights(chunks, self._version, delivery, make_room)
+                vllm.load_weights(chunks, self._version, sync_plan, make_room)
             else:
                 assert self._engine is not None
                 self._engine.load_weights(chunks, self._version)
@@ -143,7 +143,7 @@ class Feed:
         _raise_on_all_ranks(failure)
 
     def _sample(self, request: Request) -> Any:
-        if self._job.placement.takes_turns and self._trainer.is_on_card:
+        if self._job.placement.time_shared and self._trainer.is_on_gpu:
             self._send()  # vLLM dropped its weights to make room
         return self._ask(request)
 
@@ -155,17 +155,17 @@ class Feed:
         return reply
 
     def _agree_on(self, reply: Any) -> Any:
-        """A job that is winding up trusts no reply: the signal that ended it may have ended a reward's process too."""
-        if self._job.winding_up.exists():
+        """Share any rank's error. A shutdown trusts no reply, as its signal may have ended a reward's process too."""
+        if self._job.shutting_down.exists():
             reply = CutShort("The job is ending.")
         _raise_on_all_ranks(reply if isinstance(reply, MoerlError) else None)
         return reply
 
 
-def take_cards(job: Job, vllm: VllmEngine) -> None:
-    """Returns on every rank once the servers have left the shared cards.
+def take_gpus(job: Job, vllm: VllmEngine) -> None:
+    """Returns on every rank once the servers have left the shared GPUs.
 
-    If they will not sleep and there are steps to lose, the job winds up, which ends them.
+    If they will not sleep and there are steps to lose, the job shuts down, which ends them.
     """
 
     def put_to_sleep() -> bool:
@@ -174,9 +174,9 @@ def take_cards(job: Job, vllm: VllmEngine) -> None:
         except RunError as error:
             if not job.stepping.exists():
                 raise
-            wind_up(job, error)
+            shut_down(job, error)
             return False
-        job.cards_taken.touch()
+        job.gpus_taken.touch()
         return True
 
     if not parallel.on_first_rank(put_to_sleep):
@@ -239,10 +239,10 @@ def _exchange(job: Job, connection: Connection, request: Request | None) -> Any:
     try:
         if parallel.rank() == 0:
             connection.send(request)
-        return pickle.loads(on_loop(interruptible(receive(), lambda: cut_short_if_winding_up(job))).result())
+        return pickle.loads(on_loop(interruptible(receive(), lambda: cut_short_if_shutting_down(job))).result())
     except CutShort as error:
         return error
     except (EOFError, OSError):
         if parallel.rank() == 0:
-            _wait_for(job.winding_up)  # the supervisor can tell why the collector has gone
+            _wait_for(job.shutting_down)  # the supervisor can tell why the collector has gone
         return PeerLostError("Lost the connection to the collector.")

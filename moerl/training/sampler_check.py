@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
-from moerl.batch import MicroBatch, Sequence
+from moerl.batch import MicroBatch, TokenSequence
 from moerl.collector.collector import ProbeSample
 from moerl.errors import RunError
 from moerl.inference import fp8
@@ -17,7 +17,7 @@ from moerl.routing import flip_rate
 from moerl.runtime.fingerprints import Fingerprints
 from moerl.runtime.job import Job
 from moerl.training.probe import inspect_sequences
-from moerl.training.rollout_client import Feed, Policy
+from moerl.training.rollout_client import Policy, RolloutClient
 from moerl.training.verification import (
     Check,
     Gap,
@@ -35,13 +35,13 @@ log = logging.getLogger(__name__)
 _PROBE_TOKENS, _FITTED_TOKENS = 16, 256
 
 
-def require_sound_sampler(job: Job, trainer: Trainer, feed: Feed, version: int) -> list[Sequence]:
+def require_sound_sampler(job: Job, trainer: Trainer, client: RolloutClient, version: int) -> list[TokenSequence]:
     """The cheap check that starts every run. Returns the responses that it sampled."""
     rollout = job.recipe.rollout
-    sample = feed.probe(min(16, max(4, rollout.prompts_per_step * rollout.group_size // 16)), _PROBE_TOKENS)
+    sample = client.probe(min(16, max(4, rollout.prompts_per_step * rollout.group_size // 16)), _PROBE_TOKENS)
     if job.recipe.mismatch.check_at_start:
         stage = "at start-up"
-        checks = [check_sampler_weights(stage, feed, expected_in_sampler(job, trainer))]
+        checks = [check_sampler_weights(stage, client, expected_in_sampler(job, trainer))]
         checks += check_sample(stage, job, trainer, sample, version)
         if fault := first_fault(checks):
             raise RunError(f"The sampler and the trainer disagree {fault}. `moerl verify` shows every check.")
@@ -59,10 +59,10 @@ def expected_in_sampler(
 
 
 def check_sampler_weights(
-    stage: str, feed: Feed, expected: list[Fingerprints], earlier: list[Fingerprints] | None = None
+    stage: str, client: RolloutClient, expected: list[Fingerprints], earlier: list[Fingerprints] | None = None
 ) -> Check:
     def judge() -> Check:
-        held = feed.sampler_fingerprints()
+        held = client.sampler_fingerprints()
         checks = [check_weights(stage, holder, own, expected, earlier) for holder, own in held.items()]
         return next((check for check in checks if check.fault), checks[0])
 

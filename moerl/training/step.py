@@ -8,14 +8,14 @@ from statistics import fmean
 from torch import Tensor
 
 from moerl.backend.trainer import Trainer
-from moerl.batch import Share
+from moerl.batch import RankBatch
 from moerl.config.schema import Recipe
 from moerl.objectives.entropy import adapt_bonus
 from moerl.objectives.loss import Objective
 from moerl.objectives.router import bias_change
 from moerl.runs.directory import Progress
 from moerl.runtime.seeds import derive_seed
-from moerl.training.metrics import Tally, summarise_step
+from moerl.training.metrics import MetricAccumulator, summarise_step
 from moerl.training.update import Update
 
 log = logging.getLogger(__name__)
@@ -40,10 +40,10 @@ class Learner:
         self._trainer, self._recipe, self._reference = trainer, recipe, reference
         self._objective = Objective(recipe)
 
-    def step(self, shares: list[Share], progress: Progress, rates: list[float]) -> StepReport:
+    def step(self, shares: list[RankBatch], progress: Progress, rates: list[float]) -> StepReport:
         """One optimizer update for each share, in step `progress.step`."""
-        recipe, tally = self._recipe, Tally()
-        updates = self.prepare(shares, progress.step, tally)
+        recipe, accumulator = self._recipe, MetricAccumulator()
+        updates = self.prepare(shares, progress.step, accumulator)
         amendments = [
             {"kl_penalty": penalty, "advantage": advantage}
             for update in (updates if recipe.objective.kl_in == "reward" else ())
@@ -51,7 +51,7 @@ class Learner:
         ]
         bonus = 0.0
         if recipe.entropy.bonus_target:
-            entropy = tally.over_ranks().means()["policy/entropy"]
+            entropy = accumulator.over_ranks().means()["policy/entropy"]
             bonus, carried = adapt_bonus(progress.entropy_bonus, entropy, recipe.entropy)
             progress = replace(progress, entropy_bonus=carried)
 
@@ -61,7 +61,7 @@ class Learner:
             update.compute_gradient(self._objective, bonus)
             norms.append(self._trainer.optimizer.step(rate, frozen))
 
-        metrics, layers = summarise_step(tally.over_ranks(), len(updates))
+        metrics, layers = summarise_step(accumulator.over_ranks(), len(updates))
         if recipe.router.bias_update and not recipe.router.is_frozen_in(progress.step):
             self._trainer.move_selection_biases(bias_change(layers["load"], recipe.router.bias_update))
         metrics |= _optimizer_metrics(norms, rates)
@@ -78,11 +78,13 @@ class Learner:
             metrics["reward/kl_penalty"] = fmean(row["kl_penalty"] for row in amendments)
         return StepReport(progress, metrics, layers, amendments)
 
-    def prepare(self, shares: list[Share], step: int, tally: Tally) -> list[Update]:
+    def prepare(self, shares: list[RankBatch], step: int, accumulator: MetricAccumulator) -> list[Update]:
         """Score all that must be scored before the weights change."""
         recipe, entropy = self._recipe, self._recipe.entropy
         updates = [
-            Update(self._trainer, recipe, share, derive_seed(recipe.seed, "update", step, number), tally, number == 0)
+            Update(
+                self._trainer, recipe, share, derive_seed(recipe.seed, "update", step, number), accumulator, number == 0
+            )
             for number, share in enumerate(shares)
         ]
         # Otherwise the first update's own forward pass tells all that is needed of its old policy.

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Scores, Trainer
-from moerl.batch import Sequence
+from moerl.batch import TokenSequence
 from moerl.collector.episodes import open_renderer
 from moerl.data.dataset import Dataset
 from moerl.data.problem import Problem
 from moerl.errors import RunError
-from moerl.routing import Steering
+from moerl.routing import RouterInputs
 from moerl.runtime.job import Job
 from moerl.runtime.seeds import derive_seed
-from moerl.training.metrics import own_share
+from moerl.training.metrics import local_rank_batch
 
 log = logging.getLogger(__name__)
 
@@ -34,9 +34,9 @@ class Fit(NamedTuple):
 
 
 def supervised_update(
-    trainer: Trainer, sequences: list[Sequence], lr: float, max_tokens: int, frozen: Collection[Tensor] = ()
+    trainer: Trainer, sequences: list[TokenSequence], lr: float, max_tokens: int, frozen: Collection[Tensor] = ()
 ) -> Fit:
-    share = own_share(sequences, max_tokens)
+    share = local_rank_batch(sequences, max_tokens)
     batches, totals = share.micro_batches, torch.zeros(2, device=trainer.device)
 
     def cross_entropy(index: int, scores: Scores) -> Tensor:
@@ -44,17 +44,17 @@ def supervised_update(
         totals.add_(torch.stack([loss, batches[index].sum_by_sequence(scores.logprobs).exp().sum()]).detach())
         return loss
 
-    trainer.backward(batches, [Steering()] * len(batches), 1.0, cross_entropy)
+    trainer.backward(batches, [RouterInputs()] * len(batches), 1.0, cross_entropy)
     if not math.isfinite(norm := trainer.optimizer.step(lr, list(frozen))):
         raise RunError("The supervised gradient is not finite. Lower the learning rate.")
     loss, success = parallel.total(parallel.from_last_stage(totals)).tolist()
     return Fit(loss, success / share.whole.sequences, norm)
 
 
-def mean_loss(trainer: Trainer, sequences: list[Sequence], max_tokens: int) -> float:
-    share = own_share(sequences, max_tokens)
-    steering = [Steering()] * len(share.micro_batches)
-    sums = trainer.score(share.micro_batches, steering, 1.0, lambda _, scores: scores.logprobs.sum())
+def mean_loss(trainer: Trainer, sequences: list[TokenSequence], max_tokens: int) -> float:
+    share = local_rank_batch(sequences, max_tokens)
+    router_inputs = [RouterInputs()] * len(share.micro_batches)
+    sums = trainer.score(share.micro_batches, router_inputs, 1.0, lambda _, scores: scores.logprobs.sum())
     return -parallel.total(torch.stack(sums).sum()).item() / share.whole.response_tokens
 
 
@@ -66,7 +66,7 @@ def warm_start(job: Job, trainer: Trainer) -> dict[str, float]:
     log.info(f"Warm start: supervised training until the model is right {config.until_success:.0%} of the time.")
     for update in range(config.max_updates):
         problems = [stream[update * config.batch_size + offset] for offset in range(config.batch_size)]
-        sequences = list(map(Sequence, renderer.encode_prompts(problems), map(renderer.encode_answer, problems)))
+        sequences = list(map(TokenSequence, renderer.encode_prompts(problems), map(renderer.encode_answer, problems)))
         success = supervised_update(trainer, sequences, config.lr, recipe.train.max_tokens_per_microbatch).success
         if success >= config.until_success:
             log.info(f"Warm start: {success:.0%} after {update + 1} updates.")

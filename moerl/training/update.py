@@ -8,16 +8,16 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Scores, Trainer
-from moerl.batch import MicroBatch, Share
+from moerl.batch import MicroBatch, RankBatch
 from moerl.config.schema import Recipe
 from moerl.objectives.advantages import group_advantages
 from moerl.objectives.entropy import covariance, select_clip_cov, select_kl_cov
-from moerl.objectives.loss import Fixed, Objective, top_k_kl
+from moerl.objectives.loss import LossInputs, Objective, top_k_kl
 from moerl.objectives.mismatch import token_kl
 from moerl.objectives.router import Jitter, RouterLoss, chosen_logprobs, shift_weights
-from moerl.routing import Steering, expert_load
+from moerl.routing import RouterInputs, expert_load
 from moerl.runtime.seeds import derive_seed
-from moerl.training.metrics import Tally, assemble, observe_movement, observe_old_policy
+from moerl.training.metrics import MetricAccumulator, assemble, observe_movement, observe_old_policy
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,23 @@ class Snapshot:
 
 
 class Update:
-    def __init__(self, trainer: Trainer, recipe: Recipe, share: Share, seed: int, tally: Tally, is_first: bool) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        recipe: Recipe,
+        share: RankBatch,
+        seed: int,
+        accumulator: MetricAccumulator,
+        is_first: bool,
+    ) -> None:
         """The weights of a step's first update are still the old policy's."""
-        self._trainer, self._recipe, self._seed, self._tally, self._is_first = trainer, recipe, seed, tally, is_first
+        self._trainer, self._recipe, self._seed, self._accumulator, self._is_first = (
+            trainer,
+            recipe,
+            seed,
+            accumulator,
+            is_first,
+        )
         self.share = share.to(trainer.device)
         self.old: list[Snapshot] = []
         self.initial: list[Snapshot] = []
@@ -56,80 +70,82 @@ class Update:
         rewards = whole.rewards - parallel.total(penalties)
         advantages = rewards.new_tensor(group_advantages(rewards.tolist(), whole.groups.tolist(), config.advantage))
         batches = [replace(batch, advantages=advantages[batch.slots].float()) for batch in self.share.micro_batches]
-        self.share = Share(batches, whole)
+        self.share = RankBatch(batches, whole)
         return penalties, advantages
 
     def compute_gradient(self, objective: Objective, entropy_bonus: float) -> None:
-        tally, steering = self._tally, self._steering()
-        router_losses = self._router_losses(steering)
+        accumulator, router_inputs = self._accumulator, self._router_inputs()
+        router_losses = self._router_losses(router_inputs)
         selections = self._select_tokens()
 
         def loss(index: int, scores: Scores) -> Tensor:
             batch = self.share.micro_batches[index]
             if not self.old:
-                observe_old_policy(tally, batch, scores, self._recipe)
+                observe_old_policy(accumulator, batch, scores, self._recipe)
             rows = self.share.whole.rows(batch)
-            fixed = Fixed(
+            fixed = LossInputs(
                 # Never a second pass at the same weights, which could differ by more than GSPO's clip range.
                 old_logprobs=scores.logprobs.detach() if self._is_first else self.old[index].logprobs,
                 reference_logprobs=self.initial[index].logprobs if self.initial else None,
-                router_shift=self._shift_weights(index, scores, steering[index]),
+                router_shift=self._shift_weights(index, scores, router_inputs[index]),
                 entropy_bonus=entropy_bonus,
                 **{name: selected[rows] for name, selected in selections.items()},
             )
             term = objective(scores.logprobs, scores.entropy, batch, self.share.whole, fixed)
-            tally.add("policy/loss", term.loss)
-            tally.average("policy/clip_fraction", term.clipped)
+            accumulator.add("policy/loss", term.loss)
+            accumulator.average("policy/clip_fraction", term.clipped)
             if self._recipe.objective.kl_coef:
-                tally.average("policy/reference_kl", token_kl(self.initial[index].logprobs, scores.logprobs))
+                accumulator.average("policy/reference_kl", token_kl(self.initial[index].logprobs, scores.logprobs))
             if not (self._is_first or batch.is_filler):
-                observe_movement(tally, batch, self.old[index].preferred_routes, scores)
+                observe_movement(accumulator, batch, self.old[index].preferred_routes, scores)
             if batch.teacher_logprobs is None:
                 return term.loss
             kl = top_k_kl(scores.teacher_token_logprobs, batch.teacher_logprobs)
-            tally.average("distill/kl", kl)
+            accumulator.average("distill/kl", kl)
             return term.loss + self._recipe.distill.coef * kl.sum() / self.share.whole.response_tokens
 
-        steered = [replace(own, loss=router_loss) for own, router_loss in zip(steering, router_losses, strict=True)]
+        steered = [
+            replace(own, loss=router_loss) for own, router_loss in zip(router_inputs, router_losses, strict=True)
+        ]
         self._trainer.backward(self.share.micro_batches, steered, self._recipe.rollout.temperature, loss)
         for router_loss in filter(None, router_losses):
             for (name, _), value in router_loss.terms.items():
-                tally.add(f"router/{name}_loss", value)
+                accumulator.add(f"router/{name}_loss", value)
 
-    def _steering(self) -> list[Steering]:
+    def _router_inputs(self) -> list[RouterInputs]:
         config, hidden = self._recipe.router, self._trainer.spec.arch.hidden
 
-        def steer(index: int, batch: MicroBatch) -> Steering:
+        def steer(index: int, batch: MicroBatch) -> RouterInputs:
             if batch.is_filler:
-                return Steering()
+                return RouterInputs()
             replayed = batch.routes if config.replay == "rollout" else None
             if config.replay == "trainer" and self.old:
                 replayed = self.old[index].preferred_routes
             noise = Jitter(batch, self.share.whole, self._seed, hidden, config.jitter) if config.jitter else None
-            return Steering(replayed, noise)
+            return RouterInputs(replayed, noise)
 
         return [steer(index, batch) for index, batch in enumerate(self.share.micro_batches)]
 
     def _snapshots(self, policy: Literal["old", "initial"]) -> list[Snapshot]:
-        batches, steering, config = self.share.micro_batches, self._steering(), self._recipe.router
+        batches, router_inputs, config = self.share.micro_batches, self._router_inputs(), self._recipe.router
 
         def keep(index: int, scores: Scores) -> Snapshot:
             batch, routers, chosen = batches[index], scores.routers, None
             if policy == "old":
-                observe_old_policy(self._tally, batch, scores, self._recipe)
+                observe_old_policy(self._accumulator, batch, scores, self._recipe)
                 if config.shift_coef:
-                    routes = _used(steering[index], routers.preferred)
+                    routes = _used(router_inputs[index], routers.preferred)
                     chosen = chosen_logprobs(routers.logits[batch.scored], routes[batch.scored])
             logits = _on_host_by_layer(routers.logits) if config.anchored_to(policy) else None
             return Snapshot(scores.logprobs, routers.preferred, logits, chosen)
 
-        return self._trainer.score(batches, steering, self._recipe.rollout.temperature, keep)
+        return self._trainer.score(batches, router_inputs, self._recipe.rollout.temperature, keep)
 
-    def _router_losses(self, steering: list[Steering]) -> list[RouterLoss | None]:
+    def _router_losses(self, router_inputs: list[RouterInputs]) -> list[RouterLoss | None]:
         config, layers = self._recipe.router, self._trainer.spec.arch.moe_layers
         if not (config.balance_coef or config.z_coef or config.kl_coef):
-            return [None] * len(steering)
-        load = self._global_load(steering) if config.balance_coef and config.balance_scope == "global" else None
+            return [None] * len(router_inputs)
+        load = self._global_load(router_inputs) if config.balance_coef and config.balance_scope == "global" else None
         anchors = self.initial if config.kl_anchor == "initial" else [] if self._is_first else self.old
         return [
             None
@@ -140,12 +156,12 @@ class Update:
             for i, batch in enumerate(self.share.micro_batches)
         ]
 
-    def _global_load(self, steering: list[Steering]) -> Tensor:
+    def _global_load(self, router_inputs: list[RouterInputs]) -> Tensor:
         """[L, E] shares of the experts that this update will use. Without replay only one more pass can tell."""
         arch, batches = self._trainer.spec.arch, self.share.micro_batches
-        routes = [own.replayed for own in steering]
+        routes = [own.replayed for own in router_inputs]
         if self._recipe.router.replay == "none":
-            routes = self._trainer.score(batches, steering, 1.0, lambda _, scores: scores.routers.preferred)
+            routes = self._trainer.score(batches, router_inputs, 1.0, lambda _, scores: scores.routers.preferred)
         load = torch.zeros(arch.moe_layers, arch.experts, dtype=torch.long, device=self._trainer.device)
         for batch, own in zip(batches, routes, strict=True):
             if own is not None and not batch.is_filler:
@@ -153,7 +169,7 @@ class Update:
         return parallel.total(load) / (self.share.whole.input_tokens * arch.top_k)
 
     def _select_tokens(self) -> dict[str, Tensor]:
-        """[M] masks by `Fixed`'s names. Every rank sees the whole update, and so selects the same tokens."""
+        """[M] masks by `LossInputs`'s names. Every rank sees the whole update, and so selects the same tokens."""
         config, selections = self._recipe.entropy, {}
         if config.clip_cov_fraction or config.kl_cov_fraction:
             advantages = assemble(self.share, [batch.advantages[batch.sequence] for batch in self.share.micro_batches])
@@ -163,17 +179,17 @@ class Update:
             if config.kl_cov_fraction:
                 selections["kl_cov"] = select_kl_cov(cov, config)
         for name, selected in selections.items() if parallel.rank() == 0 else ():
-            self._tally.add(f"entropy/{name}_tokens", selected.sum())
-            self._tally.add(f"entropy/{name}_positive", (selected & (advantages > 0)).sum())
+            self._accumulator.add(f"entropy/{name}_tokens", selected.sum())
+            self._accumulator.add(f"entropy/{name}_positive", (selected & (advantages > 0)).sum())
         return selections
 
-    def _shift_weights(self, index: int, scores: Scores, steering: Steering) -> Tensor | None:
+    def _shift_weights(self, index: int, scores: Scores, router_inputs: RouterInputs) -> Tensor | None:
         if self._is_first or (before := self.old[index].chosen_logprobs) is None:
             return None
         scored = self.share.micro_batches[index].scored
-        routes = _used(steering, self.old[index].preferred_routes)[scored]
+        routes = _used(router_inputs, self.old[index].preferred_routes)[scored]
         weights = shift_weights(chosen_logprobs(scores.routers.logits[scored], routes), before, self._recipe.router)
-        self._tally.average("router/shift_weight", weights)
+        self._accumulator.average("router/shift_weight", weights)
         return weights
 
 
@@ -184,5 +200,5 @@ def _on_host_by_layer(logits: Tensor) -> Tensor:
     return on_host.copy_(by_layer, non_blocking=True).transpose(0, 1)
 
 
-def _used(steering: Steering, preferred: Tensor) -> Tensor:
-    return preferred if steering.replayed is None else steering.replayed
+def _used(router_inputs: RouterInputs, preferred: Tensor) -> Tensor:
+    return preferred if router_inputs.replayed is None else router_inputs.replayed

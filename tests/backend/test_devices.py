@@ -10,7 +10,7 @@ from moerl.backend import attention, parallel
 from moerl.backend.head import logprobs_and_entropy
 from moerl.backend.packed import Packed
 from moerl.batch import MicroBatch, divide_step, divide_update
-from moerl.routing import Steering
+from moerl.routing import RouterInputs
 from moerl.runtime.job import Layout
 from moerl.training.supervised import supervised_update
 from tests.support.models import ARCH, assert_identical
@@ -35,7 +35,7 @@ def connected(ranks):
 def _packed(device, share_prompts):
     batch = MicroBatch.pack(grouped_sequences((1, 130, 7), (1, 1), (4, 64, 4)), None, share_prompts).to(device)
     parallel.set_layout(Layout())
-    return batch, Packed.describe(batch, ARCH, (torch.zeros(32, device=device), 1.0), torch.bfloat16, Steering())
+    return batch, Packed.describe(batch, ARCH, (torch.zeros(32, device=device), 1.0), torch.bfloat16, RouterInputs())
 
 
 def _bfloat16(*shape, device):
@@ -146,7 +146,7 @@ def test_a_bfloat16_checkpoint_restores_and_trains_on(ranks, tiny_model, tmp_pat
 
 @pytest.mark.gpu
 def test_the_bfloat16_sampler_and_trainer_agree_under_replay(ranks, tiny_model):
-    from moerl.batch import Sequence
+    from moerl.batch import TokenSequence
     from moerl.inference.engine import Prompt, Sampling
     from moerl.inference.transformers_engine import TransformersEngine
 
@@ -155,7 +155,7 @@ def test_the_bfloat16_sampler_and_trainer_agree_under_replay(ranks, tiny_model):
         engine = TransformersEngine(trainer.spec, trainer.dtype, trainer.device, make_recipe().rollout, 64)
         engine.load_weights([Oracle(tiny_model("granite")).weights()], version=0)
         (group,) = engine.generate([Prompt([5, 6, 7], 0)], Sampling(8, 24, 1.0, (0,)))
-        sequences = [Sequence([5, 6, 7], each.ids, 0.0, each.logprobs, each.routes) for each in group]
+        sequences = [TokenSequence([5, 6, 7], each.ids, 0.0, each.logprobs, each.routes) for each in group]
         logprobs = score_packed(trainer, sequences, replay=True).logprobs.cpu()
         return (logprobs - MicroBatch.pack(sequences).sampler_logprobs).abs().mean()
 

@@ -95,9 +95,9 @@ def _train(folder, layout, lora, leaves):
     for seed in range(2):
         supervised_update(trainer, random_sequences(seed=seed), 1e-2, 64)
         if leaves:
-            trainer.leave_card(before_return=lambda: returns.append(_bytes_held(trainer)))
+            trainer.offload(before_return=lambda: returns.append(_bytes_held(trainer)))
             assert _bytes_held(trainer) == 0
-    assert returns == [0] * leaves, "the card is asked for while it is still free"
+    assert returns == [0] * leaves, "the GPU is asked for while it is still free"
     return whole_weights(trainer)
 
 
@@ -109,7 +109,7 @@ def _bytes_held(trainer):
 
 @pytest.mark.parametrize("lora", [{}, {"rank": 4}], ids=["full", "lora"])
 @pytest.mark.parametrize("layout", [pytest.param(Layout(), marks=pytest.mark.gpu), Layout(2, 2)], ids=str)
-def test_a_trainer_off_its_card_holds_nothing_there_sends_its_weights_and_trains_on(ranks, tiny_model, layout, lora):
+def test_a_trainer_off_its_gpu_holds_nothing_there_sends_its_weights_and_trains_on(ranks, tiny_model, layout, lora):
     moved, stayed = (ranks(layout.ranks).run(_train, tiny_model(), layout, lora, leaves)[0] for leaves in (True, False))
     assert_same_weights(moved, stayed)
 
@@ -121,11 +121,11 @@ def _save_frozen_experts(folder, checkpoint, leaves):
     staged = whole_weights(trainer)
     checkpoint.mkdir()
     with TensorMemory(ignored=trainer.parameters.values()) as memory:
-        write = trainer.stage_checkpoint(checkpoint, may_leave_card=leaves)
+        write = trainer.stage_checkpoint(checkpoint, may_offload=leaves)
     held = memory.held
     supervised_update(trainer, random_sequences(seed=1), 1e-2, 64)
     if leaves:
-        trainer.leave_card(before_return=lambda: None)
+        trainer.offload(before_return=lambda: None)
     write()
     loaded = make_trainer(folder, recipe)
     for values in loaded.parameters.values():

@@ -5,7 +5,7 @@ import torch
 
 from moerl.backend import parallel
 from moerl.batch import MicroBatch
-from moerl.routing import Steering
+from moerl.routing import RouterInputs
 from moerl.runtime.job import Layout
 from moerl.training.supervised import supervised_update
 from tests.support.models import assert_identical
@@ -94,7 +94,7 @@ def test_frozen_parameters_hold_no_gradient_or_state_and_never_move(ranks, tiny_
 def _update_with_a_fault_on_rank_1(folder, layout, value):
     trainer = make_trainer(folder, ep=layout)
     before = {name: parameter.detach().clone() for name, parameter in trainer.parameters.items()}
-    trainer.backward([MicroBatch.pack(random_sequences())], [Steering()], 1.0, lambda _, s: s.logprobs.sum())
+    trainer.backward([MicroBatch.pack(random_sequences())], [RouterInputs()], 1.0, lambda _, s: s.logprobs.sum())
     if parallel.rank() == 1:  # in an expert, whose gradient no other rank sees
         expert = next(parameter for name, parameter in trainer.parameters.items() if "experts.down_proj" in name)
         expert.main_grad.view(-1)[0] = value

@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from moerl.batch import MicroBatch, Sequence
+from moerl.batch import MicroBatch, TokenSequence
 from moerl.models.sources import locate
-from moerl.routing import Steering
+from moerl.routing import RouterInputs
 from tests.support.models import VARIANTS
 from tests.support.oracle import Oracle
 from tests.support.ranks import Pool
@@ -95,7 +95,7 @@ def test_a_pass_without_replay_finds_nothing_left_of_earlier_passes_with_it(rank
         trainer, sequences = make_trainer(tiny_model(), make_recipe(train={"recompute": True})), random_sequences()
         free, batch = score_packed(trainer, sequences).logprobs, MicroBatch.pack(sequences)
         assert not torch.equal(score_packed(trainer, sequences, replay=True).logprobs, free)
-        trainer.backward([batch], [Steering(batch.routes)], 1.0, lambda _, scores: scores.logprobs.sum())
+        trainer.backward([batch], [RouterInputs(batch.routes)], 1.0, lambda _, scores: scores.logprobs.sum())
         assert torch.equal(score_packed(trainer, sequences).logprobs, free)
 
     ranks(1).run(check)
@@ -114,7 +114,7 @@ def test_real_granite_matches_transformers(shared_file, tmp_path):
     folder = locate("ibm-granite/granite-3.1-1b-a400m-instruct", with_weights=True).folder
     encode = AutoTokenizer.from_pretrained(folder).encode
     rows = map(json.loads, shared_file("data/gsm8k/test.jsonl").read_text().splitlines()[:4])
-    sequences = [Sequence(encode(row["question"]), encode(row["answer"])) for row in rows]
+    sequences = [TokenSequence(encode(row["question"]), encode(row["answer"])) for row in rows]
     with closing(Pool(1, tmp_path / "store")) as rank:  # a process of its own gives the memory back
         (gap,) = rank.run(_largest_gap, folder, sequences)
     print(f"largest log-prob difference over {sum(len(each.response_ids) for each in sequences)} tokens: {gap:.1e}")

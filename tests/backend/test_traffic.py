@@ -11,10 +11,10 @@ from moerl.backend.ops import plain
 from moerl.backend.optimizer import AdamWork, HostAdam
 from moerl.batch import divide_step
 from moerl.models.sources import open_model
-from moerl.routing import Steering
+from moerl.routing import RouterInputs
 from moerl.runs.directory import Progress
 from moerl.runtime.job import Layout
-from moerl.training.metrics import own_share
+from moerl.training.metrics import local_rank_batch
 from moerl.training.step import Learner
 from moerl.training.supervised import supervised_update
 from tests.backend.test_two_gpus import ALL_TERMS
@@ -50,7 +50,7 @@ def test_later_steps_pin_nothing_new_and_copy_only_numbers_through_pageable_memo
     for step in (1, 2):
         counts, already_pinned = device.count_afresh(), device.bytes_ever_pinned()
         learner.step(shares, Progress(step=step), [1e-3] * 2)
-        trainer.leave_card(lambda: None)
+        trainer.offload(lambda: None)
         for _ in trainer.gather_weights():
             pass
     pageable = {line.partition(":")[0] for line, kind in counts.to_host + counts.to_gpu if kind == "pageable"}
@@ -69,7 +69,7 @@ def test_frozen_weights_leave_the_gpu_once(device, tiny_model, optimizer_stays):
     for _ in range(3):
         supervised_update(trainer, random_sequences(), 1e-2, 1000)
         expected, counts = whole_weights(trainer), device.count_afresh()
-        trainer.leave_card(lambda: None)
+        trainer.offload(lambda: None)
         copied.append(counts.to_host.total())
         assert_identical(whole_weights(trainer), expected)
         assert all(bool(own.untyped_storage().nbytes()) == optimizer_stays for own in trainer.optimizer.on_device())
@@ -105,9 +105,9 @@ def _waits_in_training(folder, expert_ranks):
     from simulated_h100 import device
 
     trainer = make_trainer(folder, make_recipe(train={"recompute": True}), expert_ranks, torch.bfloat16)
-    (batch,) = own_share(random_sequences(), 1000).micro_batches
+    (batch,) = local_rank_batch(random_sequences(), 1000).micro_batches
     counts = device.count_afresh()
-    trainer.backward([batch], [Steering(batch.routes)], 1.0, lambda _, scores: scores.logprobs.sum())
+    trainer.backward([batch], [RouterInputs(batch.routes)], 1.0, lambda _, scores: scores.logprobs.sum())
     return counts.waits.total()
 
 

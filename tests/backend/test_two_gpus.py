@@ -65,7 +65,7 @@ def _step_leave_save_and_load(folder, layout, checkpoint, sections):
     groups = [grouped_sequences((3, 9, 1)), grouped_sequences((5, 2))]
     shares = divide_step(groups, 2, layout.data, 1000, share_prompts=True)[parallel.data_rank()]
     metrics = learner.step(shares, Progress(step=1), [1e-3] * 2).metrics
-    trainer.leave_card(lambda: None)
+    trainer.offload(lambda: None)
     weights = whole_weights(trainer)
     trainer.stage_checkpoint(checkpoint)()
     loaded = make_trainer(folder, recipe, layout, torch.bfloat16)

@@ -109,7 +109,7 @@ from unittest import mock
 from moerl.config.loading import load_recipe
 from moerl.tasks import main as rank
 
-os.environ["RANK"], rank.pulse = "0", mock.Mock()
+os.environ["RANK"], rank.heartbeat = "0", mock.Mock()
 rank.run_rank(mock.Mock(recipe=load_recipe("quickstart", ["model.backend=te", "run_dir={tmp_path}"])))
 """)
     assert process.returncode == 2 and process.stderr.startswith("error: model.backend=te: Transformer Engine does not")

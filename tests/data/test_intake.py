@@ -21,7 +21,7 @@ def take_in(tiny_job, monkeypatch):
     def take_in(*overrides, task="train", **sources):
         for name, rows in sources.items():
             files.write_jsonl(job.folder / f"{name}.jsonl", rows)
-        return preflight(load_recipe(job.recipe, overrides), job.folder, task, download=False).intake
+        return preflight(load_recipe(job.recipe, overrides), job.folder, task, download=False).prepared
 
     return take_in
 
@@ -29,10 +29,10 @@ def take_in(tiny_job, monkeypatch):
 def test_max_problems_counts_prompts_and_keeps_their_later_repeats(take_in):
     rows = [{"prompt": prompt, "answer": 1} for prompt in ["long" * 50, "a", "a", "A", "b", "x" * 999] * 3]
     limits = "eval.max_problems=2", "data.max_prompt_tokens=100", "data.skip=[overlong]"
-    intake = take_in("data.eval.held=held.jsonl", *limits, held=rows)
-    assert [problem.prompt for problem in intake.dataset.held_out["held"]] == ["a", "a", "A"] * 3
+    prepared = take_in("data.eval.held=held.jsonl", *limits, held=rows)
+    assert [problem.prompt for problem in prepared.dataset.held_out["held"]] == ["a", "a", "A"] * 3
     assert "data.eval.held: 7 rows repeat an earlier prompt, so they count as more samples of its 2 problems." in list(
-        intake.remarks()
+        prepared.remarks()
     )
 
 
@@ -44,8 +44,8 @@ def test_repeats_do_not_make_a_test_set_large_enough_to_promote(take_in):
 
 def test_a_gold_that_math_cannot_parse_is_refused_for_training_alone(take_in):
     rows = [PLAIN, {"question": "r", "answer": "\\frac{"}]
-    intake = take_in("reward.correctness=math", "data.eval.held=odd.jsonl", "data.skip=[ungradable]", odd=rows)
-    assert [problem.answer for problem in intake.dataset.held_out["held"]] == ["1", "\\frac{"]
+    prepared = take_in("reward.correctness=math", "data.eval.held=odd.jsonl", "data.skip=[ungradable]", odd=rows)
+    assert [problem.answer for problem in prepared.dataset.held_out["held"]] == ["1", "\\frac{"]
     with pytest.raises(InputError, match="1 of 2 rows are ungradable"):
         take_in("reward.correctness=math", "data.train=odd.jsonl")
 
@@ -73,5 +73,5 @@ def test_a_template_that_no_source_would_take_is_refused(take_in):
 
 def test_conversations_that_begin_alike_are_counted_one_by_one(take_in):
     rows = [{"prompt": "hi", "response": str(number)} for number in range(4)]
-    intake = take_in("data.eval.held=held.jsonl", "eval.max_problems=2", task="sft", held=rows)
-    assert len(intake.dataset.held_out["held"]) == 2
+    prepared = take_in("data.eval.held=held.jsonl", "eval.max_problems=2", task="sft", held=rows)
+    assert len(prepared.dataset.held_out["held"]) == 2

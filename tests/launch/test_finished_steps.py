@@ -18,7 +18,7 @@ from moerl.config.loading import load_recipe
 from moerl.errors import InputError, RunError, TerminatedError
 from moerl.inference.transformers_engine import TransformersEngine
 from moerl.runs import files
-from moerl.runtime.job import wind_up
+from moerl.runtime.job import shut_down
 from moerl.supervisor.main import supervising
 from moerl.tasks.rl import train
 from moerl.training import checkpointing
@@ -29,7 +29,7 @@ from tests.support.marks import slow
 from tests.support.models import assert_identical, stored_tensors
 
 PATIENT = "reward.timeout=600"
-TAKING_TURNS = ["cluster.colocate=true", "offload.trainer=true"]
+TIME_SHARED = ["cluster.colocate=true", "offload.trainer=true"]
 SMALL = [ONE_RANK, "train.steps=3", "train.updates_per_step=1", "rollout.max_new_tokens=2", "data.eval={}"]
 # Python imports this in every process of a job. The ranks wait just after their ninth optimizer step.
 PAUSE_IN_AN_UPDATE = """
@@ -114,9 +114,9 @@ def _train_with(job, fault):
     """On each rank."""
     updates, real_step = itertools.count(1), Optimizer.step
 
-    def step_and_wind_up(self, *arguments):
+    def step_and_shut_down(self, *arguments):
         if next(updates) == 1 and parallel.rank() == 1:  # of the two in this step
-            wind_up(job)
+            shut_down(job)
         return real_step(self, *arguments)
 
     def first_chunk_only(self, chunks, version):
@@ -130,7 +130,7 @@ def _train_with(job, fault):
         "collect": _fail_at(1, Collector, "collect", lambda progress, *_: progress.step),
         "evaluate": _fail_at(2, Collector, "evaluate", lambda step, *_: step),
         "load_weights": patch.object(TransformersEngine, "load_weights", first_chunk_only),
-        "update": patch.object(Optimizer, "step", step_and_wind_up),
+        "update": patch.object(Optimizer, "step", step_and_shut_down),
     }
     with faults[fault]:
         train(job)
@@ -232,7 +232,7 @@ def test_term_that_also_ends_the_reader_of_the_output_still_saves(tiny_job, monk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("overrides", [["rollout.max_staleness=1"], TAKING_TURNS], ids=["overlap", "turns"])
+@pytest.mark.parametrize("overrides", [["rollout.max_staleness=1"], TIME_SHARED], ids=["overlap", "turns"])
 def test_term_to_every_process_ends_vllm_and_still_saves(ranks, tiny_job, undisturbed, overrides):
     job = tiny_job("vllm")
     job.start_and_pause_in_step_5(*MOERL, "train", job.recipe, PATIENT, *overrides)
@@ -248,9 +248,9 @@ def test_term_to_every_process_ends_vllm_and_still_saves(ranks, tiny_job, undist
 @pytest.mark.parametrize(
     ("victim", "number", "overrides", "message"),
     [
-        ("collector_process", signal.SIGKILL, TAKING_TURNS, "error: collector was killed by signal 9"),
+        ("collector_process", signal.SIGKILL, TIME_SHARED, "error: collector was killed by signal 9"),
         ("collector_process", signal.SIGSTOP, ["cluster.hang_seconds=15"], "error: No trainer rank has moved"),
-        ("EngineCore", signal.SIGSTOP, [*TAKING_TURNS, "rollout.hang_seconds=15"], "error: vllm gave no sign of life"),
+        ("EngineCore", signal.SIGSTOP, [*TIME_SHARED, "rollout.hang_seconds=15"], "error: vllm gave no sign of life"),
     ],
     ids=["dead-collector", "hung-collector", "hung-server"],
 )

@@ -13,7 +13,7 @@ from moerl.tasks.rl import train
 from tests.support.jobs import MOERL, ONE_RANK, assert_all_end, process_with
 from tests.support.marks import slow
 
-TAKING_TURNS = ["cluster.colocate=true", "offload.trainer=true"]
+TIME_SHARED = ["cluster.colocate=true", "offload.trainer=true"]
 # Python imports this in every process of a job.
 HANG_ON_RANK_1 = """
 import os, time
@@ -57,7 +57,7 @@ def test_term_to_the_command_finishes_a_step_that_is_nearly_sampled_and_saves(ti
 
 @pytest.mark.parametrize(
     ("engine", "overrides"),
-    [("transformers", []), slow("vllm", ["rollout.max_staleness=1"]), slow("vllm", TAKING_TURNS)],
+    [("transformers", []), slow("vllm", ["rollout.max_staleness=1"]), slow("vllm", TIME_SHARED)],
 )
 def test_a_reward_that_breaks_costs_no_finished_step(tiny_job, engine, overrides):
     job = tiny_job(engine)

@@ -1,4 +1,4 @@
-"""The warden and the keeper, on small scripts."""
+"""The reaper and the monitor, on small scripts."""
 
 import signal
 import subprocess
@@ -11,7 +11,7 @@ import pytest
 from moerl.config.resources import RolloutConfig
 from moerl.errors import RunError
 from moerl.supervisor.processes import Children
-from moerl.supervisor.servers import Keeper
+from moerl.supervisor.servers import ServerMonitor
 from tests.support.jobs import ROOT, assert_all_end
 from tests.support.servers import StandIn
 
@@ -50,7 +50,7 @@ def test_a_child_ends_as_its_command_does_and_takes_its_orphans_along(tmp_path, 
 
 @pytest.fixture
 def kept(tmp_path, monkeypatch):
-    """A keeper whose process sleeps, while a stand-in answers for it."""
+    """A monitor whose process sleeps, while a stand-in answers for it."""
     monkeypatch.setattr("moerl.supervisor.servers._ASK_EVERY_SECONDS", 0.01)
     starts = []
 
@@ -63,31 +63,31 @@ def kept(tmp_path, monkeypatch):
 
     with Children(tmp_path) as children, StandIn() as stand_in:
         config = RolloutConfig(max_restarts=1).model_copy(update={"hang_seconds": 1})
-        yield Keeper(stand_in.server, start, config), stand_in, starts
+        yield ServerMonitor(stand_in.server, start, config), stand_in, starts
 
 
-def tend_until(keeper, is_done, **options):
+def tend_until(monitor, is_done, **options):
     while not is_done():
-        keeper.tend(**options)
+        monitor.tend(**options)
         time.sleep(0.02)
 
 
 def test_a_dead_or_hung_server_is_restarted_a_bounded_number_of_times(kept):
-    keeper, stand_in, starts = kept
-    tend_until(keeper, lambda: keeper.has_been_up)
+    monitor, stand_in, starts = kept
+    tend_until(monitor, lambda: monitor.has_been_up)
     stand_in.is_dead = True
-    tend_until(keeper, lambda: starts[0].process.poll() == -signal.SIGKILL, may_start=False)
-    keeper.tend(may_start=False)
-    assert len(starts) == 1, "the trainer has the cards"
-    keeper.tend()
+    tend_until(monitor, lambda: starts[0].process.poll() == -signal.SIGKILL, may_start=False)
+    monitor.tend(may_start=False)
+    assert len(starts) == 1, "the trainer has the GPUs"
+    monitor.tend()
     starts[1].kill()
     with pytest.raises(RunError, match=r"(?s)vllm was killed by signal 9.*used up rollout.max_restarts=1"):
-        tend_until(keeper, lambda: len(starts) > 2)
+        tend_until(monitor, lambda: len(starts) > 2)
 
 
 def test_a_server_that_never_came_up_is_not_restarted(kept):
-    keeper, _, starts = kept
+    monitor, _, starts = kept
     starts[0].kill()
     starts[0].process.wait()
     with pytest.raises(RunError, match="killed by signal 9"):
-        keeper.tend()
+        monitor.tend()

@@ -160,7 +160,7 @@ def test_a_gpu_job_needs_pythons_headers(monkeypatch, tmp_path):
 
 def placed(ranks, servers, per_node=2):
     settings = {"device": "cuda", "dtype": "bfloat16", "sampler_dtype": "bfloat16", "sampler_shares_device": False}
-    return Placement(**settings, layout=Layout(ranks), servers=servers, cards_per_node=per_node)
+    return Placement(**settings, layout=Layout(ranks), servers=servers, gpus_per_node=per_node)
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ PATIENT = "reward.timeout=600"
 
 
 def server_named(job, name):
-    (warden,) = (own for own in psutil.Process(job.process.pid).children() if own.cmdline()[-1] == name)
-    return warden.children()[0]
+    (reaper,) = (own for own in psutil.Process(job.process.pid).children() if own.cmdline()[-1] == name)
+    return reaper.children()[0]
 
 
 def kill_while_it_samples(job, name):

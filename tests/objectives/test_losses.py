@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
-from moerl.batch import MicroBatch, Outline, Sequence
+from moerl.batch import MicroBatch, TokenSequence, UpdateTotals
 from moerl.config.objective import PRESETS, EntropyConfig
 from moerl.errors import InputError
 from moerl.objectives.entropy import adapt_bonus, covariance, select_clip_cov, select_kl_cov
-from moerl.objectives.loss import Fixed, Objective
+from moerl.objectives.loss import LossInputs, Objective
 from moerl.objectives.policy import UserLoss
 from tests.support.oracle import sequence_gspo
 from tests.support.training import make_recipe
@@ -21,14 +21,14 @@ LENGTHS, ADVANTAGES, MAX_LENGTH = [1, 3, 17, 40, 2, 9], [1.5, -0.5, 0.25, -1.0, 
 
 
 def term(logprobs, old, lengths, advantages, sampler=None, fixed=None, **sections):
-    sequences = [Sequence([1], [1] * length) for length in lengths]
+    sequences = [TokenSequence([1], [1] * length) for length in lengths]
     batch = replace(
         MicroBatch.pack(sequences),
         advantages=torch.tensor(advantages, dtype=logprobs.dtype),
         sampler_logprobs=old if sampler is None else sampler,
     )
     objective = Objective(make_recipe(rollout={"max_new_tokens": MAX_LENGTH}, **sections))
-    return objective(logprobs, logprobs.square(), batch, Outline.of(sequences), Fixed(old, **(fixed or {})))
+    return objective(logprobs, logprobs.square(), batch, UpdateTotals.of(sequences), LossInputs(old, **(fixed or {})))
 
 
 def flat(rows):
@@ -218,4 +218,4 @@ def test_a_users_loss_is_weighted_and_averaged_like_a_preset(tmp_path, tokens):
 )
 def test_a_broken_users_loss_is_refused_at_start_up(tmp_path, code, message):
     with pytest.raises(InputError, match=re.escape(message)):
-        UserLoss(user_loss(tmp_path, code)).rehearse()
+        UserLoss(user_loss(tmp_path, code)).dry_run()

@@ -30,7 +30,7 @@ from tests.support.training import make_recipe
 def test_devices_are_divided(sections, gpus, ranks, expert_parallel, servers):
     placement = place(make_recipe(**sections), ARCH, visible_gpus=gpus)
     assert (placement.layout.ranks, placement.layout.expert) == (ranks, expert_parallel)
-    assert " ".join("".join(map(str, cards)) for cards in placement.servers) == servers
+    assert " ".join("".join(map(str, server)) for server in placement.servers) == servers
     assert placement.dtype == ("bfloat16" if gpus else "float32")
 
 
@@ -39,7 +39,7 @@ def test_devices_are_divided(sections, gpus, ranks, expert_parallel, servers):
 )
 def test_a_teacher_has_the_last_gpu_to_itself_unless_it_is_the_only_one(gpus, expected):
     placement = place(make_recipe(distill={"teacher": "a/b"}), ARCH, gpus)
-    assert (placement.layout.ranks, placement.server_cards, placement.teacher_gpu) == expected
+    assert (placement.layout.ranks, placement.server_gpus, placement.teacher_gpu) == expected
 
 
 @pytest.mark.parametrize(

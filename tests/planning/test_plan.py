@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
-from moerl.batch import Sequence
+from moerl.batch import TokenSequence
 from moerl.config.loading import SHIPPED, load_recipe
 from moerl.models.spec import ModelSpec
 from moerl.planning.memory import RankMemory
@@ -122,7 +122,10 @@ def test_training_refuses_what_does_not_fit_unless_overruled(moerl, ranks, tiny_
 
 
 def _measured_and_planned(folder, recipe, layout, dtype):
-    sequences, tokens = [Sequence([1], [(7 * i + n) % 131 for i in range(256)]) for n in range(8 * layout.data)], 1024
+    sequences, tokens = (
+        [TokenSequence([1], [(7 * i + n) % 131 for i in range(256)]) for n in range(8 * layout.data)],
+        1024,
+    )
     with TensorMemory() as memory:
         trainer = make_trainer(folder, recipe, layout, getattr(torch, dtype))
         supervised_update(trainer, sequences, 1e-3, tokens)
@@ -162,7 +165,7 @@ def _lora_step_of_qwen3(folder, recipe):
     parallel.set_layout(Layout())
     spec, device = ModelSpec.read(folder), parallel.device()
 
-    def draw(entry, rows):  # on the card: a CPU would take minutes
+    def draw(entry, rows):  # on the GPU: a CPU would take minutes
         values = torch.ones(entry.shape, dtype=torch.bfloat16, device=device)
         return (values.normal_(0, 0.02) if values.ndim > 1 else values)[rows]
 
@@ -170,20 +173,20 @@ def _lora_step_of_qwen3(folder, recipe):
     before, tokens = torch.cuda.memory_allocated(), recipe.train.max_tokens_per_microbatch
     trainer = Trainer(spec, draw, recipe, torch.bfloat16)
     ids = torch.randint(spec.arch.vocab, (tokens + 1,)).tolist()
-    fit = supervised_update(trainer, [Sequence(ids[:1024], ids[1024:])], 1e-5, tokens)
+    fit = supervised_update(trainer, [TokenSequence(ids[:1024], ids[1024:])], 1e-5, tokens)
     rank = RankMemory(spec, recipe, place(recipe, spec.arch, 1), 0, tokens)
     planned = rank.weights + rank.gradients + rank.optimizer + rank.activations
     return fit, torch.cuda.max_memory_allocated() - before, planned
 
 
 @pytest.mark.gpu
-def test_qwen3_30b_takes_a_lora_step_on_one_card_as_planned(ranks, tmp_path, record_property):
+def test_qwen3_30b_takes_a_lora_step_on_one_gpu_as_planned(ranks, tmp_path, record_property):
     recipe = load_recipe("qwen3-30b-lora-1gpu")
     sizes = {"num_hidden_layers": 48, "head_dim": 128, "norm_topk_prob": True}  # its other defaults are this model's
     Qwen3MoeConfig(**sizes).save_pretrained(tmp_path)
     assert ModelSpec.read(tmp_path).parameters == 30_532_122_624
     if Machine.here().gpu_bytes < 78 * GIB:
-        pytest.skip("it needs an 80 GB card")
+        pytest.skip("it needs an 80 GB GPU")
     ((fit, measured, planned),) = ranks(1).run(_lora_step_of_qwen3, tmp_path, recipe)
     gc.collect()
     torch.cuda.empty_cache()

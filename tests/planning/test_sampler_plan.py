@@ -31,13 +31,13 @@ def planned(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "gib", "takes_turns"),
+    ("name", "gib", "time_shared"),
     [("granite-gsm8k", 79, False), ("granite-gsm8k", 32, True), ("qwen3-30b-lora-1gpu", 79, True)],
 )
-def test_auto_takes_turns_only_if_both_sides_do_not_fit(planned, name, gib, takes_turns):
+def test_auto_takes_turns_only_if_both_sides_do_not_fit(planned, name, gib, time_shared):
     plan, options = planned(name, "offload.trainer=auto", gpu_bytes=gib * GIB)
-    assert not plan.overfull and ("--enable-sleep-mode" in options) == takes_turns
-    assert bool(planned(name, "offload.trainer=false", gpu_bytes=gib * GIB)[0].overfull) == takes_turns
+    assert not plan.overfull and ("--enable-sleep-mode" in options) == time_shared
+    assert bool(planned(name, "offload.trainer=false", gpu_bytes=gib * GIB)[0].overfull) == time_shared
 
 
 @pytest.mark.parametrize("name", GPU_RECIPES)

@@ -89,4 +89,4 @@ def test_an_environment_does_not_pass_one_to_the_model(user_file):
 @pytest.mark.parametrize("body", ["fail(0)", "logprobs.register_hook(fail); return logprobs"])
 def test_the_errors_of_a_loss_hold_none(user_file, body):
     with pytest.raises(InputError, match=r"ValueError: \[\$JUDGE_API_KEY\]"):
-        UserLoss(user_file(f"import os\ndef fail(_): {RAISE}\ndef f(logprobs): {body}")).rehearse()
+        UserLoss(user_file(f"import os\ndef fail(_): {RAISE}\ndef f(logprobs): {body}")).dry_run()

@@ -134,7 +134,7 @@ def test_environments_and_losses_load_in_the_same_ways(tmp_path, monkeypatch):
         environment = Environment(EnvironmentConfig(name=f"{place}:step"), SandboxConfig())
         assert environment(Turn("a", [], None, {}, {}))[0] == "aa"
         loss = UserLoss(f"{place}:loss")
-        loss.rehearse()
+        loss.dry_run()
         assert loss.code == tmp_path / "my_task/main.py"
 
 

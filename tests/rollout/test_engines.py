@@ -115,7 +115,7 @@ def test_each_prompt_may_have_a_lower_limit_of_its_own(engine):
 
 
 def test_a_sync_reaches_every_weight_and_leaves_no_stale_cache(ranks, started, engine):
-    from moerl.batch import MicroBatch, Sequence
+    from moerl.batch import MicroBatch, TokenSequence
 
     def sync_and_compare():
         trainer = make_trainer(started[1])
@@ -127,7 +127,7 @@ def test_a_sync_reaches_every_weight_and_leaves_no_stale_cache(ranks, started, e
             gaps = []
             for groups in (before, after):
                 pairs = [(prompt, each) for prompt, group in zip(PROMPTS, groups, strict=True) for each in group]
-                sequences = [Sequence(prompt.ids, c.ids, 0.0, c.logprobs, c.routes) for prompt, c in pairs]
+                sequences = [TokenSequence(prompt.ids, c.ids, 0.0, c.logprobs, c.routes) for prompt, c in pairs]
                 logprobs = score_packed(trainer, sequences, replay=True).logprobs
                 gaps.append((logprobs - MicroBatch.pack(sequences).sampler_logprobs).abs().max())
             assert gaps[0] > 0.1 and gaps[1] < 1e-4

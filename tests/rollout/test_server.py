@@ -74,9 +74,9 @@ def test_after_sleep_has_poisoned_the_weights_waking_brings_the_new_ones(served,
         engine.sync.sleep()
         (held,) = engine.fingerprints().values()
         assert held and all(np.isnan(own).all() for own in held.values())
-        delivery = engine.sync.plan(whole=False)
-        assert delivery.weights == spec.weights, "the frozen ones too"
-        engine.load_weights(in_chunks([shake(oracle, version)], 100_000), version, delivery)
+        sync_plan = engine.sync.plan(whole=False)
+        assert sync_plan.weights == spec.weights, "the frozen ones too"
+        engine.load_weights(in_chunks([shake(oracle, version)], 100_000), version, sync_plan)
         assert largest_gap(engine, oracle) < 1e-4 and largest_gap(engine, base) > 0.01
 
 
@@ -110,11 +110,11 @@ def test_a_server_that_stayed_awake_keeps_its_frozen_weights(served, tmp_path):
     engine, oracle = client([server], spec, SERVED["granite"], tmp_path), Oracle(spec.folder)
     assert engine.sync.plan(whole=False).weights == spec.weights, "a new job cannot know what the server holds"
     engine.load_weights([oracle.weights()], version=0)
-    delivery = engine.sync.plan(whole=False)
-    names = {name for entry in delivery.weights for name in entry.for_vllm.shapes}
+    sync_plan = engine.sync.plan(whole=False)
+    names = {name for entry in sync_plan.weights for name in entry.for_vllm.shapes}
     assert not any(".experts." in name for name in names)
     weights = shake(oracle, 1, names)
-    engine.load_weights([{name: weights[name] for name in names}], 1, delivery)
+    engine.load_weights([{name: weights[name] for name in names}], 1, sync_plan)
     assert largest_gap(engine, oracle) < 1e-4
 
 

@@ -1,4 +1,4 @@
-"""A colocated vLLM server in bfloat16. With --gpu it has a card's kernels, CUDA IPC and real sleep."""
+"""A colocated vLLM server in bfloat16. With --gpu it has a GPU's kernels, CUDA IPC and real sleep."""
 
 import gc
 from contextlib import ExitStack
@@ -17,7 +17,7 @@ from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
 from moerl.planning.placement import place
 from moerl.routing import checked_routes
-from moerl.supervisor.node import keep_server
+from moerl.supervisor.node import monitor_server
 from moerl.supervisor.processes import Children, free_ports, interface_variables
 from tests.launch.test_processes import tend_until
 from tests.rollout.test_server import PROMPTS, shake
@@ -42,15 +42,15 @@ class Colocated:
     def __init__(self, spec, children, scratch):
         gpus = int(torch.cuda.is_available())
         gc.collect()
-        torch.cuda.empty_cache()  # vLLM starts only on a nearly free card
+        torch.cuda.empty_cache()  # vLLM starts only on a nearly free GPU
         server, placement = (
             Server("vllm", f"http://127.0.0.1:{free_ports(1)[0]}", SECRET),
             place(RECIPE, spec.arch, gpus),
         )
         vllm_plugin.advertise(scratch)
         settings = placement.servers[0], 500, scratch, interface_variables("127.0.0.1")
-        keeper = keep_server(children, server, spec, RECIPE, placement, *settings)
-        tend_until(keeper, lambda: keeper.has_been_up)
+        monitor = monitor_server(children, server, spec, RECIPE, placement, *settings)
+        tend_until(monitor, lambda: monitor.has_been_up)
         self.child, self.engine, self.version = children["vllm"], client([server], spec, RECIPE, scratch, gpus), 0
 
     def load(self, weights):
@@ -130,6 +130,6 @@ def test_no_process_keeps_the_device_once_the_supervisors_pipe_closes(server, ti
     server.sample()
     processes = psutil.Process(server.child.process.pid).children(recursive=True)
     assert len(processes) > 1, "the engine has a process of its own"
-    server.child.release()  # all that the warden sees of a killed supervisor
+    server.child.release()  # all that the reaper sees of a killed supervisor
     assert_all_end(processes, seconds=10)
     server.child.process.wait()

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from moerl.collector.collector import Ledger
+from moerl.collector.collector import ProblemQueue
 from moerl.errors import RunError
 from moerl.runs.directory import Progress
 from moerl.runtime.background import in_thread
@@ -15,20 +15,20 @@ from tests.support.scripted import Scripted
 @pytest.mark.parametrize("seed", range(20))
 def test_every_problem_is_used_up_once_whatever_is_in_flight_at_a_resume(seed):
     dice, progress, used, in_flight = random.Random(seed), Progress(), [], []
-    ledger = Ledger(progress)
+    queue = ProblemQueue(progress)
     for _ in range(200):
         action = dice.choice(["draw", "draw", "give back", "settle", "resume"]) if in_flight else "draw"
         if action == "draw":
-            in_flight.append(ledger.draw(dice.randint(1, 5)))
+            in_flight.append(queue.draw(dice.randint(1, 5)))
         elif action == "give back":
             batch = dice.choice(in_flight)
-            ledger.give_back([batch.pop() for _ in range(dice.randint(0, len(batch)))])
+            queue.give_back([batch.pop() for _ in range(dice.randint(0, len(batch)))])
         elif action == "settle":
             used += in_flight[0]
-            progress = ledger.settle(in_flight.pop(0), progress)
+            progress = queue.settle(in_flight.pop(0), progress)
             assert sorted([*used, *progress.pending]) == list(range(progress.problems_issued))
         else:
-            ledger, in_flight = Ledger(progress), []
+            queue, in_flight = ProblemQueue(progress), []
     assert len(used) > 20
 
 

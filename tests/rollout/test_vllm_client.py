@@ -15,7 +15,7 @@ import torch
 from moerl.backend import parallel
 from moerl.errors import RunError, SamplerError
 from moerl.inference import vllm_command, weight_sync
-from moerl.inference.engine import Home, Prompt, Sampling
+from moerl.inference.engine import Prompt, Sampling, ServerAffinity
 from moerl.inference.vllm_http import GENERATE
 from moerl.inference.weight_sync import CudaIpc
 from moerl.models.spec import ModelSpec
@@ -56,8 +56,10 @@ def answer(body, version, finish="stop"):
     return 200, {"choices": [choice]}
 
 
-def sample(engine, count, home=None):
-    groups = engine.generate([Prompt([1], seed, home=home or Home()) for seed in range(count)], ONE_TOKEN)
+def sample(engine, count, affinity=None):
+    groups = engine.generate(
+        [Prompt([1], seed, affinity=affinity or ServerAffinity()) for seed in range(count)], ONE_TOKEN
+    )
     assert [own.ids for (own,) in groups] == [[seed] for seed in range(count)]
     return {own.policy_version for (own,) in groups}
 
@@ -111,7 +113,7 @@ def test_groups_spread_over_the_servers_and_each_keeps_to_its_own(stand_ins):
         own.answers[GENERATE] = lambda body: (together.wait(), answer(body, "1"))[1]
     sample(engine, 12)
     assert [len(own.bodies(GENERATE)) for own in servers] == [4, 4, 4]
-    sample(engine, 12, Home("vllm-2"))
+    sample(engine, 12, ServerAffinity("vllm-2"))
     assert [len(own.bodies(GENERATE)) for own in servers] == [4, 4, 16]
 
 
@@ -164,13 +166,13 @@ def sync_while_taking_turns(job, spec, notes):
     def gather_weights(only):
         return ((entry, torch.ones(entry.shape)) for entry in only if parallel.rank() == 0)
 
-    trainer = SimpleNamespace(spec=spec, leave_card=lambda before_return: None, gather_weights=gather_weights)
+    trainer = SimpleNamespace(spec=spec, offload=lambda before_return: None, gather_weights=gather_weights)
     with (
         patch.object(rollout_client, "_connect"),
         patch.object(rollout_client, "_exchange"),
         patch("torch.cuda.empty_cache", empty_cache),
     ):
-        rollout_client.Feed(job, trainer).sync_weights(1)
+        rollout_client.RolloutClient(job, trainer).sync_weights(1)
 
 
 def test_every_rank_has_emptied_its_allocator_before_the_cache_wakes(ranks, tiny_model, tmp_path):
@@ -252,7 +254,7 @@ def test_each_chunk_is_one_nccl_broadcast_that_vllm_unpacks(stand_ins, monkeypat
     received = {}
     for info, (src, packed) in zip(updates, sent, strict=True):
         unpacker = _Unpacker(invitation.packed_buffer_size_bytes, views=True)
-        unpacker.feed(info.names, [(shape, dtype) for dtype, shape in described(info).values()])
+        unpacker.client(info.names, [(shape, dtype) for dtype, shape in described(info).values()])
         (layout,) = unpacker.layout
         assert (src, packed.shape) == (info.src, (layout.nbytes,)) and packed.is_contiguous()
         received |= unpacker.unpack(packed, layout.pieces)
@@ -260,7 +262,7 @@ def test_each_chunk_is_one_nccl_broadcast_that_vllm_unpacks(stand_ins, monkeypat
     torch.testing.assert_close(received, weights, atol=0, rtol=0)
 
 
-def test_ipc_requests_are_vllms_and_hand_each_card_a_copy_of_its_own(monkeypatch):
+def test_ipc_requests_are_vllms_and_hand_each_gpu_a_copy_of_its_own(monkeypatch):
     from vllm.distributed.weight_transfer.ipc_engine import IPCWeightTransferEngine as Receiver
 
     monkeypatch.setenv("VLLM_ALLOW_INSECURE_SERIALIZATION", "1")
@@ -274,7 +276,7 @@ def test_ipc_requests_are_vllms_and_hand_each_card_a_copy_of_its_own(monkeypatch
     assert not Receiver.init_info_cls().packed
     assert described(info) == {name: (tensor.dtype, tensor.shape) for name, tensor in chunk.items()}
     for tensor, handles in zip(chunk.values(), info.ipc_handles, strict=True):
-        addresses, values = zip(*(handles[card] for card in ("cpu", "cpu:1")), strict=True)
+        addresses, values = zip(*(handles[gpu] for gpu in ("cpu", "cpu:1")), strict=True)
         assert values == (tensor.tolist(),) * 2 and len({*addresses, tensor.data_ptr()}) == 3
 
 
@@ -321,13 +323,13 @@ def test_ipc_copies_are_made_outside_the_expandable_segments_that_the_trainer_ke
         ({"cluster": {"nodes": 2}}, 2, [("3", "nccl", "alone"), ("5", "nccl", "alone")]),
     ],
 )
-def test_on_gpus_each_server_gets_its_cards_and_transport(tiny_model, tmp_path, monkeypatch, sections, gpus, expected):
+def test_on_gpus_each_server_gets_its_gpus_and_transport(tiny_model, tmp_path, monkeypatch, sections, gpus, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join("3571"[:gpus]))
     recipe, spec = make_recipe(**sections), ModelSpec.read(tiny_model())
     placement = place(recipe, spec.arch, gpus)
-    for cards, (visible, transport, state) in zip(placement.servers, expected, strict=True):
-        environment = vllm_command.server_environment(spec, recipe, placement, cards, tmp_path)
-        command = vllm_command.server_command(spec, recipe, placement, cards, "http://127.0.0.1:1", 64)
+    for indices, (visible, transport, state) in zip(placement.servers, expected, strict=True):
+        environment = vllm_command.server_environment(spec, recipe, placement, indices, tmp_path)
+        command = vllm_command.server_command(spec, recipe, placement, indices, "http://127.0.0.1:1", 64)
         flags = dict(part.partition("=")[::2] for part in command)
         assert environment["CUDA_VISIBLE_DEVICES"] == visible and "MOERL_VLLM_CPU" not in environment
         assert json.loads(flags["--weight-transfer-config"]) == {"backend": transport}

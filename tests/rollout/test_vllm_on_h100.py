@@ -71,9 +71,9 @@ def untidy_shell(monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-def launch(vllm, spec, recipe, placement, cards, max_length=600):
-    command = vllm_command.server_command(spec, recipe, placement, cards, URL, max_length)
-    return Launch(command, vllm_command.server_environment(spec, recipe, placement, cards, vllm.scratch))
+def launch(vllm, spec, recipe, placement, gpus, max_length=600):
+    command = vllm_command.server_command(spec, recipe, placement, gpus, URL, max_length)
+    return Launch(command, vllm_command.server_environment(spec, recipe, placement, gpus, vllm.scratch))
 
 
 def assert_sound(settings):
@@ -98,13 +98,13 @@ def test_vllm_accepts_each_shipped_recipes_servers(vllm, tmp_path, name, overrid
     length = recipe.rollout.max_new_tokens + PROMPT_TOKENS
     machine = Machine(recipe.cluster.max_gpus, 79.6 * 2**30, math.inf)
     placement = make_plan(recipe, Workload(spec, length), machine).placement
-    for cards in {placement.servers[0], placement.servers[-1]}:  # one has CUDA IPC, and the others NCCL
-        settings = vllm.run("settings", launch(vllm, spec, recipe, placement, cards, length))
+    for gpus in {placement.servers[0], placement.servers[-1]}:  # one has CUDA IPC, and the others NCCL
+        settings = vllm.run("settings", launch(vllm, spec, recipe, placement, gpus, length))
         assert_sound(settings)
         told = settings["told"]
         assert told["returns_routes"] and told["logprobs_mode"] == "processed_logprobs"
-        assert (told["ranks"], told["max_length"], told["logits_dtype"]) == (len(cards), length, "float32")
-        assert settings["sleeps"] == placement.takes_turns
+        assert (told["ranks"], told["max_length"], told["logits_dtype"]) == (len(gpus), length, "float32")
+        assert settings["sleeps"] == placement.time_shared
         assert settings["scoring"] == ("sigmoid" if spec.arch.latent else None)
 
 
@@ -128,7 +128,7 @@ def synced(vllm, folder, model, overrides):
     recipe = load_recipe("granite-gsm8k", ["cluster.max_gpus=2", *overrides])
     placement = place(recipe, spec.arch, 2)
     server = launch(vllm, spec, recipe, placement, placement.servers[-1])
-    return vllm.run("syncs", server, folder, recipe, placement.takes_turns)
+    return vllm.run("syncs", server, folder, recipe, placement.time_shared)
 
 
 QUICK = [

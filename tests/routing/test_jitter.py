@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from moerl.batch import MicroBatch, Outline, Sequence, Share
+from moerl.batch import MicroBatch, RankBatch, TokenSequence, UpdateTotals
 from moerl.objectives.router import Jitter
 
-SEQUENCES = [Sequence([1] * 20, [2] * 31, group=group) for group in (0, 0, 1)]
+SEQUENCES = [TokenSequence([1] * 20, [2] * 31, group=group) for group in (0, 0, 1)]
 
 
 def noise(slots, seed=0, layer=0, device="cpu"):
     batch = MicroBatch.pack([SEQUENCES[slot] for slot in slots], slots)
-    share = Share([batch], Outline.of(SEQUENCES)).to(device)
+    share = RankBatch([batch], UpdateTotals.of(SEQUENCES)).to(device)
     return Jitter(share.micro_batches[0], share.whole, seed, 512, 0.5)(layer).view(len(slots), 50, 512).cpu()
 
 

@@ -10,7 +10,7 @@ from moerl import vllm_plugin
 from moerl.inference.vllm_engine import VllmEngine
 from moerl.inference.vllm_http import Server
 from moerl.planning.placement import place
-from moerl.supervisor.node import keep_server
+from moerl.supervisor.node import monitor_server
 from moerl.supervisor.processes import free_ports, interface_variables
 
 SECRET = "a secret for the tests"
@@ -20,9 +20,9 @@ def start_server(spec, recipe, children, scratch):
     server, placement = Server("vllm", f"http://127.0.0.1:{free_ports(1)[0]}", SECRET), place(recipe, spec.arch, 0)
     vllm_plugin.advertise(scratch)
     settings = placement.servers[0], 500, scratch, interface_variables("127.0.0.1")
-    keeper = keep_server(children, server, spec, recipe, placement, *settings)
-    while not keeper.has_been_up:
-        keeper.tend()
+    monitor = monitor_server(children, server, spec, recipe, placement, *settings)
+    while not monitor.has_been_up:
+        monitor.tend()
         time.sleep(0.1)
     return server
 

@@ -7,10 +7,10 @@ import torch
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
-from moerl.batch import MicroBatch, Sequence
+from moerl.batch import MicroBatch, TokenSequence
 from moerl.config.schema import Recipe
 from moerl.models.sources import open_model
-from moerl.routing import Steering
+from moerl.routing import RouterInputs
 from moerl.runtime.job import Layout
 from moerl.training.supervised import supervised_update
 from tests.support.models import EXPERTS, LAYERS, TOP_K, VOCAB
@@ -40,7 +40,7 @@ def random_sequences(response_lengths=(1, 3, 17, 40, 9, 9), seed=0, experts=EXPE
         routes = rng.random((len(prompt) + length - 1, LAYERS, experts)).argsort(-1)[..., :TOP_K].astype(np.uint8)
         advantage = (-1) ** index * (0.5 + index / 4)
         sampler = rng.normal(-5, 1, length).astype(np.float32)
-        sequences.append(Sequence(prompt, rng.integers(VOCAB, size=length).tolist(), advantage, sampler, routes))
+        sequences.append(TokenSequence(prompt, rng.integers(VOCAB, size=length).tolist(), advantage, sampler, routes))
     return sequences
 
 
@@ -65,16 +65,16 @@ def updates_through_checkpoints(folder, checkpoints, recipes, layout, dtype=torc
         supervised_update(trainer, random_sequences(seed=seed), 1e-2, 64)
         (checkpoints / str(seed)).mkdir(parents=True, exist_ok=True)
         parallel.barrier()
-        write = trainer.stage_checkpoint(checkpoints / str(seed), may_leave_card=False)
+        write = trainer.stage_checkpoint(checkpoints / str(seed), may_offload=False)
         yield trainer
         write()
 
 
 def score_packed(trainer, sequences, temperature=1.0, replay=False):
     batch = MicroBatch.pack(sequences).to(trainer.device)
-    return trainer.score([batch], [Steering(batch.routes if replay else None)], temperature, lambda _, scores: scores)[
-        0
-    ]
+    return trainer.score(
+        [batch], [RouterInputs(batch.routes if replay else None)], temperature, lambda _, scores: scores
+    )[0]
 
 
 def whole_weights(trainer):

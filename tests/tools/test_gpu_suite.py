@@ -45,14 +45,14 @@ def test_the_full_rehearsal_verifies_learns_and_times_colocation(tmp_path):
 
 
 @pytest.mark.parametrize("name", gpu_suite.VERIFIED | gpu_suite.LEARNT)
-def test_each_stage_of_the_full_suite_fills_its_cards_and_uses_the_transport_that_it_names(name, tmp_path):
-    cards, overrides = (gpu_suite.VERIFIED | gpu_suite.LEARNT)[name]
-    recipe = load_recipe("quickstart", [f"cluster.max_gpus={cards}", *overrides])
+def test_each_stage_of_the_full_suite_fills_its_gpus_and_uses_the_transport_that_it_names(name, tmp_path):
+    gpus, overrides = (gpu_suite.VERIFIED | gpu_suite.LEARNT)[name]
+    recipe = load_recipe("quickstart", [f"cluster.max_gpus={gpus}", *overrides])
     describe_tiny_moe(tmp_path)
     spec = ModelSpec.read(tmp_path)
     placement = place(recipe, spec.arch, visible_gpus=8)
     command = " ".join(server_command(spec, recipe, placement, placement.servers[0], "http://127.0.0.1:1", 100))
-    assert max(placement.server_cards) == cards - 1
+    assert max(placement.server_gpus) == gpus - 1
     assert ("--enable-sleep-mode" in command) == name.startswith("colocation")
     assert ('"nccl"' in command) == name.startswith(("NCCL", "overlap"))
     assert ('"ipc"' in command) == name.startswith(("CUDA IPC", "colocation", "te"))

@@ -9,7 +9,7 @@ from simulated_h100 import device
 
 from moerl.backend import attention, ops
 from moerl.backend.attention import flash_forward
-from moerl.batch import Share
+from moerl.batch import RankBatch
 from moerl.training.supervised import supervised_update
 from tests.support.marks import ON_SIMULATED_GPU
 from tests.support.training import make_recipe, make_trainer, random_sequences, score_packed, whole_weights
@@ -32,7 +32,7 @@ def update(trainer):
 
 
 def test_a_batch_left_on_the_host(trainer, monkeypatch):
-    monkeypatch.setattr(Share, "to", lambda self, _: self)
+    monkeypatch.setattr(RankBatch, "to", lambda self, _: self)
     with pytest.raises(RuntimeError, match="same device"):
         update(trainer)
 
@@ -96,9 +96,9 @@ def test_a_collectives_result_arrives_only_when_it_is_waited_for(ranks):
 
 
 def test_computing_with_weights_whose_storage_was_freed(trainer, monkeypatch):
-    trainer.leave_card(lambda: None)
+    trainer.offload(lambda: None)
     assert whole_weights(trainer)
-    monkeypatch.setattr(trainer, "_return_to_card", lambda: None)
+    monkeypatch.setattr(trainer, "_onload", lambda: None)
     with pytest.raises(RuntimeError, match="storage"):
         score_packed(trainer, random_sequences())
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from moerl.backend import parallel
-from moerl.batch import MicroBatch, Outline, Share, divide_step, divide_update
+from moerl.batch import MicroBatch, RankBatch, UpdateTotals, divide_step, divide_update
 from moerl.objectives.loss import Objective
 from moerl.runs.directory import Progress
 from moerl.runtime.job import Layout
-from moerl.training.metrics import Tally
+from moerl.training.metrics import MetricAccumulator
 from moerl.training.step import Learner
 from moerl.training.update import Update
 from tests.support.marks import slow
@@ -42,7 +42,7 @@ def expected_gradients(folder, sequences, replay=True, cap=2.0):
 def actual_gradients(folder, shares, ep=1, dtype=torch.float32, **sections):
     recipe = make_recipe(**{"rollout": {"temperature": TEMPERATURE}} | sections)
     trainer = make_trainer(folder, recipe, ep, dtype)
-    update = Update(trainer, recipe, shares[parallel.data_rank()], 0, Tally(), is_first=False)
+    update = Update(trainer, recipe, shares[parallel.data_rank()], 0, MetricAccumulator(), is_first=False)
     update.score_old()
     update.old = [
         replace(own, logprobs=own.logprobs - _log_ratio(batch.advantages)[batch.sequence])
@@ -148,7 +148,7 @@ def test_ranks_with_five_one_and_no_micro_batches(ranks, tiny_model, ep):
     sequences = random_sequences()
     singles, filler = [MicroBatch.pack([each], [i]) for i, each in enumerate(sequences)], MicroBatch.pack([])
     by_rank = [singles[:5], singles[5:], [], []]
-    shares = [Share(own + [filler] * (5 - len(own)), Outline.of(sequences)) for own in by_rank]
+    shares = [RankBatch(own + [filler] * (5 - len(own)), UpdateTotals.of(sequences)) for own in by_rank]
     actual = ranks(4).run(actual_gradients, tiny_model(), shares, ep)[0]
     assert_close_by_tensor(actual, expected_gradients(tiny_model(), sequences), 1e-4)
 

@@ -16,7 +16,7 @@ from moerl.inference.transformers_engine import TransformersEngine
 from moerl.supervisor.main import supervising
 from moerl.tasks import sft
 from moerl.tasks.rl import train
-from moerl.training.metrics import Journal
+from moerl.training.metrics import MetricsLogger
 from tests.support.jobs import MOERL, ONE_RANK, TinyJob
 from tests.support.marks import slow
 from tests.support.models import assert_identical, stored_tensors
@@ -65,7 +65,7 @@ def ask_to_stop(job, _):
 
 def kill(job, patch):
     """As SIGKILL would, it leaves the rank no chance to record the step."""
-    patch.setattr(Journal, "record_unevaluated", lambda *_: None)
+    patch.setattr(MetricsLogger, "record_unevaluated", lambda *_: None)
     raise Killed
 
 

@@ -9,7 +9,7 @@ import torch
 from moerl.backend import parallel
 from moerl.backend import trainer as trainer_module
 from moerl.batch import MicroBatch, divide_update
-from moerl.routing import Steering
+from moerl.routing import RouterInputs
 from moerl.runtime.job import Layout
 from moerl.training.probe import inspect_sequences
 from moerl.training.supervised import supervised_update
@@ -88,7 +88,7 @@ def _dispatched(folder, sequences, layout):
     for layer in trainer.model.decoder.layers[3::2]:
         layer.mlp.router.register_forward_hook(lambda module, inputs, outputs: masks.append(outputs))
     batch = MicroBatch.pack(sequences)
-    trainer.score([batch], [Steering(batch.routes)], 1.0, lambda *_: True)
+    trainer.score([batch], [RouterInputs(batch.routes)], 1.0, lambda *_: True)
     return [torch.stack(own, dim=1) for own in zip(*masks, strict=True)]
 
 

@@ -3,13 +3,15 @@ import random
 
 import pytest
 
-from moerl.batch import MicroBatch, Sequence, balanced_bins, divide_step
+from moerl.batch import MicroBatch, TokenSequence, balanced_bins, divide_step
 from moerl.training.step import learning_rates
 from tests.support.training import make_recipe, random_sequences
 
 
 def test_a_packed_batch_lines_each_target_up_with_the_position_before_it():
-    batch = MicroBatch.pack([Sequence([10, 11, 12], [13, 14]), Sequence([20], [21]), Sequence([30], [31, 32, 33])])
+    batch = MicroBatch.pack(
+        [TokenSequence([10, 11, 12], [13, 14]), TokenSequence([20], [21]), TokenSequence([30], [31, 32, 33])]
+    )
     assert batch.tokens.tolist() == [10, 11, 12, 13, 20, 30, 31, 32]
     assert batch.positions.tolist() == [0, 1, 2, 3, 0, 0, 1, 2]
     assert batch.targets.tolist() == (batch.tokens[batch.scored] + 1).tolist() == [13, 14, 21, 31, 32, 33]
@@ -33,7 +35,7 @@ def test_bins_hold_everything_once_within_budget_and_evenly(seed):
 @pytest.mark.parametrize("ranks", [1, 2, 8])
 @pytest.mark.parametrize("max_tokens", [42, 1000])
 def test_an_update_holds_the_same_whole_groups_under_any_layout(ranks, max_tokens):
-    groups = [[Sequence(s.prompt_ids, s.response_ids, g) for s in random_sequences((3, 30))] for g in range(6)]
+    groups = [[TokenSequence(s.prompt_ids, s.response_ids, g) for s in random_sequences((3, 30))] for g in range(6)]
     for update, shares in enumerate(zip(*divide_step(groups, 3, ranks, max_tokens), strict=True)):
         held = [int(group) for share in shares for batch in share.micro_batches for group in batch.advantages]
         assert sorted(held) == [2 * update] * 2 + [2 * update + 1] * 2

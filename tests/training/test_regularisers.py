@@ -12,13 +12,13 @@ import pytest
 import torch
 
 from moerl.backend import parallel
-from moerl.batch import MicroBatch, Outline, divide_update
+from moerl.batch import MicroBatch, UpdateTotals, divide_update
 from moerl.models.sources import open_model
 from moerl.objectives.loss import Objective
 from moerl.objectives.router import Jitter
 from moerl.runs.directory import Progress
 from moerl.runtime.seeds import derive_seed
-from moerl.training.metrics import Tally, summarise_step
+from moerl.training.metrics import MetricAccumulator, summarise_step
 from moerl.training.step import Learner
 from tests.support.models import EXPERTS, LAYERS, TOP_K, edit_config, edit_tensors
 from tests.support.oracle import Oracle, assert_close_by_tensor, relative_errors
@@ -85,14 +85,16 @@ def second_update(policies, recipe, max_tokens=64, ep=1, sequences=SEQUENCES, dt
     trainer = make_trainer(policies[0], recipe, ep, dtype)
     old, initial = (trainer.weights.read_changing(open_model(folder, recipe)[1]) for folder in policies[1:])
     shares = divide_update(sequences, parallel.layout().data, max_tokens, recipe.shares_prompts, recipe.skips_tied)
-    share, tally = shares[parallel.data_rank()], Tally()
+    share, accumulator = shares[parallel.data_rank()], MetricAccumulator()
     share.micro_batches.append(MicroBatch.pack([]))
     with trainer.using(old):
-        _, update = Learner(trainer, recipe, initial if recipe.needs_reference else None).prepare([share] * 2, 1, tally)
+        _, update = Learner(trainer, recipe, initial if recipe.needs_reference else None).prepare(
+            [share] * 2, 1, accumulator
+        )
     if recipe.objective.kl_in == "reward":
         update.penalise_reward()
     update.compute_gradient(Objective(recipe), BONUS if recipe.entropy.bonus_target else 0.0)
-    return raw_gradients(trainer), summarise_step(tally.over_ranks(), updates=1)[0]
+    return raw_gradients(trainer), summarise_step(accumulator.over_ranks(), updates=1)[0]
 
 
 @dataclass
@@ -120,7 +122,7 @@ def views(policies, recipe, sequences):
     oracles[1].model.requires_grad_(False), oracles[2].model.requires_grad_(False)
     live, old, initial = [], [], []
     for slot, each in enumerate(sequences):
-        jitter = Jitter(MicroBatch.pack([each], [slot]), Outline.of(sequences), seed, 64, router.jitter)
+        jitter = Jitter(MicroBatch.pack([each], [slot]), UpdateTotals.of(sequences), seed, 64, router.jitter)
         noise = [jitter(layer) for layer in range(LAYERS)] if router.jitter else None
         old.append(View.of(oracles[1], each, each.routes if router.replay == "rollout" else None, noise))
         routes = None if router.replay == "none" else old[-1].used.numpy()

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from moerl.batch import MicroBatch, Sequence, divide_update
-from moerl.routing import Steering
+from moerl.batch import MicroBatch, TokenSequence, divide_update
+from moerl.routing import RouterInputs
 from moerl.runtime.job import Layout
 from tests.support.marks import slow
 from tests.support.oracle import assert_close_by_tensor
@@ -139,8 +139,8 @@ def test_counted_work_is_what_torch_counts_in_transformers(ranks, tiny_model, fr
 
     def counted():
         trainer = make_trainer(tiny_model(), make_recipe(model={"freeze": freeze}))
-        batch = MicroBatch.pack([Sequence([0], list(range(1, tokens + 1)))], share_prompts=True)
-        trainer.backward([batch, MicroBatch.pack([])], [Steering()] * 2, 1.0, lambda _, own: own.logprobs.sum())
+        batch = MicroBatch.pack([TokenSequence([0], list(range(1, tokens + 1)))], share_prompts=True)
+        trainer.backward([batch, MicroBatch.pack([])], [RouterInputs()] * 2, 1.0, lambda _, own: own.logprobs.sum())
         return trainer.work, trainer.spec.arch
 
     ((work, arch),) = ranks(1).run(counted)

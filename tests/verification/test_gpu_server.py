@@ -13,7 +13,7 @@ from tests.support.models import stored_tensors
 from tests.support.training import make_recipe
 
 
-def flags_on_one_card(folder, **sections):
+def flags_on_one_gpu(folder, **sections):
     recipe, spec = make_recipe(offload={"trainer": True}, **sections), ModelSpec.read(folder)
     command = vllm_command.server_command(spec, recipe, place(recipe, spec.arch, 1), (0,), "http://127.0.0.1:1", 64)
     return dict(part.partition("=")[::2] for part in command)
@@ -34,8 +34,8 @@ def test_joined_latent_projections_pass_the_weight_check_unless_one_is_wrong(tin
     assert "kv_a_proj_with_mqa" in fault()
 
 
-def test_a_teacher_on_the_card_fixes_the_size_of_the_samplers_cache(tiny_model):
-    alone, taught = flags_on_one_card(tiny_model()), flags_on_one_card(tiny_model(), distill={"teacher": "any"})
+def test_a_teacher_on_the_gpu_fixes_the_size_of_the_samplers_cache(tiny_model):
+    alone, taught = flags_on_one_gpu(tiny_model()), flags_on_one_gpu(tiny_model(), distill={"teacher": "any"})
     assert "--kv-cache-memory-bytes" not in alone and "--kv-cache-memory-bytes" in taught
     assert float(taught["--gpu-memory-utilization"]) < float(alone["--gpu-memory-utilization"])
 
@@ -44,7 +44,7 @@ def test_fp8_leaves_the_routers_alone_in_vllms_own_reading(tiny_model):
     from vllm.config.quantization import resolve_quantization_config
     from vllm.model_executor.layers.quantization.compressed_tensors.utils import should_ignore_layer
 
-    flags = flags_on_one_card(tiny_model(), rollout={"quantization": "fp8"})
+    flags = flags_on_one_gpu(tiny_model(), rollout={"quantization": "fp8"})
     ignored = resolve_quantization_config(flags["--quantization"], json.loads(flags["--quantization-config"])).ignore
     for layer, is_left in (("gate", True), ("gate_up_proj", False), ("experts", False)):
         assert should_ignore_layer(f"model.layers.0.mlp.{layer}", ignored, use_fnmatch=True) == is_left

@@ -18,7 +18,7 @@ from moerl.runs.directory import RunDirectory
 from moerl.supervisor.main import supervising
 from moerl.tasks import rl
 from moerl.training import step, update
-from moerl.training.metrics import Journal
+from moerl.training.metrics import MetricsLogger
 from moerl.training.probe import Probe
 
 _ENDLESS = 10**6
@@ -27,8 +27,8 @@ _TELEMETRY = (
     (update, "observe_movement"),
     (step, "summarise"),
     (Probe, "measure"),
-    (Journal, "record_layers"),
-    (Journal, "record"),
+    (MetricsLogger, "record_layers"),
+    (MetricsLogger, "record"),
 )
 
 
@@ -37,10 +37,10 @@ def run(workload: Workload, folder: Path, turns: Turns) -> None:
     _script_the_sampler(workload)
     for owner, name in _TELEMETRY:
         setattr(owner, name, turns.timing("telemetry", getattr(owner, name)))
-    record = Journal.record
+    record = MetricsLogger.record
 
-    def record_and_wait(journal: Journal, number: int, metrics: dict[str, float]) -> None:
-        record(journal, number, metrics)
+    def record_and_wait(metrics_log: MetricsLogger, number: int, metrics: dict[str, float]) -> None:
+        record(metrics_log, number, metrics)
         row = RunDirectory(recipe.run_dir).read_metrics()[-1]
         turns.end_step(
             train_seconds=row["time/update"],
@@ -54,7 +54,7 @@ def run(workload: Workload, folder: Path, turns: Turns) -> None:
             grad_norm=row["optim/grad_norm"],
         )
 
-    with supervising(recipe) as supervisor, mock.patch.object(Journal, "record", record_and_wait):
+    with supervising(recipe) as supervisor, mock.patch.object(MetricsLogger, "record", record_and_wait):
         assert supervisor is not None
         parallel.connect()
         rl.train(supervisor.job)

@@ -59,7 +59,7 @@ SIZES = {
     "tiny": Size(tiny_moe_config(), groups=4, max_tokens=8192, trl_rows=128),
     "30m": Size(granite(6, 256, 32, 8, 192, 8192), groups=20, max_tokens=1024, trl_rows=4),
     "granite-1b": Size(granite(24, 1024, 32, 8, 512, 49155), groups=40, max_tokens=8192, trl_rows=16),
-    # A quarter of its layers, so that both contenders fit one card.
+    # A quarter of its layers, so that both contenders fit one GPU.
     "olmoe": Size(
         OlmoeConfig(num_hidden_layers=4, intermediate_size=1024, eos_token_id=STOP, pad_token_id=None),
         groups=80,

@@ -43,9 +43,9 @@ def _overflowing_loss() -> AbstractContextManager[Any]:
 
     backward, updates = Trainer.backward, iter(range(10**6))
 
-    def overflow(self: Trainer, batches: Any, steering: Any, temperature: float, loss: Any) -> None:
+    def overflow(self: Trainer, batches: Any, router_inputs: Any, temperature: float, loss: Any) -> None:
         scale = 1.0 if next(updates) < 2 * _FAULTS_FROM else float("inf")
-        backward(self, batches, steering, temperature, lambda index, scores: scale * loss(index, scores))
+        backward(self, batches, router_inputs, temperature, lambda index, scores: scale * loss(index, scores))
 
     return mock.patch.object(Trainer, "backward", overflow)
 

@@ -29,7 +29,7 @@ from moerl.models.weight_map import Weight
 from moerl.planning.placement import describe
 from moerl.planning.plan import GIB, H100_BYTES, Machine, make_plan
 from moerl.planning.search import workload_of
-from moerl.routing import Steering
+from moerl.routing import RouterInputs
 from moerl.runs.directory import Progress
 from moerl.training.probe import Probe
 from moerl.training.step import Learner
@@ -72,28 +72,30 @@ class _Abridged(Trainer):
     def score[T](
         self,
         batches: list[MicroBatch],
-        steering: list[Steering],
+        router_inputs: list[RouterInputs],
         temperature: float,
         keep: Callable[[int, Scores], T],
         layer_outputs: bool = False,
     ) -> list[T]:
         if batches[0].routes is None:  # the probe's
-            return super().score(batches, steering, temperature, keep, layer_outputs)
+            return super().score(batches, router_inputs, temperature, keep, layer_outputs)
         with self._standing_for(batches) as count:
-            kept = super().score(batches[:count], steering[:count], temperature, keep, layer_outputs)
+            kept = super().score(batches[:count], router_inputs[:count], temperature, keep, layer_outputs)
         return kept + [_another(kept[0]) for _ in batches[count:]]
 
-    def backward(self, batches: list[MicroBatch], steering: list[Steering], temperature: float, loss: Loss) -> None:
+    def backward(
+        self, batches: list[MicroBatch], router_inputs: list[RouterInputs], temperature: float, loss: Loss
+    ) -> None:
         with self._standing_for(batches) as count:
             before = device.counts.waits.total()
-            super().backward(batches[:count], steering[:count], temperature, loss)
+            super().backward(batches[:count], router_inputs[:count], temperature, loss)
             layers = len(parallel.layout().stage_layers(parallel.stage(), self.spec.arch.layers))
             self.layer_waits = (device.counts.waits.total() - before) / count / layers
 
     @contextmanager
     def _standing_for(self, batches: list[MicroBatch]) -> Iterator[int]:
         """Yields how many to compute: enough to fill the pipeline. Their counts are then scaled up to all."""
-        self._return_to_card()
+        self._onload()
         count, whole = min(len(batches), parallel.layout().pipeline), device.counts
         own = device.count_afresh()
         yield count
@@ -165,8 +167,8 @@ class _Job(MadeUpJob):
             with phase("training"):
                 learner.step(shares, Progress(step=step), [recipe.optimizer.lr] * len(shares))
                 probe.measure()
-            if self.placement.takes_turns:
-                trainer.leave_card(before_return=lambda: None)
+            if self.placement.time_shared:
+                trainer.offload(before_return=lambda: None)
             with phase("syncing"):
                 self.sync(trainer, load_weights)
 
