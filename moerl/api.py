@@ -19,7 +19,7 @@ from moerl.errors import RunError as RunError
 from moerl.errors import StoppedError as StoppedError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
-from moerl.runtime.job import Task
+from moerl.tasks import SFT, TRAIN, TaskSpec
 
 # FOLD: The functions that a recipe can name as `FILE.py:FUNCTION`. moerl passes by name whichever arguments one
 # takes.  A later release may offer more, so a function that is checked against one of these should end with
@@ -119,12 +119,12 @@ def read_run(path: str | os.PathLike[str]) -> Run:
 # FOLD: The commands that start a job, as functions. Each waits for it, and its work happens in other processes.
 def train(recipe: Recipe) -> Run:
     """`moerl train`: run or resume the RL job."""
-    return _run(recipe, "train")
+    return _run(recipe, TRAIN)
 
 
 def sft(recipe: Recipe) -> Run:
     """`moerl sft`: run or resume supervised training."""
-    return _run(recipe, "sft")
+    return _run(recipe, SFT)
 
 
 def evaluate(recipe: Recipe, output: str | os.PathLike[str] | None = None) -> dict[str, Summary]:
@@ -135,7 +135,7 @@ def evaluate(recipe: Recipe, output: str | os.PathLike[str] | None = None) -> di
     return run_evaluation(recipe, None if output is None else Path(output))[1]
 
 
-def _run(recipe: Recipe, task: Task) -> Run:
+def _run(recipe: Recipe, task: TaskSpec) -> Run:
     _require_recipe(recipe)
     from moerl.supervisor.main import run_job
 

@@ -32,6 +32,7 @@ from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import InputError, MoerlError
 from moerl.models.weight_map import Weight
+from moerl.objectives.loss import needs_reference
 from moerl.planning.plan import GIB, H100_BYTES, Machine, make_plan
 from moerl.planning.search import workload_of
 from moerl.runs.directory import Progress
@@ -60,7 +61,7 @@ def time_step(recipe: Recipe, layers: int | None, kernels: int, scratch: Path) -
     with phase("loading"):
         trainer = Trainer(work.spec, _draw, recipe, torch.bfloat16, plan.placement.optimizer_stays)
         load_weights = job.sampler()
-        learner = Learner(trainer, recipe, trainer.weights.read_changing(_draw) if recipe.needs_reference else None)
+        learner = Learner(trainer, recipe, trainer.weights.read_changing(_draw) if needs_reference(recipe) else None)
     meter = ThroughputMeter(trainer)
     for step, fullness, updates, prefix in ((1, 0.85, 1, "first_"), (2, 1.0, None, "")):
         shares = job.shares(step, fullness)[:updates]

@@ -21,6 +21,7 @@ from megatron.core.safe_globals import SafeDCPUnpickler
 from torch import Tensor
 from torch.distributed import checkpoint
 
+from moerl import heartbeat
 from moerl.backend import parallel
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
@@ -44,7 +45,7 @@ _WEIGHTS_ONLY = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_O
 def load(state: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The stored values of a sharded `state`."""
     read_metadata(folder)  # before torch does so, with less care
-    with loading_only_data(folder):
+    with loading_only_data(folder), heartbeat.while_reading():
         return dist_checkpointing.load(state, str(folder))
 
 
@@ -95,6 +96,7 @@ class _InPlacePlanner(strategies.MCoreSavePlanner):
     """Torch's writer clones each view of a larger storage, as all of Adam's state is, and keeps every clone."""
 
     def resolve_data(self, write_item: Any) -> Any:
+        heartbeat.beat()
         data = super().resolve_data(write_item)
         return torch.from_dlpack(data.detach()) if torch.is_tensor(data) else data  # a storage of just its own bytes
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor, UntypedStorage
 
+from moerl import heartbeat
 from moerl.errors import RunError
 
 
@@ -56,6 +57,7 @@ class OffloadBuffers:
     def offload(self, tensors: Iterable[Tensor]) -> None:
         storages = dict.fromkeys(tensor.untyped_storage() for tensor in tensors)
         for storage in storages:
+            heartbeat.beat()
             if storage not in self._buffers:
                 self._buffers[storage] = pinned_empty([storage.nbytes()], torch.uint8)
                 self._stale.add(storage)

@@ -12,6 +12,7 @@ from megatron.core.optimizer import get_megatron_optimizer
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
+from moerl import heartbeat
 from moerl.backend import cpu_support, ops, parallel
 from moerl.backend.offload import pinned_empty
 from moerl.backend.ops import plain
@@ -49,6 +50,7 @@ class HostAdam:
         ]
         arrivals = [self._fetch(pieces[0], 0)] if pieces else []
         for number, piece in enumerate(pieces):
+            heartbeat.beat()
             if number + 1 < len(pieces):
                 arrivals.append(self._fetch(pieces[number + 1], (number + 1) % 2))
             # The stream keeps its order, so by now this row's earlier values have left too.

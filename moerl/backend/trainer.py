@@ -16,6 +16,7 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
 from torch import Tensor
 
+from moerl import heartbeat
 from moerl.backend import checkpoints, parallel
 from moerl.backend.build import build_model
 from moerl.backend.head import logprobs_and_entropy, matmul_to_float32
@@ -232,6 +233,7 @@ class Trainer:
         arch = self.spec.arch
 
         def forward_step(pending: Iterator[int], model: Any) -> tuple[Tensor, Callable[..., Any] | None]:
+            heartbeat.beat()
             index = next(pending)
             batch = batches[index]
             self.work.count(batch, with_gradients=torch.is_grad_enabled())

@@ -13,6 +13,7 @@ from megatron.core.dist_checkpointing import ShardedTensor
 from torch import Tensor
 from torch.nn.utils import parametrize
 
+from moerl import heartbeat
 from moerl.backend import parallel
 from moerl.backend.offload import pinned_copy
 from moerl.config.schema import Recipe
@@ -183,10 +184,12 @@ class Weights:
             return merged(values, down, up, self._recipe.lora.scale)
 
         for entry in entries:
+            heartbeat.beat()
             if (whole := self.holders.gather(entry, entry.dtype(self._dtype), partial(own, entry))) is not None:
                 yield entry, whole
 
     def _read(self, shard: Shard, source: WeightSource) -> Tensor:
+        heartbeat.beat()
         is_adapter = shard.entry.name.endswith((DOWN, UP))
         return shard.read(partial(initial_values, seed=self._recipe.seed) if is_adapter else source)
 

@@ -15,6 +15,7 @@ from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
 from moerl.runs import files
 from moerl.runs.files import scratch_folder
+from moerl.tasks import AUDIT
 
 if TYPE_CHECKING:
     from moerl.rewards.audit import Finding, Report, Verdict
@@ -65,13 +66,13 @@ def run_audit(recipe: Recipe, problems: int) -> Report:
     from moerl.supervisor.preflight import preflight
 
     with scratch_folder() as scratch:
-        checked = preflight(audited.model_copy(update={"run_dir": f"{scratch}/run"}), scratch, "audit", download=False)
+        checked = preflight(audited.model_copy(update={"run_dir": f"{scratch}/run"}), scratch, AUDIT, download=False)
         findings, rows = _inspect(recipe, checked), sum(map(len, checked.prepared.dataset.train))
     if not problems or any(own.result == "fail" and own.name != "gold answers" for own in findings):
         return _conclude(findings, None)
     updates = recipe.train.updates_per_step
     one_batch = audited.with_changes(rollout={"prompts_per_step": updates * math.ceil(min(problems, rows) / updates)})
-    with supervising_aside(one_batch, "audit") as supervisor:
+    with supervising_aside(one_batch, AUDIT) as supervisor:
         supervisor.run_trainer()
         sampled, verdict = judge_rollouts(files.read_jsonl(supervisor.run.rollouts(1)), recipe.rollout.group_size)
     return _conclude(findings + sampled, verdict)

@@ -22,7 +22,7 @@ from moerl.runs.resuming import (
     changed_keys,
     require_same_model,
 )
-from moerl.runtime.job import Task
+from moerl.tasks import TASKS, TaskSpec
 
 log = logging.getLogger(__name__)
 
@@ -41,12 +41,13 @@ def branch(
     run_job(recipe, lay_out(parent, recipe, step))
 
 
-def lay_out(parent: RunDirectory, recipe: Recipe, step: int) -> Task:
+def lay_out(parent: RunDirectory, recipe: Recipe, step: int) -> TaskSpec:
     inherited = parent.read_manifest()
-    task, changed = inherited["task"], changed_keys(load_recipe(str(parent.config)), recipe)
+    task, changed = TASKS[inherited["task"]], changed_keys(load_recipe(str(parent.config)), recipe)
     require_whole(parent.checkpoint(step))
     files.require_writable(Path(recipe.run_dir), recipe.run_dir)
     from moerl.analysis.comparison import best_step
+    from moerl.objectives.loss import stores_reference
     from moerl.supervisor.preflight import preflight
 
     with scratch_folder() as scratch:
@@ -61,12 +62,14 @@ def lay_out(parent: RunDirectory, recipe: Recipe, step: int) -> Task:
     rows = [row for row in parent.read_metrics() if row["step"] <= step]
     best = best_step(rows, recipe.promotion, parent.checkpoint_steps()) if recipe.promotion.validation else None
     with building_branch(parent, recipe, step, manifest, also_keep=best) as run:
-        if task == "train" and recipe.stores_reference and not run.reference.exists():
+        if task.is_rl and stores_reference(recipe) and not run.reference.exists():
             from moerl.backend.checkpoints import convert  # slow to import
 
             convert(run.checkpoint(step), run.reference)
             log.warning(f"{parent.path} kept no reference, so the KL is measured from its step {step}.")
-    log.info(f"{recipe.run_dir} branches from step {step}. To resume it: moerl {task} {recipe.run_dir}/config.yaml")
+    log.info(
+        f"{recipe.run_dir} branches from step {step}. To resume it: moerl {task.name} {recipe.run_dir}/config.yaml"
+    )
     return task
 
 

@@ -16,6 +16,7 @@ from moerl.config.schema import DistillConfig, Recipe
 from moerl.errors import InputError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
+from moerl.tasks import EVAL
 
 if TYPE_CHECKING:
     from moerl.analysis.evaluation import Summary
@@ -99,7 +100,7 @@ def run_evaluation(recipe: Recipe, output: Path | None) -> tuple[Path, dict[str,
     from moerl.analysis.evaluation import Evaluation
     from moerl.supervisor.main import supervising_aside
 
-    with supervising_aside(for_sampling_alone(recipe), "eval") as supervisor:
+    with supervising_aside(for_sampling_alone(recipe), EVAL) as supervisor:
         supervisor.run_trainer()
         aside = supervisor.run
         summaries = {name: Evaluation.read(aside.evaluation(name, 0)).summarise() for name in recipe.data.eval}

@@ -4,7 +4,7 @@ import typer
 
 from moerl.cli.common import Overrides, RecipeName
 from moerl.config.loading import dump_recipe, load_recipe
-from moerl.runtime.job import Task
+from moerl.tasks import SFT, TRAIN, TaskSpec
 
 DryRun = Annotated[
     bool, typer.Option("--dry-run", help="Check the recipe, model and data, and print the resolved recipe.")
@@ -13,15 +13,15 @@ DryRun = Annotated[
 
 def train(recipe: RecipeName, overrides: Overrides = None, dry_run: DryRun = False) -> None:
     """Run the RL job on this machine. The same command resumes it."""
-    _run("train", recipe, overrides, dry_run)
+    _run(TRAIN, recipe, overrides, dry_run)
 
 
 def sft(recipe: RecipeName, overrides: Overrides = None, dry_run: DryRun = False) -> None:
     """Train on the assistant's part of conversations. The same command resumes it."""
-    _run("sft", recipe, overrides, dry_run)
+    _run(SFT, recipe, overrides, dry_run)
 
 
-def _run(task: Task, recipe: str, overrides: list[str] | None, dry_run: bool) -> None:
+def _run(task: TaskSpec, recipe: str, overrides: list[str] | None, dry_run: bool) -> None:
     resolved = load_recipe(recipe, overrides or [])
     from moerl.supervisor import preflight
     from moerl.supervisor.main import run_job

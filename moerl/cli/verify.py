@@ -12,6 +12,7 @@ from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import RunError
 from moerl.runs import files
+from moerl.tasks import VERIFY
 
 if TYPE_CHECKING:
     from moerl.training.verification import Check
@@ -56,6 +57,6 @@ def run_checks(recipe: Recipe) -> list[Check]:
     from moerl.supervisor.main import supervising_aside
     from moerl.training.verification import Check
 
-    with supervising_aside(recipe, "verify") as supervisor:
+    with supervising_aside(recipe, VERIFY) as supervisor:
         supervisor.run_trainer()
         return [Check(**row) for row in files.read_jsonl(supervisor.run.verification)]

@@ -12,6 +12,7 @@ from time import monotonic
 
 import numpy as np
 
+from moerl import heartbeat
 from moerl.batch import TokenSequence
 from moerl.collector.episodes import (
     Episode,
@@ -224,6 +225,7 @@ class Collector:
 
         groups, every_grade = [], []
         for episodes, samples, wait in (started[index] for index in range(len(seeded))):
+            heartbeat.beat()
             sampling.interrupt()
             grades = [Grade(fault=e.fault) if e.fault else grade for e, grade in zip(episodes, wait(), strict=True)]
             rows = [

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from moerl import heartbeat
 from moerl.analysis.evaluation import Evaluation, row_accuracy
 from moerl.config.schema import Recipe
 from moerl.config.task import TOOLS
@@ -94,6 +95,7 @@ class EpisodeRunner:
 
             requests = []
             for index, episode, output in sorted(waiting, key=lambda own: own[1].seed):  # whatever finished first
+                heartbeat.beat()
                 sampling.interrupt()
                 if prompt := self._add_output(episode, output.result()[0], sampling.max_new_tokens):
                     requests.append((index, [episode], prompt))

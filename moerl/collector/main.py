@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from moerl import heartbeat
 from moerl.batch import RankBatch, divide_step
 from moerl.collector.collector import Collector
 from moerl.collector.episodes import open_renderer
@@ -22,9 +23,9 @@ from moerl.inference.engine import Completion, Engine, Prompt, Sampling
 from moerl.inference.vllm_engine import VllmEngine
 from moerl.inference.vllm_http import POLL_SECONDS, Server
 from moerl.models.spec import ModelSpec
+from moerl.objectives.loss import skips_tied_groups
 from moerl.rewards.grader import open_pool
 from moerl.runs.directory import Progress, RunDirectory
-from moerl.runtime import heartbeat
 from moerl.runtime.background import in_thread
 from moerl.runtime.fingerprints import Fingerprints
 from moerl.runtime.job import Job, cut_short_if_shutting_down
@@ -108,7 +109,9 @@ class CollectorService:
             return [self._collector.evaluate(argument, self._cut_short_if_stopped)] * ranks
         rollouts = self._collector.collect(argument)
         updates, budget = recipe.train.updates_per_step, recipe.train.max_tokens_per_microbatch
-        shares = divide_step(rollouts.groups, updates, layout.data, budget, recipe.shares_prompts, recipe.skips_tied)
+        shares = divide_step(
+            rollouts.groups, updates, layout.data, budget, recipe.shares_prompts, skips_tied_groups(recipe)
+        )
         metrics = rollouts.metrics | self._engine.take_metrics()
         return [StepBatch(shares[layout.data_rank(rank)], metrics, rollouts.progress) for rank in range(ranks)]
 
@@ -146,7 +149,7 @@ def serve(job: Job) -> None:
         if request is not None:
             answer = in_thread(service.answer, request)
         while wait([answer], POLL_SECONDS).not_done and not engine.dispatcher.needs_weights:
-            heartbeat.beat(job)  # servers and rewards have time limits of their own
+            heartbeat.touch(job.heartbeat)  # servers and rewards have time limits of their own
         for rank, reply in enumerate(answer.result() if answer.done() else [NeedsWeights()] * count):
             with suppress(ConnectionError):  # a dead rank is torchrun's to report
                 ranks[rank].send_bytes(pickle.dumps(reply))  # `send` would put tensors in shared memory

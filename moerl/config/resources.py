@@ -93,7 +93,7 @@ class ClusterConfig(Section):
     max_gpus: PositiveInt | None = None
     """Use at most this many of each node's visible GPUs."""
     hang_seconds: Annotated[float, Field(ge=5, le=80_000)] = 900.0
-    """If no trainer rank has moved for this long, and none waits for a sampler, the job ends with their stacks."""
+    """If no trainer rank sends a heartbeat for this long, and none waits for a sampler, the job ends with stacks."""
     require_fit: bool = True
     """Refuse to start a job that `moerl plan` says will not fit in memory."""
 

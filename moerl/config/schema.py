@@ -239,27 +239,8 @@ class Recipe(Section):
         return os.path.expanduser(path)  # noqa: PTH111, as pathlib raises for an unknown user
 
     @property
-    def needs_reference(self) -> bool:
-        """Whether the weights that RL began with must be kept."""
-        return self.objective.kl_coef > 0 or self.router.anchored_to("initial")
-
-    @property
-    def stores_reference(self) -> bool:
-        """Under LoRA the reference is the base model, with its adapters off."""
-        return self.needs_reference and not self.lora.rank
-
-    @property
     def shares_prompts(self) -> bool:
         return self.model.backend == "torch" and self.train.share_prompts is not False
-
-    @property
-    def skips_tied(self) -> bool:
-        objective, entropy, router = self.objective, self.entropy, self.router
-        return self.train.skip_tied and not (
-            (objective.is_users or objective.kl_coef or self.distill.teacher)
-            or (entropy.clip_cov_fraction or entropy.kl_cov_fraction or entropy.bonus_target)
-            or (router.balance_coef or router.z_coef or router.kl_coef or router.bias_update)
-        )
 
     @property
     def least_concurrency(self) -> int:
@@ -319,11 +300,6 @@ class Recipe(Section):
             raise ValueError("train.share_prompts needs model.backend=torch. Set it to auto")
         if self.lora.rank and self.router.freeze_after:
             raise ValueError("router.freeze_after has nothing to wait for: LoRA never trains the routers. Set it to 0")
-        if self.lora.rank and self.warm_start.max_updates and self.needs_reference:
-            raise ValueError(
-                "warm_start.max_updates would move the policy from its reference, which under LoRA is the base model. "
-                "Warm up with `moerl sft`, and start from its model"
-            )
         return self
 
     @model_validator(mode="after")

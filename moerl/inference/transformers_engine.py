@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 from transformers.cache_utils import Cache, DynamicLayer
 from transformers.initialization import no_init_weights
 
+from moerl import heartbeat
 from moerl.config.resources import RolloutConfig
 from moerl.errors import RunError
 from moerl.inference import fp8
@@ -93,6 +94,7 @@ class TransformersEngine(Engine):
         live, places = np.arange(len(rows)), np.array(prompt_of)
         logits = logits[places]
         for step in itertools.count():
+            heartbeat.beat()
             sampling.interrupt()
             drawn = _choose(logits, sampling.temperature, self._tensor(draws[live, step, None]))
             tokens[live, step], logprobs[live, step] = (own.flatten().cpu().numpy() for own in drawn)

@@ -1,9 +1,12 @@
-"""Losses on the routers. Each is a mean over layers and over a whole update's input tokens, prompts included.
+"""The router regularisers: auxiliary losses, bias updates, router-shift weights and jitter.
 
-A shared prompt counts once for each sequence that reads it.
+Each loss is a mean over layers and over a whole update's input tokens, prompts included. A shared prompt counts once
+for each sequence that reads it. `moerl.objectives.loss.TERMS` says when each is on.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,49 +15,75 @@ from moerl.batch import MicroBatch, UpdateTotals
 from moerl.config.objective import RouterConfig
 
 
+class RouterLayer(NamedTuple):
+    """What one layer's router made of a micro-batch."""
+
+    number: int
+    """Among the L layers with experts."""
+    logits: Tensor
+    """[T, E]"""
+    log_scores: Tensor
+    """[T, E], whose softmax is each expert's share of the scores."""
+    log_probs: Tensor
+    """[U, E], the log of that softmax, for each sequence's tokens in turn."""
+    used: Tensor
+    """[T, E], the mask of the experts in use."""
+
+
+RouterTerm = Callable[["RouterLoss", RouterLayer], tuple[str, float, Tensor]]
+"""A loss on one router. It returns the NAME of its metric `router/NAME_loss`, its coefficient and its value."""
+
+
 @dataclass(frozen=True)
 class RouterLoss:
-    """One micro-batch's terms, as `RouterInputs.loss`."""
+    """One micro-batch's router losses. Each router calls it, as `RouterInputs.loss`, for its weighted sum."""
 
+    terms: list[RouterTerm]
     config: RouterConfig
     batch: MicroBatch
-    whole: UpdateTotals
+    totals: UpdateTotals
     layers: int
     global_load: Tensor | None = None
     """[L, E], each expert's share of the whole update's assignments."""
     anchor_logits: Tensor | None = None
     """[T, L, E], on any device. None while the live routers are their own anchor."""
-    terms: dict[tuple[str, int], Tensor] = field(default_factory=dict)
-    """By name and layer, before their coefficients."""
+    values: dict[tuple[str, int], Tensor] = field(default_factory=dict)
+    """Each term's value by its name and layer, before its coefficient."""
 
     def __call__(self, layer: int, logits: Tensor, log_scores: Tensor, used: Tensor) -> Tensor:
-        config, reads = self.config, self.batch.reads
-        log_probs = log_scores.log_softmax(-1).index_select(0, reads)
-        weighted = {}
-        if config.balance_coef:
-            weighted["balance"] = config.balance_coef, self._balance(layer, log_probs.exp(), used[reads])
-        if config.z_coef:
-            weighted["z"] = config.z_coef, logits.logsumexp(-1).square()[reads].sum() / self.whole.input_tokens
-        if config.kl_coef:
-            anchor = log_scores.detach()
-            if self.anchor_logits is not None:
-                anchor = self.anchor_logits[:, layer].to(logits, non_blocking=True)
-            kl = _kl(anchor.log_softmax(-1)[reads], log_probs)
-            weighted["kl"] = config.kl_coef, kl.sum() / self.whole.input_tokens
-        self.terms.update({(name, layer): term.detach() / self.layers for name, (_, term) in weighted.items()})
-        return torch.stack([coef * term for coef, term in weighted.values()]).sum() / self.layers
+        log_probs = log_scores.log_softmax(-1).index_select(0, self.batch.reads)
+        results = [term(self, RouterLayer(layer, logits, log_scores, log_probs, used)) for term in self.terms]
+        self.values.update({(name, layer): value.detach() / self.layers for name, _, value in results})
+        return torch.stack([coef * value for _, coef, value in results]).sum() / self.layers
 
-    def _balance(self, layer: int, probs: Tensor, used: Tensor) -> Tensor:
-        """E * sum(load * mean probability), which is 1 when either is even."""
-        experts = probs.shape[-1]
-        if self.config.balance_scope == "global":
-            assert self.global_load is not None
-            return experts * (self.global_load[layer] * probs).sum() / self.whole.input_tokens
-        sequence = self.batch.reader
-        counts = probs.new_zeros(len(self.batch.slots), experts).index_add(0, sequence, used.to(probs.dtype))
-        choices = counts.sum(-1, keepdim=True)
-        load, lengths = counts / choices, choices / used[0].sum()
-        return experts * ((load / lengths)[sequence] * probs).sum() / self.whole.sequences
+
+def balance_loss(loss: RouterLoss, layer: RouterLayer) -> tuple[str, float, Tensor]:
+    """The load-balancing loss, E * sum(load * mean probability), which is 1 when either is even."""
+    probs, used, coef = layer.log_probs.exp(), layer.used[loss.batch.reads], loss.config.balance_coef
+    experts = probs.shape[-1]
+    if loss.config.balance_scope == "global":
+        assert loss.global_load is not None
+        return "balance", coef, experts * (loss.global_load[layer.number] * probs).sum() / loss.totals.input_tokens
+    sequence = loss.batch.reader
+    counts = probs.new_zeros(len(loss.batch.slots), experts).index_add(0, sequence, used.to(probs.dtype))
+    choices = counts.sum(-1, keepdim=True)
+    load, lengths = counts / choices, choices / used[0].sum()
+    return "balance", coef, experts * ((load / lengths)[sequence] * probs).sum() / loss.totals.sequences
+
+
+def z_loss(loss: RouterLoss, layer: RouterLayer) -> tuple[str, float, Tensor]:
+    """The squared log-sum-exp of the logits, which keeps them small."""
+    squares = layer.logits.logsumexp(-1).square()[loss.batch.reads]
+    return "z", loss.config.z_coef, squares.sum() / loss.totals.input_tokens
+
+
+def anchor_kl(loss: RouterLoss, layer: RouterLayer) -> tuple[str, float, Tensor]:
+    """The KL from the anchor's distribution over experts to the live router's."""
+    anchor = layer.log_scores.detach()
+    if loss.anchor_logits is not None:
+        anchor = loss.anchor_logits[:, layer.number].to(layer.logits, non_blocking=True)
+    kl = _kl(anchor.log_softmax(-1)[loss.batch.reads], layer.log_probs)
+    return "kl", loss.config.kl_coef, kl.sum() / loss.totals.input_tokens
 
 
 def _kl(anchor: Tensor, log_probs: Tensor) -> Tensor:

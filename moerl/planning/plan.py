@@ -13,6 +13,7 @@ import torch
 from moerl.config.schema import Recipe
 from moerl.inference import vllm_command
 from moerl.models.spec import ModelSpec, TeacherSize
+from moerl.objectives.loss import needs_reference, stores_reference
 from moerl.planning import memory
 from moerl.planning.memory import FULLEST, GIB, RankMemory
 from moerl.planning.placement import place, without_servers
@@ -298,7 +299,7 @@ class _Planner:
 
     def _training(self, rank: RankMemory) -> Rows:
         recipe, arch = self._recipe, self._work.spec.arch
-        has_reference = recipe.needs_reference and self._engine is not None
+        has_reference = needs_reference(recipe) and self._engine is not None
         # The sampler's routes, the old and the reference policy's, and the old log-probs that router shift needs.
         route_bytes = 1 + (arch.experts > 256) + 2 + 2 * has_reference + 4 * bool(recipe.router.shift_coef)
         by_token = _TOKEN_BYTES + arch.moe_layers * arch.top_k * route_bytes * (self._engine is not None)
@@ -346,7 +347,7 @@ class _Planner:
             rows |= self._over_ranks([{"optimizer": rank.optimizer} for rank in self._stages])
         if self._engine is None:
             return rows
-        if recipe.needs_reference:
+        if needs_reference(recipe):
             rows |= self._over_ranks([{"reference model": rank.trained_weights} for rank in self._stages])
         repeats = layout.tensor * layout.pipeline
         routes = (_TOKEN_BYTES + arch.moe_layers * arch.top_k) * (_HOST_COPIES + repeats + recipe.rollout.max_staleness)
@@ -371,7 +372,7 @@ class _Planner:
     def _disk(self) -> float:
         """The model's own files in 16 bits, the kept checkpoints and one being written, the export, any reference."""
         recipe, spec, size = self._recipe, self._work.spec, getattr(torch, self._placement.dtype).itemsize
-        copies = 2 * (not recipe.model.starts_random) + size * (1 + recipe.stores_reference)
+        copies = 2 * (not recipe.model.starts_random) + size * (1 + stores_reference(recipe))
         checkpoints = recipe.checkpoint.keep + 1 + bool(recipe.promotion.validation)
         return copies * spec.parameters + checkpoints * self._checkpoint_bytes()
 

@@ -75,6 +75,9 @@ class RunDirectory:
         folders = (self.path / "rollouts", self.path / "router", *self.path.glob("eval/*"))
         return {record: _step_of(record) for folder in folders for record in _numbered(folder)}
 
+    def stack(self, rank: int) -> Path:
+        return self.logs / f"stack-{rank}.txt"
+
     def incident(self, step: int) -> Path:
         return self.path / "incidents" / f"step_{step:06d}"
 

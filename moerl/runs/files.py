@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from moerl import heartbeat
 from moerl.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -104,6 +105,7 @@ def publish_folder(path: Path) -> None:
     """Make the finished `partial_path(path)` durable, then give it its name."""
     partial = partial_path(path)
     for written in (*partial.rglob("*"), partial):
+        heartbeat.beat()
         _flush(written)
     if path.exists():
         remove_folder(path)

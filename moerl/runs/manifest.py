@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import moerl
+from moerl import heartbeat
 from moerl.config.loading import flatten
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
@@ -126,6 +127,7 @@ def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
         checksum = 0
         with (folder / name).open("rb") as stream:
             while block := stream.read(_BLOCK_BYTES):
+                heartbeat.beat()
                 checksum = zlib.crc32(block, checksum)
         return checksum
 

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,8 +87,8 @@ class Earlier:
         return self.manifest | fresh | {"changes": [*self.manifest.get("changes", []), entry]}
 
 
-def find_earlier(run: RunDirectory, recipe: Recipe, task: str) -> Earlier | None:
-    """It changes nothing."""
+def find_earlier(run: RunDirectory, recipe: Recipe, task: str, records: Sequence[Path] = ()) -> Earlier | None:
+    """The run that this job would continue, if any. It must still have these `records` of its initial policy."""
     run.require_usable()
     if not (run.checkpoints() or run.read_metrics() or run.model.exists()):
         return None  # an attempt that failed before it had a result holds nothing to protect
@@ -110,7 +110,7 @@ def find_earlier(run: RunDirectory, recipe: Recipe, task: str) -> Earlier | None
     if step is None:
         run.require_nothing_lost(first_due=0 if old.warm_start.max_updates else old.checkpoint.every)
     else:
-        _require_records(run, recipe, task, step)
+        _require_records(run, recipe, records, step)
     return Earlier(run, manifest, step, changes)
 
 
@@ -203,7 +203,7 @@ def _newest_whole(run: RunDirectory) -> int | None:
     return None
 
 
-def _require_records(run: RunDirectory, recipe: Recipe, task: str, step: int) -> None:
+def _require_records(run: RunDirectory, recipe: Recipe, records: Sequence[Path], step: int) -> None:
     if step > recipe.train.steps:
         raise InputError(f"{run.path} is already at step {step}, past train.steps={recipe.train.steps}.")
     if step == recipe.train.steps and run.incident(step).exists() and recipe.doctor.stop_on_fatal:
@@ -213,8 +213,8 @@ def _require_records(run: RunDirectory, recipe: Recipe, task: str, step: int) ->
         )
     if untraced := [own for own in recipe.train.profile_steps if own <= step and not run.profile(own, 0).exists()]:
         log.warning(f"train.profile_steps: the run is already past step {max(untraced)}, so that will not be traced.")
-    for record in (run.probe, run.reference) if recipe.stores_reference else (run.probe,):
-        if task == "train" and not record.exists():
+    for record in records:
+        if not record.exists():
             raise InputError(f"{record} is missing. It records the initial policy: restore it or choose a new run_dir.")
 
 

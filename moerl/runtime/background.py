@@ -33,10 +33,7 @@ def on_loop[T](work: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 async def interruptible[T](work: Awaitable[T], interrupt: Callable[[], None]) -> T:
-    """`interrupt` is called first and then often, and what it raises cancels the work.
-
-    The event loop does the polling, because a rank whose main thread polled would never count as hung.
-    """
+    """`interrupt` is called first and then often, and what it raises cancels the work."""
     task = asyncio.ensure_future(work)
     try:
         while not task.done():

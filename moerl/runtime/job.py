@@ -17,8 +17,6 @@ from moerl.errors import CutShort, GradingError, InputError, MoerlError, RunErro
 SECRET_VARIABLE = "MOERL_SECRET"
 _VARIABLE, _FILE = "MOERL_JOB", "job.json"
 
-Task = Literal["train", "sft", "verify", "audit", "eval"]
-
 
 @dataclass(frozen=True)
 class Layout:
@@ -92,7 +90,8 @@ class Endpoints(BaseModel):
 class Job(BaseModel):
     model_config = ConfigDict(frozen=True)
 
-    task: Task
+    task: str
+    """A key of `moerl.tasks.TASKS`."""
     recipe: Recipe
     placement: Placement
     model_folder: Path
@@ -136,6 +135,15 @@ class Job(BaseModel):
     def gpus_taken(self) -> Path:
         """While this exists the trainer has the shared GPUs, so no server could start."""
         return self.scratch / "gpus-taken"
+
+    @property
+    def heartbeat(self) -> Path:
+        """The file that the job's processes touch as they make progress."""
+        return self.scratch / "heartbeat"
+
+    def pid_file(self, rank: int) -> Path:
+        """Where a rank notes its process id, so that the supervisor can ask for its stack."""
+        return self.scratch / f"pid-{rank}"
 
     def save(self) -> None:
         """For the job's other processes. A recipe may be too long for their environment."""

@@ -1,17 +1,23 @@
 """When one process fails, the others soon do too. This finds the failure that came first."""
 
 import re
+import signal
 import subprocess
+import time
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
+
+import psutil
 
 from moerl.errors import InputError, MoerlError, RunError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
+from moerl.runtime.job import Job
 from moerl.runtime.reporting import read_failures
 from moerl.supervisor.processes import Child, Children
 
-_EXCERPT_LINES = 30
+_EXCERPT_LINES, _SHOWN_FRAMES = 30, 14
 _TORCHRUN_END_SECONDS = 40  # it waits 30 for ranks that are stuck in a collective with the dead one
 # vLLM starts every line of a traceback with its process and logger. Those that it logs as warnings are harmless.
 _VLLM_PREFIX = re.compile(r"^\(\w+ pid=\d+\) (?:ERROR [^\]]*\] ?)?", re.MULTILINE)
@@ -63,9 +69,29 @@ def ending_of(child: Child) -> str:
     return f"{child.name} exited with status {status}. From {child.log}:\n{_excerpt(child)}"
 
 
-def _killed(name: str, signal: int) -> str:
-    hint = " That is usually the kernel, when memory runs out." if signal == 9 else ""
-    return f"{name} was killed by signal {signal}.{hint}"
+def rank_stacks(job: Job, node: int) -> str:
+    """Has the node's ranks write theirs, and gives all ranks' main threads. Those at one place are shown once."""
+    suspended = set()
+    for rank in job.placement.ranks_on(node):
+        with suppress(OSError, ValueError, psutil.Error):
+            process = psutil.Process(int(job.pid_file(rank).read_text()))
+            suspended |= {rank} if process.status() == psutil.STATUS_STOPPED else set()
+            process.send_signal(signal.SIGUSR2)
+            process.resume()
+    time.sleep(3 if job.recipe.cluster.nodes > 1 else 1)
+    ranks_at = defaultdict(list)
+    for rank in range(job.placement.layout.ranks):
+        path = RunDirectory(job.recipe.run_dir).stack(rank)
+        main_thread = path.read_text().strip().rpartition("\n\n")[2].splitlines()[1:] if path.exists() else []
+        frames = "\n".join(main_thread[:_SHOWN_FRAMES]) or "  It did not answer."
+        ranks_at[frames].append(f"{rank}{' (suspended by a signal)' * (rank in suspended)}")
+    groups = sorted(ranks_at.items(), key=lambda group: len(group[1]))  # the odd one out is the likely cause
+    return "\n".join(f"Rank {', '.join(ranks)}, innermost call first:\n{frames}" for frames, ranks in groups)
+
+
+def _killed(name: str, number: int) -> str:
+    hint = " That is usually the kernel, when memory runs out." if number == signal.SIGKILL else ""
+    return f"{name} was killed by signal {number}.{hint}"
 
 
 def _excerpt(child: Child) -> str:

@@ -20,15 +20,16 @@ from moerl.planning import placement
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 from moerl.runtime import reporting
-from moerl.runtime.job import Endpoints, Job, Task, cause_of_shutdown
+from moerl.runtime.job import Endpoints, Job, cause_of_shutdown
 from moerl.supervisor.cluster import POLL_SECONDS, Cluster, follow, node_index
 from moerl.supervisor.display import Display, bottleneck_adviser, doctor_on_call, mirroring
 from moerl.supervisor.failures import first_error, has_internal_fault
 from moerl.supervisor.node import Node
-from moerl.supervisor.preflight import Checked, engine_of, preflight
+from moerl.supervisor.preflight import Checked, preflight
 from moerl.supervisor.processes import Children
 from moerl.supervisor.servers import claim_server, users_secret
 from moerl.supervisor.stopping import StopSignals, ending, was_terminated
+from moerl.tasks import TRAIN, TaskSpec
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +84,7 @@ class Supervisor:
         return type(error)(f"{cause}\nThen, while the job was ending: {error}") if cause else error
 
 
-def run_job(recipe: Recipe, task: Task = "train") -> None:
+def run_job(recipe: Recipe, task: TaskSpec = TRAIN) -> None:
     if index := node_index(recipe):
         follow(recipe, index)
         return
@@ -93,9 +94,11 @@ def run_job(recipe: Recipe, task: Task = "train") -> None:
 
 
 @contextmanager
-def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = "train") -> Iterator[Supervisor | None]:
+def supervising(
+    recipe: Recipe, launched_ranks: int | None = None, task: TaskSpec = TRAIN
+) -> Iterator[Supervisor | None]:
     """Check the job, take its run directory, and run all of it but the trainer. None if it has finished already."""
-    run, is_kept, signals = RunDirectory(recipe.run_dir), task in ("train", "sft"), StopSignals()
+    run, signals = RunDirectory(recipe.run_dir), StopSignals()
     with ExitStack() as stack:
         stack.enter_context(signals.listening())
         scratch = _scratch(recipe, stack)
@@ -104,7 +107,7 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
             stack.enter_context(run.locked())
         cluster.gather()  # first, so that the other nodes hear of bad input
         checked = preflight(recipe, scratch, task, launched_ranks)
-        for url in recipe.rollout.servers if engine_of(recipe, task) == "vllm" else ():
+        for url in recipe.rollout.servers if task.engine(recipe) == "vllm" else ():
             stack.enter_context(claim_server(url))
         if not existed:  # bad input leaves no folder behind
             stack.enter_context(run.locked())
@@ -119,13 +122,15 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
 
         _open_run(run, recipe, checked)
         job = _describe_job(recipe, task, checked, scratch, cluster)
-        signals.job = job if is_kept else None
+        signals.job = job if task.keeps_run else None
         job.save()
-        placed = placement.describe(job.placement, engine_of(recipe, task)) + f" Logs are in {run.logs}." * is_kept
-        log.info(f"Evaluating {recipe.model.path} with {recipe.rollout.engine}." if task == "eval" else placed)
-        steps = recipe.train.steps if is_kept else None
-        observers = [bottleneck_adviser(job, checked.spec.arch), doctor_on_call(run, recipe)] if task == "train" else []
-        if is_kept and recipe.wandb.project:
+        placed = placement.describe(job.placement, task.engine(recipe))
+        if task.keeps_run:
+            placed += f" Logs are in {run.logs}."
+        log.info(placed if task.builds_trainer else f"Evaluating {recipe.model.path} with {recipe.rollout.engine}.")
+        steps = recipe.train.steps if task.keeps_run else None
+        observers = [bottleneck_adviser(job, checked.spec.arch), doctor_on_call(run, recipe)] if task.is_rl else []
+        if task.keeps_run and recipe.wandb.project:
             observers.append(stack.enter_context(mirroring(run, recipe)))
         display = stack.enter_context(Display(run, checked.resumes_after or 0, steps, observers))
         vllm_plugin.advertise(scratch)
@@ -134,21 +139,21 @@ def supervising(recipe: Recipe, launched_ranks: int | None = None, task: Task = 
         yield Supervisor(job, run, Node(job, 0, cluster.address, children), cluster, display, checked, signals)
         signals.pass_on()
         saved, cause = run.saved_progress(), cause_of_shutdown(job)
-        if is_kept and run.exported_step() != steps and (saved or job.shutting_down.exists()):
+        if task.keeps_run and run.exported_step() != steps and (saved or job.shutting_down.exists()):
             raise ending(job, saved.step if saved else None, children)
         if cause and not was_terminated(job):
             log.warning(f"The last step was finished in spite of this: {cause}")
-    if is_kept:
+    if task.keeps_run:
         log.info(f"Done. The model is in {run.model}.")
         _judge_promotion(run, recipe, task)
 
 
 @contextmanager
-def supervising_aside(recipe: Recipe, task: Task) -> Iterator[Supervisor]:
+def supervising_aside(recipe: Recipe, task: TaskSpec) -> Iterator[Supervisor]:
     """The recipe's processes and layout, in a run directory that is then removed."""
     if recipe.cluster.nodes > 1:
-        raise InputError(f"`moerl {task}` runs on one node. Set cluster.nodes=1.")
-    folder, keep_logs = Path(tempfile.mkdtemp(prefix=f"moerl-{task}-")), False
+        raise InputError(f"`moerl {task.name}` runs on one node. Set cluster.nodes=1.")
+    folder, keep_logs = Path(tempfile.mkdtemp(prefix=f"moerl-{task.name}-")), False
     try:
         with supervising(recipe.model_copy(update={"run_dir": str(folder)}), task=task) as supervisor:
             assert supervisor is not None
@@ -170,8 +175,8 @@ def _require_readable_export(run: RunDirectory) -> None:
         raise InputError(f"This run has finished, but the weights in {run.model} are damaged. {cure}") from None
 
 
-def _judge_promotion(run: RunDirectory, recipe: Recipe, task: Task) -> None:
-    if task == "train" and recipe.promotion.validation:
+def _judge_promotion(run: RunDirectory, recipe: Recipe, task: TaskSpec) -> None:
+    if task.is_rl and recipe.promotion.validation:
         verdict = judge_promotion(run, recipe.promotion)
         files.write_json(run.promotion, asdict(verdict))
         log.info(verdict)
@@ -197,7 +202,7 @@ def _scratch(recipe: Recipe, stack: ExitStack) -> Path:
         raise InputError(f"run_dir: cannot write in {parent}: {error.strerror}.") from None
 
 
-def _describe_job(recipe: Recipe, task: Task, checked: Checked, scratch: Path, cluster: Cluster) -> Job:
+def _describe_job(recipe: Recipe, task: TaskSpec, checked: Checked, scratch: Path, cluster: Cluster) -> Job:
     placed, attached = checked.placement, recipe.rollout.servers
     gpus = [0, placed.teacher_gpu, *(own[0] for own in placed.servers)]
     collector, *listeners = cluster.free_endpoints(list(map(placed.node_of, gpus)))
@@ -208,9 +213,9 @@ def _describe_job(recipe: Recipe, task: Task, checked: Checked, scratch: Path, c
         # An abstract Unix socket: no file to clean up, and no limit from a long temporary path.
         collector=collector if recipe.cluster.nodes > 1 else f"\0moerl-{secrets.token_hex(8)}",
     )
-    has_vllm = engine_of(recipe, task) == "vllm"
+    has_vllm = task.engine(recipe) == "vllm"
     return Job(
-        task=task,
+        task=task.name,
         recipe=recipe,
         placement=placed,
         model_folder=checked.spec.folder,

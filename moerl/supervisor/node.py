@@ -5,15 +5,15 @@ import sys
 import time
 from pathlib import Path
 
+from moerl import heartbeat
 from moerl.config.schema import Recipe
 from moerl.errors import MoerlError, RunError
 from moerl.inference import vllm_command
 from moerl.inference.vllm_http import Server
 from moerl.models.spec import ModelSpec
 from moerl.runs.directory import RunDirectory
-from moerl.runtime import heartbeat
 from moerl.runtime.job import SECRET_VARIABLE, Job, Placement, shut_down
-from moerl.supervisor.failures import first_error
+from moerl.supervisor.failures import first_error, rank_stacks
 from moerl.supervisor.processes import Child, Children, announce_ignored, harmful_variables, interface_variables
 from moerl.supervisor.reaper import SHIELD_VARIABLE
 from moerl.supervisor.servers import ServerMonitor
@@ -52,7 +52,7 @@ class Node:
         self._environment = interface_variables(address) | {"OMP_NUM_THREADS": _threads(job, index)}
         self._trainer = f"trainer-{index}" if index else "trainer"
         self._monitors: list[ServerMonitor] = []
-        self._beat, self._looked, self._silence = heartbeat.last_beat(job), time.monotonic(), 0.0
+        self._beat, self._looked, self._silence = heartbeat.last_beat(job.heartbeat), time.monotonic(), 0.0
         self._hang: RunError | None = None
         if job.placement.node_of(job.placement.teacher_gpu) == index:
             self._start_teacher()
@@ -111,7 +111,7 @@ class Node:
         for monitor in () if was_terminated(job) else self._monitors:  # the job would end before a new server was up
             monitor.tend(may_start=not job.gpus_taken.exists())
             if monitor.is_starting:
-                heartbeat.beat(job)
+                heartbeat.touch(job.heartbeat)
         if job.stepping.exists() and self.children.failed() and not self.has_failed():
             raise first_error(RunDirectory(job.recipe.run_dir), self.children)
 
@@ -126,7 +126,7 @@ class Node:
 
     def _require_heartbeat(self) -> None:
         job = self._job
-        beat, now, limit = heartbeat.last_beat(job), time.monotonic(), job.recipe.cluster.hang_seconds
+        beat, now, limit = heartbeat.last_beat(job.heartbeat), time.monotonic(), job.recipe.cluster.hang_seconds
         waited = min(now - self._looked, _LONGEST_LOOK_SECONDS)  # more means that the whole machine was paused
         self._silence = self._silence + waited if beat is not None and beat == self._beat else 0.0
         self._beat, self._looked = beat, now
@@ -135,7 +135,7 @@ class Node:
         if self._hang:
             raise self._hang
         self._hang = RunError(
-            f"No trainer rank has moved for cluster.hang_seconds={limit:g}.\n{heartbeat.stacks(job, self._index)}"
+            f"No trainer rank has moved for cluster.hang_seconds={limit:g}.\n{rank_stacks(job, self._index)}"
         )
         self.shut_down(self._hang)  # ranks that only wait for a hung collector or server then move again
         self._silence = limit - _LAST_CHANCE_SECONDS

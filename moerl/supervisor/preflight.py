@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from moerl.collector.episodes import open_renderer
-from moerl.config.loading import cautions, unused_by_sft, unused_sandbox
+from moerl.config.loading import unused_sandbox
 from moerl.config.schema import PromotionConfig, Recipe
 from moerl.config.user_code import file_of, is_user_function
 from moerl.data.readers import NeedsTemplateError
@@ -26,6 +26,7 @@ from moerl.inference.vllm_command import require_servable
 from moerl.models import sources
 from moerl.models.hf_folder import TensorFiles
 from moerl.models.spec import ModelSpec, TeacherSpec
+from moerl.objectives.loss import needs_reference, stores_reference
 from moerl.objectives.policy import UserLoss
 from moerl.planning.placement import describe, place, without_servers
 from moerl.planning.plan import H100_BYTES, Machine, Workload, make_plan
@@ -37,10 +38,11 @@ from moerl.runs.directory import RunDirectory
 from moerl.runs.files import scratch_folder
 from moerl.runs.resuming import allowance, find_earlier
 from moerl.runtime import machine, vendors
-from moerl.runtime.job import Placement, Task
+from moerl.runtime.job import Placement
 from moerl.runtime.vendors import require_extra
 from moerl.supervisor.prepare_data import PreparedData, prepare_demonstrations, prepare_problems
 from moerl.supervisor.servers import require_suitable_server
+from moerl.tasks import TRAIN, TaskSpec
 
 log = logging.getLogger(__name__)
 
@@ -58,14 +60,10 @@ class Checked:
     """The step of the checkpoint to load."""
 
 
-def engine_of(recipe: Recipe, task: Task) -> str | None:
-    return None if task == "sft" else recipe.rollout.engine
-
-
 def preflight(
     recipe: Recipe,
     scratch: Path,
-    task: Task = "train",
+    task: TaskSpec = TRAIN,
     launched_ranks: int | None = None,
     download: bool = True,
     gpus_elsewhere: int | None = None,
@@ -76,11 +74,17 @@ def preflight(
     `gpus_elsewhere` is for a job that will run on other machines, whose memory is unknown. A branch has `inherited`
     its parent's manifest.
     """
-    run, engine = RunDirectory(recipe.run_dir), engine_of(recipe, task)
-    earlier, has_teacher = find_earlier(run, recipe, task), task == "train" and recipe.distill.teacher
+    run, engine = RunDirectory(recipe.run_dir), task.engine(recipe)
+    if recipe.lora.rank and recipe.warm_start.max_updates and needs_reference(recipe):
+        raise InputError(
+            "warm_start.max_updates would move the policy from its reference, which under LoRA is the base model. "
+            "Warm up with `moerl sft`, and start from its model."
+        )
+    earlier = find_earlier(run, recipe, task.name, _initial_records(run, recipe) if task.is_rl else [])
+    has_teacher = task.is_rl and recipe.distill.teacher
     if engine == "vllm" or has_teacher:
         require_extra("vllm", "set distill.teacher=null" if has_teacher else "set rollout.engine=transformers")
-    if recipe.wandb.project and task in ("train", "sft"):
+    if recipe.wandb.project and task.keeps_run:
         require_extra("wandb", "set wandb.project=null")
     if recipe.model.backend == "te":
         require_extra("te", "set model.backend=torch")
@@ -101,7 +105,7 @@ def preflight(
     renderer = open_renderer(model.folder, recipe, created)
     code: dict[str, list[Path]]
     try:
-        if task == "sft":
+        if not task.samples:
             prepared, code = prepare_demonstrations(recipe, spec.arch, renderer, scratch), {}
         else:
             prepared, code = _check_task(recipe, spec, renderer, scratch)
@@ -114,11 +118,13 @@ def preflight(
         require_servable(spec.arch, recipe, placement, prepared.max_length)
         for url in recipe.rollout.servers if gpus_elsewhere is None else ():
             require_suitable_server(url, spec, recipe, placement, prepared.max_length)
-    if task == "train" and recipe.promotion.test:
+    if task.is_rl and recipe.promotion.test:
         _require_enough_to_promote(recipe.promotion, prepared)
     teacher = _check_teacher(recipe, spec, prepared.max_length, download) if has_teacher else None
     size = teacher.size if teacher else None
-    work = Workload(spec, prepared.max_length, size, is_supervised=task == "sft", only_samples=task == "eval")
+    work = Workload(
+        spec, prepared.max_length, size, is_supervised=not task.samples, only_samples=not task.builds_trainer
+    )
     plan = make_plan(recipe, work, machine, launched_ranks)
     placement = plan.placement  # with what follows from the data's lengths
     if gpus_elsewhere is None and not work.only_samples:
@@ -129,27 +135,33 @@ def preflight(
         sources.locate(recipe.model.path, with_weights=True, revision=model.revision)
         sources.open_model(model.folder, recipe)
         hashes["base_weights"] = TensorFiles(model.folder).digest()
-    described = manifest.build_manifest(task, created, _hardware(), model.revision, hashes)
+    described = manifest.build_manifest(task.name, created, _hardware(), model.revision, hashes)
     described["dense_layers"] = spec.arch.dense_layers
-    if task != "sft":
+    if task.samples:
         described |= manifest.describe_evaluation(recipe, placement.sampler_dtype, _held_out(prepared))
     if earlier:
         described = earlier.continued(recipe, described)
-    if task != "audit":  # which reports these itself
-        doubts = unused_by_sft(recipe) if task == "sft" else () if task == "eval" else cautions(recipe)
-        for remark in (*doubts, *prepared.remarks()):
+    for caution in task.cautions(recipe):
+        log.warning(caution)
+    if task.warns_of_data:
+        for remark in prepared.remarks():
             log.warning(remark)
     return Checked(spec, placement, renderer, prepared, teacher, created, described, earlier.step if earlier else None)
 
 
-def dry_run(recipe: Recipe, task: Task = "train", gpus_elsewhere: int | None = None) -> None:
+def dry_run(recipe: Recipe, task: TaskSpec = TRAIN, gpus_elsewhere: int | None = None) -> None:
     """The checks alone, and a line on how the job would be placed."""
     with scratch_folder() as scratch:
         checked = preflight(recipe, scratch, task, download=False, gpus_elsewhere=gpus_elsewhere)
     log.info(checked.prepared.describe())
-    log.info(describe(checked.placement, engine_of(recipe, task)))
+    log.info(describe(checked.placement, task.engine(recipe)))
     if checked.resumes_after is not None:
         log.info(f"{recipe.run_dir} would resume after step {checked.resumes_after} of {recipe.train.steps}.")
+
+
+def _initial_records(run: RunDirectory, recipe: Recipe) -> list[Path]:
+    """The files about the initial policy that an RL run needs in order to resume."""
+    return [run.probe, run.reference] if stores_reference(recipe) else [run.probe]
 
 
 def _check_task(

@@ -6,6 +6,7 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
+from moerl import heartbeat
 from moerl.backend import parallel
 from moerl.errors import RunError
 from moerl.inference.vllm_engine import VllmEngine
@@ -29,6 +30,7 @@ class _Stored:
 
     def gather_weights(self, only: list[Weight] | None = None) -> Iterator[tuple[Weight, Tensor]]:
         for entry in only or self.spec.weights:
+            heartbeat.beat()
             values = self._read(entry, slice(None)).to(self.device, entry.dtype(self._dtype))
             require_finite(entry, values)
             yield entry, values

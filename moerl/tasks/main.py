@@ -1,5 +1,6 @@
 """What the supervisor's torchrun starts: `python -m moerl.tasks.main FIRST_RANK`."""
 
+import faulthandler
 import gc
 import os
 import pkgutil
@@ -10,10 +11,12 @@ from pathlib import Path
 from threading import Event
 from types import FrameType
 
+from moerl import heartbeat
 from moerl.runs.directory import RunDirectory
-from moerl.runtime import heartbeat, vendors
+from moerl.runtime import vendors
 from moerl.runtime.job import Job, shut_down
 from moerl.runtime.reporting import reporting
+from moerl.tasks import TASKS
 
 
 def run_rank(job: Job, store_file: Path | None = None) -> None:
@@ -21,23 +24,26 @@ def run_rank(job: Job, store_file: Path | None = None) -> None:
     rank, terminated = int(os.environ["RANK"]), Event()
     with reporting(RunDirectory(job.recipe.run_dir), f"rank {rank}", speaks=rank == 0, ended=terminated):
         _shut_down_on_term(job, terminated)
-        heartbeat.beat_while_working(job, rank)
+        _dump_stack_on_request(job, rank)
+        heartbeat.start(job.heartbeat)
         if job.recipe.model.backend == "te":
             vendors.load()
         # Imported here, so that a broken installation is reported like any other failure.
         from moerl.backend import parallel
 
-        work = pkgutil.resolve_name(
-            "moerl.tasks."
-            + {"train": "rl:train", "audit": "rl:audit", "eval": "evaluate:evaluate"}.get(
-                job.task, f"{job.task}:{job.task}"
-            )
-        )
+        work = pkgutil.resolve_name(TASKS[job.task].entry)
         gc.freeze()  # a full collection would walk all that was imported, while the other ranks wait
         if store_file is not None:
             parallel.connect(store_file)
         work(job)
         parallel.disconnect()
+
+
+def _dump_stack_on_request(job: Job, rank: int) -> None:
+    """Write every thread's stack on USR2, which the supervisor sends once the heartbeats have stopped."""
+    file = RunDirectory(job.recipe.run_dir).stack(rank)
+    faulthandler.register(signal.SIGUSR2, os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666))
+    job.pid_file(rank).write_text(str(os.getpid()))
 
 
 def _shut_down_on_term(job: Job, terminated: Event) -> None:

@@ -8,6 +8,7 @@ from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
 from moerl.batch import RankBatch
 from moerl.collector.main import StepBatch
+from moerl.objectives.loss import stores_reference
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.job import Job
 from moerl.training.checkpointing import Checkpointer, export_model, load_reference, load_trainer
@@ -84,7 +85,7 @@ class _Loop:
         probe = Probe.create(
             trainer, recipe, self.run.probe, require_sound_sampler(job, trainer, self.client, version=0)
         )
-        if recipe.stores_reference:
+        if stores_reference(recipe):
             export_model(trainer, self.run, Progress(), self.run.reference)
         if (metrics or recipe.data.eval) and not self._conclude(Progress(), metrics, bool(recipe.data.eval), []):
             return None

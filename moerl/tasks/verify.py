@@ -7,14 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
+from moerl import heartbeat
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
 from moerl.batch import MicroBatch, TokenSequence
 from moerl.models.sources import open_model
 from moerl.models.spec import ModelSpec
+from moerl.objectives.loss import needs_reference
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.fingerprints import Fingerprints, fingerprints
@@ -114,7 +117,7 @@ def _update_visibly(stage: str, job: Job, trainer: Trainer, sequences: list[Toke
     longest = max(sequence.input_length for sequence in sequences)
     share = local_rank_batch(graded, max(budget, longest), trainer.shares_prompts)
     source = open_model(job.model_folder, recipe)[1]
-    learner = Learner(trainer, recipe, trainer.weights.read_changing(source) if recipe.needs_reference else None)
+    learner = Learner(trainer, recipe, trainer.weights.read_changing(source) if needs_reference(recipe) else None)
 
     def logprobs() -> Tensor:
         return inspect_sequences(trainer, sequences, budget, recipe.rollout.temperature, replay=True).logprobs
@@ -162,7 +165,8 @@ def score_with_transformers(
     """transformers reads the model's files itself, unless its weights were `drawn` at random."""
     disable_progress_bar()
     if drawn is None:
-        model = AutoModelForCausalLM.from_pretrained(spec.folder, dtype=dtype, trust_remote_code=False)
+        with register_module_parameter_registration_hook(lambda *_: heartbeat.beat()):  # for each weight that it loads
+            model = AutoModelForCausalLM.from_pretrained(spec.folder, dtype=dtype, trust_remote_code=False)
     else:
         model = AutoModelForCausalLM.from_config(spec.config, dtype=dtype).eval()
         for name, tensor in spec.tensors_in(model).items():
@@ -180,6 +184,7 @@ def score_with_transformers(
 
     routed, logprobs, layer_outputs = [], [], []
     for sequence in sequences:
+        heartbeat.beat()
         routes.clear()
         outputs.clear()
         targets = torch.tensor(sequence.response_ids)

@@ -20,6 +20,7 @@ from moerl.inference.vllm_engine import VllmEngine
 from moerl.models import hf_folder
 from moerl.models.hf_folder import drop_false_claims, write_export
 from moerl.models.sources import open_model
+from moerl.objectives.loss import needs_reference, stores_reference
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.background import in_thread
@@ -196,8 +197,8 @@ def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destin
 
 
 def load_reference(job: Job, trainer: Trainer, run: RunDirectory) -> dict[str, Tensor] | None:
-    if not job.recipe.needs_reference:
+    if not needs_reference(job.recipe):
         return None
-    stored = job.recipe.stores_reference
+    stored = stores_reference(job.recipe)
     source = hf_folder.TensorFiles(run.reference).read if stored else open_model(job.model_folder, job.recipe)[1]
     return trainer.weights.read_changing(source)

@@ -11,7 +11,7 @@ from moerl.backend.trainer import Trainer
 from moerl.batch import RankBatch
 from moerl.config.schema import Recipe
 from moerl.objectives.entropy import adapt_bonus
-from moerl.objectives.loss import Objective
+from moerl.objectives.loss import Objective, needs_reference
 from moerl.objectives.router import bias_change
 from moerl.runs.directory import Progress
 from moerl.runtime.seeds import derive_seed
@@ -36,7 +36,7 @@ class StepReport:
 class Learner:
     def __init__(self, trainer: Trainer, recipe: Recipe, reference: dict[str, Tensor] | None = None) -> None:
         """`reference` is the initial policy, from `Weights.read_changing`."""
-        assert (reference is not None) == recipe.needs_reference
+        assert (reference is not None) == needs_reference(recipe)
         self._trainer, self._recipe, self._reference = trainer, recipe, reference
         self._objective = Objective(recipe)
 
@@ -80,7 +80,7 @@ class Learner:
 
     def prepare(self, shares: list[RankBatch], step: int, accumulator: MetricAccumulator) -> list[Update]:
         """Score all that must be scored before the weights change."""
-        recipe, entropy = self._recipe, self._recipe.entropy
+        recipe = self._recipe
         updates = [
             Update(
                 self._trainer, recipe, share, derive_seed(recipe.seed, "update", step, number), accumulator, number == 0
@@ -88,13 +88,7 @@ class Learner:
             for number, share in enumerate(shares)
         ]
         # Otherwise the first update's own forward pass tells all that is needed of its old policy.
-        needs_first = (
-            entropy.clip_cov_fraction
-            or entropy.kl_cov_fraction
-            or entropy.bonus_target
-            or recipe.router.replay == "trainer"
-            or recipe.objective.kl_in == "reward"
-        )
+        needs_first = recipe.router.replay == "trainer" or any(term.needs_old_pass for term in self._objective.terms)
         for update in updates if needs_first else updates[1:]:
             update.score_old()
         if self._reference is not None:

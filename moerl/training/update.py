@@ -12,7 +12,7 @@ from moerl.batch import MicroBatch, RankBatch
 from moerl.config.schema import Recipe
 from moerl.objectives.advantages import group_advantages
 from moerl.objectives.entropy import covariance, select_clip_cov, select_kl_cov
-from moerl.objectives.loss import LossInputs, Objective, top_k_kl
+from moerl.objectives.loss import LossInputs, Objective
 from moerl.objectives.mismatch import token_kl
 from moerl.objectives.router import Jitter, RouterLoss, chosen_logprobs, shift_weights
 from moerl.routing import RouterInputs, expert_load
@@ -75,7 +75,7 @@ class Update:
 
     def compute_gradient(self, objective: Objective, entropy_bonus: float) -> None:
         accumulator, router_inputs = self._accumulator, self._router_inputs()
-        router_losses = self._router_losses(router_inputs)
+        router_losses = self._router_losses(objective, router_inputs)
         selections = self._select_tokens()
 
         def loss(index: int, scores: Scores) -> Tensor:
@@ -83,33 +83,32 @@ class Update:
             if not self.old:
                 observe_old_policy(accumulator, batch, scores, self._recipe)
             rows = self.share.whole.rows(batch)
-            fixed = LossInputs(
+            inputs = LossInputs(
                 # Never a second pass at the same weights, which could differ by more than GSPO's clip range.
                 old_logprobs=scores.logprobs.detach() if self._is_first else self.old[index].logprobs,
                 reference_logprobs=self.initial[index].logprobs if self.initial else None,
                 router_shift=self._shift_weights(index, scores, router_inputs[index]),
                 entropy_bonus=entropy_bonus,
+                teacher_token_logprobs=scores.teacher_token_logprobs,
                 **{name: selected[rows] for name, selected in selections.items()},
             )
-            term = objective(scores.logprobs, scores.entropy, batch, self.share.whole, fixed)
-            accumulator.add("policy/loss", term.loss)
-            accumulator.average("policy/clip_fraction", term.clipped)
+            result = objective(scores.logprobs, scores.entropy, batch, self.share.whole, inputs)
+            accumulator.add("policy/loss", result.policy_loss)
+            accumulator.average("policy/clip_fraction", result.clipped)
+            for name, values in result.metrics.items():
+                accumulator.average(name, values)
             if self._recipe.objective.kl_coef:
                 accumulator.average("policy/reference_kl", token_kl(self.initial[index].logprobs, scores.logprobs))
             if not (self._is_first or batch.is_filler):
                 observe_movement(accumulator, batch, self.old[index].preferred_routes, scores)
-            if batch.teacher_logprobs is None:
-                return term.loss
-            kl = top_k_kl(scores.teacher_token_logprobs, batch.teacher_logprobs)
-            accumulator.average("distill/kl", kl)
-            return term.loss + self._recipe.distill.coef * kl.sum() / self.share.whole.response_tokens
+            return result.loss
 
         steered = [
             replace(own, loss=router_loss) for own, router_loss in zip(router_inputs, router_losses, strict=True)
         ]
         self._trainer.backward(self.share.micro_batches, steered, self._recipe.rollout.temperature, loss)
         for router_loss in filter(None, router_losses):
-            for (name, _), value in router_loss.terms.items():
+            for (name, _), value in router_loss.values.items():
                 accumulator.add(f"router/{name}_loss", value)
 
     def _router_inputs(self) -> list[RouterInputs]:
@@ -141,9 +140,10 @@ class Update:
 
         return self._trainer.score(batches, router_inputs, self._recipe.rollout.temperature, keep)
 
-    def _router_losses(self, router_inputs: list[RouterInputs]) -> list[RouterLoss | None]:
+    def _router_losses(self, objective: Objective, router_inputs: list[RouterInputs]) -> list[RouterLoss | None]:
         config, layers = self._recipe.router, self._trainer.spec.arch.moe_layers
-        if not (config.balance_coef or config.z_coef or config.kl_coef):
+        terms = [term.per_router for term in objective.terms if term.per_router]
+        if not terms:
             return [None] * len(router_inputs)
         load = self._global_load(router_inputs) if config.balance_coef and config.balance_scope == "global" else None
         anchors = self.initial if config.kl_anchor == "initial" else [] if self._is_first else self.old
@@ -151,7 +151,7 @@ class Update:
             None
             if batch.is_filler
             else RouterLoss(
-                config, batch, self.share.whole, layers, load, anchors[i].router_logits if anchors else None
+                terms, config, batch, self.share.whole, layers, load, anchors[i].router_logits if anchors else None
             )
             for i, batch in enumerate(self.share.micro_batches)
         ]

@@ -26,6 +26,7 @@ from moerl.batch import MicroBatch
 from moerl.config.schema import Recipe
 from moerl.errors import InputError, RunError
 from moerl.models.weight_map import Weight
+from moerl.objectives.loss import needs_reference
 from moerl.planning.placement import describe
 from moerl.planning.plan import GIB, H100_BYTES, Machine, make_plan
 from moerl.planning.search import workload_of
@@ -157,7 +158,7 @@ class _Job(MadeUpJob):
         with phase("loading"):
             trainer = _Abridged(self.work.spec, _blank, recipe, torch.bfloat16, self.placement.optimizer_stays)
             load_weights = self.sampler()
-            reference = trainer.weights.read_changing(_blank) if recipe.needs_reference else None
+            reference = trainer.weights.read_changing(_blank) if needs_reference(recipe) else None
             learner = Learner(trainer, recipe, reference)
         with phase("training"):
             probe = Probe.create(trainer, recipe, self.scratch / "probe", PROBE)

@@ -1,0 +1,70 @@
+"""Heartbeats, by which the supervisor tells a slow job from a hung one.
+
+Code that may run for minutes in a rank calls `beat` for each finite piece of work, such as a micro-batch or a weight.
+Waiting and polling never beat, so a deadlock and an endless loop both fall silent. A hung rank soon has all the others
+waiting for it, so the processes of a job share one file, whose time stamp is the last beat.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+_INTERVAL_SECONDS = 1.0
+_BUSY_BYTES = 2**20  # far more than reading the counter itself takes
+
+_file: Path | None = None
+_next_beat = 0.0
+
+
+def start(file: Path) -> None:
+    """Send this process's beats to `file`. Until then, as in a tool that has no supervisor, `beat` does nothing."""
+    global _file
+    _file = file
+    touch(file)
+
+
+def beat() -> None:
+    """Report progress, from any thread. It is cheap enough to call for every token."""
+    global _next_beat
+    if _file is not None and (now := time.monotonic()) >= _next_beat:
+        _next_beat = now + _INTERVAL_SECONDS
+        touch(_file)
+
+
+def touch(file: Path) -> None:
+    with suppress(OSError):  # a full disk is reported by whoever needed it
+        file.touch()
+
+
+def last_beat(file: Path) -> int | None:
+    """The time stamp of the latest beat, or None before the first."""
+    try:
+        with file.open("rb") as stream:  # opening it refreshes what NFS has cached
+            return os.fstat(stream.fileno()).st_mtime_ns
+    except FileNotFoundError:
+        return None
+
+
+@contextmanager
+def while_reading() -> Iterator[None]:
+    """Beat for as long as this process reads files, around a library's long load that reports no progress."""
+    done = threading.Event()
+
+    def follow() -> None:
+        with suppress(AttributeError, OSError, RuntimeError, ValueError, psutil.Error):  # some kernels keep no count
+            total = psutil.Process().io_counters().read_chars
+            while not done.wait(_INTERVAL_SECONDS):
+                before, total = total, psutil.Process().io_counters().read_chars
+                if total > before + _BUSY_BYTES:
+                    beat()
+
+    threading.Thread(target=follow, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
