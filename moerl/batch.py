@@ -1,7 +1,10 @@
-"""Sequences to train on, and their packed form.
+"""Batches: from a step's sequences to each rank's packed micro-batches.
 
-Shapes: T input tokens, R response tokens, S sequences, L layers with experts, E experts, K experts per token.
-A whole update has B sequences and M response tokens. U is T with a shared prompt counted once for each sequence.
+The collector makes a `TokenSequence` of each episode. `divide_step` splits those into updates, each update into a
+`RankBatch` for each data-parallel rank, and that into `MicroBatch`es.
+
+Shapes: T input tokens, R response tokens, S sequences, L layers with experts, E experts, K experts per token. A whole
+update has B sequences and M response tokens. U is T with a shared prompt counted once for each sequence.
 """
 
 import heapq
@@ -18,6 +21,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class TokenSequence:
+    """A prompt and one response as token ids, with all that training needs to know about them."""
+
     prompt_ids: list[int]
     response_ids: list[int]
     advantage: float = 0.0
@@ -29,7 +34,7 @@ class TokenSequence:
     reward: float = 0.0
     """NaN if it could not be graded."""
     response_mask: np.ndarray | None = None
-    """Which of `response_ids` are the model's own, if not all. The others are read but not scored, and not among R."""
+    """Which of `response_ids` the model sampled, if not all. The others are read but not scored, and not among R."""
     teacher_ids: np.ndarray | None = None
     """[R, k], a teacher's likeliest tokens."""
     teacher_logprobs: np.ndarray | None = None
@@ -37,9 +42,9 @@ class TokenSequence:
 
     @property
     def is_scored(self) -> np.ndarray:
-        """[T], whether each input token predicts one of the model's own."""
-        own = np.ones(len(self.response_ids), bool) if self.response_mask is None else self.response_mask
-        return np.concatenate([np.zeros(len(self.prompt_ids) - 1, bool), own])
+        """[T], whether each input token predicts a sampled one."""
+        sampled = np.ones(len(self.response_ids), bool) if self.response_mask is None else self.response_mask
+        return np.concatenate([np.zeros(len(self.prompt_ids) - 1, bool), sampled])
 
     @property
     def scored_length(self) -> int:
@@ -47,7 +52,7 @@ class TokenSequence:
 
     @property
     def input_length(self) -> int:
-        """The last token is predicted but never read, so it has no route and no place in the input."""
+        """The tokens that the model reads. The last one is only predicted, so it has no route and is not among them."""
         return len(self.prompt_ids) + len(self.response_ids) - 1
 
     def has_prompt_of(self, other: "TokenSequence") -> bool:
@@ -60,7 +65,7 @@ class TokenSequence:
 
 
 def shared_prompt_groups(sequences: list[TokenSequence]) -> list[list[int]]:
-    """The indices of each run of sequences that can share a prompt."""
+    """The indices of each run of neighbouring sequences that can share a prompt."""
     runs: list[list[int]] = []
     for index, sequence in enumerate(sequences):
         if not (runs and sequence.has_prompt_of(sequences[index - 1])):
@@ -71,7 +76,7 @@ def shared_prompt_groups(sequences: list[TokenSequence]) -> list[list[int]]:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """Sequences laid end to end, with no padding. If they share prompts, those come first, once each."""
+    """The sequences of one forward pass, packed end to end with no padding. Shared prompts come first, once each."""
 
     lengths: tuple[int, ...]
     """Input tokens of each attention span: a whole sequence, a shared prompt, or a response to one."""
@@ -110,7 +115,7 @@ class MicroBatch:
 
     @classmethod
     def pack(cls, sequences: list[TokenSequence], slots: list[int] | None = None, share_prompts: bool = False) -> Self:
-        """With no sequences this is a filler: one token that is never scored, so a rank can join the collectives."""
+        """Pack these. With none, it makes a filler: one unscored token, with which a rank joins the collectives."""
         lengths = [sequence.input_length for sequence in sequences] or [1]
         response_lengths = np.array([sequence.scored_length for sequence in sequences], dtype=np.int64)
         inputs = [token for sequence in sequences for token in sequence.prompt_ids + sequence.response_ids[:-1]]
@@ -121,7 +126,8 @@ class MicroBatch:
         continuations: list[int] = []
         if share_prompts and sequences:
             lengths, continuations, reads = _share_prompts(sequences, reader, positions)
-        kept, routes = _long(np.unique(reads, return_index=True)[1]), _concatenate([own.routes for own in sequences])
+        kept = _long(np.unique(reads, return_index=True)[1])
+        routes = _concatenate([sequence.routes for sequence in sequences])
         return cls(
             lengths=tuple(lengths),
             continuations=tuple(continuations),
@@ -156,7 +162,7 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class UpdateTotals:
-    """A whole update, of which a rank holds only a share. Every loss takes its denominators from here."""
+    """The sizes and rewards of a whole update, over all ranks. Every loss takes its denominators from here."""
 
     groups: Tensor
     """[B]"""
@@ -190,14 +196,14 @@ class UpdateTotals:
 
 @dataclass(frozen=True)
 class RankBatch:
-    """One rank's part of one update."""
+    """One data-parallel rank's micro-batches for one update."""
 
     micro_batches: list[MicroBatch]
-    whole: UpdateTotals
+    totals: UpdateTotals
 
     def to(self, device: torch.device) -> "RankBatch":
         batches = [batch.to(device) for batch in self.micro_batches]
-        return RankBatch(batches, replace(self.whole, **_tensors_on(self.whole, device)))
+        return RankBatch(batches, replace(self.totals, **_tensors_on(self.totals, device)))
 
 
 def _share_prompts(
@@ -237,7 +243,6 @@ def _concatenate(arrays: list[np.ndarray | None]) -> Tensor | None:
     return torch.from_numpy(np.concatenate(present)) if present else None
 
 
-# FOLD: Dividing a step's sequences into updates, ranks and micro-batches.
 def divide_step(
     groups: list[list[TokenSequence]],
     updates: int,
@@ -246,20 +251,21 @@ def divide_step(
     share_prompts: bool = False,
     skip_tied: bool = False,
 ) -> list[list[RankBatch]]:
-    """Shares by rank, then by update. Which groups make an update does not depend on the layout."""
+    """Rank batches by rank, then by update. Which groups make an update does not depend on the layout."""
     by_update = [
-        divide_update(list(itertools.chain(*own)), ranks, max_tokens, share_prompts, skip_tied)
-        for own in itertools.batched(groups, len(groups) // updates)
+        divide_update(list(itertools.chain(*part)), ranks, max_tokens, share_prompts, skip_tied)
+        for part in itertools.batched(groups, len(groups) // updates)
     ]
-    return [list(shares) for shares in zip(*by_update, strict=True)]
+    return [list(rank_batches) for rank_batches in zip(*by_update, strict=True)]
 
 
 def divide_update(
     sequences: list[TokenSequence], ranks: int, max_tokens: int, share_prompts: bool = False, skip_tied: bool = False
 ) -> list[RankBatch]:
-    """One share for each rank. All have as many micro-batches, or the experts' all-to-alls would not pair up.
+    """One `RankBatch` for each rank.
 
-    Skipped sequences stay in the outline, and so in every denominator.
+    All have as many micro-batches, or the experts' all-to-alls would not pair up. Skipped sequences stay in the totals,
+    and so in every denominator.
     """
     slots = _worth_computing(sequences) if skip_tied else list(range(len(sequences)))
     pieces = [[slot] for slot in slots]
@@ -267,29 +273,29 @@ def divide_update(
         prompt_groups = [
             [slots[index] for index in run] for run in shared_prompt_groups([sequences[slot] for slot in slots])
         ]
-        even = math.ceil(sum(_tokens(sequences, family) for family in prompt_groups) / ranks)
-        pieces = [piece for family in prompt_groups for piece in _cut(sequences, family, min(even, max_tokens))]
+        even = math.ceil(sum(_tokens(sequences, group) for group in prompt_groups) / ranks)
+        pieces = [piece for group in prompt_groups for piece in _cut(sequences, group, min(even, max_tokens))]
     bins = balanced_bins([_tokens(sequences, piece) for piece in pieces], ranks, max_tokens)
-    by_batch = [sorted(slot for index in own for slot in pieces[index]) for own in bins]
-    batches = [MicroBatch.pack([sequences[slot] for slot in own], own, share_prompts) for own in by_batch]
-    whole = UpdateTotals.of(sequences)
-    return [RankBatch(batches[rank::ranks], whole) for rank in range(ranks)]
+    by_batch = [sorted(slot for index in indices for slot in pieces[index]) for indices in bins]
+    batches = [MicroBatch.pack([sequences[slot] for slot in part], part, share_prompts) for part in by_batch]
+    totals = UpdateTotals.of(sequences)
+    return [RankBatch(batches[rank::ranks], totals) for rank in range(ranks)]
 
 
 def _worth_computing(sequences: list[TokenSequence]) -> list[int]:
-    """If none has an advantage, the first group stays, so that the update still measures the policy."""
+    """The sequences with an advantage, or else the first group, so that the update still measures the policy."""
     slots = [slot for slot, sequence in enumerate(sequences) if sequence.advantage]
     return slots or [slot for slot, sequence in enumerate(sequences) if sequence.group == sequences[0].group]
 
 
-def _tokens(sequences: list[TokenSequence], family: list[int]) -> int:
-    return len(sequences[family[0]].prompt_ids) + sum(len(sequences[slot].response_ids) - 1 for slot in family)
+def _tokens(sequences: list[TokenSequence], group: list[int]) -> int:
+    return len(sequences[group[0]].prompt_ids) + sum(len(sequences[slot].response_ids) - 1 for slot in group)
 
 
-def _cut(sequences: list[TokenSequence], family: list[int], most_tokens: int) -> Iterator[list[int]]:
-    """Each piece computes the prompt again, so a family is cut only to fit, or to give every rank some work."""
-    piece = family[:1]
-    for slot in family[1:]:
+def _cut(sequences: list[TokenSequence], group: list[int], most_tokens: int) -> Iterator[list[int]]:
+    """A shared-prompt group in pieces. Each computes the prompt again, so cut only to fit or to occupy every rank."""
+    piece = group[:1]
+    for slot in group[1:]:
         if _tokens(sequences, [*piece, slot]) > most_tokens:
             yield piece
             piece = []

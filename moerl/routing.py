@@ -1,4 +1,8 @@
-"""Routes from a sampler: [tokens, layers, K] expert indices, in no particular order along K."""
+"""Routing: a sampler's routes, what the trainer's routers take and report, their gating, and their statistics.
+
+Routes are [tokens, L, K] expert indices, in no particular order along K. The statistics are by layer, and their counts
+add up over micro-batches and ranks. Shapes are those of `moerl.batch`.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,6 +15,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moerl.errors import RunError
+
+# Margins are counted in logarithmic bins, because a quantile does not add up. Each bin spans 4.4%.
+_BINS_PER_OCTAVE, _LOWEST_OCTAVE, _MARGIN_BINS = 16, -24, 512
+_COLD_SHARE = 0.1
 
 
 def checked_routes(routes: np.ndarray, shape: tuple[int, int, int], experts: int) -> np.ndarray:
@@ -46,10 +54,12 @@ def share_prompt_routes(group: list[np.ndarray], prompt_length: int) -> tuple[li
     return [np.concatenate([first, routes[prompt_length:]]) for routes in group], float(changed)
 
 
-# FOLD: What the routers are told about a micro-batch, and what they report back.
 @dataclass(frozen=True)
 class RouterInputs:
-    """The functions take a layer's place among the L. Recomputing it calls them again, for the same answer."""
+    """What the routers are told about one micro-batch: routes to replay, jitter and an auxiliary loss.
+
+    The functions take a layer's place among the L. Recomputing a layer calls them again, for the same answer.
+    """
 
     replayed: Tensor | None = None
     """[T, L, K] experts to use instead of the routers' own."""
@@ -61,7 +71,7 @@ class RouterInputs:
 
 @dataclass(frozen=True)
 class RouterTrace:
-    """Without gradients."""
+    """What the routers report about one micro-batch, without gradients."""
 
     logits: Tensor
     """[T, L, E], whose softmax is each expert's share of the scores. A sigmoid router's are its log-sigmoids."""
@@ -80,9 +90,8 @@ class RouterTrace:
         return cls(zeros(experts), zeros(top_k, dtype=torch.int16), zeros(), zeros())
 
 
-# FOLD: From a router's [T, E] float32 logits to experts and gates.
 def log_scores(logits: Tensor, sigmoid: bool) -> Tensor:
-    """Their softmax is each expert's share of the scores, whichever kind those are."""
+    """From a router's [T, E] logits, values whose softmax is each expert's share of the scores."""
     return F.logsigmoid(logits) if sigmoid else logits
 
 
@@ -98,16 +107,10 @@ def biased_scores(logits: Tensor, bias: Tensor, groups: int, top_groups: int) ->
 
 
 def compute_gates(logits: Tensor, used: Tensor, sigmoid: bool, normalise: bool) -> Tensor:
-    """Zero outside the mask `used`."""
+    """The [T, E] weights of the experts' outputs, which are zero outside the mask `used`."""
     if normalise:
         return log_scores(logits, sigmoid).masked_fill(~used, -torch.inf).softmax(-1)
     return (logits.sigmoid() if sigmoid else logits.softmax(-1)) * used
-
-
-# FOLD: Router statistics by layer, from [tokens, L, K] routes. Counts add up over micro-batches and ranks.
-# Margins are counted in logarithmic bins, because a quantile does not add up. Each bin spans 4.4%.
-_BINS_PER_OCTAVE, _LOWEST_OCTAVE, _MARGIN_BINS = 16, -24, 512
-_COLD_SHARE = 0.1
 
 
 def count_flips(first: Tensor, second: Tensor) -> Tensor:
@@ -116,18 +119,19 @@ def count_flips(first: Tensor, second: Tensor) -> Tensor:
 
 
 def flip_rate(first: Tensor, second: Tensor) -> Tensor:
+    """[L], the share of `first`'s experts that `second` did not choose."""
     return count_flips(first, second) / (first.shape[0] * first.shape[2])
 
 
 def expert_load(routes: Tensor, experts: int) -> Tensor:
-    """[L, E] tokens sent to each."""
+    """[L, E], the tokens sent to each expert."""
     layers = routes.shape[1]
     indices = (routes + torch.arange(layers, device=routes.device)[:, None] * experts).flatten()
     return indices.new_zeros(layers * experts).index_add_(0, indices, torch.ones_like(indices)).view(layers, experts)
 
 
 def describe_load(load: Tensor) -> dict[str, Tensor]:
-    """[L] each."""
+    """The [L] statistics of an [L, E] load, by name."""
     experts, shares = load.shape[-1], load / load.sum(-1, keepdim=True)
     return {
         "load_entropy": torch.special.entr(shares).sum(-1) / math.log(experts),
@@ -137,7 +141,7 @@ def describe_load(load: Tensor) -> dict[str, Tensor]:
 
 
 def margin_histogram(margins: Tensor) -> Tensor:
-    """[L, bins] from [T, L]."""
+    """[L, bins] counts of the [T, L] margins."""
     bins = ((margins.log2() - _LOWEST_OCTAVE) * _BINS_PER_OCTAVE).nan_to_num(0).clamp(0, _MARGIN_BINS - 1)
     return expert_load(bins.long()[..., None], _MARGIN_BINS)
 
@@ -149,7 +153,7 @@ def margin_quantile(histogram: Tensor, quantile: float) -> Tensor:
 
 def fisher_rao(logits: Tensor, other_logits: Tensor) -> Tensor:
     """The distance between distributions over the last axis, from 0 to pi."""
-    roots, other_roots = (each.double().softmax(-1).sqrt() for each in (logits, other_logits))
+    roots, other_roots = (values.double().softmax(-1).sqrt() for values in (logits, other_logits))
     return 4 * ((roots - other_roots).norm(dim=-1) / 2).asin()  # 2 arccos(roots . other_roots), but exact near 0
 
 

@@ -1,1 +1,4 @@
-"""Sampling: the engine protocol, the two engines, and the collector that grades what they return."""
+"""The collector, which samples responses, has them graded and packs them for the ranks.
+
+`main` is its process, `collector` makes a step's batch, and `episodes` plays each problem through the sampler.
+"""

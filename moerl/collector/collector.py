@@ -1,4 +1,4 @@
-"""From problems to graded sequences, with their records in the run directory."""
+"""Making a step's batch: from problems to graded sequences, with their records in the run directory."""
 
 import itertools
 import logging
@@ -13,13 +13,13 @@ from time import monotonic
 import numpy as np
 
 from moerl import heartbeat
+from moerl.analysis.evaluation import Evaluation
 from moerl.batch import TokenSequence
 from moerl.collector.episodes import (
     Episode,
     EpisodeRunner,
     Row,
     as_row,
-    evaluation_metrics,
     rollout_metrics,
     routes_of,
     staleness_metrics,
@@ -48,6 +48,8 @@ _QUIET_SECONDS = 120
 
 @dataclass(frozen=True)
 class Rollouts:
+    """One step's sequences by group, with their advantages."""
+
     groups: list[list[TokenSequence]]
     metrics: dict[str, float]
     progress: Progress
@@ -56,6 +58,8 @@ class Rollouts:
 
 @dataclass(frozen=True)
 class ProbeSample:
+    """A few ungraded responses, and the oldest policy version that sampled any of them."""
+
     sequences: list[TokenSequence]
     policy_version: int
 
@@ -83,6 +87,8 @@ class _Batch:
 
 
 class Collector:
+    """The source of batches and evaluations. It draws problems, has them sampled and graded, and adds advantages."""
+
     def __init__(
         self,
         recipe: Recipe,
@@ -128,13 +134,13 @@ class Collector:
         sampling = Sampling(1, min(max_new_tokens, config.max_new_tokens), config.temperature, self._renderer.stop_ids)
         completions = [completion for (completion,) in self._engine.generate(prompts, sampling)]
         sequences = [
-            TokenSequence(ids, each.ids, 0.0, each.logprobs, routes_of(each, len(ids) + len(each.ids), self._arch))
-            for ids, each in zip(encoded, completions, strict=True)
+            TokenSequence(ids, reply.ids, 0.0, reply.logprobs, routes_of(reply, len(ids) + len(reply.ids), self._arch))
+            for ids, reply in zip(encoded, completions, strict=True)
         ]
-        return ProbeSample(sequences, min(each.policy_version for each in completions))
+        return ProbeSample(sequences, min(reply.policy_version for reply in completions))
 
     def evaluate(self, step: int, interrupt: Callable[[], None] = lambda: None) -> dict[str, float]:
-        """`interrupt` is called often, and what it raises ends the evaluation."""
+        """Sample, grade and record the held-out sets. `interrupt` is called often, and what it raises ends this."""
         recipe, metrics, stop_ids = self._recipe, dict[str, float](), self._renderer.stop_ids
         tokens, temperature = recipe.rollout.max_new_tokens, recipe.eval_temperature
         sampling = Sampling(recipe.eval.samples, tokens, temperature, stop_ids, interrupt)
@@ -145,7 +151,7 @@ class Collector:
             path = self._run.evaluation(name, step)
             files.write_jsonl(path, [{key: row[key] for key in row if key != "reward"} for row in rows])
             self._run.copy_manifest(path.parent)
-            metrics |= evaluation_metrics(name, rows)
+            metrics |= Evaluation(rows).metrics(name)
         return metrics
 
     def _make_batch(self, step: int, positions: list[int]) -> _Batch:
@@ -211,7 +217,7 @@ class Collector:
     def _play_and_grade(
         self, seeded: list[tuple[Problem, int]], sampling: Sampling, versions: range, held_out: str | None = None
     ) -> list[_GradedGroup]:
-        """Each group is graded while the later ones are still being sampled."""
+        """A graded group for each problem. Each is graded while the later ones are still being sampled."""
         spoke = monotonic()
         what = f"data.eval.{held_out}" if held_out else f"step {versions.stop}"
         started: dict[int, tuple[list[Episode], list[Sample], Callable[[], list[Grade]]]] = {}
@@ -253,6 +259,7 @@ class Collector:
         )
 
     def _sequences(self, group: _GradedGroup) -> tuple[list[TokenSequence], float]:
+        """A group's sequences, and the share of its prompt's routes on which its members differed."""
         prompt_ids = group.episodes[0].prompt_ids
         routes, disagreement = share_prompt_routes([np.concatenate(e.routes) for e in group.episodes], len(prompt_ids))
         sequences = [
@@ -261,25 +268,28 @@ class Collector:
                 episode.ids,
                 advantage=row["advantage"],
                 sampler_logprobs=np.concatenate(episode.logprobs),
-                routes=own,
+                routes=routed,
                 group=row["group"],
                 reward=reward,
                 response_mask=None if all(episode.is_sampled) else np.array(episode.is_sampled),
             )
-            for episode, row, own, reward in zip(group.episodes, group.rows, routes, group.rewards, strict=True)
+            for episode, row, routed, reward in zip(group.episodes, group.rows, routes, group.rewards, strict=True)
         ]
         return sequences, disagreement
 
 
-# FOLD: Which problems of the stream have been issued, and which of those have yet to be trained on.
 class ProblemQueue:
-    """Each position is settled exactly once, however many batches draw at a time, and across any resume."""
+    """The positions in the stream of problems that have been issued, and those of them not yet trained on.
+
+    Each position is settled exactly once, however many batches draw at a time, and across any resume.
+    """
 
     def __init__(self, progress: Progress) -> None:
         self._lock, self._issued = threading.Lock(), progress.problems_issued
         self._waiting, self._drawn = sorted(progress.pending), set[int]()
 
     def draw(self, count: int) -> list[int]:
+        """The next positions, beginning with any that were given back."""
         with self._lock:
             positions, self._waiting = self._waiting[:count], self._waiting[count:]
             fresh = range(self._issued, self._issued + count - len(positions))
@@ -288,7 +298,7 @@ class ProblemQueue:
             return [*positions, *fresh]
 
     def give_back(self, positions: list[int]) -> None:
-        """They are drawn next."""
+        """Return unused positions, which are then drawn first."""
         with self._lock:
             self._drawn.difference_update(positions)
             self._waiting = sorted(self._waiting + positions)
@@ -296,7 +306,7 @@ class ProblemQueue:
                 self._issued = self._waiting.pop()
 
     def settle(self, positions: Iterable[int], progress: Progress) -> Progress:
-        """Where the run stands once these have been used up."""
+        """Mark these as used up, and return where the run then stands."""
         with self._lock:
             self._drawn.difference_update(positions)
             return replace(

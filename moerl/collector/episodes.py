@@ -1,4 +1,7 @@
-"""From problems to finished episodes: one turn of the model's, or several with an environment's between them."""
+"""Episodes: playing them, and turning them into rows of the run directory and those into metrics.
+
+An episode is one turn of the model's, or several with an environment's between them.
+"""
 
 import itertools
 from collections import defaultdict
@@ -14,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from moerl import heartbeat
-from moerl.analysis.evaluation import Evaluation, row_accuracy
+from moerl.analysis.evaluation import row_accuracy
 from moerl.config.schema import Recipe
 from moerl.config.task import TOOLS
 from moerl.data.problem import Messages, Problem
@@ -29,14 +32,19 @@ from moerl.rewards.grader import Grade
 from moerl.routing import checked_routes
 from moerl.runtime.seeds import derive_seed
 
+Row = dict[str, Any]
+
 
 def open_renderer(model_folder: Path, recipe: Recipe, today: datetime) -> Renderer:
+    """The renderer of a recipe's prompts, with its built-in environment's instructions."""
     instructions = INSTRUCTIONS.get(recipe.environment.name or "")
     return Renderer(model_folder, recipe.data, today, instructions, recipe.model.trust_tokenizer_code)
 
 
 @dataclass
 class Episode:
+    """One attempt at a problem, as it grows turn by turn."""
+
     problem: Problem
     prompt_ids: list[int]
     seed: int
@@ -44,10 +52,10 @@ class Episode:
     openings: list[str]
     """For each of the model's turns, the text before it that had opened its reasoning, if any had."""
     ids: list[int] = field(default_factory=list)
-    """All that follows the prompt. It ends with the model's own, and no token changes once it has been read."""
+    """All that follows the prompt. It ends with a sampled token, and no token changes once it has been read."""
     is_sampled: list[bool] = field(default_factory=list)
     logprobs: list[np.ndarray] = field(default_factory=list)
-    """By turn, as are `versions` and `routes`."""
+    """One array for each of the model's turns, as in `versions` and `routes`."""
     versions: list[np.ndarray] = field(default_factory=list)
     routes: list[np.ndarray] = field(default_factory=list)
     turns: Messages = field(default_factory=list)
@@ -57,12 +65,14 @@ class Episode:
     fault: str | None = None
 
     def drop_stop_token(self) -> None:
-        """Nothing has read it yet, so it has no route."""
+        """Remove the last token. Nothing has read it yet, so it has no route."""
         del self.ids[-1], self.is_sampled[-1]
         self.logprobs[-1], self.versions[-1] = self.logprobs[-1][:-1], self.versions[-1][:-1]
 
 
 class EpisodeRunner:
+    """The loop that alternates between the sampler and the environment until each episode is over."""
+
     def __init__(
         self, recipe: Recipe, arch: Architecture, renderer: Renderer, engine: Engine, pool: WorkerPool
     ) -> None:
@@ -94,7 +104,7 @@ class EpisodeRunner:
                 yield from _if_over(groups, index)
 
             requests = []
-            for index, episode, output in sorted(waiting, key=lambda own: own[1].seed):  # whatever finished first
+            for index, episode, output in sorted(waiting, key=lambda item: item[1].seed):  # whatever finished first
                 heartbeat.beat()
                 sampling.interrupt()
                 if prompt := self._add_output(episode, output.result()[0], sampling.max_new_tokens):
@@ -107,7 +117,7 @@ class EpisodeRunner:
         return [Episode(problem, first.ids, first.seed + member, first.affinity, [opening]) for member in range(count)]
 
     def _add_reply(self, episode: Episode, completion: Completion, versions: range) -> Turn | None:
-        """Returns what to ask the environment, unless the episode is over."""
+        """Append the model's turn. Returns what to ask the environment, unless the episode is over."""
         if wrong := set(completion.versions.tolist()).difference(versions):
             allowed = f"step {versions[0]}" if len(versions) == 1 else f"steps {versions[0]} to {versions[-1]}"
             raise SamplerError(f"The sampler used the weights of step {min(wrong)}, not those of {allowed}.")
@@ -131,7 +141,7 @@ class EpisodeRunner:
         return Turn(reply, problem.messages + episode.turns, problem.answer, problem.row, episode.state)
 
     def _add_output(self, episode: Episode, result: Any, max_tokens: int) -> Prompt | None:
-        """Returns the prompt of the next turn, unless the episode is over."""
+        """Append the environment's turn. Returns the prompt of the next one, unless the episode is over."""
         episode.is_over = True
         if isinstance(result, Fault):
             episode.fault = f"the environment {self._config.name} failed on {episode.problem.id}: {result.cause}"
@@ -160,7 +170,7 @@ class EpisodeRunner:
 
 
 def routes_of(completion: Completion, tokens: int, arch: Architecture) -> np.ndarray:
-    """`tokens` counts the prompt's too."""
+    """A completion's checked routes. `tokens` counts the prompt's too."""
     shape = (tokens - 1, arch.moe_layers, arch.top_k)
     routes = np.zeros((tokens - 1, 0, 0), np.uint8) if completion.routes is None else completion.routes
     return checked_routes(routes, shape, arch.experts)
@@ -171,11 +181,8 @@ def _if_over(groups: dict[int, list[Episode]], index: int) -> Iterator[tuple[int
         yield index, groups[index]
 
 
-# FOLD: Graded episodes as rows of the run directory, and those rows as metrics.
-Row = dict[str, Any]
-
-
 def as_row(episode: Episode, prompt: str, response: str, grade: Grade, recipe: Recipe) -> Row:
+    """A graded episode as a row of the run's rollouts."""
     versions = [version for turn in episode.versions for version in turn.tolist()]
     row = {
         "problem_id": episode.problem.id,
@@ -197,7 +204,7 @@ def as_row(episode: Episode, prompt: str, response: str, grade: Grade, recipe: R
 
 
 def rollout_metrics(rows: list[Row], by_source: bool) -> dict[str, float]:
-    """A response with a fault counts in no reward but the share of faults."""
+    """The means over a step's rows. A response with a fault counts in no reward but the share of faults."""
     values = defaultdict[str, list[float]](list)
     for row in rows:
         length = sum(row["response_mask"]) if "turns" in row else len(row["response_ids"])
@@ -225,14 +232,11 @@ def rollout_metrics(rows: list[Row], by_source: bool) -> dict[str, float]:
             values[f"reward/source/{row['problem_id'].rpartition(':')[0]}"].append(row["correctness"])
     if values.get("reward/accuracy") == values.get("reward/correctness"):
         values.pop("reward/accuracy", None)
-    return {name: fmean(own) for name, own in values.items()}
+    return {name: fmean(column) for name, column in values.items()}
 
 
 def staleness_metrics(rows: list[Row], version: int) -> dict[str, float]:
     """How far the tokens' weights lag `version`, which trains on them."""
-    lags, tokens = zip(*((version - own, count) for row in rows for own, count in row["token_versions"]), strict=True)
+    runs = [run for row in rows for run in row["token_versions"]]
+    lags, tokens = [version - sampled_by for sampled_by, _ in runs], [count for _, count in runs]
     return {"staleness/mean": fmean(lags, tokens), "staleness/max": max(lags)}
-
-
-def evaluation_metrics(name: str, rows: list[Row]) -> dict[str, float]:
-    return Evaluation(rows).metrics(name)

@@ -1,4 +1,8 @@
-"""The collector's side of a job: it answers each request with one reply for each rank."""
+"""The collector's process, and the service in it that answers each of rank 0's requests with a reply for each rank.
+
+With vLLM it is a process apart, so that HTTP, route decoding and rewards never hold up a trainer rank. With the in-
+process engine, rank 0 holds the service itself.
+"""
 
 import pickle
 import threading
@@ -39,7 +43,7 @@ Request = tuple[Literal["ready", "collect", "evaluate", "probe"], Any]
 class StepBatch:
     """One rank's part of a step."""
 
-    shares: list[RankBatch]
+    rank_batches: list[RankBatch]
     metrics: dict[str, float]
     progress: Progress
 
@@ -63,7 +67,7 @@ class _Interruptible(Engine):
         return self.engine.stream(prompts, replace(sampling, interrupt=interrupt))
 
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[list[Completion]]:
-        """For probes, which come before the first step and so before any shutting down."""
+        """Sample for a probe, which comes before the first step and so before any shutdown."""
         return self.engine.generate(prompts, sampling)
 
     def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
@@ -74,6 +78,8 @@ class _Interruptible(Engine):
 
 
 class CollectorService:
+    """A job's `Collector` with its reward workers, behind the requests that `RolloutClient` sends."""
+
     def __init__(self, job: Job, engine: Engine) -> None:
         self._job, self._engine = job, engine
         recipe, arch = job.recipe, ModelSpec.read(job.model_folder).arch
@@ -92,7 +98,7 @@ class CollectorService:
         self._pool.close()
 
     def answer(self, request: Request) -> list[Any]:
-        """An error is a reply too: every rank must hear of it, to save together."""
+        """One reply for each rank. An error is a reply too: every rank must hear of it, to save together."""
         try:
             return self._answer(*request)
         except Exception as error:
@@ -109,25 +115,23 @@ class CollectorService:
             return [self._collector.evaluate(argument, self._cut_short_if_stopped)] * ranks
         rollouts = self._collector.collect(argument)
         updates, budget = recipe.train.updates_per_step, recipe.train.max_tokens_per_microbatch
-        shares = divide_step(
+        rank_batches = divide_step(
             rollouts.groups, updates, layout.data, budget, recipe.shares_prompts, skips_tied_groups(recipe)
         )
         metrics = rollouts.metrics | self._engine.take_metrics()
-        return [StepBatch(shares[layout.data_rank(rank)], metrics, rollouts.progress) for rank in range(ranks)]
+        return [StepBatch(rank_batches[layout.data_rank(rank)], metrics, rollouts.progress) for rank in range(ranks)]
 
     def _cut_short_if_stopped(self) -> None:
         if self._job.stop_request.exists():
             raise CutShort("The job has been asked to stop.")
 
     def _close_on_shutdown(self) -> None:
-        """That ends any wait for a reward or an environment."""
+        """End the workers once the job shuts down, and with them any wait for a reward or an environment."""
         while not self._closed.wait(POLL_SECONDS):
             if self._job.shutting_down.exists():
                 self.close()
 
 
-# FOLD: The collector as a process of its own, so that HTTP, route decoding and rewards never hold up a training
-# rank.
 def serve(job: Job) -> None:
     """Take rank 0's requests until it hangs up."""
     assert job.endpoints is not None

@@ -1,4 +1,4 @@
-"""A teacher behind a vLLM server, which says what it would have written at each of the student's tokens."""
+"""The teacher of on-policy distillation, behind a vLLM server."""
 
 import asyncio
 from dataclasses import replace
@@ -15,12 +15,15 @@ _CONNECTIONS = 512
 
 
 class Teacher:
+    """The client that asks a teacher what it would have written at each of the student's tokens."""
+
     def __init__(self, server: Server, top_k: int, student_vocab: int, hang_seconds: float) -> None:
         self._server, self._top_k, self._student_vocab = server, top_k, student_vocab
         self._hang_seconds = hang_seconds
         self._connections = asyncio.Semaphore(_CONNECTIONS)
 
     def annotate(self, sequences: list[TokenSequence]) -> list[TokenSequence]:
+        """The sequences with the teacher's top k tokens and their log-probs."""
         try:
             return on_loop(self._annotate(sequences)).result()
         except SamplerError as error:
@@ -59,6 +62,6 @@ class Teacher:
         return replace(sequence, teacher_ids=ids, teacher_logprobs=logprobs)
 
     def _likeliest(self, offered: dict[str, Any]) -> list[tuple[int, float]]:
-        """vLLM adds the student's own token to the top k."""
-        ranked = sorted(((int(token), own["logprob"]) for token, own in offered.items()), key=lambda pair: -pair[1])
+        """The top k that the student's vocabulary has. vLLM adds the student's token to them."""
+        ranked = sorted(((int(token), entry["logprob"]) for token, entry in offered.items()), key=lambda pair: -pair[1])
         return [pair for pair in ranked[: self._top_k] if pair[0] < self._student_vocab]

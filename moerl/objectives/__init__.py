@@ -1,1 +1,1 @@
-"""Advantages, policy losses and mismatch corrections, as pure functions."""
+"""The RL objective as pure functions. Begin at `loss`, whose table lists every term that a recipe can add."""

@@ -7,24 +7,25 @@ from moerl.config.objective import EntropyConfig
 
 
 def covariance(logprobs: Tensor, advantages: Tensor) -> Tensor:
-    """Where this is positive, the token's update lowers the entropy."""
+    """Each token's covariance of log-prob and advantage. Where it is positive, the update lowers the entropy."""
     logprobs, advantages = logprobs.double(), advantages.double()
     return (logprobs - logprobs.mean()) * (advantages - advantages.mean())
 
 
 def select_clip_cov(cov: Tensor, config: EntropyConfig, seed: int) -> Tensor:
-    """A random few of the tokens inside the band."""
+    """The mask of a random few of the tokens whose covariance is inside the band."""
     order = torch.randperm(len(cov), generator=torch.Generator().manual_seed(seed)).to(cov.device)
     in_band = (cov > config.clip_cov_min) & (cov < config.clip_cov_max)
     return _first(order[in_band[order]], config.clip_cov_fraction, len(cov))
 
 
 def select_kl_cov(cov: Tensor, config: EntropyConfig) -> Tensor:
+    """The mask of the tokens with the largest covariance."""
     return _first(cov.argsort(descending=True, stable=True), config.kl_cov_fraction, len(cov))
 
 
 def _first(candidates: Tensor, fraction: float, tokens: int) -> Tensor:
-    """At least one, as in the authors' code, or a small batch would switch the method off."""
+    """The mask of the first candidates: at least one, as in the authors' code, or a small batch would have none."""
     selected = candidates.new_zeros(tokens, dtype=torch.bool)
     selected[candidates[: max(1, int(fraction * tokens))]] = True
     return selected

@@ -1,4 +1,7 @@
-"""The gap between two engines at the same weights. rho is the trainer's probability over the sampler's."""
+"""Corrections for the training-inference mismatch: truncated (TIS) and masked importance sampling.
+
+rho is the trainer's probability of a token over the sampler's.
+"""
 
 import math
 

@@ -1,4 +1,7 @@
-"""The parts that every built-in objective is made of: a ratio, a way to bound it, and an average. Tensors are [R]."""
+"""The policy objectives: GSPO and the other presets, and a loss from the user's file.
+
+Every preset is a ratio, a way to bound it, and an average. Tensors are [R].
+"""
 
 import math
 from collections.abc import Callable
@@ -18,7 +21,7 @@ MAX_LOG_RATIO = 10.0
 
 @dataclass(frozen=True)
 class Tokens:
-    """What a policy loss is given. A user's function asks for these by name."""
+    """What a policy loss is given about a micro-batch's response tokens. A user's function asks for these by name."""
 
     logprobs: Tensor
     old_logprobs: Tensor
@@ -53,6 +56,7 @@ PolicyLoss = Callable[[Tokens], tuple[Tensor, Tensor]]
 
 
 def preset_loss(tokens: Tokens, config: ObjectiveConfig) -> tuple[Tensor, Tensor]:
+    """The `PolicyLoss` of the built-in objective that `config` names."""
     log_ratio = tokens.sequence_log_ratio if config.name == "gspo" else tokens.logprobs - tokens.old_logprobs
     bound = {"cispo": _clipped_weight, "sapo": _soft_gate}.get(config.name, _clipped_ratio)
     return bound(log_ratio.clamp(max=MAX_LOG_RATIO).exp(), tokens, config)
@@ -85,23 +89,22 @@ def _clip_range(config: ObjectiveConfig) -> tuple[float, float]:
     )
 
 
-def aggregate(losses: Tensor, tokens: Tokens, whole: UpdateTotals, config: ObjectiveConfig, max_length: int) -> Tensor:
+def aggregate(losses: Tensor, tokens: Tokens, totals: UpdateTotals, config: ObjectiveConfig, max_length: int) -> Tensor:
     """A micro-batch's term. The denominators are the whole update's, so the terms add up however it is split."""
     if config.aggregation == "token":
-        return losses.sum() / whole.response_tokens
+        return losses.sum() / totals.response_tokens
     lengths = tokens.response_lengths if config.aggregation == "sequence" else max_length
-    return (losses / lengths).sum() / whole.sequences
-
-
-# FOLD: A policy loss from the user's file.
-_OFFERED = [field.name for field in fields(Tokens)]
+    return (losses / lengths).sum() / totals.sequences
 
 
 class UserLoss:
+    """A `PolicyLoss` from the user's file, whose arguments and results are checked."""
+
     def __init__(self, name: str) -> None:
         self._function = import_function("objective.name", name)
         self.code, self._name = file_of(name), name
-        self._wanted = wanted_arguments("objective.name", name, self._function, _OFFERED)
+        offered = [field.name for field in fields(Tokens)]
+        self._wanted = wanted_arguments("objective.name", name, self._function, offered)
 
     def dry_run(self) -> None:
         """Refuse, before the job starts, a function that cannot take a small made-up micro-batch."""

@@ -14,6 +14,9 @@ from torch import Tensor
 from moerl.batch import MicroBatch, UpdateTotals
 from moerl.config.objective import RouterConfig
 
+# SplitMix64's constants, as signed integers.
+_STRIDE, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+
 
 class RouterLayer(NamedTuple):
     """What one layer's router made of a micro-batch."""
@@ -107,18 +110,17 @@ def shift_weights(logprobs: Tensor, old_logprobs: Tensor, config: RouterConfig) 
     return (-config.shift_coef * drift).exp().clamp(min=config.shift_floor)
 
 
-# FOLD: Router noise as a hash of whose token it is, so that every pass, recomputation and layout sees the same.
-# SplitMix64's constants, as signed integers.
-_STRIDE, _FIRST, _SECOND = (value - 2**64 for value in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
-
-
 class Jitter:
-    def __init__(self, batch: MicroBatch, whole: UpdateTotals, seed: int, hidden: int, std: float) -> None:
-        """`seed` is the update's own."""
+    """Router noise for one micro-batch, as `RouterInputs.noise`.
+
+    It is a hash of the update's seed and of whose token it is, so every pass, recomputation and layout sees the same.
+    """
+
+    def __init__(self, batch: MicroBatch, totals: UpdateTotals, seed: int, hidden: int, std: float) -> None:
         sequence = torch.empty_like(batch.tokens).scatter_(0, batch.reads, batch.reader)  # any one that reads it
         in_prompt = batch.positions < batch.prompt_lengths[sequence]
         # A group's members get the same noise on their prompt, which so stays one and the same computation.
-        owners = torch.where(in_prompt, 2 * whole.groups[batch.slots][sequence], 2 * batch.slots[sequence] + 1)
+        owners = torch.where(in_prompt, 2 * totals.groups[batch.slots][sequence], 2 * batch.slots[sequence] + 1)
         self._keys = _hash(_hash(seed, owners), batch.positions)
         self._hidden, self._std = hidden, std
 

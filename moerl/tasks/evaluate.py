@@ -18,7 +18,9 @@ from moerl.training.rollout_client import RolloutClient, take_gpus
 from moerl.training.sampler_check import check_sampler_weights, expected_in_sampler
 
 
-class _Stored:
+class _StoredPolicy:
+    """A `Policy` that reads each weight from the model's files as it is sent."""
+
     is_on_gpu = False
 
     def __init__(self, job: Job) -> None:
@@ -26,7 +28,7 @@ class _Stored:
         self.device, self._dtype = parallel.device(), getattr(torch, job.placement.dtype)
 
     def offload(self, before_return: Callable[[], None]) -> None:
-        """It was never there."""
+        """Do nothing, since it keeps no weights on a GPU."""
 
     def gather_weights(self, only: list[Weight] | None = None) -> Iterator[tuple[Weight, Tensor]]:
         for entry in only or self.spec.weights:
@@ -37,8 +39,9 @@ class _Stored:
 
 
 def evaluate(job: Job) -> None:
+    """Send the weights, check that they arrived, and evaluate them as step 0."""
     parallel.set_layout(job.placement.layout)
-    model = _Stored(job)
+    model = _StoredPolicy(job)
     if job.placement.time_shared:  # a sync begins by waking the servers
         take_gpus(job, VllmEngine.of(job, model.spec))
     with closing(RolloutClient(job, model)) as client:

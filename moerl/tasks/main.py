@@ -1,4 +1,4 @@
-"""What the supervisor's torchrun starts: `python -m moerl.tasks.main FIRST_RANK`."""
+"""A trainer rank's process, which the supervisor's torchrun starts as `python -m moerl.tasks.main FIRST_RANK`."""
 
 import faulthandler
 import gc
@@ -20,7 +20,7 @@ from moerl.tasks import TASKS
 
 
 def run_rank(job: Job, store_file: Path | None = None) -> None:
-    """`store_file` is where to meet the other ranks, unless they have met already."""
+    """Run this rank's part of the job's task. `store_file` is where to meet the other ranks, unless they have met."""
     rank, terminated = int(os.environ["RANK"]), Event()
     with reporting(RunDirectory(job.recipe.run_dir), f"rank {rank}", speaks=rank == 0, ended=terminated):
         _shut_down_on_term(job, terminated)
@@ -47,7 +47,7 @@ def _dump_stack_on_request(job: Job, rank: int) -> None:
 
 
 def _shut_down_on_term(job: Job, terminated: Event) -> None:
-    """A TERM that reaches a rank has probably reached the sampler and the rewards too, and a KILL will soon follow."""
+    """Save and end on TERM, which has probably reached the sampler and the rewards too. A KILL will soon follow."""
     supervisors_handler = signal.getsignal(signal.SIGTERM)  # under the user's torchrun
 
     def handle(number: int, frame: FrameType | None) -> None:

@@ -1,4 +1,4 @@
-"""The RL loop, as every trainer rank runs it."""
+"""The RL loop of `moerl train`, and its first batch alone for `moerl audit`, as every trainer rank runs them."""
 
 import logging
 from contextlib import closing
@@ -24,67 +24,65 @@ log = logging.getLogger(__name__)
 
 
 def train(job: Job) -> None:
+    """Begin or resume the run, and take its steps."""
     run, trainer = RunDirectory(job.recipe.run_dir), load_trainer(job)
     saved = run.saved_progress()
     with (
         MetricsLogger.resuming(run, saved) as metrics_log,
         closing(RolloutClient(job, trainer)) as client,
-        closing(Checkpointer(job, trainer, run)) as saver,
+        closing(Checkpointer(job, trainer, run)) as checkpointer,
     ):
-        loop = _Loop(job, run, trainer, client, metrics_log, saver, HealthMonitor(job, trainer, client, run))
+        loop = _Loop(job, run, trainer, client, metrics_log, checkpointer, HealthMonitor(job, trainer, client, run))
         if probe := loop.resume(saved) if saved else loop.begin():
             loop.take_steps(probe, saved or Progress())
 
 
 @dataclass(frozen=True)
 class _Loop:
+    """The parts of one rank's RL run. `take_steps` is the main loop."""
+
     job: Job
     run: RunDirectory
     trainer: Trainer
     client: RolloutClient
     metrics_log: MetricsLogger
-    saver: Checkpointer
-    watch: HealthMonitor
+    checkpointer: Checkpointer
+    health: HealthMonitor
 
     def take_steps(self, probe: Probe, progress: Progress) -> None:
-        recipe, client, metrics_log, speed = (
-            self.job.recipe,
-            self.client,
-            self.metrics_log,
-            ThroughputMeter(self.trainer),
-        )
+        recipe, client, metrics_log = self.job.recipe, self.client, self.metrics_log
+        speed = ThroughputMeter(self.trainer)
         learner = Learner(self.trainer, recipe, load_reference(self.job, self.trainer, self.run))
-        for step in self.saver.steps_after(progress):
+        for step in self.checkpointer.steps_after(progress):
             with profiling(recipe, self.run, step), metrics_log.timed("step"):
                 if (batch := self._collect(progress)) is None:
                     return
                 with metrics_log.timed("update"), speed.measuring():
-                    report = learner.step(batch.shares, batch.progress, learning_rates(recipe, step))
+                    report = learner.step(batch.rank_batches, batch.progress, learning_rates(recipe, step))
                 progress, layers = report.progress, report.layers
                 metrics = batch.metrics | report.metrics | speed.metrics
                 if recipe.probes_in(step):
                     with metrics_log.timed("probe"):
                         drift, drift_by_layer = probe.measure()
                     metrics, layers = metrics | drift, layers | drift_by_layer
-                with metrics_log.timed("sync"), self.saver.shutting_down_on_failure():
+                with metrics_log.timed("sync"), self.checkpointer.shutting_down_on_failure():
                     client.sync_weights(step)
-                    metrics |= self.watch.check_sync(step, metrics["mismatch/kl"])
+                    metrics |= self.health.check_sync(step, metrics["mismatch/kl"])
             metrics_log.amend_rollouts(step, report.amendments)
             metrics_log.record_layers(step, layers)
-            if not self._conclude(progress, metrics, recipe.evaluates_in(step), batch.shares):
+            if not self._conclude(progress, metrics, recipe.evaluates_in(step), batch.rank_batches):
                 return
         export_model(self.trainer, self.run, progress, self.run.model)
 
     def begin(self) -> Probe | None:
-        """Step 0: any warm start, the records of the initial policy, and the first evaluation. None after a stop."""
+        """Step 0: any warm start, the initial policy's records and the first evaluation. Returns None after a stop."""
         job, trainer, recipe, metrics = self.job, self.trainer, self.job.recipe, {}
         if recipe.warm_start.max_updates:
             with self.metrics_log.timed("warm_start"):
                 metrics = warm_start(job, trainer)
         self.client.sync_weights(0)
-        probe = Probe.create(
-            trainer, recipe, self.run.probe, require_sound_sampler(job, trainer, self.client, version=0)
-        )
+        responses = require_sound_sampler(job, trainer, self.client, version=0)
+        probe = Probe.create(trainer, recipe, self.run.probe, responses)
         if stores_reference(recipe):
             export_model(trainer, self.run, Progress(), self.run.reference)
         if (metrics or recipe.data.eval) and not self._conclude(Progress(), metrics, bool(recipe.data.eval), []):
@@ -92,7 +90,7 @@ class _Loop:
         return probe
 
     def resume(self, saved: Progress) -> Probe | None:
-        """With the saved step's evaluation, if that is still owed. None after a stop."""
+        """Load the saved step, and evaluate it if that is still owed. Returns None after a stop."""
         log.info(f"Resuming after step {saved.step}.")
         probe = Probe(self.trainer, self.job.recipe, self.run.probe)
         self.trainer.load(self.run.checkpoint(saved.step))
@@ -104,35 +102,36 @@ class _Loop:
         return probe
 
     def _collect(self, progress: Progress) -> StepBatch | None:
-        """None if the job is to end, with the step before saved."""
-        with self.metrics_log.timed("collect"), self.saver.shutting_down_on_failure():
+        """The next step's batch, or None if the job is to end, with the step before saved."""
+        with self.metrics_log.timed("collect"), self.checkpointer.shutting_down_on_failure():
             return self.client.collect(progress)
-        self.saver.save_to_end(progress)
+        self.checkpointer.save_to_end(progress)
         return None
 
     def _conclude(
-        self, progress: Progress, metrics: dict[str, float], evaluates: bool, shares: list[RankBatch]
+        self, progress: Progress, metrics: dict[str, float], evaluates: bool, rank_batches: list[RankBatch]
     ) -> bool:
         """Save, evaluate and record a step. Returns whether the run goes on."""
-        step, saver, watch = progress.step, self.saver, self.watch
+        step, checkpointer, health = progress.step, self.checkpointer, self.health
         metrics = metrics | self.metrics_log.take_times()
         if evaluates:
-            scores = saver.save_and_evaluate(progress, metrics, self.metrics_log, lambda: self.client.evaluate(step))
+            scores = checkpointer.save_and_evaluate(
+                progress, metrics, self.metrics_log, lambda: self.client.evaluate(step)
+            )
             if scores is None:
                 return False
             metrics = metrics | scores
         self.metrics_log.record(step, metrics)
-        watch.observe({"step": step} | metrics)
-        if watch.is_fatal:
-            saver.save(progress)
-            saver.finish()
-            watch.give_up(step, shares)
-        return not saver.save_if_due(progress, watch.best)
+        health.observe({"step": step} | metrics)
+        if health.is_fatal:
+            checkpointer.save(progress)
+            checkpointer.finish()
+            health.give_up(step, rank_batches)
+        return not checkpointer.save_if_due(progress, health.best)
 
 
-# FOLD: The sampling of `moerl audit`, as every trainer rank runs it: a run's first batch, and no training on
-# it.
 def audit(job: Job) -> None:
+    """Sample and grade a run's first batch, and do not train on it."""
     trainer = load_trainer(job)
     if job.recipe.warm_start.max_updates:
         warm_start(job, trainer)

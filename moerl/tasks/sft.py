@@ -22,6 +22,7 @@ _EVALUATED_AT_ONCE = 128
 
 
 def sft(job: Job) -> None:
+    """Begin or resume the run, and take its steps."""
     recipe, run, trainer = job.recipe, RunDirectory(job.recipe.run_dir), load_trainer(job)
     dataset, saved = Dataset[list[TokenSequence]].load(job.data), run.saved_progress()
     stream, size, budget = dataset.stream(recipe.seed), recipe.sft.batch_size, recipe.train.max_tokens_per_microbatch
@@ -63,14 +64,14 @@ def sft(job: Job) -> None:
 
 
 def _evaluate(
-    trainer: Trainer, dataset: Dataset[list[TokenSequence]], budget: int, saver: Checkpointer
+    trainer: Trainer, dataset: Dataset[list[TokenSequence]], budget: int, checkpointer: Checkpointer
 ) -> dict[str, float]:
-    """Raises `CutShort` soon after the job is asked to stop."""
+    """Each held-out set's loss. Raises `CutShort` soon after the job is asked to stop."""
     scores = {}
     for name, rows in dataset.held_out.items():
         losses, tokens = [], []
         for part in batched(_joined(rows), _EVALUATED_AT_ONCE):
-            if saver.is_asked_to_stop():
+            if checkpointer.is_asked_to_stop():
                 raise CutShort("The job has been asked to stop.")
             losses.append(mean_loss(trainer, list(part), budget))
             tokens.append(sum(sequence.scored_length for sequence in part))

@@ -1,5 +1,6 @@
 """`moerl verify`, as every trainer rank runs it. Nothing that it trains is kept."""
 
+import itertools
 import logging
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
@@ -23,11 +24,11 @@ from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.fingerprints import Fingerprints, fingerprints
 from moerl.runtime.job import Job
 from moerl.training.checkpointing import load_trainer
-from moerl.training.metrics import local_rank_batch
 from moerl.training.probe import inspect_sequences
 from moerl.training.rollout_client import RolloutClient
 from moerl.training.sampler_check import check_sample, check_sampler_weights, expected_in_sampler
 from moerl.training.step import Learner
+from moerl.training.update import local_rank_batch
 from moerl.training.verification import Check, Gap, Limits, check_weights, first_rise
 
 log = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ _RISING_RATES = [1e-6 * 4**attempt for attempt in range(8)]
 
 
 def verify(job: Job) -> None:
+    """Compare transformers, the trainer and the sampler, and write the checks into the run directory."""
     if job.recipe.model.starts_random:
         log.warning(
             "These weights are random. They show faults, but understate what a lossy sampler costs a trained model; "
@@ -86,8 +88,8 @@ def _compare_with_transformers(job: Job, trainer: Trainer, sequences: list[Token
         expected.append(fingerprints(entry.in_memory.split(whole).items()))
         if drawn is not None:
             drawn |= entry.in_memory.split(whole.cpu())
-    stock: StockScores = parallel.on_first_rank(
-        lambda: score_with_transformers(trainer.spec, trainer.dtype, drawn, sequences, recipe.rollout.temperature)
+    stock: _TransformersScores = parallel.on_first_rank(
+        lambda: _score_with_transformers(trainer.spec, trainer.dtype, drawn, sequences, recipe.rollout.temperature)
     )
     budget = recipe.train.max_tokens_per_microbatch
     ours = inspect_sequences(trainer, stock.sequences, budget, recipe.rollout.temperature, replay=True, layers=True)
@@ -113,9 +115,10 @@ def _compare_with_transformers(job: Job, trainer: Trainer, sequences: list[Token
 def _update_visibly(stage: str, job: Job, trainer: Trainer, sequences: list[TokenSequence]) -> Check:
     """Train under the recipe's objective, at rising rates, until a sampler left behind would fail on its log-probs."""
     recipe, budget = job.recipe, job.recipe.train.max_tokens_per_microbatch
-    graded = [replace(each, reward=index % 2, advantage=index % 2 * 2 - 1.0) for index, each in enumerate(sequences)]
+    rewards = zip(sequences, itertools.cycle([0, 1]), strict=False)
+    graded = [replace(sequence, reward=reward, advantage=1.0 if reward else -1.0) for sequence, reward in rewards]
     longest = max(sequence.input_length for sequence in sequences)
-    share = local_rank_batch(graded, max(budget, longest), trainer.shares_prompts)
+    rank_batch = local_rank_batch(graded, max(budget, longest), trainer.shares_prompts)
     source = open_model(job.model_folder, recipe)[1]
     learner = Learner(trainer, recipe, trainer.weights.read_changing(source) if needs_reference(recipe) else None)
 
@@ -125,13 +128,13 @@ def _update_visibly(stage: str, job: Job, trainer: Trainer, sequences: list[Toke
     before, limits = logprobs(), Limits.for_sampler(job)
     steps = []
     for rate in _RISING_RATES:
-        steps.append(learner.step([share], Progress(step=1), [rate]).metrics)
+        steps.append(learner.step([rank_batch], Progress(step=1), [rate]).metrics)
         if steps[0]["mismatch/ess"] == 0:
             return Check(stage, "update", "not measured: the mismatch correction masked every token")
         moved = Gap.between(logprobs(), before)
         if not limits.accept(moved):
             break
-    summary = f"the policy moved by {moved}, in {len(steps)} update{'s' * (len(steps) > 1)}"
+    summary = f"the policy moved by {moved}, in {len(steps)} {'update' if len(steps) == 1 else 'updates'}"
     norm = steps[0]["optim/grad_norm"]
     if not (norm > 0 and moved.max_abs > 0):  # weight decay alone would move it too
         fault = f"the update did not train the policy (gradient norm {norm:.2g})"
@@ -141,12 +144,12 @@ def _update_visibly(stage: str, job: Job, trainer: Trainer, sequences: list[Toke
     return Check(stage, "update", summary, vars(moved))
 
 
-# FOLD: Scoring with stock transformers, one sequence at a time and in host memory, where it takes nothing from
-# a GPU.
 @dataclass(frozen=True)
-class StockScores:
+class _TransformersScores:
+    """What stock transformers makes of some sequences."""
+
     sequences: list[TokenSequence]
-    """With transformers' own routes."""
+    """The sequences, with the routes that transformers chose."""
     logprobs: Tensor
     """[M]"""
     layer_outputs: Tensor
@@ -155,14 +158,17 @@ class StockScores:
 
 
 @torch.no_grad()
-def score_with_transformers(
+def _score_with_transformers(
     spec: ModelSpec,
     dtype: torch.dtype,
     drawn: dict[str, Tensor] | None,
     sequences: list[TokenSequence],
     temperature: float,
-) -> StockScores:
-    """transformers reads the model's files itself, unless its weights were `drawn` at random."""
+) -> _TransformersScores:
+    """Score one sequence at a time, in host memory, where it takes nothing from a GPU.
+
+    transformers reads the model's files itself, unless its weights were `drawn` at random.
+    """
     disable_progress_bar()
     if drawn is None:
         with register_module_parameter_registration_hook(lambda *_: heartbeat.beat()):  # for each weight that it loads
@@ -196,4 +202,4 @@ def score_with_transformers(
     # transformers keeps some routers in float32 whatever the model's dtype.
     tensors, routers = spec.tensors_in(model).items(), spec.router_names()
     held = fingerprints((name, tensor.to(dtype) if name in routers else tensor) for name, tensor in tensors)
-    return StockScores(routed, torch.cat(logprobs), torch.cat(layer_outputs), held)
+    return _TransformersScores(routed, torch.cat(logprobs), torch.cat(layer_outputs), held)

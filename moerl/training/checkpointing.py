@@ -1,4 +1,7 @@
-"""A run's weights on disk. Each folder appears whole or not at all. All ranks call these together."""
+"""Loading the trainer, and saving its checkpoints and exports.
+
+Each folder appears whole or not at all. All ranks call these together.
+"""
 
 import functools
 from collections import deque
@@ -30,6 +33,7 @@ from moerl.training.rollout_client import take_gpus
 
 
 def load_trainer(job: Job) -> Trainer:
+    """This rank's trainer, with the weights at `model.path`."""
     parallel.set_layout(job.placement.layout)
     spec, source = open_model(job.model_folder, job.recipe)
     spec = replace(spec, stop_ids=job.stop_ids)
@@ -39,7 +43,10 @@ def load_trainer(job: Job) -> Trainer:
 
 
 class Checkpointer:
-    """Training waits for a copy in host memory. Under `checkpoint.background`, a thread then writes it."""
+    """The writer of a run's checkpoints, which also decides when one is due and which are kept.
+
+    Training waits for a copy in host memory. Under `checkpoint.background`, a thread then writes it.
+    """
 
     def __init__(self, job: Job, trainer: Trainer, run: RunDirectory) -> None:
         self._job, self._trainer, self._run = job, trainer, run
@@ -48,7 +55,7 @@ class Checkpointer:
         self._saved_at = monotonic()
 
     def steps_after(self, progress: Progress) -> range:
-        """From here on, whatever ends the job waits for a checkpoint."""
+        """The steps that remain. From here on, whatever ends the job waits for a checkpoint."""
         self._job.stepping.touch()
         return range(progress.step + 1, self._job.recipe.train.steps + 1)
 
@@ -65,7 +72,7 @@ class Checkpointer:
         return parallel.on_first_rank(lambda: self._job.stop_request.exists() or self._job.shutting_down.exists())
 
     def save(self, progress: Progress, unevaluated: dict[str, float] | None = None) -> None:
-        """Unless that step is saved already. `unevaluated` are its metrics, if its evaluation is yet to come."""
+        """Save the step, unless it is saved already. `unevaluated` are its metrics, if its evaluation is to come."""
         if progress.step == self._saved_step:
             return
         self.close()
@@ -92,7 +99,7 @@ class Checkpointer:
             self.finish()
 
     def save_if_due(self, progress: Progress, best: int | None = None) -> bool:
-        """After a step. The `best` step is saved, and kept. Returns whether the job has been asked to stop short."""
+        """Save a finished step if it is due or is the `best`. Returns whether the job has been asked to stop short."""
         if self._writing is not None and self._writing.done():
             self.close()
         step, is_last = progress.step, progress.step == self._job.recipe.train.steps
@@ -112,9 +119,9 @@ class Checkpointer:
         metrics_log: MetricsLogger,
         evaluate: Callable[[], dict[str, float]],
     ) -> dict[str, float] | None:
-        """An evaluation may take longer than many steps, so a checkpoint that is due comes first.
+        """Evaluate a step, after any checkpoint that is due, since an evaluation may take longer than many steps.
 
-        None if a stop or a failure has cut it short. The step is then saved, and a resumed run evaluates it.
+        Returns None if a stop or a failure has cut it short. The step is then saved, and a resumed run evaluates it.
         """
         scores = None
         try:
@@ -131,7 +138,7 @@ class Checkpointer:
         return scores
 
     def save_to_end(self, progress: Progress, unevaluated: dict[str, float] | None = None) -> None:
-        """When sampling has been given up. No earlier checkpoint goes, as these weights may be what broke it.
+        """Save once sampling has been given up. No earlier checkpoint goes, as these weights may be what broke it.
 
         A run that fails before its first step stays unsaved, so that its recipe is still free to change.
         """
@@ -140,7 +147,7 @@ class Checkpointer:
 
     @contextmanager
     def shutting_down_on_failure(self) -> Iterator[None]:
-        """Around work of the sampler's or a reward's, which fails on all ranks alike. The supervisor reports it."""
+        """Turn a sampler's or a reward's failure, which all ranks see, into a shutdown that the supervisor reports."""
         try:
             yield
         except CutShort:
@@ -163,10 +170,10 @@ class Checkpointer:
         return parallel.on_first_rank(lambda: cause_of_shutdown(self._job) is not None)
 
     def _rotate(self, step: int, best: int | None) -> None:
-        """Once the checkpoint of `step` is whole.
+        """Remove old checkpoints and records, once the checkpoint of `step` is whole.
 
-        This is apart from `save`, because an evaluation may yet change which step is best, and the earlier
-        checkpoints of a run that has broken are its way back.
+        This is apart from `save`, because an evaluation may yet change which step is best, and the earlier checkpoints
+        of a run that has broken are its way back.
         """
         config, run, writing = self._job.recipe.checkpoint, self._run, self._writing
 
@@ -184,6 +191,7 @@ class Checkpointer:
 
 
 def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destination: Path) -> None:
+    """Write the weights as a Hugging Face folder, with any adapters merged."""
     tensors = (entry.stored.split(whole.cpu()) for entry, whole in trainer.gather_weights())
     if parallel.rank() == 0:
         with files.building_folder(destination) as folder:
@@ -197,6 +205,7 @@ def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destin
 
 
 def load_reference(job: Job, trainer: Trainer, run: RunDirectory) -> dict[str, Tensor] | None:
+    """This rank's part of the initial policy in host memory, if a loss term needs it."""
     if not needs_reference(job.recipe):
         return None
     stored = stores_reference(job.recipe)

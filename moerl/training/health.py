@@ -25,7 +25,10 @@ _CHECK_EVERY, _CHECK_GROWTH, _ROUNDING_KL = 20, 3, 1e-7
 
 
 class HealthMonitor:
-    """All ranks call every method together. Rank 0 keeps the history."""
+    """The ranks' watch over a run, which runs the doctor's fatal detectors after every step.
+
+    All ranks call every method together. Rank 0 keeps the history.
+    """
 
     def __init__(self, job: Job, trainer: Policy, client: RolloutClient, run: RunDirectory) -> None:
         self._job, self._trainer, self._client, self._run = job, trainer, client, run
@@ -35,7 +38,7 @@ class HealthMonitor:
         self.is_fatal = False
 
     def check_sync(self, step: int, kl: float) -> dict[str, float]:
-        """After a sync. In bfloat16 stale weights hide in the noise for long, so only fingerprints can tell."""
+        """Compare the weights' fingerprints after a sync, when due. In bfloat16, log-probs hide stale ones for long."""
         if not parallel.on_first_rank(lambda: self._is_check_due(step, kl)):
             return {}
         expected = expected_in_sampler(self._job, self._trainer)
@@ -45,12 +48,14 @@ class HealthMonitor:
                 held = self._client.sampler_fingerprints()
             except (SamplerError, CutShort):  # every server is restarting and will be filled afresh, or the job ends
                 return {}
-            faults = (check_weights("after a sync", holder, own, expected, None).fault for holder, own in held.items())
+            faults = (check_weights("after a sync", holder, found, expected).fault for holder, found in held.items())
             return {"mismatch/wrong_weights": int(any(faults))}
 
         return parallel.on_first_rank(compare)
 
     def observe(self, row: Row) -> None:
+        """Take in a step's metrics, and update `best` and `is_fatal`."""
+
         def decide() -> tuple[int | None, bool]:
             self._history.add(row)
             is_evaluated = any(name.startswith("eval/") for name in row)
@@ -59,18 +64,18 @@ class HealthMonitor:
 
         self.best, self.is_fatal = parallel.on_first_rank(decide)
 
-    def give_up(self, step: int, shares: list[RankBatch]) -> NoReturn:
-        """Once the step's checkpoint is whole. A step that was resumed in its evaluation has no `shares` left."""
+    def give_up(self, step: int, rank_batches: list[RankBatch]) -> NoReturn:
+        """Record the incident and raise, once the step is saved. A step resumed in its evaluation has no batches."""
         folder = self._run.incident(step)
         tensors = {
             f"update_{update}.micro_batch_{number}.{name}": value.cpu().contiguous().clone()
-            for update, share in enumerate(shares)
-            for number, batch in enumerate(share.micro_batches)
+            for update, rank_batch in enumerate(rank_batches)
+            for number, batch in enumerate(rank_batch.micro_batches)
             for name, value in vars(batch).items()
             if isinstance(value, Tensor)
         }
         folder.mkdir(parents=True, exist_ok=True)
-        if shares:
+        if rank_batches:
             files.write_bytes(folder / f"batch_rank_{parallel.rank()}.safetensors", save(tensors))
         parallel.barrier()
 
@@ -93,7 +98,7 @@ class HealthMonitor:
         return kl > max(_CHECK_GROWTH * self._history["mismatch/kl"].around(checks.steps[-1], 1), _ROUNDING_KL)
 
     def _best(self, *unsaved: int | None) -> int | None:
-        """The best so far may still be on its way to the disk."""
+        """The best step for promotion, among the saved ones and those `unsaved` still on their way to the disk."""
         config = self._job.recipe.promotion
         if config.validation is None:
             return None

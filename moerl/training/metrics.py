@@ -1,4 +1,4 @@
-"""Timing a step, and writing its metrics and router statistics."""
+"""A step's metrics: measuring them, adding them up over ranks, and logging them. docs/metrics.md defines each."""
 
 import io
 import math
@@ -17,16 +17,23 @@ from torch.utils.tensorboard import SummaryWriter
 from moerl import routing
 from moerl.backend import parallel
 from moerl.backend.trainer import Scores, Trainer
-from moerl.batch import MicroBatch, RankBatch, TokenSequence, divide_update
+from moerl.batch import MicroBatch
 from moerl.config.schema import Recipe
 from moerl.objectives.mismatch import correction_weights, token_kl
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
 
+_LOW_QUANTILE = 0.05
+_OCTAVES = np.array([-3, 0, 3])
+_COLOURS = np.array([(33, 102, 172), (247, 247, 247), (178, 24, 43)])
+_CELL_PIXELS = 8
 
-# FOLD: Figures that build up over micro-batches and ranks.
+
 class MetricAccumulator:
-    """Values stay on the device until `over_ranks`. A rank that saw no tokens may lack any of the names."""
+    """Sums, means and maxima that build up over micro-batches.
+
+    Values stay on the device until `over_ranks`. A rank that saw no tokens may lack any of the names.
+    """
 
     def __init__(self) -> None:
         self.sums: dict[str, Tensor] = {}
@@ -47,12 +54,11 @@ class MetricAccumulator:
         return {name: self.sums[name].item() / count for name, count in self._counts.items()}
 
     def over_ranks(self) -> "MetricAccumulator":
-        on_host = [{name: value.cpu() for name, value in own.items()} for own in (self.sums, self.peaks)]
-        merged = MetricAccumulator()
+        """The figures of all ranks together, on the host. All ranks call it."""
+        sums, peaks = ({name: value.cpu() for name, value in kind.items()} for kind in (self.sums, self.peaks))
+        by_rank, merged = parallel.from_all((sums, peaks, self._counts)), MetricAccumulator()
         # Tensor-parallel ranks repeat each other. Pipeline stages do not.
-        for sums, peaks, counts in parallel.from_all((on_host[0], on_host[1], self._counts))[
-            :: parallel.layout().tensor
-        ]:
+        for sums, peaks, counts in by_rank[:: parallel.layout().tensor]:
             for name, value in sums.items():
                 merged.add(name, value)
             for name, value in peaks.items():
@@ -65,26 +71,8 @@ def _fold(values: dict[str, Tensor], name: str, value: Tensor, combine: Callable
     values[name] = combine(values[name], value) if name in values else value
 
 
-def local_rank_batch(sequences: list[TokenSequence], max_tokens: int, share_prompts: bool = False) -> RankBatch:
-    """This rank's part of sequences that every rank has, on its device."""
-    shares = divide_update(sequences, parallel.layout().data, max_tokens, share_prompts)
-    return shares[parallel.data_rank()].to(parallel.device())
-
-
-def assemble(share: RankBatch, values: list[Tensor]) -> Tensor:
-    """From [R, ...] for each of this rank's micro-batches to the whole update's [M, ...], on every rank."""
-    dtype = torch.promote_types(values[0].dtype, torch.int32)  # no collective takes 16-bit integers
-    whole = values[0].new_zeros(share.whole.response_tokens, *values[0].shape[1:], dtype=dtype)
-    for batch, own in zip(share.micro_batches, values, strict=True):
-        whole[share.whole.rows(batch)] = own.to(dtype)
-    return parallel.total(whole) if whole.numel() else whole
-
-
-# FOLD: Metrics of the policy that a step began with, and of how far its routes then moved.
-_LOW_QUANTILE = 0.05
-
-
 def observe_old_policy(accumulator: MetricAccumulator, batch: MicroBatch, scores: Scores, recipe: Recipe) -> None:
+    """Add one micro-batch's entropy, mismatch and routing, under the policy that the step began with."""
     if batch.is_filler:
         return
     assert batch.sampler_logprobs is not None and batch.routes is not None
@@ -112,42 +100,44 @@ def observe_old_policy(accumulator: MetricAccumulator, batch: MicroBatch, scores
 
 
 def observe_movement(accumulator: MetricAccumulator, batch: MicroBatch, old_routes: Tensor, scores: Scores) -> None:
+    """Add how many of the old policy's routes the step's updates have changed so far."""
     accumulator.add("update flips", routing.count_flips(old_routes[batch.reads], scores.routers.preferred[batch.reads]))
     accumulator.add("update choices", torch.tensor(len(batch.reads) * old_routes.shape[2]))
 
 
-def summarise_step(whole: MetricAccumulator, updates: int) -> tuple[dict[str, float], dict[str, Tensor]]:
-    """Metrics, and router statistics by layer, from a tally over all ranks."""
-    metrics = whole.means() | {name: value.item() for name, value in whole.peaks.items()}
-    metrics |= {name: total.item() / updates for name, total in whole.sums.items() if name.endswith("loss")}
-    metrics |= {name: int(count) for name, count in whole.sums.items() if name.startswith("entropy/")}
+def summarise_step(merged: MetricAccumulator, updates: int) -> tuple[dict[str, float], dict[str, Tensor]]:
+    """The metrics, and the router statistics by layer, from what all ranks have accumulated."""
+    metrics = merged.means() | {name: value.item() for name, value in merged.peaks.items()}
+    metrics |= {name: total.item() / updates for name, total in merged.sums.items() if name.endswith("loss")}
+    metrics |= {name: int(count) for name, count in merged.sums.items() if name.startswith("entropy/")}
     weight, squared = metrics.pop("weight"), metrics.pop("squared weight")
     metrics["mismatch/ess"] = weight * weight / squared if squared else 0.0
 
-    if (load := whole.sums.get("load")) is None:
+    if (load := merged.sums.get("load")) is None:
         return metrics, {}
     layers = routing.describe_load(load) | {
-        "flip_rate": whole.sums["flips"] / load.sum(-1),
-        "low_margin": routing.margin_quantile(whole.sums["margins"], _LOW_QUANTILE),
+        "flip_rate": merged.sums["flips"] / load.sum(-1),
+        "low_margin": routing.margin_quantile(merged.sums["margins"], _LOW_QUANTILE),
     }
-    if "update flips" in whole.sums:
-        layers["update_flip_rate"] = whole.sums["update flips"] / whole.sums["update choices"]
+    if "update flips" in merged.sums:
+        layers["update_flip_rate"] = merged.sums["update flips"] / merged.sums["update choices"]
     return metrics | summarise_layers(layers), layers | {"load": load.int()}
 
 
 def summarise_layers(layers: dict[str, Tensor]) -> dict[str, float]:
+    """One metric for each router statistic: its mean over layers, or for the peak load its maximum."""
     return {
         f"router/{name}": (values.max() if name == "peak_load" else values.mean()).item()
         for name, values in layers.items()
     }
 
 
-_OCTAVES = np.array([-3, 0, 3])
-_COLOURS = np.array([(33, 102, 172), (247, 247, 247), (178, 24, 43)])
-_CELL_PIXELS = 8
-
-
 class MetricsLogger:
+    """The writer of metrics.jsonl, TensorBoard and the router statistics, which also times a step's phases.
+
+    Every rank has one, and only the one that `writes` touches the files.
+    """
+
     def __init__(self, run: RunDirectory, first_step: int, writes: bool) -> None:
         self._run = run
         self._times: dict[str, float] = {}
@@ -177,7 +167,7 @@ class MetricsLogger:
             self._board.flush()
 
     def record_unevaluated(self, step: int, metrics: dict[str, float]) -> None:
-        """A row that resuming replaces. TensorBoard could not replace it, and so waits for the whole one."""
+        """Write a row that resuming will replace. TensorBoard could not replace it, and so waits for the whole one."""
         if self._board is not None:
             self._run.append_metrics(step, metrics)
 
@@ -190,6 +180,7 @@ class MetricsLogger:
             self._board.add_image("router/load", _heat_map(arrays["load"]), step, dataformats="HWC")
 
     def amend_rollouts(self, step: int, amendments: list[dict[str, float]]) -> None:
+        """Add to each of the step's stored rollouts the fields that only the trainer could work out."""
         if self._board is not None and amendments:
             rows = files.read_jsonl(self._run.rollouts(step))
             files.write_jsonl(self._run.rollouts(step), [a | b for a, b in zip(rows, amendments, strict=True)])
@@ -206,21 +197,22 @@ def _heat_map(load: np.ndarray) -> np.ndarray:
     return image.repeat(_CELL_PIXELS, axis=0).repeat(_CELL_PIXELS, axis=1)
 
 
-# FOLD: How fast the trainer runs, and where its time goes. All ranks call these together.
 class ThroughputMeter:
+    """The trainer's tokens and model FLOPs utilisation (MFU), against a measured ceiling. All ranks use it together."""
+
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._ceiling = sum(parallel.from_all(matmul_flops(trainer.device, trainer.dtype)))
         self.metrics: dict[str, float] = {}
-        """Of the last block that was measured."""
+        """The metrics of the last block that was measured."""
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
         work, start = self._trainer.work, time.perf_counter()
         work.flops = work.trained_tokens = 0
         yield
-        own = torch.tensor([work.flops, work.trained_tokens], dtype=torch.float64, device=self._trainer.device)
-        flops, tokens = parallel.total(own).tolist()
+        local = torch.tensor([work.flops, work.trained_tokens], dtype=torch.float64, device=self._trainer.device)
+        flops, tokens = parallel.total(local).tolist()
         self.metrics = {
             "speed/tokens": int(tokens),
             "speed/ceiling_tflops": self._ceiling / 1e12,
@@ -229,7 +221,7 @@ class ThroughputMeter:
 
 
 def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """Per second, in the fastest of a few large square products."""
+    """The device's FLOPs per second, in the fastest of a few large square products."""
     size, repeats = (8192, 8) if device.type == "cuda" else (768, 12)
     # Random values, because a GPU draws less power on constant ones, and so runs at a higher clock.
     matrix = torch.randn(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
@@ -243,6 +235,7 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 @contextmanager
 def profiling(recipe: Recipe, run: RunDirectory, step: int) -> Iterator[None]:
+    """Trace the block with torch's profiler, if `train.profile_steps` lists the step."""
     if step not in recipe.train.profile_steps:
         yield
         return

@@ -1,4 +1,4 @@
-"""Drift from the initial policy, on a fixed batch of its own responses. Its view is stored, so it needs no model."""
+"""The drift probe, and the trainer's detailed view of a few sequences, which the sampler checks use too."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,13 +17,15 @@ from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.routing import RouterInputs, fisher_rao, flip_rate, forward_kl
 from moerl.runs import files
-from moerl.training.metrics import assemble, local_rank_batch, summarise_layers
+from moerl.training.metrics import summarise_layers
+from moerl.training.update import assemble, local_rank_batch
+
+_PARTS = ("prompt", "response")
 
 
-# FOLD: The trainer's detailed view of a few sequences, for the drift probe and for verification.
 @dataclass(frozen=True)
-class Reading:
-    """At each of the M positions that predict a response token, in the sequences' order. Every rank gets all."""
+class Inspection:
+    """What the trainer computes at each of the M positions that predict a response token, in the sequences' order."""
 
     logprobs: Tensor
     hidden: Tensor
@@ -43,27 +45,34 @@ def inspect_sequences(
     temperature: float,
     replay: bool,
     layers: bool = False,
-) -> Reading:
+) -> Inspection:
+    """Score sequences that every rank has, on their routes if `replay`. Every rank gets the whole result."""
     # A held-out prompt may be longer than any that is trained on, and a pass without gradients needs little memory.
     budget = max(max_tokens, *(sequence.input_length for sequence in sequences))
-    share = local_rank_batch(sequences, budget, trainer.shares_prompts)  # so that the checks see what training runs
-    router_inputs = [RouterInputs(batch.routes if replay else None) for batch in share.micro_batches]
+    rank_batch = local_rank_batch(
+        sequences, budget, trainer.shares_prompts
+    )  # so that the checks see what training runs
+    router_inputs = [RouterInputs(batch.routes if replay else None) for batch in rank_batch.micro_batches]
 
     def keep(index: int, scores: Scores) -> list[Tensor]:
         by_input = [scores.routers.logits, scores.routers.preferred]
         if scores.layer_outputs is not None:
             by_input.append(scores.layer_outputs)
-        return [scores.logprobs, scores.hidden, *(values[share.micro_batches[index].scored] for values in by_input)]
+        return [
+            scores.logprobs,
+            scores.hidden,
+            *(values[rank_batch.micro_batches[index].scored] for values in by_input),
+        ]
 
-    kept = trainer.score(share.micro_batches, router_inputs, temperature, keep, layers)
-    return Reading(*(assemble(share, list(values)) for values in zip(*kept, strict=True)))
-
-
-_PARTS = ("prompt", "response")
+    kept = trainer.score(rank_batch.micro_batches, router_inputs, temperature, keep, layers)
+    return Inspection(*(assemble(rank_batch, list(values)) for values in zip(*kept, strict=True)))
 
 
 class Probe:
-    """All ranks call every method together."""
+    """A fixed batch of the initial policy's responses, on which the drift of policy and routers is measured.
+
+    The initial policy's view of it is stored, so no second model is needed. All ranks call every method together.
+    """
 
     def __init__(self, trainer: Trainer, recipe: Recipe, path: Path) -> None:
         self._trainer, self._recipe = trainer, recipe
@@ -79,19 +88,20 @@ class Probe:
 
     @classmethod
     def create(cls, trainer: Trainer, recipe: Recipe, path: Path, sequences: list[TokenSequence]) -> Self:
+        """Store the trainer's present view of `sequences` at `path`, as the initial one."""
         stored = _view(trainer, recipe, sequences, recipe.rollout.temperature)
         stored["temperature"] = torch.tensor(recipe.rollout.temperature, dtype=torch.float64)  # a branch may change it
         if parallel.rank() == 0:
             for part in _PARTS:
                 ids = [getattr(sequence, f"{part}_ids") for sequence in sequences]
-                stored[f"{part}_ids"] = torch.tensor([token for own in ids for token in own])
-                stored[f"{part}_lengths"] = torch.tensor([len(own) for own in ids])
+                stored[f"{part}_ids"] = torch.tensor([token for row in ids for token in row])
+                stored[f"{part}_lengths"] = torch.tensor([len(row) for row in ids])
             files.write_bytes(path, save({name: tensor.cpu() for name, tensor in stored.items()}))
         parallel.barrier()
         return cls(trainer, recipe, path)
 
     def measure(self) -> tuple[dict[str, float], dict[str, Tensor]]:
-        """Metrics, and router statistics by layer."""
+        """The drift so far: its metrics, and its router statistics by layer."""
         now = _view(self._trainer, self._recipe, self._sequences, self._initial["temperature"].item())
         initial = {name: self._initial[name].to(self._trainer.device, non_blocking=True) for name in now}
         metrics = {"policy/drift_kl": forward_kl(initial["logprobs"], now["logprobs"]).mean().item()}
@@ -106,9 +116,11 @@ class Probe:
 
 
 def _view(trainer: Trainer, recipe: Recipe, sequences: list[TokenSequence], temperature: float) -> dict[str, Tensor]:
-    reading = inspect_sequences(trainer, sequences, recipe.train.max_tokens_per_microbatch, temperature, replay=False)
+    inspection = inspect_sequences(
+        trainer, sequences, recipe.train.max_tokens_per_microbatch, temperature, replay=False
+    )
     return {
-        "logprobs": trainer.log_distribution(reading.hidden, temperature),
-        "router_logits": reading.router_logits,
-        "routes": reading.preferred_routes,
+        "logprobs": trainer.log_distribution(inspection.hidden, temperature),
+        "router_logits": inspection.router_logits,
+        "routes": inspection.preferred_routes,
     }

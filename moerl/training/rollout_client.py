@@ -1,4 +1,4 @@
-"""The ranks' side of the rollouts: batches come in, and weights go out."""
+"""The ranks' side of the rollouts: batches come in from the collector, and weights go out to the sampler."""
 
 import asyncio
 import functools
@@ -49,9 +49,10 @@ def _unaltered(weight: Tensor) -> Tensor:
 
 
 class RolloutClient:
-    """All ranks call every method together. None of them waits for the sampler inside NCCL.
+    """A rank's connection to the collector and the sampler. All ranks call every method together.
 
-    Whatever goes wrong with the sampler or a reward, every rank raises the same `MoerlError`, and can go on to save.
+    No rank waits for the sampler inside NCCL. Whatever goes wrong with the sampler or a reward, every rank raises the
+    same `MoerlError`, and can go on to save.
     """
 
     def __init__(self, job: Job, trainer: Policy) -> None:
@@ -80,26 +81,30 @@ class RolloutClient:
         self._ask(("ready", None))
 
     def collect(self, progress: Progress) -> StepBatch:
+        """This rank's part of the step after `progress`."""
         return self._sample(("collect", progress))
 
     def evaluate(self, step: int) -> dict[str, float]:
-        """Raises `CutShort` as soon as the job is asked to stop."""
+        """The held-out sets' metrics. Raises `CutShort` as soon as the job is asked to stop."""
         return self._sample(("evaluate", step))
 
     def probe(self, responses: int, max_new_tokens: int) -> ProbeSample:
+        """A few ungraded responses, for the sampler checks and the drift probe."""
         return self._sample(("probe", (responses, max_new_tokens)))
 
     def sync_weights(self, version: int, alter: Callable[[Tensor], Tensor] = _unaltered) -> None:
+        """Send the weights to the sampler as that `version`. `moerl verify` has each one `alter`ed on its way."""
         changes_frozen = alter is not self._alter
         self._version, self._alter = version, alter
         self._send(whole=changes_frozen)
 
     def sampler_fingerprints(self) -> dict[str, Fingerprints]:
-        """On rank 0 alone."""
+        """The fingerprints of each copy of the model in the sampler. Only rank 0 calls this."""
         assert self._engine is not None
         return self._engine.fingerprints()
 
     def _send(self, whole: bool = True, only_empty: bool = False) -> None:
+        """Stream weights to the sampler. When time-shared, the trainer is offloaded first, and vLLM wakes."""
         job, vllm, sync_plan = self._job, self._vllm, None
         if vllm is not None:
             if job.placement.time_shared:
@@ -163,7 +168,7 @@ class RolloutClient:
 
 
 def take_gpus(job: Job, vllm: VllmEngine) -> None:
-    """Returns on every rank once the servers have left the shared GPUs.
+    """Put time-shared servers to sleep. It returns on every rank once they have left the GPUs.
 
     If they will not sleep and there are steps to lose, the job shuts down, which ends them.
     """
@@ -184,7 +189,7 @@ def take_gpus(job: Job, vllm: VllmEngine) -> None:
 
 
 def _on_first_rank[T](work: Callable[[], T]) -> T:
-    """Every rank gets the result, or raises the error."""
+    """Do the work on rank 0. Every rank gets the result, or raises the error."""
 
     def attempt() -> T | MoerlError:
         try:
@@ -198,20 +203,20 @@ def _on_first_rank[T](work: Callable[[], T]) -> T:
 
 
 def _raise_on_all_ranks(failure: MoerlError | None) -> None:
-    """If any rank has one."""
+    """Raise the first failure that any rank has."""
     if first := next(filter(None, parallel.from_all(failure)), None):
         raise first
 
 
 def _wait_for(sign: Path) -> None:
-    """A supervisor's answer, for a limited time: without one, trying to go on is still the best chance to save."""
+    """Wait a while for a supervisor's file. Without one, trying to go on is still the best chance to save."""
     deadline = time.monotonic() + _SUPERVISOR_SECONDS
     while not sign.exists() and time.monotonic() < deadline:
         time.sleep(0.05)
 
 
 def _release_sync_memory() -> None:
-    """On all ranks together. A sync leaves some GiB in each allocator, where vLLM's cache is about to return."""
+    """Free what a sync left in each rank's allocator: some GiB, where vLLM's cache is about to return."""
     if torch.cuda.is_initialized():
         torch.cuda.ipc_collect()  # the last chunks, which a server has only now let go of
     torch.cuda.empty_cache()
@@ -219,7 +224,7 @@ def _release_sync_memory() -> None:
 
 
 def _connect(address: str | tuple[str, int], secret: str) -> Connection:
-    """Waits while the collector starts. If it dies instead, the supervisor stops this rank."""
+    """Connect to the collector, waiting while it starts. If it dies instead, the supervisor stops this rank."""
     while True:
         try:
             connection = Client(address, authkey=secret.encode())
@@ -231,7 +236,7 @@ def _connect(address: str | tuple[str, int], secret: str) -> Connection:
 
 
 def _exchange(job: Job, connection: Connection, request: Request | None) -> Any:
-    """This rank's reply, which may be an error. None goes on with the last request."""
+    """This rank's reply to a request, which may be an error. A request of None goes on with the last one."""
 
     async def receive() -> bytes:
         return await asyncio.wrap_future(in_thread(connection.recv_bytes))

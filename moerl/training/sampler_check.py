@@ -1,4 +1,7 @@
-"""Comparing the sampler with the trainer. All ranks call these together, and get the same result."""
+"""Comparing the live sampler with the trainer. All ranks call these together, and get the same result.
+
+These gather the evidence, and `verification` judges it.
+"""
 
 import logging
 from collections.abc import Callable
@@ -61,15 +64,18 @@ def expected_in_sampler(
 def check_sampler_weights(
     stage: str, client: RolloutClient, expected: list[Fingerprints], earlier: list[Fingerprints] | None = None
 ) -> Check:
+    """Whether every copy in the sampler holds the `expected` weights. `earlier` are those of the sync before."""
+
     def judge() -> Check:
         held = client.sampler_fingerprints()
-        checks = [check_weights(stage, holder, own, expected, earlier) for holder, own in held.items()]
+        checks = [check_weights(stage, holder, found, expected, earlier) for holder, found in held.items()]
         return next((check for check in checks if check.fault), checks[0])
 
     return parallel.on_first_rank(judge)
 
 
 def check_sample(stage: str, job: Job, trainer: Trainer, sample: ProbeSample, version: int) -> list[Check]:
+    """Whether the trainer gives a sample the routes and log-probs that the sampler reported, at that version."""
     recipe, temperature = job.recipe, job.recipe.rollout.temperature
     replayed, free = (
         inspect_sequences(trainer, sample.sequences, recipe.train.max_tokens_per_microbatch, temperature, replay)
@@ -83,11 +89,9 @@ def check_sample(stage: str, job: Job, trainer: Trainer, sample: ProbeSample, ve
         sampler = batch.sampler_logprobs.to(trainer.device)
         flips = flip_rate(batch.routes[batch.scored], replayed.preferred_routes.cpu())
         gaps = Gap.between(replayed.logprobs, sampler), Gap.between(free.logprobs, sampler)
-        checks = [
-            *([check_routes(stage, batch, free.preferred_routes.cpu(), flips, arch)] if arch.experts else []),
-            check_temperature(stage, logits, batch, temperature),
-            *check_gaps(stage, *gaps, flips, arch, Limits.for_sampler(job), recipe.router.replay != "rollout"),
-        ]
+        checks = [check_routes(stage, batch, free.preferred_routes.cpu(), flips, arch)] if arch.experts else []
+        checks.append(check_temperature(stage, logits, batch, temperature))
+        checks += check_gaps(stage, *gaps, flips, arch, Limits.for_sampler(job), recipe.router.replay != "rollout")
         if sample.policy_version != version:
             stale = Check(stage, "version", f"sampled from version {sample.policy_version} instead of {version}")
             checks.insert(0, replace(stale, fault=f"the weight sync was skipped: it {stale.summary}"))

@@ -1,4 +1,4 @@
-"""Training on one step's rollouts."""
+"""One RL step's training: the updates on a batch of rollouts, and their learning rates."""
 
 import logging
 import math
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StepReport:
-    """The same on every rank."""
+    """What a step's training gave. It is the same on every rank."""
 
     progress: Progress
     metrics: dict[str, float]
@@ -34,21 +34,23 @@ class StepReport:
 
 
 class Learner:
+    """The part of a rank that turns rollouts into optimizer updates. All ranks call every method together."""
+
     def __init__(self, trainer: Trainer, recipe: Recipe, reference: dict[str, Tensor] | None = None) -> None:
         """`reference` is the initial policy, from `Weights.read_changing`."""
         assert (reference is not None) == needs_reference(recipe)
         self._trainer, self._recipe, self._reference = trainer, recipe, reference
         self._objective = Objective(recipe)
 
-    def step(self, shares: list[RankBatch], progress: Progress, rates: list[float]) -> StepReport:
-        """One optimizer update for each share, in step `progress.step`."""
+    def step(self, rank_batches: list[RankBatch], progress: Progress, rates: list[float]) -> StepReport:
+        """Take step `progress.step`, with one optimizer update for each rank batch."""
         recipe, accumulator = self._recipe, MetricAccumulator()
-        updates = self.prepare(shares, progress.step, accumulator)
-        amendments = [
-            {"kl_penalty": penalty, "advantage": advantage}
-            for update in (updates if recipe.objective.kl_in == "reward" else ())
-            for penalty, advantage in zip(*map(Tensor.tolist, update.penalise_reward()), strict=True)
-        ]
+        updates = self.prepare(rank_batches, progress.step, accumulator)
+        amendments = []
+        if recipe.objective.kl_in == "reward":
+            for penalties, advantages in map(Update.penalise_reward, updates):
+                pairs = zip(penalties.tolist(), advantages.tolist(), strict=True)
+                amendments += [{"kl_penalty": penalty, "advantage": advantage} for penalty, advantage in pairs]
         bonus = 0.0
         if recipe.entropy.bonus_target:
             entropy = accumulator.over_ranks().means()["policy/entropy"]
@@ -78,16 +80,14 @@ class Learner:
             metrics["reward/kl_penalty"] = fmean(row["kl_penalty"] for row in amendments)
         return StepReport(progress, metrics, layers, amendments)
 
-    def prepare(self, shares: list[RankBatch], step: int, accumulator: MetricAccumulator) -> list[Update]:
-        """Score all that must be scored before the weights change."""
+    def prepare(self, rank_batches: list[RankBatch], step: int, accumulator: MetricAccumulator) -> list[Update]:
+        """The step's updates, with all that must be scored before the weights change."""
         recipe = self._recipe
-        updates = [
-            Update(
-                self._trainer, recipe, share, derive_seed(recipe.seed, "update", step, number), accumulator, number == 0
-            )
-            for number, share in enumerate(shares)
-        ]
-        # Otherwise the first update's own forward pass tells all that is needed of its old policy.
+        updates = []
+        for number, rank_batch in enumerate(rank_batches):
+            seed = derive_seed(recipe.seed, "update", step, number)
+            updates.append(Update(self._trainer, recipe, rank_batch, seed, accumulator, is_first=number == 0))
+        # As a rule, the first update's training pass tells all that is needed of its old policy.
         needs_first = recipe.router.replay == "trainer" or any(term.needs_old_pass for term in self._objective.terms)
         for update in updates if needs_first else updates[1:]:
             update.score_old()

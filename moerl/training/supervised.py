@@ -18,48 +18,50 @@ from moerl.errors import RunError
 from moerl.routing import RouterInputs
 from moerl.runtime.job import Job
 from moerl.runtime.seeds import derive_seed
-from moerl.training.metrics import local_rank_batch
+from moerl.training.update import local_rank_batch
 
 log = logging.getLogger(__name__)
 
 
 class Fit(NamedTuple):
-    """Of the weights before the update."""
+    """How well the weights before a supervised update fitted its batch."""
 
     loss: float
-    """Mean over the assistant's tokens."""
+    """The mean over the assistant's tokens."""
     success: float
-    """Mean probability of a whole response."""
+    """The mean probability of a whole response."""
     grad_norm: float
 
 
 def supervised_update(
     trainer: Trainer, sequences: list[TokenSequence], lr: float, max_tokens: int, frozen: Collection[Tensor] = ()
 ) -> Fit:
-    share = local_rank_batch(sequences, max_tokens)
-    batches, totals = share.micro_batches, torch.zeros(2, device=trainer.device)
+    """Take one optimizer update on these sequences, leaving the `frozen` parameters as they are."""
+    rank_batch = local_rank_batch(sequences, max_tokens)
+    batches, sums = rank_batch.micro_batches, torch.zeros(2, device=trainer.device)
 
     def cross_entropy(index: int, scores: Scores) -> Tensor:
-        loss = -scores.logprobs.sum() / share.whole.response_tokens
-        totals.add_(torch.stack([loss, batches[index].sum_by_sequence(scores.logprobs).exp().sum()]).detach())
+        loss = -scores.logprobs.sum() / rank_batch.totals.response_tokens
+        sums.add_(torch.stack([loss, batches[index].sum_by_sequence(scores.logprobs).exp().sum()]).detach())
         return loss
 
     trainer.backward(batches, [RouterInputs()] * len(batches), 1.0, cross_entropy)
     if not math.isfinite(norm := trainer.optimizer.step(lr, list(frozen))):
         raise RunError("The supervised gradient is not finite. Lower the learning rate.")
-    loss, success = parallel.total(parallel.from_last_stage(totals)).tolist()
-    return Fit(loss, success / share.whole.sequences, norm)
+    loss, success = parallel.total(parallel.from_last_stage(sums)).tolist()
+    return Fit(loss, success / rank_batch.totals.sequences, norm)
 
 
 def mean_loss(trainer: Trainer, sequences: list[TokenSequence], max_tokens: int) -> float:
-    share = local_rank_batch(sequences, max_tokens)
-    router_inputs = [RouterInputs()] * len(share.micro_batches)
-    sums = trainer.score(share.micro_batches, router_inputs, 1.0, lambda _, scores: scores.logprobs.sum())
-    return -parallel.total(torch.stack(sums).sum()).item() / share.whole.response_tokens
+    """The cross-entropy per scored token, without training."""
+    rank_batch = local_rank_batch(sequences, max_tokens)
+    router_inputs = [RouterInputs()] * len(rank_batch.micro_batches)
+    sums = trainer.score(rank_batch.micro_batches, router_inputs, 1.0, lambda _, scores: scores.logprobs.sum())
+    return -parallel.total(torch.stack(sums).sum()).item() / rank_batch.totals.response_tokens
 
 
-# FOLD: Supervised training on the gold answers, until the model is right often enough for RL to have a signal.
 def warm_start(job: Job, trainer: Trainer) -> dict[str, float]:
+    """Train on the gold answers until the model is right often enough for RL to have a signal. Returns its metrics."""
     recipe, config = job.recipe, job.recipe.warm_start
     renderer = open_renderer(job.model_folder, recipe, job.created)
     stream = Dataset[Problem].load(job.data).stream(derive_seed(recipe.seed, "warm start"))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Scores, Trainer
-from moerl.batch import MicroBatch, RankBatch
+from moerl.batch import MicroBatch, RankBatch, TokenSequence, divide_update
 from moerl.config.schema import Recipe
 from moerl.objectives.advantages import group_advantages
 from moerl.objectives.entropy import covariance, select_clip_cov, select_kl_cov
@@ -17,7 +17,7 @@ from moerl.objectives.mismatch import token_kl
 from moerl.objectives.router import Jitter, RouterLoss, chosen_logprobs, shift_weights
 from moerl.routing import RouterInputs, expert_load
 from moerl.runtime.seeds import derive_seed
-from moerl.training.metrics import MetricAccumulator, assemble, observe_movement, observe_old_policy
+from moerl.training.metrics import MetricAccumulator, observe_movement, observe_old_policy
 
 
 @dataclass(frozen=True)
@@ -33,56 +33,56 @@ class Snapshot:
 
 
 class Update:
+    """One optimizer update on this rank: its micro-batches, what other policies made of them, and its gradient."""
+
     def __init__(
         self,
         trainer: Trainer,
         recipe: Recipe,
-        share: RankBatch,
+        rank_batch: RankBatch,
         seed: int,
         accumulator: MetricAccumulator,
         is_first: bool,
     ) -> None:
-        """The weights of a step's first update are still the old policy's."""
-        self._trainer, self._recipe, self._seed, self._accumulator, self._is_first = (
-            trainer,
-            recipe,
-            seed,
-            accumulator,
-            is_first,
-        )
-        self.share = share.to(trainer.device)
+        """In a step's first update, which `is_first` marks, the weights are still the old policy's."""
+        self._trainer, self._recipe, self._seed = trainer, recipe, seed
+        self._accumulator, self._is_first = accumulator, is_first
+        self.rank_batch = rank_batch.to(trainer.device)
         self.old: list[Snapshot] = []
         self.initial: list[Snapshot] = []
 
     def score_old(self) -> None:
+        """Record the old policy's view of the batch. Call it before the step changes any weight."""
         self.old = self._snapshots("old")
 
     def score_initial(self) -> None:
-        """Call while the trainer uses the reference weights. With the policy's routes and noise, the KL starts at 0."""
+        """Record the reference's view, under `Trainer.using`. On the policy's routes and noise, the KL starts at 0."""
         self.initial = self._snapshots("initial")
 
     def penalise_reward(self) -> tuple[Tensor, Tensor]:
         """Subtract the reference KL from the rewards. Returns the whole update's [B] penalties and new advantages."""
-        whole, config = self.share.whole, self._recipe.objective
-        penalties = torch.zeros_like(whole.rewards)
-        for batch, old, initial in zip(self.share.micro_batches, self.old, self.initial, strict=True):
+        totals, config = self.rank_batch.totals, self._recipe.objective
+        penalties = torch.zeros_like(totals.rewards)
+        for batch, old, initial in zip(self.rank_batch.micro_batches, self.old, self.initial, strict=True):
             penalties[batch.slots] = config.kl_coef * batch.sum_by_sequence((old.logprobs - initial.logprobs).double())
-        rewards = whole.rewards - parallel.total(penalties)
-        advantages = rewards.new_tensor(group_advantages(rewards.tolist(), whole.groups.tolist(), config.advantage))
-        batches = [replace(batch, advantages=advantages[batch.slots].float()) for batch in self.share.micro_batches]
-        self.share = RankBatch(batches, whole)
+        rewards = totals.rewards - parallel.total(penalties)
+        advantages = rewards.new_tensor(group_advantages(rewards.tolist(), totals.groups.tolist(), config.advantage))
+        batches = [
+            replace(batch, advantages=advantages[batch.slots].float()) for batch in self.rank_batch.micro_batches
+        ]
+        self.rank_batch = RankBatch(batches, totals)
         return penalties, advantages
 
     def compute_gradient(self, objective: Objective, entropy_bonus: float) -> None:
-        accumulator, router_inputs = self._accumulator, self._router_inputs()
-        router_losses = self._router_losses(objective, router_inputs)
+        """Run the forward and backward passes, which leave the gradient for `optimizer.step`."""
+        accumulator, router_inputs = self._accumulator, self._with_router_losses(objective, self._router_inputs())
         selections = self._select_tokens()
 
         def loss(index: int, scores: Scores) -> Tensor:
-            batch = self.share.micro_batches[index]
+            batch = self.rank_batch.micro_batches[index]
             if not self.old:
                 observe_old_policy(accumulator, batch, scores, self._recipe)
-            rows = self.share.whole.rows(batch)
+            rows = self.rank_batch.totals.rows(batch)
             inputs = LossInputs(
                 # Never a second pass at the same weights, which could differ by more than GSPO's clip range.
                 old_logprobs=scores.logprobs.detach() if self._is_first else self.old[index].logprobs,
@@ -92,7 +92,7 @@ class Update:
                 teacher_token_logprobs=scores.teacher_token_logprobs,
                 **{name: selected[rows] for name, selected in selections.items()},
             )
-            result = objective(scores.logprobs, scores.entropy, batch, self.share.whole, inputs)
+            result = objective(scores.logprobs, scores.entropy, batch, self.rank_batch.totals, inputs)
             accumulator.add("policy/loss", result.policy_loss)
             accumulator.average("policy/clip_fraction", result.clipped)
             for name, values in result.metrics.items():
@@ -103,30 +103,28 @@ class Update:
                 observe_movement(accumulator, batch, self.old[index].preferred_routes, scores)
             return result.loss
 
-        steered = [
-            replace(own, loss=router_loss) for own, router_loss in zip(router_inputs, router_losses, strict=True)
-        ]
-        self._trainer.backward(self.share.micro_batches, steered, self._recipe.rollout.temperature, loss)
-        for router_loss in filter(None, router_losses):
-            for (name, _), value in router_loss.values.items():
-                accumulator.add(f"router/{name}_loss", value)
+        self._trainer.backward(self.rank_batch.micro_batches, router_inputs, self._recipe.rollout.temperature, loss)
+        for router_loss in (inputs.loss for inputs in router_inputs):
+            if isinstance(router_loss, RouterLoss):
+                for (name, _), value in router_loss.values.items():
+                    accumulator.add(f"router/{name}_loss", value)
 
     def _router_inputs(self) -> list[RouterInputs]:
         config, hidden = self._recipe.router, self._trainer.spec.arch.hidden
 
-        def steer(index: int, batch: MicroBatch) -> RouterInputs:
+        def for_batch(index: int, batch: MicroBatch) -> RouterInputs:
             if batch.is_filler:
                 return RouterInputs()
             replayed = batch.routes if config.replay == "rollout" else None
             if config.replay == "trainer" and self.old:
                 replayed = self.old[index].preferred_routes
-            noise = Jitter(batch, self.share.whole, self._seed, hidden, config.jitter) if config.jitter else None
+            noise = Jitter(batch, self.rank_batch.totals, self._seed, hidden, config.jitter) if config.jitter else None
             return RouterInputs(replayed, noise)
 
-        return [steer(index, batch) for index, batch in enumerate(self.share.micro_batches)]
+        return [for_batch(index, batch) for index, batch in enumerate(self.rank_batch.micro_batches)]
 
     def _snapshots(self, policy: Literal["old", "initial"]) -> list[Snapshot]:
-        batches, router_inputs, config = self.share.micro_batches, self._router_inputs(), self._recipe.router
+        batches, router_inputs, config = self.rank_batch.micro_batches, self._router_inputs(), self._recipe.router
 
         def keep(index: int, scores: Scores) -> Snapshot:
             batch, routers, chosen = batches[index], scores.routers, None
@@ -140,57 +138,76 @@ class Update:
 
         return self._trainer.score(batches, router_inputs, self._recipe.rollout.temperature, keep)
 
-    def _router_losses(self, objective: Objective, router_inputs: list[RouterInputs]) -> list[RouterLoss | None]:
-        config, layers = self._recipe.router, self._trainer.spec.arch.moe_layers
+    def _with_router_losses(self, objective: Objective, router_inputs: list[RouterInputs]) -> list[RouterInputs]:
+        config, layers, totals = self._recipe.router, self._trainer.spec.arch.moe_layers, self.rank_batch.totals
         terms = [term.per_router for term in objective.terms if term.per_router]
         if not terms:
-            return [None] * len(router_inputs)
+            return router_inputs
         load = self._global_load(router_inputs) if config.balance_coef and config.balance_scope == "global" else None
-        anchors = self.initial if config.kl_anchor == "initial" else [] if self._is_first else self.old
-        return [
-            None
-            if batch.is_filler
-            else RouterLoss(
-                terms, config, batch, self.share.whole, layers, load, anchors[i].router_logits if anchors else None
-            )
-            for i, batch in enumerate(self.share.micro_batches)
-        ]
+        anchors = self.initial
+        if config.kl_anchor == "old":
+            anchors = [] if self._is_first else self.old
+        with_losses = list(router_inputs)
+        for index, batch in enumerate(self.rank_batch.micro_batches):
+            if not batch.is_filler:
+                anchor = anchors[index].router_logits if anchors else None
+                loss = RouterLoss(terms, config, batch, totals, layers, load, anchor)
+                with_losses[index] = replace(router_inputs[index], loss=loss)
+        return with_losses
 
     def _global_load(self, router_inputs: list[RouterInputs]) -> Tensor:
         """[L, E] shares of the experts that this update will use. Without replay only one more pass can tell."""
-        arch, batches = self._trainer.spec.arch, self.share.micro_batches
-        routes = [own.replayed for own in router_inputs]
+        arch, batches = self._trainer.spec.arch, self.rank_batch.micro_batches
+        routes = [inputs.replayed for inputs in router_inputs]
         if self._recipe.router.replay == "none":
             routes = self._trainer.score(batches, router_inputs, 1.0, lambda _, scores: scores.routers.preferred)
         load = torch.zeros(arch.moe_layers, arch.experts, dtype=torch.long, device=self._trainer.device)
-        for batch, own in zip(batches, routes, strict=True):
-            if own is not None and not batch.is_filler:
-                load += expert_load(own[batch.reads], arch.experts)
-        return parallel.total(load) / (self.share.whole.input_tokens * arch.top_k)
+        for batch, used in zip(batches, routes, strict=True):
+            if used is not None and not batch.is_filler:
+                load += expert_load(used[batch.reads], arch.experts)
+        return parallel.total(load) / (self.rank_batch.totals.input_tokens * arch.top_k)
 
     def _select_tokens(self) -> dict[str, Tensor]:
         """[M] masks by `LossInputs`'s names. Every rank sees the whole update, and so selects the same tokens."""
         config, selections = self._recipe.entropy, {}
         if config.clip_cov_fraction or config.kl_cov_fraction:
-            advantages = assemble(self.share, [batch.advantages[batch.sequence] for batch in self.share.micro_batches])
-            cov = covariance(assemble(self.share, [old.logprobs for old in self.old]), advantages)
+            advantages = assemble(
+                self.rank_batch, [batch.advantages[batch.sequence] for batch in self.rank_batch.micro_batches]
+            )
+            cov = covariance(assemble(self.rank_batch, [old.logprobs for old in self.old]), advantages)
             if config.clip_cov_fraction:
                 selections["clip_cov"] = select_clip_cov(cov, config, derive_seed(self._seed, "clip-cov"))
             if config.kl_cov_fraction:
                 selections["kl_cov"] = select_kl_cov(cov, config)
-        for name, selected in selections.items() if parallel.rank() == 0 else ():
-            self._accumulator.add(f"entropy/{name}_tokens", selected.sum())
-            self._accumulator.add(f"entropy/{name}_positive", (selected & (advantages > 0)).sum())
+        if parallel.rank() == 0:
+            for name, selected in selections.items():
+                self._accumulator.add(f"entropy/{name}_tokens", selected.sum())
+                self._accumulator.add(f"entropy/{name}_positive", (selected & (advantages > 0)).sum())
         return selections
 
     def _shift_weights(self, index: int, scores: Scores, router_inputs: RouterInputs) -> Tensor | None:
         if self._is_first or (before := self.old[index].chosen_logprobs) is None:
             return None
-        scored = self.share.micro_batches[index].scored
+        scored = self.rank_batch.micro_batches[index].scored
         routes = _used(router_inputs, self.old[index].preferred_routes)[scored]
         weights = shift_weights(chosen_logprobs(scores.routers.logits[scored], routes), before, self._recipe.router)
         self._accumulator.average("router/shift_weight", weights)
         return weights
+
+
+def local_rank_batch(sequences: list[TokenSequence], max_tokens: int, share_prompts: bool = False) -> RankBatch:
+    """This rank's part of sequences that every rank has, on its device."""
+    rank_batches = divide_update(sequences, parallel.layout().data, max_tokens, share_prompts)
+    return rank_batches[parallel.data_rank()].to(parallel.device())
+
+
+def assemble(rank_batch: RankBatch, values: list[Tensor]) -> Tensor:
+    """The whole update's [M, ...] values on every rank, from [R, ...] for each of this rank's micro-batches."""
+    dtype = torch.promote_types(values[0].dtype, torch.int32)  # no collective takes 16-bit integers
+    whole = values[0].new_zeros(rank_batch.totals.response_tokens, *values[0].shape[1:], dtype=dtype)
+    for batch, local in zip(rank_batch.micro_batches, values, strict=True):
+        whole[rank_batch.totals.rows(batch)] = local.to(dtype)
+    return parallel.total(whole) if whole.numel() else whole
 
 
 def _on_host_by_layer(logits: Tensor) -> Tensor:

@@ -1,4 +1,7 @@
-"""Whether two implementations give the same [M] tokens the same log-probs."""
+"""Judging whether two implementations are one model, from their weights, routes and log-probs, and naming a fault.
+
+These are pure functions. `sampler_check` and `moerl.tasks.verify` gather what they judge.
+"""
 
 import re
 from collections.abc import Callable, Iterable
@@ -18,10 +21,19 @@ from moerl.routing import flip_rate
 from moerl.runtime.fingerprints import Fingerprints, fingerprints
 from moerl.runtime.job import Job
 
+_TOLERANCE = 1e-10  # the same values, summed in float64 in another order
+_SHIFTS = (-2, -1, 1, 2)
+_CONTEXTS_FOR_A_VERDICT = 8  # fewer could match or differ by chance
+_FLOAT32_MAX_ABS = 1e-3
+_MAX_KL, _MAX_LOSSY_KL = 0.01, 0.05
+# With fewer distinct contexts that respond to the temperature, a fit could explain mere rounding.
+_CONTEXTS_FOR_A_FIT = 16
 
-# FOLD: What a verification found.
+
 @dataclass(frozen=True)
 class Check:
+    """The result of one comparison."""
+
     stage: str
     name: str
     summary: str
@@ -32,13 +44,15 @@ class Check:
 
 
 def first_fault(checks: list[Check]) -> str | None:
-    """Checks come in the order of cause and effect, so later faults may only follow from this one."""
+    """The first failure. Checks come in the order of cause and effect, so later ones may only follow from it."""
     return next((f"{check.stage}: {check.fault}" for check in checks if check.fault), None)
 
 
-# FOLD: Rounding errs the same way whenever a context repeats, so only distinct contexts count as evidence.
 def is_new_context(batch: MicroBatch) -> Tensor:
-    """For each of the [R] response tokens, whether no earlier one follows the same tokens."""
+    """For each of the [R] response tokens, whether no earlier one follows the same tokens.
+
+    Rounding errs the same way whenever a context repeats, so only distinct contexts count as evidence.
+    """
     tokens, starts = batch.tokens.tolist(), batch.scored - batch.positions[batch.scored]
     first: dict[int, int] = {}
     for index, (start, end) in enumerate(zip(starts.tolist(), batch.scored.tolist(), strict=True)):
@@ -46,14 +60,10 @@ def is_new_context(batch: MicroBatch) -> Tensor:
     return torch.isin(torch.arange(len(starts)), torch.tensor(list(first.values())))
 
 
-# FOLD: Whether another copy of the model holds the trainer's weights, judged from fingerprints.
-_TOLERANCE = 1e-10  # the same values, summed in float64 in another order
-
-
 def expected_fingerprints(
     spec: ModelSpec, weights: Iterable[tuple[Weight, Tensor]], rounding: Callable[[Tensor], Tensor] | None
 ) -> list[Fingerprints]:
-    """Of what a sampler holds once it has been sent these. A quantised one applies `rounding` to some."""
+    """The fingerprints of a sampler that has been sent these weights. A quantised one applies `rounding` to some."""
     rounded = spec.quantised_names()
     return [
         fingerprints(
@@ -66,7 +76,10 @@ def expected_fingerprints(
 def check_weights(
     stage: str, holder: str, held: Fingerprints, expected: list[Fingerprints], earlier: list[Fingerprints] | None = None
 ) -> Check:
-    """Each of `expected` is one trainer parameter, by transformers' names. `earlier` is the sync before."""
+    """Whether `holder` has the trainer's weights.
+
+    Each of `expected` is one trainer parameter, by transformers' names. `earlier` is the sync before.
+    """
     errors = [_compare(parts, held)[0] for parts in expected]
     wrong = [index for index, error in enumerate(errors) if not error <= _TOLERANCE]
     figures: dict[str, float] = {"tensors": len(expected), "differing": len(wrong)}
@@ -93,8 +106,8 @@ def _compare(parts: Fingerprints, held: Fingerprints) -> tuple[float, np.ndarray
         candidates = [found] if len(found) == len(wanted) else []
     else:  # vLLM fuses and renames tensors, so take the closest one in the same layer
         wanted, layer = np.sum(list(parts.values()), axis=0), _layer(next(iter(parts)))
-        candidates = [np.array(own) for name, own in held.items() if _layer(name) == layer and len(own) == len(wanted)]
-    found = min(candidates, key=lambda own: _error(np.sort(wanted), np.sort(own)), default=np.zeros_like(wanted))
+        candidates = [np.array(row) for name, row in held.items() if _layer(name) == layer and len(row) == len(wanted)]
+    found = min(candidates, key=lambda row: _error(np.sort(wanted), np.sort(row)), default=np.zeros_like(wanted))
     return _error(wanted, found), wanted, found
 
 
@@ -106,13 +119,11 @@ def _layer(name: str) -> list[str]:
     return re.findall(r"\.layers\.(\d+)\.", name)
 
 
-# FOLD: Whether the routes that a sampler reports belong to the tokens and layers that it reports them for.
-_SHIFTS = (-2, -1, 1, 2)
-_CONTEXTS_FOR_A_VERDICT = 8  # fewer could match or differ by chance
-
-
 def check_routes(stage: str, batch: MicroBatch, free: Tensor, flips: Tensor, arch: Architecture) -> Check:
-    """`free` is the trainer's [R, L, K] choice without replay, and `flips` its disagreement by layer with replay."""
+    """Whether a sampler's routes belong to the tokens and layers that it reports them for.
+
+    `free` is the trainer's [R, L, K] choice without replay, and `flips` its disagreement by layer with replay.
+    """
     assert batch.routes is not None
     routes, worst, is_new = batch.routes, arch.dense_layers + int(flips.argmax()), is_new_context(batch)
     if is_new.sum() < _CONTEXTS_FOR_A_VERDICT:
@@ -130,8 +141,9 @@ def check_routes(stage: str, batch: MicroBatch, free: Tensor, flips: Tensor, arc
     by_chance = 1 - routes.shape[-1] / arch.experts
     fault = None
     if aligned > by_chance / 8 and disagreement(shift) < aligned / 4:
+        unit = "token" if abs(shift) == 1 else "tokens"
         fault = (
-            f"the sampler's routes are shifted by {abs(shift)} token{'s' * (abs(shift) > 1)}: {aligned:.0%} of its "
+            f"the sampler's routes are shifted by {abs(shift)} {unit}: {aligned:.0%} of its "
             f"choices differ from the trainer's, but {disagreement(shift):.0%} when read "
             f"{'later' if shift > 0 else 'earlier'}"
         )
@@ -140,18 +152,16 @@ def check_routes(stage: str, batch: MicroBatch, free: Tensor, flips: Tensor, arc
             f"the sampler's routes are not this model's: {flips.mean():.0%} of its choices differ from the trainer's "
             f"({by_chance:.0%} would by chance), most in layer {worst}"
         )
-    summary = f"{flips.mean():.1%} of choices differ" + f"; worst: layer {worst}, {flips.max():.1%}" * bool(flips.any())
+    summary = f"{flips.mean():.1%} of choices differ"
+    if flips.any():
+        summary += f"; worst: layer {worst}, {flips.max():.1%}"
     return Check(stage, "routes", summary, {"flip_rate": flips.mean().item(), "worst_layer": worst}, fault)
-
-
-_FLOAT32_MAX_ABS = 1e-3
-_MAX_KL, _MAX_LOSSY_KL = 0.01, 0.05
-# With fewer distinct contexts that respond to the temperature, a fit could explain mere rounding.
-_CONTEXTS_FOR_A_FIT = 16
 
 
 @dataclass(frozen=True)
 class Gap:
+    """How far apart two sets of log-probs of the same tokens are."""
+
     kl: float
     max_abs: float
 
@@ -165,15 +175,17 @@ class Gap:
 
 @dataclass(frozen=True)
 class Limits:
+    """The largest `Gap` that counts as rounding."""
+
     max_kl: float
     max_abs: float | None
-    """On any one token. Only float32 is exact enough for that."""
+    """The limit on any one token. Only float32 is exact enough to have one."""
     lossy: tuple[str, ...] = ()
     """The recipe's settings that make the sampler less precise than the trainer."""
 
     @classmethod
     def for_transformers(cls, job: Job) -> Self:
-        """Not `mismatch.max_kl`: accepting a rough sampler must not excuse a wrong trainer."""
+        """The trainer's limits. They ignore `mismatch.max_kl`, as a rough sampler must not excuse a wrong trainer."""
         return cls(_MAX_KL, _token_limit(job))
 
     @classmethod
@@ -197,7 +209,7 @@ class Limits:
 
 
 def _token_limit(job: Job) -> float | None:
-    """A low temperature magnifies the logits' rounding errors."""
+    """The limit on one token's gap in float32. A low temperature magnifies the logits' rounding errors."""
     return _FLOAT32_MAX_ABS / min(1, job.recipe.rollout.temperature) if job.placement.dtype == "float32" else None
 
 
@@ -237,7 +249,10 @@ def check_temperature(stage: str, logits: Tensor, batch: MicroBatch, expected: f
 def check_gaps(
     stage: str, replayed: Gap, free: Gap, flips: Tensor, arch: Architecture, limits: Limits, trains_free: bool
 ) -> list[Check]:
-    """What remains under replay is numerics; what replay removes is routing. `flips` is by layer."""
+    """Judge the log-probs. What remains under replay is numerics; what replay removes is routing.
+
+    `flips` is by layer.
+    """
     fault = None
     if not limits.accept(replayed):
         fault = f"on the same routes, the sampler's log-probs are not the trainer's ({replayed}; limit {limits}). "
@@ -266,6 +281,6 @@ def check_gaps(
 
 
 def first_rise(by_layer: Tensor) -> int:
-    """An error travels on, and later layers may enlarge it, so its source is the first layer where it jumps."""
+    """The layer in which an error begins. Later layers may enlarge it, so this is the first in which it jumps."""
     rises = by_layer.diff(prepend=torch.zeros_like(by_layer[:1])).nan_to_num(torch.inf)
     return int((rises >= rises.max() / 5).nonzero()[0])
