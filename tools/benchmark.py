@@ -3,7 +3,7 @@
     python tools/benchmark.py [--json] [--case NAME]... [--size NAME] [--solutions FILE | --synthetic]
 
 Each runs its real loop. `train` is the old log-probs and the updates; `step` adds sampling, rewards, the weight sync
-and logging. docs/performance.md describes the cases.
+and logging. docs/results.md describes the cases.
 """
 
 import argparse

@@ -3,7 +3,7 @@
     python tools/gpu_suite.py [--full] [--only TEXT]... [--resume] [--list] [--output FILE] [--cpu]
 
 It works offline from a bare checkout, without vLLM or Transformer Engine. The most telling stages go first, and the
-report and its log are current at every moment. docs/gpu-suite.md has the details.
+report and its log are current at every moment. docs/hardware.md has the details.
 """
 
 import argparse
@@ -303,7 +303,7 @@ def describe_machine(cpu: bool) -> tuple[Figures, int]:
     """For the report, and the number of GPUs to plan for. Raises `ValueError` if the suite cannot run here."""
     needed = ("torch", "transformers", "megatron", "psutil", "pydantic", "pynvml", "pytest", "pytest_timeout")
     if missing := [name for name in needed if util.find_spec(name) is None]:
-        raise ValueError(f"this Python lacks {', '.join(missing)}. For an offline machine, see docs/gpu-suite.md.")
+        raise ValueError(f"this Python lacks {', '.join(missing)}. For an offline machine, see docs/hardware.md.")
     packages = {name: metadata.version(name) for name in ("torch", "megatron-core", "transformers")}
     if cpu:
         return {"device": "cpu", "packages": packages}, 1

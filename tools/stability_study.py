@@ -1,4 +1,4 @@
-"""Reruns the study behind docs/stability.md, and rewrites that page's table and figure.
+"""Reruns the study behind docs/results.md, and rewrites that page's table and figure.
 
     python tools/stability_study.py [--seeds 5] [--folder runs/stability]
 
@@ -56,7 +56,7 @@ def main() -> None:
             results.setdefault(run.regime, {}).setdefault(run.arm, []).append(rows)
             print(f"{done}/{len(runs)} {run.regime}, {run.arm}, seed {run.seed}: {summary.gain(rows):+.3f}", flush=True)
 
-    summary.rewrite_page(DOCS / "stability.md", results, pilot)
+    summary.rewrite_page(DOCS / "results.md", results, pilot)
     summary.draw(DOCS / "stability.png", results)
     print(f"Rewrote the table and the figure in {DOCS}. Check that the page's text still follows from them.")
 
