@@ -1,6 +1,6 @@
 """A model's chat template, as text: what the model reads before each reply, what it writes, and how it stops.
 
-Templates differ too much to be parsed, so their habits are found by rendering stand-ins.
+Templates differ too much to be parsed, so their habits are found by rendering placeholder messages.
 """
 
 import itertools
@@ -21,15 +21,18 @@ from moerl.errors import InputError
 
 log = logging.getLogger(__name__)
 
+_REPLY, _OTHER, _REASONING = "\ue000reply\ue000", "\ue000other\ue000", "\ue000words\ue000"
+"""Placeholders, which a private-use character makes easy to find in rendered text."""
+_PROBE = Problem("probe", "", "Hello.", None)
+
 Message = dict[str, Any]
 Passage = list[str]
-"""Text that the model reads and text that it writes, by turns. It begins with the one and ends with the other."""
-
-_REPLY, _OTHER, _WORDS = "\ue000reply\ue000", "\ue000other\ue000", "\ue000words\ue000"
-_PROBE = Problem("probe", "", "Hello.", None)
+"""The text of one training sequence: a context that the model reads, the reply that it writes, and so on in pairs."""
 
 
 class ChatTemplate:
+    """A tokenizer's chat template, which renders prompts and conversations as an inference server would."""
+
     def __init__(
         self, tokenizer: Any, variables: dict[str, Any], system_prompt: str | None, today: datetime, eos: list[str]
     ) -> None:
@@ -37,62 +40,64 @@ class ChatTemplate:
         self.source: str = tokenizer.get_chat_template()
         self._tokenizer, self._system_prompt = tokenizer, system_prompt
         self._variables = variables | {"chat_template": _with_date(self.source, today)}
-        self._has_channels = replies.ANALYSIS_CHANNEL in self.source
+        self._channels_as_tags = replies.CHANNELS_AS_TAGS if replies.ANALYSIS_CHANNEL in self.source else {}
         self._reads_tools = bool(re.search(r"\btools\b", self.source))
         self._warned: set[str] = set()
-        self._shown: set[tuple[tuple[str, bool, int], ...]] = set()
+        self._checked_shapes: set[tuple[tuple[str, bool, int], ...]] = set()
 
         added = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
-        tail = self._probe([_assistant(_REPLY)], invites_reply=False).partition(_REPLY)[2]
+        tail = self._probe([_assistant(_REPLY)], prompts_reply=False).partition(_REPLY)[2]
         end = any_of(eos).search(tail) or added.search(tail)
         self._before_end = tail[: end.start()] if end else ""
-        self._end = end[0] if end else None
-        # GLM has no such token. Its model stops by writing the marker of whoever speaks next.
-        self._end_before: dict[str, str] = {}
-        for role in () if end else ("user", "tool"):
-            after = self._probe([_assistant(_REPLY), {"role": role, "content": _OTHER}]).partition(_REPLY)[2]
-            if _OTHER in after and (marker := added.match(after.lstrip())):
-                self._end_before[role] = marker[0]
-        self.stops = list(dict.fromkeys(filter(None, [*eos, self._end, *self._end_before.values()])))
+        self._end_of_turn = end[0] if end else None
+        # GLM has no end-of-turn token. Its model stops by writing the marker of whoever speaks next.
+        self._role_markers: dict[str, str] = {}
+        if not end:
+            for role in ("user", "tool"):
+                after = self._probe([_assistant(_REPLY), {"role": role, "content": _OTHER}]).partition(_REPLY)[2]
+                if _OTHER in after and (marker := added.match(after.lstrip())):
+                    self._role_markers[role] = marker[0]
+        self.stops = list(dict.fromkeys(filter(None, [*eos, self._end_of_turn, *self._role_markers.values()])))
         self._stop = any_of(self.stops)
 
     def prompt(self, problem: Problem) -> str:
-        messages = self._respelt(problem, problem.messages)
+        """The text of a problem's prompt, through the generation prompt."""
+        messages = self._adapted(problem, problem.messages)
         self._require_shown(problem, messages)
         if not self._reads_tools and as_structure(problem.row.get("tools")):
             self._warn(problem, "the chat template has no place for 'tools'. Describe them in a system prompt")
         return self._render(problem, messages)
 
     def opening(self, problem: Problem, role: str | None = None) -> str:
-        """What opens the reasoning of the first reply, or of one that follows a message of `role`, if anything does."""
+        """The text that opens the reasoning of the first reply, or of one after a message of `role`. May be empty."""
         *earlier, last = problem.messages
         if role is not None:
             earlier, last = [*earlier, last, _assistant(_REPLY)], {"role": role, "content": ""}
-        return replies.opening_in(self._generation_prompt(problem, [*self._respelt(problem, earlier), last]))
+        return replies.opening_in(self._generation_prompt(problem, [*self._adapted(problem, earlier), last]))
 
     def after_reply(self, problem: Problem, role: str, content: str) -> str:
-        """From the end of a reply, its end-of-turn token included, through one message, to the next reply."""
-        messages = self._respelt(problem, [*problem.messages, _assistant(_REPLY), {"role": role, "content": content}])
+        """The text between two replies: the first one's end-of-turn token, one message and the generation prompt."""
+        messages = self._adapted(problem, [*problem.messages, _assistant(_REPLY), {"role": role, "content": content}])
         _, found, after = self._render(problem, messages).partition(_REPLY)
         if not found:
             raise InputError(f"{problem.id}: the chat template drops earlier replies, so it cannot hold several turns.")
         return after.removeprefix(self._before_end)
 
     def passages(self, problem: Problem, response: Messages) -> list[Passage]:
-        """Each reply after what a server would show. A new passage begins where the template rewrites the past."""
+        """Each reply after the context that a server would show. A new passage begins where the past is rewritten."""
         given = problem.messages + response
-        turns = [at for at in range(len(problem.messages), len(given)) if given[at]["role"] == "assistant"]
-        messages = self._respelt(problem, given)
+        turns = [index for index in range(len(problem.messages), len(given)) if given[index]["role"] == "assistant"]
+        messages = self._adapted(problem, given)
         self._require_shown(problem, messages[: turns[-1] + 1])
         passages: list[Passage] = []
         so_far, context = "", self._render(problem, messages[: turns[0]])
         for turn, following in itertools.zip_longest(turns, turns[1:]):
             reply = self._reply(problem, messages[:turn], context, given[turn])
-            reply = self._ended(problem, reply, given[turn], given[turn + 1 : turn + 2])
+            reply = self._through_stop(problem, reply, given[turn], given[turn + 1 : turn + 2])
             later = self._render(problem, messages[:following]) if following else ""
             # Qwen3 shows empty reasoning in the last turn alone, which is no reason to part the turns.
-            if later.startswith(context + replies.without_empty(reply)):
-                reply = replies.without_empty(reply)
+            if later.startswith(context + replies.without_empty_reasoning(reply)):
+                reply = replies.without_empty_reasoning(reply)
             if passages and context.startswith(so_far):
                 passages[-1] += [context.removeprefix(so_far), reply]
             else:
@@ -102,46 +107,48 @@ class ChatTemplate:
 
     @property
     def reasoning_marks(self) -> str:
-        """Their tokens must survive decoding, even if they are special."""
-        return "".join([replies.OPEN, replies.CLOSE, *(replies.CHANNELS_AS_TAGS if self._has_channels else ())])
+        """The marks around reasoning, joined. Their tokens must survive decoding, even if they are special."""
+        return "".join([replies.OPEN, replies.CLOSE, *self._channels_as_tags])
 
     def with_think_tags(self, reply: str) -> str:
-        for mark, tag in replies.CHANNELS_AS_TAGS.items() if self._has_channels else ():
+        """The reply with gpt-oss's channel marks replaced by <think> and </think>."""
+        for mark, tag in self._channels_as_tags.items():
             reply = reply.replace(mark, tag)
         return reply
 
     def _reply(self, problem: Problem, history: Messages, context: str, message: Message) -> str:
-        """What follows `context` for this message. It may run on past the end of the turn, or lack that."""
-        if self._has_channels:  # a final reply would wipe the reasoning of the tool calls before it
+        """The text that follows `context` for this message. It may run past the end of the turn, or lack that end."""
+        if self._channels_as_tags:  # a final reply would wipe the reasoning of the tool calls before it
             history, context = _PROBE.messages, self._render(problem, _PROBE.messages)
-        invitation = self._generation_prompt(problem, history) if "think>" in context else ""
-        opening, is_closed = replies.opening_in(invitation), invitation.rstrip().endswith(replies.CLOSE)
-        if not (opening or self._reasoning_field or replies.CLOSE in self.source) and replies.held_apart(message):
+        generation_prompt = self._generation_prompt(problem, history) if "think>" in context else ""
+        opening, is_closed = replies.opening_in(generation_prompt), generation_prompt.rstrip().endswith(replies.CLOSE)
+        takes_reasoning = opening or self._reasoning_field or replies.CLOSE in self.source
+        if not takes_reasoning and replies.separate_reasoning(message):
             self._warn(problem, "the chat template has no place for reasoning. To train on it, put it in the content")
-            message = message | dict.fromkeys(replies.FIELDS)
+            message = message | dict.fromkeys(replies.REASONING_FIELDS)
         inline = replies.inlined(message, opening or replies.OPEN + "\n")
-        closed, answer = replies.split_reasoning(inline["content"])
-        words = replies.words_of(closed)
-        if not closed and answer.lstrip().startswith(replies.OPEN) and replies.CLOSE in self.source:
+        block, answer = replies.split_reasoning(inline["content"])
+        reasoning = replies.reasoning_text(block)
+        if not block and answer.lstrip().startswith(replies.OPEN) and replies.CLOSE in self.source:
             raise InputError(f"{problem.id}: a reply's reasoning never ends. Close it with {replies.CLOSE}.")
-        if is_closed and words:
+        if is_closed and reasoning:
             raise InputError(
                 f"{problem.id}: a reply has reasoning, but the chat template's prompt switches that off. Switch it on "
                 "in data.chat_template_kwargs, with enable_thinking or thinking, or remove the reasoning."
             )
 
-        whole = self._render(problem, history + self._respelt(problem, [message]), invites_reply=False)
+        whole = self._render(problem, history + self._adapted(problem, [message]), prompts_reply=False)
         reply = whole.removeprefix(context)
         shown, _ = replies.split_reasoning(self.with_think_tags(reply))
-        is_complete = words in shown and answer.strip() in reply and bool(shown or not opening)
+        is_complete = reasoning in shown and answer.strip() in reply and bool(shown or not opening)
         if whole.startswith(context) and is_complete and not (is_closed and shown):
             return reply
 
         # DeepSeek's templates leave out the reasoning that their own prompt opens, so it is put back.
         before = context.removesuffix(opening)
-        bare = self._respelt(problem, [inline | {"content": answer}])
-        whole = self._render(problem, history + bare, invites_reply=False)
-        reply = replies.without_empty(whole.removeprefix(before))
+        bare = self._adapted(problem, [inline | {"content": answer}])
+        whole = self._render(problem, history + bare, prompts_reply=False)
+        reply = replies.without_empty_reasoning(whole.removeprefix(before))
         if not whole.startswith(before):
             raise InputError(
                 f"{problem.id}: the chat template's reply does not begin as its generation prompt ends, so the "
@@ -151,15 +158,15 @@ class ChatTemplate:
         if answer.strip() not in reply:
             raise InputError(f"{problem.id}: the chat template leaves out or alters the reply {answer!r:.60}.")
         if opening:
-            return (closed or replies.closed("", opening)) + reply
-        return inline["content"].removesuffix(answer) + reply if words else reply
+            return (block or replies.close_reasoning("", opening)) + reply
+        return inline["content"].removesuffix(answer) + reply if reasoning else reply
 
-    def _ended(self, problem: Problem, reply: str, message: Message, next_messages: Messages) -> str:
+    def _through_stop(self, problem: Problem, reply: str, message: Message, next_messages: Messages) -> str:
         """The reply up to and including the token at which the sampler would stop."""
         quoted = len(self._stop.findall(json.dumps(message, ensure_ascii=False, default=str)))
         if end := next(itertools.islice(self._stop.finditer(reply), quoted, None), None):
             return reply[: end.end()]
-        if message.get("tool_calls") and self._end:
+        if message.get("tool_calls") and self._end_of_turn:
             raise InputError(
                 f"{problem.id}: the chat template does not end the turn after these tool_calls. Write them in the "
                 "content."
@@ -167,7 +174,7 @@ class ChatTemplate:
         next_role = "tool" if message.get("tool_calls") else "user"
         if next_messages:
             next_role = next_messages[0]["role"]
-        return reply + (self._end_before.get(next_role) or self._end_before.get("user") or self.stops[0])
+        return reply + (self._role_markers.get(next_role) or self._role_markers.get("user") or self.stops[0])
 
     def _generation_prompt(self, problem: Problem, messages: Messages) -> str:
         """The template's own text after the last message, so nothing that a user wrote."""
@@ -175,8 +182,8 @@ class ChatTemplate:
         _, found, after = self._render(problem, [*messages[:-1], marked]).rpartition(_OTHER)
         return after if found else ""
 
-    def _respelt(self, problem: Problem, messages: Messages) -> Messages:
-        """With the replies' reasoning and tool calls where, and as, this template looks for them."""
+    def _adapted(self, problem: Problem, messages: Messages) -> Messages:
+        """The messages, with the replies' reasoning and tool calls where, and as, this template looks for them."""
         try:
             return [self._with_calls(self._with_reasoning(m)) if m["role"] == "assistant" else m for m in messages]
         except (AttributeError, KeyError, ValueError):
@@ -187,12 +194,12 @@ class ChatTemplate:
     def _with_reasoning(self, reply: Message) -> Message:
         if (field := self._reasoning_field) is None:
             return reply
-        if words := replies.held_apart(reply):
-            return reply | {field: words}
-        reply = {key: value for key, value in reply.items() if key not in replies.FIELDS}
-        closed, answer = replies.split_reasoning(reply["content"])
-        if closed and not self._reads_think_tags:
-            return reply | {field: replies.words_of(closed), "content": answer}
+        if reasoning := replies.separate_reasoning(reply):
+            return reply | {field: reasoning}
+        reply = {key: value for key, value in reply.items() if key not in replies.REASONING_FIELDS}
+        block, answer = replies.split_reasoning(reply["content"])
+        if block and not self._reads_think_tags:
+            return reply | {field: replies.reasoning_text(block), "content": answer}
         return reply
 
     def _with_calls(self, reply: Message) -> Message:
@@ -200,80 +207,84 @@ class ChatTemplate:
         if not calls:  # DeepSeek's template takes even an empty list for calls
             return {key: value for key, value in reply.items() if key != "tool_calls"}
         calls = calls if isinstance(calls, list) else [calls]
-        return reply | {"tool_calls": [_call(call, self._argument_types) for call in calls]}
+        return reply | {"tool_calls": [_tool_call(call, self._argument_types) for call in calls]}
 
     @cached_property
     def _reasoning_field(self) -> str | None:
-        probes = {name: self._probe([_assistant(_REPLY) | {name: _WORDS}], False) for name in replies.FIELDS}
-        return next((name for name, text in probes.items() if _WORDS in text), None)
+        """The field of a message from which the template reads reasoning, if it has one."""
+        fields = replies.REASONING_FIELDS
+        probes = {name: self._probe([_assistant(_REPLY) | {name: _REASONING}], prompts_reply=False) for name in fields}
+        return next((name for name, text in probes.items() if _REASONING in text), None)
 
     @cached_property
     def _reads_think_tags(self) -> bool:
         """Whether reasoning in the content comes out as the reply's one block of reasoning."""
-        reply = replies.inlined(_assistant(_REPLY) | {"reasoning": _WORDS})
-        text = self._probe([reply], invites_reply=False).partition(_PROBE.messages[0]["content"])[2]
-        return replies.CLOSE in self.source and _WORDS in text and text.count(replies.CLOSE) == 1
+        reply = replies.inlined(_assistant(_REPLY) | {"reasoning": _REASONING})
+        text = self._probe([reply], prompts_reply=False).partition(_PROBE.messages[0]["content"])[2]
+        return replies.CLOSE in self.source and _REASONING in text and text.count(replies.CLOSE) == 1
 
     @cached_property
     def _argument_types(self) -> list[type]:
-        """Those in which a tool call's arguments come out right: not quoted twice, nor as Python prints them."""
-        takes: list[type] = []
+        """The types in which a tool call's arguments render right: not quoted twice, nor as Python prints them."""
+        accepted: list[type] = []
         for kind in (dict, str):
-            call = _call({"name": "add", "arguments": {"first": "stand-in"}, "id": "a" * 9}, [kind])
-            text = self._probe([_assistant("") | {"tool_calls": [call]}], invites_reply=False)
+            call = _tool_call({"name": "add", "arguments": {"first": "stand-in"}, "id": "a" * 9}, [kind])
+            text = self._probe([_assistant("") | {"tool_calls": [call]}], prompts_reply=False)
             if "stand-in" in text and '\\"first' not in text and "'first'" not in text:
-                takes.append(kind)
-        return takes or [dict]
+                accepted.append(kind)
+        return accepted or [dict]
 
     def _require_shown(self, problem: Problem, messages: Messages) -> None:
-        """Many templates pass over a role or a tool call that they do not know, without a word."""
-        shape = tuple((each["role"], bool(each["content"]), len(each.get("tool_calls", ()))) for each in messages)
-        if shape in self._shown:
+        """Refuse messages that the template leaves out. Many silently skip a role or a tool call they don't know."""
+        shape = tuple((turn["role"], bool(turn["content"]), len(turn.get("tool_calls", ()))) for turn in messages)
+        if shape in self._checked_shapes:
             return
-        marked, lacks = [], {}
-        for at, message in enumerate(messages):
+        marked, complaints = [], {}
+        for index, message in enumerate(messages):
             if message["role"] != "assistant":
-                lacks[mark := f"\ue000{at}\ue000"] = f"a message of the role '{message['role']}'. Give it another role"
+                mark = f"\ue000{index}\ue000"
+                complaints[mark] = f"a message of the role '{message['role']}'. Give it another role"
                 message = message | {"content": mark}
             elif "tool_calls" in message:
                 calls = []
                 for number, call in enumerate(message["tool_calls"]):
-                    lacks[mark := f"\ue000{at}.{number}\ue000"] = "tool_calls. Write them in the content"
+                    mark = f"\ue000{index}.{number}\ue000"
+                    complaints[mark] = "tool_calls. Write them in the content"
                     calls.append(call | {"function": call["function"] | {"name": mark}})
                 message = message | {"tool_calls": calls}
             marked.append(message)
-        text = self._render(problem, marked, invites_reply=messages[-1]["role"] != "assistant")
-        if lacking := next((what for mark, what in lacks.items() if mark not in text), None):
-            raise InputError(f"{problem.id}: the chat template leaves out {lacking}.")
-        self._shown.add(shape)
+        text = self._render(problem, marked, prompts_reply=messages[-1]["role"] != "assistant")
+        if complaint := next((advice for mark, advice in complaints.items() if mark not in text), None):
+            raise InputError(f"{problem.id}: the chat template leaves out {complaint}.")
+        self._checked_shapes.add(shape)
 
     def _warn(self, problem: Problem, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
             log.warning(f"{problem.id}, and perhaps others: {text}.")
 
-    def _probe(self, messages: Messages, invites_reply: bool = True) -> str:
-        """Nothing, if the template refuses them."""
+    def _probe(self, messages: Messages, prompts_reply: bool = True) -> str:
+        """Render the messages after a placeholder prompt. Empty if the template refuses them."""
         try:
-            return self._render(_PROBE, _PROBE.messages + messages, invites_reply)
+            return self._render(_PROBE, _PROBE.messages + messages, prompts_reply)
         except InputError:
             return ""
 
-    def _render(self, problem: Problem, messages: Messages, invites_reply: bool = True) -> str:
+    def _render(self, problem: Problem, messages: Messages, prompts_reply: bool = True) -> str:
         if self._system_prompt and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self._system_prompt}, *messages]
         tools = as_structure(problem.row.get("tools"))
         variables = self._variables | ({"tools": tools} if tools and isinstance(tools, list) else {})
         try:
             return self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=invites_reply, tokenize=False, **variables
+                messages, add_generation_prompt=prompts_reply, tokenize=False, **variables
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise InputError(f"{problem.id}: the chat template refuses this prompt: {error}") from None
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """It matches the longest that fits, and nothing if there are none."""
+    """A pattern that matches the longest of `texts` that fits, and nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
@@ -281,16 +292,17 @@ def _assistant(content: str) -> Message:
     return {"role": "assistant", "content": content}
 
 
-def _call(call: Any, takes: list[type]) -> Message:
-    """In OpenAI's shape, with arguments of a type that the template takes."""
+def _tool_call(call: Any, accepted: list[type]) -> Message:
+    """The call in OpenAI's shape, with arguments of a type that the template accepts."""
     function = call.get("function") or call
     name, arguments = function["name"], function.get("arguments") or {}
-    if isinstance(arguments, str) and str not in takes:
+    if isinstance(arguments, str) and str not in accepted:
         arguments = dict(json.loads(arguments).items())
-    elif not isinstance(arguments, str) and dict not in takes:
+    elif not isinstance(arguments, str) and dict not in accepted:
         arguments = json.dumps(arguments, ensure_ascii=False)
     return call | {"type": call.get("type") or "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _with_date(template: str, today: datetime) -> str:
+    """The template with `today` in place of its calls to the clock."""
     return re.sub(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""", lambda call: repr(today.strftime(call[2])), template)

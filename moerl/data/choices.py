@@ -1,5 +1,6 @@
 """Multiple choice: a row's options under their letters, and the letter that its answer stands for."""
 
+import functools
 import logging
 import re
 import string
@@ -11,35 +12,38 @@ from moerl.data.problem import plain_name
 
 log = logging.getLogger(__name__)
 
-Options = dict[str, str]
-"""Each option's text, by its label."""
-
 NAMES = ("choices", "options", "answer_choices", "answer_options", "choice_list", "endings", "candidates")
+"""The names of a column that holds all of a row's options."""
 # One column for each option: A, option_a, opa (MedMCQA), answerA (SIQA), sol1 (PIQA), ending0 (SWAG).
 _ONE_OPTION = re.compile(r"(|(?:option|choice|answer|ending|sol)_?|op)([a-j])|((?:option|choice|ending|sol)_?)(\d)")
 _COUNTED_FROM_0 = frozenset(("choices", "endings", "ending0"))
 _LABEL = re.compile(r"\(?([A-Za-z]|\d{1,2})[).:]?")
-_OWN_LABEL, _TEXT = "a label", "an option's text"
+_AS_LABEL, _AS_TEXT = "a label", "an option's text"
 _FROM_0, _FROM_1 = "a position counted from 0", "a position counted from 1"
+"""The four ways of reading an answer, as error messages name them."""
+
+Options = dict[str, str]
+"""Each option's text, by its label."""
 
 
-def spread_columns(columns: Iterable[str]) -> list[str]:
+@functools.lru_cache(maxsize=256)
+def spread_columns(columns: tuple[str, ...]) -> list[str]:
     """The columns that hold one option each, in order."""
-    families: dict[str, dict[str, str]] = {}
+    by_stem: dict[str, dict[str, str]] = {}
     for column in columns:
         if found := _ONE_OPTION.fullmatch(plain_name(column)):
-            families.setdefault(found[1] or found[3] or "", {})[found[2] or found[4]] = column
-    for stem, family in families.items():
-        marks = "".join(sorted(family))
+            by_stem.setdefault(found[1] or found[3] or "", {})[found[2] or found[4]] = column
+    for stem, by_mark in by_stem.items():
+        marks = "".join(sorted(by_mark))
         # Bare `a` and `b` are more often a sum's operands.
-        is_enough = len(marks) > 2 or (len(marks) == 2 and (stem or all(name.isupper() for name in family.values())))
+        is_enough = len(marks) > 2 or (len(marks) == 2 and (stem or all(name.isupper() for name in by_mark.values())))
         if is_enough and any(run.startswith(marks) for run in (string.ascii_lowercase, string.digits, "123456789")):
-            return [family[mark] for mark in marks]
+            return [by_mark[mark] for mark in marks]
     return []
 
 
 def as_options(value: Any) -> Options | None:
-    """From a list, a mapping by label, or ARC's labels beside texts. None if the value is something else."""
+    """The options in a list, a mapping by label, or ARC's labels beside texts. None for any other value."""
     value = as_structure(value)
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
         value = {key: [item.get(key) for item in value] for key in value[0]}
@@ -61,17 +65,13 @@ def as_options(value: Any) -> Options | None:
     return bare if all(bare[label] != text for label, text in options.items()) else options
 
 
-def _letter(position: int) -> str:
-    """A to Z, and then AA, as a spreadsheet names its columns."""
-    rounds, place = divmod(position, 26)
-    return (_letter(rounds - 1) if rounds else "") + string.ascii_uppercase[place]
-
-
 def lettered(options: Options) -> str:
+    """The options as a prompt shows them, each on a line after its label."""
     return "\n".join(f"{label}. {text}" for label, text in options.items())
 
 
 def are_lettered_in(prompt: str, options: Options) -> bool:
+    """Whether the prompt already shows every option after its label."""
     return all(re.search(rf"\b{label}\W{{1,4}}{re.escape(text)}", prompt) for label, text in options.items())
 
 
@@ -81,30 +81,33 @@ def readings(answer: Any, options: Options) -> dict[str, str]:
     if not text:
         return {}
     if (label := _LABEL.fullmatch(text)) and label[1].upper() in options:
-        found[_OWN_LABEL] = label[1].upper()
+        found[_AS_LABEL] = label[1].upper()
     same = [label for label, option in options.items() if option.strip() == text]
     if not (same or found):
         same = [label for label, option in options.items() if option.strip().casefold() == text.casefold()]
     if re.fullmatch(r"\d{1,3}", text) and not found:
         positions = {_FROM_0: int(text), _FROM_1: int(text) - 1}
         found = {way: labels[position] for way, position in positions.items() if 0 <= position < len(labels)}
-    return {_TEXT: same[0]} | found if same else found
+    return {_AS_TEXT: same[0]} | found if same else found
 
 
 def needs_labels(answer: Any, options: Options) -> bool:
     """Whether the answer points at an option without being its text."""
     found = readings(answer, options)
-    return bool(found) and _TEXT not in found
+    return bool(found) and _AS_TEXT not in found
 
 
 class AnswerKey:
-    """How one source's answers point at its options. One row seldom settles that, but all must agree."""
+    """The way in which one source's answers point at its options: by label, by text or by position.
+
+    One row seldom settles that, but all must agree.
+    """
 
     def __init__(self, place: str, rows: Iterable[tuple[Any, Options]], columns: Iterable[str]) -> None:
-        self._ways = {_OWN_LABEL, _TEXT, _FROM_0, _FROM_1}
+        self._ways = {_AS_LABEL, _AS_TEXT, _FROM_0, _FROM_1}
         for answer, options in rows:
-            for each in answer if isinstance(answer, list) else [answer]:
-                self._ways = self._ways.intersection(readings(each, options)) or self._ways
+            for alternative in _as_list(answer):
+                self._ways = self._ways.intersection(readings(alternative, options)) or self._ways
             if len(self._ways) == 1:
                 break
         if self._ways == {_FROM_0, _FROM_1} and not _COUNTED_FROM_0.isdisjoint(map(plain_name, columns)):
@@ -115,7 +118,11 @@ class AnswerKey:
             self._ways = {_FROM_0}
 
     def answer(self, answer: Any, options: Options, keeps_text: bool) -> Any:
-        """The option's label. An option's text becomes an alternative to its label, unless it `keeps_text` alone."""
+        """The label of the option that `answer` points at.
+
+        An answer that is the option's text gives the label and the text as alternatives. With `keeps_text`, it
+        stays as it is.
+        """
         if isinstance(answer, list):
             pointed = [readings(item, options) for item in answer]
             if len(ways := [set(found.values()) for found in pointed if found]) > 1 and not set.intersection(*ways):
@@ -123,8 +130,7 @@ class AnswerKey:
                     f"the answer {as_text(answer):.60} names several options, and a list would pay any one of them. If "
                     'all are needed, give their letters as one text, such as "A, C"'
                 )
-            each = [self.answer(item, options, keeps_text) for item in answer]
-            return [text for item in each for text in (item if isinstance(item, list) else [item])]
+            return [text for item in answer for text in _as_list(self.answer(item, options, keeps_text))]
         text, found = as_text(answer).strip(), readings(answer, options)
         if not found:
             if re.fullmatch(r"-?\d+", text):
@@ -138,6 +144,16 @@ class AnswerKey:
             cause = "and the other rows do not settle it" if fitting else "which does not fit the other rows"
             raise RowError(f"the answer {text} may be {doubt}, {cause}. Give each answer as its option's letter")
         label = next(iter(fitting.values()))
-        if list(fitting) != [_TEXT] or _OWN_LABEL in found:
+        if list(fitting) != [_AS_TEXT] or _AS_LABEL in found:
             return label
         return answer if keeps_text else [label, text]
+
+
+def _letter(position: int) -> str:
+    """The label at a position: A to Z, and then AA, as a spreadsheet names its columns."""
+    rounds, place = divmod(position, 26)
+    return (_letter(rounds - 1) if rounds else "") + string.ascii_uppercase[place]
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]

@@ -1,4 +1,7 @@
-"""A row's single values: what counts as empty, numbers as text, and lists that were saved as text."""
+"""A row's columns: which holds its prompt, answer, response or system message, and how their values are read.
+
+Those four are the row's "parts". Reading a value covers empty cells, numbers as text, and lists saved as text.
+"""
 
 import ast
 import functools
@@ -14,6 +17,22 @@ from moerl.config.section import TEXT_CHARACTERS
 from moerl.data.problem import is_too_deep, plain_name
 from moerl.data.replies import gold_in
 
+VERL_ANSWER = "reward_model.ground_truth"
+QUESTIONS = ("question", "problem", "query", "instruction")
+SYSTEM = ("system", "system_prompt", "system_message")
+CONVERSATIONS = ("messages", "conversations", "conversation")
+_ANSWERS = ("answer", "final_answer", "ground_truth", "label", "target")
+# For each part, ranks of names in order of preference. The names of one rank are equally good.
+_NAMES: dict[str, list[tuple[str, ...]]] = {
+    "prompt": [("prompt",), QUESTIONS, CONVERSATIONS[:1], ("input",), CONVERSATIONS[1:]],
+    "answer": [("reward_model",), _ANSWERS, ("solution",), ("output",)],
+    "response": [("response", "completion", "output"), ("solution",), ("answer",)],
+    "system": [SYSTEM],
+}
+KNOWN = tuple(dict.fromkeys(name for ranks in _NAMES.values() for rank in ranks for name in rank))
+MISSING: Any = object()
+"""The value of a column that a row lacks, as None is that of an empty one."""
+
 # An item of a list, and the space that NumPy prints after it in place of a comma.
 _ITEM = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|\})(\s+(?=['"{]))?""")
 _NUMBER_WITH_COMMA = re.compile(r"-?[\d.]+,\d+")
@@ -28,60 +47,61 @@ _NO_VALUE = re.compile(r"#(DIV/0!|N/A|NAME\?|NULL!|NUM!|REF!|VALUE!|SPILL!|ERROR
 _NESTED_ARRAY = re.compile(r"array\((?=\[)|(?<=\]),\s+dtype=object\)")
 _SHORTENED_BY_EXCEL = re.compile(r"-?\d\.\d{4,5}E\+1[1-9]")
 
+Row = dict[str, Any]
+
 
 class RowError(Exception):
     """A row that cannot be used. The reader adds the file and the line."""
 
 
-def is_blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+class RivalColumnsError(RowError):
+    """Several columns could hold one part of a row, and their values differ."""
+
+    def __init__(self, part: str, rivals: list[str]) -> None:
+        super().__init__(f"the {part} could be {' or '.join(map(repr, rivals))}. Set data.columns.{part}")
+        self.rivals = rivals
 
 
-def as_text(value: Any) -> str:
-    if is_blank(value):
-        return ""
-    if isinstance(value, list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return number_text(value) if type(value) in (int, float) else str(value)
+def find(part: str, row: Row, chosen: str | None) -> tuple[str | None, Any]:
+    """The column for `part` and its value, or two Nones. `chosen` is the column that the recipe names, if any."""
+    column = chosen or _infer(part, row)
+    if column is None:
+        return None, None
+    if (value := look_up(row, column)) is MISSING:
+        raise RowError(f"there is no column '{column}' for the {part}. This row has {list(row)}")
+    return column, value
 
 
-def number_text(number: float) -> str:
-    """42.0 is what a table with an empty cell makes of 42, and NaN is the empty cell."""
-    if isinstance(number, int):
-        return str(number)
-    return format(Decimal(repr(number)).normalize(), "f") if math.isfinite(number) else ""
+def require(part: str, row: Row, chosen: str | None) -> tuple[str, Any]:
+    """As `find`, but a row without the part is an error."""
+    column, value = find(part, row, chosen)
+    if column is None:
+        raise RowError(f"a row needs '{part}', but this one has {list(row)}. Name the column in data.columns.{part}")
+    return column, value
 
 
-def as_structure(value: Any) -> Any:
-    """The list or mapping in a text cell, as JSON or as pandas writes it. Any other value is returned as it is."""
-    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
-        return value
-    try:
-        parsed = json.loads(value)
-    except (ValueError, RecursionError):
-        parsed = _python_literal(value.strip())
-    return value if parsed is None or is_too_deep(parsed) else parsed
+def look_up(row: Row, column: str) -> Any:
+    """A column's value, whatever its case and spacing, or `MISSING`. `a.b` looks inside `a`."""
+    if column in row:
+        return row[column]
+    value: Any = row
+    for step in column.split("."):
+        value = as_structure(value)
+        inner = {plain_name(name): cell for name, cell in value.items()} if isinstance(value, dict) else {}
+        if (value := inner.get(plain_name(step), MISSING)) is MISSING:
+            break
+    return value
 
 
-def _python_literal(text: str) -> list[Any] | dict[Any, Any] | None:
-    if len(text) > TEXT_CHARACTERS or not text.endswith(("]", "}")):
-        return None
-    if "dtype=object)" in text:
-        text = _NESTED_ARRAY.sub("", text)
-    # Without its commas, Python would join an array's strings into one.
-    text = _ITEM.sub(lambda item: f"{item[1]}," if item[2] else item[1], text)
-    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of LaTeX's backslashes
-        parsed = ast.literal_eval(text)
-        json.dumps(parsed)  # fails for a set, and for the ... of a shortened array
-        return parsed if isinstance(parsed, list | dict) else None
-    return None
+def as_answer(column: str | None, value: Any) -> Any:
+    """The answer in a column's value: for a worked solution, its final answer. None if the text is empty."""
+    if column == VERL_ANSWER or value is None or isinstance(value, list | dict):
+        return value  # verl's rewards expect what was stored
+    return gold_in(as_text(value).strip()) or None
 
 
 def spreadsheet_answer(cell: Any, row: dict[str, Any], decimal_mark: str | None, delimiter: str) -> Any:
-    """The answer in a CSV or TSV file, where numbers and lists are text like the rest."""
+    """The answer in a CSV or TSV cell, where numbers and lists are text. One that is in doubt is refused."""
     if not isinstance(cell, str):
         return cell
     if _NO_VALUE.fullmatch(cell):
@@ -105,9 +125,8 @@ def spreadsheet_answer(cell: Any, row: dict[str, Any], decimal_mark: str | None,
             'data.decimal_mark="." if it is a decimal mark'
         )
     # (3) may also be an option's label, and then the problem shows it.
-    if _ACCOUNTANTS_NEGATIVE.fullmatch(cell) and not any(
-        cell in other and other.strip() != cell for other in row.values()
-    ):
+    may_be_negative = _ACCOUNTANTS_NEGATIVE.fullmatch(cell)
+    if may_be_negative and not any(cell in other and other.strip() != cell for other in row.values()):
         raise RowError(f"the answer {cell} may be a negative number. Write it plainly, with any minus sign in front")
     if _DATE_EITHER_WAY.fullmatch(cell):
         raise RowError(f"the answer {cell} may have its day or its month first. Write it as year-month-day")
@@ -121,63 +140,42 @@ def spreadsheet_answer(cell: Any, row: dict[str, Any], decimal_mark: str | None,
     return digits.rstrip("0").removesuffix(".") if "." in digits else digits
 
 
-# FOLD: Which of a row's columns are its prompt, answer, response and system message.
-Row = dict[str, Any]
-
-VERL_ANSWER = "reward_model.ground_truth"
-QUESTIONS = ("question", "problem", "query", "instruction")
-SYSTEM = ("system", "system_prompt", "system_message")
-CONVERSATIONS = ("messages", "conversations", "conversation")
-_ANSWERS = ("answer", "final_answer", "ground_truth", "label", "target")
-# For each part, names in order of preference.
-_NAMES: dict[str, list[tuple[str, ...]]] = {
-    "prompt": [("prompt",), QUESTIONS, CONVERSATIONS[:1], ("input",), CONVERSATIONS[1:]],
-    "answer": [("reward_model",), _ANSWERS, ("solution",), ("output",)],
-    "response": [("response", "completion", "output"), ("solution",), ("answer",)],
-    "system": [SYSTEM],
-}
-KNOWN = tuple(dict.fromkeys(name for ranks in _NAMES.values() for rank in ranks for name in rank))
-MISSING: Any = object()
+def is_blank(value: Any) -> bool:
+    """Whether a cell is empty: None, NaN, white space or an empty list."""
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
 
 
-class RivalColumnsError(RowError):
-    def __init__(self, part: str, rivals: list[str]) -> None:
-        super().__init__(f"the {part} could be {' or '.join(map(repr, rivals))}. Set data.columns.{part}")
-        self.rivals = rivals
+def as_text(value: Any) -> str:
+    """A cell as text, with lists and mappings as JSON."""
+    if is_blank(value):
+        return ""
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return number_text(value) if type(value) in (int, float) else str(value)
 
 
-def find(part: str, row: Row, chosen: str | None) -> tuple[str | None, Any]:
-    """The column for `part`, and its value."""
-    column = chosen or _infer(part, row)
-    if column is None:
-        return None, None
-    if (value := look_up(row, column)) is MISSING:
-        raise RowError(f"there is no column '{column}' for the {part}. This row has {list(row)}")
-    return column, value
+def number_text(number: float) -> str:
+    """A number in plain digits. A table with an empty cell makes 42.0 of 42, and NaN of that cell: both are undone."""
+    if isinstance(number, int):
+        return str(number)
+    return format(Decimal(repr(number)).normalize(), "f") if math.isfinite(number) else ""
 
 
-def require(part: str, row: Row, chosen: str | None) -> tuple[str, Any]:
-    column, value = find(part, row, chosen)
-    if column is None:
-        raise RowError(f"a row needs '{part}', but this one has {list(row)}. Name the column in data.columns.{part}")
-    return column, value
-
-
-def look_up(row: Row, column: str) -> Any:
-    """A column's value, whatever its case and spacing, or `MISSING`. `a.b` looks inside `a`."""
-    if column in row:
-        return row[column]
-    value: Any = row
-    for step in column.split("."):
-        value = as_structure(value)
-        inner = {plain_name(name): each for name, each in value.items()} if isinstance(value, dict) else {}
-        if (value := inner.get(plain_name(step), MISSING)) is MISSING:
-            break
-    return value
+def as_structure(value: Any) -> Any:
+    """The list or mapping in a text cell, as JSON or as pandas writes it. Any other value is returned as it is."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    try:
+        parsed = json.loads(value)
+    except (ValueError, RecursionError):
+        parsed = _python_literal(value.strip())
+    return value if parsed is None or is_too_deep(parsed) else parsed
 
 
 def _infer(part: str, row: Row) -> str | None:
-    """Empty columns yield to filled ones, and of one rank, the filled ones must agree."""
+    """The column for `part`, by its name. Empty columns yield to filled ones, and those of one rank must agree."""
     ranks = _candidates(part, tuple(row))
     if not ranks:
         return None
@@ -213,7 +211,17 @@ def _can_stand_in(part: str, empty: Any, column: str, value: Any) -> bool:
     return True
 
 
-def as_answer(column: str | None, value: Any) -> Any:
-    if column == VERL_ANSWER or value is None or isinstance(value, list | dict):
-        return value  # verl's rewards expect what was stored
-    return gold_in(as_text(value).strip()) or None
+def _python_literal(text: str) -> list[Any] | dict[Any, Any] | None:
+    """The list or mapping that Python or NumPy printed as `text`, or None."""
+    if len(text) > TEXT_CHARACTERS or not text.endswith(("]", "}")):
+        return None
+    if "dtype=object)" in text:
+        text = _NESTED_ARRAY.sub("", text)
+    # Without its commas, Python would join an array's strings into one.
+    text = _ITEM.sub(lambda item: f"{item[1]}," if item[2] else item[1], text)
+    with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of LaTeX's backslashes
+        parsed = ast.literal_eval(text)
+        json.dumps(parsed)  # fails for a set, and for the ... of a shortened array
+        return parsed if isinstance(parsed, list | dict) else None
+    return None

@@ -1,4 +1,7 @@
-"""A job's checked data, on disk: memory does not grow with it, and every process sees the rows that were hashed."""
+"""A job's checked data, and the order in which training draws from it.
+
+The data lies on disk, so that memory does not grow with it and every process sees the rows that were hashed.
+"""
 
 import bisect
 import itertools
@@ -16,9 +19,8 @@ import numpy as np
 from moerl.runtime.seeds import derive_seed
 
 
-# FOLD: The order of training problems.
 class Stream[T]:
-    """Endless shuffled epochs. A position names an item, so resuming needs one integer and no iterator."""
+    """An endless stream of shuffled epochs. A position names an item, so resuming needs one integer and no iterator."""
 
     def __init__(self, items: Sequence[T], seed: int) -> None:
         self._items = items
@@ -38,11 +40,12 @@ class Mixture[T]:
     """Streams interleaved in proportion to their weights, so that every batch has nearly the same shares."""
 
     def __init__(self, streams: list[Stream[T]], weights: list[float]) -> None:
-        self._streams, exact = streams, [Fraction(str(weight)) for weight in weights]
+        self._streams = streams
+        exact = [Fraction(str(weight)) for weight in weights]
         self._shares = [weight / sum(exact[index:]) for index, weight in enumerate(exact)]
 
     def __getitem__(self, position: int) -> T:
-        """Each stream takes its share of the positions that those before it left."""
+        """The item at a position. Each stream takes its share of the positions that those before it left."""
         for stream, share in zip(self._streams, self._shares, strict=True):
             taken = math.floor(position * share)
             if math.floor((position + 1) * share) > taken:
@@ -53,6 +56,8 @@ class Mixture[T]:
 
 @dataclass(frozen=True)
 class Stored[T](Sequence[T]):
+    """A sequence of pickled items in a file, each read when it is asked for."""
+
     path: Path
     offsets: array
 
@@ -74,33 +79,26 @@ class Stored[T](Sequence[T]):
             return pickle.load(stream)
 
 
-class _Joined[T](Sequence[T]):
-    def __init__(self, parts: Sequence[Sequence[T]]) -> None:
-        self._parts, self._starts = parts, [0, *itertools.accumulate(map(len, parts))]
-
-    def __len__(self) -> int:
-        return self._starts[-1]
-
-    def __getitem__(self, index: Any) -> Any:
-        part = bisect.bisect_right(self._starts, index) - 1
-        return self._parts[part][index - self._starts[part]]
-
-
 @dataclass(frozen=True)
 class Dataset[T]:
+    """A job's training sources and held-out sets, which the supervisor saves for the other processes."""
+
     train: list[Sequence[T]]
-    """By source."""
+    """The training items of each source."""
     held_out: dict[str, Sequence[T]]
+    """The held-out sets, by name."""
     weights: list[float] | None = None
+    """Each training source's weight in the mixture. Without weights, the sources are shuffled together."""
 
     def stream(self, seed: int) -> Stream[T] | Mixture[T]:
+        """The training items, in the order that `seed` gives."""
         if self.weights is None:
             return Stream(_Joined(self.train), seed)
-        streams = [Stream(own, derive_seed(seed, "source", number)) for number, own in enumerate(self.train)]
+        streams = [Stream(items, derive_seed(seed, "source", number)) for number, items in enumerate(self.train)]
         return Mixture(streams, self.weights)
 
     def held_out_stream(self, seed: int) -> Stream[T] | Mixture[T]:
-        """Training problems stand in if none is held out."""
+        """The items of all held-out sets, shuffled. Training items stand in if none is held out."""
         return Stream(_Joined(list(self.held_out.values())), seed) if self.held_out else self.stream(seed)
 
     def save(self, path: Path) -> Path:
@@ -110,3 +108,17 @@ class Dataset[T]:
     @classmethod
     def load(cls, path: Path) -> Self:
         return pickle.loads(path.read_bytes())
+
+
+class _Joined[T](Sequence[T]):
+    """Several sequences as one, without a copy."""
+
+    def __init__(self, parts: Sequence[Sequence[T]]) -> None:
+        self._parts, self._starts = parts, [0, *itertools.accumulate(map(len, parts))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        part = bisect.bisect_right(self._starts, index) - 1
+        return self._parts[part][index - self._starts[part]]

@@ -1,4 +1,7 @@
-"""Generated tasks. A hash of the problem decides its split, so no seed or size puts one on both sides."""
+"""Generated tasks: the built-in ones and reasoning-gym's.
+
+A hash of the problem decides its split, so no seed or size puts one in both the training and the held-out set.
+"""
 
 import inspect
 import itertools
@@ -22,11 +25,39 @@ _checked = validate_call(config=ConfigDict(strict=True))
 
 
 class _Drawn(NamedTuple):
+    """A generated problem, before it has an id."""
+
     prompt: str
     answer: Any
     row: dict[str, Any]
     identity: str
-    """The same for problems that differ only in spelling."""
+    """The text whose hash decides the split. It is the same for problems that differ only in spelling."""
+
+
+def generate_task(source: Source, held_out: bool) -> Iterator[Problem]:
+    """The training or held-out problems of the task that `source` names."""
+    name = source.path
+    if unused := [key for key in ("columns", "subset", "split", "decimal_mark") if getattr(source, key)]:
+        raise InputError(f"{name}: a generated task has no '{unused[0]}'. Remove the key.")
+    if name.startswith(GYM):
+        draws = _gym(name.removeprefix(GYM), held_out, **source.options)
+    elif name not in _TASKS:
+        raise InputError(f"There is no task '{name}'. The built-in tasks are: {', '.join(_TASKS)}.")
+    else:
+        try:
+            draws = _TASKS[name](held_out, **source.options)
+        except ValidationError as error:
+            fault, known = error.errors()[0], list(inspect.signature(_TASKS[name]).parameters)[1:]
+            raise InputError(f"{name}: option {fault['loc'][0]}: {fault['msg']}. Its options are {known}.") from None
+    split = f"{name}-{'eval' if held_out else 'train'}"
+    return (Problem(f"{split}:{n}", name, draw.prompt, draw.answer, draw.row) for n, draw in enumerate(draws, start=1))
+
+
+def task_reward(source: Source) -> str | None:
+    """The reward that a task brings, if it has many right answers that only its own checker knows."""
+    if source.path.startswith(GYM):
+        return "gym"
+    return "countdown" if source.path == f"{BUILTIN}countdown" else None
 
 
 @_checked
@@ -67,6 +98,7 @@ def _countdown(held_out: bool, size: PositiveInt = _SIZE, numbers: PositiveInt =
 
 
 def _combine(terms: list[int], rng: random.Random) -> tuple[str, int]:
+    """A random expression over `terms`, and its value."""
     expression, value = str(terms[0]), terms[0]
     for index, term in enumerate(terms[1:]):
         sign = rng.choice(list(_OPERATORS))
@@ -94,6 +126,7 @@ def _gym(name: str, held_out: bool, size: int = _SIZE, **options: Any) -> Iterat
 
 
 def _split(draw: Callable[[random.Random], _Drawn], held_out: bool, size: int) -> Iterator[_Drawn]:
+    """Draw distinct problems, and yield those that fall on the wanted side of the split."""
     rng, wasted = random.Random(0), 0
     seen: set[str] = set()
     while len(seen) < (min(size, _HELD_OUT_SIZE) if held_out else size) and wasted < _PATIENCE:
@@ -109,26 +142,3 @@ _TASKS: dict[str, Callable[..., Iterator[_Drawn]]] = {
     f"{BUILTIN}arithmetic": _arithmetic,
     f"{BUILTIN}countdown": _countdown,
 }
-
-
-def task_reward(source: Source) -> str | None:
-    """These tasks have many right answers, which only their own checker knows."""
-    return "gym" if source.path.startswith(GYM) else "countdown" if source.path == f"{BUILTIN}countdown" else None
-
-
-def generate_task(source: Source, held_out: bool) -> Iterator[Problem]:
-    name = source.path
-    if unused := [key for key in ("columns", "subset", "split", "decimal_mark") if getattr(source, key)]:
-        raise InputError(f"{name}: a generated task has no '{unused[0]}'. Remove the key.")
-    if name.startswith(GYM):
-        drawn = _gym(name.removeprefix(GYM), held_out, **source.options)
-    elif name not in _TASKS:
-        raise InputError(f"There is no task '{name}'. The built-in tasks are: {', '.join(_TASKS)}.")
-    else:
-        try:
-            drawn = _TASKS[name](held_out, **source.options)
-        except ValidationError as error:
-            fault, known = error.errors()[0], list(inspect.signature(_TASKS[name]).parameters)[1:]
-            raise InputError(f"{name}: option {fault['loc'][0]}: {fault['msg']}. Its options are {known}.") from None
-    split = f"{name}-{'eval' if held_out else 'train'}"
-    return (Problem(f"{split}:{n}", name, own.prompt, own.answer, own.row) for n, own in enumerate(drawn, start=1))

@@ -21,6 +21,7 @@ _OPENS_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|from|content)['"]\s*:.*\
 
 
 def as_text_or_messages(part: str, value: Any) -> str | Messages:
+    """A prompt's or a response's cell as messages if it holds any, and else as text. `part` names it in errors."""
     if (messages := as_messages(part, value)) is not None:
         return require_short(part, messages)
     if type(value) in (int, float):
@@ -33,7 +34,7 @@ def as_text_or_messages(part: str, value: Any) -> str | Messages:
 
 
 def as_messages(part: str, value: Any) -> Messages | None:
-    """None if the value is something else."""
+    """The messages in a cell. None if it holds something else."""
     listed = as_structure(value)
     if not (isinstance(listed, list) and listed and all(map(_is_message, listed))):
         return None
@@ -50,7 +51,7 @@ def as_history(value: Any) -> Messages | None:
 
 
 def first_trained(conversation: Messages) -> int:
-    """Where the replies to train on begin. Earlier ones may be marked as context, as with OpenAI's `weight: 0`."""
+    """The index of the first reply to train on. Earlier ones may be marked as context, as by OpenAI's `weight: 0`."""
     is_trained = {
         turn: all(message.get(key, 1) not in (0, "0") for key in _TRAINING_KEYS)
         for turn, message in enumerate(conversation)
@@ -65,15 +66,17 @@ def first_trained(conversation: Messages) -> int:
     return first
 
 
-def text_of(said: str | Messages) -> str:
-    return said if isinstance(said, str) else "\n".join(message["content"] for message in said)
+def text_of(value: str | Messages) -> str:
+    """The text itself, or the contents of the messages joined by line breaks."""
+    return value if isinstance(value, str) else "\n".join(message["content"] for message in value)
 
 
-def require_short[T: (str, Messages)](part: str, said: T) -> T:
-    length = len(said) if isinstance(said, str) else sum(len(message["content"]) for message in said)
+def require_short[T: (str, Messages)](part: str, value: T) -> T:
+    """Return `value`, or refuse it if it has more than `TEXT_CHARACTERS`."""
+    length = len(value) if isinstance(value, str) else sum(len(message["content"]) for message in value)
     if length > TEXT_CHARACTERS:
         raise RowError(f"the {part} has {length:,} characters, and may have at most {TEXT_CHARACTERS:,}")
-    return said
+    return value
 
 
 def _is_message(value: Any) -> bool:
@@ -82,6 +85,7 @@ def _is_message(value: Any) -> bool:
 
 
 def _message(part: str, stored: dict[str, Any]) -> dict[str, Any]:
+    """A stored message with the standard keys and role."""
     # Parquet gives each message every key.
     message = {plain_name(key): value for key, value in stored.items() if value is not None}
     speaker, content = message.get("role", message.get("from")), _content(message)
@@ -105,7 +109,7 @@ def _message(part: str, stored: dict[str, Any]) -> dict[str, Any]:
 def _content(holder: dict[str, Any]) -> str | None:
     """The text of a message or of one of its parts, under whichever key holds any. None if that is not all text."""
     values = [holder[key] for key in _TEXT_KEYS if holder.get(key) is not None]
-    value = next((each for each in values if not is_blank(each)), values[0] if values else None)
+    value = next((held for held in values if not is_blank(held)), values[0] if values else None)
     if isinstance(value, list):
         texts = [_part_text(part) for part in value]
         return "".join(filter(None, texts)) if texts and None not in texts else None
@@ -123,6 +127,7 @@ def _part_text(part: Any) -> str | None:
 
 
 def _tool_calls(text: str) -> list[dict[str, Any]]:
+    """The content of ShareGPT's `function_call` as OpenAI's `tool_calls`."""
     parsed = as_structure(text)
     calls = parsed if isinstance(parsed, list) else [parsed]
     if not calls or not all(isinstance(call, dict) and "name" in call for call in calls):

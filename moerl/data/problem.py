@@ -1,4 +1,4 @@
-"""One problem of a data set, as rewards, environments and the renderer get it."""
+"""The `Problem`, into which every source's rows are read, and two helpers for rows."""
 
 import functools
 from dataclasses import dataclass, field
@@ -11,43 +11,49 @@ Messages = list[dict[str, Any]]
 
 @dataclass(frozen=True)
 class Problem:
+    """One problem of a data set, as rewards, environments and the renderer get it."""
+
     id: str
     """`SOURCE:LINE`, with the source's file name alone, so that it is the same on every machine."""
     source: str
     prompt: str | Messages
     answer: Any
-    """Text, unless the row holds a list or a mapping, or is verl's. None if it has none."""
+    """The gold answer: text, unless the row holds a list or a mapping, or is verl's. None if the row has none."""
     row: dict[str, Any] = field(default_factory=dict)
-    """The columns as they were stored, but for one named `prompt`."""
+    """The row's columns as they were stored, except one named `prompt`."""
     reward: str = ""
-    """What grades it."""
+    """The name of the reward that grades the problem."""
 
     @property
     def messages(self) -> Messages:
+        """The prompt as a list of messages."""
         return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
 
     @property
     def gold_response(self) -> str:
         """A built-in task's worked answer, or else the bare one: the first, if there are alternatives."""
         answer = self.row.get("solution", self.answer) if self.source.startswith(BUILTIN) else self.answer
-        are_alternatives = isinstance(answer, list) and answer and all(isinstance(each, str) for each in answer)
+        are_alternatives = isinstance(answer, list) and answer and all(isinstance(item, str) for item in answer)
         return str(answer[0] if are_alternatives else answer)
 
     def column(self, *names: str) -> Any:
-        """The first of these that the row fills, whatever their case."""
+        """The value of the first of these columns that the row fills, whatever their case."""
         values = {plain_name(name): value for name, value in self.row.items()}
         return next((values[name] for name in names if values.get(name) not in (None, "")), None)
 
 
 def is_too_deep(value: Any) -> bool:
+    """Whether lists and mappings are nested more than `NESTING` deep in the value."""
     level = [value]
     for _ in range(NESTING + 1):
-        if not (level := [own for own in level if isinstance(own, dict | list)]):
+        nested = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not nested:
             return False
-        level = [inner for own in level for inner in (own.values() if isinstance(own, dict) else own)]
+        level = [item for items in nested for item in items]
     return True
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
 def plain_name(column: Any) -> str:
+    """A column's name as it is compared: in lower case, with underscores for spaces."""
     return "_".join(str(column).casefold().split())

@@ -1,4 +1,4 @@
-"""A source's rows as problems to solve, or as conversations to imitate."""
+"""The readers of a source's rows: as problems for RL, as demonstrations for SFT, or as responses to grade."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,19 +9,18 @@ from typing import Any
 
 from moerl.config.task import DELIMITED, Source
 from moerl.data import choices, columns, messages, tables
-from moerl.data.columns import Row, RowError, spreadsheet_answer
+from moerl.data.columns import Row, RowError
 from moerl.data.generated import generate_task
 from moerl.data.problem import Messages, Problem, plain_name
-from moerl.data.prompts import Prompt, Prompter, PromptTemplate, UnusedColumnsError
-from moerl.data.tables import delimiter_of
+from moerl.data.prompts import Prompt, PromptBuilder, PromptTemplate, UnusedColumnsError
 from moerl.errors import InputError
 
 Demonstration = tuple[Problem, str | Messages]
-"""A prompt, and all that should follow it."""
+"""A problem and the response to its prompt, as text or messages."""
 
 
 class NeedsTemplateError(InputError):
-    """A source has columns that its prompts lack. The message gives the values of `key` that go on."""
+    """A source has columns that its prompts lack. The message proposes values of `key` that mend this."""
 
     def __init__(self, place: str, cause: UnusedColumnsError, key: str = "data.prompt_template") -> None:
         super().__init__(f"{place}: {cause.advice(key)}")
@@ -31,14 +30,14 @@ class NeedsTemplateError(InputError):
 def read_problems(
     source: Source, held_out: bool = False, needs_answer: bool = True, has_roles: bool = True
 ) -> Iterator[Problem]:
-    """`has_roles` says whether the model has a chat template."""
+    """A source's rows as problems to solve. `has_roles` says whether the model has a chat template."""
     if source.is_generated:
         return _generated(source, held_out)
     reader = _Reader(source, held_out, has_roles)
 
     def convert(problem: Problem, row: Row) -> Problem:
-        prompt = reader.prompter.build(row, reader.column("answer", row))
-        problem = replace(problem, prompt=prompt.said, answer=reader.answer(row, prompt.options, needs_answer))
+        prompt = reader.builder.build(row, reader.column("answer", row))
+        problem = replace(problem, prompt=prompt.content, answer=reader.answer(row, prompt.options, needs_answer))
         if problem.messages[-1]["role"] == "assistant":
             raise RowError("the prompt ends with the assistant's own message. For whole conversations, use `moerl sft`")
         return problem
@@ -47,16 +46,17 @@ def read_problems(
 
 
 def read_demonstrations(source: Source, held_out: bool = False, has_roles: bool = True) -> Iterator[Demonstration]:
+    """A source's rows for SFT, each a prompt with its response, or a whole conversation."""
     if source.is_generated:
-        return ((each, each.gold_response) for each in _generated(source, held_out))
+        return ((problem, problem.gold_response) for problem in _generated(source, held_out))
     reader = _Reader(source, held_out, has_roles)
 
     def convert(problem: Problem, row: Row) -> Demonstration:
-        whole = None if source.columns.get("prompt") else _conversation_column(row)
-        prompt = reader.prompter.build(row, reader.column("response", row), whole)
-        problem = replace(problem, prompt=prompt.said)
+        conversation = None if source.columns.get("prompt") else _conversation_column(row)
+        prompt = reader.builder.build(row, reader.column("response", row), conversation)
+        problem = replace(problem, prompt=prompt.content)
         roles = [message["role"] for message in problem.messages]
-        if roles[-1] != "assistant" and (whole is None or "assistant" not in roles):
+        if roles[-1] != "assistant" and (conversation is None or "assistant" not in roles):
             return problem, reader.response(row, source.columns.get("response"), prompt.options, may_be_empty=False)
         if roles[0] == "assistant":
             raise RowError("the conversation begins with the assistant")
@@ -70,25 +70,28 @@ def read_demonstrations(source: Source, held_out: bool = False, has_roles: bool 
 
 
 def read_responses(source: Source, needs_answer: bool) -> Iterator[Demonstration]:
-    """For grading, which may do without a prompt."""
+    """A source's rows as ready-made responses to grade. A row may lack a prompt."""
     reader = _Reader(source, held_out=False, has_roles=True)
 
     def convert(problem: Problem, row: Row) -> Demonstration:
-        has_prompt = reader.prompter.has_prompt(row)
-        prompt = reader.prompter.build(row, reader.column("answer", row)) if has_prompt else Prompt("", None)
-        problem = replace(problem, prompt=prompt.said, answer=reader.answer(row, prompt.options, needs_answer))
+        has_prompt = reader.builder.has_prompt(row)
+        prompt = reader.builder.build(row, reader.column("answer", row)) if has_prompt else Prompt("", None)
+        problem = replace(problem, prompt=prompt.content, answer=reader.answer(row, prompt.options, needs_answer))
         return problem, reader.response(row, source.columns.get("response") or "response", None, may_be_empty=True)
 
     return reader.converted(convert)
 
 
 class _Reader:
+    """The reader of one file or data set, which finds each row's prompt, answer and response."""
+
     def __init__(self, source: Source, held_out: bool, has_roles: bool) -> None:
         self._source, self._held_out = source, held_out
         self._answer_key: choices.AnswerKey | None = None
-        self.prompter = Prompter(source, lambda: (row for _, row in self._rows()), has_roles)
+        self.builder = PromptBuilder(source, lambda: (row for _, row in self._rows()), has_roles)
 
     def converted[T](self, convert: Callable[[Problem, Row], T]) -> Iterator[T]:
+        """Apply `convert` to each row and its still empty problem. A row's error is given its file and line."""
         path = Path(self._source.path).expanduser()
         name, stem = path.name, path.stem if path.is_file() else self._source.path
         for line, row in self._rows():
@@ -105,23 +108,21 @@ class _Reader:
 
     @cached_property
     def _delimiter(self) -> str:
-        return delimiter_of(Path(self._source.path).expanduser(), self._known_columns())
+        return tables.delimiter_of(Path(self._source.path).expanduser(), self._known_columns())
 
     def _known_columns(self) -> list[str]:
-        named = [
-            *filter(None, self._source.columns.values()),
-            *PromptTemplate(self._source.prompt_template or "").columns,
-        ]
+        named = [name for name in self._source.columns.values() if name]
+        named += PromptTemplate(self._source.prompt_template or "").columns
         return [*(plain_name(name.partition(".")[0]) for name in named), *columns.KNOWN]
 
     def column(self, part: Any, row: Row) -> str | None:
-        """None also if it is in doubt, which is an error only for those who need its value."""
+        """The column for `part`. None also if it is in doubt, which is an error only where its value is needed."""
         with suppress(RowError):
             return columns.find(part, row, self._source.columns.get(part))[0]
         return None
 
     def answer(self, row: Row, options: choices.Options | None, is_needed: bool) -> Any:
-        """A reward that reads the columns for itself needs none of them singled out."""
+        """The row's answer. Unless `is_needed` it may lack one, as a reward may read the columns for itself."""
         try:
             answer = self._stored_answer(row)
             # A prompt that came with its letters was made for a reward that may expect the answer as it is.
@@ -129,7 +130,7 @@ class _Reader:
             if not options or (came_lettered and self.column("answer", row) == columns.VERL_ANSWER):
                 return answer
             if self._answer_key is None:
-                rows = self.prompter.options_and_answers(self._stored_answer)
+                rows = self.builder.options_and_answers(self._stored_answer)
                 self._answer_key = choices.AnswerKey(self._source.path, rows, row)
             return self._answer_key.answer(answer, options, keeps_text=came_lettered)
         except RowError:
@@ -141,11 +142,12 @@ class _Reader:
         answer = columns.as_answer(*columns.require("answer", row, self._source.columns.get("answer")))
         if self._source.suffix not in DELIMITED:
             return answer
-        return spreadsheet_answer(answer, row, self._source.decimal_mark, self._delimiter)
+        return columns.spreadsheet_answer(answer, row, self._source.decimal_mark, self._delimiter)
 
     def response(
         self, row: Row, chosen: str | None, options: choices.Options | None, may_be_empty: bool
     ) -> str | Messages:
+        """The row's response, from the column `chosen` if one is named."""
         column, value = columns.require("response", row, chosen)
         response = messages.as_text_or_messages("response", value)
         if isinstance(response, list) and response[0]["role"] != "assistant":
@@ -168,11 +170,12 @@ def _conversation_column(row: Row) -> str | None:
 
 
 def _generated(source: Source, held_out: bool) -> Iterator[Problem]:
-    prompter = Prompter(source, lambda: iter(()))
+    """A generated task's problems, with any prompt template applied."""
+    builder = PromptBuilder(source, lambda: iter(()))
     for problem in generate_task(source, held_out):
         try:
             if source.prompt_template:
-                problem = replace(problem, prompt=prompter.build(problem.row | {"prompt": problem.prompt}, None).said)
+                problem = replace(problem, prompt=builder.build(problem.row | {"prompt": problem.prompt}, None).content)
         except RowError as error:
             raise InputError(f"{source.path}: {error}.") from None
         yield problem

@@ -1,4 +1,4 @@
-"""The one place where text becomes token ids. Rollouts, evaluation and supervised training all use it."""
+"""Tokenization: the one place where text becomes token ids, for rollouts, evaluation and SFT alike."""
 
 import itertools
 import re
@@ -17,17 +17,19 @@ from moerl.data.chat_template import ChatTemplate, Passage, any_of
 from moerl.data.problem import Messages, Problem
 from moerl.errors import InputError
 
-_OUTPUT = "\ue000output\ue000"  # a stand-in, by which the template's text around an output is found
+_OUTPUT = "\ue000output\ue000"  # a placeholder, by which the template's text around an output is found
 _CUT_MARK = "\n[cut short]"
 _NEEDS_TEMPLATE = "a list of messages needs a chat template; this tokenizer has none."
 _CONTEXT_CHARACTERS = 64  # more than a token has
 
 
 class NoTokenizerError(InputError):
-    """The model has none, or none that may be run."""
+    """The model has no tokenizer, or only one whose code is not trusted."""
 
 
 class Renderer:
+    """A model's tokenizer and chat template, which turn prompts, replies and tool output into token ids and back."""
+
     def __init__(
         self,
         model_folder: Path,
@@ -81,20 +83,21 @@ class Renderer:
             raise
 
     def opening(self, problem: Problem, turns: Messages | None = None) -> str:
-        """The text that has already opened the reasoning of the reply after `turns`. Empty if it begins outside."""
+        """The text that has already opened the reasoning of the reply after `turns`. Empty if there is none."""
         if self._chat is not None:
             return self._chat.opening(problem, turns[-1]["role"] if turns else None)
         return replies.opening_without_template(problem.messages[-1]["content"], turns or [])
 
     def encode_response(self, text: str) -> list[int]:
-        """As it stands, for a reward that counts tokens."""
+        """The ids of the text as it stands, without the template, and an EOS. For a reward that counts tokens."""
         return [*self._encode(text), self.stop_ids[0]]
 
     def encode_answer(self, problem: Problem) -> list[int]:
+        """The ids of the problem's gold response, as the model would write it."""
         return self.encode_conversation(problem, problem.gold_response)[0].response_ids
 
     def encode_conversation(self, problem: Problem, response: str | Messages) -> list[batch.TokenSequence]:
-        """Sequences that score each reply once, after what a server would show. One is enough for most."""
+        """Sequences that score each reply once, after the context that a server would show. Most need only one."""
         if self._chat is not None:
             messages = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
             return [self._encode_passage(problem, passage) for passage in self._chat.passages(problem, messages)]
@@ -104,7 +107,7 @@ class Renderer:
         return [batch.TokenSequence(self.encode_prompt(problem), self.encode_response(response))]
 
     def encode_output(self, problem: Problem, output: str, config: EnvironmentConfig) -> list[int]:
-        """The tokens between two of the model's turns. With a template, they begin with its end of the first."""
+        """The ids of an environment's output between two replies. With a template, they begin by ending the first."""
         output = output.encode(errors="replace").decode()
         if len(ids := self._encode_as_text(output)) > config.max_output_tokens:
             output = self.tokenizer.decode(ids[: config.max_output_tokens]) + _CUT_MARK
@@ -122,7 +125,7 @@ class Renderer:
         return self.tokenizer.decode(ids)
 
     def decode_response(self, ids: list[int], keep_special: bool = False) -> str:
-        """The marks of reasoning are kept in any case."""
+        """A reply's text, without its stop token. The marks of reasoning are kept even without `keep_special`."""
         ids = ids[:-1] if ids[-1] in self.stop_ids else ids
         if keep_special:
             return self.tokenizer.decode(ids)
@@ -133,13 +136,13 @@ class Renderer:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _encode_as_text(self, text: str) -> list[int]:
-        """Special tokens and the template's markers are spelt out."""
+        """Encode with special tokens and the template's markers spelt out as ordinary text."""
         cuts = [0, *(marker.start() + 1 for marker in self._markers.finditer(text)), len(text)]
         options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
         return [token for a, b in itertools.pairwise(cuts) for token in self.tokenizer.encode(text[a:b], **options)]
 
     def _encode_after(self, context: str, text: str) -> list[int]:
-        """SentencePiece would put a space before a text that stood alone."""
+        """Encode `text` as it follows `context`. SentencePiece would put a space before a text that stood alone."""
         context = context[-_CONTEXT_CHARACTERS:]
         before, both = self._encode(context), self._encode(context + text)
         return both[len(before) :] if both[: len(before)] == before else self._encode(text)
@@ -147,10 +150,10 @@ class Renderer:
     def _encode_passage(self, problem: Problem, passage: Passage) -> batch.TokenSequence:
         _require_text(problem, "".join(passage))
         ids, is_reply = [], []
-        for at in range(1, len(passage)):
-            piece = self._encode_after(passage[at - 1], passage[at])
+        for index in range(1, len(passage)):
+            piece = self._encode_after(passage[index - 1], passage[index])
             ids += piece
-            is_reply += [at % 2 == 1] * len(piece)
+            is_reply += [index % 2 == 1] * len(piece)
         return batch.TokenSequence(
             self._encode(passage[0]), ids, response_mask=None if all(is_reply) else np.array(is_reply)
         )
@@ -163,12 +166,8 @@ class Renderer:
         return problem.prompt
 
 
-def _require_text(problem: Problem, text: str) -> None:
-    if re.search("[\ud800-\udfff]", text):
-        raise InputError(f"{problem.id}: the prompt or a reply holds half of a surrogate pair, which is not text.")
-
-
 def load_tokenizer(folder: Path, trust_code: bool = False) -> Any:
+    """The tokenizer in a model's folder. One that is a program is run only with `trust_code`."""
     # Given only a config, transformers builds a tokenizer with an empty vocabulary and no error.
     is_standard = any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
     code = next(folder.glob("tokenization_*.py"), None)
@@ -188,11 +187,16 @@ def load_tokenizer(folder: Path, trust_code: bool = False) -> Any:
         raise InputError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
 
 
+def _require_text(problem: Problem, text: str) -> None:
+    if re.search("[\ud800-\udfff]", text):
+        raise InputError(f"{problem.id}: the prompt or a reply holds half of a surrogate pair, which is not text.")
+
+
 def _declared_stop_ids(folder: Path, tokenizer: Any) -> tuple[int, ...]:
     """Every EOS id that the model declares, the tokenizer's first."""
-    has_own = (folder / "generation_config.json").is_file()
+    has_generation_config = (folder / "generation_config.json").is_file()
     declared = GenerationConfig.from_pretrained(
-        folder, config_file_name="generation_config.json" if has_own else "config.json"
+        folder, config_file_name="generation_config.json" if has_generation_config else "config.json"
     ).eos_token_id
     candidates = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
     ids = tuple(dict.fromkeys(token for token in candidates if token is not None))

@@ -1,8 +1,22 @@
-"""Finding the answers that a text marks as final. Nothing is guessed from unmarked text."""
+"""The parts of a reply: its reasoning, and the answers that it marks as final.
+
+Reasoning lies between <think> and </think>. A prompt may open it for the reply (the "opening"), or close it beforehand.
+An answer is marked by a box, <answer> tags, a label or "the answer is". Nothing is guessed from unmarked text.
+"""
 
 import itertools
 import re
 from typing import Any, NamedTuple
+
+OPEN, CLOSE = "<think>", "</think>"
+# Where a message may hold its reasoning apart from its content. Each template reads one of them at most.
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+# gpt-oss marks channels instead.
+ANALYSIS_CHANNEL = "<|channel|>analysis<|message|>"
+CHANNELS_AS_TAGS = {ANALYSIS_CHANNEL: OPEN, "<|end|><|start|>assistant": CLOSE, "<|channel|>final<|message|>": ""}
+
+_EMPTY_REASONING = re.compile(rf"\A\s*(?:{OPEN})?\s*{CLOSE}\s*")
+_LEADING_REASONING = re.compile(rf"\s*(?:{OPEN}\s*)?(.*?{CLOSE}\s*)", re.DOTALL)
 
 _BOX_PARTS = re.compile(
     r"\\(?:boxed|fbox|framebox)\s*\{|\\boxed +(?P<bare>-?\d+(?:\.\d+)?|[A-Za-z])(?=\s*(?:\$|\Z))|\\.|[{}]", re.DOTALL
@@ -45,15 +59,122 @@ _FURTHER_VALUE = re.compile(
 
 
 class _Box(NamedTuple):
+    r"""A `\boxed{}`, and where it lies in the text."""
+
     content: str
     start: int
     end: int
 
 
+def final_answers(reply: str) -> list[str]:
+    """A reply's distinct answers under the clearest kind of mark that it uses, and any value marked after those."""
+    reply = without_reasoning(reply)
+    for find in (_boxed, _tagged, _labelled, _stated):
+        if found := list(filter(None, find(reply))):
+            return list(dict.fromkeys([*found, *_afterthoughts(reply, found)]))
+    return []
+
+
+def gold_in(text: str) -> str:
+    """The final answer of a worked solution, or the text itself if it marks none."""
+    solution = text.rpartition(CLOSE)[2]
+    final, boxes = _GSM8K_FINAL_LINE.search(solution), _boxes(solution)
+    if final and (not boxes or _GSM8K_LINE.fullmatch(final[0].strip())):
+        number = _GSM8K_LINE.fullmatch(final[0].strip())
+        return re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", final[1]) if number else final[1]
+    if boxes:
+        return ", ".join(_final_boxes(solution, boxes))
+    last_line = solution.rstrip().rpartition("\n")[2]
+    stated = [answer for answer in _stated(last_line) if re.search(r"[\d$]|^\(?[A-J]\)?$", answer)]
+    marked = _tagged(solution) or _GSM8K_LINE.findall(solution) or _after_marker(_LABEL, last_line) or stated
+    return marked[-1] if marked and marked[-1] else text
+
+
+def without_text_command(answer: str) -> str:
+    r"""The answer without `\text{}` and the like, in which a box's words are usually written."""
+    return re.sub(r"\\(?:text(?:bf|it|rm|tt)?|math(?:rm|bf)|mbox)\{([^{}]*)\}", r"\1", answer).strip()
+
+
+def without_reasoning(reply: str) -> str:
+    """The reply's text after its reasoning. Reasoning that never ends leaves nothing."""
+    return reply.rpartition(CLOSE)[2].partition(OPEN)[0]
+
+
+def is_unfinished(text: str) -> bool:
+    """Whether the text ends inside reasoning."""
+    return text.rfind(OPEN) > text.rfind(CLOSE)
+
+
+def opening_in(generation_prompt: str) -> str:
+    """The prompt's part inside open reasoning, from the tag on. Empty if the reply begins outside reasoning."""
+    return generation_prompt[generation_prompt.rfind(OPEN) :] if is_unfinished(generation_prompt) else ""
+
+
+def opening_without_template(prompt: str, turns: list[dict[str, Any]]) -> str:
+    """The opening of the reply after `turns`, for a model without a chat template.
+
+    Only a tag that ends the prompt opens reasoning; one further back is a mention. Nothing but the model closes it.
+    """
+    opening = opening_in(prompt) if prompt.rstrip().endswith(OPEN) else ""
+    if not turns:
+        return opening
+    written = opening + "".join(turn["content"] for turn in turns if turn["role"] == "assistant")
+    return OPEN if is_unfinished(written) else ""
+
+
+def with_opening(opening: str, reply: str) -> str:
+    """The reply as it would read if the model had opened its reasoning itself."""
+    return reply if reply.lstrip().startswith(OPEN) else opening + reply
+
+
+def without_empty_reasoning(reply: str) -> str:
+    """The reply without a leading block of reasoning that holds nothing."""
+    return _EMPTY_REASONING.sub("", reply)
+
+
+def split_reasoning(content: str) -> tuple[str, str]:
+    """Split into the reasoning block (after the opening tag, through the closing one) and the answer."""
+    found = _LEADING_REASONING.match(content) if CLOSE in content else None
+    return (found[1], content[found.end() :]) if found else ("", content)
+
+
+def reasoning_text(block: str) -> str:
+    """The bare text of a block that `split_reasoning` returned."""
+    return block.partition(CLOSE)[0].strip()
+
+
+def close_reasoning(reasoning: str, opening: str) -> str:
+    """The block that follows `opening`. Models that break the line after the first tag do so around the second."""
+    return f"{reasoning}\n{CLOSE}\n\n" if opening.endswith("\n") else reasoning + CLOSE
+
+
+def separate_reasoning(message: dict[str, Any]) -> str:
+    """The reasoning that a message holds in a field apart from its content, if any."""
+    return next((text for name in REASONING_FIELDS if isinstance(text := message.get(name), str) and text.strip()), "")
+
+
+def inlined(message: dict[str, Any], opening: str = OPEN + "\n") -> dict[str, Any]:
+    """The message with any separate reasoning at the start of its content."""
+    rest = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
+    if reasoning := separate_reasoning(message).strip():
+        rest["content"] = opening + close_reasoning(reasoning, opening) + message["content"]
+    return rest
+
+
+def finished(opening: str, response: str) -> str:
+    """A ready-made response with the reasoning of `opening` closed first, so that its answer counts."""
+    if not opening:
+        return response
+    block, answer = split_reasoning(response)
+    return (block or close_reasoning("", opening)) + answer
+
+
 def _boxes(text: str) -> list[_Box]:
     """Each outermost box that is closed and not empty."""
+    if "box" not in text:
+        return []
     boxes, depth, start, inside = [], 0, 0, 0
-    for part in _BOX_PARTS.finditer(text) if "box" in text else ():
+    for part in _BOX_PARTS.finditer(text):
         if part["bare"]:
             if not depth:
                 boxes.append(_Box(part["bare"], *part.span()))
@@ -69,6 +190,7 @@ def _boxes(text: str) -> list[_Box]:
 
 
 def _boxed(text: str) -> list[str]:
+    """Each box's content, with any text beside it that changes or denies its value."""
     answers = []
     for box in _boxes(text):
         before = _BEFORE_BOX.search(text, max(0, box.start - 8), box.start)
@@ -77,8 +199,8 @@ def _boxed(text: str) -> list[str]:
     return answers
 
 
-def _after(marker: re.Pattern[str], text: str) -> list[str]:
-    """What follows each use of a marker, as far as the next."""
+def _after_marker(marker: re.Pattern[str], text: str) -> list[str]:
+    """The answer that follows each use of a marker, as far as the next use."""
     answers = []
     for found, following in itertools.pairwise([*marker.finditer(text), None]):
         assert found is not None
@@ -88,12 +210,12 @@ def _after(marker: re.Pattern[str], text: str) -> list[str]:
             continue
         is_heading = "\n" in text[found.end() : marked.start(1)] and _PROSE.search(marked[1])  # over the working
         if not is_heading:
-            answers.append(_without_dressing(marked[1]))
+            answers.append(_bare_answer(marked[1]))
     return answers
 
 
-def _without_dressing(line: str) -> str:
-    """Without a lead-in, a reason, a sign-off, Markdown's emphasis and the sentence's full stop."""
+def _bare_answer(line: str) -> str:
+    """The line without a lead-in, a reason, a sign-off, Markdown's emphasis and the sentence's full stop."""
     line = _SIGN_OFF.sub("", line)
     line = _EMPHASIS.sub(r"\2", _REASON.sub("", line) if _VALUE.match(line) else line).strip("*✅ \t\r\n")
     if lead_in := _STATEMENT.match(line):
@@ -102,51 +224,28 @@ def _without_dressing(line: str) -> str:
 
 
 def _labelled(text: str) -> list[str]:
-    return [*_after(_LABEL, text), *_GSM8K_LINE.findall(text)]
+    return [*_after_marker(_LABEL, text), *_GSM8K_LINE.findall(text)]
 
 
 def _stated(text: str) -> list[str]:
-    return [answer for answer in _after(_STATEMENT, text) if not re.search(r"\banswer\b", answer)]
+    return [answer for answer in _after_marker(_STATEMENT, text) if not re.search(r"\banswer\b", answer)]
 
 
 def _tagged(text: str) -> list[str]:
     return [answer.strip() for answer in _TAGGED.findall(text)]
 
 
-def final_answers(reply: str) -> list[str]:
-    """The distinct ones, under the clearest kind of mark that it uses, and any value that it marks after those."""
-    reply = without_reasoning(reply)
-    for find in (_boxed, _tagged, _labelled, _stated):
-        if found := list(filter(None, find(reply))):
-            return list(dict.fromkeys([*found, *_afterthoughts(reply, found)]))
-    return []
-
-
 def _afterthoughts(reply: str, answers: list[str]) -> list[str]:
-    """Other values under any mark after the last of `answers`, even one that was cut off."""
+    """Other values that the reply marks after the last of `answers`, even one that was cut off."""
     ends = [box.end for box in _boxes(reply)] or [found.end() for found in _TAGGED.finditer(reply)]
     rest = reply[ends[-1] :] if ends else reply.rpartition(answers[-1])[2]
     later = [*_tagged(rest), *_labelled(rest), *_stated(rest)]
     if cut := _CUT_OFF.search(rest[-_LONGEST_LINE:]):
         begun = (cut[1] or cut[2]).strip()
-        later += [] if any(answer.startswith(begun) for answer in answers) else [begun]
+        if not any(answer.startswith(begun) for answer in answers):
+            later.append(begun)
     repeats = re.compile(rf"(?<![\w.-])(?:{'|'.join(map(re.escape, answers))})(?!\w|\.\d)")
     return [text for text in later if _VALUE.match(text) and not _PROSE.search(text) and not repeats.search(text)]
-
-
-def gold_in(text: str) -> str:
-    """The final answer of a worked solution, or the text itself if it marks none."""
-    solution = text.rpartition("</think>")[2]
-    final, boxes = _GSM8K_FINAL_LINE.search(solution), _boxes(solution)
-    if final and (not boxes or _GSM8K_LINE.fullmatch(final[0].strip())):
-        number = _GSM8K_LINE.fullmatch(final[0].strip())
-        return re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", final[1]) if number else final[1]
-    if boxes:
-        return ", ".join(_final_boxes(solution, boxes))
-    last_line = solution.rstrip().rpartition("\n")[2]
-    stated = [answer for answer in _stated(last_line) if re.search(r"[\d$]|^\(?[A-J]\)?$", answer)]
-    marked = _tagged(solution) or _GSM8K_LINE.findall(solution) or _after(_LABEL, last_line) or stated
-    return marked[-1] if marked and marked[-1] else text
 
 
 def _final_boxes(solution: str, boxes: list[_Box]) -> list[str]:
@@ -155,7 +254,7 @@ def _final_boxes(solution: str, boxes: list[_Box]) -> list[str]:
     for later, earlier in itertools.pairwise(reversed(boxes)):
         between = solution[earlier.end : later.start]
         is_listed = not _SENTENCE_END.search(between) and not _NEXT_STEP.search(between)
-        names = [_name_of(solution, box) for box in (earlier, later)]
+        names = [_variable_of(solution, box) for box in (earlier, later)]
         is_further = _FURTHER_VALUE.search(between) or (names[0] and names[0] == names[1])
         if not (is_listed or is_further) or re.fullmatch(r"[\s$]*(?:=|\\approx)[\s$]*", between):
             break
@@ -163,92 +262,8 @@ def _final_boxes(solution: str, boxes: list[_Box]) -> list[str]:
     return list({re.sub(r"\s|(?<=\\)[dt](?=frac)|^0+(?=\d)", "", part): part for part in parts}.values())
 
 
-def _name_of(solution: str, box: _Box) -> str | None:
-    """The x of `x = \\boxed{1}` or `\\boxed{x = 1}`."""
+def _variable_of(solution: str, box: _Box) -> str | None:
+    r"""The x of `x = \boxed{1}` or `\boxed{x = 1}`."""
     before = re.search(r"(?<![\w\\])([A-Za-z])(?:_\{?\d\}?)?\s*=[\s$]*$", solution[max(0, box.start - 20) : box.start])
     found = before or re.match(r"([A-Za-z])(?:_\{?\d\}?)?\s*=", box.content)
     return found[1] if found else None
-
-
-def without_text_command(answer: str) -> str:
-    """Words in a box are usually written as \\text{words}."""
-    return re.sub(r"\\(?:text(?:bf|it|rm|tt)?|math(?:rm|bf)|mbox)\{([^{}]*)\}", r"\1", answer).strip()
-
-
-def without_reasoning(reply: str) -> str:
-    """Reasoning that never ends leaves nothing."""
-    return reply.rpartition("</think>")[2].partition("<think>")[0]
-
-
-# FOLD: Reasoning between <think> and </think>, which a prompt may open for the reply, or close beforehand.
-OPEN, CLOSE = "<think>", "</think>"
-# Where a message may hold its reasoning apart from its content. Each template reads one of them at most.
-FIELDS = ("reasoning_content", "reasoning", "thinking")
-# gpt-oss marks channels instead.
-ANALYSIS_CHANNEL = "<|channel|>analysis<|message|>"
-CHANNELS_AS_TAGS = {ANALYSIS_CHANNEL: OPEN, "<|end|><|start|>assistant": CLOSE, "<|channel|>final<|message|>": ""}
-
-_EMPTY = re.compile(rf"\A\s*(?:{OPEN})?\s*{CLOSE}\s*")
-_LEADING = re.compile(rf"\s*(?:{OPEN}\s*)?(.*?{CLOSE}\s*)", re.DOTALL)
-
-
-def is_unfinished(text: str) -> bool:
-    return text.rfind(OPEN) > text.rfind(CLOSE)
-
-
-def opening_in(generation_prompt: str) -> str:
-    """The part of it that lies inside open reasoning, from the tag on. Empty if the reply begins outside."""
-    return generation_prompt[generation_prompt.rfind(OPEN) :] if is_unfinished(generation_prompt) else ""
-
-
-def opening_without_template(prompt: str, turns: list[dict[str, Any]]) -> str:
-    """Only a tag that ends the prompt opens reasoning; one further back is a mention. Nothing but the model ends it."""
-    opening = opening_in(prompt) if prompt.rstrip().endswith(OPEN) else ""
-    if not turns:
-        return opening
-    written = opening + "".join(turn["content"] for turn in turns if turn["role"] == "assistant")
-    return OPEN if is_unfinished(written) else ""
-
-
-def with_opening(opening: str, reply: str) -> str:
-    """The reply as it would read if the model had opened its reasoning itself."""
-    return reply if reply.lstrip().startswith(OPEN) else opening + reply
-
-
-def without_empty(reply: str) -> str:
-    return _EMPTY.sub("", reply)
-
-
-def split_reasoning(content: str) -> tuple[str, str]:
-    """What lies between the opening tag and the answer, with the closing tag; and the answer."""
-    found = _LEADING.match(content) if CLOSE in content else None
-    return (found[1], content[found.end() :]) if found else ("", content)
-
-
-def words_of(closed: str) -> str:
-    return closed.partition(CLOSE)[0].strip()
-
-
-def closed(words: str, opening: str) -> str:
-    """Reasoning as it follows `opening`. Models that break the line after the first tag do so around the second."""
-    return f"{words}\n{CLOSE}\n\n" if opening.endswith("\n") else words + CLOSE
-
-
-def held_apart(message: dict[str, Any]) -> str:
-    return next((text for name in FIELDS if isinstance(text := message.get(name), str) and text.strip()), "")
-
-
-def inlined(message: dict[str, Any], opening: str = OPEN + "\n") -> dict[str, Any]:
-    """The message with any separate reasoning at the start of its content."""
-    rest = {key: value for key, value in message.items() if key not in FIELDS}
-    if words := held_apart(message).strip():
-        rest["content"] = opening + closed(words, opening) + message["content"]
-    return rest
-
-
-def finished(opening: str, response: str) -> str:
-    """A ready-made response as the model would have to write it, for it to count after `opening`."""
-    if not opening:
-        return response
-    reasoning, answer = split_reasoning(response)
-    return (reasoning or closed("", opening)) + answer

@@ -1,4 +1,7 @@
-"""The rows of JSON, JSON Lines, CSV and TSV files, as programs and people save them."""
+"""The rows of a source, one at a time: JSON, JSON Lines, CSV, TSV and Parquet files, and Hugging Face data sets.
+
+Text files are taken as programs and people save them, with titles, wrappers and byte-order marks.
+"""
 
 import csv
 import gzip
@@ -19,17 +22,57 @@ from moerl.config.task import DELIMITED, Source
 from moerl.data.problem import is_too_deep, plain_name
 from moerl.errors import InputError
 
-Rows = Iterator[tuple[int, dict[str, Any]]]
-
+_SUFFIXES = (".jsonl", ".ndjson", ".json", *DELIMITED, ".parquet")
 _TITLE_LINES = 20
 _CHUNK_BYTES = 2**16
 _SPACE = re.compile(r"\s*")
 _TOTAL = re.compile(r"(Grand |Sub)?total:?", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d[\d.]*")
 
+Rows = Iterator[tuple[int, dict[str, Any]]]
+"""Rows, each after its line or number."""
 
-def _text(path: Path) -> Iterator[str]:
-    """In pieces, with every kind of line break as \\n."""
+
+def read_rows(source: Source, known_columns: Collection[str], held_out: bool = False) -> Rows:
+    """The rows of a file or a data set.
+
+    `known_columns` tell a CSV file's header from its title, and a JSON file's rows from what wraps them.
+    """
+    path, suffix = Path(source.path).expanduser(), source.suffix
+    is_file = suffix in _SUFFIXES and not path.is_dir()
+    for key, applies in (("subset", not is_file), ("split", not is_file), ("decimal_mark", suffix in DELIMITED)):
+        if getattr(source, key) and not applies:
+            raise InputError(f"{source.path}: this kind of source has no '{key}'. Remove the key.")
+    if "*" in source.path and not path.exists():
+        raise InputError(f"{source.path}: patterns are not expanded. Name the folder, or list the files.")
+    if source.options:
+        raise InputError(f"{source.path}: only a generated task has 'options'. Remove the key.")
+    try:
+        if not is_file:
+            rows = _data_set_rows(source, path, held_out)
+        elif suffix == ".parquet":
+            rows = _parquet_rows(path)
+        elif suffix in DELIMITED:
+            rows = _delimited_rows(path, known_columns)
+        else:
+            rows = _json_rows(path, known_columns)
+        if (first := next(rows, None)) is None:
+            raise InputError(f"{source.path}: there are no rows.")
+        for line, row in itertools.chain([first], rows):
+            if is_too_deep(row):
+                raise InputError(f"{source.path}:{line}: the row is nested more than {NESTING} deep.")
+            yield line, row
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{source.path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def delimiter_of(path: Path, known_columns: Collection[str]) -> str:
+    """The delimiter of a CSV or TSV file."""
+    return _find_header(path, list(itertools.islice(_lines(path), _TITLE_LINES)), known_columns)[1]
+
+
+def _text_pieces(path: Path) -> Iterator[str]:
+    r"""The file's text in pieces, with every kind of line break as \n."""
     line, newlines = 1, io.IncrementalNewlineDecoder(None, translate=True)
     with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
         try:
@@ -45,7 +88,7 @@ def _text(path: Path) -> Iterator[str]:
 
 def _lines(path: Path) -> Iterator[str]:
     number, begun, length = 1, list[str](), 0
-    for piece in _text(path):
+    for piece in _text_pieces(path):
         for part in io.StringIO(piece):
             begun.append(part)
             if (length := length + len(part)) > ROW_CHARACTERS:
@@ -57,9 +100,9 @@ def _lines(path: Path) -> Iterator[str]:
         yield "".join(begun)
 
 
-def _whole(path: Path) -> str:
+def _whole_text(path: Path) -> str:
     pieces, length = [], 0
-    for piece in _text(path):
+    for piece in _text_pieces(path):
         pieces.append(piece)
         if (length := length + len(piece)) > DOCUMENT_CHARACTERS:
             raise InputError(
@@ -69,15 +112,15 @@ def _whole(path: Path) -> str:
     return "".join(pieces)
 
 
-def json_rows(path: Path, known_columns: Collection[str]) -> Rows:
+def _json_rows(path: Path, known_columns: Collection[str]) -> Rows:
     first = next((line for line in _lines(path) if line.strip()), "").strip()
     is_one_document = first.startswith("[") or (first.startswith("{") and first.endswith(("{", "[", ",")))
-    values = _json_values(path, _whole(path)) if is_one_document else _json_lines(path, _lines(path))
-    opening = list(itertools.islice(values, 2))
-    is_lone_object = len(opening) == 1 and first.startswith("{")
-    if is_lone_object and (inside := _rows_inside(path, opening[0][1], known_columns)) is not None:
-        opening = list(enumerate(inside, start=1))
-    for line, value in itertools.chain(opening, values):
+    values = _json_values(path, _whole_text(path)) if is_one_document else _json_lines(path, _lines(path))
+    head = list(itertools.islice(values, 2))
+    is_lone_object = len(head) == 1 and first.startswith("{")
+    if is_lone_object and (inside := _rows_inside(path, head[0][1], known_columns)) is not None:
+        head = list(enumerate(inside, start=1))
+    for line, value in itertools.chain(head, values):
         if not isinstance(value, dict):
             raise InputError(f"{path}:{line}: a row must be a JSON object, but this is {str(value)[:40]!r}.")
         yield line, value
@@ -115,10 +158,12 @@ def _rows_inside(path: Path, whole: dict[str, Any], known_columns: Collection[st
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object's pairs as a dict. A key with two different values is refused."""
     mapping = dict(pairs)
-    for key, value in pairs if len(mapping) < len(pairs) else ():
-        if mapping[key] != value:
-            raise ValueError(f"the key '{key}' has two values")
+    if len(mapping) < len(pairs):
+        for key, value in pairs:
+            if mapping[key] != value:
+                raise ValueError(f"the key '{key}' has two values")
     return mapping
 
 
@@ -135,23 +180,23 @@ def _json_lines(path: Path, lines: Iterable[str]) -> Iterator[tuple[int, Any]]:
 
 
 def _json_values(path: Path, text: str) -> Iterator[tuple[int, Any]]:
-    """The items of an array, or objects one after another. A line that holds several numbers them as rows."""
+    """The items of an array, or objects one after another, by line. Several on one line are numbered as rows."""
 
     def skip(position: int, mark: str = "") -> int:
         position = _SPACE.match(text, position).end()  # type: ignore[union-attr]
         return skip(position + 1) if mark and text.startswith(mark, position) else position
 
-    decode, in_array = _JSON.raw_decode, text[skip(0)] == "["
+    in_array = text[skip(0)] == "["
     position, line, counted, number = skip(0, "["), 1, 0, 0
     while position < len(text) and not (in_array and text[position] == "]"):
         line, counted = line + text.count("\n", counted, position), position
         try:
-            value, position = decode(text, position)
+            value, position = _JSON.raw_decode(text, position)
         except (ValueError, RecursionError) as error:
             raise InputError(f"{path}:{getattr(error, 'lineno', line)}: {_not_json(error)}") from None
         number, position = max(line, number + 1), skip(position, ",")
         yield number, value
-    if text[position:].strip() != "]" * in_array:
+    if text[position:].strip() != ("]" if in_array else ""):
         raise InputError(f"{path}:{line}: not valid JSON (the array is cut short, or something follows it).")
 
 
@@ -161,23 +206,25 @@ def _not_json(error: Exception) -> str:
     return f"not valid JSON ({error})."
 
 
-def delimited_rows(path: Path, known_columns: Collection[str]) -> Rows:
-    """The header is the line with the most `known_columns`."""
+def _delimited_rows(path: Path, known_columns: Collection[str]) -> Rows:
+    """The rows of a CSV or TSV file."""
     csv.field_size_limit(ROW_CHARACTERS)
     rest = _lines(path)
-    opening = list(itertools.islice(rest, _TITLE_LINES))
-    if not "".join(opening).strip():
+    head = list(itertools.islice(rest, _TITLE_LINES))
+    if not "".join(head).strip():
         return
-    start, delimiter = _find_header(path, opening, known_columns)
-    is_spaced = f"{delimiter} " in opening[start]
-    lines = itertools.chain(opening[start:], rest)
+    start, delimiter = _find_header(path, head, known_columns)
+    is_spaced = f"{delimiter} " in head[start]
+    lines = itertools.chain(head[start:], rest)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     line = start + 1
     try:
         header = [name.strip() for name in next(reader)]
         width = max(index for index, name in enumerate(header, start=1) if name)
         names = list(map(plain_name, header))
-        twins = [(names.index(name), at) for at, name in enumerate(names) if name and names.index(name) < at]
+        repeated = [
+            (names.index(name), index) for index, name in enumerate(names) if name and names.index(name) < index
+        ]
         line = start + reader.line_num + 1
         for cells in reader:
             if any(map(str.strip, cells[width:])):
@@ -192,16 +239,12 @@ def delimited_rows(path: Path, known_columns: Collection[str]) -> Rows:
             is_filled = any(map(str.strip, cells)) and cells != ["```"]  # as copied from a chat or a README
             if is_filled and [cell.strip("\ufeff ") for cell in cells] != header:
                 cells += [""] * (width - len(cells))
-                if any(cells[one] != cells[other] for one, other in twins):
+                if any(cells[one] != cells[other] for one, other in repeated):
                     raise InputError(f"{path}:{start + 1}: the header repeats a column's name. Rename one.")
                 yield line, {name: cell for name, cell in zip(header, cells, strict=False) if name}
             line = start + reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}:{line}: this row cannot be read: {error}.") from None
-
-
-def delimiter_of(path: Path, known_columns: Collection[str]) -> str:
-    return _find_header(path, list(itertools.islice(_lines(path), _TITLE_LINES)), known_columns)[1]
 
 
 def _is_sum(cell: str) -> bool:
@@ -220,13 +263,15 @@ def _are_rows(cells: list[str], delimiter: str, width: int) -> bool:
 
 
 def _find_header(path: Path, lines: list[str], known_columns: Collection[str]) -> tuple[int, str]:
-    def merit(choice: tuple[int, str]) -> tuple[int, int]:
+    """The index of the line with the most `known_columns`, which is the header, and its delimiter."""
+
+    def score(choice: tuple[int, str]) -> tuple[int, int]:
         cells = next(csv.reader([lines[choice[0]]], delimiter=choice[1], skipinitialspace=True), [])
         return len({plain_name(cell) for cell in cells}.intersection(known_columns)), -choice[0]
 
     delimiters = "\t,;|" if ".tsv" in map(str.lower, path.suffixes) else ",;\t|"
-    best = max(itertools.product(range(len(lines)), delimiters), key=merit)
-    if not merit(best)[0]:
+    best = max(itertools.product(range(len(lines)), delimiters), key=score)
+    if not score(best)[0]:
         raise InputError(
             f"{path}:1: no header names a known column, such as {' or '.join(list(known_columns)[:2])}; the file "
             f"begins {lines[0].strip()[:60]!r}. Add a header, or name your columns in data.columns."
@@ -234,39 +279,7 @@ def _find_header(path: Path, lines: list[str], known_columns: Collection[str]) -
     return best
 
 
-# FOLD: Rows from files and data sets, one at a time, each with its line or number.
-_SUFFIXES = (".jsonl", ".ndjson", ".json", *DELIMITED, ".parquet")
-
-
-def read_rows(source: Source, known_columns: Collection[str], held_out: bool = False) -> Rows:
-    """`known_columns` tell a CSV file's header from its title, and a JSON file's rows from what wraps them."""
-    path, suffix = Path(source.path).expanduser(), source.suffix
-    is_file = suffix in _SUFFIXES and not path.is_dir()
-    for key, applies in (("subset", not is_file), ("split", not is_file), ("decimal_mark", suffix in DELIMITED)):
-        if getattr(source, key) and not applies:
-            raise InputError(f"{source.path}: this kind of source has no '{key}'. Remove the key.")
-    if "*" in source.path and not path.exists():
-        raise InputError(f"{source.path}: patterns are not expanded. Name the folder, or list the files.")
-    if source.options:
-        raise InputError(f"{source.path}: only a generated task has 'options'. Remove the key.")
-    try:
-        if not is_file:
-            rows = _data_set(source, path, held_out)
-        elif suffix == ".parquet":
-            rows = _parquet(path)
-        else:
-            rows = (delimited_rows if suffix in DELIMITED else json_rows)(path, known_columns)
-        if (first := next(rows, None)) is None:
-            raise InputError(f"{source.path}: there are no rows.")
-        for line, row in itertools.chain([first], rows):
-            if is_too_deep(row):
-                raise InputError(f"{source.path}:{line}: the row is nested more than {NESTING} deep.")
-            yield line, row
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{source.path}: {getattr(error, 'strerror', None) or error}.") from None
-
-
-def _parquet(path: Path) -> Rows:
+def _parquet_rows(path: Path) -> Rows:
     import pyarrow
     import pyarrow.parquet
 
@@ -278,7 +291,7 @@ def _parquet(path: Path) -> Rows:
             raise InputError(f"{path}: not a readable Parquet file ({error}).") from None
 
 
-def _data_set(source: Source, path: Path, held_out: bool) -> Rows:
+def _data_set_rows(source: Source, path: Path, held_out: bool) -> Rows:
     if not path.is_dir() and (path.exists() or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", source.path)):
         raise InputError(f"{source.path} is not a folder, a hub name, or a file ending in {', '.join(_SUFFIXES)}.")
     import datasets  # slow to import
@@ -290,7 +303,8 @@ def _data_set(source: Source, path: Path, held_out: bool) -> Rows:
         reason = " ".join(str(error).split())
         raise InputError(f"{source.path}: the data set cannot be loaded ({reason}). Does it need a subset?") from None
     if isinstance(splits, datasets.DatasetDict):
-        wanted = [source.split] if source.split else ["test", "validation"] if held_out else ["train"]
+        usual = ["test", "validation"] if held_out else ["train"]
+        wanted = [source.split] if source.split else usual
         if not (found := [name for name in wanted if name in splits]):
             raise InputError(f"{source.path} has no split '{wanted[0]}'. Set split to one of: {', '.join(splits)}.")
         splits = splits[found[0]]
@@ -299,7 +313,7 @@ def _data_set(source: Source, path: Path, held_out: bool) -> Rows:
 
 def _arrow_rows(batches: Iterable[Any]) -> Rows:
     def with_short_floats(batch: Any) -> Any:
-        """By way of its digits, a float32 0.1 becomes 0.1 and not 0.10000000149011612."""
+        """Widen float32 columns by way of their digits, so that 0.1 stays 0.1 and not 0.10000000149011612."""
         for index, field in enumerate(batch.schema):
             if field.type == "float32":
                 batch = batch.set_column(index, field.name, batch[index].cast("string").cast("float64"))
