@@ -1,9 +1,4 @@
-"""Worker processes that can be killed.
-
-Each has its own channel and process group, so killing one harms no other call and takes its children along. A call's
-time starts when a worker begins it, never while it queues or the worker imports. Workers are fresh interpreters:
-a fork would inherit a rank's threads, and multiprocessing's spawn would import its main module.
-"""
+"""Calls in processes that can be killed: a `WorkerPool` bounds their time, and a `Budget` their CPU time and memory."""
 
 import gc
 import os
@@ -25,29 +20,37 @@ from typing import Any, NoReturn, Self
 from moerl.errors import InputError, RunError
 
 _LOAD_SECONDS = _STARVED_SECONDS = 600
+_QUICK_SECONDS = 0.02  # a budgeted call that takes longer is announced to the pool
 
 Service = Callable[[], Callable[[Any], Any]]
-"""Picklable. A worker calls it once, and then calls its result on each item."""
+"""A picklable factory of a function. A worker calls it once, and then calls that function on each item."""
 
 
 @dataclass(frozen=True)
 class Fault:
-    """What a call gives instead of a result."""
+    """The failure of a call, which stands in place of its result."""
 
     cause: str
 
 
-class OnBudget:
+class BudgetNotice:
     """A worker's notice that its call is bounded by a `Budget`, so that a busy machine must not time it out."""
 
 
+class OverBudget(Exception):
+    """A call used up its CPU time, its memory or its stack."""
+
+
 class _Worker:
+    """The pool's handle on one worker process, which it starts again whenever that has ended."""
+
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
         self._owns_group = False
         self._descriptions: dict[bytes, Any] = {}
 
     def load(self, service: bytes) -> Any:
+        """Have the process load a pickled service if it has not yet, and return the service's description."""
         if self._process is None or self._process.poll() is not None:
             self._start()
         if service not in self._descriptions:
@@ -61,12 +64,12 @@ class _Worker:
 
     def _start(self) -> None:
         self.kill()
-        self._channel, theirs = Pipe()
+        self._channel, child_end = Pipe()
         self._descriptions.clear()
-        with theirs:
+        with child_end:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "moerl.isolation.worker", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
+                [sys.executable, "-P", "-m", "moerl.isolation.worker", str(child_end.fileno())],
+                pass_fds=[child_end.fileno()],
                 env={"OMP_NUM_THREADS": "1"} | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # a print must not spoil a command's JSON
@@ -74,8 +77,8 @@ class _Worker:
             )
         self._owns_group = True
 
-    def begin(self, service: bytes, items: list[Any], seconds: float) -> list[Any]:
-        """Results for the first of `items`: all of them, unless one ends the process."""
+    def run_items(self, service: bytes, items: list[Any], seconds: float) -> list[Any]:
+        """Return the results for a prefix of `items`: all of them, unless one ends the process."""
         self.load(service)
         self._send((service, items))
         results: list[Any] = []
@@ -88,11 +91,12 @@ class _Worker:
             self._channel.send(message)
 
     def _receive(self, seconds: float) -> Any:
+        """The process's next reply. If it ends or time runs out, kill it and return a `Fault`."""
         assert self._process is not None
         cause = f"it took more than {seconds:g} seconds (reward.timeout)"
         try:
             while self._channel.poll(seconds):
-                if not isinstance(reply := self._channel.recv(), OnBudget):
+                if not isinstance(reply := self._channel.recv(), BudgetNotice):
                     return reply
                 seconds = max(seconds, _STARVED_SECONDS)
                 cause = f"it got too little CPU time to finish in {seconds:g} seconds"
@@ -113,7 +117,12 @@ class _Worker:
 
 
 class WorkerPool:
-    """Workers start when they are first needed."""
+    """A pool of worker processes, which start when they are first needed.
+
+    Each has its own channel and process group, so killing one harms no other call and takes its children along. A
+    call's time starts when a worker begins it, never while it queues or the worker imports. Workers are fresh
+    interpreters: a fork would inherit a rank's threads, and multiprocessing's spawn would import its main module.
+    """
 
     def __init__(self, size: int, seconds: float) -> None:
         self._seconds, self._is_closed = seconds, False
@@ -125,18 +134,18 @@ class WorkerPool:
         self._threads = ThreadPoolExecutor(size, "moerl-pool")
 
     def describe(self, service: Service) -> Any:
-        """Load it now, and return its `description` if it has one."""
+        """Load the service now, and return its `description` if it has one."""
         return self._with_worker(lambda worker: worker.load(pickle.dumps(service))).result()
 
     def submit(self, service: Service, items: list[Any]) -> Future[list[Any]]:
-        """A result or a `Fault` for each item."""
+        """Run the service on `items` in one worker. The future holds a result or a `Fault` for each."""
 
         def run(worker: _Worker) -> list[Any]:
             results: list[Any] = []
             while len(results) < len(items):
                 if self._is_closed:
                     raise RunError("The workers have been stopped.")
-                results += worker.begin(pickle.dumps(service), items[len(results) :], self._seconds)
+                results += worker.run_items(pickle.dumps(service), items[len(results) :], self._seconds)
             return results
 
         return self._with_worker(run)
@@ -165,27 +174,23 @@ class WorkerPool:
         self.close()
 
 
-# FOLD: Pure computation with a budget of CPU time and memory.  CPU time is the same on a busy machine as on an
-# idle one, so running out of it says something about the input, where a clock's timeout does not. The calls run
-# in a fork that is kept for the next call. The kernel ends it whatever it is doing, and its successor starts
-# with everything imported.
-_QUICK_SECONDS = 0.02
-
-
-class OverBudget(Exception):
-    """The call used up its CPU time, its memory or its stack."""
-
-
 class Budget:
+    """A limit of CPU time and memory for calls of pure computation.
+
+    CPU time is the same on a busy machine as on an idle one, so running out of it says something about the input,
+    where a clock's timeout does not. The calls run in a fork that is kept for the next call. The kernel ends it
+    whatever it is doing, and its successor starts with everything imported.
+    """
+
     on_slow_call: Callable[[], None] | None = None
-    """Set by a pool's worker, which then has the pool stop its clock."""
+    """Called when a call proves slow. A pool's worker sets it, to have the pool lengthen its timeout."""
 
     def __init__(self, cpu_seconds: float, memory_mib: int) -> None:
         self._cpu_seconds, self._memory_mib = cpu_seconds, memory_mib
         self._lock, self._pid, self._parent = threading.Lock(), 0, 0
 
     def call[T](self, function: Callable[..., T], *arguments: Any) -> T:
-        """The function, its arguments and its result must be picklable."""
+        """Return `function(*arguments)`, or raise `OverBudget`. Function, arguments and result must be picklable."""
         with self._lock:
             if not self._pid or self._parent != os.getpid():
                 self._fork()
@@ -209,19 +214,21 @@ class Budget:
         return result
 
     def _fork(self) -> None:
-        self._channel, theirs = Pipe()
-        with theirs:
+        self._channel, child_end = Pipe()
+        with child_end:
             self._parent, self._pid = os.getpid(), os.fork()
             if not self._pid:
-                self._serve(theirs)
+                self._serve(child_end)
 
     def _end(self) -> int:
+        """Kill the fork, and return its exit status."""
         pid, self._pid = self._pid, 0
         os.kill(pid, signal.SIGKILL)
         self._channel.close()
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
 
     def _serve(self, channel: Connection) -> NoReturn:
+        """The fork's loop, which answers calls until its parent is gone."""
         try:
             gc.freeze()  # what it inherits stays shared, and is never finalised here
             # An inherited pipe would hide its parent's end from whoever holds the other side.
@@ -229,10 +236,10 @@ class Budget:
             os.closerange(channel.fileno() + 1, os.sysconf("SC_OPEN_MAX"))
             signal.signal(signal.SIGPROF, signal.SIG_DFL)
             in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-            limit, (_, hard) = in_use + self._memory_mib * 2**20, resource.getrlimit(resource.RLIMIT_AS)
-            resource.setrlimit(
-                resource.RLIMIT_AS, (limit if hard == resource.RLIM_INFINITY else min(limit, hard), hard)
-            )
+            wanted = in_use + self._memory_mib * 2**20
+            _, hard = resource.getrlimit(resource.RLIMIT_AS)
+            soft = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+            resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
             while True:
                 function, arguments = channel.recv()
                 signal.setitimer(signal.ITIMER_PROF, self._cpu_seconds)

@@ -1,4 +1,4 @@
-"""What a `WorkerPool` starts: `python -m moerl.isolation.worker DESCRIPTOR`."""
+"""The process of a `WorkerPool`'s worker: `python -m moerl.isolation.worker DESCRIPTOR`."""
 
 import ctypes
 import pickle
@@ -12,14 +12,15 @@ from typing import Any
 from moerl.config.redaction import redact, redact_output
 from moerl.config.user_code import describe_crash
 from moerl.errors import InputError, MoerlError
-from moerl.isolation.pool import Budget, Fault, OnBudget
+from moerl.isolation.pool import Budget, BudgetNotice, Fault
 
 _PR_SET_PDEATHSIG = 1
 
 
-def serve(channel: Connection) -> None:
+def _serve(channel: Connection) -> None:
+    """Answer the pool's messages. One without items loads a service, and one with items calls it on each."""
     services: dict[bytes, Callable[[Any], Any]] = {}
-    Budget.on_slow_call = lambda: channel.send(OnBudget())
+    Budget.on_slow_call = lambda: channel.send(BudgetNotice())
     while True:
         key, items = channel.recv()
         if items is None:
@@ -28,7 +29,8 @@ def serve(channel: Connection) -> None:
                 channel.send(getattr(services[key], "description", None))
             except InputError as error:
                 channel.send(error)
-        for item in items or ():
+            continue
+        for item in items:
             try:
                 channel.send(services[key](item))
             except MoerlError as error:
@@ -41,4 +43,4 @@ if __name__ == "__main__":
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung call would never notice its parent's end
     redact_output()
     with suppress(EOFError, ConnectionError):
-        serve(Connection(int(sys.argv[1])))
+        _serve(Connection(int(sys.argv[1])))

@@ -1,4 +1,4 @@
-"""Running tests that were written for unittest or pytest. This module stands in for the common part of pytest."""
+"""A runner of tests that were written for unittest or pytest, and a stand-in for the common part of pytest."""
 
 import inspect
 import io
@@ -13,12 +13,13 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from . import FAILED, UNUSABLE
-from .remote import end
+from .remote import exit_with
 
 _Output = namedtuple("_Output", "out err")
 
 
 def install() -> None:
+    """Make `import pytest` give the stand-in."""
     pytest = sys.modules["pytest"] = ModuleType("pytest")
     vars(pytest).update(approx=_Approximately, raises=_raises, fixture=_fixture, fail=_fail, mark=_Marks())
     vars(pytest).update(main=lambda *_, **__: 0, param=lambda *values, **_: values if len(values) > 1 else values[0])
@@ -26,6 +27,7 @@ def install() -> None:
 
 
 def is_test_case(kind: Any) -> bool:
+    """Whether a class is a `unittest.TestCase`."""
     return "unittest" in sys.modules and issubclass(kind, sys.modules["unittest"].TestCase)
 
 
@@ -34,6 +36,7 @@ def is_fixture(function: Any) -> bool:
 
 
 def run_class(kind: Any, names: dict[str, Any]) -> None:
+    """Run the tests of a unittest or pytest class. `names` holds the fixtures."""
     if is_test_case(kind):
         unittest = sys.modules["unittest"]
         result = unittest.defaultTestLoader.loadTestsFromTestCase(kind).run(unittest.TestResult())
@@ -44,24 +47,26 @@ def run_class(kind: Any, names: dict[str, Any]) -> None:
         case = kind()
         for name in ("setUp", "setup_method"):
             if set_up := getattr(case, name, None):
-                set_up(*[getattr(case, method)][: len(inspect.signature(set_up).parameters)])
+                arguments = [getattr(case, method)] if inspect.signature(set_up).parameters else []
+                set_up(*arguments)
         run_function(getattr(case, method), names | {name: getattr(case, name) for name in dir(kind)})
 
 
 def run_function(test: Any, names: dict[str, Any]) -> None:
-    """Once for each combination of its parameters. `names` holds the fixtures."""
+    """Run a test once for each combination of its parameters. `names` holds the fixtures."""
     if getattr(test, "is_skipped", False):
         return
     for combination in itertools.product(*getattr(test, "parameters", ())):
         given = {name: value for part in combination for name, value in part.items()}
         with ExitStack() as stack:
-            for name in (name for name, value in names.items() if inspect.isroutine(value)):
-                if getattr(names[name], "is_automatic", False):
+            for name, value in names.items():
+                if inspect.isroutine(value) and getattr(value, "is_automatic", False):
                     given[name] = _fixture_value(name, given, names, stack)
             test(**_arguments(test, given, names, stack))
 
 
 def _arguments(function: Any, given: dict[str, Any], names: dict[str, Any], stack: ExitStack) -> dict[str, Any]:
+    """The arguments that a test or a fixture needs. Fixtures that are set up for it are added to `given`."""
     parameters = inspect.signature(function).parameters.values()
     wanted = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     for name in wanted:
@@ -84,7 +89,7 @@ def _fixture_value(name: str, given: dict[str, Any], names: dict[str, Any], stac
     if name == "candidate" and name in names:
         return names[name]
     if not is_fixture(fixture := names.get(name)):
-        end(UNUSABLE, f"they need the fixture '{name}', which the sandbox does not have")
+        exit_with(UNUSABLE, f"they need the fixture '{name}', which the sandbox does not have")
     assert fixture is not None
     arguments = _arguments(fixture, given, names, stack)
     if inspect.isgeneratorfunction(fixture):
@@ -102,6 +107,8 @@ def _fixture(function: Any = None, autouse: bool = False, **options: Any) -> Any
 
 
 class _Marks:
+    """The stand-in for `pytest.mark`."""
+
     def parametrize(self, names: Any, rows: Any, **_: Any) -> Callable[[Any], Any]:
         keys = re.findall(r"\w+", names) if isinstance(names, str) else list(names)
         is_bare = isinstance(names, str) and len(keys) == 1
@@ -114,7 +121,7 @@ class _Marks:
         return decorate
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        """Any other mark, with or without arguments."""
+        """Any other mark, with or without arguments. Only those that skip a test have an effect."""
 
         def mark(*arguments: Any, **_: Any) -> Any:
             if len(arguments) == 1 and inspect.isfunction(arguments[0]):
@@ -127,11 +134,14 @@ class _Marks:
 
 
 class _Approximately:
+    """The stand-in for `pytest.approx`."""
+
     __array_ufunc__ = None  # so that NumPy leaves the comparison to this
 
     def __init__(self, expected: Any, rel: float | None = None, abs: float | None = None) -> None:
         self._expected, self._absolute = expected, 1e-12 if abs is None else abs
-        self._relative = rel if rel is not None else 1e-6 if abs is None else 0.0
+        default_relative = 1e-6 if abs is None else 0.0
+        self._relative = default_relative if rel is None else rel
 
     def __eq__(self, actual: Any) -> bool:
         return self._is_near(actual, self._expected)
@@ -163,10 +173,10 @@ def _raises(kind: Any, match: str = "") -> Iterator[SimpleNamespace]:
 
 
 def _fail(*_: Any, **__: Any) -> None:
-    end(FAILED)
+    exit_with(FAILED)
 
 
 def _unsupported(name: str) -> None:
     if name.startswith("_"):
         raise AttributeError(name)
-    end(UNUSABLE, f"they use pytest.{name}, which the sandbox does not have")
+    exit_with(UNUSABLE, f"they use pytest.{name}, which the sandbox does not have")

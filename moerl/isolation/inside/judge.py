@@ -10,11 +10,13 @@ from types import ModuleType
 from typing import Any
 
 from . import FAILED, PASSED, UNUSABLE, frameworks, nodes
-from .remote import Exchange, Remote, Solution, end, is_plain_class
+from .remote import Exchange, Remote, SolutionClient, exit_with, is_plain_class
 
 _NOTE, _NOTE_CAUGHT, _NOT_EMPTY = "_moerl_note", "_moerl_note_caught", "_moerl_not_empty"
 _BROADCASTING = re.compile(r"(np|numpy)\.isclose|(.*\.)?(allclose|assert_(allclose|\w*equal))")
 _NODE_HELPERS = {"list_node", "tree_node", "is_same_list", "is_same_tree"}
+_COMPARER = re.compile(r"assert\w*(Equal|_equal|close)|(is|all)close|array_equal|is_same_\w+")
+_PLACES = (ast.Name, ast.Attribute, ast.Subscript)
 # What tests use without importing it, by the module that has it.
 OFFERED = {
     **dict.fromkeys(("inf", "nan", "pi", "isclose"), "math"),
@@ -27,51 +29,69 @@ OFFERED = {
 ALIASES = {"np": "numpy", "numpy": "numpy", "pytest": "pytest"}
 
 
+def main(request: dict[str, Any]) -> None:
+    """Run the tests against the solution, and exit with the verdict."""
+    sys.setrecursionlimit(100_000)
+    sys.set_int_max_str_digits(0)
+    judge = _Judge(request)
+    try:
+        judge.run()
+    except ModuleNotFoundError as error:
+        if error.name is None:  # the solution raised it
+            exit_with(FAILED)
+        exit_with(UNUSABLE, f"{error}; the sandbox has only the standard library, NumPy and sortedcontainers")
+    except BaseException:
+        exit_with(FAILED)
+    exit_with(PASSED)
+
+
 class _Judge:
-    def __init__(self, order: dict[str, Any]) -> None:
-        self._order, self._entry_point = order, order["entry_point"]
-        self._tree = ast.parse(order["code"])
+    """One run of a problem's tests, in which the solution's names stand for objects in the other sandbox."""
+
+    def __init__(self, request: dict[str, Any]) -> None:
+        self._request, self._entry_point = request, request["entry_point"]
+        self._tree = ast.parse(request["code"])
         self._nodes = list(ast.walk(self._tree))
         self._mentioned = {node.id for node in self._nodes if isinstance(node, ast.Name)}
         tests = sys.modules["__main__"] = ModuleType("__main__")
         self._names, self._has_asserted = vars(tests), False
         self._has_swallowed = False
         self._shared: set[str] = set()
-        """The names that the program is given too."""
-        self._solution = Solution(self._record_classes, self._expects_a_stop)
+        """The names that the tests' helpers define, which the program is given too."""
+        self._solution = SolutionClient(self._record_classes, self._expects_a_stop)
         self._lines_expecting_a_stop = {line for node in self._nodes for line in _lines_expecting_a_stop(node)}
 
     def run(self) -> None:
         frameworks.install()
-        exec(self._order["helpers"], self._names)
+        exec(self._request["helpers"], self._names)
         self._shared = set(self._names)
         fetched = self._bind_names()
         self._offer_solution_module()
         self._rewrite(fetched)
         try:
             exec(compile(ast.fix_missing_locations(self._tree), "tests", "exec"), self._names)
-        except SystemExit as leaving:  # the tests' own: the solution cannot raise it
-            if leaving.code:
+        except SystemExit as stop:  # the tests' own: the solution cannot raise it
+            if stop.code:
                 raise
         for node in self._tree.body:
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 self._run_if_test(node)
         if self._has_swallowed and not self._has_asserted:
-            end(FAILED)
+            exit_with(FAILED)
         if not self._solution.uses and not self._has_asserted:
-            end(UNUSABLE, "none of their asserts ever runs")
+            exit_with(UNUSABLE, "none of their asserts ever runs")
         if not self._solution.uses and not any(self._names.get(name) is fetched[name] for name in fetched):
-            end(UNUSABLE, "they never use the solution")
+            exit_with(UNUSABLE, "they never use the solution")
 
     def _rewrite(self, fetched: dict[str, Any]) -> None:
         """Close the ways by which a wrong program would get through the tests as they are written."""
-        ours = (self._names.keys() | vars(builtins).keys()) - fetched.keys() - {"candidate"}
+        judge_names = (self._names.keys() | vars(builtins).keys()) - fetched.keys() - {"candidate"}
         for node in self._nodes:
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
-                ours.add(node.name)
+                judge_names.add(node.name)
             elif isinstance(node, ast.Import | ast.ImportFrom) and "solution" not in ast.unparse(node).split():
-                ours |= {alias.asname or alias.name for alias in node.names}
-        Inputs(self._names, ours.__contains__).protect(self._tree)
+                judge_names |= {alias.asname or alias.name for alias in node.names}
+        _InputGuard(self._names, judge_names.__contains__).protect(self._tree)
         optional = {inner for node in self._nodes if _has_alternative(node) for inner in _in_body(node)}
         for node in self._nodes:
             if isinstance(node, ast.Assert):
@@ -86,25 +106,27 @@ class _Judge:
         self._names.update({_NOTE: self._note, _NOTE_CAUGHT: self._note_caught, _NOT_EMPTY: _refusing_empty})
 
     def _expects_a_stop(self) -> bool:
+        """Whether a line of the tests that is now running expects a StopIteration."""
         frame: Any = sys._getframe()
         while frame and not (frame.f_code.co_filename == "tests" and frame.f_lineno in self._lines_expecting_a_stop):
             frame = frame.f_back
         return frame is not None
 
     def _note_caught(self, may_raise: bool) -> None:
-        """An error kept an assert from running. `except Exception: pass` allows that, but not for all of them."""
+        """Note that an error kept an assert from running. `except Exception: pass` allows that, but not for all."""
         self._has_swallowed = True
         if not may_raise:
-            end(FAILED)
+            exit_with(FAILED)
 
     def _note(self, value: Any, may_fail: bool) -> bool:
-        """A false assert fails the program even if the tests only catch it and print a remark."""
+        """Note an assert's value. A false one fails the program even if the tests only catch it and print a remark."""
         self._has_asserted, holds = True, bool(value)
         if not holds and not may_fail:
-            end(FAILED)
+            exit_with(FAILED)
         return holds
 
     def _record_classes(self) -> dict[str, type]:
+        """The classes whose instances pass between the sandboxes as copies, by name."""
         defined = {name: kind for name, kind in self._names.items() if _is_defined_here(kind)}
         records = {name: kind for name, kind in defined.items() if name in self._shared or is_plain_class(kind)}
         for kind in (nodes.ListNode, nodes.TreeNode):
@@ -113,18 +135,21 @@ class _Judge:
         return records
 
     def _bind_names(self) -> dict[str, Any]:
-        """Returns those that are the solution's. It cannot replace the judge's, such as `abs` or `is_same_tree`."""
+        """Bind the names that the tests use, and return those that came from the solution.
+
+        The solution cannot replace the judge's names, such as `abs` or `is_same_tree`.
+        """
         names, fetched = self._names, {}
         dotted = (node.value for node in self._nodes if isinstance(node, ast.Attribute))
         modules = {node.id for node in dotted if isinstance(node, ast.Name)} & {*sys.stdlib_module_names, *ALIASES}
         if self._entry_point:
             names["candidate"] = self._solution.ask("entry_point", self._entry_point)
-        ours = modules | names.keys() | OFFERED.keys() | vars(builtins).keys()
-        subject = self._entry_point or self._subject_among(ours)
+        judge_names = modules | names.keys() | OFFERED.keys() | vars(builtins).keys()
+        subject = self._entry_point or self._subject_among(judge_names)
         knows_subject = self._entry_point or self._mentioned & {"Solution", *_NODE_HELPERS}
         if not knows_subject:  # the task may be to write that class
-            ours -= {"Counter", "ListNode", "TreeNode"} - names.keys()
-        for name in sorted(self._mentioned - (ours - {subject})):
+            judge_names -= {"Counter", "ListNode", "TreeNode"} - names.keys()
+        for name in sorted(self._mentioned - (judge_names - {subject})):
             try:
                 is_entry_point = name == self._entry_point
                 names[name] = fetched[name] = self._solution.ask("entry_point" if is_entry_point else "name", name)
@@ -139,18 +164,21 @@ class _Judge:
                 names[name] = getattr(__import__(OFFERED[name], fromlist=[name]), name)
         return fetched
 
-    def _subject_among(self, ours: set[str]) -> str | None:
-        """MBPP asks for a function named `sum`. If the tests use no name of the solution's, it is the one they call."""
+    def _subject_among(self, judge_names: set[str]) -> str | None:
+        """The function under test, if it has one of the judge's names, as when MBPP asks for a `sum`.
+
+        If the tests use no name of the solution's, it is the one function that they call.
+        """
         bound = {node.id for node in self._nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
         bound |= {node.name for node in self._nodes if isinstance(node, ast.FunctionDef | ast.ClassDef)}
-        if self._mentioned - ours - bound:
+        if self._mentioned - judge_names - bound:
             return None
         callees = (node.func for node in self._nodes if isinstance(node, ast.Call))
         called = {node.id for node in callees if isinstance(node, ast.Name)} - bound
         return called.pop() if len(called) == 1 else None
 
     def _offer_solution_module(self) -> None:
-        """For `from solution import`. A star brings nothing, since the names that the tests use are bound already."""
+        """Make `from solution import` work. A star brings nothing, as the names in the tests are bound already."""
 
         def attribute(name: str) -> Any:
             if not name.startswith("__"):
@@ -162,7 +190,7 @@ class _Judge:
         vars(module).update(__getattr__=attribute, __all__=[])
 
     def _run_if_test(self, node: ast.FunctionDef | ast.ClassDef) -> None:
-        """Unless the tests have called it themselves."""
+        """Run a function or a class of the tests if it is a test, unless they have called it themselves."""
         defined, is_unused = self._names[node.name], node.name not in self._mentioned
         if isinstance(node, ast.ClassDef):
             if is_unused or frameworks.is_test_case(defined):  # unittest's runners report a failure without raising
@@ -175,99 +203,83 @@ class _Judge:
             frameworks.run_function(defined, self._names)
 
 
-def _has_alternative(node: ast.AST) -> bool:
-    """Whether it is a `try` that answers a failed assert with another."""
-    handlers = node.handlers if isinstance(node, ast.Try) else []
-    return any(
-        isinstance(inner, ast.Assert)
-        for handler in handlers
-        if handler.type is None or "AssertionError" in ast.unparse(handler.type)
-        for inner in ast.walk(handler)
-    )
+class _InputGuard:
+    """A rewrite of the tests that computes an expected value from an input as it was before the program had it.
 
+    Otherwise a program that empties `a` and returns `[]` would pass `assert f(a) == sorted(a)`. That becomes
+    `f(keep(0, a)) == sorted(recall(0, a))`. Everywhere else, the tests see the program's changes, as problems that are
+    solved in place need.
+    """
 
-def _catching_a_check(node: ast.Try) -> list[ast.ExceptHandler]:
-    """Its handlers that would catch a failed assert of its body, and that check nothing themselves."""
-    asserts = [inner.test for inner in _in_body(node) if isinstance(inner, ast.Assert)]
-    if not asserts or any(isinstance(test, ast.Constant) for test in asserts):  # `assert False` awaits an error
-        return []
-    return [
-        handler
-        for handler in node.handlers
-        if handler.type is None or re.search(r"\b(AssertionError|(Base)?Exception)\b", ast.unparse(handler.type))
-        if not any(map(_is_check, ast.walk(handler)))
-    ]
+    def __init__(self, names: dict[str, Any], is_judge_name: Callable[[str], bool]) -> None:
+        names.update(_moerl_keep=self._keep, _moerl_recall=self._recall)
+        self._is_judge_name = is_judge_name
+        self._kept: dict[int, tuple[Any, dict[Any, Any], list[Any]]] = {}
+        self._wrappers: dict[ast.AST, tuple[str, int]] = {}
 
+    def protect(self, tree: ast.Module) -> None:
+        """Rewrite the tests' tree in place."""
+        for node in ast.walk(tree):
+            if len(sides := _sides(node)) == 2:
+                self._link(*sides)
+            for field in ("body", "orelse"):
+                if not isinstance(block := getattr(node, field, None), list):
+                    continue
+                for index, statement in enumerate(block):
+                    if isinstance(statement, ast.Assign) and any(self._arguments(statement.value)):
+                        self._link_later(statement, block[index + 1 :])
+        if self._wrappers:
+            _Wrap(self._wrappers).visit(tree)
 
-def _is_check(node: ast.AST) -> bool:
-    is_unittests = isinstance(node, ast.Attribute) and node.attr.startswith("assert")
-    return is_unittests or isinstance(node, ast.Assert | ast.Raise)
+    def _keep(self, number: int, value: Any) -> Any:
+        held: dict[Any, Any] = {}
+        self._kept[number] = value, held, _Snapshot(held).pack(value)
+        return value
 
+    def _recall(self, number: int, value: Any) -> Any:
+        original, held, before = self._kept.get(number, (None, {}, []))
+        if original is not value or not before or _Snapshot(held).pack(value) == before:
+            return value
+        return _Snapshot(held).unpack(before)
 
-def _lines_expecting_a_stop(node: ast.AST) -> range:
-    """Those of a `try`, a `with` or a call of `assertRaises` that names StopIteration."""
-    match node:
-        case ast.Try():
-            heads: list[Any] = [handler.type for handler in node.handlers]
-            last: Any = node.body[-1]
-        case ast.With():
-            heads, last = node.items, node
-        case ast.Call(func=ast.Attribute(attr="assertRaises" | "assertRaisesRegex")):
-            heads, last = node.args[:1], node
-        case _:
-            return range(0)
-    is_named = any(head and "StopIteration" in ast.unparse(head) for head in heads)
-    return range(node.lineno, last.end_lineno + 1) if is_named else range(0)
+    def _arguments(self, expression: ast.AST) -> Iterator[ast.AST]:
+        """The variables, and parts of them, that an expression passes to the program."""
+        for call in (node for node in ast.walk(expression) if isinstance(node, ast.Call)):
+            root = next((node.id for node in ast.walk(call.func) if isinstance(node, ast.Name)), None)
+            if root and not self._is_judge_name(root):
+                yield from (place for argument in (*call.args, *call.keywords) for place in _places(argument))
 
+    def _link(self, result: ast.AST, expected: ast.AST) -> None:
+        """Mark the inputs of `result` to be kept, and their uses in `expected` to be recalled."""
+        for argument in self._arguments(result):
+            text, passed_on = ast.unparse(argument), set(self._arguments(expected))
+            for node in ast.walk(expected):
+                # On its own, the input is compared as it is now: `assert sort(a) == a` asks for an edit in place.
+                is_operand = isinstance(node, _PLACES) and node is not expected and node not in passed_on
+                if is_operand and isinstance(getattr(node, "ctx", None), ast.Load) and ast.unparse(node) == text:
+                    self._wrappers[argument], self._wrappers[node] = ("keep", id(argument)), ("recall", id(argument))
 
-def _refusing_empty(compare: Any) -> Any:
-    """NumPy finds an empty array close to any number."""
-
-    def checked(*arguments: Any, **options: Any) -> Any:
-        if len(arguments) >= 2 and compare.__module__.startswith("numpy"):
-            sizes = [sys.modules["numpy"].asarray(side, object).size for side in arguments[:2]]
-            if any(sizes) and not all(sizes):
-                end(FAILED)
-        return compare(*arguments, **options)
-
-    return compare if isinstance(compare, Remote) else checked
-
-
-def _call(name: str, *arguments: ast.expr) -> ast.Call:
-    return ast.Call(ast.Name(name, ast.Load()), list(arguments), [])
-
-
-def _in_body(node: Any) -> list[ast.AST]:
-    return [inner for statement in node.body for inner in ast.walk(statement)]
-
-
-def _is_defined_here(value: Any) -> bool:
-    return type(value) is type and value.__module__ == "__main__"
-
-
-def main(order: dict[str, Any]) -> None:
-    sys.setrecursionlimit(100_000)
-    sys.set_int_max_str_digits(0)
-    judge = _Judge(order)
-    try:
-        judge.run()
-    except ModuleNotFoundError as error:
-        if error.name is None:  # the solution raised it
-            end(FAILED)
-        end(UNUSABLE, f"{error}; the sandbox has only the standard library, NumPy and sortedcontainers")
-    except BaseException:
-        end(FAILED)
-    end(PASSED)
-
-
-# FOLD: An expected value is computed from an input as it was before the program had it.  Otherwise a program
-# that empties `a` and returns `[]` would pass `assert f(a) == sorted(a)`. Everywhere else, the tests see the
-# program's changes, as problems that are solved in place need.
-_COMPARER = re.compile(r"assert\w*(Equal|_equal|close)|(is|all)close|array_equal|is_same_\w+")
-_PLACES = (ast.Name, ast.Attribute, ast.Subscript)
+    def _link_later(self, call: ast.Assign, following: list[ast.stmt]) -> None:
+        """Link across statements: `got = f(a)`, perhaps `wanted = sorted(a)`, and then `assert got == wanted`."""
+        results, assigned = set().union(*map(_names, call.targets)), dict[str, ast.AST]()
+        inputs = set().union(*map(_names, self._arguments(call.value))) - {"self"}
+        for statement in following:
+            if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
+                if target.id in results or inputs & set().union(*map(_names, self._arguments(statement))):
+                    return
+                assigned[target.id] = statement.value
+            elif inputs & _names(statement) and not re.match(r"[\w.]*assert|print\(", ast.unparse(statement)):
+                return  # the tests may change it themselves
+            for sides in filter(None, map(_sides, ast.walk(statement))):
+                for one, other in (sides, sides[::-1]):
+                    expected = assigned.get(getattr(other, "id", ""), other)
+                    if results & _names(one) and not results & _names(expected) and not _reads_state(one, expected):
+                        self._link(call.value, expected)
 
 
 class _Snapshot(Exchange):
+    """A copy of a value within the judge, by an exchange's encoding. What is not data is held by reference."""
+
     def __init__(self, held: dict[Any, Any]) -> None:
         super().__init__()
         self._held = held
@@ -289,72 +301,9 @@ class _Snapshot(Exchange):
         return self._held[parts[0]]
 
 
-class Inputs:
-    """Rewrites `f(a) == sorted(a)` as `f(keep(0, a)) == sorted(recall(0, a))`, and provides those two."""
-
-    def __init__(self, names: dict[str, Any], is_ours: Callable[[str], bool]) -> None:
-        names.update(_moerl_keep=self._keep, _moerl_recall=self._recall)
-        self._is_ours = is_ours
-        self._kept: dict[int, tuple[Any, dict[Any, Any], list[Any]]] = {}
-        self._wrappers: dict[ast.AST, tuple[str, int]] = {}
-
-    def protect(self, tree: ast.Module) -> None:
-        for node in ast.walk(tree):
-            if len(sides := _sides(node)) == 2:
-                self._link(*sides)
-            for block in (getattr(node, field, None) for field in ("body", "orelse")):
-                for index, statement in enumerate(block if isinstance(block, list) else ()):
-                    if isinstance(statement, ast.Assign) and any(self._arguments(statement.value)):
-                        self._link_later(statement, block[index + 1 :])  # type: ignore[index]
-        if self._wrappers:
-            _Wrap(self._wrappers).visit(tree)
-
-    def _keep(self, number: int, value: Any) -> Any:
-        held: dict[Any, Any] = {}
-        self._kept[number] = value, held, _Snapshot(held).pack(value)
-        return value
-
-    def _recall(self, number: int, value: Any) -> Any:
-        original, held, before = self._kept.get(number, (None, {}, []))
-        if original is not value or not before or _Snapshot(held).pack(value) == before:
-            return value
-        return _Snapshot(held).unpack(before)
-
-    def _arguments(self, expression: ast.AST) -> Iterator[ast.AST]:
-        """The variables, and parts of them, that it passes to the program."""
-        for call in (node for node in ast.walk(expression) if isinstance(node, ast.Call)):
-            root = next((node.id for node in ast.walk(call.func) if isinstance(node, ast.Name)), None)
-            if root and not self._is_ours(root):
-                yield from (place for argument in (*call.args, *call.keywords) for place in _places(argument))
-
-    def _link(self, result: ast.AST, expected: ast.AST) -> None:
-        for argument in self._arguments(result):
-            text, passed_on = ast.unparse(argument), set(self._arguments(expected))
-            for node in ast.walk(expected):
-                # On its own, the input is compared as it is now: `assert sort(a) == a` asks for an edit in place.
-                is_operand = isinstance(node, _PLACES) and node is not expected and node not in passed_on
-                if is_operand and isinstance(getattr(node, "ctx", None), ast.Load) and ast.unparse(node) == text:
-                    self._wrappers[argument], self._wrappers[node] = ("keep", id(argument)), ("recall", id(argument))
-
-    def _link_later(self, call: ast.Assign, following: list[ast.stmt]) -> None:
-        """For `got = f(a)`, perhaps `wanted = sorted(a)`, and then `assert got == wanted`."""
-        results, assigned = set().union(*map(_names, call.targets)), dict[str, ast.AST]()
-        inputs = set().union(*map(_names, self._arguments(call.value))) - {"self"}
-        for statement in following:
-            if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
-                if target.id in results or inputs & set().union(*map(_names, self._arguments(statement))):
-                    return
-                assigned[target.id] = statement.value
-            elif inputs & _names(statement) and not re.match(r"[\w.]*assert|print\(", ast.unparse(statement)):
-                return  # the tests may change it themselves
-            for sides in filter(None, map(_sides, ast.walk(statement))):
-                for one, other in (sides, sides[::-1]):
-                    expected = assigned.get(getattr(other, "id", ""), other)
-                    if results & _names(one) and not results & _names(expected) and not _reads_state(one, expected):
-                        self._link(call.value, expected)
-
-
 class _Wrap(ast.NodeTransformer):
+    """The transformer that wraps the marked nodes in calls of `keep` and `recall`."""
+
     def __init__(self, wrappers: dict[ast.AST, tuple[str, int]]) -> None:
         self._wrappers = wrappers
 
@@ -365,8 +314,78 @@ class _Wrap(ast.NodeTransformer):
         return ast.Call(ast.Name(f"_moerl_{function}", ast.Load()), [ast.Constant(number), node], [])
 
 
+def _has_alternative(node: ast.AST) -> bool:
+    """Whether the node is a `try` that answers a failed assert with another."""
+    handlers = node.handlers if isinstance(node, ast.Try) else []
+    return any(
+        isinstance(inner, ast.Assert)
+        for handler in handlers
+        if handler.type is None or "AssertionError" in ast.unparse(handler.type)
+        for inner in ast.walk(handler)
+    )
+
+
+def _catching_a_check(node: ast.Try) -> list[ast.ExceptHandler]:
+    """The handlers of a `try` that would catch a failed assert of its body, and that check nothing themselves."""
+    asserts = [inner.test for inner in _in_body(node) if isinstance(inner, ast.Assert)]
+    if not asserts or any(isinstance(test, ast.Constant) for test in asserts):  # `assert False` awaits an error
+        return []
+    return [
+        handler
+        for handler in node.handlers
+        if handler.type is None or re.search(r"\b(AssertionError|(Base)?Exception)\b", ast.unparse(handler.type))
+        if not any(map(_is_check, ast.walk(handler)))
+    ]
+
+
+def _is_check(node: ast.AST) -> bool:
+    is_unittests = isinstance(node, ast.Attribute) and node.attr.startswith("assert")
+    return is_unittests or isinstance(node, ast.Assert | ast.Raise)
+
+
+def _lines_expecting_a_stop(node: ast.AST) -> range:
+    """The lines of a `try`, a `with` or a call of `assertRaises` that names StopIteration."""
+    match node:
+        case ast.Try():
+            heads: list[Any] = [handler.type for handler in node.handlers]
+            last: Any = node.body[-1]
+        case ast.With():
+            heads, last = node.items, node
+        case ast.Call(func=ast.Attribute(attr="assertRaises" | "assertRaisesRegex")):
+            heads, last = node.args[:1], node
+        case _:
+            return range(0)
+    is_named = any(head and "StopIteration" in ast.unparse(head) for head in heads)
+    return range(node.lineno, last.end_lineno + 1) if is_named else range(0)
+
+
+def _refusing_empty(compare: Any) -> Any:
+    """Wrap a comparison so that it fails if only one side is empty. NumPy finds an empty array close to any number."""
+
+    def checked(*arguments: Any, **options: Any) -> Any:
+        if len(arguments) >= 2 and compare.__module__.startswith("numpy"):
+            sizes = [sys.modules["numpy"].asarray(side, object).size for side in arguments[:2]]
+            if any(sizes) and not all(sizes):
+                exit_with(FAILED)
+        return compare(*arguments, **options)
+
+    return compare if isinstance(compare, Remote) else checked
+
+
+def _call(name: str, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(ast.Name(name, ast.Load()), list(arguments), [])
+
+
+def _in_body(node: Any) -> list[ast.AST]:
+    return [inner for statement in node.body for inner in ast.walk(statement)]
+
+
+def _is_defined_here(value: Any) -> bool:
+    return type(value) is type and value.__module__ == "__main__"
+
+
 def _sides(node: ast.AST) -> list[ast.expr]:
-    """The two values that it tests for being equal or close, if it does."""
+    """The two values that a node tests for being equal or close, if it does."""
     match node:
         case ast.Compare(left=left, ops=[ast.Eq()], comparators=[right]):
             return [left, right]
@@ -378,6 +397,7 @@ def _sides(node: ast.AST) -> list[ast.expr]:
 
 
 def _places(argument: ast.AST) -> Iterator[ast.AST]:
+    """The variables, attributes and items that an argument consists of."""
     if isinstance(argument, _PLACES):
         yield argument
     elif isinstance(argument, ast.Starred | ast.keyword | ast.List | ast.Tuple | ast.Dict):
@@ -385,7 +405,10 @@ def _places(argument: ast.AST) -> Iterator[ast.AST]:
 
 
 def _reads_state(result: ast.AST, expected: ast.AST) -> bool:
-    """After `k = remove(a)`, the tests `k == len(a)` and `k == a[0]` are about what the program left in `a`."""
+    """Whether `expected` is about what the program left in its input, as in `k == len(a)` or `k == a[0]`.
+
+    Such tests follow a call like `k = remove(a)`.
+    """
     match expected:
         case ast.Call(func=ast.Name(id="len"), args=[ast.Name()]) | ast.Attribute():
             return isinstance(result, ast.Name)

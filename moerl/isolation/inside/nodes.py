@@ -4,16 +4,21 @@ from typing import Any
 
 
 class ListNode:
+    """A node of a singly linked list."""
+
     def __init__(self, val: Any = 0, next: Any = None) -> None:
         self.val, self.next = val, next
 
 
 class TreeNode:
+    """A node of a binary tree."""
+
     def __init__(self, val: Any = 0, left: Any = None, right: Any = None) -> None:
         self.val, self.left, self.right = val, left, right
 
 
 def list_node(values: list[Any] | None) -> ListNode | None:
+    """Build a linked list from its values."""
     head = None
     for value in reversed(values or ()):
         head = ListNode(value, head)
@@ -21,7 +26,7 @@ def list_node(values: list[Any] | None) -> ListNode | None:
 
 
 def tree_node(values: list[Any] | None) -> TreeNode | None:
-    """From its values level by level, with None for a missing child."""
+    """Build a tree from its values level by level, with None for a missing child."""
     nodes = [None if value is None else TreeNode(value) for value in values or ()]
     children = iter(nodes[1:])
     for node in filter(None, nodes):
@@ -30,7 +35,7 @@ def tree_node(values: list[Any] | None) -> TreeNode | None:
 
 
 def values_of(node: Any) -> list[Any]:
-    """The list from which `list_node` or `tree_node` would make it."""
+    """The list from which `list_node` or `tree_node` would build `node`."""
     is_tree, pending, values, seen = hasattr(node, "left"), [node], [], set()
     for current in pending:
         values.append(None if current is None else current.val)

@@ -1,4 +1,8 @@
-"""The solution as the judge sees it. Whatever it sends is data, and no code of its own decides a comparison."""
+"""The protocol between the judge and the solution, and the solution as the judge sees it.
+
+Values pass as JSON, from which only the kinds named here can be built. So whatever the solution sends is data, and no
+code of its own decides a comparison. A "record" is an instance of one of the judge's classes.
+"""
 
 import builtins
 import json
@@ -13,10 +17,6 @@ from typing import IO, Any, NoReturn
 
 from . import FAILED, UNUSABLE
 
-# FOLD: How values pass between the judge and the solution: as JSON, from which only the kinds named here can be
-# built.  Lists, dicts, sets and records are numbered within one exchange, and a reply describes all of them
-# again. So cycles, shared parts, long linked lists and edits in place all survive. A record is an instance of
-# one of the judge's classes.
 _ATOMS = (type(None), bool, int, float, str)
 # Subclasses come before their bases.
 _MUTABLE: dict[str, Any] = {kind.__name__: kind for kind in (list, set, deque, Counter, OrderedDict, defaultdict, dict)}
@@ -41,7 +41,7 @@ _BUILDERS = {kind.__name__: build for kind, _, build in _VALUES}
 
 
 class Channel:
-    """Over the standard streams, which then lead nowhere."""
+    """A channel of JSON lines to the other sandbox. It takes over stdin and stdout, which then lead nowhere."""
 
     def __init__(self) -> None:
         self._in: IO[str] = os.fdopen(os.dup(0), "r")
@@ -58,7 +58,11 @@ class Channel:
 
 
 class Exchange:
-    """One question and its reply. Each side says what its records are, and what becomes of any other object."""
+    """The encoding of one question and its reply. Each side says what its records are, and what becomes of the rest.
+
+    Lists, dicts, sets and records are numbered within one exchange, and a reply describes all of them again. So cycles,
+    shared parts, long linked lists and edits in place all survive.
+    """
 
     def __init__(self) -> None:
         self._objects: list[Any] = []
@@ -71,16 +75,19 @@ class Exchange:
         raise NotImplementedError
 
     def encode_other(self, value: Any) -> list[Any]:
+        """Encode an object that is neither plain data nor a record."""
         raise NotImplementedError
 
     def decode_other(self, kind: str, parts: list[Any]) -> Any:
         raise NotImplementedError
 
     def pack(self, value: Any) -> list[Any]:
+        """Encode a value as a message, with the contents of every numbered object."""
         body = self._encode(value)
         return [body, [self._describe(mutable) for mutable in self._objects]]  # the list grows as it is read
 
     def unpack(self, message: list[Any]) -> Any:
+        """Decode a message, and refill the numbered objects in place."""
         body, descriptions = message
         for kind, detail, _ in descriptions[len(self._objects) :]:
             self._number(self._empty(kind, detail))
@@ -101,7 +108,7 @@ class Exchange:
             return value
         if id(value) in self._numbers or self.is_record(value):
             return ["mutable", self._number(value)]
-        if kind.__module__ == "solution" and has_public_methods(kind):  # such as a cache that extends OrderedDict
+        if kind.__module__ == "solution" and _has_public_methods(kind):  # such as a cache that extends OrderedDict
             return self.encode_other(value)
         if issubclass(kind, list | set | deque | dict):
             return ["mutable", self._number(value)]
@@ -162,39 +169,23 @@ class Exchange:
                 mutable[key] = value
         else:
             for name, value in zip(parts[::2], parts[1::2], strict=True):
-                if not callable(getattr(type(mutable), name, None)) and not name.startswith(
-                    "__"
-                ):  # no method is hidden
+                hides_method = callable(getattr(type(mutable), name, None))
+                if not hides_method and not name.startswith("__"):
                     object.__setattr__(mutable, name, value)
 
 
-def fields_of(value: Any) -> dict[str, Any]:
-    """An object's attributes, whether in its dict or in slots."""
-    state = object.__getstate__(value)
-    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
-    return (in_dict or {}) | (in_slots or {})
+class SolutionClient:
+    """The judge's connection to the solution's sandbox."""
 
-
-def has_public_methods(kind: type) -> bool:
-    """Other than those that it inherits from a library's class."""
-    members = (vars(base) for base in kind.__mro__ if base.__module__ == kind.__module__)
-    return any(not name.startswith("_") and callable(getattr(kind, name)) for names in members for name in names)
-
-
-def end(verdict: int, reason: str = "") -> NoReturn:
-    """At once, so that no `except` in the tests can swallow it."""
-    print(reason, file=sys.__stderr__, flush=True)
-    os._exit(verdict)
-
-
-class Solution:
     def __init__(self, record_classes: Callable[[], dict[str, type]], expects_a_stop: Callable[[], bool]) -> None:
         self._channel, self._record_classes, self._expects_a_stop = Channel(), record_classes, expects_a_stop
         self.known: dict[int, Any] = {}
-        """Its objects and exception classes, by number."""
+        """The solution's objects and exception classes, by number."""
         self.uses = 0
+        """How often the tests have used the solution, other than to look up a name."""
 
     def ask(self, action: str, *arguments: Any) -> Any:
+        """Have the solution perform an action, and return or raise what it did. A garbled reply fails the solution."""
         exchange = _Question(self, self._record_classes())
         question = exchange.pack((action, *arguments))
         try:
@@ -206,8 +197,9 @@ class Solution:
                 error = kind.__new__(kind)
                 error.args = result
         except BaseException:
-            end(FAILED)
-        self.uses += action not in ("name", "entry_point")
+            exit_with(FAILED)
+        if action not in ("name", "entry_point"):
+            self.uses += 1
         if raised is None:
             return result
         if isinstance(error, StopIteration | StopAsyncIteration) and action != "next" and not self._expects_a_stop():
@@ -215,66 +207,23 @@ class Solution:
         raise error
 
 
-class _Question(Exchange):
-    def __init__(self, solution: Solution, records: dict[str, type]) -> None:
-        super().__init__()
-        self._solution, self.records = solution, records
-
-    def is_record(self, value: Any) -> bool:
-        kind = type(value)
-        if kind.__module__ == "__main__" and is_plain_class(kind):  # perhaps defined within a test
-            self.records[kind.__name__] = kind
-        return self.records.get(kind.__name__) is kind
-
-    def record_class(self, name: str) -> type:
-        return self.records[name]
-
-    def encode_other(self, value: Any) -> list[Any]:
-        if isinstance(value, Remote):
-            return ["held", value._number]
-        if any(value is known for known in self._solution.known.values()):  # it returned an exception's class
-            end(FAILED)
-        end(UNUSABLE, f"they pass the solution a {type(value).__name__}, and only plain data can reach it")
-
-    def decode_other(self, kind: str, parts: list[Any]) -> Any:
-        known, number = self._solution.known, int(parts[0])
-        if number not in known:
-            # An exception class is always a new one, so that `except Its:` cannot catch a failing assert.
-            is_error = kind == "error"
-            known[number] = (
-                type(parts[1], (_error_class(parts[2]),), {}) if is_error else Remote(self._solution, number)
-            )
-        return known[number]
-
-
-def is_plain_class(kind: type) -> bool:
-    """Whether its instances are only their fields, so that a copy without the class's code will do."""
-    return all(base.__module__ == kind.__module__ for base in kind.__mro__[:-1]) and not has_public_methods(kind)
-
-
-def _error_class(sent: Any) -> type[Exception]:
-    kind = getattr(builtins, sent) if isinstance(sent, str) else sent
-    if not (isinstance(kind, type) and issubclass(kind, Exception)):
-        end(FAILED)
-    return kind
-
-
 def _forwarded(action: str) -> Callable[..., Any]:
+    """A method of `Remote` that has the solution perform `action`."""
     return lambda self, *arguments: self._solution.ask(action, self, *arguments)
 
 
 def _between_remotes(action: str) -> Callable[..., Any]:
-    """An expected value is never the other operand: `result - 0.75` could be made 0."""
+    """An operator of `Remote` that never takes an expected value as operand: `result - 0.75` could be made 0."""
     return lambda self, other: self._solution.ask(action, self, other) if isinstance(other, Remote) else NotImplemented
 
 
 class Remote:
     """An object that stayed with the solution. It equals no plain value."""
 
-    _solution: Solution
+    _solution: SolutionClient
     _number: int
 
-    def __init__(self, solution: Solution, number: int) -> None:
+    def __init__(self, solution: SolutionClient, number: int) -> None:
         vars(self).update(_solution=solution, _number=number)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -292,11 +241,11 @@ class Remote:
         return self._solution.ask("getattr", self, "__enter__")()
 
     def __exit__(self, *_: object) -> None:
-        """It is told of no exception, and so can swallow none."""
+        """Leave the context. The solution is told of no exception, and so can swallow none."""
         self._solution.ask("getattr", self, "__exit__")(None, None, None)
 
     def __eq__(self, other: object) -> bool:
-        """Two of its objects, such as dataclasses, are compared here, field by field."""
+        """Compare two of the solution's objects, such as dataclasses, here in the judge, field by field."""
         if self is other or not isinstance(other, Remote):
             return self is other
         ours, theirs = (self._solution.ask("compared", side) for side in (self, other))
@@ -312,3 +261,68 @@ class Remote:
     __next__, __len__, __bool__, __str__, __repr__ = map(_forwarded, ("next", "len", "bool", "str", "repr"))
     __add__, __sub__, __mul__, __truediv__ = map(_between_remotes, ("add", "sub", "mul", "truediv"))
     __lt__, __le__ = map(_between_remotes, ("lt", "le"))
+
+
+def exit_with(verdict: int, reason: str = "") -> NoReturn:
+    """Exit with a verdict at once, so that no `except` in the tests can swallow it."""
+    print(reason, file=sys.__stderr__, flush=True)
+    os._exit(verdict)
+
+
+def fields_of(value: Any) -> dict[str, Any]:
+    """An object's attributes, whether in its dict or in slots."""
+    state = object.__getstate__(value)
+    in_dict, in_slots = state if isinstance(state, tuple) else (state, None)
+    return (in_dict or {}) | (in_slots or {})
+
+
+def is_plain_class(kind: type) -> bool:
+    """Whether a class's instances are only their fields, so that a copy without the class's code will do."""
+    return all(base.__module__ == kind.__module__ for base in kind.__mro__[:-1]) and not _has_public_methods(kind)
+
+
+class _Question(Exchange):
+    """The judge's side of an exchange. An object that stays with the solution arrives as a `Remote`."""
+
+    def __init__(self, solution: SolutionClient, records: dict[str, type]) -> None:
+        super().__init__()
+        self._solution, self.records = solution, records
+
+    def is_record(self, value: Any) -> bool:
+        kind = type(value)
+        if kind.__module__ == "__main__" and is_plain_class(kind):  # perhaps defined within a test
+            self.records[kind.__name__] = kind
+        return self.records.get(kind.__name__) is kind
+
+    def record_class(self, name: str) -> type:
+        return self.records[name]
+
+    def encode_other(self, value: Any) -> list[Any]:
+        if isinstance(value, Remote):
+            return ["held", value._number]
+        if any(value is known for known in self._solution.known.values()):  # it returned an exception's class
+            exit_with(FAILED)
+        exit_with(UNUSABLE, f"they pass the solution a {type(value).__name__}, and only plain data can reach it")
+
+    def decode_other(self, kind: str, parts: list[Any]) -> Any:
+        known, number = self._solution.known, int(parts[0])
+        if number in known:
+            return known[number]
+        if kind == "error":  # always a new class, so that an `except` for it cannot catch a failing assert
+            known[number] = type(parts[1], (_error_class(parts[2]),), {})
+        else:
+            known[number] = Remote(self._solution, number)
+        return known[number]
+
+
+def _has_public_methods(kind: type) -> bool:
+    """Whether a class has public methods, other than those that it inherits from a library's class."""
+    members = (vars(base) for base in kind.__mro__ if base.__module__ == kind.__module__)
+    return any(not name.startswith("_") and callable(getattr(kind, name)) for names in members for name in names)
+
+
+def _error_class(sent: Any) -> type[Exception]:
+    kind = getattr(builtins, sent) if isinstance(sent, str) else sent
+    if not (isinstance(kind, type) and issubclass(kind, Exception)):
+        exit_with(FAILED)
+    return kind

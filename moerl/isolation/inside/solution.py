@@ -12,7 +12,27 @@ from .remote import Channel, Exchange, fields_of
 from .start import run_program
 
 
+def main(request: dict[str, Any]) -> None:
+    """Run the program, and then answer the judge's questions until the process is killed."""
+    channel = Channel()
+    program = _Program(run_program(request, "solution"))
+    while True:
+        records, question = channel.receive()
+        reply = _Reply(program, records)
+        action, *arguments = reply.unpack(question)
+        sys.stdout = printed = io.StringIO()
+        try:
+            raised, result = None, program.act(action, *arguments)
+        except Exception as error:
+            kind = type(error)
+            raised = kind.__name__ if kind.__module__ == "builtins" else kind
+            result = error.args
+        channel.send(reply.pack((raised, result, printed.getvalue())))
+
+
 class _Program:
+    """The response's program after it has run: the names that it defined, and the objects it has handed out."""
+
     def __init__(self, defined: dict[str, Any]) -> None:
         self.defined = defined
         self.held: dict[int, Any] = {}
@@ -20,6 +40,7 @@ class _Program:
         self.record_classes: dict[str, type] = {}
 
     def act(self, action: str, *arguments: Any) -> Any:
+        """Do what the judge asks. Any other action names a function of `operator` or a built-in."""
         match action:
             case "name":
                 if arguments[0] not in self.defined:
@@ -35,7 +56,9 @@ class _Program:
         return (getattr(operator, action, None) or getattr(builtins, action))(*arguments)
 
 
-class _Answer(Exchange):
+class _Reply(Exchange):
+    """The solution's side of an exchange. An object that is not plain data stays here, and goes as a number."""
+
     def __init__(self, program: _Program, records: list[str]) -> None:
         super().__init__()
         self._program, self._records = program, records
@@ -51,12 +74,12 @@ class _Answer(Exchange):
     def encode_other(self, value: Any) -> list[Any]:
         self._program.held[id(value)] = value
         if isinstance(value, type) and issubclass(value, Exception):
-            base = value.__name__ if value.__module__ == "builtins" else self.error_class(value.__bases__)
+            base = value.__name__ if value.__module__ == "builtins" else self._error_base(value.__bases__)
             return ["error", id(value), value.__name__, base]
         return ["held", id(value)]
 
-    def error_class(self, candidates: tuple[type, ...]) -> Any:
-        """The first that is an exception: a built-in one by its name."""
+    def _error_base(self, candidates: tuple[type, ...]) -> Any:
+        """Encode the first of `candidates` that is an exception class. A built-in one goes by its name."""
         kind = next(base for base in candidates if issubclass(base, Exception))
         return kind.__name__ if kind.__module__ == "builtins" else self.encode_other(kind)
 
@@ -64,24 +87,8 @@ class _Answer(Exchange):
         return self._program.held[parts[0]]
 
 
-def main(order: dict[str, Any]) -> None:
-    channel = Channel()
-    program = _Program(run_program(order, "solution"))
-    while True:
-        records, question = channel.receive()
-        answer = _Answer(program, records)
-        action, *arguments = answer.unpack(question)
-        sys.stdout = printed = io.StringIO()
-        try:
-            raised, result = None, program.act(action, *arguments)
-        except Exception as error:
-            kind = type(error)
-            raised, result = kind.__name__ if kind.__module__ == "builtins" else kind, error.args
-        channel.send(answer.pack((raised, result, printed.getvalue())))
-
-
 def _compared(value: Any) -> tuple[type, dict[str, Any]] | None:
-    """The class and the fields by which the judge may compare it. None if its class leaves equality to identity."""
+    """The class and the fields by which the judge may compare a value. None if its equality is identity."""
     if type(value).__eq__ is object.__eq__:
         return None
     if dataclasses.is_dataclass(value):
