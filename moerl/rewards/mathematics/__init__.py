@@ -1,7 +1,7 @@
 """The `math` reward: 1 if the marked answer has the gold answer's value.
 
-Both are brought to one spelling (`notation`), read into typed values (`reading`, `scalars`, `units`) and compared like
-with like (`comparing`). Only `formulas` knows sympy and math-verify.
+Begin with `score`. Both answers are brought to one spelling (`notation`), read (`reading`) into typed values (`values`)
+and compared like with like (`comparing`). Only `formulas` knows sympy and math-verify.
 """
 
 import functools
@@ -14,32 +14,34 @@ from moerl.isolation.pool import Budget, OverBudget
 from moerl.rewards.mathematics import notation
 from moerl.rewards.sample import Sample, Score, gold_texts
 
-CPU_SECONDS, MEMORY_MIB = 5, 1024
+_CPU_SECONDS, _MEMORY_MIB = 5, 1024
 MOST_CHARACTERS = 1000
-_MOST_MARKS = 32
+_MOST_ANSWERS = 32
 _ASKS_FOR_PERCENT = re.compile(
     r"percentage|(?:what|many|the|a|in|nearest|whole) \(?(?:per ?cent|\\?%)|百分[之比]", re.IGNORECASE
 )
 
-_budget = Budget(CPU_SECONDS, MEMORY_MIB)
+_budget = Budget(_CPU_SECONDS, _MEMORY_MIB)
 
 
 def score(sample: Sample) -> Score:
+    """Score 1 if the marked answer equals a gold one. An answer that exceeds the CPU or memory budget is wrong."""
     texts, golds = final_answers(sample.reply), gold_texts(sample.problem.answer)
     if len(texts) == 1 and texts[0] in golds:
         return Score(1.0, True)
-    if not 0 < len(texts) <= _MOST_MARKS or max(map(len, texts)) > MOST_CHARACTERS:
+    if not 0 < len(texts) <= _MOST_ANSWERS or max(map(len, texts)) > MOST_CHARACTERS:
         return Score(0.0, False)
     warm_up()
-    golds, problem = [gold for gold in golds if len(gold) <= MOST_CHARACTERS], text_of(sample.problem.messages)
+    golds = [gold for gold in golds if len(gold) <= MOST_CHARACTERS]
+    question = text_of(sample.problem.messages)
     try:
-        return _budget.call(_grade, golds, texts, bool(_ASKS_FOR_PERCENT.search(problem)))
+        return _budget.call(_grade, golds, texts, bool(_ASKS_FOR_PERCENT.search(question)))
     except OverBudget:
         return Score(0.0, True)
 
 
 def flaw(problem: Problem) -> str | None:
-    """Why no response could be expected to match. A gold answer that is merely not mathematics is compared as text."""
+    """Return why no response could match, if so. A gold answer that is merely not mathematics is compared as text."""
     for gold in gold_texts(problem.answer):
         if len(gold) > MOST_CHARACTERS or notation.is_prose(gold):
             return f"the answer {gold!r:.60} is too long for a final answer, and marks none. Put one in \\boxed{{}}"
@@ -55,6 +57,7 @@ def warm_up() -> None:
 
 
 def _grade(golds: list[str], texts: list[str], asks_for_percent: bool = False) -> Score:
+    """Compare the marked answers `texts` with each gold answer. A hedge counts as having given no answer."""
     from moerl.rewards.mathematics import comparing, reading
 
     answers = [reading.read(text) for text in texts]

@@ -1,4 +1,7 @@
-"""Whether an answer's value is the gold one. Like is compared with like, and each crossing of types is listed here."""
+"""Comparison of an answer's value with the gold one.
+
+Like is compared with like. `same` and its helpers list each case in which values of different types can be equal.
+"""
 
 import itertools
 import re
@@ -32,12 +35,12 @@ _ROUNDED_PLACES, _ROUNDED_DIGITS, _FLOAT_DIGITS = 6, 5, 15
 
 
 def is_right(gold: Value, answers: list[Value]) -> bool:
-    """Each marked answer must be right by itself, or be one of the parts that together are."""
+    """Whether the marked answers are right: each by itself, or as one of the parts that together are."""
     whole = [answer for answer in answers if same(gold, answer)]
     parts = [answer for answer in answers if answer not in whole]
     if len(parts) == 1 or not _agree(whole):
         return False
-    items = [item for part in parts for item in (part.items if isinstance(part, Several) else (part,))]
+    items = [item for part in parts for item in _items(part)]
     # A single value may be repeated in another spelling, but lists that overlap are rival answers.
     return not parts or same(gold, Several(tuple(items), "or" if len(items) == len(parts) else "and"))
 
@@ -54,19 +57,12 @@ def has_wrong_scale(gold: Value, answer: Value, asks_for_percent: bool) -> bool:
 
 
 def is_hedge(answers: list[Value]) -> bool:
+    """Whether the marked answers disagree, or one of them offers alternatives with "or"."""
     return not _agree(answers) or any(_is_joined_by(answer, "or") for answer in answers)
 
 
-def _is_joined_by(value: Value, joiner: str) -> bool:
-    return isinstance(value, Several) and value.joiner == joiner
-
-
-def _agree(answers: Sequence[Value]) -> bool:
-    return all(same(one, other) or same(other, one) for one, other in itertools.combinations(answers, 2))
-
-
 def same(gold: Value, answer: Value) -> bool:
-    """The order matters: an answer may be more solved than the gold one, but not less."""
+    """Whether an answer has the gold value. The order matters: it may be more solved than the gold one, not less."""
     if gold == answer:
         return True
     match gold, answer:
@@ -79,7 +75,7 @@ def same(gold: Value, answer: Value) -> bool:
         case Chain(), _:
             return any(same(item, answer) for item in gold.items)
         case _, Chain():
-            return _holds(answer) and any(same(gold, item) for item in answer.items)
+            return _chain_holds(answer) and any(same(gold, item) for item in answer.items)
         case (Choice(), _) | (_, Choice()) if not isinstance(gold, Several) and not isinstance(answer, Several):
             return _same_choice(gold, answer)
         case (Named() | Relation(), Named() | Relation()):
@@ -108,6 +104,7 @@ def same(gold: Value, answer: Value) -> bool:
 
 
 def _same_scalar(one: Value, other: Value) -> bool:
+    """Whether two single values are equal. Each pair of types is listed one way round, so `same` tries both."""
     match one, other:
         case Number(), Number():
             return one.value == other.value or _is_rounding(one, other.value, other.last_place is not None)
@@ -121,10 +118,8 @@ def _same_scalar(one: Value, other: Value) -> bool:
         case Ratio((quotient,)), Number() | Formula():
             return same(quotient, other)
         case Time(is_of_day=True), Time(is_of_day=False):
-            return other.hour in (one.hour, one.hour % 12 or 12) and (one.minute, one.second) == (
-                other.minute,
-                other.second,
-            )
+            is_same_hour = other.hour in (one.hour, one.hour % 12 or 12)
+            return is_same_hour and (one.minute, one.second) == (other.minute, other.second)
         case Time(hour, 0, 0), Number():
             return other.value in (hour, hour % 12 or 12)
         case Text(), Formula():
@@ -133,7 +128,10 @@ def _same_scalar(one: Value, other: Value) -> bool:
 
 
 def _is_rounding(decimal: Number, exact: Fraction, is_decimal_too: bool) -> bool:
-    """0.333333 is a third. Two decimals must be equal, but for the noise at the end of a printed float."""
+    """Whether `decimal` is a close enough rounding of `exact`, as 0.333333 is of a third.
+
+    Two decimals must be equal, but for the noise at the end of a printed float.
+    """
     if decimal.last_place is None:
         return False
     error, digits = abs(decimal.value - exact), abs(decimal.value) / decimal.last_place
@@ -143,17 +141,18 @@ def _is_rounding(decimal: Number, exact: Fraction, is_decimal_too: bool) -> bool
     return is_precise and not is_decimal_too and error <= decimal.last_place / 2
 
 
-def _holds(chain: Chain) -> bool:
-    """Every pair is checked: step by step, 5 = 5% = 0.05 would hold."""
+def _chain_holds(chain: Chain) -> bool:
+    """Whether all the values of a chain agree. Every pair is checked, since step by step 5 = 5% = 0.05 would hold."""
     first, steps = chain.items[0], zip(chain.signs, chain.items[1:], strict=True)
     return _agree([first, *(item for sign, item in steps if sign != r"\approx" or not _is_near(first, item))])
 
 
 def _is_near(one: Value, other: Value) -> bool:
-    """Whether the second, a number, is the first to within its last digit."""
+    """Whether `other` is a number that equals `one` to within its last digit."""
     one, other = (value.amount if isinstance(value, Quantity) else value for value in (one, other))
     exact = formulas.approximation(one.text) if isinstance(one, Formula) else None
-    exact = one.value if isinstance(one, Number) else exact
+    if isinstance(one, Number):
+        exact = one.value
     return exact is not None and isinstance(other, Number) and abs(exact - other.value) < (other.last_place or 0.5)
 
 
@@ -164,7 +163,7 @@ def _same_quantity(gold: Value, answer: Value) -> bool:
 
 
 def _without_unit(value: Value) -> list[Value]:
-    """What it is worth against a value with no unit, since the problem may have named the unit."""
+    """Return what a value may be worth against one with no unit, since the problem may have named the unit."""
     if not isinstance(value, Quantity):
         return [value]
     if value.unit.is_percent and isinstance(value.amount, Number | Formula):
@@ -199,6 +198,7 @@ def _same_choice(gold: Value, answer: Value) -> bool:
 
 
 def _same_statement(gold: Named | Relation, answer: Named | Relation) -> bool:
+    """Whether two equations or inequalities say the same."""
     if isinstance(gold, Named):
         if isinstance(answer, Named) and gold.name == answer.name and same(gold.value, answer.value):
             return True
@@ -219,15 +219,13 @@ def _same_region(gold: Value, answer: Value) -> bool:
 
 
 def _same_collection(gold: Value, answer: Value) -> bool:
-    names = [_names(gold), _names(answer)]
-    if all(names) and not set(names[0]) & set(names[1]) and not _are_roots(names[0] + names[1]):
+    """Whether two values are the same when at least one of them is `Several`."""
+    gold_names, answer_names = _names(gold), _names(answer)
+    all_names = gold_names + answer_names
+    if gold_names and answer_names and not set(gold_names) & set(answer_names) and not _are_roots(all_names):
         return False
-    if (
-        _is_system(names[0])
-        and not _are_roots(names[0])
-        and _is_joined_by(answer, "or")
-        and not _is_joined_by(gold, "or")
-    ):
+    has_several_unknowns = _is_system(gold_names) and not _are_roots(gold_names)
+    if has_several_unknowns and _is_joined_by(answer, "or") and not _is_joined_by(gold, "or"):
         return False
     for choice, other in ((gold, answer), (answer, gold)):
         if isinstance(choice, Choice) and choice.content is not None:
@@ -239,16 +237,16 @@ def _same_collection(gold: Value, answer: Value) -> bool:
     if isinstance(gold, Region) or isinstance(answer, Region):
         if any(_is_joined_by(side, "set") and Tuple in map(type, _coordinates(side)) for side in (gold, answer)):
             return False  # points, not open intervals
-        return len({*names[0], *names[1]}) <= 1 and _same_region(gold, answer)
+        return len(set(all_names)) <= 1 and _same_region(gold, answer)
     if isinstance(gold, Tuple) and isinstance(answer, Several):
         is_point = answer.joiner == "," or _is_system(_names(answer))
         if is_point and _in_order(gold.items, _coordinates(answer)):
             return True
-    if isinstance(answer, Tuple) and isinstance(gold, Several) and _is_system(names[0]):
+    if isinstance(answer, Tuple) and isinstance(gold, Several) and _is_system(gold_names):
         return _in_order(_coordinates(gold), answer.items)
 
-    expected, given = (value.items if isinstance(value, Several) else (value,) for value in (gold, answer))
-    is_half_named = any(names) and not all(names) and not _are_roots(names[0] + names[1])
+    expected, given = _items(gold), _items(answer)
+    is_half_named = bool(gold_names) != bool(answer_names) and not _are_roots(all_names)
     if is_half_named or (len(expected) > 1 and all(isinstance(item, Text) for item in expected)):
         return _in_order(_coordinates(gold), _coordinates(answer))
     if isinstance(answer, Several) and answer.joiner in ("or", "set") and len(given) > len(expected):
@@ -258,23 +256,29 @@ def _same_collection(gold: Value, answer: Value) -> bool:
     return _in_any_order(expected, given, same)
 
 
+def _items(value: Value) -> tuple[Value, ...]:
+    return value.items if isinstance(value, Several) else (value,)
+
+
 def _names(value: Value) -> list[str]:
-    """Those of its items, if they all have one."""
-    items = value.items if isinstance(value, Several) else (value,)
+    """Return the names of a value's items if they all have one, or else none."""
+    items = _items(value)
     names = [item.name for item in items if isinstance(item, Named)]
     return names if len(names) == len(items) else []
 
 
 def _are_roots(names: list[str]) -> bool:
-    """x, x_1 and x_2 name values of one variable, in no order."""
+    """Whether the names are those of values of one variable, in no order, as x, x_1 and x_2 are."""
     return len({name.partition("_")[0] for name in names}) == 1
 
 
 def _is_system(names: list[str]) -> bool:
+    """Whether there are several names and all differ, as in the solution of a system of equations."""
     return len(set(names)) == len(names) > 1
 
 
 def _coordinates(value: Value) -> tuple[Value, ...]:
+    """Return a value's items as a vector. Those named like coordinates (x, y or x_1, x_2) are sorted by name."""
     match value:
         case Matrix(rows) if len(rows) == 1 or all(len(row.items) == 1 for row in rows):
             return tuple(item for row in rows for item in row.items)
@@ -285,6 +289,15 @@ def _coordinates(value: Value) -> tuple[Value, ...]:
     return (value,)
 
 
+def _is_joined_by(value: Value, joiner: str) -> bool:
+    return isinstance(value, Several) and value.joiner == joiner
+
+
+def _agree(answers: Sequence[Value]) -> bool:
+    """Whether every two of the values are the same, in one direction or the other."""
+    return all(same(one, other) or same(other, one) for one, other in itertools.combinations(answers, 2))
+
+
 def _in_order(expected: Sequence[Value], given: Sequence[Value]) -> bool:
     return len(expected) == len(given) and all(map(same, expected, given))
 
@@ -292,10 +305,10 @@ def _in_order(expected: Sequence[Value], given: Sequence[Value]) -> bool:
 def _in_any_order[T](expected: Sequence[T], given: Sequence[T], is_match: Callable[[T, T], bool]) -> bool:
     if len(expected) != len(given):
         return False
-    left = list(given)
+    unmatched = list(given)
     for wanted in expected:
-        found = wanted if wanted in left else next((item for item in left if is_match(wanted, item)), None)
+        found = wanted if wanted in unmatched else next((item for item in unmatched if is_match(wanted, item)), None)
         if found is None:
             return False
-        left.remove(found)
+        unmatched.remove(found)
     return True

@@ -1,4 +1,4 @@
-"""Whether two formulas are the same: math-verify's parser and its symbolic equivalence, without their lenient readings.
+"""Comparison of formulas with math-verify's parser and its symbolic equivalence, without their lenient readings.
 
 The parser is shown only a formula's shape, with a placeholder for each number and variable. Left to itself it reads
 2(3) as 5, n(n+1) as a function, R as r and I as the imaginary unit, and works out powers of any size.
@@ -64,7 +64,10 @@ _HUGE = sympy.Function("huge")
 
 
 def _or_none[**P, T](function: Callable[P, T]) -> Callable[P, T | None]:
-    """The parser and sympy refuse nonsense with exceptions of any class. As a fault, it would escape its penalty."""
+    """Make a function return None where it would raise anything but MemoryError.
+
+    The parser and sympy refuse nonsense with exceptions of any class. As a fault, nonsense would escape its penalty.
+    """
 
     @functools.wraps(function)
     def attempt(*arguments: P.args, **options: P.kwargs) -> T | None:
@@ -79,6 +82,7 @@ def _or_none[**P, T](function: Callable[P, T]) -> Callable[P, T | None]:
 
 
 def same(gold: str, answer: str) -> bool:
+    """Whether two formulas are spelt alike or are equivalent."""
     if notation.spelling(gold) == notation.spelling(answer):
         return True
     expected, given = _parse(gold), _parse(answer)
@@ -86,22 +90,25 @@ def same(gold: str, answer: str) -> bool:
 
 
 def proportional(gold: str, answer: str, keeps_sign: bool) -> bool:
-    """Whether one is a rational multiple of the other, so that both equal zero at the same points."""
+    """Whether one formula is a rational multiple of the other, so that both equal zero at the same points.
+
+    With `keeps_sign`, as for an inequality, the factor must be positive.
+    """
     if notation.spelling(gold) == notation.spelling(answer):
         return True
     expected, given = _parse(gold), _parse(answer)
     if expected is None or given is None or not expected.free_symbols or expected.free_symbols != given.free_symbols:
         return False
-    point = _point(expected.free_symbols, 0)
-    factor = _at(expected / given, point, 30)
+    point = _random_point(expected.free_symbols, 0)
+    factor = _evaluate(expected / given, point, 30)
     if factor is None or not factor.is_Float or not 1e-12 < abs(factor) < 1e12 or (keeps_sign and factor < 0):
         return False
     return bool(_equivalent(expected, sympy.Rational(str(factor)).limit_denominator(10**12) * given))
 
 
 def approximation(text: str) -> Fraction | None:
-    """A real constant, to 40 digits."""
-    value = None if (expression := _parse(text)) is None else _at(expression, {}, 40)
+    """Return a formula's value to 40 digits, if it is a real constant between 1e-300 and 1e300 in size."""
+    value = None if (expression := _parse(text)) is None else _evaluate(expression, {}, 40)
     return Fraction(str(value)) if value is not None and value.is_real and 1e-300 < abs(value) < 1e300 else None
 
 
@@ -119,27 +126,31 @@ def _equivalent(expected: Expression, given: Expression) -> bool:
         return bool(difference == 0)
     if not variables:
         return _is_zero_at(difference, {})
-    if not all(_is_zero_at(difference, _point(variables, seed)) for seed in range(2)):
+    if not all(_is_zero_at(difference, _random_point(variables, seed)) for seed in range(2)):
         return False
     if not difference.has(sympy.Abs):  # as in physics, where roots and logarithms are split freely
         difference = difference.xreplace({old: sympy.Symbol(old.name, positive=True) for old in variables})
     return bool(verify(sympy.S.Zero, difference.rewrite([sympy.sinh, sympy.cosh], sympy.exp), timeout_seconds=None))
 
 
-def _point(variables: set[Expression], seed: int) -> dict[Expression, Expression]:
+def _random_point(variables: set[Expression], seed: int) -> dict[Expression, Expression]:
     rng = random.Random(seed)
     return {variable: sympy.Rational(rng.randrange(300, 1700), 997) for variable in sorted(variables, key=str)}
 
 
 @_or_none
-def _at(expression: Expression, point: dict[Expression, Expression], digits: int) -> Expression | None:
+def _evaluate(expression: Expression, point: dict[Expression, Expression], digits: int) -> Expression | None:
+    """Return the expression's value at a point, or None if that is not a finite number."""
     value = expression.evalf(digits, subs=point, maxn=10 * digits)
     return value if value.is_number and value.is_finite else None
 
 
 def _is_zero_at(difference: Expression, point: dict[Expression, Expression]) -> bool:
-    """What is left of zero is rounding, which shrinks as digits are added. A true value, however small, stays."""
-    rough, fine = _at(difference, point, 30), _at(difference, point, 60)
+    """Whether `difference` is zero at a point.
+
+    What is left of zero is rounding, which shrinks as digits are added. A true value, however small, stays.
+    """
+    rough, fine = _evaluate(difference, point, 30), _evaluate(difference, point, 60)
     if rough is None or fine is None:
         return bool(point)  # this point decides nothing
     return bool(fine == 0 or abs(fine) < abs(rough) / 10**10)
@@ -148,6 +159,7 @@ def _is_zero_at(difference: Expression, point: dict[Expression, Expression]) -> 
 @functools.lru_cache(maxsize=4096)
 @_or_none
 def _parse(text: str) -> Expression | None:
+    """Return the text as a sympy expression, or None if it is not a formula."""
     outside_subscripts = re.sub(rf"_ ?(?:{BRACED}|\w+)", "_", text)
     bare_words = re.findall(r"(?<![^ (])[A-Za-z]{4,}(?![^ )])", outside_subscripts)
     for pattern, spelling in _REWRITES:
@@ -155,13 +167,14 @@ def _parse(text: str) -> Expression | None:
             text = rewritten
     if _NOT_A_FORMULA.search(re.sub(rf"_ ?{BRACED}", "_", text)) or any(map(notation.is_word, bare_words)):
         return None
-    if not (parts := _shape_and_leaves(notation.plain(text))) or (tree := _tree(parts[0])) is None:
+    if not (parts := _shape_and_leaves(notation.plain(text))) or (tree := _parse_shape(parts[0])) is None:
         return None
     expression = _build(tree, parts[1])
     return None if expression.has(sympy.nan, sympy.zoo) else expression
 
 
 def _shape_and_leaves(text: str) -> tuple[str, dict[str, Expression]] | None:
+    """Return the text with a placeholder for each number, constant and variable, and what each one stands for."""
     shape, leaves, position = "", dict[str, Expression](), 0
     while position < len(text):
         if not (token := _TOKEN.match(text, position)):
@@ -185,13 +198,13 @@ def _shape_and_leaves(text: str) -> tuple[str, dict[str, Expression]] | None:
 
 @functools.lru_cache(maxsize=4096)
 @_or_none
-def _tree(shape: str) -> Expression | None:
+def _parse_shape(shape: str) -> Expression | None:
     tree = latex2sympy(shape, normalization_config=None)
     return tree if isinstance(tree, sympy.Expr) else None
 
 
 def _build(node: Expression, leaves: dict[str, Expression]) -> Expression:
-    """The tree with its numbers and variables put back. A number too large to work out stays a symbol."""
+    """Return the tree with its numbers and variables put back. A number too large to work out stays a symbol."""
     if node.is_Symbol:
         return leaves[node.name]
     if not node.args:
@@ -205,6 +218,7 @@ def _build(node: Expression, leaves: dict[str, Expression]) -> Expression:
 
 
 def _is_huge(function: Any, parts: list[Expression]) -> bool:
+    """Whether a power, factorial, binomial or exponential would take too many bits to work out."""
     if function is sympy.Pow and parts[0] not in (0, 1, -1):
         numbers = parts[0].atoms(sympy.Rational)
         count, bits = parts[1], max((max(abs(number.p), number.q).bit_length() for number in numbers), default=1)

@@ -1,10 +1,13 @@
-"""One spelling for the many ways in which LaTeX, Unicode and plain text write the same thing."""
+"""One spelling for the many ways in which LaTeX, Unicode and plain text write the same mathematics.
+
+`normalise` produces that spelling. The other functions split and inspect text without parsing it.
+"""
 
 import re
 from collections.abc import Iterator
 
 UPRIGHT = "\x02"
-"""Stands before a word that was set as text, which tells the unit in `5\\text{ m}` from the variable in `5 m`."""
+"""The mark before a word that was set as text. It tells the unit in `5\\text{ m}` from the variable in `5 m`."""
 
 GREEK = (
     "alpha|beta|gamma|delta|epsilon|zeta|eta|theta|iota|kappa|lambda|mu|nu|xi|rho|sigma|tau|upsilon|phi|chi|psi|omega"
@@ -26,7 +29,7 @@ VARIABLE = (
     r"|f'*\((?:[^()]|\([^()]*\))*\)"
     rf"|{_SYMBOL}(?:\({_ARGUMENT}(?:,{_ARGUMENT})*\))?"
 )
-"""Whatever names one unknown: a letter with its marks, a derivative, an angle, or a function's value such as u(t)."""
+"""A pattern for one unknown: a letter with its marks, a derivative, an angle, or a function's value such as u(t)."""
 
 _CHARACTERS = str.maketrans(
     dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{NON-BREAKING HYPHEN}", "-")
@@ -45,10 +48,8 @@ _CHARACTERS = str.maketrans(
         for letter, name in zip("αβγδεζηθικλμνξρστυφχψωΓΔΘΛΞΠΣΦΨΩħℓ", GREEK.split("|"), strict=True)
     }
 )
-_RAISED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿ₀₁₂₃₄₅₆₇₈₉", "0123456789+-n0123456789")
-_VULGAR = dict(
-    zip("½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞", re.findall("..", "121323143415253545165618385878"), strict=True),
-)
+_UNSCRIPTED = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁺⁻ⁿ₀₁₂₃₄₅₆₇₈₉", "0123456789+-n0123456789")
+_VULGAR = dict(zip("½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞", re.findall("..", "121323143415253545165618385878"), strict=True))
 _COMMANDS = {
     "dfrac|tfrac|cfrac|nicefrac": r"\frac",
     "dbinom|tbinom": r"\binom",
@@ -120,10 +121,10 @@ _MOST_WORDS = 40
 
 
 def normalise(text: str) -> str:
-    """LaTeX without delimiters, styles or spacing, and with one command for each meaning. A `$` that stays is money."""
+    """Return LaTeX without delimiters, styles or spacing, with one command for each meaning. A `$` left is money."""
     text = text.translate(_CHARACTERS)
-    text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", lambda run: f"^{{{run[0].translate(_RAISED)}}}", text)
-    text = re.sub("[₀-₉]+", lambda run: f"_{{{run[0].translate(_RAISED)}}}", text)
+    text = re.sub("[⁰¹²³⁴-⁹⁺⁻ⁿ]+", lambda run: f"^{{{run[0].translate(_UNSCRIPTED)}}}", text)
+    text = re.sub("[₀-₉]+", lambda run: f"_{{{run[0].translate(_UNSCRIPTED)}}}", text)
     text = re.sub(f"[{''.join(_VULGAR)}]", lambda sign: "\\frac{{{}}}{{{}}}".format(*_VULGAR[sign[0]]), text)
     if len(re.findall(r"(?<!\\)\$", text)) > 1 or not re.search(r"\$\s*-?[\d.]", text):
         text = re.sub(r"(?<!\\)\$", "", text)
@@ -137,34 +138,20 @@ def normalise(text: str) -> str:
     return re.sub(r"(?<!\.)[.,]$", "", text.strip("* ")).strip("* ")
 
 
-def _synonym(command: re.Match[str]) -> str:
-    return next((spelling for names, spelling in _SYNONYMS if names.fullmatch(command[1] or "")), command[0])
-
-
-def _without_style(styled: re.Match[str]) -> str:
-    script, is_upright, content = styled[1], styled[2], styled[3][1:-1]
-    if is_upright:
-        content = re.sub(r"(?<![^\s~/(])(?=[A-Za-z])", UPRIGHT, content)
-    if script:
-        return f"{script}{{{content}}}"
-    if content[-1:].isalpha() and styled.string[styled.end() :][:1].isalpha():
-        content += " "
-    return f" {content}" if re.match(rf"[{UPRIGHT}A-Za-z]", content) else content
-
-
 def plain(text: str) -> str:
+    """Remove the `UPRIGHT` marks."""
     return text.replace(UPRIGHT, "")
 
 
 def spelling(text: str) -> str:
-    """What two texts must share to be the same without being understood: all but spacing and the case of words."""
+    """Return a key for comparing texts without understanding them. It ignores spacing and the case of words."""
     text = re.sub(r"(?<![\\A-Za-z])[A-Z][a-z]{2,}", lambda word: word[0].lower(), plain(text))
     text = re.sub(r"(?<!\d) | (?!\d)", "", text)
     return re.sub(r"(?<=[_^])\{(\w|\\[A-Za-z]+)\}(?!\d)", r"\1", text)
 
 
 def outer_positions(text: str) -> Iterator[int]:
-    """Where each character or command starts that no bracket encloses. An interval's brackets need not be alike."""
+    """Yield where each character or command starts that no bracket encloses. An interval's brackets may differ."""
     depth = 0
     for part in _NESTING.finditer(text):
         if not depth:
@@ -176,9 +163,12 @@ def outer_positions(text: str) -> Iterator[int]:
 
 
 def split(text: str, separator: str) -> tuple[list[str], list[str]]:
-    """The parts between matches of the pattern `separator` outside all brackets, and those matches."""
-    pattern, parts, separators, start = re.compile(separator), [], [], 0
-    for position in outer_positions(text) if pattern.search(text) else ():
+    """Split at the pattern `separator` outside all brackets, and return the parts and the separators."""
+    pattern = re.compile(separator)
+    if not pattern.search(text):  # the usual case, which needs no scan of the brackets
+        return [text.strip()], []
+    parts, separators, start = [], [], 0
+    for position in outer_positions(text):
         if position >= start and (found := pattern.match(text, position)):
             parts.append(text[start:position].strip())
             separators.append(plain(found[0]).strip())
@@ -187,7 +177,7 @@ def split(text: str, separator: str) -> tuple[list[str], list[str]]:
 
 
 def enclosed(text: str) -> tuple[str, str, str] | None:
-    """The opening bracket, the content and the closing bracket, if one pair encloses the whole text."""
+    """Return the opening bracket, the content and the closing bracket, if one pair encloses the whole text."""
     parts = re.fullmatch(r"(\\\{|[(\[{])(.*?)(\\\}|[)\]}])", text)
     return (parts[1], parts[2].strip(), parts[3]) if parts and list(outer_positions(text)) == [0] else None
 
@@ -202,9 +192,9 @@ def is_word(letters: str) -> bool:
 
 
 def has_variable(text: str) -> bool:
-    return bool(
-        re.search(rf"(?![ei])(?:{_LETTER})", re.sub(rf"\\(?!(?:{GREEK})\b)[A-Za-z]+|(?<=\d)E(?=[-+]?\d)", "", text))
-    )
+    """Whether the text has a Latin or Greek letter other than the constants e and i, commands and the E of 1E5."""
+    without_commands = re.sub(rf"\\(?!(?:{GREEK})\b)[A-Za-z]+|(?<=\d)E(?=[-+]?\d)", "", text)
+    return bool(re.search(rf"(?![ei])(?:{_LETTER})", without_commands))
 
 
 def has_paired_braces(text: str) -> bool:
@@ -215,4 +205,21 @@ def has_paired_braces(text: str) -> bool:
 
 
 def is_prose(text: str) -> bool:
+    """Whether the text has too many words to be a final answer."""
     return len(re.findall(r"(?<!\S)[^\W\d_]{2,}", text)) > _MOST_WORDS
+
+
+def _synonym(command: re.Match[str]) -> str:
+    return next((spelling for names, spelling in _SYNONYMS if names.fullmatch(command[1] or "")), command[0])
+
+
+def _without_style(styled: re.Match[str]) -> str:
+    r"""Return the content of a style command such as \text, with `UPRIGHT` before each word that it set as text."""
+    script, is_upright, content = styled[1], styled[2], styled[3][1:-1]
+    if is_upright:
+        content = re.sub(r"(?<![^\s~/(])(?=[A-Za-z])", UPRIGHT, content)
+    if script:
+        return f"{script}{{{content}}}"
+    if content[-1:].isalpha() and styled.string[styled.end() :][:1].isalpha():
+        content += " "
+    return f" {content}" if re.match(rf"[{UPRIGHT}A-Za-z]", content) else content

@@ -1,7 +1,9 @@
-r"""Reading an answer's text into a typed value, from its outermost structure inwards.
+r"""The reader that turns an answer's text into a typed value, from its outermost structure inwards.
 
 `x = 3 \text{ or } x = 8` becomes `Several` values, each a `Number` that is `Named` x. Nothing is dropped on the way:
 text that fits no type stays in a `Formula`, where it keeps the answer from matching.
+
+`read` normalises the text, and `_read_value` tries the readers in turn. Each returns None for text not of its type.
 """
 
 import functools
@@ -39,7 +41,7 @@ from moerl.rewards.mathematics.values import (
     read_unit,
 )
 
-# FOLD: Reading single values from normalised text. Each reader gives None for text that is not of its type.
+# Single values.
 _SIGN = r"(?P<sign>[-+]?) ?"
 _DECIMAL = re.compile(
     rf"{_SIGN}(?P<digits>\d+\.?\d*|\.\d+)"
@@ -70,89 +72,7 @@ _DATES = [
     )
 ]
 
-
-def read_number(text: str) -> Number | None:
-    if found := _DECIMAL.fullmatch(text):
-        power = Fraction(10) ** int(found["e"] or found["braced"] or found["bare"] or 0)
-        places = len(found["digits"].partition(".")[2])
-        return Number(Fraction(found["sign"] + found["digits"]) * power, power / 10**places if places else None)
-    if found := _FRACTION.fullmatch(text):
-        top, bottom = int(found["a"] or found["c"] or found["d"]), int(found["b"] or found["e"] or found["f"])
-        if not bottom or (found["whole"] and top >= bottom):  # a mixed number's fraction is proper
-            return None
-        size = int(found["whole"] or 0) + Fraction(top, bottom)
-    elif found := _REPEATING.fullmatch(text):
-        cycle = found[4] or found[5]
-        size = Fraction(f"0{found[2]}.{found[3]}") + Fraction(int(cycle), (10 ** len(cycle) - 1) * 10 ** len(found[3]))
-    else:
-        return _number_in_words(text)
-    return Number(-size if found["sign"] == "-" else size)
-
-
-def _number_in_words(text: str) -> Number | None:
-    match [NUMBER_WORDS.get(word) for word in re.split("[ -]", text.lower())]:
-        case [int(value)]:
-            return Number(Fraction(value))
-        case [int(tens), int(ones)] if tens >= 20 and 0 < ones < 10:
-            return Number(Fraction(tens + ones))
-    return None
-
-
-def read_numeral(text: str) -> Numeral | None:
-    if found := re.fullmatch("0(?:x([0-9a-fA-F]+)|b([01]+))", text):
-        return Numeral((found[1] or found[2]).upper().lstrip("0"), 16 if found[1] else 2)
-    if not (found := _NUMERAL.fullmatch(text)):
-        return None
-    digits, name = found["digits"], found["low"] or found["spelt"]
-    base = int(name) if name.isdigit() else NUMBER_WORDS.get(name, 0)
-    if base < 2 or (base <= 10 and re.search("[A-F]", digits)):  # 2A_1 is a multiple of a variable
-        return None
-    return Numeral(found["sign"] + digits.lstrip("0"), base)
-
-
-def read_time(text: str) -> Value | None:
-    found = _TIME.fullmatch(text)
-    if not found or not any(found.groups()[1:]) or int(found[1]) > (12 if found[4] else 24):
-        return None
-    hour, minute, second = (int(part or 0) for part in found.groups()[:3])
-    if found[4]:
-        return Time(hour % 12 + (12 if found[4] in "pP" else 0), minute, second, True)
-    clock = Time(hour, minute, second, False)
-    if minute >= 10 and not found[3] and math.gcd(hour, minute) == 1:  # a ratio would be in its lowest terms
-        return Either(clock, Ratio((Formula(f"{hour}/{minute}"),)))
-    return clock
-
-
-def read_date(text: str) -> Date | None:
-    """In figures, the month comes before the day unless it cannot."""
-    for found in filter(None, (pattern.fullmatch(text.lower()) for pattern in _DATES)):
-        name, day = found["month"], int(found["day"])
-        by_name = next((place for place, month in enumerate(_MONTHS, 1) if month.startswith(name)), 0)
-        month = int(name) if name.isdigit() else by_name
-        if 1 <= month <= 12 and 1 <= day <= 31:
-            return Date(int(found["year"]) if found["year"] else None, month, day)
-    return None
-
-
-def read_dashed(text: str) -> Either | None:
-    """10-20 is more often a range or a score than a difference, and 20-30 is another."""
-    if not re.fullmatch(r"\d+(?: ?- ?\d+)+", text):
-        return None
-    return Either(Text(text.replace(" ", "")), Formula(text))
-
-
-def read_words(text: str) -> Text | None:
-    """Three letters in a row are taken as text, or an anagram would pass as the same product."""
-    runs = re.findall(r"[^\W\d_]+", text)
-    if not re.fullmatch(r"""(?:[^\W\d_]|[ .'"!-])+""", text) or not runs:
-        return None
-    if re.search("[-!']", text) and not any(notation.is_word(run) or run.lower() in ("yes", "no") for run in runs):
-        return None
-    if max(map(len, runs)) < 3 and text.isascii() and runs[0].lower() != "no":
-        return None
-    return Text(" ".join(runs).casefold())
-
-
+# Structures of values, and quantities.
 _BELOW_ALL, _ABOVE_ALL = Formula(r"-\infty"), Formula(r"\infty")
 _REALS = r"\\mathbb ?\{?R\}?"
 _OR, _AND = (rf",? ?(?<![A-Za-z{UPRIGHT}]){UPRIGHT}?{word}(?![A-Za-z])" for word in ("(?:or|OR|或)", "(?:and|和)"))
@@ -183,33 +103,145 @@ _LONGEST_UNIT = 80
 
 @functools.lru_cache(maxsize=4096)
 def read(text: str) -> Value:
+    """Read an answer's text into a value. If commas may group thousands or separate items, both readings stay."""
     text = notation.normalise(text)
     outer = set(notation.outer_positions(text))
 
     def joined(number: re.Match[str]) -> str:
-        """In a tuple, the comma of 2,251 separates. No item is written as 000, though."""
+        """Drop a number's commas, unless they may separate a tuple's items, as in (2,251). No item is written 000."""
         in_braces = re.search(r"(?<!\\)\{$", text[: number.start()]) and number.start() > 1
         is_one_number = number.start() in outer or in_braces or ",0" in number[0]
         return number[0].replace(",", "") if is_one_number else number[0]
 
     grouped = _THOUSANDS.sub(joined, text)
     if grouped == text or re.search(r",0\d\d", text):
-        return _value(grouped)
-    return Either(_value(grouped), _value(text))
+        return _read_value(grouped)
+    return Either(_read_value(grouped), _read_value(text))
 
 
-def _value(text: str) -> Value:
+def read_number(text: str) -> Number | None:
+    """Read a decimal, a fraction, a mixed number, a repeating decimal, or a number below 100 in words."""
+    if found := _DECIMAL.fullmatch(text):
+        power = Fraction(10) ** int(found["e"] or found["braced"] or found["bare"] or 0)
+        places = len(found["digits"].partition(".")[2])
+        return Number(Fraction(found["sign"] + found["digits"]) * power, power / 10**places if places else None)
+    if found := _FRACTION.fullmatch(text):
+        top, bottom = int(found["a"] or found["c"] or found["d"]), int(found["b"] or found["e"] or found["f"])
+        if not bottom or (found["whole"] and top >= bottom):  # a mixed number's fraction is proper
+            return None
+        size = int(found["whole"] or 0) + Fraction(top, bottom)
+    elif found := _REPEATING.fullmatch(text):
+        cycle = found[4] or found[5]
+        size = Fraction(f"0{found[2]}.{found[3]}") + Fraction(int(cycle), (10 ** len(cycle) - 1) * 10 ** len(found[3]))
+    else:
+        return _number_in_words(text)
+    return Number(-size if found["sign"] == "-" else size)
+
+
+def intervals_of(value: Value) -> tuple[Interval, ...]:
+    """Return a value as intervals of the real line. A single value is an interval of one point."""
+    match value:
+        case Region(intervals):
+            return intervals
+        case Tuple((low, high)):
+            return (Interval(low, high),)
+        case Several(items, joiner) if joiner != "and":
+            return tuple(interval for item in items for interval in intervals_of(item))
+        case Named(_, inner):
+            return intervals_of(inner)
+    return (Interval(value, value, True, True),)
+
+
+def scaled(value: Number | Formula, factor: Fraction) -> Number | Formula:
+    """Return a number or a formula multiplied by `factor`."""
+    if isinstance(value, Number):
+        return Number(value.value * factor, value.last_place and value.last_place * factor)
+    return Formula(f"({value.text})*({factor})")
+
+
+def _read_value(text: str) -> Value:
+    """Read normalised text with the first reader that accepts it, or else as a `Formula`."""
     text = _LEAD_IN.sub("", text.strip())
-    for scalar in (read_number, read_numeral, read_time, read_date, read_dashed):
+    for scalar in (read_number, _read_numeral, _read_time, _read_date, _read_dashed):
         if value := scalar(plain(text)):
             return value
-    for reader in (_choice, _several, _equation, _inequality, _signs, _region, _bracketed, _matrix, _ratio, _compound):
+    for reader in (
+        _read_choice, _read_several, _read_equation, _read_inequality, _read_plus_minus,
+        _read_region, _read_bracketed, _read_matrix, _read_ratio, _read_compound,
+    ):  # fmt: skip
         if value := reader(text):
             return value
-    return _quantity(text) or read_words(plain(text)) or Formula(text)
+    return _read_quantity(text) or _read_words(plain(text)) or Formula(text)
 
 
-def _choice(text: str) -> Choice | None:
+def _number_in_words(text: str) -> Number | None:
+    match [NUMBER_WORDS.get(word) for word in re.split("[ -]", text.lower())]:
+        case [int(value)]:
+            return Number(Fraction(value))
+        case [int(tens), int(ones)] if tens >= 20 and 0 < ones < 10:
+            return Number(Fraction(tens + ones))
+    return None
+
+
+def _read_numeral(text: str) -> Numeral | None:
+    """Read digits with their base, such as 0x1F, 101_2 or "101 in base 2"."""
+    if found := re.fullmatch("0(?:x([0-9a-fA-F]+)|b([01]+))", text):
+        return Numeral((found[1] or found[2]).upper().lstrip("0"), 16 if found[1] else 2)
+    if not (found := _NUMERAL.fullmatch(text)):
+        return None
+    digits, name = found["digits"], found["low"] or found["spelt"]
+    base = int(name) if name.isdigit() else NUMBER_WORDS.get(name, 0)
+    if base < 2 or (base <= 10 and re.search("[A-F]", digits)):  # 2A_1 is a multiple of a variable
+        return None
+    return Numeral(found["sign"] + digits.lstrip("0"), base)
+
+
+def _read_time(text: str) -> Value | None:
+    """Read a time on the clock. One such as 3:10 may also be a ratio."""
+    found = _TIME.fullmatch(text)
+    if not found or not any(found.groups()[1:]) or int(found[1]) > (12 if found[4] else 24):
+        return None
+    hour, minute, second = (int(part or 0) for part in found.groups()[:3])
+    if found[4]:
+        return Time(hour % 12 + (12 if found[4] in "pP" else 0), minute, second, True)
+    clock = Time(hour, minute, second, False)
+    if minute >= 10 and not found[3] and math.gcd(hour, minute) == 1:  # a ratio would be in its lowest terms
+        return Either(clock, Ratio((Formula(f"{hour}/{minute}"),)))
+    return clock
+
+
+def _read_date(text: str) -> Date | None:
+    """Read a date. In figures, the month comes before the day unless it cannot."""
+    for found in filter(None, (pattern.fullmatch(text.lower()) for pattern in _DATES)):
+        name, day = found["month"], int(found["day"])
+        by_name = next((place for place, month in enumerate(_MONTHS, 1) if month.startswith(name)), 0)
+        month = int(name) if name.isdigit() else by_name
+        if 1 <= month <= 12 and 1 <= day <= 31:
+            return Date(int(found["year"]) if found["year"] else None, month, day)
+    return None
+
+
+def _read_dashed(text: str) -> Either | None:
+    """Read numbers joined by dashes. 10-20 is more often a range or a score than a difference, and is not 20-30."""
+    if not re.fullmatch(r"\d+(?: ?- ?\d+)+", text):
+        return None
+    return Either(Text(text.replace(" ", "")), Formula(text))
+
+
+def _read_words(text: str) -> Text | None:
+    """Read words. Three letters in a row are taken as text, or an anagram would pass as the same product."""
+    runs = re.findall(r"[^\W\d_]+", text)
+    if not re.fullmatch(r"""(?:[^\W\d_]|[ .'"!-])+""", text) or not runs:
+        return None
+    if re.search("[-!']", text) and not any(notation.is_word(run) or run.lower() in ("yes", "no") for run in runs):
+        return None
+    if max(map(len, runs)) < 3 and text.isascii() and runs[0].lower() != "no":
+        return None
+    return Text(" ".join(runs).casefold())
+
+
+def _read_choice(text: str) -> Choice | None:
+    """Read a multiple-choice letter and any content after it, unless that content offers another choice."""
     if not (found := _CHOICE.fullmatch(text)):
         return None
     letter, content = (found[1] or found[2] or found[3]).upper(), found[4] or found[5]
@@ -217,32 +249,33 @@ def _choice(text: str) -> Choice | None:
         return Choice(letter)
     if re.fullmatch("(?i:both|neither) [A-J] (?:and|nor) [A-J]", plain(content)):  # an option about the others
         return Choice(letter, Formula(content))
-    return None if _ANOTHER_CHOICE.search(plain(content)) else Choice(letter, _value(content))
+    return None if _ANOTHER_CHOICE.search(plain(content)) else Choice(letter, _read_value(content))
 
 
-def _several(text: str) -> Value | None:
+def _read_several(text: str) -> Value | None:
+    """Read values that are separated by commas, semicolons, "and" or "or"."""
     cases, _ = split(text, f"{_OR}|;")
     if len(cases) > 1 and all(case.count("=") > 1 for case in cases):  # x = 1, y = 2 or x = 2, y = 1
-        return Several(tuple(map(_value, cases)), "or")
+        return Several(tuple(map(_read_value, cases)), "or")
     parts, separators = split(text, f"{_OR}|{_AND}|[,;]")
     if len(parts) == 1 or not all(parts):
         return None
-    items = _items(parts)
+    items = _read_items(parts)
     if isinstance(first := items[0], Named) and not any(isinstance(item, Named) for item in items[1:]):
         items = (first, *(Named(first.name, item) for item in items[1:]))
     if any(re.search("or|OR|或", separator) for separator in separators):
         return Several(items, "or")
     if set(separators) <= {",", ";"}:
         return Several(items, ",")
-    return _between(items) or Several(items, "and")
+    return _join_bounds(items) or Several(items, "and")
 
 
-def _items(parts: list[str]) -> tuple[Value, ...]:
-    return tuple(_value(signed) for part in parts for signed in _with_each_sign(part))
+def _read_items(parts: list[str]) -> tuple[Value, ...]:
+    return tuple(_read_value(signed) for part in parts for signed in _with_each_sign(part))
 
 
 def _with_each_sign(text: str) -> list[str]:
-    r"""Each \pm is chosen separately, unless a \mp ties them together."""
+    r"""Return the text once for each choice of signs. Each \pm is chosen separately, unless a \mp ties them."""
     if not re.search(rf"\\(?:pm|mp){_COMMAND_END}", text) or text.count(r"\pm") > 4:
         return [text]
     if r"\mp" in text:
@@ -250,14 +283,15 @@ def _with_each_sign(text: str) -> list[str]:
     return [signed for sign in "+-" for signed in _with_each_sign(text.replace(r"\pm", sign, 1))]
 
 
-def _signs(text: str) -> Several | None:
+def _read_plus_minus(text: str) -> Several | None:
+    r"""Read a value with \pm as the values that it stands for."""
     if text.startswith(r"\{") or len(texts := _with_each_sign(text)) == 1:
         return None
-    return Several(tuple(map(_value, texts)), ",")
+    return Several(tuple(map(_read_value, texts)), ",")
 
 
-def _between(items: tuple[Value, ...]) -> Named | None:
-    """x > 1 and x < 3."""
+def _join_bounds(items: tuple[Value, ...]) -> Named | None:
+    """Join two bounds on one variable, such as x > 1 and x < 3, into an interval."""
     match items:
         case (Named(name, Region((one,))), Named(other_name, Region((other,)))) if name == other_name:
             for low, high in ((one, other), (other, one)):
@@ -267,32 +301,35 @@ def _between(items: tuple[Value, ...]) -> Named | None:
 
 
 def _is_name(text: str) -> bool:
+    """Whether the text names one quantity: a variable, a segment such as AB, or words."""
     is_product = len(text) >= 4 and text.isalpha() and not notation.is_word(text)
     return bool(_NAME.fullmatch(plain(text))) and not is_product and not _DENIAL.search(plain(text))
 
 
 def _is_label(text: str) -> bool:
-    r"""Whether it may be what was asked for, as m + n or \sin x may, and not an equation's side, such as 2x or |x|."""
+    r"""Whether the text may be what was asked for, like m + n or \sin x, and not an equation's side, like 2x or |x|."""
     operators = re.sub(rf"\\(?:frac|{notation.FUNCTIONS})|{notation.VARIABLE}", "", plain(text))
     return bool(re.fullmatch(r"[-+*/:(){}\[\], ]*", operators)) and not _DENIAL.search(plain(text))
 
 
 def _is_constant(text: str) -> bool:
-    amount = value.amount if isinstance(value := _value(text), Quantity) else value
+    value = _read_value(text)
+    amount = value.amount if isinstance(value, Quantity) else value
     return isinstance(amount, Number) or not notation.has_variable(amount.text if isinstance(amount, Formula) else text)
 
 
-def _equation(text: str) -> Value | None:
+def _read_equation(text: str) -> Value | None:
+    r"""Read sides joined by =, \approx or \in: as named values, a chain of equal constants, or a relation."""
     sides, signs = split(text, rf"=|\\(?:approx|in){_COMMAND_END}")
     if len(sides) == 1 or not all(sides):
         return None
-    if several := _signs(text):
+    if several := _read_plus_minus(text):
         return several
     if len(sides) == 2 and _is_name(sides[1]) and _is_constant(sides[0]):
         sides.reverse()
-    left, values = sides[0], tuple(map(_value, sides[1:]))
+    left, values = sides[0], tuple(map(_read_value, sides[1:]))
     if not _is_name(left) and all(map(_is_constant, sides)):
-        return Chain((_value(left), *values), tuple(signs))
+        return Chain((_read_value(left), *values), tuple(signs))
     value = values[0] if len(values) == 1 else Chain(values, tuple(signs[1:]))
     if (names := notation.enclosed(left)) and isinstance(value, Tuple) and signs == ["="]:
         coordinates = zip(split(names[1], ",")[0], value.items, strict=False)
@@ -308,7 +345,8 @@ def _equation(text: str) -> Value | None:
     return relation
 
 
-def _inequality(text: str) -> Value | None:
+def _read_inequality(text: str) -> Value | None:
+    """Read an inequality as the region that it allows a variable, or else as a relation."""
     sides, signs = split(text, _INEQUALITY)
     if len(sides) == 1 or not all(sides):
         return None
@@ -316,62 +354,53 @@ def _inequality(text: str) -> Value | None:
         sides, signs = sides[::-1], [_MIRRORED[sign] for sign in reversed(signs)]
     closed = [sign == r"\le" for sign in signs]
     if len(sides) == 3 and set(signs) <= {"<", r"\le"} and _is_name(sides[1]):
-        return Named(notation.spelling(sides[1]), Region((Interval(_value(sides[0]), _value(sides[2]), *closed),)))
+        return Named(
+            notation.spelling(sides[1]), Region((Interval(_read_value(sides[0]), _read_value(sides[2]), *closed),))
+        )
     if len(sides) > 2:
         return None
     relation = Relation(f"({sides[0]})-({sides[1]})", signs[0])
     for name, bound in (sides, sides[::-1]):
         if _is_name(name):
-            below = Interval(_BELOW_ALL, _value(bound), has_high=closed[0])
-            above = Interval(_value(bound), _ABOVE_ALL, has_low=closed[0])
-            intervals = (below, above) if signs == [r"\ne"] else (below if name == sides[0] else above,)
+            below = Interval(_BELOW_ALL, _read_value(bound), has_high=closed[0])
+            above = Interval(_read_value(bound), _ABOVE_ALL, has_low=closed[0])
+            allowed = below if name == sides[0] else above
+            intervals = (below, above) if signs == [r"\ne"] else (allowed,)
             return Named(notation.spelling(name), Region(intervals), relation, is_solved=_is_constant(bound))
     return relation
 
 
-def intervals_of(value: Value) -> tuple[Interval, ...]:
-    """A value as a part of the real line, where a single one is a point."""
-    match value:
-        case Region(intervals):
-            return intervals
-        case Tuple((low, high)):
-            return (Interval(low, high),)
-        case Several(items, joiner) if joiner != "and":
-            return tuple(interval for item in items for interval in intervals_of(item))
-        case Named(_, inner):
-            return intervals_of(inner)
-    return (Interval(value, value, True, True),)
-
-
-def _region(text: str) -> Value | None:
+def _read_region(text: str) -> Value | None:
+    """Read the real line, the empty set, a union, or the real line without one point."""
     if re.fullmatch(rf"{_REALS}|(?i:all real(?: number)?s)", plain(text)):
         return Region((Interval(_BELOW_ALL, _ABOVE_ALL),))
     if re.fullmatch(r"\\emptyset|\\?\{ ?\\?\}|(?i:no (?:real )?(?:solution|root)s?|(?:the )?empty set)", plain(text)):
         return Several((), "set")
     if len(parts := split(text, rf"\\cup{_COMMAND_END}|(?<=[)\]] )U|(?<=[)\]])U")[0]) > 1:
-        return Region(tuple(interval for part in parts for interval in intervals_of(_value(part))))
+        return Region(tuple(interval for part in parts for interval in intervals_of(_read_value(part))))
     if excluded := re.fullmatch(rf"{_REALS} ?(?:\\setminus|-) ?\\\{{([^,]+)\\\}}", text):
-        point = _value(excluded[1])
+        point = _read_value(excluded[1])
         return Region((Interval(_BELOW_ALL, point), Interval(point, _ABOVE_ALL)))
     return None
 
 
-def _bracketed(text: str) -> Value | None:
+def _read_bracketed(text: str) -> Value | None:
+    """Read text in one pair of brackets: a set, a tuple, an interval, a matrix, or a single value."""
     if not (brackets := notation.enclosed(text)):
         return None
     opening, content, closing = brackets
     parts, pair = split(content, "[,;]")[0], opening + closing
     if pair == r"\{\}" and (builder := re.fullmatch(rf"[a-z] ?(?:\\in ?{_REALS} ?)?[|:](.+)", content)):
-        return Region(intervals_of(_value(builder[1])))
+        return Region(intervals_of(_read_value(builder[1])))
     if not all(parts):
         return None
     if pair == r"\{\}" or (pair == "{}" and len(parts) > 1):
-        return Several(_items(parts), "set")
+        return Several(_read_items(parts), "set")
     if len(parts) == 1:
-        return _value(content) if pair in ("()", "{}") else None
-    items = tuple(map(_value, parts))
+        return _read_value(content) if pair in ("()", "{}") else None
+    items = tuple(map(_read_value, parts))
     if pair == "[]" and all(part.startswith("[") for part in parts):
-        return Matrix(tuple(Tuple(tuple(map(_value, split(part[1:-1], ",")[0]))) for part in parts))
+        return Matrix(tuple(Tuple(tuple(map(_read_value, split(part[1:-1], ",")[0]))) for part in parts))
     if pair == "()" or (pair == "[]" and len(items) > 2):
         return Tuple(items)
     if pair in ("[]", "[)", "(]") and len(items) == 2:
@@ -379,35 +408,36 @@ def _bracketed(text: str) -> Value | None:
     return None
 
 
-def _matrix(text: str) -> Matrix | None:
+def _read_matrix(text: str) -> Matrix | None:
     if not (found := _MATRIX.fullmatch(text)) or r"\begin" in found[3]:
         return None
     factor = found[1].strip(" *")
     rows = [row.split("&") for row in re.split(r"\\\\(?:\[\w+\])?", found[3]) if row.strip()]
     if factor:
         rows = [[f"({'-1' if factor == '-' else factor})*({cell})" for cell in row] for row in rows]
-    return Matrix(tuple(Tuple(tuple(map(_value, row))) for row in rows))
+    return Matrix(tuple(Tuple(tuple(map(_read_value, row))) for row in rows))
 
 
-def _ratio(text: str) -> Ratio | None:
+def _read_ratio(text: str) -> Ratio | None:
     terms = split(text, ":")[0]
     if len(terms) == 1 or not all(terms):
         return None
     return Ratio(tuple(Formula(f"({top})/({bottom})") for top, bottom in itertools.pairwise(terms)))
 
 
-def _compound(text: str) -> Several | None:
-    """3 hours 20 minutes."""
+def _read_compound(text: str) -> Several | None:
+    """Read several quantities in a row, such as "3 hours 20 minutes"."""
     parts = re.split(r"(?<=[a-z.]) (?=\d)", text)
-    readings = [_quantity(part) for part in parts] if len(parts) > 1 else []
+    readings = [_read_quantity(part) for part in parts] if len(parts) > 1 else []
     amounts = tuple(value.unusual if isinstance(value, Either) else value for value in readings if value)
     is_measured = all(isinstance(value, Quantity) and isinstance(value.amount, Number) for value in amounts)
     return Several(amounts, "and") if is_measured and len(amounts) == len(parts) > 1 else None
 
 
-def _quantity(text: str) -> Value | None:
+def _read_quantity(text: str) -> Value | None:
+    """Read an amount with a currency before it or a unit after it."""
     if money := _CURRENCY.fullmatch(text.removeprefix(UPRIGHT)):
-        value = _value(money[1] + money[3])
+        value = _read_value(money[1] + money[3])
         priced = value if isinstance(value, Quantity) else Quantity(value, Unit())
         return Quantity(priced.amount, priced.unit.with_currency(money[2]))
     for position in notation.outer_positions(text):
@@ -424,8 +454,10 @@ def _is_amount(text: str) -> bool:
 
 
 def _with_unit(text: str, position: int, unit: Unit) -> Value | None:
+    """Read the amount before `position` and give it `unit`. A unit that may be variables gives both readings."""
     head, tail = text[:position].strip(), text[position:]
-    amount = value.usual if isinstance(value := _value(head), Either) else value
+    value = _read_value(head)
+    amount = value.usual if isinstance(value, Either) else value
     if isinstance(amount, Formula):
         is_compound = len(split(head[1:], "[-+]")[0]) > 1 or re.search(notation.FUNCTIONS, head)
         if is_compound and (unit.scale > 1 or tail[0] in "°%"):  # these belong to the last number: \sin 30°
@@ -439,9 +471,3 @@ def _with_unit(text: str, position: int, unit: Unit) -> Value | None:
     if unit.may_be_variables:
         return Either(Formula(text), Quantity(amount, unit))
     return Quantity(amount, unit) if unit.measures or unit.nouns else amount
-
-
-def scaled(value: Number | Formula, factor: Fraction) -> Number | Formula:
-    if isinstance(value, Number):
-        return Number(value.value * factor, value.last_place and value.last_place * factor)
-    return Formula(f"({value.text})*({factor})")

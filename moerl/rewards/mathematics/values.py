@@ -1,4 +1,7 @@
-"""What may follow an amount: scale words, a unit of measure, and the things that were counted."""
+"""The types that an answer is read into (`Value` is any of them), and the reader of units.
+
+A unit is whatever may follow an amount: scale words, a unit of measure, and the things that were counted.
+"""
 
 import re
 from collections import Counter
@@ -24,11 +27,13 @@ _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "milli
 _SCALES |= {"billion": 10**9, "trillion": 10**12, "quadrillion": 10**15, "万": 10**4, "亿": 10**8}
 _PREFIXES = {"": "", "n": "nano", "μ": "micro", "m": "milli", "c": "centi", "d": "deci", "k": "kilo", "M": "mega"}
 _PREFIXES |= {"G": "giga"}
-_METRIC = (
+# Commas separate the units. Each has its symbol, its name, and any other spellings.
+_METRIC_UNITS = (
     "m meter metre, g gram gramme, s second, L liter litre, l liter, N newton, J joule, W watt, V volt, A ampere amp,"
     "Hz hertz, Pa pascal, K kelvin, mol mole, eV electronvolt, C coulomb, F farad, T tesla, Ω ohm, cal calorie, B byte"
 )
-_OTHERS = (
+# These take no prefix. Each has its name, and any other spellings.
+_OTHER_UNITS = (
     "inch inches in, foot feet ft, yard yd, mile mi, acre, hectare ha, unit, pound lb £, ounce oz, ton tonne t,"
     "gallon gal, quart qt, pint, cup, second sec, minute min, hour hr h, day d, week wk, month, year yr, degree deg °,"
     "radian rad, percent pct %, dollar usd $, cent ¢, euro eur €, yen ¥, rupee rs ₹, yuan, kilometer kms,"
@@ -36,15 +41,15 @@ _OTHERS = (
 )
 _SYMBOLS = {
     short + symbol: prefix + name
-    for symbol, name, *_ in map(str.split, _METRIC.split(","))
+    for symbol, name, *_ in map(str.split, _METRIC_UNITS.split(","))
     for short, prefix in _PREFIXES.items()
 }
 _NAMES = {
     prefix + name: prefix + names[0]
-    for _, *names in map(str.split, _METRIC.split(","))
+    for _, *names in map(str.split, _METRIC_UNITS.split(","))
     for name in names
     for prefix in _PREFIXES.values()
-} | {name: names[0] for names in map(str.split, _OTHERS.split(",")) for name in names}
+} | {name: names[0] for names in map(str.split, _OTHER_UNITS.split(",")) for name in names}
 _ABBREVIATED = {"mph": "mi/h", "kph": "km/h", "kmph": "km/h", "cc": "cm^3", "per cent": "percent"}
 # Any other short symbol, such as m or mg, could be a product of variables unless it is set as text.
 _NEVER_VARIABLES = re.compile(
@@ -70,113 +75,9 @@ _MOST_TOKENS = 7
 
 
 @dataclass(frozen=True)
-class Unit:
-    measures: frozenset[tuple[str, int]] = frozenset()
-    """Each with its power."""
-    nouns: frozenset[str] = frozenset()
-    scale: int = 1
-    may_be_variables: bool = False
-    is_required: bool = False
-    """Whether the amount means something else without it, as with "thirds"."""
-
-    @property
-    def is_percent(self) -> bool:
-        return self.measures == {("percent", 1)}
-
-    def with_currency(self, sign: str) -> "Unit":
-        return replace(self, measures=self.measures | {(CURRENCIES[sign], 1)})
-
-    def matches(self, other: "Unit") -> bool:
-        """Units are never converted, since the conversion may be the problem. One may say more: "red apples"."""
-        if not (self.nouns <= other.nouns or other.nouns <= self.nouns):
-            return False
-        fewer, more = sorted((self.measures, other.measures), key=len)
-        is_money_or_count = all(name in CURRENCIES.values() for name, _ in fewer)
-        return fewer == more or (is_money_or_count and fewer == {pair for pair in more if pair[1] > 0})
-
-
-def read_unit(text: str) -> Unit | None:
-    """The unit that the whole text spells, if it is one."""
-    is_label = text.startswith("(") and text.endswith(")")
-    tokens = _tokens(text[1:-1].strip() if is_label else text)
-    if not tokens:
-        return None
-    scale = 1
-    while tokens and (factor := _SCALES.get(tokens[0][0].lower().removesuffix("s"))):
-        scale, tokens = scale * factor, tokens[1:]
-
-    # In 5t km and 3m \text{ meters}, the unit starts after the variable.
-    doubtful = [_may_be_variables(word, is_upright) for word, is_upright, _ in tokens if word != "/"]
-    if doubtful and doubtful[0] and not all(doubtful) and tokens[1][0] not in ("/", "per"):
-        return None
-
-    measures: Counter[str] = Counter()
-    nouns, side, next_power, last, is_certain = set[str](), 1, 1, "", scale > 1
-    for index, (word, is_upright, power) in enumerate(tokens):
-        lower, is_last = word.lower(), index == len(tokens) - 1
-        if lower in ("/", "per", "each") or (word in ("a", "an") and not is_last):
-            side, is_certain = -1, is_certain or lower != "/"
-        elif lower in _POWERS and not is_last:
-            next_power, is_certain = _POWERS[lower], True
-        elif lower in _POWERS_AFTER and last:
-            measures[last] *= _POWERS_AFTER[lower]
-        elif last == "degree" and lower in ("c", "f", "celsius", "centigrade", "fahrenheit"):
-            nouns.add(f"°{lower[0]}")
-        elif (name := _measure(word)) and (lower != "in" or is_last or not _FILLERS.fullmatch(tokens[index + 1][0])):
-            measures[name] += side * next_power * power
-            next_power, last = 1, name
-            is_certain = is_certain or not _may_be_variables(word, is_upright)
-        elif _NEVER_UNITS.fullmatch(lower) or lower.removesuffix("s") in _SCALES or power != 1:
-            return None
-        elif _is_noun(word, is_upright or is_certain, tokens[-1][0]):
-            is_certain = True
-            if not _FILLERS.fullmatch(lower):
-                nouns.add(re.sub("(?:ies|es|s|y|e)$", "", lower))
-        elif not _FILLERS.fullmatch(lower) or is_last:
-            return None
-    if tokens and tokens[-1][0] == "/":
-        return None
-    is_certain = is_certain or ([word for word, _, _ in tokens] == ["m", "/", "s"])
-    is_part = not is_label and any(_PARTS.fullmatch(word.lower()) for word, _, _ in tokens[:1])
-    return Unit(frozenset(measures.items()), frozenset(nouns), scale, not is_certain, is_part or not is_certain)
-
-
-def _may_be_variables(word: str, is_upright: bool) -> bool:
-    return bool(_measure(word)) and not (is_upright or notation.is_word(word) or _NEVER_VARIABLES.fullmatch(word))
-
-
-def _is_noun(word: str, is_in_text: bool, last_word: str) -> bool:
-    if notation.is_word(word) or not word.isascii():
-        return True
-    is_adjective = len(word) == 3 and re.search("[aeiou]", word) and notation.is_word(last_word)  # 5 red apples
-    return bool(is_adjective) or (len(word) > 1 and is_in_text)
-
-
-def _measure(word: str) -> str | None:
-    if word in _SYMBOLS or len(word) == 1:
-        return _SYMBOLS.get(word) or _NAMES.get(word)
-    lower = word.lower()
-    return _NAMES.get(lower) or (_NAMES.get(lower.removesuffix("s")) if len(word) > 2 else None)
-
-
-def _tokens(text: str) -> list[tuple[str, bool, int]] | None:
-    """Each word, with whether it was set as text, and its power."""
-    text = re.sub(r"\\frac\{ ?([^{}]*)\}\{ ?([^{}]*(?:\{\d\})?)\}", r"\1/\2", text)
-    text = re.sub(rf"\\mu ?({UPRIGHT}?)", r"\1μ", text).replace(r"\Omega", "Ω").replace(r"\AA", "Å")
-    for short, long in _ABBREVIATED.items():
-        text = re.sub(rf"{UPRIGHT}?\b{short.replace(' ', f' {UPRIGHT}?')}\b", UPRIGHT + long, text)
-    tokens, position = list[tuple[str, bool, int]](), 0
-    while position < len(text):
-        if not (token := _TOKEN.match(text, position)) or len(tokens) == _MOST_TOKENS:
-            return None
-        tokens.append((token[2], bool(token[1]), int(token[3] or token[4] or 1)))
-        position = token.end()
-    return tokens
-
-
-# FOLD: The types that an answer is read into.
-@dataclass(frozen=True)
 class Number:
+    """An exact rational number."""
+
     value: Fraction
     last_place: Fraction | None = None
     """What its last digit is worth, if it was written with a decimal point."""
@@ -184,7 +85,7 @@ class Number:
 
 @dataclass(frozen=True)
 class Numeral:
-    """Digits with their base."""
+    """A number written as digits in a stated base."""
 
     digits: str
     base: int
@@ -198,19 +99,59 @@ class Formula:
 
 
 @dataclass(frozen=True)
+class Unit:
+    """What follows an amount, such as "km/h", "million dollars" or "red apples"."""
+
+    measures: frozenset[tuple[str, int]] = frozenset()
+    """The units of measure, each with its power."""
+    nouns: frozenset[str] = frozenset()
+    """The stems of the words for what was counted."""
+    scale: int = 1
+    """The factor that words such as "million" give the amount."""
+    may_be_variables: bool = False
+    """Whether the same letters could be a product of variables, as in 5mg."""
+    is_required: bool = False
+    """Whether the amount means something else without it, as with "thirds"."""
+
+    @property
+    def is_percent(self) -> bool:
+        return self.measures == {("percent", 1)}
+
+    def with_currency(self, sign: str) -> "Unit":
+        return replace(self, measures=self.measures | {(CURRENCIES[sign], 1)})
+
+    def matches(self, other: "Unit") -> bool:
+        """Whether two units agree. One may say more than the other, as "red apples" does beside "apples".
+
+        Units are never converted, since the conversion may be what the problem asks for.
+        """
+        if not (self.nouns <= other.nouns or other.nouns <= self.nouns):
+            return False
+        fewer, more = sorted((self.measures, other.measures), key=len)
+        is_money_or_count = all(name in CURRENCIES.values() for name, _ in fewer)
+        return fewer == more or (is_money_or_count and fewer == {pair for pair in more if pair[1] > 0})
+
+
+@dataclass(frozen=True)
 class Quantity:
+    """An amount with its unit."""
+
     amount: "Value"
     unit: Unit
 
 
 @dataclass(frozen=True)
 class Ratio:
+    """A ratio of two or more terms, such as 2:3:5."""
+
     quotients: tuple[Formula, ...]
-    """Of each term and the next."""
+    """Each term divided by the next."""
 
 
 @dataclass(frozen=True)
 class Time:
+    """A time on the clock, such as 3:45 p.m."""
+
     hour: int
     minute: int
     second: int
@@ -220,6 +161,8 @@ class Time:
 
 @dataclass(frozen=True)
 class Date:
+    """A calendar date, with or without its year."""
+
     year: int | None
     month: int
     day: int
@@ -227,12 +170,16 @@ class Date:
 
 @dataclass(frozen=True)
 class Choice:
+    """An option of a multiple-choice question: its letter, and its content if the answer gives that."""
+
     letter: str
     content: "Value | None" = None
 
 
 @dataclass(frozen=True)
 class Text:
+    """An answer that is compared as text, such as words, which are kept in lower case."""
+
     words: str
 
 
@@ -253,11 +200,15 @@ class Tuple:
 
 @dataclass(frozen=True)
 class Matrix:
+    """A matrix, or a vector that is written as one."""
+
     rows: tuple[Tuple, ...]
 
 
 @dataclass(frozen=True)
 class Interval:
+    """One interval of a `Region`. `has_low` and `has_high` say whether it includes each end."""
+
     low: "Value"
     high: "Value"
     has_low: bool = False
@@ -277,7 +228,7 @@ class Relation:
 
     difference: str
     sign: str
-    r"""`=`, `\ne`, `<` or `\le`."""
+    r"""One of `=`, `\ne`, `<` or `\le`."""
 
 
 @dataclass(frozen=True)
@@ -288,7 +239,7 @@ class Named:
     value: "Value"
     relation: Relation | None = None
     is_variable: bool = True
-    """False for `m + n`: as a gold answer that is an equation, of which the right side alone says nothing."""
+    """Whether the name is one variable. A gold `m + n = 7` is an equation, whose right side alone says nothing."""
     is_solved: bool = True
     """Whether a variable is given a constant. No other form of the relation then counts, or the problem's own would."""
 
@@ -313,3 +264,86 @@ type Value = (
     Number | Numeral | Formula | Quantity | Ratio | Time | Date | Choice | Text
     | Several | Tuple | Matrix | Region | Relation | Named | Chain | Either
 )  # fmt: skip
+
+
+def read_unit(text: str) -> Unit | None:
+    """Return the unit that the whole text spells, or None if it is not one."""
+    is_label = text.startswith("(") and text.endswith(")")
+    tokens = _tokens(text[1:-1].strip() if is_label else text)
+    if not tokens:
+        return None
+    scale = 1
+    while tokens and (factor := _SCALES.get(tokens[0][0].lower().removesuffix("s"))):
+        scale, tokens = scale * factor, tokens[1:]
+
+    # In 5t km and 3m \text{ meters}, the unit starts after the variable.
+    ambiguous = [_may_be_variables(word, is_upright) for word, is_upright, _ in tokens if word != "/"]
+    if ambiguous and ambiguous[0] and not all(ambiguous) and tokens[1][0] not in ("/", "per"):
+        return None
+
+    measures: Counter[str] = Counter()
+    nouns: set[str] = set()
+    power_sign, next_power, last_measure = 1, 1, ""
+    is_certain = scale > 1  # that this is a unit, and not a product of variables
+    for index, (word, is_upright, power) in enumerate(tokens):
+        lower, is_last = word.lower(), index == len(tokens) - 1
+        if lower in ("/", "per", "each") or (word in ("a", "an") and not is_last):
+            power_sign, is_certain = -1, is_certain or lower != "/"
+        elif lower in _POWERS and not is_last:
+            next_power, is_certain = _POWERS[lower], True
+        elif lower in _POWERS_AFTER and last_measure:
+            measures[last_measure] *= _POWERS_AFTER[lower]
+        elif last_measure == "degree" and lower in ("c", "f", "celsius", "centigrade", "fahrenheit"):
+            nouns.add(f"°{lower[0]}")
+        elif (name := _measure(word)) and (lower != "in" or is_last or not _FILLERS.fullmatch(tokens[index + 1][0])):
+            measures[name] += power_sign * next_power * power
+            next_power, last_measure = 1, name
+            is_certain = is_certain or not _may_be_variables(word, is_upright)
+        elif _NEVER_UNITS.fullmatch(lower) or lower.removesuffix("s") in _SCALES or power != 1:
+            return None
+        elif _is_noun(word, is_upright or is_certain, tokens[-1][0]):
+            is_certain = True
+            if not _FILLERS.fullmatch(lower):
+                nouns.add(re.sub("(?:ies|es|s|y|e)$", "", lower))
+        elif not _FILLERS.fullmatch(lower) or is_last:
+            return None
+    if tokens and tokens[-1][0] == "/":
+        return None
+    is_certain = is_certain or ([word for word, _, _ in tokens] == ["m", "/", "s"])
+    is_part = not is_label and any(_PARTS.fullmatch(word.lower()) for word, _, _ in tokens[:1])
+    return Unit(frozenset(measures.items()), frozenset(nouns), scale, not is_certain, is_part or not is_certain)
+
+
+def _tokens(text: str) -> list[tuple[str, bool, int]] | None:
+    """Split a unit into (word, whether it was set as text, power). None if it has other text, or too many words."""
+    text = re.sub(r"\\frac\{ ?([^{}]*)\}\{ ?([^{}]*(?:\{\d\})?)\}", r"\1/\2", text)
+    text = re.sub(rf"\\mu ?({UPRIGHT}?)", r"\1μ", text).replace(r"\Omega", "Ω").replace(r"\AA", "Å")
+    for short, long in _ABBREVIATED.items():
+        text = re.sub(rf"{UPRIGHT}?\b{short.replace(' ', f' {UPRIGHT}?')}\b", UPRIGHT + long, text)
+    tokens, position = list[tuple[str, bool, int]](), 0
+    while position < len(text):
+        if not (token := _TOKEN.match(text, position)) or len(tokens) == _MOST_TOKENS:
+            return None
+        tokens.append((token[2], bool(token[1]), int(token[3] or token[4] or 1)))
+        position = token.end()
+    return tokens
+
+
+def _measure(word: str) -> str | None:
+    """Return the standard name of the unit of measure that a word or a symbol stands for, if any."""
+    if word in _SYMBOLS or len(word) == 1:
+        return _SYMBOLS.get(word) or _NAMES.get(word)
+    lower = word.lower()
+    return _NAMES.get(lower) or (_NAMES.get(lower.removesuffix("s")) if len(word) > 2 else None)
+
+
+def _may_be_variables(word: str, is_upright: bool) -> bool:
+    """Whether a unit's symbol, such as mg, could also be a product of variables."""
+    return bool(_measure(word)) and not (is_upright or notation.is_word(word) or _NEVER_VARIABLES.fullmatch(word))
+
+
+def _is_noun(word: str, is_in_text: bool, last_word: str) -> bool:
+    if notation.is_word(word) or not word.isascii():
+        return True
+    is_adjective = len(word) == 3 and re.search("[aeiou]", word) and notation.is_word(last_word)  # 5 red apples
+    return bool(is_adjective) or (len(word) > 1 and is_in_text)
