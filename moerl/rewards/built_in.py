@@ -1,7 +1,11 @@
-"""The rewards of generated tasks that have many right answers."""
+"""The built-in rewards by name, as workers load and run them.
+
+The correctness rewards are `math` and `code`, which have modules of their own; `exact` and `f1`, which grade the marked
+answer, or the whole reply if it marks none; and `countdown` and `gym`, for generated tasks with many right answers.
+The tables at the end of the file list them. The auxiliary rewards are each between 0 and 1, and more is better.
+"""
 
 import ast
-import functools
 import json
 import operator
 import re
@@ -11,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from moerl.config.task import GYM, SandboxConfig
@@ -23,7 +27,9 @@ from moerl.rewards.code import code_flaw, score_code
 from moerl.rewards.mathematics import MOST_CHARACTERS, notation
 from moerl.rewards.sample import Needs, Sample, Score, gold_texts
 
-# FOLD: The `exact` and `f1` rewards. They grade the marked answer, or the whole reply if it marks none.
+_PHRASE_WORDS = 4
+
+# For `exact` and `f1`.
 _ASCII_FORMS = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{FRACTION SLASH}", "--/")
 _THOUSANDS = re.compile(r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?!,?\d)")
 # What carries meaning stays: a number's sign and point, whatever joins two digits, operators, and the end of C#.
@@ -31,61 +37,112 @@ _PUNCTUATION = re.compile(r"((?<!\w)-\.?(?=\d)|(?<![\w.])\.(?=\d)|(?<=\d)[^\w\s]
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
 _PRINTED_FLOAT = re.compile(r"-?\d+\.0|-?\d(?:\.\d+)?[eE][-+]\d\d")
 
+# For `countdown`.
+_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
+_FRACTION = re.compile(r"\\frac ?\{([^{}]*)\} ?\{([^{}]*)\}")
+_PYTHON_SIGNS = str.maketrans("[]{}xX", "()()**")
 
-def only_answer(reply: str) -> str | None:
+
+@dataclass(frozen=True)
+class _Scorer:
+    """A built-in reward as a worker calls it."""
+
+    score: Callable[[Sample], Score]
+    description: Needs
+    seeks_answer: bool = True
+
+    def __call__(self, samples: list[Sample]) -> list[Score]:
+        """Score each sample. A reply that ends inside its reasoning earns nothing."""
+        nothing = Score(0.0, extracted=False if self.seeks_answer else None)
+        return [nothing if is_unfinished(sample.reply) else self.score(sample) for sample in samples]
+
+
+def load_correctness(name: str, sandbox: SandboxConfig) -> _Scorer:
+    """Load the built-in correctness reward `name` in a worker."""
+    if name == "code":
+        return _Scorer(partial(score_code, Sandbox(sandbox)), Needs(answer=False))
+    if name == "math":
+        mathematics.warm_up()
+    return _Scorer(_SCORES[name], Needs(answer=name != "gym"))
+
+
+def load_auxiliary(name: str, pattern: str | None, max_tokens: int) -> _Scorer:
+    """Load the built-in auxiliary reward `name` in a worker. `format` reads `pattern`, and `brevity` `max_tokens`."""
+    scores: dict[str, Callable[[Sample], Score]] = {
+        "format": partial(_score_format, pattern),
+        "brevity": partial(_score_brevity, max_tokens),
+        "variety": _score_variety,
+        "tool_use": _score_tool_use,
+    }
+    return _Scorer(scores[name], Needs(answer=False, token_ids=name == "brevity"), seeks_answer=False)
+
+
+def flaw(problem: Problem, needs_answer: bool) -> str | None:
+    """Return why no response to this problem could be graded, if that can be known beforehand."""
+    if problem.reward not in CORRECTNESS:  # verl's own schema may leave the answer empty
+        is_empty = needs_answer and problem.answer is None and "reward_model" not in problem.row
+    else:
+        is_empty = needs_answer and not gold_texts(problem.answer)
+    if is_empty:
+        return f"the answer must be a number or non-empty text, but is {problem.answer!r:.60}"
+    return _FLAWS[problem.reward](problem) if problem.reward in _FLAWS else None
+
+
+def _score_exact(sample: Sample) -> Score:
+    """Score 1 if the marked answer or the whole reply is a gold answer."""
+    answer, golds = _only_answer(sample.reply), _golds(sample)
+    whole_reply_matches = without_reasoning(sample.reply).strip() in gold_texts(sample.problem.answer)
+    # An answer line's full stop is taken as the sentence's, so it cannot be asked for.
+    marked_matches = answer is not None and any(
+        _composed(answer) == gold or (_composed(f"{answer}.") == gold and f"{answer}." in sample.reply)
+        for gold in golds
+    )
+    return Score(float(marked_matches or whole_reply_matches), answer is not None)
+
+
+def _score_f1(sample: Sample) -> Score:
+    """Score the best F1 over words against any gold answer, normalised much as SQuAD does."""
+    if (answer := _only_answer(sample.reply)) is None:
+        return Score(0.0, False)
+    given, golds = _count_words(_composed(answer)), map(_count_words, _golds(sample))
+    return Score(max(2 * (given & gold).total() / (given.total() + gold.total()) for gold in golds), True)
+
+
+def _only_answer(reply: str) -> str | None:
+    """Return the marked answer, or the whole reply if it marks none. None if that is empty or the marks disagree."""
     answers = final_answers(reply) or [without_reasoning(reply).strip()]
     distinct = set(map(without_text_command, answers))
     return (distinct.pop() or None) if len(distinct) == 1 else None
 
 
-def exact(sample: Sample) -> Score:
-    answer, golds = only_answer(sample.reply), _golds(sample)
-    is_whole_reply = without_reasoning(sample.reply).strip() in gold_texts(sample.problem.answer)
-    # An answer line's full stop is taken as the sentence's, so it cannot be asked for.
-    is_marked = answer is not None and any(
-        _composed(answer) == gold or (_composed(f"{answer}.") == gold and f"{answer}." in sample.reply)
-        for gold in golds
-    )
-    return Score(float(is_marked or is_whole_reply), answer is not None)
-
-
-def f1(sample: Sample) -> Score:
-    """Over words, normalised much as SQuAD does."""
-    if (answer := only_answer(sample.reply)) is None:
-        return Score(0.0, False)
-    given, golds = _words(_composed(answer)), map(_words, _golds(sample))
-    return Score(max(2 * (given & gold).total() / (given.total() + gold.total()) for gold in golds), True)
-
-
 def _golds(sample: Sample) -> list[str]:
-    """A table saves 42 as 42.0 and 0.00001 as 1e-05, so such a gold answer also stands for its plain form."""
+    """Return the gold answers, and the plain form of any that a table saved as a float, such as 42.0 or 1e-05."""
     golds = [_composed(without_text_command(gold)) for gold in gold_texts(sample.problem.answer)]
     return golds + [format(Decimal(gold).normalize(), "f") for gold in golds if _PRINTED_FLOAT.fullmatch(gold)]
 
 
 def _composed(text: str) -> str:
-    """An accented letter has two encodings, which look alike."""
+    """Compose accented letters (NFC), since each has two encodings that look alike."""
     return unicodedata.normalize("NFC", text)
 
 
-def _words(text: str) -> Counter[str]:
-    """An answer such as "A" or "?" would otherwise have none."""
+def _count_words(text: str) -> Counter[str]:
+    """Count the normalised words. An answer such as "A" or "?", which would have none, counts as one word."""
     text = _THOUSANDS.sub(lambda number: number[0].replace(",", ""), text.casefold().translate(_ASCII_FORMS))
-    return Counter(_ARTICLES.sub(" ", _PUNCTUATION.sub(_kept, text)).split() or [text])
+    return Counter(_ARTICLES.sub(" ", _PUNCTUATION.sub(_unless_punctuation, text)).split() or [text])
 
 
-def _kept(mark: re.Match[str]) -> str:
+def _unless_punctuation(mark: re.Match[str]) -> str:
+    """Return a match of `_PUNCTUATION` if it carries meaning, or else nothing."""
     is_part_of_letter = unicodedata.category(mark[0][0]).startswith("M")  # such as a vowel sign in Devanagari
     return mark[0] if mark[1] or is_part_of_letter else ""
 
 
-_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
-_FRACTION = re.compile(r"\\frac ?\{([^{}]*)\} ?\{([^{}]*)\}")
-_PLAIN = str.maketrans("[]{}xX", "()()**")
+def _score_countdown(sample: Sample) -> Score:
+    """Score 1 if the marked expression reaches the target with exactly the problem's numbers.
 
-
-def countdown(sample: Sample) -> Score:
-    """Working or a result may stand beside the expression, as in `(8 - 2) * 3 = 6 * 3 = 18`, if it is true."""
+    Working or a result may stand beside the expression, as in `(8 - 2) * 3 = 6 * 3 = 18`, if it is true.
+    """
     answers = final_answers(sample.reply)
     if len(answers) != 1 or len(answers[0]) > MOST_CHARACTERS:
         return Score(0.0, False)
@@ -99,10 +156,10 @@ def countdown(sample: Sample) -> Score:
 
 
 def _calculate(expression: str) -> tuple[Fraction, list[int]]:
-    """Its value, and the numbers that it uses."""
+    """Return an arithmetic expression's value, and the numbers that it uses."""
     while (divided := _FRACTION.sub(r"((\1)/(\2))", expression)) != expression:
         expression = divided
-    expression, used = expression.translate(_PLAIN).strip(), []
+    expression, used = expression.translate(_PYTHON_SIGNS).strip(), []
     if not re.fullmatch(r"[-+*/() 0-9]+", expression):  # Python would also take 0b10, 1_0 and a comment
         raise ValueError
 
@@ -119,7 +176,7 @@ def _calculate(expression: str) -> tuple[Fraction, list[int]]:
     return value(ast.parse(re.sub(r"(?<=[\d)]) ?\(", "*(", expression), mode="eval").body), used
 
 
-def countdown_flaw(problem: Problem) -> str | None:
+def _countdown_flaw(problem: Problem) -> str | None:
     numbers = problem.row.get("nums")
     has_numbers = isinstance(numbers, list) and numbers and all(type(number) in (int, float) for number in numbers)
     if has_numbers and re.fullmatch(r"-?[0-9]+(\.0)?", str(problem.answer)):
@@ -127,105 +184,65 @@ def countdown_flaw(problem: Problem) -> str | None:
     return "Countdown needs a list of numbers in 'nums', and a whole number as the answer"
 
 
-def gym(sample: Sample) -> Score:
-    problem, answer = sample.problem, only_answer(sample.reply)
+def _score_gym(sample: Sample) -> Score:
+    """Score the answer with the reasoning-gym task's own checker."""
+    problem, answer = sample.problem, _only_answer(sample.reply)
     if answer is None:
         return Score(0.0, False)
     task = _gym_task(problem.source.removeprefix(GYM), json.dumps(problem.row["options"]))
     return Score(float(task.score_answer(answer, problem.row["entry"])), True)
 
 
-def gym_flaw(problem: Problem) -> str | None:
+def _gym_flaw(problem: Problem) -> str | None:
     return None if problem.source.startswith(GYM) else f"reasoning-gym grades only rows that {GYM}TASK generated"
 
 
-@functools.cache
+@cache
 def _gym_task(name: str, options: str) -> Any:
     import reasoning_gym
 
     return reasoning_gym.create_dataset(name, **json.loads(options))
 
 
-# FOLD: The built-in auxiliary rewards. Each is between 0 and 1, and more is better.
-_PHRASE_WORDS = 4
-
-
-def well_formed(pattern: str | None, sample: Sample) -> Score:
+def _score_format(pattern: str | None, sample: Sample) -> Score:
+    """Score 1 if the last reply matches `pattern`, or without a pattern, if it marks exactly one answer."""
     if pattern is None:
         return Score(float(len(final_answers(sample.reply)) == 1))
     # A pattern may be written with the opening tag that the prompt supplied, or without.
     return Score(float(any(re.search(pattern, text, re.DOTALL) for text in (sample.reply, sample.written[-1]))))
 
 
-def brevity(max_tokens: int, sample: Sample) -> Score:
+def _score_brevity(max_tokens: int, sample: Sample) -> Score:
+    """Score the share of `max_tokens` that the response leaves unused."""
     return Score(max(0.0, 1 - len(sample.ids) / max_tokens))
 
 
-def variety(sample: Sample) -> Score:
-    """The share of the model's phrases that are not repeats."""
+def _score_variety(sample: Sample) -> Score:
+    """Score the share of the model's phrases that are not repeats."""
     words = [word for turn in sample.written for word in turn.split()]
     phrases = [tuple(words[start : start + _PHRASE_WORDS]) for start in range(len(words) - _PHRASE_WORDS + 1)]
     return Score(len(set(phrases)) / len(phrases) if phrases else 1.0)
 
 
-def used_a_tool(sample: Sample) -> Score:
-    """A second call earns no more, so there is nothing to farm. A turn that ends inside its reasoning made none."""
+def _score_tool_use(sample: Sample) -> Score:
+    """Score 1 if the model called a tool. A turn that ends inside its reasoning made no call.
+
+    A second call earns no more, so there is nothing to farm.
+    """
     return Score(float(any(not is_unfinished(reply) for reply in sample.replies[:-1])))
 
 
-# FOLD: The built-in rewards by name, as workers run them.
 _SCORES: dict[str, Callable[[Sample], Score]] = {
     "math": mathematics.score,
-    "exact": exact,
-    "f1": f1,
-    "countdown": countdown,
-    "gym": gym,
+    "exact": _score_exact,
+    "f1": _score_f1,
+    "countdown": _score_countdown,
+    "gym": _score_gym,
 }
 CORRECTNESS = (*_SCORES, "code")
 _FLAWS: dict[str, Callable[[Problem], str | None]] = {
     "math": mathematics.flaw,
-    "countdown": countdown_flaw,
-    "gym": gym_flaw,
+    "countdown": _countdown_flaw,
+    "gym": _gym_flaw,
     "code": code_flaw,
 }
-
-
-@dataclass(frozen=True)
-class _Scorer:
-    score: Callable[[Sample], Score]
-    description: Needs
-    seeks_answer: bool = True
-
-    def __call__(self, samples: list[Sample]) -> list[Score]:
-        """A reply that ends inside its reasoning earns nothing."""
-        nothing = Score(0.0, extracted=False if self.seeks_answer else None)
-        return [nothing if is_unfinished(sample.reply) else self.score(sample) for sample in samples]
-
-
-def load_correctness(name: str, sandbox: SandboxConfig) -> _Scorer:
-    if name == "code":
-        return _Scorer(partial(score_code, Sandbox(sandbox)), Needs(answer=False))
-    if name == "math":
-        mathematics.warm_up()
-    return _Scorer(_SCORES[name], Needs(answer=name != "gym"))
-
-
-def load_auxiliary(name: str, pattern: str | None, max_tokens: int) -> _Scorer:
-    scores: dict[str, Callable[[Sample], Score]] = {
-        "format": partial(well_formed, pattern),
-        "brevity": partial(brevity, max_tokens),
-        "variety": variety,
-        "tool_use": used_a_tool,
-    }
-    return _Scorer(scores[name], Needs(answer=False, token_ids=name == "brevity"), seeks_answer=False)
-
-
-def flaw(problem: Problem, needs_answer: bool) -> str | None:
-    """Why no response to this problem could be graded, if that can be known beforehand."""
-    if problem.reward not in CORRECTNESS:  # verl's own schema may leave the answer empty
-        is_empty = needs_answer and problem.answer is None and "reward_model" not in problem.row
-    else:
-        is_empty = needs_answer and not gold_texts(problem.answer)
-    if is_empty:
-        return f"the answer must be a number or non-empty text, but is {problem.answer!r:.60}"
-    return _FLAWS[problem.reward](problem) if problem.reward in _FLAWS else None

@@ -18,13 +18,13 @@ from moerl.config.section import ROW_CHARACTERS
 from moerl.data.columns import as_structure
 from moerl.data.problem import Problem
 
-# The first rank of which the row fills a column is used, with all of that rank's columns.
+# The tests come from the first of these groups in which the row fills a column, and from all of that group's columns.
 _COLUMNS = (
-    *(("tests",), ("test",), ("test_list",), ("test_cases",), ("unit_tests",), ("test_code",), ("input_output",)),
-    *(("verification_info",), ("official_tests",)),
+    ("tests",), ("test",), ("test_list",), ("test_cases",), ("unit_tests",), ("test_code",), ("input_output",),
+    ("verification_info",), ("official_tests",),
     ("public_test_cases", "private_test_cases"),  # LiveCodeBench
     ("public_tests", "private_tests", "generated_tests"),  # CodeContests
-)
+)  # fmt: skip
 _SET_UP = ("test_imports", "test_setup_code")  # MBPP
 _WRAPPERS = ("functional", "pytest", "test_cases", "unit_tests", "tests", "test", "assert_case")
 _FUNCTION_KEYS = ("fn_name", "func_name")
@@ -34,6 +34,8 @@ _PACKED = re.compile(r"eJ[\w+/=]+")
 
 @dataclass(frozen=True)
 class Asserts:
+    """Tests that are Python code, which asserts things about the program."""
+
     code: str
     entry_point: str | None
     helpers: str = ""
@@ -44,71 +46,76 @@ class Asserts:
 
 @dataclass(frozen=True)
 class Calls:
+    """Tests that call one function of the program, and compare its results."""
+
     entry_point: str
     arguments: list[list[Any]]
+    """Each call's arguments."""
     results: list[list[Any]]
-    """Each reading of what the calls must return. A program must meet one of them throughout."""
+    """What the calls must return: a list for each way to read the stored results. A program must meet one in full."""
 
 
 @dataclass(frozen=True)
 class Streams:
+    """Tests that run the program as a script, and compare what it prints."""
+
     pairs: list[tuple[str, str]]
-    """Standard input, and the output that it must give."""
+    """Each test's standard input, and the output that it must give."""
 
 
 def read_tests(problem: Problem) -> Asserts | Calls | Streams:
-    """Raises ValueError or SyntaxError with the reason why they cannot be used."""
-    filled = ([value for name in rank if (value := problem.column(name))] for rank in _COLUMNS)
+    """Read a problem's tests from its row. Raises ValueError or SyntaxError with the reason if they cannot be used."""
+    filled = ([value for name in group if (value := problem.column(name))] for group in _COLUMNS)
     stored = next(filter(None, filled), None)
     if stored is None and problem.column("inputs"):
         stored = [{key: as_structure(problem.column(key)) for key in ("inputs", "outputs")}]
-    names: list[str] = []
-    cases = [case for part in stored or [problem.answer] for case in _cases(_as_columns(part), names)]
+    function_names: list[str] = []
+    cases = [case for part in stored or [problem.answer] for case in _cases(_decode(part), function_names)]
     entry_point = problem.column("entry_point")
     if cases and all(isinstance(case, str) for case in cases):
-        return _asserts("\n".join(cases), entry_point, problem)
+        return _read_asserts("\n".join(cases), entry_point, problem)
     if not cases or not all(isinstance(case, tuple) for case in cases):
         raise ValueError("'tests' must hold asserts, or a list of {input, output} pairs")
     inputs, outputs = map(list, zip(*cases, strict=True))
-    names += _function_names({key: problem.column(key) for key in (*_FUNCTION_KEYS, "metadata")})
-    if names:
-        return _benchmark_calls(entry_point or names[0], inputs, outputs)
+    function_names += _function_names({key: problem.column(key) for key in (*_FUNCTION_KEYS, "metadata")})
+    if function_names:
+        return _benchmark_calls(entry_point or function_names[0], inputs, outputs)
     if entry_point:
         return Calls(entry_point, [given if isinstance(given, list) else [given] for given in inputs], [outputs])
-    return Streams([(_stream(given), _stream(expected)) for given, expected in cases])
+    return Streams([(_as_text(given), _as_text(expected)) for given, expected in cases])
 
 
-def _as_columns(stored: Any) -> Any:
-    """CodeContests has one `input` and one `output` for a whole set of tests, each a list."""
+def _decode(stored: Any) -> Any:
+    """Decode a column of tests. CodeContests' lists under `input` and `output` become `inputs` and `outputs`."""
     tests = as_structure(_unpacked(stored))
     if isinstance(tests, dict) and all(isinstance(tests.get(key), list) for key in ("input", "output")):
         return tests | {"inputs": tests["input"], "outputs": tests["output"]}
     return tests
 
 
-def _cases(stored: Any, names: list[str]) -> list[Any]:
-    """Pieces of code, or pairs of an input and an output. Any function that they name is added to `names`."""
+def _cases(stored: Any, function_names: list[str]) -> list[Any]:
+    """Flatten tests to pieces of code or (input, output) pairs, adding any function named to `function_names`."""
     tests = as_structure(stored)
     if isinstance(tests, list):
-        return [case for part in tests for case in ([part] if isinstance(part, str) else _cases(part, names))]
+        cases: list[Any] = []
+        for part in tests:
+            cases += [part] if isinstance(part, str) else _cases(part, function_names)
+        return cases
     if not isinstance(tests, dict):
         return [tests]
-    names += _function_names(tests)
+    function_names += _function_names(tests)
     if isinstance(tests.get("inputs"), list) and isinstance(tests.get("outputs"), list):
-        return _pairs(tests["inputs"], tests["outputs"])
+        inputs, outputs = tests["inputs"], tests["outputs"]
+        if len(inputs) != len(outputs):
+            raise ValueError(f"they have {len(inputs)} inputs and {len(outputs)} outputs")
+        return list(zip(inputs, outputs, strict=True))
     if {"input", "output"} <= tests.keys():
         return [(tests["input"], tests["output"])]
-    return next((_cases(tests[key], names) for key in _WRAPPERS if tests.get(key)), [None])
-
-
-def _pairs(inputs: list[Any], outputs: list[Any]) -> list[Any]:
-    if len(inputs) != len(outputs):
-        raise ValueError(f"they have {len(inputs)} inputs and {len(outputs)} outputs")
-    return list(zip(inputs, outputs, strict=True))
+    return next((_cases(tests[key], function_names) for key in _WRAPPERS if tests.get(key)), [None])
 
 
 def _unpacked(stored: Any) -> Any:
-    """LiveCodeBench's private tests are JSON that was pickled, compressed and put in base64. No pickle is run."""
+    """Unpack LiveCodeBench's private tests: JSON that was pickled, compressed and put in base64. No pickle is run."""
     if not (isinstance(stored, str) and _PACKED.fullmatch(stored)):
         return stored
     try:
@@ -120,12 +127,14 @@ def _unpacked(stored: Any) -> Any:
 
 
 def _function_names(holder: dict[str, Any]) -> list[str]:
+    """Return the names of the function to test that a dict or its `metadata` gives."""
     metadata = as_structure(holder.get("metadata"))
     places = [holder, metadata] if isinstance(metadata, dict) else [holder]
     return [place[key] for place in places for key in _FUNCTION_KEYS if place.get(key)]
 
 
 def _benchmark_calls(name: str, inputs: list[Any], outputs: list[Any]) -> Calls:
+    """Read calls of the function `name` from LiveCodeBench's or APPS's format."""
     if all(isinstance(text, str) for text in (*inputs, *outputs)):
         with suppress(ValueError, RecursionError):  # LiveCodeBench has a line of JSON for each argument
             arguments = [[json.loads(line) for line in given.split("\n") if line.strip()] for given in inputs]
@@ -137,26 +146,27 @@ def _benchmark_calls(name: str, inputs: list[Any], outputs: list[Any]) -> Calls:
 
 
 def _with_number_keys(argument: Any) -> Any:
-    """JSON turned them into text, and APPS's judge turns them back."""
+    """Turn a dict's keys back into the integers that JSON made text of, as APPS's judge does."""
     if isinstance(argument, dict) and all(re.fullmatch(r"0|-?[1-9]\d*", str(key)) for key in argument):
         return {int(key): value for key, value in argument.items()}
     return argument
 
 
-def _stream(value: Any) -> str:
+def _as_text(value: Any) -> str:
+    """Return a value as text. A list is one of lines, and a line may be a list of words."""
     if isinstance(value, list):
         return "\n".join(" ".join(map(str, line)) if isinstance(line, list) else str(line) for line in value)
     return str(value)
 
 
-def _asserts(code: str, entry_point: str | None, problem: Problem) -> Asserts:
-    set_up = "\n".join(_stream(as_structure(problem.column(name)) or "") for name in _SET_UP)
+def _read_asserts(code: str, entry_point: str | None, problem: Problem) -> Asserts:
+    """Read tests that are Python code, refusing any that would check nothing or cannot be run."""
+    set_up = "\n".join(_as_text(as_structure(problem.column(name)) or "") for name in _SET_UP)
     tree = ast.parse(f"{set_up}\n{code}" if set_up.strip() else code, "tests")
     nodes = list(ast.walk(tree))
     attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    if not any(isinstance(node, ast.Assert) for node in nodes) and not any(
-        name.startswith("assert") or name == "raises" for name in attributes
-    ):
+    has_assert_method = any(name.startswith("assert") or name == "raises" for name in attributes)
+    if not has_assert_method and not any(isinstance(node, ast.Assert) for node in nodes):
         raise ValueError("they assert nothing")
     runs_a_loop = any(isinstance(node, ast.Attribute) and ast.unparse(node) == "asyncio.run" for node in nodes)
     if runs_a_loop or any(isinstance(node, ast.AsyncFunctionDef) and node.name.startswith("test") for node in nodes):
@@ -176,7 +186,7 @@ def _asserts(code: str, entry_point: str | None, problem: Problem) -> Asserts:
 
 
 def _stub(problem: Problem, entry_point: str) -> str:
-    """HumanEval's prompt is code that ends with the function's signature and docstring. It may be in a fence."""
+    """Return the prompt's code, fenced or not, if it ends with the function to complete, as HumanEval's does."""
     prompt = problem.messages[-1]["content"]
     for code in (prompt, *_FENCED.findall(prompt)):
         with suppress(SyntaxError, ValueError, RecursionError):
@@ -187,7 +197,7 @@ def _stub(problem: Problem, entry_point: str) -> str:
 
 
 def _definitions(code: str, entry_point: str | None) -> list[str]:
-    """Its imports, and its functions and classes other than the one that is asked for."""
+    """Return the code's imports, and its functions and classes other than the one that is asked for."""
     return [
         ast.unparse(node)
         for node in ast.parse(code).body

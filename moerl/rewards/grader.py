@@ -1,13 +1,15 @@
-"""Grading groups of responses in worker processes."""
+"""The grader, which scores groups of responses in worker processes and combines the scores into rewards.
 
-import functools
+A response's reward is its correctness, plus the weighted and gated auxiliary rewards, minus the overlong penalty.
+"""
+
 import logging
 import math
 import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,90 +28,80 @@ from moerl.runtime.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 _CORRECTNESS = "reward.correctness"
+# Gated terms never take away more than this, so a right answer still outranks a wrong one.
+_GATED_FLOOR = -0.5
 
 
 @dataclass(frozen=True)
 class Grade:
-    """After a fault the scores are None, never 0."""
+    """The result of grading one response. After a fault its scores are None, never 0."""
 
     correctness: float | None = None
     reward: float | None = None
     extracted: bool | None = None
     auxiliary: dict[str, float] = field(default_factory=dict)
-    """Before their weights and gates."""
+    """Each auxiliary reward's score, before its weight and gate."""
     overlong_penalty: float | None = None
     fault: str | None = None
+    """Why the response could not be graded, if it could not."""
     extras: dict[str, float] = field(default_factory=dict)
     """The other numbers that users' functions returned. An auxiliary reward's are named `REWARD/KEY`."""
 
     @property
     def accuracy(self) -> float | None:
-        """From 0 to 1, whatever the reward's range."""
+        """How right the response is, from 0 to 1, whatever the reward's range."""
         return None if self.correctness is None else accuracy_of(self.correctness, self.extras)
 
     def as_fields(self) -> dict[str, Any]:
+        """Return the grade as fields of a JSON row. Empty ones are left out, except `correctness` and `reward`."""
         present = {name: value for name, value in vars(self).items() if value not in (None, {})}
         return {"correctness": self.correctness, "reward": self.reward} | present
 
 
-def open_pool(config: RewardConfig) -> WorkerPool:
-    default = min(16, max(2, len(os.sched_getaffinity(0)) // 2))
-    return WorkerPool(default if config.workers == "auto" else config.workers, config.timeout)
-
-
-def reward_of(source: Source, config: RewardConfig) -> str:
-    return source.reward or task_reward(source) or config.correctness
-
-
-def require_few_faults(grades: Sequence[Grade], config: RewardConfig, what: str) -> None:
-    if not (faults := [grade.fault for grade in grades if grade.fault]):
-        return
-    count = f"{len(faults)} of {len(grades)} responses in {what} could not be graded"
-    if len(faults) == len(grades) or len(faults) > math.ceil(config.max_fault_rate * len(grades)):
-        raise GradingError(f"{count}, which is more than reward.max_fault_rate allows. The first: {faults[0]}")
-    log.warning(f"{count}, and are left out. The first: {faults[0]}")
-
-
 class Grader:
+    """Runs a recipe's correctness and auxiliary rewards in a worker pool, and gives each response a `Grade`."""
+
     def __init__(self, recipe: Recipe, pool: WorkerPool) -> None:
-        self._recipe, self._pool, self._has_warned = recipe, pool, False
+        self._recipe, self._pool = recipe, pool
+        self._has_warned_of_floor = False
         self._full_marks: dict[str, set[float]] = defaultdict(set)
-        self._needs = functools.cache(self._describe)
-        config, self._auxiliaries = recipe.reward, dict[str, Service]()
-        for name, own in config.auxiliary.items():
-            self._auxiliaries[name] = (
-                partial(UserFunction, f"reward.auxiliary.{name}", own.function)
-                if own.function
-                else partial(built_in.load_auxiliary, name, own.pattern, recipe.rollout.max_new_tokens)
-            )
-        if config.control == "format":
+        self._needs = cache(self._describe)
+        self._auxiliaries: dict[str, Service] = {}
+        for name, auxiliary in recipe.reward.auxiliary.items():
+            if auxiliary.function:
+                self._auxiliaries[name] = partial(UserFunction, f"reward.auxiliary.{name}", auxiliary.function)
+            else:
+                max_tokens = recipe.rollout.max_new_tokens
+                self._auxiliaries[name] = partial(built_in.load_auxiliary, name, auxiliary.pattern, max_tokens)
+        if recipe.reward.control == "format":
             self._auxiliaries.setdefault("format", partial(built_in.load_auxiliary, "format", None, 1))
 
     def needs(self, reward: str) -> Needs:
-        """Of that reward and the auxiliary ones together. This loads them, and refuses any that is unusable."""
-        every = [self._needs(reward, None), *(self._needs(None, name) for name in self._auxiliaries)]
-        token_ids = any(own.token_ids for own in every) or self._recipe.objective.overlong_buffer > 0
-        return Needs(answer=any(own.answer for own in every), token_ids=token_ids)
+        """Return what `reward` and the auxiliary rewards need together. This loads them, and refuses unusable ones."""
+        declared = [self._needs(reward, None), *(self._needs(None, name) for name in self._auxiliaries)]
+        token_ids = any(needs.token_ids for needs in declared) or self._recipe.objective.overlong_buffer > 0
+        return Needs(answer=any(needs.answer for needs in declared), token_ids=token_ids)
 
     def code_files(self, rewards: list[str]) -> list[Path]:
-        """Those whose hash goes into the manifest."""
-        names = [*rewards, *(own.function or "" for own in self._recipe.reward.auxiliary.values())]
-        users = dict.fromkeys(file_of(name) for name in names if is_user_function(name))
-        return [*sorted(Path(__file__).parent.rglob("*.py")), *users]
+        """Return the reward code whose hash goes into the manifest: this package's files and the user's."""
+        names = [*rewards, *(auxiliary.function or "" for auxiliary in self._recipe.reward.auxiliary.values())]
+        user_files = dict.fromkeys(file_of(name) for name in names if is_user_function(name))
+        return [*sorted(Path(__file__).parent.rglob("*.py")), *user_files]
 
     def submit(self, group: list[Sample], only_correctness: bool = False) -> Callable[[], list[Grade]]:
-        """Start on responses to one problem. Call the result to wait for their grades."""
+        """Start grading responses to one problem. Call the result to wait for their grades."""
         correctness = self._start(group[0].problem.reward, None, group)
-        others = {name: self._start(None, name, group) for name in (() if only_correctness else self._auxiliaries)}
+        auxiliaries = {} if only_correctness else {name: self._start(None, name, group) for name in self._auxiliaries}
 
         def grades() -> list[Grade]:
-            scores = {_CORRECTNESS: correctness()} | {name: wait() for name, wait in others.items()}
-            by_sample = [{name: own[index] for name, own in scores.items()} for index in range(len(group))]
+            scores = {_CORRECTNESS: correctness()} | {name: wait() for name, wait in auxiliaries.items()}
+            by_sample = [{name: results[index] for name, results in scores.items()} for index in range(len(group))]
             return [self._grade(*pair, only_correctness) for pair in zip(group, by_sample, strict=True)]
 
         return grades
 
     def _service(self, reward: str | None, auxiliary: str | None) -> Service:
+        """Return what a worker calls to load the correctness reward `reward`, or if that is None, `auxiliary`."""
         if reward is None:
             return self._auxiliaries[auxiliary or ""]
         if reward in built_in.CORRECTNESS:
@@ -119,24 +111,30 @@ class Grader:
         return partial(UserFunction, _CORRECTNESS, reward)
 
     def _describe(self, reward: str | None, auxiliary: str | None) -> Needs:
+        """Load one reward in a worker, and return what it needs."""
         if reward == "code":
             self._recipe.require_time_for_sandbox()
         return self._pool.describe(self._service(reward, auxiliary))
 
     def _start(self, reward: str | None, auxiliary: str | None, group: list[Sample]) -> Callable[[], list[Any]]:
-        service, singly = self._service(reward, auxiliary), [[sample] for sample in group]
-        is_whole = len(group) > 1 and self._needs(reward, auxiliary).whole_group
-        future = self._pool.submit(service, [group] if is_whole else singly)
+        """Start one reward on a group. Call the result to wait for a `Score` or a `Fault` for each response."""
+        service, one_call_each = self._service(reward, auxiliary), [[sample] for sample in group]
+        as_one_call = len(group) > 1 and self._needs(reward, auxiliary).whole_group
+        future = self._pool.submit(service, [group] if as_one_call else one_call_each)
 
         def scores() -> list[Score | Fault]:
             results = future.result()
-            if is_whole and isinstance(results[0], Fault):  # find out which responses are the cause
-                results = self._pool.submit(service, singly).result()
-            return [score for result in results for score in ([result] if isinstance(result, Fault) else result)]
+            if as_one_call and isinstance(results[0], Fault):  # find out which responses are the cause
+                results = self._pool.submit(service, one_call_each).result()
+            flat: list[Score | Fault] = []
+            for result in results:
+                flat += [result] if isinstance(result, Fault) else result
+            return flat
 
         return scores
 
-    def _note_full_marks(self, reward: str, score: float) -> None:
+    def _warn_if_full_marks_differ(self, reward: str, score: float) -> None:
+        """Warn, once for each reward, when it has given two different scores that both count as right."""
         seen = self._full_marks[reward]
         if len(seen) < 2 and score not in seen:
             seen.add(score)
@@ -147,6 +145,7 @@ class Grader:
                 )
 
     def _grade(self, sample: Sample, scores: dict[str, Any], only_correctness: bool) -> Grade:
+        """Combine one response's scores, by the name of their reward, into its grade."""
         for name, score in scores.items():
             if isinstance(score, Fault):
                 label = sample.problem.reward if name == _CORRECTNESS else f"reward.auxiliary.{name}"
@@ -155,20 +154,20 @@ class Grader:
         extras = (extras or {}) | {
             f"{name}/{key}": value for name, score in scores.items() for key, value in (score.extras or {}).items()
         }
-        if correctness >= 1 and accuracy_of(0, extras) != accuracy_of(1, extras):  # so it gives no `acc`
-            self._note_full_marks(sample.problem.reward, correctness)
+        if correctness >= 1 and accuracy_of(0, extras) != accuracy_of(1, extras):  # the reward returned no `acc`
+            self._warn_if_full_marks_differ(sample.problem.reward, correctness)
         if only_correctness:
             return Grade(correctness, correctness, extracted, extras=extras)
 
         recipe, values = self._recipe, {name: score.value for name, score in scores.items()}
-        gated, ungated = gated_and_ungated(accuracy_of(correctness, extras), values, recipe.reward.auxiliary)
-        if gated < GATED_FLOOR and not self._has_warned:
-            self._has_warned = True
+        gated, ungated = _sum_auxiliaries(accuracy_of(correctness, extras), values, recipe.reward.auxiliary)
+        if gated < _GATED_FLOOR and not self._has_warned_of_floor:
+            self._has_warned_of_floor = True
             log.warning(
                 f"The gated auxiliary rewards came to {gated:.3g} on {sample.problem.id}. They count as no less than "
-                f"{GATED_FLOOR}, or a wrong answer would outrank a right one. Lower their weights."
+                f"{_GATED_FLOOR}, or a wrong answer would outrank a right one. Lower their weights."
             )
-        reward = correctness + max(gated, GATED_FLOOR) + ungated
+        reward = correctness + max(gated, _GATED_FLOOR) + ungated
         if recipe.reward.control == "format":
             reward = values["format"]
         elif recipe.reward.control == "random":
@@ -179,20 +178,36 @@ class Grader:
         return Grade(correctness, reward - penalty, extracted, values, penalty, extras=extras)
 
 
-# FOLD: From correctness and the auxiliary rewards to one reward.
-# Gated terms never take away more than this, so a right answer still outranks a wrong one.
-GATED_FLOOR = -0.5
+def open_pool(config: RewardConfig) -> WorkerPool:
+    """Create the pool of worker processes that run rewards and environments."""
+    default = min(16, max(2, len(os.sched_getaffinity(0)) // 2))
+    return WorkerPool(default if config.workers == "auto" else config.workers, config.timeout)
 
 
-def gated_and_ungated(
-    accuracy: float, values: Mapping[str, float], auxiliaries: Mapping[str, Auxiliary]
-) -> tuple[float, float]:
-    gates = {"hard": float(accuracy == 1), "smooth": accuracy / (1 + math.exp(-accuracy)), "none": 0.0}
-    gated = sum(gates[own.gate] * own.weight * values[name] for name, own in auxiliaries.items())
-    return gated, sum(own.weight * values[name] for name, own in auxiliaries.items() if own.gate == "none")
+def reward_of(source: Source, config: RewardConfig) -> str:
+    """Return the name of a source's correctness reward: its own, its generated task's, or else the recipe's."""
+    return source.reward or task_reward(source) or config.correctness
+
+
+def require_few_faults(grades: Sequence[Grade], config: RewardConfig, what: str) -> None:
+    """Warn of responses that could not be graded. Raise if all failed, or more than `reward.max_fault_rate`."""
+    if not (faults := [grade.fault for grade in grades if grade.fault]):
+        return
+    count = f"{len(faults)} of {len(grades)} responses in {what} could not be graded"
+    if len(faults) == len(grades) or len(faults) > math.ceil(config.max_fault_rate * len(grades)):
+        raise GradingError(f"{count}, which is more than reward.max_fault_rate allows. The first: {faults[0]}")
+    log.warning(f"{count}, and are left out. The first: {faults[0]}")
 
 
 def overlong_penalty(length: int, max_length: int, buffer_share: float) -> float:
-    """DAPO's soft penalty: from 0, where the last `buffer_share` of `max_length` begins, to 1 at its end."""
+    """Return DAPO's soft penalty: from 0, where the last `buffer_share` of `max_length` begins, to 1 at its end."""
     buffer = buffer_share * max_length
     return min(1.0, max(0.0, 1 - (max_length - length) / buffer)) if buffer else 0.0
+
+
+def _sum_auxiliaries(accuracy: float, values: dict[str, float], terms: dict[str, Auxiliary]) -> tuple[float, float]:
+    """Return the weighted sum of the gated auxiliary rewards, and that of the ungated ones."""
+    gates = {"hard": float(accuracy == 1), "smooth": accuracy / (1 + math.exp(-accuracy)), "none": 0.0}
+    gated = sum(gates[term.gate] * term.weight * values[name] for name, term in terms.items())
+    ungated = sum(term.weight * values[name] for name, term in terms.items() if term.gate == "none")
+    return gated, ungated

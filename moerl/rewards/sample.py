@@ -1,4 +1,4 @@
-"""A response as rewards get it, and what they return."""
+"""What a reward is given (`Sample`), what it returns (`Score`), and what it declares that it needs (`Needs`)."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -10,42 +10,48 @@ from moerl.data.problem import Messages, Problem
 
 @dataclass(frozen=True)
 class Sample:
+    """One response to a problem, in the form that rewards are given."""
+
     problem: Problem
     response: str
-    """All that follows the prompt, tool output included."""
+    """All the text that follows the prompt, tool output included."""
     turns: Messages
-    """The same as messages. The first and the last are the model's."""
+    """The response as messages. The first and the last are the model's."""
     ids: list[int]
+    """The response's token ids."""
     seed: int = 0
     openings: tuple[str, ...] = ()
     """For each of the model's turns, the text before it that had opened its reasoning, if any had."""
     prompt_text: str | None = None
-    """As rendered. A response that the model did not sample may come without this, and without `prompt_ids`."""
+    """The rendered prompt. A response that the model did not sample may lack this and `prompt_ids`."""
     prompt_ids: list[int] = field(default_factory=list)
     is_truncated: bool = False
 
     @classmethod
     def of(cls, problem: Problem, response: str, ids: list[int], seed: int = 0, opening: str = "") -> "Sample":
+        """Make the sample of a response that has a single turn."""
         return cls(problem, response, [{"role": "assistant", "content": response}], ids, seed, (opening,))
 
     @property
     def written(self) -> list[str]:
-        """The model's turns."""
+        """The text of each of the model's turns."""
         return [turn["content"] for turn in self.turns if turn["role"] == "assistant"]
 
     @property
     def replies(self) -> list[str]:
-        """The same, each with the tag that opens its reasoning even if the prompt wrote that."""
+        """The model's turns, each with the tag that opens its reasoning even if the prompt wrote that tag."""
         pairs = itertools.zip_longest(self.openings, self.written, fillvalue="")
         return [replies.with_opening(opening, text) for opening, text in pairs]
 
     @property
     def reply(self) -> str:
-        """The built-in rewards read only this, so a tool cannot be made to give the answer."""
+        """The model's last turn. The built-in rewards look for an answer only here, so a tool cannot give it."""
         return self.replies[-1]
 
 
 class Score(NamedTuple):
+    """One reward's result for one response."""
+
     value: float
     extracted: bool | None = None
     """Whether there was one answer to grade, if the reward looks for one."""
@@ -54,14 +60,17 @@ class Score(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """What a reward must be given."""
+    """What a reward must be given, which it declares as its `description` when a worker loads it."""
 
     answer: bool = True
+    """Whether each problem must have a gold answer."""
     whole_group: bool = False
+    """Whether a group's responses go to one call, and not to one call each."""
     token_ids: bool = False
+    """Whether the reward reads `Sample.ids`."""
 
 
 def gold_texts(answer: Any) -> list[str]:
-    """A list holds answers that are all right."""
+    """Return a problem's gold answers as non-empty texts. A list holds alternatives, each of which is right."""
     answers = answer if isinstance(answer, list) else [answer]
-    return [text for own in answers if type(own) in (str, int, float, bool) and (text := str(own).strip())]
+    return [text for gold in answers if type(gold) in (str, int, float, bool) and (text := str(gold).strip())]

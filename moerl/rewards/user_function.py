@@ -1,4 +1,8 @@
-"""A reward function from the user's file, called as the framework that it was written for would call it."""
+"""A reward function from the user's file, called as verl, TRL or slime would call it.
+
+slime's rewards take `(args, sample)` and check `isinstance(sample, Sample)`, so they get a sample of slime's own class.
+Where slime is not installed, `from slime.utils.types import Sample` gives the `SlimeSample` defined here.
+"""
 
 import asyncio
 import copy
@@ -23,119 +27,17 @@ from moerl.isolation.pool import Fault
 from moerl.rewards.sample import Needs, Sample, Score
 
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+"""The parameters that verl offers a reward function."""
+_SLIME_TYPES = "slime.utils.types"
 _SCORE_KEYS = ("score", "reward")
-_LARGEST = 1e30
-"""Of a logged number, which may come from a response. Sums of them must stay finite in float32."""
-
-
-class UserFunction:
-    def __init__(self, key: str, label: str) -> None:
-        offer_slime_types()
-        self._function = import_function(key, label)
-        self._parameters = inspect.signature(self._function).parameters
-        self._loop = asyncio.Runner()  # one for all calls: the function's clients may be bound to it
-        names = list(self._parameters)
-        is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
-        if "completions" in names or "completion_ids" in names:
-            self._call_group, self.description = self._as_trl, Needs(False, True, "completion_ids" in names)
-        elif names[1:2] in (["sample"], ["samples"]) or (names[:1] == ["args"] and len(names) > 1):
-            self._slime_class, takes_group = slime_sample_class(self._function), names[1] == "samples"
-            self._call_group = self._as_slime_group if takes_group else self._one_by_one
-            self._call_one = self._as_slime
-            self.description = Needs(b"label" in file_of(label).read_bytes(), takes_group or is_async)
-        else:
-            try:
-                self._wanted = wanted_arguments(key, label, self._function, _VERL)
-            except InputError as error:
-                raise InputError(f"{error} Or take TRL's `completions`, or slime's `(args, sample)`.") from None
-            self._call_group, self.description = self._one_by_one, Needs("ground_truth" in self._wanted, is_async)
-            self._call_one = self._as_verl
-
-    def __call__(self, samples: list[Sample]) -> list[Score | Fault]:
-        results = self._call_group(samples)
-        if not hasattr(results, "__len__") or isinstance(results, dict | str) or len(results) != len(samples):
-            raise RunError(
-                f"it returned {describe_result(results)}, instead of a list with a number for each completion"
-            )
-        return [_as_score(result) for result in results]
-
-    def _one_by_one(self, samples: list[Sample]) -> Any:
-        results = [self._call_one(sample) for sample in samples]
-        if not any(map(inspect.isawaitable, results)):
-            return results
-
-        async def caught(result: Any) -> Any:
-            try:
-                return await result
-            except (Exception, SystemExit) as error:  # gather would let SystemExit abandon the others
-                return error
-
-        async def together() -> Any:
-            return await asyncio.gather(*map(caught, results))
-
-        return self._loop.run(together())
-
-    def _awaited(self, result: Any) -> Any:
-        return self._loop.run(result) if inspect.iscoroutine(result) else result
-
-    def _as_verl(self, sample: Sample) -> Any:
-        problem = sample.problem
-        values = problem.source, sample.response, problem.answer, problem.row.get("extra_info", problem.row)
-        return self._function(**{name: own for name, own in zip(_VERL, values, strict=True) if name in self._wanted})
-
-    def _as_slime(self, sample: Sample) -> Any:
-        return self._function(slime_arguments(), as_slime_sample(sample, self._slime_class))
-
-    def _as_slime_group(self, samples: list[Sample]) -> Any:
-        group = [as_slime_sample(sample, self._slime_class, index) for index, sample in enumerate(samples)]
-        return self._awaited(self._function(slime_arguments(), group))
-
-    def _as_trl(self, samples: list[Sample]) -> Any:
-        problem = samples[0].problem
-        by_plain_name = {plain_name(name): name for name in self._parameters}
-        offered: dict[str, Any] = {
-            by_plain_name.get(plain_name(name), name): [value] * len(samples) for name, value in problem.row.items()
-        }
-        offered |= {
-            "prompts": [problem.prompt] * len(samples),
-            "completions": [own.response if isinstance(problem.prompt, str) else own.turns for own in samples],
-            "completion_ids": [own.ids for own in samples],
-        }
-        takes_all = any(own.kind is own.VAR_KEYWORD for own in self._parameters.values())
-        return self._awaited(self._function(**{k: v for k, v in offered.items() if takes_all or k in self._parameters}))
-
-
-def _as_score(result: Any) -> Score | Fault:
-    if isinstance(result, BaseException):
-        return Fault(f"it raised an exception:\n{describe_crash(result)}")
-    parts = result if isinstance(result, Mapping) else {"score": result}
-    numbers = {str(key): number for key, value in parts.items() if (number := _as_number(value)) is not None}
-    score_key = next((key for key in _SCORE_KEYS if key in parts), None)
-    if score_key is None or score_key not in numbers:
-        wanted = "a finite number or a dict with one under 'score'"
-        return Fault(f"it returned {describe_result(result)}, instead of {wanted}")
-    score = numbers.pop(score_key)
-    return Score(score, extras={key: number for key, number in numbers.items() if abs(number) < _LARGEST} or None)
-
-
-def _as_number(value: Any) -> float | None:
-    """NumPy's and torch's scalars count, and text does not."""
-    if not hasattr(value, "__float__") or isinstance(value, str):
-        return None
-    try:
-        return float(value) if math.isfinite(value) else None
-    except (TypeError, ValueError, OverflowError, RuntimeError):  # an array of several, or an integer past any float
-        return None
-
-
-# FOLD: What slime hands to a reward, `(args, sample)`, made from one of moerl's responses.  Its rewards check
-# `isinstance(sample, Sample)`, so the sample is of slime's own class. Where slime is not installed, `from
-# slime.utils.types import Sample` gives the one defined here.
-_TYPES = "slime.utils.types"
+_LARGEST_EXTRA = 1e30
+"""The limit on a logged number, which may come from a response. Sums of them must stay finite in float32."""
 
 
 @dataclass
 class SlimeSample:
+    """A stand-in for slime's `Sample`, with the fields that rewards read."""
+
     class Status(Enum):
         PENDING = "pending"
         COMPLETED = "completed"
@@ -163,53 +65,162 @@ class SlimeSample:
         return asdict(self) | {"status": self.status.value}
 
 
-class _StandIn(MetaPathFinder, Loader):
-    """Asked last, so an installed slime comes first."""
+class UserFunction:
+    """A user's reward function, loaded in a worker. The names of its parameters tell which framework it is for.
+
+    `key` is the recipe key that names the function, and `label` is that key's value, such as `FILE.py:FUNCTION`.
+    """
+
+    def __init__(self, key: str, label: str) -> None:
+        if not any(isinstance(finder, _SlimeImporter) for finder in sys.meta_path):
+            sys.meta_path.append(_SlimeImporter())
+        self._function = import_function(key, label)
+        self._parameters = inspect.signature(self._function).parameters
+        self._loop = asyncio.Runner()  # one for all calls: the function's clients may be bound to it
+        names = list(self._parameters)
+        is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+        if "completions" in names or "completion_ids" in names:
+            self._call_group = self._call_trl
+            self.description = Needs(answer=False, whole_group=True, token_ids="completion_ids" in names)
+        elif names[1:2] in (["sample"], ["samples"]) or (names[:1] == ["args"] and len(names) > 1):
+            self._slime_class, takes_group = _slime_sample_class(self._function), names[1] == "samples"
+            self._call_group = self._call_slime_group if takes_group else self._call_one_by_one
+            self._call_one = self._call_slime
+            reads_label = b"label" in file_of(label).read_bytes()  # slime keeps the gold answer in `sample.label`
+            self.description = Needs(answer=reads_label, whole_group=takes_group or is_async)
+        else:
+            try:
+                self._wanted = wanted_arguments(key, label, self._function, _VERL)
+            except InputError as error:
+                raise InputError(f"{error} Or take TRL's `completions`, or slime's `(args, sample)`.") from None
+            self._call_group, self._call_one = self._call_one_by_one, self._call_verl
+            self.description = Needs(answer="ground_truth" in self._wanted, whole_group=is_async)
+
+    def __call__(self, samples: list[Sample]) -> list[Score | Fault]:
+        results = self._call_group(samples)
+        if not hasattr(results, "__len__") or isinstance(results, dict | str) or len(results) != len(samples):
+            wanted = "a list with a number for each completion"
+            raise RunError(f"it returned {describe_result(results)}, instead of {wanted}")
+        return [_as_score(result) for result in results]
+
+    def _call_one_by_one(self, samples: list[Sample]) -> Any:
+        """Call the function on each sample. The calls of an async function run concurrently."""
+        results = [self._call_one(sample) for sample in samples]
+        if not any(map(inspect.isawaitable, results)):
+            return results
+
+        async def caught(result: Any) -> Any:
+            try:
+                return await result
+            except (Exception, SystemExit) as error:  # gather would let SystemExit abandon the others
+                return error
+
+        async def together() -> Any:
+            return await asyncio.gather(*map(caught, results))
+
+        return self._loop.run(together())
+
+    def _awaited(self, result: Any) -> Any:
+        return self._loop.run(result) if inspect.iscoroutine(result) else result
+
+    def _call_verl(self, sample: Sample) -> Any:
+        problem = sample.problem
+        values = problem.source, sample.response, problem.answer, problem.row.get("extra_info", problem.row)
+        offered = dict(zip(_VERL, values, strict=True))
+        return self._function(**{name: value for name, value in offered.items() if name in self._wanted})
+
+    def _call_slime(self, sample: Sample) -> Any:
+        return self._function(_slime_arguments(), _to_slime_sample(sample, self._slime_class))
+
+    def _call_slime_group(self, samples: list[Sample]) -> Any:
+        group = [_to_slime_sample(sample, self._slime_class, index) for index, sample in enumerate(samples)]
+        return self._awaited(self._function(_slime_arguments(), group))
+
+    def _call_trl(self, samples: list[Sample]) -> Any:
+        """Call the function once for the group, with a list for each column of the problem's row."""
+        problem = samples[0].problem
+        by_plain_name = {plain_name(name): name for name in self._parameters}
+        offered: dict[str, Any] = {
+            by_plain_name.get(plain_name(name), name): [value] * len(samples) for name, value in problem.row.items()
+        }
+        offered |= {
+            "prompts": [problem.prompt] * len(samples),
+            "completions": [sample.response if isinstance(problem.prompt, str) else sample.turns for sample in samples],
+            "completion_ids": [sample.ids for sample in samples],
+        }
+        takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
+        arguments = {name: value for name, value in offered.items() if takes_all or name in self._parameters}
+        return self._awaited(self._function(**arguments))
+
+
+def _as_score(result: Any) -> Score | Fault:
+    """Convert what the function gave for one response (a number, a dict or an exception) to a score or a fault."""
+    if isinstance(result, BaseException):
+        return Fault(f"it raised an exception:\n{describe_crash(result)}")
+    parts = result if isinstance(result, Mapping) else {"score": result}
+    numbers = {str(key): number for key, value in parts.items() if (number := _as_number(value)) is not None}
+    score_key = next((key for key in _SCORE_KEYS if key in parts), None)
+    if score_key is None or score_key not in numbers:
+        wanted = "a finite number or a dict with one under 'score'"
+        return Fault(f"it returned {describe_result(result)}, instead of {wanted}")
+    score = numbers.pop(score_key)
+    return Score(score, extras={key: number for key, number in numbers.items() if abs(number) < _LARGEST_EXTRA} or None)
+
+
+def _as_number(value: Any) -> float | None:
+    """Return the value as a finite float, or None. NumPy's and torch's scalars count, and text does not."""
+    if not hasattr(value, "__float__") or isinstance(value, str):
+        return None
+    try:
+        return float(value) if math.isfinite(value) else None
+    except (TypeError, ValueError, OverflowError, RuntimeError):  # an array of several, or an integer past any float
+        return None
+
+
+class _SlimeImporter(MetaPathFinder, Loader):
+    """An import hook that supplies `slime.utils.types`. It is asked last, so an installed slime comes first."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=name != _TYPES) if name in ("slime", "slime.utils", _TYPES) else None
+        if name not in ("slime", "slime.utils", _SLIME_TYPES):
+            return None
+        return ModuleSpec(name, self, is_package=name != _SLIME_TYPES)
 
     def exec_module(self, module: ModuleType) -> None:
-        if module.__name__ == _TYPES:
+        if module.__name__ == _SLIME_TYPES:
             vars(module)["Sample"] = SlimeSample
 
 
-def offer_slime_types() -> None:
-    if not any(isinstance(finder, _StandIn) for finder in sys.meta_path):
-        sys.meta_path.append(_StandIn())
-
-
-def slime_sample_class(function: Callable[..., Any]) -> Any:
-    """The one that the function's module imported, which may be a fork's, or else slime's."""
+def _slime_sample_class(function: Callable[..., Any]) -> Any:
+    """Return the `Sample` class that the function's module imported, which may be a fork's, or else slime's."""
     imported = getattr(inspect.unwrap(function), "__globals__", {}).get("Sample")
     if is_dataclass(imported) and hasattr(imported, "Status"):
         return imported
     try:
-        return importlib.import_module(_TYPES).Sample
+        return importlib.import_module(_SLIME_TYPES).Sample
     except ImportError:  # slime's source is at hand without its dependencies, so the function cannot use it either
         return SlimeSample
 
 
-def slime_arguments() -> Namespace:
-    """The options that slime's own dispatcher reads, all unset. It then goes by `metadata["rm_type"]`."""
+def _slime_arguments() -> Namespace:
+    """Return slime's `args`, with the options that its dispatcher reads unset, so it goes by `metadata["rm_type"]`."""
     return Namespace(custom_rm_path=None, rm_type=None, rm_url=None, reward_key=None, eval_reward_key=None)
 
 
-def as_slime_sample(sample: Sample, kind: Any, index: int = 0) -> Any:
-    """The prompt is always text, since rewards read `sample.prompt + sample.response`."""
+def _to_slime_sample(sample: Sample, sample_class: Any, index: int = 0) -> Any:
+    """Convert a sample to slime's. Its prompt is always text, since rewards read `sample.prompt + sample.response`."""
     problem = sample.problem
     prompt = problem.prompt
     if not isinstance(prompt, str):
         prompt = sample.prompt_text or "".join(f"{message['content']}\n" for message in prompt)
-    made = kind(
+    converted = sample_class(
         index=index,
         prompt=prompt,
         tokens=sample.prompt_ids + sample.ids,
         response=sample.response,
         response_length=len(sample.ids),
         label=copy.deepcopy(problem.row.get("label", problem.answer)),
-        status=kind.Status.TRUNCATED if sample.is_truncated else kind.Status.COMPLETED,
+        status=sample_class.Status.TRUNCATED if sample.is_truncated else sample_class.Status.COMPLETED,
         metadata=copy.deepcopy(as_structure(problem.column("metadata")) or {}),
     )
-    made.tool_call_count = len(sample.written) - 1  # as slime's tool examples record it
-    return made
+    converted.tool_call_count = len(sample.written) - 1  # as slime's tool examples record it
+    return converted
