@@ -1,1 +1,5 @@
-"""Model families: config translation, weight maps, and Hugging Face folders."""
+"""What moerl knows about a model without running it: its shape, its weights' names, and its files.
+
+Begin with `spec.ModelSpec`. A module in `families` translates transformers' config into an `Architecture`, from which
+`decoder` lists every weight as a `weight_map.Weight`. `sources` finds a model, and `hf_folder` reads and writes it.
+"""

@@ -1,4 +1,4 @@
-"""LoRA's low-rank pairs as weights of their own, so that they are divided and saved like any other."""
+"""LoRA adapters, described as weights of their own so that they are sharded and saved like any other."""
 
 import math
 
@@ -11,10 +11,14 @@ from moerl.models.weight_map import Weight, weight
 from moerl.runtime.seeds import derive_seed
 
 DOWN, UP = ".lora_down", ".lora_up"
+"""What an adapter's two matrices (LoRA's A and B) add to the name of the weight that they adapt."""
 
 
 def adapters_of(weights: list[Weight], config: LoraConfig) -> dict[str, tuple[Weight, Weight]]:
-    """By the adapted matrix's name: [..., rank, in] and [..., out, rank]. Each expert has a pair of its own."""
+    """Each adapted matrix's (down, up) pair, by the matrix's name.
+
+    Their shapes are [..., rank, in] and [..., out, rank]: each expert has a pair of its own.
+    """
     if not config.rank:
         return {}
     present = set(filter(None, map(_target, weights)))
@@ -25,7 +29,10 @@ def adapters_of(weights: list[Weight], config: LoraConfig) -> dict[str, tuple[We
 
 
 def initial_values(entry: Weight, rows: slice, seed: int) -> Tensor:
-    """The product starts at zero. Each expert has its own seed, so every layout starts alike."""
+    """The initial `rows` of an adapter matrix: random for down and zero for up, so that the product starts at zero.
+
+    Each expert has its own seed, so every parallel layout starts alike.
+    """
     if entry.name.endswith(UP):
         return torch.zeros(entry.shape)[rows]
 
@@ -39,23 +46,26 @@ def initial_values(entry: Weight, rows: slice, seed: int) -> Tensor:
 
 
 def merged(base: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    """Rounded to `base`'s dtype. The gradient passes straight through that rounding."""
-    return (torch.baddbmm if base.ndim == 3 else torch.addmm)(base, up, down, alpha=scale)
+    """`base + scale * up @ down`, rounded to `base`'s dtype. The gradient passes straight through that rounding."""
+    add_product = torch.baddbmm if base.ndim == 3 else torch.addmm
+    return add_product(base, up, down, alpha=scale)
 
 
 def _target(entry: Weight) -> str | None:
+    """The name in `lora.targets` that covers a weight, or None if it is never adapted."""
     if entry.layer is None or len(entry.shape) == 1 or entry.is_router:
         return None
-    return "experts" if entry.by_expert else "attention" if ".self_attention." in entry.name else "mlp"
+    if entry.by_expert:
+        return "experts"
+    return "attention" if ".self_attention." in entry.name else "mlp"
 
 
 def _pair(entry: Weight, rank: int) -> tuple[Weight, Weight]:
+    """A weight's (down, up) adapter. Under TP, only the matrix that has the divided axis is divided."""
     *experts, rows, columns = entry.shape
-    down, up = (
-        weight(name, shape, name, split=None if entry.split == other_axis else entry.split, layer=entry.layer)
-        for name, shape, other_axis in (
-            (entry.name + DOWN, (*experts, rank, columns), "rows"),
-            (entry.name + UP, (*experts, rows, rank), "columns"),
-        )
-    )
+    down_name, up_name = entry.name + DOWN, entry.name + UP
+    down_split = None if entry.split == "rows" else entry.split
+    up_split = None if entry.split == "columns" else entry.split
+    down = weight(down_name, (*experts, rank, columns), down_name, split=down_split, layer=entry.layer)
+    up = weight(up_name, (*experts, rows, rank), up_name, split=up_split, layer=entry.layer)
     return down, up

@@ -1,64 +1,75 @@
-"""The few numbers that tell one supported decoder from another."""
+"""A decoder's architecture: the sizes and switches that tell one supported model from another.
+
+The fields of these dataclasses are hashed into stored runs, so their names and defaults must not change.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from moerl.errors import InputError
 
-# Their frequencies are fixed. Those of `dynamic` and `longrope` change with the length of the input.
 _ROPE_TYPES = ("default", "linear", "yarn")
+"""The RoPE types with fixed frequencies. Those of `dynamic` and `longrope` change with the length of the input."""
 
 
 @dataclass(frozen=True)
 class Gating:
-    """How a router's logits become a choice of experts, and their gates."""
+    """A router's gating rule: how its logits become a choice of experts, and their gates."""
 
     normalise: bool = True
     """Whether the chosen experts' scores are made to sum to 1."""
     sigmoid: bool = False
-    """Scores are sigmoids instead of a softmax, and a bias that no gradient reaches takes part in the choice."""
+    """Whether scores are sigmoids, not a softmax. A selection bias, which has no gradient, then joins in the choice."""
     scale: float = 1.0
+    """The factor on the chosen experts' gates."""
     groups: int = 1
+    """The number of equal groups that the experts form, for group-limited routing."""
     top_groups: int = 1
     """A token's experts all come from this many of the `groups`."""
 
 
 @dataclass(frozen=True)
 class Latent:
-    """Attention whose keys and values, and perhaps queries, pass through a narrow projection."""
+    """The sizes of multi-head latent attention (MLA), whose keys, values and perhaps queries are low-rank."""
 
     query_rank: int | None
+    """None if the queries are projected at full rank."""
     key_value_rank: int
     value_dim: int
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """A decoder's sizes and switches, in the same terms for every model family."""
+
     layers: int
     hidden: int
     heads: int
     kv_heads: int
     head_dim: int
     rope_dim: int
-    """The part of a head that rotates with its position."""
+    """How many of a head's dimensions RoPE rotates."""
     vocab: int
     max_positions: int
     norm_eps: float
     tied_embeddings: bool
     experts: int = 0
+    """The routed experts of each MoE layer, or 0 in a dense model."""
     top_k: int = 0
     expert_hidden: int = 0
     gating: Gating = Gating()
     shared_hidden: int = 0
-    """The width of an expert that every token uses."""
+    """The width of the shared expert, which every token uses, or 0 if there is none."""
     dense_layers: int = 0
-    """The first layers, which have a plain MLP of `dense_hidden` instead of experts."""
+    """How many of the first layers have a dense MLP, `dense_hidden` wide, instead of experts."""
     dense_hidden: int = 0
     qk_norm: Literal["each head", "all heads"] | None = None
     """What one RMS norm of the queries, and one of the keys, spans."""
     qkv_bias: bool = False
     latent: Latent | None = None
+    """The sizes of MLA, or None for ordinary attention."""
     attention_scale: float | None = None
+    """The factor on attention scores, or None for 1 / sqrt(head_dim)."""
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
@@ -69,12 +80,12 @@ class Architecture:
 
     @property
     def padded_vocab(self) -> int:
-        """Rows of the trainer's embedding: aligned for matmuls, and the same under every layout."""
+        """The rows of the trainer's embedding: aligned for matmuls, and the same under every parallel layout."""
         return -(-self.vocab // 128) * 128
 
     @classmethod
     def from_config(cls, config: Any, **specifics: Any) -> Self:
-        """Read what transformers spells alike for every family; `specifics` are the family's own fields."""
+        """Read the settings that transformers names alike in every family. `specifics` are the family's own fields."""
         rope = config.rope_parameters
         require_feature("hidden_act", config.hidden_act, ("silu",))
         require_feature("sliding_window", getattr(config, "sliding_window", None), (None,))
@@ -116,9 +127,11 @@ class Architecture:
 
 
 def head_size(config: Any) -> int:
+    """The dimension of an attention head, which not every config states."""
     return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
 
 
 def require_feature(key: str, value: Any, supported: tuple[Any, ...]) -> None:
+    """Refuse a config whose `key` has a value that moerl does not implement."""
     if value not in supported:
         raise InputError(f"{key}={value!r} is not supported; moerl needs {' or '.join(map(repr, supported))}.")

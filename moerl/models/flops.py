@@ -1,4 +1,4 @@
-"""Counting the arithmetic that a model's passes need."""
+"""The count of FLOPs from which the trainer's model FLOPs utilisation (MFU) is computed."""
 
 import math
 
@@ -10,7 +10,7 @@ from moerl.models.weight_map import Weight
 
 
 class Work:
-    """Running totals for the whole model, however ranks divide it.
+    """A running count of FLOPs and trained tokens for the whole model, however ranks divide it.
 
     Only matmuls on tokens that are really computed count: no padding, recomputation or adapter, and of attention
     only the pairs that are visible.
@@ -20,26 +20,27 @@ class Work:
         self.flops, self.trained_tokens = 0.0, 0
         arch, trained = spec.arch, {entry.name for entry in spec.trained(recipe)}
 
-        def active(entry: Weight) -> float:
+        def active_elements(entry: Weight) -> float:
             return math.prod(entry.shape) * (arch.top_k / arch.experts if entry.by_expert else 1)
 
         matrices = [entry for entry in spec.weights if len(entry.shape) > 1 and entry.layer is not None]
-        head, values = arch.vocab * arch.hidden, arch.latent.value_dim if arch.latent else arch.head_dim
+        value_dim = arch.latent.value_dim if arch.latent else arch.head_dim
+        head, attention = arch.vocab * arch.hidden, arch.layers * arch.heads * (arch.head_dim + value_dim)
         # Multiply-adds for a token, for a scored token, and for a query with a key.
-        self._forward = sum(map(active, matrices)), head, arch.layers * arch.heads * (arch.head_dim + values)
+        self._forward = sum(map(active_elements, matrices)), head, attention
         # The backward pass repeats them for the inputs' gradients, and again for those of trained weights.
-        self._again = (
-            sum(active(entry) for entry in matrices if entry.name in trained),
-            head * ((EMBEDDING if arch.tied_embeddings else HEAD) in trained),
-            self._forward[2],
-        )
+        trained_elements = sum(active_elements(entry) for entry in matrices if entry.name in trained)
+        head_name = EMBEDDING if arch.tied_embeddings else HEAD
+        self._weight_gradients = trained_elements, head if head_name in trained else 0, attention
 
     def count(self, batch: MicroBatch, with_gradients: bool) -> None:
+        """Add a forward pass over `batch`, and `with_gradients` its backward pass too."""
         if batch.is_filler:
             return
         pairs = sum(length * (length + 1) // 2 for length in batch.lengths)
         pairs += sum(map(math.prod, zip(batch.continuations, batch.lengths, strict=False)))
         sizes = len(batch.tokens), len(batch.scored), pairs
-        for size, forward, again in zip(sizes, self._forward, self._again, strict=True):
-            self.flops += 2 * size * (2 * forward + again if with_gradients else forward)
-        self.trained_tokens += len(batch.tokens) * with_gradients
+        for size, forward, weight_gradients in zip(sizes, self._forward, self._weight_gradients, strict=True):
+            self.flops += 2 * size * (2 * forward + weight_gradients if with_gradients else forward)
+        if with_gradients:
+            self.trained_tokens += len(batch.tokens)

@@ -1,4 +1,7 @@
-"""Reading and writing a Hugging Face model folder, a tensor or a shard at a time."""
+"""Reading and writing a Hugging Face model folder, a tensor or a shard at a time.
+
+An export takes over from its base model the config, the tokenizer, the licence, and any layers that are not trained.
+"""
 
 import hashlib
 import json
@@ -23,8 +26,6 @@ from moerl.models.weight_map import Shape, Weight, in_chunks
 
 log = logging.getLogger(__name__)
 
-SHARD_BYTES = 2**29
-# What a model needs beside its weights.
 DESCRIPTION_FILES = (
     "config.json",
     "generation_config.json",
@@ -40,19 +41,21 @@ DESCRIPTION_FILES = (
     "chat_template.jinja",
     "chat_template.json",
 )
-# In any letter case, such as LICENSE-MODEL, MODEL_LICENSE.md and Notice.txt.
+"""The files that a model needs beside its weights: its config and its tokenizer."""
 LICENCE_FILES = tuple(
     re.sub("[a-z]", lambda letter: f"[{letter[0]}{letter[0].upper()}]", pattern)
     for pattern in ("*license*", "*licence*", "notice*", "copying*", "*use_policy*")
 )
+"""Patterns for licence files in any letter case, such as LICENSE-MODEL, MODEL_LICENSE.md and Notice.txt."""
 MODEL_CARD = "README.md"
+_SHARD_BYTES = 2**29
 _SINGLE, _INDEX = "{}.safetensors", "{}.safetensors.index.json"
-_SAMPLES, _SAMPLE_BYTES = 1024, 4096
+_DIGEST_SAMPLES, _SAMPLE_BYTES = 1024, 4096
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
 class TensorFiles:
-    """The safetensors files of a folder. Opening it reads only their headers."""
+    """A reader of a folder's safetensors files. Opening it reads only their headers."""
 
     def __init__(self, folder: Path, stem: str = "model") -> None:
         self.shapes: dict[str, Shape] = {}
@@ -67,22 +70,22 @@ class TensorFiles:
                 raise InputError(f"{path} is missing or damaged ({error}). Download or copy it again.") from None
 
     def read(self, entry: Weight, rows: slice) -> Tensor:
-        """`rows` of a trainer parameter. The files are mapped for this call only, so their pages do not pile up."""
+        """Read `rows` of a trainer weight. The files are mapped for this call only, so their pages do not pile up."""
         opened = {path: safe_open(path, "pt") for path in {self._paths[name] for name in entry.stored.shapes}}
         return entry.stored.join(lambda name: opened[self._paths[name]].get_tensor(name), rows)
 
     def each(self, names: Iterable[str]) -> Iterator[dict[str, Tensor]]:
-        """Those tensors as they are stored, for `write_weights`."""
+        """Yield the named tensors one at a time, as they are stored, in the form that `write_weights` takes."""
         for name in names:
             yield {name: safe_open(self._paths[name], "pt").get_tensor(name)}
 
     def digest(self) -> str:
-        """Of a sample of each file: quick at any size, and enough to tell one training run's weights from another's."""
+        """A hash of samples of each file: quick at any size, and enough to tell one run's weights from another's."""
         hashed = hashlib.sha256()
         for path in sorted(set(self._paths.values())):
             size = path.stat().st_size
             with path.open("rb") as stream:
-                for offset in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
+                for offset in range(0, size, max(size // _DIGEST_SAMPLES, _SAMPLE_BYTES)):
                     stream.seek(offset)
                     hashed.update(stream.read(_SAMPLE_BYTES))
         return hashed.hexdigest()
@@ -101,6 +104,7 @@ def has_weights(folder: Path, stem: str = "model") -> bool:
 
 
 def weight_files(folder: Path, stem: str = "model") -> list[Path]:
+    """The paths of a folder's safetensors files: the single one, or those that its index lists."""
     single, index = folder / _SINGLE.format(stem), folder / _INDEX.format(stem)
     if not has_weights(folder, stem):
         raise InputError(
@@ -115,13 +119,19 @@ def weight_files(folder: Path, stem: str = "model") -> list[Path]:
         raise InputError(f"{index} is damaged ({error!r}).") from None
 
 
-def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata={"format": "pt"})
+def write_export(
+    folder: Path, spec: ModelSpec, trained: Iterable[dict[str, Tensor]], dtype: torch.dtype, base: TensorFiles | None
+) -> None:
+    """Write a whole model folder. Multi-token-prediction (MTP) layers are copied from `base`, a tensor at a time."""
+    untrained = base.each(chain(*spec.prediction_layers(base.shapes))) if base else ()
+    write_weights(folder, chain(trained, untrained))
+    copy_base_description(spec, folder, dtype)
 
 
 def write_weights(
-    folder: Path, groups: Iterable[dict[str, Tensor]], shard_bytes: float = SHARD_BYTES, stem: str = "model"
+    folder: Path, groups: Iterable[dict[str, Tensor]], shard_bytes: float = _SHARD_BYTES, stem: str = "model"
 ) -> None:
+    """Write tensors as safetensors shards of at most `shard_bytes`, with an index if there are several."""
     shards: list[list[str]] = []
     total_bytes = 0
     for shard in in_chunks(groups, shard_bytes):
@@ -136,36 +146,46 @@ def write_weights(
     if count > 1:
         weight_map = {tensor: name for name, tensors in zip(names, shards, strict=True) for tensor in tensors}
         index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-        (folder / _INDEX.format(stem)).write_text(json.dumps(index, indent=2) + "\n")
+        _write_json(folder / _INDEX.format(stem), index)
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata={"format": "pt"})
+
+
+def copy_base_description(spec: ModelSpec, folder: Path, dtype: torch.dtype | None = None) -> None:
+    """Copy the base model's config, tokenizer and licence, and declare every stop token that was used in training."""
+    copy_description(spec.folder, folder, dtype)
+    _copy_licence_of_card(spec.folder / MODEL_CARD, folder / MODEL_CARD)
+    path = folder / "generation_config.json"
+    if path.is_file():
+        settings = _read_json(path)
+    else:
+        settings = {
+            key: value for key, value in _read_json(folder / "config.json").items() if key.endswith("_token_id")
+        }
+    eos = settings.get("eos_token_id")
+    declared = [eos] if isinstance(eos, int) else list(eos or [])
+    if missing := [token for token in spec.stop_ids if token not in declared]:
+        _write_json(path, settings | {"eos_token_id": [*declared, *missing]})
 
 
 def copy_description(source: Path, destination: Path, dtype: torch.dtype | None = None) -> None:
-    """Copy the config, tokenizer and licence files as they are spelled, changing only the recorded `dtype`."""
-    patterns = *DESCRIPTION_FILES, *LICENCE_FILES
-    for found in (found for pattern in patterns for found in source.glob(pattern) if found.is_file()):
-        shutil.copyfile(found, destination / found.name)
+    """Copy the config, tokenizer and licence files verbatim, changing only the recorded `dtype`."""
+    for pattern in DESCRIPTION_FILES + LICENCE_FILES:
+        for found in filter(Path.is_file, source.glob(pattern)):
+            shutil.copyfile(found, destination / found.name)
     if dtype is not None:
         path = destination / "config.json"
-        config = json.loads(path.read_text())
+        config = _read_json(path)
         keys = [key for key in ("torch_dtype", "dtype") if key in config] or ["dtype"]
-        path.write_text(json.dumps(config | dict.fromkeys(keys, str(dtype).removeprefix("torch.")), indent=2) + "\n")
-
-
-# FOLD: What an exported model takes over from its base: the description, the licence, and layers that were not
-# trained.
-def write_export(
-    folder: Path, spec: ModelSpec, trained: Iterable[dict[str, Tensor]], dtype: torch.dtype, base: TensorFiles | None
-) -> None:
-    """A whole Hugging Face folder. Multi-token-prediction layers come unchanged from `base`, a tensor at a time."""
-    layers = spec.prediction_layers(base.shapes) if base else []
-    write_weights(folder, chain(trained, base.each(chain(*layers)) if base else ()))
-    copy_base_description(spec, folder, dtype)
+        _write_json(path, config | dict.fromkeys(keys, str(dtype).removeprefix("torch.")))
 
 
 def drop_false_claims(spec: ModelSpec, folder: Path) -> None:
-    """From an export's config: prediction layers that its source lacked, and model code, which is never copied."""
-    claimed = _read(folder / "config.json")
-    # Whoever trusts the tokenizer's code would be sent to look for the model's.
+    """Remove from an export's config any MTP layers that its source lacked, and model code, which is never copied."""
+    claimed = _read_json(folder / "config.json")
+    # With `auto_map`, whoever sets trust_remote_code for the tokenizer would be sent to look for the model's code.
     config = {key: value for key, value in claimed.items() if key != "auto_map"}
     layers = spec.prediction_layers(TensorFiles(folder).shapes) if spec.claimed_prediction_layers else []
     if len(layers) < spec.claimed_prediction_layers:
@@ -173,26 +193,14 @@ def drop_false_claims(spec: ModelSpec, folder: Path) -> None:
         config |= dict.fromkeys(keys, len(layers))
         log.info(f"The export's config says {keys[0]}={len(layers)}, as its source has no tensors for more.")
     if config != claimed:
-        _write(folder / "config.json", config)
-
-
-def copy_base_description(spec: ModelSpec, folder: Path, dtype: torch.dtype | None = None) -> None:
-    """The base's config, tokenizer and licence, declaring every token that the model has been trained to stop at."""
-    copy_description(spec.folder, folder, dtype)
-    _copy_licence_of_card(spec.folder / MODEL_CARD, folder / MODEL_CARD)
-    path = folder / "generation_config.json"
-    if path.is_file():
-        settings = _read(path)
-    else:
-        settings = {key: value for key, value in _read(folder / "config.json").items() if key.endswith("_token_id")}
-    declared = settings.get("eos_token_id")
-    declared = [declared] if isinstance(declared, int) else declared or []
-    if missing := [token for token in spec.stop_ids if token not in declared]:
-        _write(path, settings | {"eos_token_id": [*declared, *missing]})
+        _write_json(folder / "config.json", config)
 
 
 def _copy_licence_of_card(source: Path, destination: Path) -> None:
-    """Many models name their licence only in their card's metadata. The rest of the card describes another model."""
+    """Copy the licence from a model card's metadata, which is the only place where many models name it.
+
+    The rest of the card is left out, because it describes the base model.
+    """
     try:
         metadata = metadata_load(source) if source.is_file() else None
     except (ValueError, yaml.YAMLError):
@@ -202,9 +210,9 @@ def _copy_licence_of_card(source: Path, destination: Path) -> None:
         metadata_save(destination, licence)
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes())
 
 
-def _write(path: Path, settings: dict[str, Any]) -> None:
+def _write_json(path: Path, settings: dict[str, Any]) -> None:
     path.write_text(json.dumps(settings, indent=2) + "\n")

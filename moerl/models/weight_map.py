@@ -1,6 +1,7 @@
 """The map between the trainer's parameters and Hugging Face's tensors.
 
-Import, export, conversion and live sync all read it.
+A `Weight` describes one parameter, and its `TensorLayout`s convert it to and from Hugging Face tensors. Import,
+export, conversion and weight sync all read this one map.
 """
 
 import fnmatch
@@ -14,25 +15,33 @@ from torch import Tensor
 
 from moerl.errors import InputError
 
-# FOLD: The ways in which Hugging Face tensors can spell one trainer parameter. Each reads in both directions.
+SELECTION_BIAS = "selection_bias"
+"""The name of a router's bias that takes part in choosing experts. No gradient reaches it."""
+
 Shape = tuple[int, ...]
 Read = Callable[[str], Tensor]
-"""A tensor by name, memory-mapped: only the parts that are then copied leave the disk."""
+"""A function that returns a tensor by name, memory-mapped: only the parts that are then copied leave the disk."""
+Split = Literal["experts", "rows", "columns"] | None
 
 
 class TensorLayout(Protocol):
+    """A way in which Hugging Face tensors hold one trainer parameter. It converts in both directions."""
+
     @property
-    def shapes(self) -> dict[str, Shape]: ...
+    def shapes(self) -> dict[str, Shape]:
+        """The shape of each Hugging Face tensor, by name."""
 
     def join(self, read: Read, rows: slice) -> Tensor:
-        """`rows` of the trainer's parameter."""
+        """Assemble `rows` of the trainer's parameter from the Hugging Face tensors."""
 
     def split(self, parameter: Tensor) -> dict[str, Tensor]:
-        """The whole parameter as Hugging Face tensors."""
+        """Turn the whole parameter into Hugging Face tensors."""
 
 
 @dataclass(frozen=True)
 class Same:
+    """The layout in which one Hugging Face tensor is the parameter, unchanged."""
+
     name: str
     shape: Shape
 
@@ -49,7 +58,10 @@ class Same:
 
 @dataclass(frozen=True)
 class PaddedVocabulary:
-    """Zero rows follow the real ones. Several names are copies of a tied matrix, as some checkpoints store it."""
+    """The layout of an embedding or a head, to which the trainer appends rows of zeros.
+
+    Several `names` are copies of a tied matrix, as some checkpoints store it.
+    """
 
     names: tuple[str, ...]
     shape: Shape
@@ -76,7 +88,10 @@ class PaddedVocabulary:
 
 @dataclass(frozen=True)
 class Interleaved:
-    """Rows that work together lie together, such as a KV group's queries, key and value, so ranks can divide them."""
+    """The layout of a fused parameter, which interleaves several tensors' rows in `groups`.
+
+    Rows that work together lie together, such as a KV group's queries, key and value, so that TP can divide them.
+    """
 
     shapes: dict[str, Shape]
     groups: int
@@ -93,7 +108,7 @@ class Interleaved:
 
 @dataclass(frozen=True)
 class PerExpert:
-    """One tensor for each expert and projection. `templates` hold `{}` for the expert's number."""
+    """The layout with one tensor for each expert and projection. `templates` hold `{}` for the expert's number."""
 
     templates: tuple[str, ...]
     fused_shape: Shape
@@ -114,30 +129,30 @@ class PerExpert:
         return dict(zip(self.shapes, parts, strict=True))
 
 
-SELECTION_BIAS = "selection_bias"
-
-Split = Literal["experts", "rows", "columns"] | None
-
-
 @dataclass(frozen=True)
 class Weight:
+    """The description of one trainer parameter: its name, shape, Hugging Face layouts and sharding, but no values."""
+
     name: str
-    """In the Megatron model, with layers counted over all pipeline stages."""
+    """Its name in the Megatron model, with layers counted over all PP stages."""
     shape: Shape
-    """Over all ranks."""
+    """Its whole shape, before ranks divide it."""
     in_memory: TensorLayout
-    """As transformers' modules name it."""
+    """Its layout in transformers' modules."""
     for_vllm: TensorLayout
-    """As vLLM's loader takes it."""
+    """The layout that vLLM's loader takes."""
     stored: TensorLayout
-    """As the model's own files name it."""
+    """Its layout in the model's own files, and so in an export."""
     alternatives: tuple[TensorLayout, ...]
+    """The layouts other than `in_memory` that a model's files may use."""
     split: Split
-    """Expert-parallel ranks divide the first axis by `experts`; tensor-parallel ones divide `rows` or `columns`."""
+    """How ranks divide it: EP by `experts`, which are its first axis, and TP by `rows` or `columns`."""
     layer: int | None
+    """Its layer as Hugging Face counts them, or None for the embedding, the final norm and the head."""
 
     @property
     def by_expert(self) -> bool:
+        """Whether the first axis runs over the experts."""
         return self.split == "experts"
 
     @property
@@ -148,43 +163,45 @@ class Weight:
     def is_selection_bias(self) -> bool:
         return self.name.endswith(SELECTION_BIAS)
 
-    def dtype(self, models: torch.dtype) -> torch.dtype:
-        """Selection biases differ from each other by less than bfloat16 can tell."""
-        return torch.float32 if self.is_selection_bias else models
+    def dtype(self, model_dtype: torch.dtype) -> torch.dtype:
+        """The weight's dtype: the model's, but float32 for selection biases, which bfloat16 could not tell apart."""
+        return torch.float32 if self.is_selection_bias else model_dtype
 
 
 def weight(
     name: str,
     shape: Shape,
     in_memory: TensorLayout | str,
-    *others: TensorLayout,
+    *alternatives: TensorLayout,
     for_vllm: int = 0,
     split: Split = None,
     layer: int | None = None,
 ) -> Weight:
-    spelling = Same(in_memory, shape) if isinstance(in_memory, str) else in_memory
-    served = (spelling, *others)[for_vllm]  # also how a model without files is exported
-    return Weight(name, shape, spelling, served, served, others, split, layer)
+    """Make a `Weight`. A string stands for the `Same` layout, and `for_vllm` indexes the layouts as they are given."""
+    layout = Same(in_memory, shape) if isinstance(in_memory, str) else in_memory
+    served = (layout, *alternatives)[for_vllm]  # also how a model without files is exported
+    return Weight(name, shape, layout, served, served, alternatives, split, layer)
 
 
 def match_stored(weights: list[Weight], found: Mapping[str, Shape], origin: str) -> list[Weight]:
-    """Set each weight's `stored` to the spelling in `found`. A missing, misshapen or unused tensor is an error."""
+    """Set each weight's `stored` to the layout in `found`. A missing, misshapen or unused tensor is an error."""
     matched, unused = [], dict(found)
     for entry in weights:
-        spelling = max((entry.in_memory, *entry.alternatives), key=lambda s: sum(name in found for name in s.shapes))
-        for name, shape in spelling.shapes.items():
+        options = entry.in_memory, *entry.alternatives
+        layout = max(options, key=lambda option: sum(name in found for name in option.shapes))
+        for name, shape in layout.shapes.items():
             if name not in unused:
                 raise InputError(f"{origin}: the tensor {name} is missing.")
             if (actual := unused.pop(name)) != shape:
                 raise InputError(f"{origin}: {name} has shape {actual}, but config.json implies {shape}.")
-        matched.append(replace(entry, stored=spelling))
+        matched.append(replace(entry, stored=layout))
     if unused:
         raise InputError(f"{origin}: {len(unused)} tensors belong to no part of this model, such as {min(unused)}.")
     return matched
 
 
 def select(weights: list[Weight], patterns: Iterable[str]) -> set[str]:
-    """Megatron names of the weights whose transformers names match."""
+    """The Megatron names of the weights whose transformers names match the `model.freeze` patterns."""
     names = [name for entry in weights for name in entry.in_memory.shapes]
     matches: set[str] = set()
     for pattern in patterns:

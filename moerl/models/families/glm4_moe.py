@@ -1,4 +1,4 @@
-"""GLM-4-MoE: DeepSeek-V3's experts under ordinary attention."""
+"""The GLM-4-MoE family: DeepSeek-V3's experts, with grouped-query attention in place of MLA."""
 
 from typing import Any
 
@@ -14,5 +14,5 @@ def architecture(config: Any) -> Architecture:
         rope_dim=int(head_size(config) * config.rope_parameters.get("partial_rotary_factor", 1.0)),
         qkv_bias=config.attention_bias,
         qk_norm="each head" if config.use_qk_norm else None,
-        **deepseek_v3.mixture(config),
+        **deepseek_v3.moe_fields(config),
     )

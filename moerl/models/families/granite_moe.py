@@ -1,4 +1,4 @@
-"""GraniteMoe."""
+"""The GraniteMoe family, which scales its embeddings, attention, residuals and logits by constants."""
 
 from typing import Any
 

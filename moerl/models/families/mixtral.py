@@ -1,4 +1,4 @@
-"""Mixtral."""
+"""The Mixtral family, whose checkpoints call an expert's projections w1 (gate), w3 (up) and w2 (down)."""
 
 from typing import Any
 

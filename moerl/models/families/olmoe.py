@@ -1,4 +1,4 @@
-"""OLMoE."""
+"""The OLMoE family, whose QK norm spans all heads at once."""
 
 from typing import Any
 

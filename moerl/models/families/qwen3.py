@@ -1,4 +1,4 @@
-"""Dense Qwen3: a control that has no routes."""
+"""The dense Qwen3 family. It has no routers, so it serves as a control for the MoE models."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Qwen3-MoE."""
+"""The Qwen3-MoE family: softmax routing in every layer, and a QK norm for each head."""
 
 from typing import Any
 
