@@ -1,4 +1,7 @@
-"""Which devices train and which sample."""
+"""The placement of a job: which devices train and which sample, and the trainer's EP, TP and PP sizes.
+
+Once a job runs, `advise_on_bottleneck` tells from its wait times how the GPUs would be better divided.
+"""
 
 import itertools
 import math
@@ -13,10 +16,15 @@ from moerl.runtime.job import Job, Layout, Placement
 
 _CPU_RANKS = 2
 _CONCURRENCY = 256
+_WORTHWHILE_SPEEDUP = 1.1
+"""The least speed-up for which other settings are suggested."""
 
 
 def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks: int | None = None) -> Placement:
-    """`launched_ranks` is the size of a torchrun that the user started. `make_plan` adds what depends on memory."""
+    """Divide the devices among the trainer, the sampler and any teacher. `make_plan` adds what depends on memory.
+
+    `launched_ranks` is the size of a torchrun that the user started.
+    """
     requested = None if recipe.cluster.trainer_ranks == "auto" else recipe.cluster.trainer_ranks
     if requested and launched_ranks and requested != launched_ranks:
         raise InputError(
@@ -37,7 +45,7 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
             raise InputError("cluster.colocate=false needs two GPUs, and none is visible. Set it to auto.")
         if recipe.model.backend == "te":
             raise InputError("model.backend=te needs a GPU, and none is visible. Set it to torch.")
-        ranks, shared = requested or max(_CPU_RANKS, recipe.parallel.tensor * recipe.parallel.pipeline), True
+        ranks, colocated = requested or max(_CPU_RANKS, recipe.parallel.tensor * recipe.parallel.pipeline), True
         servers = list(itertools.batched(range(asked or tensor), tensor)) if starts_servers else []
         per_node = tensor * math.ceil(max(ranks, tensor * len(servers)) / cluster.nodes / tensor)
         dtype = "float32" if recipe.model.dtype == "auto" else recipe.model.dtype
@@ -48,12 +56,13 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
             raise InputError(f"On a GPU the head size must be a multiple of 8 up to 256, not {arch.head_dim}.")
         per_node = min(visible_gpus, cluster.max_gpus or visible_gpus)
         gpus = per_node * cluster.nodes
-        teacher_gpu = gpus - 1 if recipe.distill.teacher else 0  # the last GPU, which is its own unless it is the only
-        gpus = teacher_gpu or gpus
-        shared = (gpus == 1 or recipe.offload.trainer is True) if cluster.colocate == "auto" else cluster.colocate
-        shared |= not starts_servers
-        ranks = _trainer_gpus(recipe, arch, gpus, requested, reserved=0 if shared else asked or tensor)
-        servers = _serving_gpus(range(0 if shared else ranks, gpus), per_node, tensor, asked) if starts_servers else []
+        if recipe.distill.teacher and gpus > 1:  # the teacher has the last GPU to itself
+            teacher_gpu = gpus = gpus - 1
+        colocated = (gpus == 1 or recipe.offload.trainer is True) if cluster.colocate == "auto" else cluster.colocate
+        colocated |= not starts_servers
+        ranks = _trainer_gpus(recipe, arch, gpus, requested, reserved=0 if colocated else asked or tensor)
+        free = range(0 if colocated else ranks, gpus)
+        servers = _serving_gpus(free, per_node, tensor, asked) if starts_servers else []
         dtype = "bfloat16"
 
     busy = {gpu // per_node for gpu in (*range(ranks), *itertools.chain(*servers), teacher_gpu)}
@@ -64,7 +73,7 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
         dtype=dtype,
         sampler_dtype=dtype if rollout.dtype == "auto" else rollout.dtype,
         layout=_layout(recipe, arch, ranks),
-        sampler_shares_device=shared and not rollout.servers,
+        sampler_shares_device=colocated and not rollout.servers,
         servers=tuple(servers),
         time_shared=recipe.offload.trainer is True,
         concurrency=usual_concurrency(recipe),
@@ -74,12 +83,13 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
 
 
 def usual_concurrency(recipe: Recipe) -> int:
-    """Where no plan of a GPU says more."""
+    """How many responses the sampler decodes at once, unless a GPU's memory plan chooses another number."""
     asked = recipe.rollout.max_concurrent
     return max(_CONCURRENCY, recipe.least_concurrency) if asked == "auto" else asked
 
 
 def without_servers(recipe: Recipe) -> Recipe:
+    """The recipe with no vLLM server and no teacher, for placing a job that only needs the trainer."""
     return recipe.with_changes(
         cluster={"colocate": True, "rollout_tensor": 1},
         offload={"trainer": False},
@@ -89,46 +99,84 @@ def without_servers(recipe: Recipe) -> Recipe:
 
 
 def require_divisible(arch: Architecture, tensor: int) -> None:
-    """vLLM would copy KV heads that it cannot divide, and then no fingerprint of the weights would add up."""
+    """Refuse a TP size for vLLM that does not divide the KV heads.
+
+    vLLM would replicate them, and then no fingerprint of the weights would add up.
+    """
     if arch.kv_heads % tensor:
         raise InputError(f"cluster.rollout_tensor={tensor} must divide the number of KV heads, {arch.kv_heads}.")
 
 
-def suitable_ranks(recipe: Recipe, arch: Architecture, most: int) -> list[int]:
-    """The numbers of trainer ranks that divide the experts evenly."""
+def valid_layouts(arch: Architecture, ranks: int) -> list[Layout]:
+    """Every combination of EP, TP and PP sizes with which `ranks` ranks can hold this model."""
+    sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
+    layouts = (Layout(ranks, *chosen) for chosen in itertools.product(sizes, repeat=3))
+    return [layout for layout in layouts if _why_invalid(layout, arch) is None]
+
+
+def describe(placement: Placement, engine: str | None) -> str:
+    """A sentence that tells the user where the trainer and the sampler run. `engine` is None if nothing samples."""
+    servers, gpus, on_gpu = placement.servers, placement.server_gpus, placement.device == "cuda"
+    trainer = _counted(placement.layout.ranks, "GPU" if on_gpu else "CPU rank")
+    text = f"The trainer runs in {placement.dtype} on {trainer} ({placement.layout})"
+    if engine:
+        text += f"; {engine} samples"
+        if placement.sampler_dtype != placement.dtype:
+            text += f" in {placement.sampler_dtype}"
+    if engine == "vllm" and not servers:
+        text += " on rollout.servers"
+    elif len(gpus) > 1:
+        text += f" on {_counted(len(servers), 'server')}"
+        if len(servers[0]) > 1:
+            text += f" of {len(servers[0])} ranks"
+        if on_gpu:
+            text += f", on GPUs {', '.join(map(str, gpus))}"
+    elif engine and on_gpu:
+        text += f" on GPU {gpus[0] if gpus else 0}"
+    return f"{text}, time-shared." if placement.time_shared else f"{text}."
+
+
+def advise_on_bottleneck(rows: list[dict[str, Any]], job: Job, arch: Architecture) -> str:
+    """Say whether sampling or training holds the other up, and which settings might be faster.
+
+    `rows` are steps' metrics. Each side is taken to speed up in proportion to its GPUs.
+    """
+    step, waited, idle = (median(row[f"time/{key}"] for row in rows) for key in ("step", "collect", "sampler_idle"))
+    training, sampling = step - waited, max(step - idle, 0)
+    report = (
+        f"{'Sampling' if sampling > training else 'Training'} is the bottleneck: in a step of {step:.1f} s the trainer "
+        f"waits {waited:.1f} s for rollouts, and the sampler is idle for {min(idle, step):.1f} s."
+    )
+    placement, recipe = job.placement, job.recipe
+    if placement.sampler_shares_device:
+        return report
+
+    ranks, gpus, tensor = placement.layout.ranks, len(placement.server_gpus), recipe.cluster.rollout_tensor
+    seconds = {(ranks, gpus): max(training, sampling)}  # of a step, by the trainer's GPUs and the sampler's
+    for new_ranks in _suitable_ranks(recipe, arch, ranks + gpus):
+        new_gpus = (ranks + gpus - new_ranks) // tensor * tensor
+        if gpus and new_gpus:
+            seconds[new_ranks, new_gpus] = max(training * ranks / new_ranks, sampling * gpus / new_gpus)
+    best = min(seconds, key=seconds.__getitem__)
+    changes = [] if recipe.rollout.max_staleness else ["rollout.max_staleness=1"]
+    if best != (ranks, gpus):
+        changes += [f"cluster.trainer_ranks={best[0]}", f"cluster.rollout_ranks={best[1]}"]
+    if step < _WORTHWHILE_SPEEDUP * seconds[best]:
+        return report
+    changes = changes or [f"rollout.max_staleness={recipe.rollout.max_staleness + 1}"]  # each side waits at times
+    return f"{report} A step might take {seconds[best]:.1f} s with {' '.join(changes)}, if `moerl plan` says that fits."
+
+
+def _suitable_ranks(recipe: Recipe, arch: Architecture, most: int) -> list[int]:
+    """The numbers of trainer ranks, up to `most`, that suit TP and PP and divide the experts evenly."""
     unit, stages = recipe.parallel.tensor * recipe.parallel.pipeline, recipe.parallel.pipeline
     return [ranks for ranks in range(unit, most + 1, unit) if arch.experts % (ranks // stages) == 0]
 
 
-def valid_layouts(arch: Architecture, ranks: int) -> list[Layout]:
-    sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
-    layouts = (Layout(ranks, *chosen) for chosen in itertools.product(sizes, repeat=3))
-    return [layout for layout in layouts if _obstacle(layout, arch) is None]
-
-
-def describe(placement: Placement, engine: str | None) -> str:
-    ranks, servers, on_gpu = placement.layout.ranks, placement.servers, placement.device == "cuda"
-    trainer = f"{ranks} {'GPU' if on_gpu else 'CPU rank'}{'s' * (ranks > 1)} ({placement.layout})"
-    sampler = f"; {engine} samples" if engine else ""
-    if engine and placement.sampler_dtype != placement.dtype:
-        sampler += f" in {placement.sampler_dtype}"
-    if engine == "vllm" and not servers:
-        sampler += " on rollout.servers"
-    elif len(gpus := placement.server_gpus) > 1:
-        sampler += f" on {len(servers)} server{'s' * (len(servers) > 1)}"
-        sampler += f" of {len(servers[0])} ranks" * (len(servers[0]) > 1) + f", on {_gpus(gpus)}" * on_gpu
-    elif engine and on_gpu:
-        sampler += f" on {_gpus(gpus or [0])}"
-    return f"The trainer runs in {placement.dtype} on {trainer}{sampler}{', taking turns' * placement.time_shared}."
-
-
-def _gpus(gpus: list[int]) -> str:
-    return f"GPU{'s' * (len(gpus) > 1)} {', '.join(map(str, gpus))}"
-
-
 def _trainer_gpus(recipe: Recipe, arch: Architecture, gpus: int, requested: int | None, reserved: int) -> int:
+    """How many of `gpus` the trainer takes, leaving at least `reserved` for vLLM."""
     least = recipe.parallel.tensor * recipe.parallel.pipeline
-    ranks = requested or max(suitable_ranks(recipe, arch, gpus - reserved), default=least)
+    ranks = requested or max(_suitable_ranks(recipe, arch, gpus - reserved), default=least)
     if ranks + reserved > gpus:
         sampler = f" and vLLM {reserved} more (or set cluster.colocate=true)" if reserved else ""
         beside = " beside the teacher's" if recipe.distill.teacher else ""
@@ -138,9 +186,9 @@ def _trainer_gpus(recipe: Recipe, arch: Architecture, gpus: int, requested: int 
 
 
 def _serving_gpus(free: range, per_node: int, tensor: int, asked: int | None) -> list[tuple[int, ...]]:
-    """A server stays within one node."""
+    """Group the `free` GPUs into vLLM servers of `tensor` each. A server stays within one node."""
     by_node = itertools.groupby(free, lambda gpu: gpu // per_node)
-    servers = [own for _, gpus in by_node for own in itertools.batched(gpus, tensor) if len(own) == tensor]
+    servers = [batch for _, gpus in by_node for batch in itertools.batched(gpus, tensor) if len(batch) == tensor]
     if tensor * len(servers) < (asked or tensor):
         raise InputError(
             f"vLLM needs {asked or tensor} GPUs, with {tensor} on one node for each server, but the {len(free)} that "
@@ -150,24 +198,26 @@ def _serving_gpus(free: range, per_node: int, tensor: int, asked: int | None) ->
 
 
 def _layout(recipe: Recipe, arch: Architecture, ranks: int) -> Layout:
+    """The recipe's parallel layout on `ranks` ranks. An EP size of auto becomes the largest that is valid."""
     asked = recipe.parallel
     expert = math.gcd(max(1, ranks // asked.pipeline), arch.experts or 1) if asked.expert == "auto" else asked.expert
     layout = Layout(ranks, expert, asked.tensor, asked.pipeline)
-    if obstacle := _obstacle(layout, arch):
+    if reason := _why_invalid(layout, arch):
 
         def distance(other: Layout) -> float:
             sizes = zip(vars(other).values(), vars(layout).values(), strict=True)
-            return sum(abs(math.log2(one / two)) for one, two in sizes)
+            return sum(abs(math.log2(size / wanted)) for size, wanted in sizes)
 
         nearest = "".join(
-            f"\n  parallel.expert={own.expert} parallel.tensor={own.tensor} parallel.pipeline={own.pipeline}"
-            for own in sorted(valid_layouts(arch, ranks), key=distance)[:3]
+            f"\n  parallel.expert={other.expert} parallel.tensor={other.tensor} parallel.pipeline={other.pipeline}"
+            for other in sorted(valid_layouts(arch, ranks), key=distance)[:3]
         )
-        raise InputError(f"{obstacle}. The nearest valid layouts for {ranks} trainer rank{'s' * (ranks > 1)}:{nearest}")
+        raise InputError(f"{reason}. The nearest valid layouts for {_counted(ranks, 'trainer rank')}:{nearest}")
     return layout
 
 
-def _obstacle(layout: Layout, arch: Architecture) -> str | None:
+def _why_invalid(layout: Layout, arch: Architecture) -> str | None:
+    """The reason why the model cannot be trained in `layout`, or None if it can."""
     tensor, stages, expert = layout.tensor, layout.pipeline, layout.expert
     divided = {
         "the number of KV heads": arch.kv_heads,
@@ -189,32 +239,5 @@ def _obstacle(layout: Layout, arch: Architecture) -> str | None:
     return None
 
 
-# FOLD: From a running job's wait times: which side holds the other up, and how the GPUs would be better
-# divided.
-_WORTH_SAYING = 1.1
-
-
-def advise_on_bottleneck(rows: list[dict[str, Any]], job: Job, arch: Architecture) -> str:
-    """`rows` are steps' metrics. Each side is taken to speed up in proportion to its GPUs."""
-    step, waited, idle = (median(row[f"time/{key}"] for row in rows) for key in ("step", "collect", "sampler_idle"))
-    training, sampling = step - waited, max(step - idle, 0)
-    said = (
-        f"{'Sampling' if sampling > training else 'Training'} is the bottleneck: in a step of {step:.1f} s the trainer "
-        f"waits {waited:.1f} s for rollouts, and the sampler is idle for {min(idle, step):.1f} s."
-    )
-    placement, recipe = job.placement, job.recipe
-    if placement.sampler_shares_device:
-        return said
-
-    ranks, gpus, tensor = placement.layout.ranks, len(placement.server_gpus), recipe.cluster.rollout_tensor
-    splits = [(own, (ranks + gpus - own) // tensor * tensor) for own in suitable_ranks(recipe, arch, ranks + gpus)]
-    seconds = {(own, rest): max(training * ranks / own, sampling * gpus / rest) for own, rest in splits if rest}
-    seconds = {(ranks, gpus): max(training, sampling)} | (seconds if gpus else {})
-    best = min(seconds, key=seconds.__getitem__)
-    changes = [] if recipe.rollout.max_staleness else ["rollout.max_staleness=1"]
-    if best != (ranks, gpus):
-        changes += [f"cluster.trainer_ranks={best[0]}", f"cluster.rollout_ranks={best[1]}"]
-    if step < _WORTH_SAYING * seconds[best]:
-        return said
-    changes = changes or [f"rollout.max_staleness={recipe.rollout.max_staleness + 1}"]  # each side waits at times
-    return f"{said} A step might take {seconds[best]:.1f} s with {' '.join(changes)}, if `moerl plan` says that fits."
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}s" if number > 1 else f"{number} {noun}"

@@ -1,4 +1,4 @@
-"""What a whole job needs of each GPU, of host memory and of the disk."""
+"""The memory plan: what a whole job needs of each GPU, of host memory and of the disk."""
 
 import itertools
 import math
@@ -24,43 +24,52 @@ H100_BYTES = 79 * GIB
 # Allowances for what is not a tensor of a known shape. Those for a GPU are unmeasured.
 _CUDA_PROCESS, _VLLM_WORKSPACE = 2 * GIB, 3 * GIB
 _HOST_PROCESS = {"cpu": GIB * 3 // 4, "cuda": 3 * GIB}
+_RANK_CONTEXT: dict[str, float] = {"overhead": _CUDA_PROCESS}
+"""What a rank holds of its GPU outside torch's allocator."""
 _SLACK = 0.25
-"""Of the activations: once for a fragmented allocator, and again if ranks' experts can be unevenly loaded."""
+"""The fraction of the activations added for a fragmented allocator, and again under EP for unevenly loaded experts."""
 _ROUNDED_BLOCKS = GIB
 """What torch's allocator reserves on a GPU and cannot reuse, however small the activations."""
-_STAYING_OPTIMIZER = 1 / 3
-"""The most of vLLM's cache that adapters' Adam state may take, to be spared the trip to the host in every step."""
+_RESIDENT_OPTIMIZER_SHARE = 1 / 3
+"""The most of vLLM's cache that the adapters' Adam state may take, to be spared offloading in every step."""
 _TOKEN_BYTES, _HOST_COPIES = 56, 6  # a token's ids and log-probs; and copies of a step on its way to the ranks
 
 Rows = dict[str, float]
+"""Bytes by what they hold: one column of the table that `moerl plan` prints."""
 
 
 @dataclass(frozen=True)
 class Machine:
+    """The resources of one node: its number of GPUs, the memory of each, and its host memory."""
+
     gpus: int
     gpu_bytes: float
     host_bytes: float
 
     @classmethod
     def here(cls) -> Self:
+        """This machine, with its smallest GPU's memory and within any cgroup limit on its RAM."""
         gpus = [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
         return cls(len(gpus), min(gpus, default=0), min(psutil.virtual_memory().total, memory_limit()))
 
 
 @dataclass(frozen=True)
 class Workload:
+    """What a plan needs to know beside the recipe: the models, the length of a sequence and the kind of job."""
+
     spec: ModelSpec
     max_length: int
-    """Every sequence is taken to be this long."""
+    """The tokens of a prompt with its response. Every sequence is taken to be this long."""
     teacher: TeacherSize | None = None
     is_supervised: bool = False
+    """Whether the job is SFT, which has no sampler."""
     only_samples: bool = False
-    """As an evaluation does, whose weights come from files."""
+    """Whether the job never trains, like an evaluation, whose weights come from files."""
 
 
 @dataclass(frozen=True)
 class Phase:
-    """One kind of memory at its fullest during part of a step."""
+    """The contents of one GPU, or of host memory, at its fullest during part of a step."""
 
     title: str
     on_gpu: bool
@@ -74,16 +83,19 @@ class Phase:
 
 @dataclass(frozen=True)
 class Plan:
+    """A job's placement, with the memory that each phase needs and the disk space that the run needs."""
+
     placement: Placement
     phases: list[Phase]
     disk_bytes: float
     cached_sequences: int | None
-    """How many of the longest vLLM can hold at once."""
+    """How many of the longest sequences the job's vLLM servers can hold at once, or None if it starts none."""
     trainer_bytes: float
     """The most that the fullest rank's allocator reserves on its GPU, apart from the in-process engine's cache."""
 
     @property
     def overfull(self) -> list[Phase]:
+        """The phases that need more than their limit. The job fits if there is none."""
         return [phase for phase in self.phases if phase.total > phase.limit]
 
     def peak_bytes(self, on_gpu: bool) -> float:
@@ -91,6 +103,10 @@ class Plan:
 
 
 def make_plan(recipe: Recipe, work: Workload, machine: Machine, launched_ranks: int | None = None) -> Plan:
+    """Place a job and estimate its needs.
+
+    Under offload.trainer=auto, a colocated job without staleness is time-shared if a GPU overflows or it only samples.
+    """
     placed = without_servers(recipe) if work.is_supervised else recipe
     placement = place(placed, work.spec.arch, machine.gpus, launched_ranks)
     plan = _Planner(recipe, work, machine, placement).plan()
@@ -102,26 +118,28 @@ def make_plan(recipe: Recipe, work: Workload, machine: Machine, launched_ranks: 
 
 
 class _Planner:
+    """The estimator for one placement. Most methods return the `Rows` of one part of the job."""
+
     def __init__(self, recipe: Recipe, work: Workload, machine: Machine, placement: Placement) -> None:
         self._recipe, self._work, self._machine, self._placement = recipe, work, machine, placement
         self._engine = None if work.is_supervised else recipe.rollout.engine
         self._samples_here = self._engine is not None and not recipe.rollout.servers
         self._on_gpu, layout = placement.device == "cuda", placement.layout
-        sequences = (
-            recipe.sft.batch_size if work.is_supervised else recipe.rollout.prompts_per_step * recipe.rollout.group_size
-        )
+        if work.is_supervised:
+            sequences, updates = recipe.sft.batch_size, 1
+        else:
+            sequences = recipe.rollout.prompts_per_step * recipe.rollout.group_size
+            updates = recipe.train.updates_per_step
         self._step_tokens = sequences * work.max_length
-        updates = 1 if work.is_supervised else recipe.train.updates_per_step
-        most = max(
-            math.ceil(sequences / updates / layout.data),
-            recipe.warm_start.batch_size * bool(recipe.warm_start.max_updates),
-        )
-        tokens = min(recipe.train.max_tokens_per_microbatch, most * work.max_length)
+        per_rank = math.ceil(sequences / updates / layout.data)
+        if recipe.warm_start.max_updates:
+            per_rank = max(per_rank, recipe.warm_start.batch_size)
+        tokens = min(recipe.train.max_tokens_per_microbatch, per_rank * work.max_length)
         self._stages = [
-            RankMemory(work.spec, recipe, placement, stage, tokens, most) for stage in range(layout.pipeline)
+            RankMemory(work.spec, recipe, placement, stage, tokens, per_rank) for stage in range(layout.pipeline)
         ]
         self._per_stage = layout.ranks // layout.pipeline
-        self._is_time_shared = placement.time_shared
+        self._itemsize = getattr(torch, placement.dtype).itemsize
         # Host memory is the first node's, which is the fullest.
         self._local_ranks = placement.ranks_on(0)
         self._local_servers = [gpus for gpus in placement.servers if placement.node_of(gpus[0]) == 0]
@@ -132,40 +150,39 @@ class _Planner:
             self._size_sampler()
         phases = [*self._gpu_phases(), *self._host_phases()] if self._on_gpu else self._cpu_phases()
         cached = self._cached_sequences() * len(self._placement.servers) if self._placement.servers else None
-        return Plan(self._placement, phases, self._disk(), cached, self._trainer_peak() * self._on_gpu)
+        return Plan(self._placement, phases, self._disk(), cached, self._trainer_peak() if self._on_gpu else 0.0)
 
-    def _choose(self, **settings: Any) -> None:
+    def _decide(self, **settings: Any) -> None:
+        """Record settings that depend on memory in the placement."""
         self._placement = self._placement.model_copy(update=settings)
 
     def _size_sampler(self) -> None:
-        """Gives the sampler what the trainer leaves of the GPU."""
+        """Give the sampler what the trainer leaves of the GPU."""
         recipe, spec, is_auto = self._recipe, self._work.spec, self._recipe.rollout.max_concurrent == "auto"
         if self._engine != "vllm":
             if is_auto:
-                room = int((self._sampler(is_sampling=True)["KV cache"] + self._spare()) // self._sequence_bytes)
-                self._choose(concurrency=max(recipe.least_concurrency, min(self._placement.concurrency, room)))
+                room = (self._sampler(is_sampling=True)["KV cache"] + self._cache_headroom()) // self._sequence_bytes
+                self._decide(concurrency=max(recipe.least_concurrency, min(self._placement.concurrency, int(room))))
             return
         receiving = memory.receiving_bytes(spec, recipe, self._placement)
-        self._choose(
-            vllm_share=memory.vllm_share(self._machine.gpu_bytes, _CUDA_PROCESS if self._is_time_shared else receiving),
-            cache_room=memory.LEAST_RESIDENT_CACHE,
-        )
+        share = memory.vllm_share(self._machine.gpu_bytes, _CUDA_PROCESS if self._placement.time_shared else receiving)
+        self._decide(vllm_share=share, cache_room=memory.LEAST_RESIDENT_CACHE)
         if (cache := self._vllm_cache()) is not None:
-            self._choose(cache_room=max(self._placement.cache_room, int(cache + self._spare())))
-        elif self._is_time_shared and recipe.lora.rank and not self._work.only_samples:
+            self._decide(cache_room=max(self._placement.cache_room, int(cache + self._cache_headroom())))
+        elif self._placement.time_shared and recipe.lora.rank and not self._work.only_samples:
             state = max(map(self._optimizer_on_device, self._stages))
-            if 0 < state <= _STAYING_OPTIMIZER * self._cached_sequences() * self._sequence_bytes:
+            if 0 < state <= _RESIDENT_OPTIMIZER_SHARE * self._cached_sequences() * self._sequence_bytes:
                 share = memory.vllm_share(self._machine.gpu_bytes, _CUDA_PROCESS + state)
-                self._choose(optimizer_stays=True, vllm_share=share)
+                self._decide(optimizer_stays=True, vllm_share=share)
         if is_auto:
-            self._choose(concurrency=memory.vllm_concurrency(recipe, self._placement, self._cached_sequences()))
+            self._decide(concurrency=memory.vllm_concurrency(recipe, self._placement, self._cached_sequences()))
 
-    def _spare(self) -> float:
-        """What the KV cache could grow by."""
+    def _cache_headroom(self) -> float:
+        """The bytes by which the KV cache could grow."""
         return min(FULLEST * phase.limit - phase.total for phase in self._gpu_phases() if "KV cache" in phase.rows)
 
     def _cached_sequences(self) -> int:
-        """On one server."""
+        """How many of the longest sequences one server's KV cache holds."""
         if (cache := self._vllm_cache()) is not None:
             return cache // self._sequence_bytes
         sampling = self._sampling_phase()
@@ -184,204 +201,221 @@ class _Planner:
         return phases
 
     def _trainer_phase(self, title: str, held: Callable[[RankMemory], Rows]) -> Phase:
-        """On the GPU of the fullest stage's first rank."""
+        """The phase in which each rank holds `held(rank)`, on the fullest GPU among the PP stages' first ranks."""
         beside = self._sampler(is_sampling=False) if self._placement.sampler_shares_device else {}
-        if self._is_time_shared:
+        if self._placement.time_shared:
             beside = {"overhead": _CUDA_PROCESS}
         sampling_gpus = self._placement.server_gpus or [0]
         by_gpu = {
-            gpu: _sum(held(rank), self._context(), beside if gpu in sampling_gpus else {})
+            gpu: _merge(held(rank), _RANK_CONTEXT, beside if gpu in sampling_gpus else {})
             for gpu, rank in zip(itertools.count(0, self._per_stage), self._stages)
         }
-        by_gpu[0] = _sum(by_gpu[0], self._teacher_beside())
-        gpu = max(by_gpu, key=lambda own: sum(by_gpu[own].values()))
+        by_gpu[0] = _merge(by_gpu[0], self._teacher_beside())
+        gpu = max(by_gpu, key=lambda index: _total(by_gpu[index]))
         return Phase(f"GPU {gpu}, {title}", True, by_gpu[gpu], self._machine.gpu_bytes)
 
     def _sampling_phase(self) -> Phase:
         placement, limit = self._placement, self._machine.gpu_bytes
-        rows = _sum(self._sampler(is_sampling=True), self._teacher_beside())
+        rows = _merge(self._sampler(is_sampling=True), self._teacher_beside())
         if self._engine == "vllm" and self._vllm_cache() is None:
-            limit *= placement.vllm_share  # which leaves out what a waiting trainer holds
+            limit *= placement.vllm_share  # which leaves out what an offloaded trainer still holds
         elif placement.sampler_shares_device:
-            rows = _sum(rows, self._between_steps(), self._context())
+            rows = _merge(rows, self._between_steps(), _RANK_CONTEXT)
         return Phase(f"GPU {(placement.server_gpus or [0])[0]}, sampling", True, rows, limit)
 
     def _syncing_phase(self) -> Phase:
         sampler = self._sampler(is_sampling=False) if self._placement.sampler_shares_device else {}
-        if self._is_time_shared:  # its cache returns afterwards
+        if self._placement.time_shared:  # its cache returns afterwards
             del sampler["KV cache"]
-        rows = _sum(self._syncing(), self._context(), sampler, self._teacher_beside())
+        rows = _merge(self._syncing(), _RANK_CONTEXT, sampler, self._teacher_beside())
         return Phase("GPU 0, syncing", True, rows, self._machine.gpu_bytes)
 
     def _trainer_peak(self) -> float:
-        first = [self._training(self._stages[0]), self._syncing()]
         engine = self._sampler(is_sampling=False) if self._engine == "transformers" else {}
-        others = [held(rank) for rank in self._stages for held in (self._loading, self._training)]
-        return max(sum(rows.values()) for rows in (*(_sum(own, engine) for own in first), *others))
+        peaks = [_merge(self._training(self._stages[0]), engine), _merge(self._syncing(), engine)]
+        for rank in self._stages:
+            peaks += [self._loading(rank), self._training(rank)]
+        return max(map(_total, peaks))
 
     def _host_phases(self) -> list[Phase]:
-        # A checkpoint is loaded before the trainer has first waited in host memory.
-        checkpoint = max(_sum(self._offloaded(), self._saving()), self._resuming(), key=lambda rows: sum(rows.values()))
-        return [
-            Phase(f"host, {title}", False, _sum(self._always_on_host(), rows), self._machine.host_bytes)
-            for title, rows in (
-                ("stepping", _sum(self._offloaded(), self._still_writing())),
-                ("checkpoint", checkpoint),
-            )
-        ]
+        """The phases of host memory in a job on GPUs."""
+        always, stepping = self._always_on_host(), _merge(self._offloaded(), self._still_writing())
+        # A checkpoint is loaded before the trainer is first offloaded.
+        checkpoint = max(_merge(self._offloaded(), self._saving()), self._resuming(), key=_total)
+        return [self._host_phase("stepping", always, stepping), self._host_phase("checkpoint", always, checkpoint)]
 
     def _cpu_phases(self) -> list[Phase]:
-        """Ranks and servers share the host's memory, where the reference weights already are."""
-        teacher = self._teacher() if self._work.teacher else {}
-        training, resting = (
-            self._over_ranks(list(map(rows, self._stages))) for rows in (self._training, self._resting)
-        )
+        """The phases without GPUs: ranks and servers share host memory, where the reference weights already are."""
+        teacher, always = self._teacher(), self._always_on_host()
+        training, resting = self._over_ranks(self._training), self._over_ranks(self._resting)
         copies = sum(map(len, self._local_servers)) or 1
-        idle, sampling = (_sum(*[self._sampler(is_sampling)] * copies) for is_sampling in (False, True))
-        by_title = {
-            "training": (training, idle, self._offloaded(), self._still_writing()),
-            **({"sampling": (resting, sampling, self._still_writing())} if self._samples_here else {}),
-            "checkpoint": (resting, idle, self._offloaded(), self._resuming()),
-        }
-        return [
-            Phase(f"host, {title}", False, _sum(*rows, teacher, self._always_on_host()), self._machine.host_bytes)
-            for title, rows in by_title.items()
-        ]
+        idle, sampling = (_merge(*[self._sampler(is_sampling)] * copies) for is_sampling in (False, True))
+        by_title: dict[str, list[Rows]] = {"training": [training, idle, self._offloaded(), self._still_writing()]}
+        if self._samples_here:
+            by_title["sampling"] = [resting, sampling, self._still_writing()]
+        by_title["checkpoint"] = [resting, idle, self._offloaded(), self._resuming()]
+        return [self._host_phase(title, *parts, teacher, always) for title, parts in by_title.items()]
 
-    def _over_ranks(self, by_stage: list[Rows]) -> Rows:
-        return _sum(*(by_stage[rank // self._per_stage] for rank in self._local_ranks))
+    def _host_phase(self, title: str, *parts: Rows) -> Phase:
+        return Phase(f"host, {title}", False, _merge(*parts), self._machine.host_bytes)
+
+    def _over_ranks(self, held: Callable[[RankMemory], Rows]) -> Rows:
+        """Add up `held(rank)` over the first node's ranks."""
+        return _merge(*(held(self._stages[rank // self._per_stage]) for rank in self._local_ranks))
 
     def _optimizer_on_device(self, rank: RankMemory) -> float:
         return 0 if self._recipe.offload.optimizer else rank.optimizer
 
     def _resting(self, rank: RankMemory) -> Rows:
+        """What a rank holds whenever it is not offloaded."""
         return {"weights": rank.weights, "gradients": rank.gradients, "optimizer": self._optimizer_on_device(rank)}
 
-    def _context(self) -> Rows:
-        """What a rank holds of its GPU outside torch's allocator."""
-        return {"overhead": _CUDA_PROCESS}
-
     def _between_steps(self) -> Rows:
-        """What the first rank keeps on its GPU."""
+        """What the first rank keeps on its GPU between steps."""
         first = self._stages[0]
         if self._work.only_samples:
             return {}
-        return (
-            {"optimizer": first.optimizer * self._placement.optimizer_stays}
-            if self._is_time_shared
-            else self._resting(first)
-        )
+        if not self._placement.time_shared:
+            return self._resting(first)
+        return {"optimizer": first.optimizer if self._placement.optimizer_stays else 0}
 
     def _offloaded(self) -> Rows:
-        """The pinned buffers in which a trainer waits. They last the run."""
-        leaving = (self._optimizer_on_device(rank) * (not self._placement.optimizer_stays) for rank in self._stages)
-        by_stage = [{"waiting trainer": rank.weights + own} for rank, own in zip(self._stages, leaving, strict=True)]
-        return self._over_ranks(by_stage) if self._is_time_shared else {}
+        """The pinned host buffers to which a time-shared trainer is offloaded. They last the run."""
+        if not self._placement.time_shared:
+            return {}
+        if self._placement.optimizer_stays:
+            return self._over_ranks(lambda rank: {"waiting trainer": rank.weights})
+        return self._over_ranks(lambda rank: {"waiting trainer": rank.weights + self._optimizer_on_device(rank)})
 
     def _loading(self, rank: RankMemory) -> Rows:
-        return _sum(self._resting(rank), {"buffers": rank.loading})
+        return _merge(self._resting(rank), {"buffers": rank.loading})
 
     def _syncing(self) -> Rows:
-        """On the first rank, which gathers each weight, and packs a chunk while the one before is on its way."""
+        """What the first rank holds in a weight sync. It gathers each weight, and packs a chunk while one is sent."""
         if self._engine is None:
             return {}
         spec, recipe, placement = self._work.spec, self._recipe, self._placement
         # The last weight, the next one, and what that is merged or gathered from.
         gathering = 3 * memory.largest_weight_bytes(spec, placement)
-        kinds = 1 + (placement.sampler_shares_device and len(placement.servers) > 1)  # CUDA IPC and NCCL
-        parcels = 2 * kinds * memory.chunk_bytes(spec, recipe, placement) * (self._engine == "vllm")
-        return _sum(self._between_steps(), {"buffers": gathering + parcels})
+        transports = 2 if placement.sampler_shares_device and len(placement.servers) > 1 else 1  # CUDA IPC and NCCL
+        chunks = 2 * transports * memory.chunk_bytes(spec, recipe, placement) if self._engine == "vllm" else 0
+        return _merge(self._between_steps(), {"buffers": gathering + chunks})
 
     def _teacher_beside(self) -> Rows:
-        """The teacher, if it shares the first GPU."""
-        return self._teacher() if self._work.teacher and self._placement.teacher_gpu == 0 else {}
+        """What the teacher holds of the first GPU, if it shares that."""
+        return self._teacher() if self._placement.teacher_gpu == 0 else {}
 
     def _training(self, rank: RankMemory) -> Rows:
-        recipe, arch = self._recipe, self._work.spec.arch
+        """What a rank holds at the peak of an update."""
+        recipe = self._recipe
         has_reference = recipe.needs_reference and self._engine is not None
-        # The sampler's routes, the old and the reference policy's, and the old log-probs that router shift needs.
-        route_bytes = 1 + (arch.experts > 256) + 2 + 2 * has_reference + 4 * bool(recipe.router.shift_coef)
-        by_token = _TOKEN_BYTES + arch.moe_layers * arch.top_k * route_bytes * (self._engine is not None)
-        by_token += 12 * recipe.distill.top_k * (self._work.teacher is not None)
+        token_bytes = _TOKEN_BYTES
+        if self._engine is not None:
+            token_bytes += self._route_bytes(has_reference)
+        if self._work.teacher:
+            token_bytes += 12 * recipe.distill.top_k
         slack = _SLACK if self._placement.layout.expert == 1 else 2 * _SLACK
         rows = {
             "activations": rank.activations,
-            "routes and tokens": by_token * self._step_tokens / self._placement.layout.data,
-            "reference model": rank.trained_weights * (has_reference and self._on_gpu),
-            "overhead": slack * rank.activations + _ROUNDED_BLOCKS * self._on_gpu,
+            "routes and tokens": token_bytes * self._step_tokens / self._placement.layout.data,
+            "reference model": rank.trained_weights if has_reference and self._on_gpu else 0,
+            "overhead": slack * rank.activations + (_ROUNDED_BLOCKS if self._on_gpu else 0),
         }
-        return _sum(self._resting(rank), rows)
+        return _merge(self._resting(rank), rows)
+
+    def _route_bytes(self, has_reference: bool) -> int:
+        """The bytes of one token's routes on a rank: the sampler's, the old policy's (2), and any reference's."""
+        arch = self._work.spec.arch
+        sampled = 2 if arch.experts > 256 else 1
+        reference = 2 if has_reference else 0
+        old_log_probs = 4 if self._recipe.router.shift_coef else 0  # which router shift needs
+        return arch.moe_layers * arch.top_k * (sampled + 2 + reference + old_log_probs)
 
     def _vllm_cache(self) -> int | None:
+        """The bytes of vLLM's KV cache, or None where vLLM sizes that itself."""
         return vllm_command.kv_cache_bytes(self._work.spec.arch, self._recipe, self._placement, self._work.max_length)
 
     def _sampler(self, is_sampling: bool) -> Rows:
-        """On one GPU."""
+        """What the sampler holds on one of its GPUs."""
         if not self._samples_here:
             return {}
-        weights = memory.weight_bytes(self._work.spec, self._recipe, self._placement)
+        weights = memory.sampler_weight_bytes(self._work.spec, self._recipe, self._placement)
         if self._engine != "vllm":
             sequences = min(self._placement.concurrency, self._step_tokens // self._work.max_length)
-            return {"sampler weights": weights, "KV cache": sequences * self._sequence_bytes * is_sampling}
-        return {
-            "sampler weights": weights,
-            "KV cache": self._vllm_cache() or self._sequence_bytes,
-            "overhead": _VLLM_WORKSPACE * self._on_gpu,
-        }
+            return {"sampler weights": weights, "KV cache": sequences * self._sequence_bytes if is_sampling else 0}
+        cache = self._vllm_cache() or self._sequence_bytes
+        return {"sampler weights": weights, "KV cache": cache, "overhead": _VLLM_WORKSPACE if self._on_gpu else 0}
 
     def _teacher(self) -> Rows:
-        teacher = self._work.teacher
-        assert teacher is not None
+        if (teacher := self._work.teacher) is None:
+            return {}
         cache = vllm_command.teacher_cache_bytes(teacher.cached_values, self._placement, self._work.max_length)
-        weights = teacher.parameters * getattr(torch, self._placement.dtype).itemsize
-        return {"teacher": weights + cache, "overhead": _VLLM_WORKSPACE * self._on_gpu}
+        weights = teacher.parameters * self._itemsize
+        return {"teacher": weights + cache, "overhead": _VLLM_WORKSPACE if self._on_gpu else 0}
 
     def _always_on_host(self) -> Rows:
+        """What host memory holds in every phase."""
         recipe, arch, layout = self._recipe, self._work.spec.arch, self._placement.layout
-        # A server is two processes, and one for each GPU if it has several. The collector is one more.
-        servers = sum(2 + len(gpus) * (len(gpus) > 1) for gpus in self._local_servers)
-        processes = len(self._local_ranks) + servers + (self._engine == "vllm") + 2 * (self._work.teacher is not None)
-        rows: Rows = {"overhead": (processes + 1) * _HOST_PROCESS[self._placement.device]}
+        rows: Rows = {"overhead": self._local_processes() * _HOST_PROCESS[self._placement.device]}
         if recipe.offload.optimizer:
-            rows |= self._over_ranks([{"optimizer": rank.optimizer} for rank in self._stages])
+            rows |= self._over_ranks(lambda rank: {"optimizer": rank.optimizer})
         if self._engine is None:
             return rows
         if recipe.needs_reference:
-            rows |= self._over_ranks([{"reference model": rank.trained_weights} for rank in self._stages])
+            rows |= self._over_ranks(lambda rank: {"reference model": rank.trained_weights})
         repeats = layout.tensor * layout.pipeline
         routes = (_TOKEN_BYTES + arch.moe_layers * arch.top_k) * (_HOST_COPIES + repeats + recipe.rollout.max_staleness)
-        anchors = 4 * arch.moe_layers * arch.experts * repeats * bool(recipe.router.kl_coef)
-        anchors *= 1 + self._on_gpu  # torch rounds pinned buffers up to a power of two
+        anchors = 4 * arch.moe_layers * arch.experts * repeats if recipe.router.kl_coef else 0
+        if self._on_gpu:  # torch rounds pinned buffers up to a power of two
+            anchors *= 2
         return rows | {"routes and tokens": (routes + anchors) * self._step_tokens}
 
+    def _local_processes(self) -> int:
+        """The number of processes on the first node. A server is two, and one for each GPU if it has several."""
+        servers = sum(2 + len(gpus) if len(gpus) > 1 else 2 for gpus in self._local_servers)
+        collector = 1 if self._engine == "vllm" else 0
+        teacher = 2 if self._work.teacher else 0
+        return len(self._local_ranks) + servers + collector + teacher + 1  # and the supervisor
+
     def _still_writing(self) -> Rows:
+        """What a checkpoint that is written in the background holds during the next steps."""
         return self._saving() if self._recipe.checkpoint.background else {}
 
     def _saving(self) -> Rows:
-        """Of the ranks that hold the same weights, one copies them and gathers their optimizer state."""
-        return {"checkpoint buffers": min(self._checkpoint_bytes(), sum(self._resuming().values()))}
+        """The buffers for saving. Of the ranks with the same weights, one copies them and gathers their Adam state."""
+        return {"checkpoint buffers": min(self._checkpoint_bytes(), _total(self._resuming()))}
 
     def _resuming(self) -> Rows:
-        """To load a checkpoint, every rank holds the optimizer's state for all of the weights that it trains."""
-        copies_frozen = not self._recipe.lora.rank and (self._placement.device == "cuda" or self._is_time_shared)
-        saved = [rank.weights if copies_frozen else rank.trained_weights for rank in self._stages]
-        by_stage = [3 * rank.gradients + own for rank, own in zip(self._stages, saved, strict=True)]
-        return self._over_ranks([{"checkpoint buffers": size} for size in by_stage])
+        """The buffers for loading a checkpoint: every rank holds Adam's state for all the weights that it trains."""
+        if not self._recipe.lora.rank and (
+            self._on_gpu or self._placement.time_shared
+        ):  # frozen weights are copied too
+            return self._over_ranks(lambda rank: {"checkpoint buffers": 3 * rank.gradients + rank.weights})
+        return self._over_ranks(lambda rank: {"checkpoint buffers": 3 * rank.gradients + rank.trained_weights})
 
     def _disk(self) -> float:
-        """The model's own files in 16 bits, the kept checkpoints and one being written, the export, any reference."""
-        recipe, spec, size = self._recipe, self._work.spec, getattr(torch, self._placement.dtype).itemsize
-        copies = 2 * (not recipe.model.starts_random) + size * (1 + recipe.stores_reference)
-        checkpoints = recipe.checkpoint.keep + 1 + bool(recipe.promotion.validation)
-        return copies * spec.parameters + checkpoints * self._checkpoint_bytes()
+        """The disk space for the base model in 16 bits, the export, any reference model, and the checkpoints.
+
+        Beside those that are kept, one is being written, and one may have been promoted.
+        """
+        recipe = self._recipe
+        base = 0 if recipe.model.starts_random else 2
+        copies = 2 if recipe.stores_reference else 1
+        checkpoints = recipe.checkpoint.keep + (2 if recipe.promotion.validation else 1)
+        return (base + self._itemsize * copies) * self._work.spec.parameters + checkpoints * self._checkpoint_bytes()
 
     def _checkpoint_bytes(self) -> int:
-        recipe, spec, size = self._recipe, self._work.spec, getattr(torch, self._placement.dtype).itemsize
+        recipe, spec = self._recipe, self._work.spec
         trained = sum(math.prod(entry.shape) for entry in spec.trained(recipe))
-        return 12 * trained + size * (trained if recipe.lora.rank else spec.parameters)
+        return 12 * trained + self._itemsize * (trained if recipe.lora.rank else spec.parameters)
 
 
-def _sum(*parts: Rows) -> Rows:
+def _total(rows: Rows) -> float:
+    return sum(rows.values())
+
+
+def _merge(*parts: Rows) -> Rows:
+    """Add up rows of the same name, and drop those that are empty."""
     total: Counter[str] = Counter()
     for rows in parts:
         total.update(rows)
