@@ -230,9 +230,13 @@ class Remote:
         return self._solution.ask("call", self, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") and name not in ("__name__", "__doc__"):
+        if name.startswith("__") and name != "__name__":
             raise AttributeError(name)
         return self._solution.ask("getattr", self, name)
+
+    @property
+    def __doc__(self) -> Any:  # type: ignore[override]  # or this class's docstring would answer
+        return self._solution.ask("getattr", self, "__doc__")
 
     def __iter__(self) -> Any:
         return iter(self._solution.ask("list", self))

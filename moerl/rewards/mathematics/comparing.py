@@ -227,9 +227,10 @@ def _same_collection(gold: Value, answer: Value) -> bool:
     has_several_unknowns = _is_system(gold_names) and not _are_roots(gold_names)
     if has_several_unknowns and _is_joined_by(answer, "or") and not _is_joined_by(gold, "or"):
         return False
-    for choice, other in ((gold, answer), (answer, gold)):
-        if isinstance(choice, Choice) and choice.content is not None:
-            return same(choice.content, other)
+    if isinstance(gold, Choice) and gold.content is not None:
+        return same(gold.content, answer)
+    if isinstance(answer, Choice) and answer.content is not None:
+        return same(gold, answer.content)
     gold, answer = (
         value.value if isinstance(value, Named) and isinstance(value.value, Several | Region | Tuple) else value
         for value in (gold, answer)
