@@ -1,1 +1,4 @@
-"""What evaluations show: estimates, comparisons and promotion. None of it imports torch."""
+"""Statistics of held-out evaluations. Nothing here imports torch.
+
+Begin at evaluation.py, which summarises one evaluation. comparison.py compares several, and judges promotion.
+"""

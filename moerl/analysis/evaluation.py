@@ -1,4 +1,7 @@
-"""One held-out set's graded responses, and what they come to."""
+"""One held-out set's graded responses, and the statistics that are estimated from them.
+
+Every interval is a 95% one. Its unit is a problem or a seed, never one of a problem's several responses.
+"""
 
 import json
 import math
@@ -17,16 +20,19 @@ from scipy import special
 from moerl.errors import InputError
 from moerl.runs.directory import RunDirectory
 
-# FOLD: Estimates with 95% intervals. The unit is a problem or a seed, never one of a problem's several
-# responses.
+Row = dict[str, Any]
+
+_VERDICT_KEYS = ("acc", "accuracy")
 _UPPER_TAIL = 0.975
 _Z = float(special.ndtri(_UPPER_TAIL))
-_DETECTION = _Z + float(special.ndtri(0.8))
-"""Standard errors that a true difference needs, to be found four times in five."""
+_DETECTABLE_ERRORS = _Z + float(special.ndtri(0.8))
+"""How many standard errors a true difference must span to be detected four times in five."""
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A value with its 95% confidence interval."""
+
     value: float
     interval: tuple[float, float]
 
@@ -36,119 +42,55 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Difference:
+    """An estimated difference between two means, tested with Student's t."""
+
     value: float
     standard_error: float
-    degrees: float
-    """Of freedom."""
+    degrees_of_freedom: float
 
     @property
     def interval(self) -> tuple[float, float]:
-        margin = _t(self.degrees) * self.standard_error
+        margin = _t_quantile(self.degrees_of_freedom) * self.standard_error
         return self.value - margin, self.value + margin
 
     @property
     def p_value(self) -> float:
-        return 2 * float(special.stdtr(self.degrees, -abs(self.value) / self.standard_error))
+        return 2 * float(special.stdtr(self.degrees_of_freedom, -abs(self.value) / self.standard_error))
 
     @property
     def detectable(self) -> float:
-        return _DETECTION * self.standard_error
+        """The smallest true difference that this standard error would detect four times in five."""
+        return _DETECTABLE_ERRORS * self.standard_error
 
     def units_needed(self, units: int, effect: float) -> int:
-        """To detect `effect`, given that `units` gave this standard error."""
+        """How many problems or seeds it takes to detect `effect`, given that `units` gave this standard error."""
         return max(units + 1, math.ceil(units * (self.detectable / effect) ** 2))
-
-
-def pass_at_k(samples: int, correct: int, k: int) -> float:
-    """The chance that k responses, drawn from `samples` without replacement, hold a correct one."""
-    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
-
-
-def mean_over_problems(scores: ArrayLike) -> Estimate:
-    """Wilson's interval, which stays honest near 0 and 1. Scores outside those bounds get Student's."""
-    values = np.asarray(scores, dtype=np.float64)
-    count, mean, variance = len(values), float(values.mean()), float(values.var())
-    if values.min() < 0 or values.max() > 1:
-        margin = _t(count - 1) * math.sqrt(variance / (count - 1)) if count > 1 else math.inf
-        return Estimate(mean, (mean - margin, mean + margin))
-    # Fractional scores vary less than coin tosses with their mean, so they count as more tosses.
-    tosses, z = float(count), _Z
-    if not np.isin(values, (0, 1)).all():
-        tosses *= max(1.0, mean * (1 - mean) / (variance + mean * (1 - mean) / count))
-    centre = (tosses * mean + z * z / 2) / (tosses + z * z)
-    margin = z * math.sqrt(tosses * mean * (1 - mean) + z * z / 4) / (tosses + z * z)
-    # However alike the scores are, this share of all problems could score 0, or 1, without one being in the set.
-    unseen = z * z / (count + z * z)
-    low, high = min(centre - margin, mean * (1 - unseen)), max(centre + margin, mean + (1 - mean) * unseen)
-    return Estimate(mean, (max(0.0, low), min(1.0, high)))
-
-
-def paired(first: ArrayLike, second: ArrayLike) -> Difference:
-    """Second less first, by problem. There must be at least two."""
-    differences = np.asarray(second, dtype=np.float64) - np.asarray(first, dtype=np.float64)
-    count, mean = len(differences), float(differences.mean())
-    # As Agresti and Min do, add half a typical disagreement each way. A few would otherwise look conclusive.
-    imagined = np.square(differences[differences != 0]).mean() if differences.any() else 1.0
-    squares = float(np.square(differences - mean).sum() + imagined)
-    return Difference(mean, math.sqrt(squares) / count, count - 1)
-
-
-def between_seeds(first: ArrayLike, second: ArrayLike, resolution: float) -> Difference:
-    """Welch's test. One arm may be a single score, which is taken as exact.
-
-    Seeds that score alike are still uncertain by the `resolution` of a score.
-    """
-    arms = [np.asarray(arm, dtype=np.float64) for arm in (first, second)]
-    varying = [(max(arm.var(ddof=1), resolution**2 / 4) / len(arm), len(arm) - 1) for arm in arms if len(arm) > 1]
-    variance = sum(own for own, _ in varying)
-    degrees = variance**2 / sum(own**2 / free for own, free in varying)
-    return Difference(float(arms[1].mean() - arms[0].mean()), math.sqrt(variance), float(degrees))
-
-
-def detectable_difference(estimate: Estimate) -> float:
-    """From another model whose errors are unrelated. Pairing with a similar model detects smaller ones."""
-    return _DETECTION * math.sqrt(2) * (estimate.interval[1] - estimate.interval[0]) / (2 * _Z)
-
-
-def _t(degrees: float) -> float:
-    return float(special.stdtrit(degrees, _UPPER_TAIL))
-
-
-Row = dict[str, Any]
-
-_VERDICT_KEYS = ("acc", "accuracy")
-
-
-def accuracy_of(correctness: float, extras: Mapping[str, float] | None) -> float:
-    """How right a response is, from 0 to 1: the reward's `acc` if it gives one, or else its score cut to that range."""
-    verdicts = [extras[key] for key in _VERDICT_KEYS if extras and key in extras and 0 <= extras[key] <= 1]
-    return float(verdicts[0] if verdicts else min(max(correctness, 0), 1))
-
-
-def row_accuracy(row: Row) -> float | None:
-    """Of a stored response. None after a fault."""
-    return None if row["correctness"] is None else accuracy_of(row["correctness"], row.get("extras"))
 
 
 @dataclass(frozen=True)
 class Summary:
+    """The figures of one evaluation on one held-out set."""
+
     problems: int
     samples: int
-    """Responses to each problem, or the fewest that any has."""
+    """The number of responses to each problem, or the fewest that any has."""
     accuracy: Estimate
-    """avg@n."""
+    """The mean accuracy over a problem's responses and then over problems: avg@n."""
     pass_at: dict[int, Estimate]
     extracted: float | None
-    """None if the reward does not say."""
+    """The share of responses in which an answer was found. None if the reward does not say."""
     truncated: float
     faults: float
     detectable: float
+    """The smallest difference from an unrelated model's accuracy that this set would detect."""
     score: Estimate | None = None
     """The mean of what the reward returned, if that is something other than accuracy."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
+    """One model's graded responses to one held-out set, a row for each."""
+
     rows: list[Row]
 
     @classmethod
@@ -157,14 +99,14 @@ class Evaluation:
             lines = path.read_text(encoding="utf-8-sig").split("\n")
         except (OSError, UnicodeDecodeError) as error:
             raise InputError(f"{path}: cannot be read as UTF-8 text: {error}") from None
-        evaluation = cls([_row(line, f"{path}:{n}") for n, line in enumerate(lines, start=1) if line.strip()])
+        evaluation = cls([_parse_row(line, f"{path}:{n}") for n, line in enumerate(lines, start=1) if line.strip()])
         if not evaluation.grades:
             raise InputError(f"{path} has no graded responses.")
         return evaluation
 
     @cached_property
     def by_id(self) -> dict[str, Row]:
-        """A response to each row of the data."""
+        """One response to each row of the data, by its problem id."""
         return {str(row["problem_id"]): row for row in self.rows}
 
     @cached_property
@@ -178,11 +120,11 @@ class Evaluation:
 
     @cached_property
     def grades(self) -> dict[str, list[float]]:
-        """Accuracies, by problem."""
+        """The accuracies of each problem's graded responses."""
         return self.by_problem(map(row_accuracy, self.rows), self.problem_of)
 
     def by_problem(self, values: Iterable[float | None], problem_of: dict[str, str]) -> dict[str, list[float]]:
-        """`values` has one for each response. None is left out, as is a problem that has no other."""
+        """Group `values`, one for each response, by problem. None is left out, as is a problem with no other value."""
         grouped = defaultdict(list)
         for row, value in zip(self.rows, values, strict=True):
             if value is not None:
@@ -190,21 +132,23 @@ class Evaluation:
         return dict(grouped)
 
     def mean(self, values: Iterable[float | None]) -> Estimate:
-        """Over a problem's responses, and then over problems."""
+        """Average `values` over each problem's responses, and then over problems."""
         return mean_over_problems(list(map(fmean, self.by_problem(values, self.problem_of).values())))
 
     @property
     def score(self) -> Estimate:
+        """The mean of the reward's own score, which need not lie between 0 and 1."""
         return self.mean(row["correctness"] for row in self.rows)
 
     @property
     def samples(self) -> int:
-        """A few repeated rows must not raise it, or pass@k would describe only those."""
+        """The fewest responses to any problem. If repeated rows raised it, pass@k would describe only those."""
         responses = Counter(self.problem_of[str(row["problem_id"])] for row in self.rows)
         return min(min(responses.values()), max(map(len, self.grades.values())))
 
     @property
     def has_repeats(self) -> bool:
+        """Whether several rows of the data count as one problem."""
         return any(id_ != problem for id_, problem in self.problem_of.items())
 
     @property
@@ -213,7 +157,7 @@ class Evaluation:
         return any(row["correctness"] != row_accuracy(row) for row in self.rows)
 
     def metrics(self, name: str) -> dict[str, float]:
-        """As a run logs them for the held-out set `name`."""
+        """The metrics that a run logs for this evaluation of the held-out set `name`."""
         summary = self.summarise()
         low, high = summary.accuracy.interval
         values = {"accuracy": summary.accuracy.value, "accuracy_low": low, "accuracy_high": high}
@@ -245,12 +189,23 @@ class Evaluation:
         )
 
     def _pass_at(self, k: int) -> Estimate:
-        """Only full marks pass."""
-        enough = [own for own in self.grades.values() if len(own) >= k]
-        return mean_over_problems([pass_at_k(len(own), sum(grade >= 1 for grade in own), k) for own in enough])
+        """pass@k over the problems with at least k grades. Only full marks pass."""
+        enough = [grades for grades in self.grades.values() if len(grades) >= k]
+        return mean_over_problems([pass_at_k(len(grades), sum(grade >= 1 for grade in grades), k) for grades in enough])
 
 
-def restated(run: RunDirectory, metrics: list[Row]) -> list[Row]:
+def accuracy_of(correctness: float, extras: Mapping[str, float] | None) -> float:
+    """How right a response is, from 0 to 1: the reward's `acc` if it gives one, or else its score cut to that range."""
+    verdicts = [extras[key] for key in _VERDICT_KEYS if extras and key in extras and 0 <= extras[key] <= 1]
+    return float(verdicts[0] if verdicts else min(max(correctness, 0), 1))
+
+
+def row_accuracy(row: Row) -> float | None:
+    """The accuracy of a stored response, or None if a fault left it with no grade."""
+    return None if row["correctness"] is None else accuracy_of(row["correctness"], row.get("extras"))
+
+
+def restate_metrics(run: RunDirectory, metrics: list[Row]) -> list[Row]:
     """A run's rows of metrics, with held-out figures that follow from its stored responses.
 
     Those that a run logged may have counted repeated prompts as problems, or a reward's score as its accuracy.
@@ -266,14 +221,69 @@ def restated(run: RunDirectory, metrics: list[Row]) -> list[Row]:
     return list(by_step.values())
 
 
+def pass_at_k(samples: int, correct: int, k: int) -> float:
+    """The chance that k responses, drawn from `samples` without replacement, hold a correct one."""
+    return 1 - math.comb(samples - correct, k) / math.comb(samples, k)
+
+
+def mean_over_problems(scores: ArrayLike) -> Estimate:
+    """The mean score with Wilson's interval, which holds near 0 and 1. Scores outside those bounds get Student's."""
+    values = np.asarray(scores, dtype=np.float64)
+    count, mean, variance = len(values), float(values.mean()), float(values.var())
+    if values.min() < 0 or values.max() > 1:
+        margin = _t_quantile(count - 1) * math.sqrt(variance / (count - 1)) if count > 1 else math.inf
+        return Estimate(mean, (mean - margin, mean + margin))
+    # Fractional scores vary less than coin tosses with their mean, so they count as more tosses.
+    tosses, z = float(count), _Z
+    if not np.isin(values, (0, 1)).all():
+        tosses *= max(1.0, mean * (1 - mean) / (variance + mean * (1 - mean) / count))
+    centre = (tosses * mean + z * z / 2) / (tosses + z * z)
+    margin = z * math.sqrt(tosses * mean * (1 - mean) + z * z / 4) / (tosses + z * z)
+    # However alike the scores are, this share of all problems could score 0, or 1, without one being in the set.
+    unseen = z * z / (count + z * z)
+    low, high = min(centre - margin, mean * (1 - unseen)), max(centre + margin, mean + (1 - mean) * unseen)
+    return Estimate(mean, (max(0.0, low), min(1.0, high)))
+
+
+def paired(first: ArrayLike, second: ArrayLike) -> Difference:
+    """The mean of `second` less `first`, paired by problem. There must be at least two problems."""
+    differences = np.asarray(second, dtype=np.float64) - np.asarray(first, dtype=np.float64)
+    count, mean = len(differences), float(differences.mean())
+    # As Agresti and Min do, add half a typical disagreement each way. A few would otherwise look conclusive.
+    imagined = np.square(differences[differences != 0]).mean() if differences.any() else 1.0
+    squares = float(np.square(differences - mean).sum() + imagined)
+    return Difference(mean, math.sqrt(squares) / count, count - 1)
+
+
+def between_seeds(first: ArrayLike, second: ArrayLike, resolution: float) -> Difference:
+    """The mean of `second` less that of `first`, by Welch's test. One arm may be a single score, taken as exact.
+
+    Seeds that score alike are still uncertain by the `resolution` of a score.
+    """
+    arms = [np.asarray(arm, dtype=np.float64) for arm in (first, second)]
+    varying = [(max(arm.var(ddof=1), resolution**2 / 4) / len(arm), len(arm) - 1) for arm in arms if len(arm) > 1]
+    variance = sum(arm_variance for arm_variance, _ in varying)
+    degrees = variance**2 / sum(arm_variance**2 / arm_degrees for arm_variance, arm_degrees in varying)
+    return Difference(float(arms[1].mean() - arms[0].mean()), math.sqrt(variance), float(degrees))
+
+
+def detectable_difference(estimate: Estimate) -> float:
+    """The smallest detectable difference from a model with unrelated errors. Pairing with a similar one does better."""
+    return _DETECTABLE_ERRORS * math.sqrt(2) * (estimate.interval[1] - estimate.interval[0]) / (2 * _Z)
+
+
+def _t_quantile(degrees: float) -> float:
+    return float(special.stdtrit(degrees, _UPPER_TAIL))
+
+
 def _question(id_: str, row: Row) -> str:
-    """In an environment, one prompt may open tasks that differ in their hidden answer."""
+    """What makes two rows one problem: the prompt, and in an environment also the hidden answer."""
     if not row.get("prompt"):
         return id_
     return json.dumps([row["prompt"], row.get("answer") if "turns" in row else None], default=str)
 
 
-def _row(line: str, place: str) -> Row:
+def _parse_row(line: str, place: str) -> Row:
     try:
         row = json.loads(line)
     except ValueError as error:

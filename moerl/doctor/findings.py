@@ -1,10 +1,10 @@
-"""What a detector reports, and the evidence that it can attach."""
+"""Detectors and their findings: how one is declared, the evidence that it can attach, and how a finding is printed."""
 
 import itertools
 import shlex
 import textwrap
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,13 +17,24 @@ from moerl.runs.resuming import FIXED_AT_BRANCH
 
 Severity = Literal["fatal", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("fatal", "warning", "note")
+MANUAL = "docs/troubleshooting.md"
 
-_SAMPLES, _LAYERS, _CHARACTERS = 3, 3, 300
+NO_GAIN = ("policy drift", "falling evaluation", "tied groups", "unproven gain")
+"""For `Detector.explains`: the symptoms of a model that has stopped improving."""
+DECLINE = ("reward collapse", *NO_GAIN)
+"""For `Detector.explains`: the symptoms of a model that gets worse, whatever the reason."""
+CHANGED_TEXT = (*DECLINE, "router collapse", "format errors in evaluation")
+"""For `Detector.explains`: the symptoms of a model that has come to write another kind of text."""
+
+_MOST_SAMPLES, _MOST_LAYERS, _MOST_CHARACTERS = 3, 3, 300
 
 
 @dataclass(frozen=True)
 class Finding:
-    symptom: str
+    """One thing that went wrong in a run, with its evidence, its likely cause and a fix."""
+
+    symptom: str = field(default="", kw_only=True)
+    """What went wrong. `Detector` fills in this and `manual`."""
     severity: Severity
     """`fatal` stops a run, and a `warning` needs a look. A `note` is over, harmless, or follows from another."""
     onset_step: int
@@ -31,46 +42,71 @@ class Finding:
     cause: str
     fix: str
     overrides: list[str] = field(default_factory=list)
+    """The recipe overrides, as `key=value`, that try the fix."""
     layers: list[int] = field(default_factory=list)
-    """The worst, counting only those with experts."""
+    """The worst layers. A detector counts only those with experts, and `diagnose` then counts the dense ones in."""
     samples: list[dict[str, Any]] = field(default_factory=list)
+    """Excerpts of responses that show the symptom."""
     checkpoint_step: int | None = None
-    """The last that is kept from before the onset."""
+    """The step of the last checkpoint that is kept from before the onset. `diagnose` fills it in."""
     manual: str = ""
+    """The symptom's section of the manual."""
 
     @property
     def is_alarm(self) -> bool:
         return self.severity != "note"
 
 
-Detector = Callable[[History], Finding | None]
+@dataclass(frozen=True)
+class Detector:
+    """A function that looks for one symptom in a run, with what the diagnosis must know about that symptom."""
+
+    find: Callable[[History], Finding | None]
+    symptom: str
+    """The name that users see, which is also the heading of its section in the manual."""
+    explains: tuple[str, ...] = ()
+    """The symptoms that this one brings on. Beside an alarm of this one, their warnings become notes."""
+    is_policy_failure: bool = False
+    """Failures of the policy bring each other on, so one is put down to a cause only if that clearly came first."""
+    wrecks_policy: bool = False
+    """Whether a checkpoint from after the onset is no way back, even for a finding that began later still."""
+    may_be_fatal: Callable[[History], bool] = lambda history: False
+    """A cheap test that holds whenever the finding is fatal. Training tries it first, after every step."""
+
+    def __call__(self, history: History) -> Finding | None:
+        if not (finding := self.find(history)):
+            return None
+        assert finding.severity != "fatal" or self.may_be_fatal(history), f"{self.symptom} must declare may_be_fatal"
+        return replace(finding, symptom=self.symptom, manual=f"{MANUAL}#{self.symptom.lower().replace(' ', '-')}")
 
 
-def during(spell: Spell, symptom: str, evidence: str, cause: str, fix: str, **details: Any) -> Finding:
-    ended = f" It ended after step {spell.last}." * spell.is_over
-    return Finding(
-        symptom, "note" if spell.is_over else "warning", spell.onset, evidence + ended, cause, fix, **details
-    )
+def detects(symptom: str, **options: Any) -> Callable[[Callable[[History], Finding | None]], Detector]:
+    """Declare a function to be the detector of `symptom`. The options are `Detector`'s other fields."""
+    return lambda find: Detector(find, symptom, **options)
 
 
-def went(metric: str, history: History, spell: Spell, form: str = ".3g") -> str:
-    series = history[metric]
-    return f"{metric} went from {series.start:{form}} at the start to {series.around(spell.last):{form}}."
+def finding_during(spell: Spell, evidence: str, cause: str, fix: str, **details: Any) -> Finding:
+    """A warning while the spell lasts, and a note once it is over."""
+    if spell.is_over:
+        return Finding("note", spell.onset, f"{evidence} It ended after step {spell.last}.", cause, fix, **details)
+    return Finding("warning", spell.onset, evidence, cause, fix, **details)
 
 
-def slower(history: History) -> str:
+def lower_lr(history: History) -> str:
+    """The override for a quarter of the run's learning rate."""
     return f"optimizer.lr={history.recipe.optimizer.lr / 4:.2g}"
 
 
 def samples(history: History, step: int, rank: Callable[[Row], Any] = lambda row: 0) -> list[dict[str, Any]]:
-    """The highest-ranking responses of a step, each to another problem."""
+    """Excerpts of the highest-ranking responses of a step, each to another problem."""
     chosen: dict[str, Row] = {}
     for row in sorted(history.rollouts(step), key=rank, reverse=True):
         chosen.setdefault(row["problem_id"], row)
-    return [excerpt(row) | {"step": step} for row in list(chosen.values())[:_SAMPLES]]
+    return [excerpt(row) | {"step": step} for row in list(chosen.values())[:_MOST_SAMPLES]]
 
 
-def excerpt(row: Row, characters: int = _CHARACTERS) -> dict[str, Any]:
+def excerpt(row: Row, characters: int = _MOST_CHARACTERS) -> dict[str, Any]:
+    """What is shown of a stored response: its shortened text, its grades, and any fault with secrets redacted."""
     fields = ("problem_id", "answer", "finish", "correctness", "reward", "auxiliary")
     shown = {"response": shortened(row["response"], characters)} | {key: row[key] for key in fields if key in row}
     return shown | {"fault": redact(row["fault"])} if "fault" in row else shown
@@ -81,43 +117,48 @@ def is_wrong(row: Row) -> bool:
 
 
 def shortened(text: str, most: int) -> str:
-    """The end is kept too: that is where the answer is, or the loop."""
+    """A long text without its middle. The end is kept, as that is where the answer is, or the loop."""
     return text if len(text) <= most else f"{text[: most // 2]} […] {text[-most // 2 :]}"
 
 
 def worst_layers(values: Sequence[float] | np.ndarray | None) -> list[int]:
-    return [] if values is None else np.argsort(values)[::-1][:_LAYERS].tolist()
+    """The few layers with the highest values, highest first."""
+    return [] if values is None else np.argsort(values)[::-1][:_MOST_LAYERS].tolist()
 
 
-# FOLD: A finding as text, with the command to try next.
 def next_command(finding: Finding, history: History) -> str:
-    """That tries the overrides, from before the onset."""
+    """The command that tries a finding's overrides: a branch from before the onset if possible, or else a new run."""
     run, overrides = history.run, " ".join(finding.overrides)
-    folders = (f"{run.path}-retry{f'-{number}' * (number > 1)}" for number in itertools.count(1))
+    folders = (f"{run.path}-retry-{number}" if number > 1 else f"{run.path}-retry" for number in itertools.count(1))
     new = shlex.quote(next(folder for folder in folders if not Path(folder).exists()))
-    if not finding.checkpoint_step or any(own.startswith(FIXED_AT_BRANCH) for own in finding.overrides):
+    if not finding.checkpoint_step or any(override.startswith(FIXED_AT_BRANCH) for override in finding.overrides):
         return f"moerl train {shlex.quote(str(run.config))} run_dir={new} {overrides}".strip()
     return f"moerl branch {shlex.quote(str(run.path))} {new} --step {finding.checkpoint_step} {overrides}".strip()
 
 
 def describe_finding(finding: Finding, history: History) -> str:
-    """For a terminal. Responses are shown as Python writes strings, so that none can send it control codes."""
+    """A finding as text for a terminal, with the command to try next."""
     parts = [("Seen", finding.evidence), ("Cause", finding.cause)]
     if finding.is_alarm:
-        parts += [("Layers", ", ".join(map(str, finding.layers)))] * bool(finding.layers)
-        parts += [("Sample", _sample(own)) for own in finding.samples]
-        parts += [("Fix", finding.fix)]
+        if finding.layers:
+            parts.append(("Layers", ", ".join(map(str, finding.layers))))
+        parts += [("Sample", _describe_sample(sample)) for sample in finding.samples]
+        parts.append(("Fix", finding.fix))
     lines = [f"{finding.severity.upper()}: {finding.symptom}, from step {finding.onset_step}"]
-    lines += [
-        textwrap.fill(text, 118, initial_indent=f"  {label:8}", subsequent_indent=" " * 10) for label, text in parts
-    ]
+    for label, text in parts:
+        lines.append(textwrap.fill(text, 118, initial_indent=f"  {label:8}", subsequent_indent=" " * 10))
     if finding.is_alarm and finding.overrides:
         lines.append(f"  {'Try':8}{next_command(finding, history)}")
     return "\n".join([*lines, f"  {'More':8}{finding.manual}"])
 
 
-def _sample(row: dict[str, Any]) -> str:
+def _describe_sample(row: dict[str, Any]) -> str:
+    """A response and its grades. It is quoted as Python does, so that it cannot send the terminal control codes."""
     marks = [f"{key} {row[key]:.3g}" for key in ("correctness", "reward") if row.get(key) is not None]
-    marks += [f"answer {row['answer']!r:.40}"] * (row.get("answer") is not None)
-    marks += ["cut off"] * (row.get("finish") == "length") + [repr(row.get("fault"))] * ("fault" in row)
+    if row.get("answer") is not None:
+        marks.append(f"answer {row['answer']!r:.40}")
+    if row.get("finish") == "length":
+        marks.append("cut off")
+    if "fault" in row:
+        marks.append(repr(row["fault"]))
     return f"{row['response']!r} ({', '.join(marks)})"

@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from moerl.analysis.evaluation import restated
+from moerl.analysis.evaluation import Row, restate_metrics
 from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
@@ -22,23 +22,27 @@ from moerl.runs.directory import RunDirectory
 
 log = logging.getLogger(__name__)
 
-# FOLD: One metric over a run, and the spells in which it is out of bounds.
 _STARTING_STEPS = 3
-WINDOW = 5
+_WINDOW = 5
+_UNKNOWN_MARGIN = 0.04
+"""The 95% margin of an accuracy on 500 problems, which serves where a run logged no interval."""
 
 
 @dataclass(frozen=True)
 class Spell:
+    """A stretch of steps in which a metric is beyond a limit."""
+
     onset: int
     last: int
+    """The step at which the spell ended, or the latest if it is not over."""
     is_over: bool
     level: float
-    """The metric as the spell ended, or now."""
+    """The smoothed metric at the step `last`."""
 
 
 @dataclass(frozen=True)
 class Series:
-    """Only finite values. An empty one has NaN for every figure, and no spells."""
+    """One metric's values by step, all finite unless from `History.raw`. An empty one has NaN figures and no spells."""
 
     steps: np.ndarray
     values: np.ndarray
@@ -48,13 +52,14 @@ class Series:
 
     @property
     def start(self) -> float:
+        """The median of the first few values: the metric's level as the run began."""
         return float(np.median(self.values[:_STARTING_STEPS])) if len(self) else np.nan
 
     @property
     def first(self) -> float:
         return float(self.values[0]) if len(self) else np.nan
 
-    def around(self, step: int, window: int = WINDOW) -> float:
+    def around(self, step: int, window: int = _WINDOW) -> float:
         """The mean of the last values up to `step`."""
         values = self.values[self.steps <= step][-window:]
         return float(values.mean()) if len(values) else np.nan
@@ -62,14 +67,17 @@ class Series:
     def where(self, mask: np.ndarray) -> "Series":
         return Series(self.steps[mask], self.values[mask])
 
-    def smoothed(self, window: int = WINDOW) -> "Series":
-        """Trailing means. They begin once a window is full."""
+    def smoothed(self, window: int = _WINDOW) -> "Series":
+        """The trailing means, which begin once a window is full."""
         if len(self) < window:
             return self.where(np.zeros(len(self), bool))
         return Series(self.steps[window - 1 :], sliding_window_view(self.values, window).mean(-1))
 
-    def above(self, limit: float, lasting: int = WINDOW, window: int = WINDOW) -> Spell | None:
-        """The latest spell of `lasting` means of `window` values. It lasts until as many are back within the limit."""
+    def above(self, limit: float, lasting: int = _WINDOW, window: int = _WINDOW) -> Spell | None:
+        """The latest spell above `limit`, if there is one.
+
+        It takes `lasting` means in a row, each of `window` values, and lasts until as many are back within the limit.
+        """
         smooth = self.smoothed(window)
         beyond = smooth.values > limit
         if len(beyond) < lasting or not (held := sliding_window_view(beyond, lasting).all(-1)).any():
@@ -86,9 +94,10 @@ class Series:
         onset = self.steps[still_calm[-1] + 1 if len(still_calm) else 0]
         return Spell(int(onset), int(smooth.steps[last]), bool(len(later)), float(smooth.values[last]))
 
-    def below(self, limit: float, lasting: int = WINDOW, window: int = WINDOW) -> Spell | None:
+    def below(self, limit: float, lasting: int = _WINDOW, window: int = _WINDOW) -> Spell | None:
+        """The latest spell below `limit`, by the rule of `above`."""
         spell = Series(self.steps, -self.values).above(-limit, lasting, window)
-        return spell and Spell(spell.onset, spell.last, spell.is_over, 0 - spell.level)
+        return spell and Spell(spell.onset, spell.last, spell.is_over, 0 - spell.level)  # -level could be -0.0
 
     def trailing(self, mask: np.ndarray) -> "Series":
         """The values at the end for which `mask` holds without a break."""
@@ -96,14 +105,9 @@ class Series:
         return self.where(np.arange(len(self)) > (broken[-1] if len(broken) else -1))
 
 
-Row = dict[str, Any]
-
-_UNKNOWN_MARGIN = 0.04  # of 500 problems
-
-
 @dataclass(frozen=True)
-class Change:
-    """In one held-out set's accuracy."""
+class EvalChange:
+    """The change in one held-out set's accuracy between two evaluations."""
 
     name: str
     steps: tuple[int, int]
@@ -111,7 +115,7 @@ class Change:
     noise: float
     """The 95% margin of the difference, had it not been paired."""
     previous: float
-    """The score before the latest."""
+    """The accuracy at the evaluation before the latest."""
 
     @property
     def rose(self) -> bool:
@@ -119,7 +123,7 @@ class Change:
 
     @property
     def fell(self) -> bool:
-        """Scores wander, and the best of many is flattered. So a fall must be large, or show twice."""
+        """Whether accuracy fell by much, or twice running. Scores wander, and the best of many is flattered."""
         before, after = self.values
         return before - after > 2.5 * self.noise or before - max(after, self.previous) > 1.25 * self.noise
 
@@ -129,6 +133,8 @@ class Change:
 
 
 class History:
+    """A run's recipe and metrics so far. `history[name]` is one metric's `Series`, empty if it was never logged."""
+
     def __init__(self, run: RunDirectory, recipe: Recipe, rows: Iterable[Row]) -> None:
         self.run, self.recipe, self.rows = run, recipe, list[Row]()
         self._columns = defaultdict[str, tuple[array, array]](lambda: (array("q"), array("d")))
@@ -137,6 +143,7 @@ class History:
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read a finished or live run from its directory."""
         run = RunDirectory(path)
         if not run.metrics.is_file():
             raise InputError(f"{path} is not a run: it has no {run.metrics.name}. Name a recipe's run_dir.")
@@ -148,12 +155,13 @@ class History:
             reason = error if run.config.exists() else f"{run.config} is missing."
             log.warning(f"{reason} The run is read as if it had the default settings.")
             recipe = Recipe.model_validate({"run_dir": str(path), "model": {"path": "?"}, "data": {"train": "?"}})
-        history = cls(run, recipe, restated(run, run.read_metrics()))
+        history = cls(run, recipe, restate_metrics(run, run.read_metrics()))
         if history.step and not any(history[name] for name in history.names() if "/" in name):
             raise InputError(f"{run.metrics} has no metrics with numbers, such as reward/mean.")
         return history
 
     def add(self, row: Row) -> None:
+        """Append one step's metrics."""
         self.rows.append(row)
         for name, value in row.items():
             if value is None or isinstance(value, int | float):
@@ -166,7 +174,7 @@ class History:
         return self.rows[-1]["step"] if self.rows else 0
 
     def raw(self, name: str) -> Series:
-        """With NaN wherever the metric was not finite."""
+        """A metric's series, with NaN wherever it was not finite."""
         steps, values = self._columns.get(name, ((), ()))
         return Series(np.array(steps, np.int64), np.array(values, np.float64))
 
@@ -175,14 +183,14 @@ class History:
         return raw.where(np.isfinite(raw.values))
 
     def names(self, prefix: str = "", suffix: str = "") -> list[str]:
-        """Of the metrics with those ends, what lies between."""
+        """The names of the metrics that have this prefix and suffix, without them."""
         fitting = (name for name in self._columns if name.startswith(prefix) and name.endswith(suffix))
         between = sorted(name.removeprefix(prefix).removesuffix(suffix) for name in fitting)
         return [name for name in between if not suffix or "/" not in name]  # a reward may name an extra `accuracy`
 
     @property
     def accuracy(self) -> Series:
-        """On the training problems, from 0 to 1. It is logged only in steps where it differs from correctness."""
+        """Accuracy on the training problems, from 0 to 1. It is logged only where it differs from correctness."""
         correctness, logged = self["reward/correctness"], self["reward/accuracy"]
         values = correctness.values.clip(0, 1)
         values[np.isin(correctness.steps, logged.steps)] = logged.values[np.isin(logged.steps, correctness.steps)]
@@ -190,22 +198,29 @@ class History:
 
     @property
     def entropy(self) -> Series:
-        """The sampler's estimate, because the trainer's leaves out the tied groups, where a collapse shows."""
+        """The policy's entropy, by the sampler if possible: the trainer skips tied groups, where a collapse shows."""
         return self["policy/sampled_entropy"] or self["policy/entropy"]
 
-    def changes(self, since: int | None = None) -> list[Change]:
-        """In each held-out set, to its latest evaluation from the last one before `since`, or else from its best."""
+    def trend(self, name: str, spell: Spell, form: str = ".3g") -> str:
+        """A sentence on how a metric moved between the start of the run and the spell's last step."""
+        series = self[name]
+        return f"{name} went from {series.start:{form}} at the start to {series.around(spell.last):{form}}."
+
+    def eval_changes(self, since: int | None = None) -> list[EvalChange]:
+        """Each held-out set's change up to its latest evaluation, from the last before `since` or else the best."""
         changes = []
         for name in self.names("eval/", "/accuracy"):
             accuracy = self[f"eval/{name}/accuracy"]
             if len(accuracy) < 2:
                 continue
-            earlier = accuracy.values[:-1]
-            then = int(earlier.argmax()) if since is None else max(0, int((accuracy.steps[:-1] < since).sum()) - 1)
+            if since is None:
+                then = int(accuracy.values[:-1].argmax())
+            else:
+                then = max(0, int((accuracy.steps[:-1] < since).sum()) - 1)
             steps = int(accuracy.steps[then]), int(accuracy.steps[-1])
             noise = math.hypot(*(self._margin(name, step) for step in steps))
             before, previous, after = accuracy.values[[then, -2, -1]].tolist()
-            changes.append(Change(name, steps, (before, after), noise, previous))
+            changes.append(EvalChange(name, steps, (before, after), noise, previous))
         return changes
 
     @property
@@ -214,12 +229,12 @@ class History:
         return self.run.read_manifest().get("dense_layers", 0) if self.run.manifest.is_file() else 0
 
     def rollouts(self, step: int) -> list[Row]:
-        """Empty if they have been removed."""
+        """A step's stored responses, or none if they have been removed."""
         path = self.run.rollouts(step)
         return files.read_jsonl(path) if path.is_file() else []
 
-    def layers(self, step: int) -> dict[str, np.ndarray]:
-        """Router statistics, if there are any."""
+    def router_statistics(self, step: int) -> dict[str, np.ndarray]:
+        """A step's router statistics by name, each with a row for every MoE layer. Empty if there are none."""
         path = self.run.router_statistics(step)
         if not path.is_file():
             return {}
@@ -230,5 +245,6 @@ class History:
             raise InputError(f"{path} is damaged ({error}). Restore or remove it.") from None
 
     def _margin(self, name: str, step: int) -> float:
+        """Half the width of the 95% interval of a held-out set's accuracy."""
         low, high = (self[f"eval/{name}/accuracy_{end}"].around(step, 1) for end in ("low", "high"))
         return (high - low) / 2 if high >= low else _UNKNOWN_MARGIN

@@ -1,150 +1,172 @@
-"""Responses grow, shrink or stop ending."""
+"""Detectors of what the policy writes: it grows too sure or too unsure, or its responses grow, shrink or never end."""
 
 from dataclasses import replace
 
-from moerl.doctor.findings import Finding, during, is_wrong, samples, slower, went
+from moerl.doctor.findings import CHANGED_TEXT, DECLINE, Finding, detects, finding_during, is_wrong, lower_lr, samples
 from moerl.doctor.history import History, Row
 
+_MUCH_TRUNCATION = 0.15
 
-# FOLD: The policy grows too sure, or too unsure.
+
+@detects("entropy collapse", explains=DECLINE, is_policy_failure=True)
 def entropy_collapse(history: History) -> Finding | None:
-    entropy = history.entropy
-    if not (spell := entropy.below(entropy.start / 4)):
+    """Entropy has fallen far, and the model has not improved since."""
+    if not (finding := _entropy_fall(history, while_learning=False)):
         return None
-    finding = during(
-        spell,
-        "entropy collapse",
-        f"Entropy fell from {entropy.start:.3g} to {spell.level:.3g} nats.",
-        "Large or repeated updates have made the policy sure of itself, right or wrong, so it no longer explores.",
-        "Take smaller or fewer updates on each batch, or protect entropy with Clip-Cov.",
-        overrides=[slower(history), "entropy.clip_cov_fraction=2e-4"],
-        samples=samples(history, spell.last),
-    )
-    changes, accuracy = history.changes(since=spell.onset), history.accuracy
-    if changes:
-        is_learning, progress = any(own.rose for own in changes), " ".join(map(str, changes))
-    else:
-        before, after = accuracy.around(spell.onset, 10), accuracy.around(history.step, 10)
-        is_learning = after > before + 0.05
-        progress = f"Since then, accuracy went from {before:.3f} to {after:.3f}." if accuracy else ""
-    finding = replace(finding, evidence=f"{finding.evidence} {progress}".strip())
-    if is_learning:
-        cause, fix = "The model is sure because it is learning.", "Nothing, while it still improves."
-        return replace(finding, symptom="low entropy", severity="note", cause=cause, fix=fix, overrides=[], samples=[])
-    if accuracy.around(history.step) > 0.8:
+    if history.accuracy.around(history.step) > 0.8:
         cause, fix = "The model has learnt its training problems by heart.", "Train on more problems, or harder ones."
         return replace(finding, cause=cause, fix=fix, overrides=[])
     return finding
 
 
-def entropy_explosion(history: History) -> Finding | None:
-    entropy, has_bonus = history.entropy, history.recipe.entropy.bonus_target is not None
-    spell = entropy.above(max(2 * entropy.start, entropy.start + 0.3))
-    if not spell:
+@detects("low entropy")
+def low_entropy(history: History) -> Finding | None:
+    """Entropy has fallen far, but the model still improves."""
+    if not (finding := _entropy_fall(history, while_learning=True)):
         return None
-    return during(
-        spell,
-        "entropy explosion",
-        f"Entropy rose from {entropy.start:.3g} to {spell.level:.3g} nats.",
-        "The entropy bonus outweighs the reward."
-        if has_bonus
-        else "Updates that are too large are erasing the policy.",
-        "Remove the bonus, or aim it below the starting entropy." if has_bonus else "Go back, with a lower rate.",
-        overrides=["entropy.bonus_target=null", "entropy.bonus_step=0.005"] if has_bonus else [slower(history)],
-        samples=samples(history, spell.last, is_wrong),
-    )
+    cause, fix = "The model is sure because it is learning.", "Nothing, while it still improves."
+    return Finding("note", finding.onset_step, finding.evidence, cause, fix)
 
 
-_MUCH_TRUNCATION = 0.15
+@detects(
+    "entropy explosion", explains=(*CHANGED_TEXT, "runaway length", "wrong answers lengthen"), is_policy_failure=True
+)
+def entropy_explosion(history: History) -> Finding | None:
+    """Entropy has at least doubled."""
+    entropy = history.entropy
+    if not (spell := entropy.above(max(2 * entropy.start, entropy.start + 0.3))):
+        return None
+    evidence = f"Entropy rose from {entropy.start:.3g} to {spell.level:.3g} nats."
+    if history.recipe.entropy.bonus_target is None:
+        cause, fix = "Updates that are too large are erasing the policy.", "Go back, with a lower rate."
+        overrides = [lower_lr(history)]
+    else:
+        cause = "The entropy bonus outweighs the reward."
+        fix = "Remove the bonus, or aim it below the starting entropy."
+        overrides = ["entropy.bonus_target=null", "entropy.bonus_step=0.005"]
+    wrong = samples(history, spell.last, is_wrong)
+    return finding_during(spell, evidence, cause, fix, overrides=overrides, samples=wrong)
 
 
-def _longest(row: Row) -> int:
-    return len(row["response_ids"])
-
-
-def _length_reward(history: History) -> list[str]:
-    brevity = history.recipe.reward.auxiliary.get("brevity")
-    return ["reward.auxiliary.brevity.gate=hard"] if brevity and brevity.gate == "none" else []
-
-
+@detects("runaway length", explains=(*CHANGED_TEXT, "wrong answers lengthen", "tight budget"), is_policy_failure=True)
 def runaway_length(history: History) -> Finding | None:
+    """Many more responses reach the token limit than at the start."""
     truncated = history["response/truncated"]
     spell = truncated.above(max(_MUCH_TRUNCATION, truncated.start + 0.15, min(1.5 * truncated.start, 0.95)))
     if not spell:
         return None
-    return during(
+    return finding_during(
         spell,
-        "runaway length",
-        f"{went('response/truncated', history, spell, '.0%')} {went('response/length', history, spell)}",
+        f"{history.trend('response/truncated', spell, '.0%')} {history.trend('response/length', spell)}",
         "Something pays for length or fails to punish it, so responses loop or ramble up to the limit.",
         "Penalise the last stretch of the budget, and remove any reward for length.",
-        overrides=_length_reward(history) or ["objective.overlong_buffer=0.2"],
-        samples=samples(history, spell.last, _longest),
+        overrides=_gate_brevity(history) or ["objective.overlong_buffer=0.2"],
+        samples=samples(history, spell.last, _length),
     )
 
 
+@detects("tight budget")
 def tight_budget(history: History) -> Finding | None:
+    """Many responses have reached the token limit from the first step on."""
     truncated = history["response/truncated"]
     spell = truncated.above(_MUCH_TRUNCATION)
     if not spell or truncated.first <= _MUCH_TRUNCATION:
         return None
-    return during(
+    return finding_during(
         spell,
-        "tight budget",
         f"{truncated.first:.0%} of responses were cut off from the start, and {spell.level:.0%} by step {spell.last}.",
         "rollout.max_new_tokens is too small for this task, so the model is taught to be brief rather than right.",
         "Allow longer responses, or ask for shorter ones in the prompt.",
         overrides=[f"rollout.max_new_tokens={2 * history.recipe.rollout.max_new_tokens}"],
-        samples=samples(history, spell.last, _longest),
+        samples=samples(history, spell.last, _length),
     )
 
 
+@detects("wrong answers lengthen")
 def wrong_answers_lengthen(history: History) -> Finding | None:
+    """Wrong responses have grown, and faster than right ones."""
     wrong, right = history["response/length_wrong"], history["response/length_right"]
     spell = wrong.above(1.4 * wrong.start, window=10)
     if not spell or not spell.level / wrong.start > 1.3 * right.around(spell.last, 10) / right.start:
         return None
-    is_by_sequence = history.recipe.objective.aggregation == "sequence"
-    return during(
+    cause = "The model rambles when it is unsure, and nothing discourages that."
+    override = "objective.overlong_buffer=0.2"
+    if history.recipe.objective.aggregation == "sequence":
+        cause = "Averaging the loss over each response spreads a wrong one's penalty thinner the longer it is."
+        override = "objective.aggregation=constant"
+    return finding_during(
         spell,
-        "wrong answers lengthen",
-        f"{went('response/length_wrong', history, spell)} {went('response/length_right', history, spell)}",
-        "Averaging the loss over each response spreads a wrong one's penalty thinner the longer it is."
-        if is_by_sequence
-        else "The model rambles when it is unsure, and nothing discourages that.",
+        f"{history.trend('response/length_wrong', spell)} {history.trend('response/length_right', spell)}",
+        cause,
         "Divide the loss by a constant length, and penalise the last stretch of the budget.",
-        overrides=["objective.aggregation=constant" if is_by_sequence else "objective.overlong_buffer=0.2"],
-        samples=samples(history, spell.last, lambda row: (is_wrong(row), _longest(row))),
+        overrides=[override],
+        samples=samples(history, spell.last, lambda row: (is_wrong(row), _length(row))),
     )
 
 
+@detects("length collapse", explains=(*CHANGED_TEXT, "entropy collapse"), is_policy_failure=True)
 def length_collapse(history: History) -> Finding | None:
+    """Responses have shrunk, and accuracy has fallen with them."""
     length, accuracy = history["response/length"], history.accuracy
     spell = length.below(0.7 * length.start)
     if not spell or not accuracy.around(spell.last, 10) < 0.8 * accuracy.start:  # brevity alone is no fault
         return None
-    return during(
+    return finding_during(
         spell,
-        "length collapse",
-        f"{went('response/length', history, spell)} {went('reward/correctness', history, spell)}",
+        f"{history.trend('response/length', spell)} {history.trend('reward/correctness', spell)}",
         "A short failure earns more than an honest attempt.",
         "Let brevity pay only for a right answer.",
-        overrides=_length_reward(history),
-        samples=samples(history, spell.last, lambda row: -_longest(row)),
+        overrides=_gate_brevity(history),
+        samples=samples(history, spell.last, lambda row: -_length(row)),
     )
 
 
+@detects("turn spike")
 def turn_spike(history: History) -> Finding | None:
+    """Episodes take many more turns, with no gain in accuracy."""
     turns = history["response/turns"]
     spell = turns.above(1.75 * turns.start)
     if not spell or history.accuracy.around(spell.last, 10) > history.accuracy.start + 0.05:
         return None
-    return during(
+    return finding_during(
         spell,
-        "turn spike",
-        f"{went('response/turns', history, spell)} {went('reward/correctness', history, spell)}",
+        f"{history.trend('response/turns', spell)} {history.trend('reward/correctness', spell)}",
         "The model calls its tools over and over, to no gain. That often comes some steps before the reward falls.",
         "Read the longest episodes, look for a reward that pays for calls, and limit the turns.",
         overrides=[f"environment.max_turns={max(2, round(1.5 * turns.start))}"],
         samples=samples(history, spell.last, lambda row: row.get("turns", 0)),
     )
+
+
+def _entropy_fall(history: History, while_learning: bool) -> Finding | None:
+    """A fall of entropy to a quarter of the start, if `while_learning` matches whether the model has improved since."""
+    entropy, accuracy = history.entropy, history.accuracy
+    if not (spell := entropy.below(entropy.start / 4)):
+        return None
+    if changes := history.eval_changes(since=spell.onset):
+        is_learning, progress = any(change.rose for change in changes), " ".join(map(str, changes))
+    else:
+        before, after = accuracy.around(spell.onset, 10), accuracy.around(history.step, 10)
+        is_learning = after > before + 0.05
+        progress = f"Since then, accuracy went from {before:.3f} to {after:.3f}." if accuracy else ""
+    if is_learning != while_learning:
+        return None
+    finding = finding_during(
+        spell,
+        f"Entropy fell from {entropy.start:.3g} to {spell.level:.3g} nats.",
+        "Large or repeated updates have made the policy sure of itself, right or wrong, so it no longer explores.",
+        "Take smaller or fewer updates on each batch, or protect entropy with Clip-Cov.",
+        overrides=[lower_lr(history), "entropy.clip_cov_fraction=2e-4"],
+        samples=samples(history, spell.last),
+    )
+    return replace(finding, evidence=f"{finding.evidence} {progress}".strip())
+
+
+def _gate_brevity(history: History) -> list[str]:
+    """The override that lets the brevity reward pay only for a right answer, if it is now ungated."""
+    brevity = history.recipe.reward.auxiliary.get("brevity")
+    return ["reward.auxiliary.brevity.gate=hard"] if brevity and brevity.gate == "none" else []
+
+
+def _length(row: Row) -> int:
+    return len(row["response_ids"])

@@ -1,60 +1,39 @@
-"""The reward is absent, tied, gamed or failing."""
+"""Detectors of the reward, which may be absent, tied, gamed or failing, and of held-out scores that show no gain."""
 
 from collections import defaultdict
 from dataclasses import replace
 from statistics import fmean
 
-from moerl.analysis.comparison import Measured, gain
+from moerl.analysis.comparison import gain
 from moerl.analysis.evaluation import row_accuracy
-from moerl.doctor.findings import Finding, during, is_wrong, samples, slower, went
-from moerl.doctor.history import History, Series, Spell
+from moerl.doctor.findings import CHANGED_TEXT, NO_GAIN, Finding, detects, finding_during, is_wrong, lower_lr, samples
+from moerl.doctor.history import EvalChange, History, Series, Spell
 
-_HARDLY_EVER = 0.01
+_HARDLY_EVER, _SOMETIMES = 0.01, 0.05
+"""The accuracy below which a start is cold, and that which a model must once have passed for it not to be."""
 _MOSTLY_TIED = 0.9
+_FAR_KL = 0.5
 
 
-def unrewarded(history: History) -> Series:
-    """The latest steps in a row in which nothing earned anything."""
-    reward = history["reward/mean"]
-    none = reward.values == 0
-    if len(tied := history["reward/tied_groups"]) == len(reward):
-        none = (reward.values <= 0) & (tied.values == 1)  # or gains and losses may have cancelled
-    return reward.trailing(none)
+def _is_hopeless(history: History) -> bool:
+    """Whether nothing has earned a reward for `doctor.zero_reward_steps`, and there is no teacher to learn from."""
+    return not history.recipe.distill.teacher and len(_unrewarded(history)) >= history.recipe.doctor.zero_reward_steps
 
 
-def is_hopeless(history: History) -> bool:
-    return not history.recipe.distill.teacher and len(unrewarded(history)) >= history.recipe.doctor.zero_reward_steps
-
-
-def no_reward(history: History) -> Finding | None:
-    """A cold start if the model was never right, and otherwise a collapse."""
+@detects("cold start", explains=("tied groups", "tight budget", "unproven gain"), may_be_fatal=_is_hopeless)
+def cold_start(history: History) -> Finding | None:
+    """The model has hardly ever been right."""
     accuracy = history.accuracy or history["reward/mean"]
-    best = accuracy.smoothed().values.max(initial=0)
-    if best > 5 * _HARDLY_EVER:
-        finding = _reward_collapse(history, accuracy, best)
-    else:
-        finding = None if history.recipe.distill.teacher else _cold_start(history, accuracy)
-    if not is_hopeless(history):
-        return finding
-    steps = unrewarded(history).steps
-    spell = Spell(int(steps[0]), history.step, False, 0.0)
-    finding = finding or (_collapsed(history, spell, best) if accuracy.values.any() else _cold(history, spell))
-    evidence = f"No response has earned anything for {len(steps)} steps. {finding.evidence}"
-    return replace(finding, severity="fatal", evidence=evidence)
-
-
-def _cold_start(history: History, accuracy: Series) -> Finding | None:
+    if history.recipe.distill.teacher or accuracy.smoothed().values.max(initial=0) > _SOMETIMES:
+        return None
     spell = accuracy.below(_HARDLY_EVER)
+    is_negative = spell and (history["reward/correctness"] or accuracy).around(spell.last) < 0
+    if spell and is_negative and history["reward/tied_groups"].around(spell.last) < _MOSTLY_TIED:
+        spell = None  # scores below zero, such as a distance from the answer, give a gradient as long as they differ
+    if not spell and not accuracy.values.any():
+        spell = _hopeless_spell(history)
     if not spell:
         return None
-    # Scores below zero, such as a distance from the answer, teach as long as they differ.
-    is_graded_below_zero = (history["reward/correctness"] or accuracy).around(spell.last) < 0
-    if is_graded_below_zero and history["reward/tied_groups"].around(spell.last) < _MOSTLY_TIED:
-        return None
-    return _cold(history, spell)
-
-
-def _cold(history: History, spell: Spell) -> Finding:
     truncated, extracted = (history[name].around(spell.last) for name in ("response/truncated", "reward/extracted"))
     evidence, overrides = f"Accuracy is {spell.level:.3f}.", ["warm_start.max_updates=1000"]
     cause = "The task is out of the model's reach, or the reward does not recognise a right answer."
@@ -65,29 +44,36 @@ def _cold(history: History, spell: Spell) -> Finding:
         evidence += f" An answer is found in only {extracted:.0%} of responses."
         cause = "The model does not write its answer in the form that the reward looks for."
     fix = "Check the reward with `moerl audit`. Then warm-start, distil, give partial credit or use easier problems."
-    return during(spell, "cold start", evidence, cause, fix, overrides=overrides, samples=samples(history, spell.last))
+    finding = finding_during(spell, evidence, cause, fix, overrides=overrides, samples=samples(history, spell.last))
+    return _fatal_if_hopeless(finding, history)
 
 
-def _reward_collapse(history: History, accuracy: Series, best: float) -> Finding | None:
+@detects("reward collapse", explains=NO_GAIN, wrecks_policy=True, may_be_fatal=_is_hopeless)
+def reward_collapse(history: History) -> Finding | None:
+    """Accuracy has fallen to a third of its best, or a model that was once right now earns nothing."""
+    accuracy = history.accuracy or history["reward/mean"]
     smooth = accuracy.smoothed()
-    peak = smooth.steps[smooth.values.argmax()]
-    spell = accuracy.where(accuracy.steps > peak - 5).below(best / 3, window=10)
-    return _collapsed(history, spell, best) if spell else None
-
-
-def _collapsed(history: History, spell: Spell, best: float) -> Finding:
-    return during(
+    best, spell = smooth.values.max(initial=0), None
+    if best > _SOMETIMES:
+        peak = smooth.steps[smooth.values.argmax()]
+        spell = accuracy.where(accuracy.steps > peak - 5).below(best / 3, window=10)
+    spell = spell or _hopeless_spell(history)
+    if not spell or cold_start(history):
+        return None
+    finding = finding_during(
         spell,
-        "reward collapse",
         f"Accuracy fell from {best:.3f} at its best to {spell.level:.3f}.",
         "Updates that are too large have damaged the policy, or the reward has stopped working.",
         "Go back to before the onset, with a lower rate.",
-        overrides=[slower(history)],
+        overrides=[lower_lr(history)],
         samples=samples(history, spell.last),
     )
+    return _fatal_if_hopeless(finding, history)
 
 
+@detects("tied groups")
 def tied_groups(history: History) -> Finding | None:
+    """Nearly every group has equal rewards, or is dropped for that."""
     dropped = history["reward/dropped_groups"].above(_MOSTLY_TIED)
     spell = history["reward/tied_groups"].above(_MOSTLY_TIED) or dropped
     if not spell or history.recipe.distill.teacher:
@@ -98,42 +84,48 @@ def tied_groups(history: History) -> Finding | None:
         groups[row["group"]].append(row)
     cause, overrides = "The problems are too easy or too hard for this model.", ["objective.dynamic_sampling_rounds=4"]
     if groups:
-        right, wrong = (fmean(all(row_accuracy(r) == mark for r in own) for own in groups.values()) for mark in (1, 0))
-        alike = fmean(len({row["response"] for row in own}) == 1 for own in groups.values())
+        accuracies = [{row_accuracy(row) for row in group} for group in groups.values()]
+        right, wrong = accuracies.count({1}) / len(groups), accuracies.count({0}) / len(groups)
+        alike = fmean(len({row["response"] for row in group}) == 1 for group in groups.values())
         evidence += f" In step {spell.last}, {right:.0%} are all right, {wrong:.0%} all wrong, and in {alike:.0%} "
         evidence += "every response is the same."
     if history.recipe.rollout.temperature < 0.5:
         cause, overrides = "The temperature is too low for responses to differ.", ["rollout.temperature=1"]
     fix = "Use problems that the model gets right 20% to 80% of the time, or sample until groups differ."
-    return during(spell, "tied groups", evidence, cause, fix, overrides=overrides)
+    return finding_during(spell, evidence, cause, fix, overrides=overrides)
 
 
+@detects("reward hacking", explains=(*CHANGED_TEXT, "entropy collapse"))
 def reward_hacking(history: History) -> Finding | None:
+    """The reward has risen while held-out or training accuracy has fallen."""
     reward, accuracy = history["reward/mean"], history.accuracy
     if len(reward) < 10:
         return None
     # Twice the spread of one step's mean is about three standard errors of a difference between two windows.
     spread = float(abs(reward.values[1:] - reward.values[:-1]).mean())
-    fallen = next((change for change in history.changes() if change.fell), None)
-    before = reward.start if fallen is None or fallen.steps[0] < 5 else reward.around(fallen.steps[0])
-    rise = reward.where(reward.steps > (fallen.steps[0] if fallen else 0) - 5).above(before + 2 * spread)
+    fallen = _eval_fall(history)
+    best_step = fallen.steps[0] if fallen else 0
+    before = reward.start if best_step < 5 else reward.around(best_step)
+    rise = reward.where(reward.steps > best_step - 5).above(before + 2 * spread)
     worse = accuracy.below(0.7 * accuracy.start, window=10) if accuracy.start > 0.1 else None
     if not rise or rise.is_over or not (fallen or (worse and not worse.is_over)):
         return None
 
-    evidence = [f"reward/mean rose from {before:.3g} to {rise.level:.3g}.", str(fallen or "")]
-    evidence.append(went("reward/correctness", history, rise) if accuracy else "")
+    evidence = [f"reward/mean rose from {before:.3g} to {rise.level:.3g}."]
+    if fallen:
+        evidence.append(str(fallen))
+    if accuracy:
+        evidence.append(history.trend("reward/correctness", rise))
     config = history.recipe.reward
-    ungated = [name for name, own in config.auxiliary.items() if own.gate == "none"]
-    evidence += [went(f"reward/auxiliary/{name}", history, rise) for name in ungated]
+    ungated = [name for name, auxiliary in config.auxiliary.items() if auxiliary.gate == "none"]
+    evidence += [history.trend(f"reward/auxiliary/{name}", rise) for name in ungated]
     cause = "The verifier accepts wrong answers, or the model has memorised the training problems."
     if ungated or config.control:
         payers = " and ".join(f"reward.auxiliary.{name}" for name in ungated) or "reward.control"
         cause = f"{payers} pays whether or not the answer is right."
-    return during(
+    return finding_during(
         rise,
-        "reward hacking",
-        " ".join(filter(None, evidence)),
+        " ".join(evidence),
         cause,
         "Read the best-paid responses. Gate auxiliary rewards on correctness, and mend the verifier.",
         overrides=[f"reward.auxiliary.{name}.gate=hard" for name in ungated],
@@ -141,13 +133,13 @@ def reward_hacking(history: History) -> Finding | None:
     )
 
 
+@detects("grading faults")
 def grading_faults(history: History) -> Finding | None:
-    spell = history["reward/faults"].above(0.01)
-    if not spell:
+    """The reward fails on more than 1% of responses."""
+    if not (spell := history["reward/faults"].above(0.01)):
         return None
-    return during(
+    return finding_during(
         spell,
-        "grading faults",
         f"{spell.level:.1%} of responses could not be graded.",
         "The reward crashes or runs out of time on some responses, which therefore escape any penalty.",
         "Try those responses with `moerl score`, and mend the reward or give it longer.",
@@ -156,44 +148,42 @@ def grading_faults(history: History) -> Finding | None:
     )
 
 
-# FOLD: The held-out scores disagree with training, or show nothing.
-_FAR_KL = 0.5
-
-
-def falling_evaluation(history: History) -> Finding | None:
-    if not (fallen := next((change for change in history.changes() if change.fell), None)):
-        return None
+@detects("policy drift")
+def policy_drift(history: History) -> Finding | None:
+    """Held-out accuracy has fallen, and the policy is far from where it began."""
+    fallen = _eval_fall(history)
     metric = "policy/drift_kl" if history["policy/drift_kl"] else "policy/reference_kl"
-    onset, kl = fallen.steps[0] + 1, history[metric].around(fallen.steps[1], 1)
-    if kl > _FAR_KL:
-        return Finding(
-            "policy drift",
-            "warning",
-            onset,
-            f"{fallen} {metric} is {kl:.2g}.",
-            "The policy has moved far from where it began, and is losing what it knew.",
-            "Go back to the best checkpoint, with a KL penalty and a lower rate.",
-            [f"objective.kl_coef={max(0.01, 10 * history.recipe.objective.kl_coef):g}", slower(history)],
-        )
+    if not fallen or not (kl := history[metric].around(fallen.steps[1], 1)) > _FAR_KL:
+        return None
     return Finding(
-        "falling evaluation",
         "warning",
-        onset,
-        str(fallen),
-        "The model overfits its training problems, or the rate is too high.",
-        "Keep the best checkpoint, as promotion.validation does. Add problems, or lower the rate.",
-        [slower(history)],
+        fallen.steps[0] + 1,
+        f"{fallen} {metric} is {kl:.2g}.",
+        "The policy has moved far from where it began, and is losing what it knew.",
+        "Go back to the best checkpoint, with a KL penalty and a lower rate.",
+        [f"objective.kl_coef={max(0.01, 10 * history.recipe.objective.kl_coef):g}", lower_lr(history)],
     )
 
 
-def evaluation_format(history: History) -> Finding | None:
+@detects("falling evaluation")
+def falling_evaluation(history: History) -> Finding | None:
+    """Held-out accuracy has fallen, and the policy has not drifted far."""
+    if not (fallen := _eval_fall(history)) or policy_drift(history):
+        return None
+    cause = "The model overfits its training problems, or the rate is too high."
+    fix = "Keep the best checkpoint, as promotion.validation does. Add problems, or lower the rate."
+    return Finding("warning", fallen.steps[0] + 1, str(fallen), cause, fix, [lower_lr(history)])
+
+
+@detects("format errors in evaluation")
+def format_errors_in_evaluation(history: History) -> Finding | None:
+    """An answer is found far less often on a held-out set than in training."""
     trained = history["reward/extracted"]
     for name in history.names("eval/", "/extracted"):
         held_out = history[f"eval/{name}/extracted"]
         in_training = trained.around(history.step)
         if len(trained) >= 3 and (apart := held_out.trailing(held_out.values < in_training - 0.25)):
             return Finding(
-                "format errors in evaluation",
                 "warning",
                 int(apart.steps[0]),
                 f"An answer is found in {in_training:.0%} of training responses, but {apart.values[-1]:.0%} on {name}.",
@@ -203,24 +193,46 @@ def evaluation_format(history: History) -> Finding | None:
     return None
 
 
+@detects("unproven gain")
 def unproven_gain(history: History) -> Finding | None:
-    """Only of a finished run."""
+    """The run has finished, and no held-out set has changed by more than its noise."""
     run, step = history.run, history.step
     names = [name for name in run.evaluated_sets() if {0, step} <= set(run.evaluated_steps(name))]
     if step < history.recipe.train.steps:
         return None
-    gains = {name: gain(*(Measured.read(run.evaluation(name, own)) for own in (0, step))) for name in names}
-    results = {name: own for name, own in gains.items() if own and own.problems > 9}
-    if not results or any(own.interval[0] > 0 or own.interval[1] < 0 for own in results.values()):
+    gains = {name: gain(run.evaluation(name, 0), run.evaluation(name, step)) for name in names}
+    results = {name: result for name, result in gains.items() if result and result.problems > 9}
+    if not results or any(result.interval[0] > 0 or result.interval[1] < 0 for result in results.values()):
         return None
-    return Finding(
-        "unproven gain",
-        "note",
-        step,
-        " ".join(
-            f"On {name} the gain is {own.difference:+.3f} ({own.interval[0]:+.3f} to {own.interval[1]:+.3f})."
-            for name, own in results.items()
-        ),
-        "The change from step 0 is within the noise, so a rerun may not show it.",
-        "Evaluate on more problems or train for longer, and compare several seeds with `moerl compare`.",
+    evidence = " ".join(
+        f"On {name} the gain is {result.difference:+.3f} ({result.interval[0]:+.3f} to {result.interval[1]:+.3f})."
+        for name, result in results.items()
     )
+    cause = "The change from step 0 is within the noise, so a rerun may not show it."
+    fix = "Evaluate on more problems or train for longer, and compare several seeds with `moerl compare`."
+    return Finding("note", step, evidence, cause, fix)
+
+
+def _unrewarded(history: History) -> Series:
+    """The latest steps in a row in which no response earned anything."""
+    reward = history["reward/mean"]
+    is_unrewarded = reward.values == 0
+    if len(tied := history["reward/tied_groups"]) == len(reward):
+        is_unrewarded = (reward.values <= 0) & (tied.values == 1)  # or gains and losses may have cancelled
+    return reward.trailing(is_unrewarded)
+
+
+def _hopeless_spell(history: History) -> Spell | None:
+    return Spell(int(_unrewarded(history).steps[0]), history.step, False, 0.0) if _is_hopeless(history) else None
+
+
+def _fatal_if_hopeless(finding: Finding, history: History) -> Finding:
+    if not _is_hopeless(history):
+        return finding
+    evidence = f"No response has earned anything for {len(_unrewarded(history))} steps. {finding.evidence}"
+    return replace(finding, severity="fatal", evidence=evidence)
+
+
+def _eval_fall(history: History) -> EvalChange | None:
+    """The change in the first held-out set whose accuracy has fallen from its best."""
+    return next((change for change in history.eval_changes() if change.fell), None)

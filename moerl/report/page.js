@@ -1,4 +1,5 @@
 "use strict";
+// Draws the report from the JSON that page.py embeds: first the building blocks, then a function for each section.
 // Strings only ever become text nodes, so nothing that a model wrote can become markup.
 function fill(node, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
@@ -48,10 +49,10 @@ function ticks(low, high, count) {
 // Each of `lines` has a colour, steps and values, and perhaps a band from `low` to `high`.
 function chart(title, lines, onsets, lastStep, { width = 280, height = 132, dots = false } = {}) {
   const [left, right, top, bottom] = [38, width - 12, 8, height - 16];
-  const every = lines.flatMap((line) => [...line.values, ...(line.low ?? []), ...(line.high ?? [])]);
-  const isLog = /^mismatch\/(kl|max_abs)$/.test(title) && Math.min(...every) > 0;
+  const plotted = lines.flatMap((line) => [...line.values, ...(line.low ?? []), ...(line.high ?? [])]);
+  const isLog = /^mismatch\/(kl|max_abs)$/.test(title) && Math.min(...plotted) > 0;
   const scaled = isLog ? Math.log10 : (value) => value;
-  let [least, most] = [scaled(Math.min(...every)), scaled(Math.max(...every))];
+  let [least, most] = [scaled(Math.min(...plotted)), scaled(Math.max(...plotted))];
   if (isLog) [least, most] = [Math.floor(least), Math.floor(most) + 1];
   const margin = most - least > 1e-6 * Math.abs(most) ? 0.06 * (most - least) : Math.abs(most) / 10 || 1;
   const [low, high] = [least - margin, most + margin];
@@ -75,14 +76,14 @@ function chart(title, lines, onsets, lastStep, { width = 280, height = 132, dots
       (steps.length === 1 || (dots && steps.length < 60)) &&
         steps.map((step, index) => svg("circle", { cx: x(step), cy: level(scaled(values[index])), r: 2.5, fill: colour })),
     ]),
-    onsets.map((own) => upright(own.onset_step, { class: "onset", stroke: own.colour }, svg("title", {}, own.symptom))),
+    onsets.map((alarm) => upright(alarm.onset_step, { class: "onset", stroke: alarm.colour }, svg("title", {}, alarm.symptom))),
     cursor,
   );
 
   // A line of its own for many values, so that the layout does not jump as they change.
   const readout = html("span", { style: lines.length > 2 ? "width:100%;white-space:nowrap" : "" });
   function read(step) {
-    const nearest = ({ steps }) => steps.reduce((best, own, index) => (Math.abs(own - step) < Math.abs(steps[best] - step) ? index : best), 0);
+    const nearest = ({ steps }) => steps.reduce((best, candidate, index) => (Math.abs(candidate - step) < Math.abs(steps[best] - step) ? index : best), 0);
     const values = lines.map((line) => html("span", { style: `color:${line.colour}` }, " " + number(line.values[nearest(line)])));
     readout.replaceChildren(step < lastStep ? `step ${lines[0].steps[nearest(lines[0])]}` : "", ...values);
   }
@@ -132,52 +133,52 @@ const HEADLINE = `reward/mean reward/correctness reward/accuracy reward/tied_gro
 runs.forEach((run, index) => (run.colour = COLOURS[index]));
 const isAlarm = (finding) => finding.severity !== "note";
 const lastStep = Math.max(1, ...runs.map((run) => run.step));
-const onsets = runs.flatMap(({ findings, colour }) => findings.filter(isAlarm).map((own) => ({ ...own, colour })));
+const onsets = runs.flatMap(({ findings, colour }) => findings.filter(isAlarm).map((alarm) => ({ ...alarm, colour })));
 const named = (run) => html("span", {}, swatch(run.colour), run.name);
 const namesIn = (part) => [...new Set(runs.flatMap((run) => Object.keys(run[part])))];
 const linesOf = (part, name) => runs.filter((run) => run[part][name]).map((run) => ({ colour: run.colour, ...run[part][name] }));
 const interval = ({ difference, interval: [low, high] }) => [signed(difference), " ", soft(`(${signed(low)} to ${signed(high)})`)];
 
-function responses(rows) {
-  const auxiliaries = [...new Set(rows.flatMap((own) => Object.keys(own.auxiliary ?? {})))];
-  const present = (keys) => keys.filter((key) => rows.some((own) => key in own));
+function responses(samples) {
+  const auxiliaries = [...new Set(samples.flatMap((sample) => Object.keys(sample.auxiliary ?? {})))];
+  const present = (keys) => keys.filter((key) => samples.some((sample) => key in sample));
   const [before, after] = [present(["step", "correctness"]), present(["overlong_penalty", "kl_penalty", "reward", "advantage", "tokens"])];
   return table(
     ["response", ...before, ...auxiliaries, ...after].map((heading) => heading.replace("_", " ")),
-    rows.map((own) => [
-      [own.response ? html("pre", {}, own.response) : soft("(empty) "), own.finish === "length" && soft("cut off "), own.fault && soft(own.fault)],
-      ...before.map((key) => number(own[key])),
-      ...auxiliaries.map((name) => number(own.auxiliary?.[name])),
-      ...after.map((key) => number(own[key])),
+    samples.map((sample) => [
+      [sample.response ? html("pre", {}, sample.response) : soft("(empty) "), sample.finish === "length" && soft("cut off "), sample.fault && soft(sample.fault)],
+      ...before.map((key) => number(sample[key])),
+      ...auxiliaries.map((name) => number(sample.auxiliary?.[name])),
+      ...after.map((key) => number(sample[key])),
     ]),
   );
 }
 
-function finding(run, own) {
-  const kept = own.checkpoint_step === null ? "no earlier checkpoint is kept" : `the last checkpoint before is step ${own.checkpoint_step}`;
+function findingCard(run, finding) {
+  const kept = finding.checkpoint_step === null ? "no earlier checkpoint is kept" : `the last checkpoint before is step ${finding.checkpoint_step}`;
   const parts = {
-    Seen: own.evidence,
-    Layers: own.layers.join(", "),
-    Cause: own.cause,
-    Fix: isAlarm(own) && [own.fix, " ", soft("See ", own.manual)],
-    Try: isAlarm(own) && own.overrides.length > 0 && html("code", {}, own.command),
+    Seen: finding.evidence,
+    Layers: finding.layers.join(", "),
+    Cause: finding.cause,
+    Fix: isAlarm(finding) && [finding.fix, " ", soft("See ", finding.manual)],
+    Try: isAlarm(finding) && finding.overrides.length > 0 && html("code", {}, finding.command),
   };
-  return html("div", { class: `card finding ${own.severity}` },
-    row(html("span", { class: "badge" }, own.severity), html("h3", {}, own.symptom),
-      soft(`from step ${own.onset_step}`, isAlarm(own) && `; ${kept}`), runs.length > 1 && named(run)),
+  return html("div", { class: `card finding ${finding.severity}` },
+    row(html("span", { class: "badge" }, finding.severity), html("h3", {}, finding.symptom),
+      soft(`from step ${finding.onset_step}`, isAlarm(finding) && `; ${kept}`), runs.length > 1 && named(run)),
     html("dl", {}, Object.entries(parts).filter(([, text]) => text).map(([label, text]) => [html("dt", {}, label), html("dd", {}, text)])),
-    own.samples.length > 0 && html("details", {}, html("summary", {}, "Sample responses"), responses(own.samples)),
+    finding.samples.length > 0 && html("details", {}, html("summary", {}, "Sample responses"), responses(finding.samples)),
   );
 }
 
 function findings() {
-  const notes = runs.flatMap((run) => run.findings.filter((own) => !isAlarm(own)).map((own) => [run, own]));
+  const notes = runs.flatMap((run) => run.findings.filter((finding) => !isAlarm(finding)).map((finding) => [run, finding]));
   const clear = (run) => html("div", { class: "card finding good" }, row(html("span", { class: "badge" }, "no alarm"), named(run), soft(`in ${run.step} steps`)));
   return [
-    runs.map((run) => (run.findings.some(isAlarm) ? run.findings.filter(isAlarm).map((own) => finding(run, own)) : clear(run))),
+    runs.map((run) => (run.findings.some(isAlarm) ? run.findings.filter(isAlarm).map((finding) => findingCard(run, finding)) : clear(run))),
     notes.length > 0 && html("details", {},
-      html("summary", {}, "Notes: ", [...new Set(notes.map(([, own]) => own.symptom))].join(", ")),
-      notes.map(([run, own]) => finding(run, own))),
+      html("summary", {}, "Notes: ", [...new Set(notes.map(([, finding]) => finding.symptom))].join(", ")),
+      notes.map(([run, finding]) => findingCard(run, finding))),
   ];
 }
 
@@ -196,7 +197,7 @@ function promotion(run) {
   return html("div", { class: `card finding ${promoted ? "good" : "warning"}` },
     row(html("span", { class: "badge" }, promoted ? "promoted" : "not promoted"), named(run),
       html("span", {}, `Step ${step} is best on validation data. On test data it gains `, interval(test))),
-    table(["gate", "value", "limit", ""], gates.map((own) => [own.subject, number(own.value), number(own.limit), own.passed ? "passed" : "FAILED"])));
+    table(["gate", "value", "limit", ""], gates.map((gate) => [gate.subject, number(gate.value), number(gate.limit), gate.passed ? "passed" : "FAILED"])));
 }
 
 function evaluations() {
@@ -205,8 +206,8 @@ function evaluations() {
   const summary = (name) => table(
     ["run", "first", "last", "paired gain", "problems"],
     runs.filter((run) => run.evaluations[name]).map((run) => {
-      const own = run.evaluations[name];
-      return [named(run), figure(own, 0), figure(own, -1), own.gain ? interval(own.gain) : "–", number(own.gain?.problems)];
+      const evaluation = run.evaluations[name];
+      return [named(run), figure(evaluation, 0), figure(evaluation, -1), evaluation.gain ? interval(evaluation.gain) : "–", number(evaluation.gain?.problems)];
     }));
   const sets = namesIn("evaluations").map((name) => html("div", { class: "grid wide" },
     chart(`held-out accuracy on ${name}, with 95% intervals`, linesOf("evaluations", name), onsets, lastStep, { width: 580, height: 170, dots: true }),
@@ -228,7 +229,10 @@ function expertLoad() {
 }
 
 function time() {
-  const duration = (seconds) => (seconds < 120 ? `${number(seconds)} s` : seconds < 7200 ? `${number(seconds / 60)} min` : `${number(seconds / 3600)} h`);
+  function duration(seconds) {
+    if (seconds < 120) return `${number(seconds)} s`;
+    return seconds < 7200 ? `${number(seconds / 60)} min` : `${number(seconds / 3600)} h`;
+  }
   const bars = runs.map((run) => {
     const phases = Object.entries(run.seconds).map(([phase, seconds], index) => [PHASES[phase], seconds, SHADES[index]]).filter(([, seconds]) => seconds);
     const total = phases.reduce((sum, [, seconds]) => sum + seconds, 0);
@@ -242,10 +246,10 @@ function time() {
 
 function rollouts() {
   const sampled = runs.filter((run) => run.rollouts.length);
-  const group = (own) => card(
-    row(html("h3", {}, own.problem_id), own.responses[0].answer && soft("answer: ", own.responses[0].answer)),
-    html("pre", { class: "prompt" }, own.prompt), responses(own.responses));
-  const steps = (run) => chooser("Step", run.rollouts, (own) => String(own.step), (own) => own.groups.map(group), run.rollouts.length - 1);
+  const groupCard = (group) => card(
+    row(html("h3", {}, group.problem_id), group.responses[0].answer && soft("answer: ", group.responses[0].answer)),
+    html("pre", { class: "prompt" }, group.prompt), responses(group.responses));
+  const steps = (run) => chooser("Step", run.rollouts, ({ step }) => String(step), ({ groups }) => groups.map(groupCard), run.rollouts.length - 1);
   return sampled.length > 0 && [
     html("p", { class: "soft" }, "A few groups from each of some steps, untied ones first. Auxiliary rewards are shown before their weights and gates."),
     chooser("Run", sampled, (run) => run.name, steps),

@@ -1,4 +1,7 @@
-"""What the page shows of a run. Every part is thinned to a budget, so its size does not grow with the run."""
+"""The report's data, and the page that joins it with its markup, style and script.
+
+Every part of a run is thinned to a budget, so the page's size does not grow with the run.
+"""
 
 import base64
 import hashlib
@@ -12,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from moerl.analysis.comparison import Measured, gain
+from moerl.analysis.comparison import gain
 from moerl.config.loading import flatten
 from moerl.config.redaction import redact
 from moerl.doctor.diagnosis import diagnose
@@ -20,13 +23,16 @@ from moerl.doctor.findings import excerpt, next_command, shortened
 from moerl.doctor.history import History, Row, Series
 from moerl.errors import InputError
 from moerl.runs import files
-from moerl.runs.files import read_json
 
-# FOLD: Joining the runs' data with the page's own markup, style and script.
 _MOST_RUNS = 8  # colours that can be told apart
+_POINTS = 300
+_LOAD_STEPS, _LOAD_CELLS = 150, 1_500_000
+_ROLLOUT_STEPS, _GROUPS, _MEMBERS, _CHARACTERS = 16, 3, 8, 2400
+_PHASES = ("collect", "update", "sync", "probe", "eval")
 
 
 def write_report(paths: list[Path], output: Path | None) -> Path:
+    """Write one page about these runs, by default into the first, and return its path."""
     if len(paths) > _MOST_RUNS:
         raise InputError(f"A report overlays at most {_MOST_RUNS} runs. `moerl compare` takes any number of seeds.")
     histories = [History.read(path) for path in paths]
@@ -35,15 +41,16 @@ def write_report(paths: list[Path], output: Path | None) -> Path:
         raise InputError(f"--output: name a file that ends in .html, not {output}.")
     files.require_writable(output.parent, "--output")
 
-    whole = [path.resolve() for path in paths]
-    root = os.path.commonpath([path.parent for path in whole])
+    absolute = [path.resolve() for path in paths]
+    root = os.path.commonpath([path.parent for path in absolute])
     runs = [
         {"name": str(path.relative_to(root)), **describe_run(history, share=1 / len(paths))}
-        for path, history in zip(whole, histories, strict=True)
+        for path, history in zip(absolute, histories, strict=True)
     ]
-    data = json.dumps({"runs": runs, "settings": differing_settings(histories)}, ensure_ascii=False, allow_nan=False)
-    script = _asset("page.js")
-    before, after = _asset("page.html").split("{{data}}")
+    data = json.dumps({"runs": runs, "settings": _differing_settings(histories)}, ensure_ascii=False, allow_nan=False)
+    assets = resources.files("moerl.report")
+    script = (assets / "page.js").read_text(encoding="utf-8")
+    before, after = (assets / "page.html").read_text(encoding="utf-8").split("{{data}}")
     # Only this script may run and nothing may be fetched, whatever a model has written.
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     head = before.replace("{{digest}}", digest)
@@ -52,44 +59,36 @@ def write_report(paths: list[Path], output: Path | None) -> Path:
     return output
 
 
-def _asset(name: str) -> str:
-    return resources.files("moerl.report").joinpath(name).read_text(encoding="utf-8")
-
-
-_POINTS = 300
-_LOAD_STEPS, _LOAD_CELLS = 150, 1_500_000
-_ROLLOUT_STEPS, _GROUPS, _MEMBERS, _CHARACTERS = 16, 3, 8, 2400
-_PHASES = ("collect", "update", "sync", "probe", "eval")
-
-
 def describe_run(history: History, share: float) -> dict[str, Any]:
-    """`share` is its part of the page's budget."""
+    """All that the page shows of one run, ready for JSON. `share` is the run's part of the page's budget."""
     run, recipe, findings = history.run, history.recipe, diagnose(history)
     onsets = [finding.onset_step for finding in findings if finding.is_alarm]
+    described = [asdict(item) | {"command": next_command(item, history) if item.overrides else []} for item in findings]
     return {
         "step": history.step,
         "steps": recipe.train.steps,
         "model": recipe.model.path,
         "objective": recipe.objective.name,
         "parent": run.read_manifest().get("parent") if run.manifest.is_file() else None,
-        "promotion": read_json(run.promotion) if run.promotion.is_file() else None,
-        "findings": [asdict(own) | {"command": own.overrides and next_command(own, history)} for own in findings],
+        "promotion": files.read_json(run.promotion) if run.promotion.is_file() else None,
+        "findings": described,
         "curves": {name: _curve(history[name]) for name in history.names() if name != "step" and history[name]},
         "evaluations": {name: _evaluation(history, name) for name in history.names("eval/", "/accuracy")},
-        "load": _load(history, int(_LOAD_CELLS * share)),
+        "load": _expert_load(history, int(_LOAD_CELLS * share)),
         "seconds": {phase: float(history[f"time/{phase}"].values.sum()) for phase in _PHASES},
         "rollouts": _rollouts(history, onsets, max(4, round(_ROLLOUT_STEPS * share))),
     }
 
 
-def differing_settings(histories: list[History]) -> dict[str, list[str]]:
-    every = [flatten(history.recipe) for history in histories]
-    shown = {key: [str(own[key]) for own in every] for key in every[0] if key != "run_dir"}
+def _differing_settings(histories: list[History]) -> dict[str, list[str]]:
+    """Each run's value, with secrets redacted, for the recipe keys in which the runs differ."""
+    recipes = [flatten(history.recipe) for history in histories]
+    shown = {key: [str(recipe[key]) for recipe in recipes] for key in recipes[0] if key != "run_dir"}
     return {key: list(map(redact, values)) for key, values in shown.items() if len(set(values)) > 1}
 
 
 def _curve(series: Series) -> dict[str, list[float]]:
-    """A long one becomes the mean of each stretch, and its range, in which a spike still shows."""
+    """A metric's points. A long series becomes each stretch's mean and range, in which a spike still shows."""
     if len(series) <= _POINTS:
         return {"steps": series.steps.tolist(), "values": _rounded(series.values)}
     bounds = np.linspace(0, len(series), _POINTS + 1).astype(int)
@@ -102,24 +101,26 @@ def _curve(series: Series) -> dict[str, list[float]]:
 
 
 def _evaluation(history: History, name: str) -> dict[str, Any]:
+    """A held-out set's accuracy curve, with its intervals and the paired gain from first to last."""
     accuracy, low, high = (history[f"eval/{name}/accuracy{end}"] for end in ("", "_low", "_high"))
-    kept = _evenly(len(accuracy), _POINTS)
+    kept = _evenly_spaced(len(accuracy), _POINTS)
     described: dict[str, Any] = {"steps": accuracy.steps[kept].tolist(), "values": _rounded(accuracy.values[kept])}
     if len(low) == len(high) == len(accuracy):
         described |= {"low": _rounded(low.values[kept]), "high": _rounded(high.values[kept])}
     ends = [history.run.evaluation(name, step) for step in accuracy.steps[[0, -1]]] if len(accuracy) > 1 else []
-    if ends and all(path.is_file() for path in ends) and (paired := gain(*map(Measured.read, ends))):
+    if ends and all(path.is_file() for path in ends) and (paired := gain(*ends)):
         described["gain"] = asdict(paired)
     return described
 
 
-def _load(history: History, cells: int) -> dict[str, Any] | None:
+def _expert_load(history: History, cells: int) -> dict[str, Any] | None:
+    """Heat maps of the experts' load, of about `cells` bytes: 0 is an eighth of the even load, and 255 eight times."""
     steps = [row["step"] for row in history.rows if history.run.router_statistics(row["step"]).is_file()]
     if not steps:
         return None
-    most = min(_LOAD_STEPS, max(2, cells // history.layers(steps[0])["load"].size))
-    steps = [steps[index] for index in _evenly(len(steps), most)]
-    load = np.stack([history.layers(step)["load"] for step in steps], axis=-1)  # [layers, experts, steps]
+    most = min(_LOAD_STEPS, max(2, cells // history.router_statistics(steps[0])["load"].size))
+    steps = [steps[index] for index in _evenly_spaced(len(steps), most)]
+    load = np.stack([history.router_statistics(step)["load"] for step in steps], axis=-1)  # [layers, experts, steps]
     octaves = np.log2(np.clip(load / np.maximum(load.mean(1, keepdims=True), 1e-9), 1 / 8, 8))
     shades = np.round((octaves + 3) / 6 * 255).astype(np.uint8)
     layers = [history.dense_layers + row for row in range(len(load))]
@@ -127,33 +128,36 @@ def _load(history: History, cells: int) -> dict[str, Any] | None:
 
 
 def _rollouts(history: History, onsets: list[int], most: int) -> list[dict[str, Any]]:
+    """A few groups from each of `most` evenly spaced steps, and from the onsets of the first two alarms."""
     steps = [row["step"] for row in history.rows if history.run.rollouts(row["step"]).is_file()]
-    chosen = {steps[index] for index in _evenly(len(steps), most)} | set(onsets[:2]) & set(steps)
+    chosen = {steps[index] for index in _evenly_spaced(len(steps), most)} | (set(onsets[:2]) & set(steps))
     return [{"step": step, "groups": _groups(history.rollouts(step))} for step in sorted(chosen)]
 
 
 def _groups(rows: list[Row]) -> list[dict[str, Any]]:
-    """Those that teach something come first."""
-    groups = [list(own) for _, own in itertools.groupby(rows, lambda row: row["group"])]
+    """A few of a step's groups, untied ones first."""
+    groups = [list(group) for _, group in itertools.groupby(rows, lambda row: row["group"])]
     groups.sort(key=lambda group: len({row["reward"] for row in group}) == 1)
     return [
         {
             "problem_id": group[0]["problem_id"],
             "prompt": shortened(group[0]["prompt"], _CHARACTERS),
-            "responses": [_response(group, index) for index in _evenly(len(group), _MEMBERS)],
+            "responses": [_response(group, index) for index in _evenly_spaced(len(group), _MEMBERS)],
         }
         for group in groups[:_GROUPS]
     ]
 
 
 def _response(group: list[Row], rank: int) -> dict[str, Any]:
-    row = sorted(group, key=lambda own: -own["advantage"])[rank]
+    """The group's response at `rank`, counting from the highest advantage."""
+    row = sorted(group, key=lambda member: -member["advantage"])[rank]
     parts = {key: row[key] for key in ("advantage", "overlong_penalty", "kl_penalty") if key in row}
     finite = {key: value for key, value in parts.items() if np.isfinite(value)}
     return excerpt(row, _CHARACTERS) | finite | {"tokens": len(row["response_ids"])}
 
 
-def _evenly(count: int, most: int) -> np.ndarray:
+def _evenly_spaced(count: int, most: int) -> np.ndarray:
+    """At most `most` indices, spread evenly over `count` items."""
     return np.linspace(0, count - 1, min(count, most)).round().astype(int)
 
 
