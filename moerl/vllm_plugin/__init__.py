@@ -1,4 +1,10 @@
-"""All that imports vLLM. It loads this module very early in each of its processes, so it stays light."""
+"""moerl's plugin for vLLM, and the only code that imports vLLM.
+
+Begin at worker.py, which receives weights inside a server; broadcaster.py is the trainer's end. guard.py protects the
+server's routes, and the cpu_* modules run the official wheel on a CPU.
+
+vLLM loads this module very early in each of its processes, so it stays light.
+"""
 
 import os
 import sys
@@ -29,7 +35,7 @@ def advertise(folder: Path) -> None:
 
 
 def platform() -> str | None:
-    """vLLM calls this first of all, before it looks for kernels."""
+    """Name the CPU platform if it is asked for, and hide FlashInfer. vLLM calls this before it looks for kernels."""
     # FlashInfer compiles its kernels with nvcc on first use. vLLM takes them wherever it finds the package, for
     # some with no switch, such as DeepSeek's rope. Without the package it uses kernels of its own.
     sys.modules.setdefault("flashinfer", None)  # type: ignore[arg-type]
@@ -37,6 +43,7 @@ def platform() -> str | None:
 
 
 def register() -> None:
+    """Register moerl's weight-transfer back ends with vLLM."""
     from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory as Factory
 
     for backend, receiver in ((TRANSFER_BACKEND, "FileReceiver"), (RESIDENT_NCCL_BACKEND, "ResidentNcclReceiver")):

@@ -1,4 +1,4 @@
-"""The trainer's end of vLLM's NCCL weight transfer: rank 0 of a group whose other ranks are one server's workers."""
+"""The trainer's end of vLLM's NCCL weight transfer."""
 
 import base64
 
@@ -13,18 +13,9 @@ from vllm.distributed.weight_transfer.packed_tensor import chunks
 _PACKING = {"packed": True, "packed_buffer_size_bytes": 2**40, "packed_num_buffers": 1}
 
 
-def pack(tensors: list[Tensor]) -> Tensor:
-    """Their bytes, laid out as vLLM's receiver expects."""
-    if len(tensors) == 1:  # it may be larger than any chunk, so it is not copied
-        return tensors[0].contiguous().view(-1).view(torch.uint8)
-    (layout,) = chunks(((tensor.shape, tensor.dtype) for tensor in tensors), _PACKING["packed_buffer_size_bytes"])
-    packed = tensors[0].new_empty(layout.nbytes, dtype=torch.uint8)
-    for tensor, piece in zip(tensors, layout.pieces, strict=True):
-        packed[piece.offset : piece.offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
-    return packed
-
-
 class Broadcaster:
+    """Rank 0 of an NCCL group whose other ranks are one server's workers. They join with its `invitation`."""
+
     def __init__(self, workers: int) -> None:
         # A unique id, unlike a TCP store, listens on NCCL_SOCKET_IFNAME alone.
         self._id, self._size = bytes(NCCLLibrary().ncclGetUniqueId().internal), workers + 1
@@ -32,15 +23,27 @@ class Broadcaster:
         self.invitation = {"nccl_unique_id_b64": encoded, "rank_offset": 1, "world_size": self._size} | _PACKING
 
     def join(self, device: torch.device) -> None:
-        """Returns once the workers, given the `invitation`, have joined too."""
-        self._stream = torch.cuda.Stream(device)  # the trainer goes on gathering on its own
+        """Join the group. This returns once the workers, given the `invitation`, have joined too."""
+        self._stream = torch.cuda.Stream(device)  # so that the trainer goes on gathering on its own stream
         self._group = uid_init_process_group(self._id, 0, self._size, device)
 
     def send(self, packed: Tensor) -> None:
+        """Broadcast one packed chunk, and wait until it has gone."""
         with torch.cuda.device(self._stream.device):
             self._group.broadcast(packed, src=0, stream=self._stream)
         self._stream.synchronize()
 
     def abort(self) -> None:
-        """Also frees a `send` whose receiver has died."""
+        """Destroy the group, which also frees a `send` whose receiver has died."""
         self._group.destroy()
+
+
+def pack(tensors: list[Tensor]) -> Tensor:
+    """The tensors' bytes in one buffer, laid out as vLLM's receiver expects."""
+    if len(tensors) == 1:  # it may be larger than any chunk, so it is not copied
+        return tensors[0].contiguous().view(-1).view(torch.uint8)
+    (layout,) = chunks(((tensor.shape, tensor.dtype) for tensor in tensors), _PACKING["packed_buffer_size_bytes"])
+    packed = tensors[0].new_empty(layout.nbytes, dtype=torch.uint8)
+    for tensor, piece in zip(tensors, layout.pieces, strict=True):
+        packed[piece.offset : piece.offset + tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor)
+    return packed

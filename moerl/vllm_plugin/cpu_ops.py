@@ -1,8 +1,10 @@
-"""Batch bookkeeping and sampling for vLLM's CPU runner.
+"""PyTorch kernels for vLLM's CPU runner: batch bookkeeping, sampling, paged attention and experts.
 
 Each public function stands in for the `torch.ops._C` op of its name and follows that op's contract in vLLM
-(Apache-2.0), for the requests that moerl sends. `requests` maps a batch row to its slot in the per-request state;
-`starts` holds each row's first token in the flat batch.
+(Apache-2.0), for the requests that moerl sends and for causal, unquantised models with SwiGLU experts.
+
+`requests` maps a batch row to its slot in the per-request state, and `starts` holds each row's first token in the flat
+batch. Caches are [blocks, kv_heads, block_size, head_dim].
 """
 
 from typing import Any
@@ -13,15 +15,12 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
-
-def _tokens(requests: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
-    """For each token of the batch: its request, and its offset among that request's tokens in this batch."""
-    rows = torch.repeat_interleave(starts[: len(requests) + 1].diff().long())
-    return requests[rows].long(), torch.arange(len(rows)) - starts[rows]
+# Rows are attended together until their gathered keys reach this many elements, which keeps them in the CPU's cache.
+_GATHER_ELEMENTS = 2**20
 
 
 def init_cpu_memory_env(numa_nodes: list[int]) -> None:
-    """Memory placement is left to the kernel."""
+    """Do nothing: memory placement is left to the operating system."""
 
 
 def gather_block_table_cpu(
@@ -41,11 +40,12 @@ def compute_slot_mapping_cpu(
     enabled: bool,
     padding_slot: int,
 ) -> None:
+    """Write each token's place in the KV cache to `slots`."""
     slots.fill_(padding_slot)
     if enabled:
-        owners, _ = _tokens(requests, starts)
-        own = positions[: len(owners)]
-        in_cache = table[owners, own // block_size].long() * block_size + own % block_size
+        owners, _ = _token_owners(requests, starts)
+        position = positions[: len(owners)]
+        in_cache = table[owners, position // block_size].long() * block_size + position % block_size
         slots[: len(owners)] = in_cache.masked_fill(owners < 0, padding_slot)
 
 
@@ -58,8 +58,8 @@ def prepare_prefill_inputs_cpu(
     prefill_lengths: Tensor,
     computed: Tensor,
 ) -> None:
-    """`lookahead` is read only by speculative decoding, which moerl does not turn on."""
-    owners, offsets = _tokens(requests, starts)
+    """Feed prefilling rows their prompt tokens. `lookahead` is for speculative decoding, which moerl leaves off."""
+    owners, offsets = _token_owners(requests, starts)
     prefilling = (computed[owners] < prefill_lengths[owners]).nonzero()[:, 0]
     owners = owners[prefilling]
     input_ids[prefilling] = all_ids[owners, computed[owners] + offsets[prefilling]]
@@ -68,7 +68,7 @@ def prepare_prefill_inputs_cpu(
 def prepare_pos_seq_lens_cpu(
     requests: Tensor, starts: Tensor, computed: Tensor, positions: Tensor, lengths: Tensor
 ) -> None:
-    owners, offsets = _tokens(requests, starts)
+    owners, offsets = _token_owners(requests, starts)
     positions[: len(owners)] = computed[owners] + offsets
     lengths.zero_()
     lengths[: len(requests)] = computed[requests] + starts[: len(requests) + 1].diff()
@@ -97,8 +97,8 @@ def combine_sampled_and_draft_tokens_cpu(
 def get_prompt_logprobs_token_ids_cpu(
     count: int, starts: Tensor, requests: Tensor, computed: Tensor, all_ids: Tensor
 ) -> Tensor:
-    """The token that follows each of the batch's. What follows a prompt's last is never used."""
-    owners, offsets = _tokens(requests, starts)
+    """The token that follows each token of the batch. What follows a prompt's last is never used."""
+    owners, offsets = _token_owners(requests, starts)
     return all_ids[owners, (computed[owners] + offsets + 1).clamp(max=all_ids.shape[1] - 1)].long()
 
 
@@ -114,6 +114,7 @@ def post_update_cpu(
     all_ids: Tensor,
     total_lengths: Tensor,
 ) -> None:
+    """Append each request's sampled token to its state, and advance its count of computed tokens."""
     real = requests >= 0
     grew = real & (sampled_counts > 0)
     owners, tokens = requests[grew].long(), sampled[grew, 0]
@@ -136,7 +137,10 @@ def gumbel_sample_cpu(
     is_drafting: bool,
     use_fp64: bool,
 ) -> Tensor:
-    """Inverse-CDF sampling: the same distribution for one draw a row, which depends on its seed and position alone."""
+    """Sample by the inverse CDF, not Gumbel noise: one draw a row, which depends on its seed and position alone.
+
+    The distribution is the same.
+    """
     temperature = temperatures[requests]
     greedy = temperature == 0
     scaled = logits / temperature.masked_fill(greedy, 1)[:, None] if apply_temperature else logits
@@ -149,23 +153,8 @@ def gumbel_sample_cpu(
     return torch.where(greedy, logits.argmax(-1), drawn)
 
 
-def _scramble(words: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function."""
-    words = words + np.uint64(0x9E3779B97F4A7C15)
-    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        words = (words ^ (words >> np.uint64(shift))) * np.uint64(multiplier)
-    return words ^ (words >> np.uint64(31))
-
-
-# FOLD: Paged attention and experts for vLLM's CPU runner.  Each public function stands in for the
-# `torch.ops._C` op of its name and follows that op's contract in vLLM (Apache-2.0), for causal, unquantised
-# models with SwiGLU experts. Caches are [blocks, kv_heads, block_size, head_dim].
-# Rows are attended together until their gathered keys reach this many elements, which keeps them in the CPU's cache.
-_GATHER_ELEMENTS = 2**20
-
-
 def get_scheduler_metadata(*_: Any) -> None:
-    """Only vLLM's own attention kernel needs a schedule."""
+    """Return nothing: only vLLM's own attention kernel needs a schedule."""
 
 
 def cpu_attn_reshape_and_cache(
@@ -199,14 +188,14 @@ def cpu_attention_with_kv_cache(
     query_counts = starts.diff()[: len(lengths)]
     for count in query_counts[query_counts > 0].unique().tolist():
         alike = (query_counts == count).nonzero()[:, 0]
-        together = max(1, _GATHER_ELEMENTS // (int(lengths[alike].max()) * kv_heads * head_dim))
-        for rows in alike.split(together):
-            own_lengths = lengths[rows, None].long()
-            key_positions = torch.arange(int(own_lengths.max()))
-            written = key_positions.minimum(own_lengths - 1)  # a masked NaN from an unwritten slot would still spread
+        rows_at_once = max(1, _GATHER_ELEMENTS // (int(lengths[alike].max()) * kv_heads * head_dim))
+        for rows in alike.split(rows_at_once):
+            row_lengths = lengths[rows, None].long()
+            key_positions = torch.arange(int(row_lengths.max()))
+            written = key_positions.minimum(row_lengths - 1)  # a masked NaN from an unwritten slot would still spread
             blocks, offsets = block_table[rows].long().gather(1, written // block_size), written % block_size
             tokens = starts[rows, None] + torch.arange(count)
-            visible = key_positions <= (own_lengths - count + torch.arange(count))[..., None]
+            visible = key_positions <= (row_lengths - count + torch.arange(count))[..., None]
             gathered = (query[tokens], key_cache[blocks, :, offsets], value_cache[blocks, :, offsets])
             q, k, v = (rearrange(heads, "b t h d -> b h t d").float() for heads in gathered)
             attended = F.scaled_dot_product_attention(q, k, v, visible[:, None], scale=scale, enable_gqa=True)
@@ -214,6 +203,7 @@ def cpu_attention_with_kv_cache(
 
 
 def prepack_moe_weight(weight: Tensor, out: Tensor, isa: str) -> None:
+    """Copy the weight unchanged: `cpu_fused_moe` needs no packed layout."""
     out.copy_(weight)
 
 
@@ -234,10 +224,24 @@ def cpu_fused_moe(
     by_expert = experts.flatten().argsort(stable=True)
     sources = by_expert // experts.shape[1]
     outputs = []
-    for expert, own in enumerate(tokens[sources].split(experts.flatten().bincount().tolist())):
-        if len(own):
+    for expert, routed in enumerate(tokens[sources].split(experts.flatten().bincount().tolist())):
+        if len(routed):
             # Weights on the left: for the few tokens that an expert gets in decoding, that is about twice as fast.
-            gate, up = (gate_up[expert] @ own.T).chunk(2)
+            gate, up = (gate_up[expert] @ routed.T).chunk(2)
             outputs.append((down[expert] @ (F.silu(gate) * up).T.contiguous().T).T)
     weighted = torch.cat(outputs).float() * gates.flatten()[by_expert, None]
     out.copy_(weighted.new_zeros(out.shape).index_add_(0, sources, weighted))
+
+
+def _token_owners(requests: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
+    """For each token of the batch: its request, and its offset among that request's tokens in this batch."""
+    rows = torch.repeat_interleave(starts[: len(requests) + 1].diff().long())
+    return requests[rows].long(), torch.arange(len(rows)) - starts[rows]
+
+
+def _scramble(words: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function."""
+    words = words + np.uint64(0x9E3779B97F4A7C15)
+    for shift, multiplier in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        words = (words ^ (words >> np.uint64(shift))) * np.uint64(multiplier)
+    return words ^ (words >> np.uint64(31))

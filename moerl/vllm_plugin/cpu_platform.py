@@ -1,4 +1,7 @@
-"""The official vLLM wheel on a CPU. The server, scheduler, prefix cache, loaders and route capture stay vLLM's own."""
+"""The platform that runs the official vLLM wheel on a CPU.
+
+The server, scheduler, prefix cache, loaders and route capture stay vLLM's own.
+"""
 
 import os
 from typing import Any
@@ -8,9 +11,11 @@ from vllm.platforms.interface import CpuArchEnum
 
 
 class TorchCpuPlatform(CpuPlatform):
+    """vLLM's CPU platform, set up for `TorchCpuWorker` so that it needs no compiled kernels."""
+
     @classmethod
     def import_kernels(cls) -> None:
-        """The wheel has none for a CPU; the worker supplies them in PyTorch."""
+        """Import nothing: the wheel has no CPU kernels, and the worker supplies them in PyTorch."""
 
     @classmethod
     def get_cpu_architecture(cls) -> CpuArchEnum:
@@ -30,7 +35,7 @@ class TorchCpuPlatform(CpuPlatform):
 
 
 def _permit_route_capture(config_class: Any) -> None:
-    """vLLM lists route capture as missing from its CPU runner. Ours has it."""
+    """Take route capture off vLLM's list of what its CPU runner lacks, since ours has it."""
     list_missing = config_class._get_standalone_cpu_model_runner_unsupported_features
 
     def without_route_capture(config: Any) -> list[str]:

@@ -14,7 +14,9 @@ from vllm.v1.worker.cpu import standalone_model_runner
 from moerl.vllm_plugin import cpu_ops
 
 
-class RouteCapturingRunner(standalone_model_runner.StandaloneCPUModelRunner):
+class _RouteCapturingRunner(standalone_model_runner.StandaloneCPUModelRunner):
+    """vLLM's CPU model runner, which here also reports the experts that each token was routed to."""
+
     _capture: Any = None
     _captured: Any = None
 
@@ -42,20 +44,23 @@ class RouteCapturingRunner(standalone_model_runner.StandaloneCPUModelRunner):
 
 
 class TorchCpuWorker(CPUWorker):
+    """vLLM's CPU worker, with `cpu_ops` in place of the compiled kernels."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         for name, function in inspect.getmembers(cpu_ops, inspect.isfunction):
             if function.__module__ == cpu_ops.__name__ and not name.startswith("_"):
                 setattr(torch.ops._C, name, function)
-        # Ours need no padding, and vLLM would not repeat it when it reloads layer by layer.
+        # Our experts need no padding, and vLLM would not pad them again when it reloads layer by layer.
         CPUUnquantizedExperts._pad_moe_intermediate = lambda self, layer: None
         super().__init__(*args, **kwargs)
         if self.vllm_config.aux_output_config.enabled:  # a teacher reports no routes
-            standalone_model_runner.StandaloneCPUModelRunner = RouteCapturingRunner
+            standalone_model_runner.StandaloneCPUModelRunner = _RouteCapturingRunner
 
     def sleep(self, level: int = 1) -> None:
-        """On a GPU, level 2 loses the weights. Lose them here too, so that one which is not sent again shows."""
-        for parameter in self.get_model().parameters() if level == 2 else ():
-            parameter.data.fill_(torch.nan)
+        """At level 2, lose the weights as a GPU does, so that one which is not sent again shows."""
+        if level == 2:
+            for parameter in self.get_model().parameters():
+                parameter.data.fill_(torch.nan)
 
     def wake_up(self, tags: list[str] | None = None) -> None:
-        """Nothing was freed."""
+        """Do nothing: `sleep` freed no memory."""

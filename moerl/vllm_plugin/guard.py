@@ -1,7 +1,4 @@
-"""Middleware that asks for the run's secret, and lets one job at a time claim the server.
-
-vLLM's own API key leaves the weight, pause and RPC routes open.
-"""
+"""Access control for a vLLM server, whose own API key leaves the weight, pause and RPC routes open."""
 
 import hmac
 import os
@@ -14,6 +11,8 @@ CLAIM = "/moerl/claim"
 
 
 class Guard:
+    """ASGI middleware that asks for the run's secret, and lets one job at a time claim the server."""
+
     def __init__(self, app: Any) -> None:
         self._app, self._expected = app, f"Bearer {os.environ[SECRET_VARIABLE]}".encode()
         self._is_claimed = False
@@ -21,7 +20,10 @@ class Guard:
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         offered = dict(scope.get("headers", ())).get(b"authorization", b"")
         if scope["type"] == "lifespan" or scope["path"] == "/health" or hmac.compare_digest(offered, self._expected):
-            await (self._claim(receive, send) if scope.get("path") == CLAIM else self._app(scope, receive, send))
+            if scope.get("path") == CLAIM:
+                await self._claim(receive, send)
+            else:
+                await self._app(scope, receive, send)
         elif scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
@@ -29,7 +31,7 @@ class Guard:
             await send({"type": "http.response.body", "body": b"This route needs the run's secret."})
 
     async def _claim(self, receive: Any, send: Any) -> None:
-        """The answer never ends. A claim lasts as long as its connection, so a killed job leaves none."""
+        """Grant the claim unless it is held. It lasts as long as its connection, so a killed job leaves none."""
         if self._is_claimed:
             await send({"type": "http.response.start", "status": HTTPStatus.CONFLICT.value})
             await send({"type": "http.response.body"})

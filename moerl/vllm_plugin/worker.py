@@ -1,4 +1,4 @@
-"""moerl's own back ends for vLLM's weight-transfer API."""
+"""What runs inside vLLM's workers: moerl's back ends for the weight-transfer API, and its inspection calls."""
 
 import json
 from dataclasses import dataclass
@@ -14,15 +14,18 @@ from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from moerl.runtime.fingerprints import served_fingerprints
 
 
-# FOLD: Methods that vLLM mixes into its workers, for its `/collective_rpc` route to call.
 class Inspection:
+    """The worker extension: methods that vLLM mixes into its workers, for its `/collective_rpc` route to call."""
+
     def moerl_fingerprints(self: Any) -> str:
+        """The fingerprints of the weights that this worker holds, as JSON."""
         # vLLM's own checksums depend on its layouts, so the trainer could not compute what they should be.
         # As text, because the route refuses NaN.
         model = self.vllm_config.model_config
         return json.dumps(served_fingerprints(dict(self.get_model().named_parameters()), model.hf_config, model.dtype))
 
     def moerl_settings(self: Any) -> dict[str, Any]:
+        """The settings that this server runs with, for a job to check against its own."""
         config, model = self.vllm_config, self.vllm_config.model_config
         return {
             "model": json.loads((Path(model.model) / "config.json").read_text()),
@@ -41,35 +44,37 @@ class Inspection:
 
 
 @dataclass
-class NoSetUp(WeightTransferInitInfo):
-    pass
+class _FileInitInfo(WeightTransferInitInfo):
+    """What a transfer by files needs at its start: nothing."""
 
 
 @dataclass
-class ChunkFile(WeightTransferUpdateInfo):
+class _FileUpdateInfo(WeightTransferUpdateInfo):
+    """The file that holds one chunk of weights."""
+
     path: str
 
 
 class FileReceiver(WeightTransferEngine):
-    """It takes each chunk as a safetensors file."""
+    """The weight receiver that loads each chunk from a safetensors file."""
 
-    init_info_cls = NoSetUp
-    update_info_cls = ChunkFile
+    init_info_cls = _FileInitInfo
+    update_info_cls = _FileUpdateInfo
 
-    def init_transfer_engine(self, init_info: NoSetUp) -> None:
-        """Files need no connection."""
+    def init_transfer_engine(self, init_info: _FileInitInfo) -> None:
+        """Do nothing: files need no connection."""
 
     def start_weight_update(self) -> None:
         start_reload(self.model)
 
-    def receive_weights(self, update_info: ChunkFile) -> None:
+    def receive_weights(self, update_info: _FileUpdateInfo) -> None:
         self.model.load_weights(load_file(update_info.path, device=str(self.device)).items())
 
     def finish_weight_update(self) -> None:
         finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:
-        """Nothing is held between updates."""
+        """Do nothing: no resource is held between updates."""
 
 
 class ResidentNcclReceiver(NCCLWeightTransferEngine):
