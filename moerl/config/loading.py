@@ -14,9 +14,9 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from moerl.config import yaml_text
-from moerl.config.objective import PRESET_KEYS, RATIO_KEYS, ObjectiveConfig
+from moerl.config.objective import PRESET_KEYS, ObjectiveConfig
 from moerl.config.schema import Recipe
-from moerl.config.section import EXTENDS, NESTING, RECIPE_CHARACTERS, Section
+from moerl.config.section import EXTENDS, NESTING, RECIPE_CHARACTERS, Section, Trait
 from moerl.config.task import Auxiliary, Source
 from moerl.errors import InputError
 
@@ -35,12 +35,9 @@ SECTIONS: dict[str, type[Section]] = {
 KEYS: dict[str, FieldInfo] = {name: field for name, field in Recipe.model_fields.items() if name not in SECTIONS} | {
     f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
 }
-# Overrides of these are not read as YAML, which would cut "after ####" short and turn "Answer: x" into a mapping.
-_VERBATIM_KEYS = re.compile(
-    r"run_dir|model\.path|data\.system_prompt|reward\.correctness|objective\.name|reward\.auxiliary\.format\.pattern"
-)
-_QUOTABLE_KEYS = re.compile(r"data\.(train\.(\d+\.)?|eval\.[^.]+\.)?(prompt_template|decimal_mark)")
-"""These are not read as YAML either, but messages print them in quotes, which reach us where there is no shell."""
+_RATIO_KEYS = ObjectiveConfig.keys_with(Trait.BOUNDS_RATIO)
+_VERBATIM_KEYS = (*Recipe.keys_with(Trait.VERBATIM), "reward.auxiliary.format.pattern")
+_SOURCE_PREFIX = re.compile(r"^data\.(train\.(\d+\.)?|eval\.[^.]+\.)")
 _TRUNCATES = (
     "It makes the sampler renormalise over fewer tokens than the trainer scores, which biases every importance ratio. "
     "Lower rollout.temperature instead."
@@ -91,9 +88,9 @@ class _Draft:
             if key not in earlier_origins or self.origins[key] != earlier_origins[key]:
                 continue
             is_tuned = self.values[key] != ObjectiveConfig.preset_value(earlier_name, name)
-            if is_tuned and name in RATIO_KEYS:
+            if is_tuned and name in _RATIO_KEYS:
                 self.dropped.append(f"{self.origins[key]}: {key}={self.values[key]} was set for {earlier_name}")
-            if not is_tuned or name in RATIO_KEYS:
+            if not is_tuned or name in _RATIO_KEYS:
                 del self.values[key], self.origins[key]
 
     def nested(self) -> dict[str, Any]:
@@ -147,10 +144,11 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Iterable[str] | Mappi
 
 
 def _override_value(key: str, text: str, origin: str) -> Any:
-    if text != "null" and _QUOTABLE_KEYS.fullmatch(key):
+    """Read an override's text. A key of a source is read as the key of `data` that it replaces."""
+    if text != "null" and _SOURCE_PREFIX.sub("data.", key) in Recipe.keys_with(Trait.QUOTABLE):
         quoted = re.fullmatch("\"[^\"]*\"|'[^']*'", text)
         return quoted[0][1:-1] if quoted else text
-    return text if text != "null" and _VERBATIM_KEYS.fullmatch(key) else yaml_text.parse(text, origin)
+    return text if text != "null" and key in _VERBATIM_KEYS else yaml_text.parse(text, origin)
 
 
 def dump_recipe(recipe: Recipe) -> str:
@@ -160,6 +158,11 @@ def dump_recipe(recipe: Recipe) -> str:
 def flatten(recipe: Recipe) -> dict[str, Any]:
     tree = recipe.model_dump()
     return {key: tree[key.partition(".")[0]][key.partition(".")[2]] if "." in key else tree[key] for key in KEYS}
+
+
+def meaning_of(field: FieldInfo) -> str:
+    """Return a key's docstring on one line."""
+    return " ".join((field.description or "").split())
 
 
 def _locate(name: str, beside: Path) -> Path:
@@ -246,26 +249,16 @@ def _explain(errors: list[ErrorDetails], draft: _Draft, recipe_name: str) -> str
     if inner.endswith("prompt_template") and isinstance(first["input"], dict):
         return f"{draft.origins[key]}: YAML reads the braces of {inner} as a mapping. Put the text in single quotes."
     if inner != key and isinstance(draft.values.get(key), dict | list):
-        return f"{draft.origins[key]}: {inner}: {first['msg']}. ({key}: {KEYS[key].description})"
+        return f"{draft.origins[key]}: {inner}: {first['msg']}. ({key}: {meaning_of(KEYS[key])})"
     if first["type"] == "missing" and key not in draft.values:
-        return f"{recipe_name}: '{key}' is required. {KEYS[key].description}"
+        return f"{recipe_name}: '{key}' is required. {meaning_of(KEYS[key])}"
     # A union reports once for each of its members.
     expected = dict.fromkeys(error["msg"].removeprefix("Input ") for error in errors if key_of(error) == key)
     example = f", such as [{draft.values[key]}]" if list(expected)[-1].endswith("valid list") else ""
     return (
         f"{draft.origins[key]}: {key} is {_brief(repr(draft.values[key]))}, but {' or '.join(expected)}{example}. "
-        f"({key}: {KEYS[key].description})"
+        f"({key}: {meaning_of(KEYS[key])})"
     )
-
-
-# FOLD: Settings that can run, but are unlikely to do what their author meant.
-_READ_BY_SFT = (
-    *("run_dir", "seed", "model.", "data.", "sft.", "optimizer.", "parallel.", "lora.", "wandb."),
-    *("eval.every", "eval.max_problems", "router.freeze_after", "environment.name", "offload.optimizer"),
-    *("checkpoint.every", "checkpoint.keep", "checkpoint.allow_changes", "checkpoint.background"),
-    *("train.steps", "train.max_tokens_per_microbatch", "train.recompute", "train.logit_chunk", "train.profile_steps"),
-    *("cluster.nodes", "cluster.trainer_ranks", "cluster.max_gpus", "cluster.hang_seconds", "cluster.require_fit"),
-)
 
 
 def cautions(recipe: Recipe) -> Iterator[str]:
@@ -275,7 +268,7 @@ def cautions(recipe: Recipe) -> Iterator[str]:
             "With objective.kl_in=reward, z-scoring scales the KL penalty of a tied group up to a full-size "
             "advantage, whatever objective.kl_coef is. objective.advantage=mean or rloo keeps its scale."
         )
-    tuned = [key for key in RATIO_KEYS if getattr(objective, key) != objective.preset_value(objective.name, key)]
+    tuned = [key for key in _RATIO_KEYS if getattr(objective, key) != objective.preset_value(objective.name, key)]
     if tuned and train.updates_per_step == 1:
         keys = " and ".join(f"objective.{key}" for key in tuned)
         yield f"With train.updates_per_step=1 every ratio is 1, so {keys} can have no effect."
@@ -303,9 +296,8 @@ def unused_sandbox(recipe: Recipe, rewards: Collection[str]) -> Iterator[str]:
 
 def unused_by_sft(recipe: Recipe) -> Iterator[str]:
     """One recipe may serve both commands, so these are not errors."""
-    if keys := [
-        key for key in _changed(recipe) if key not in _READ_BY_SFT and f"{key.split('.')[0]}." not in _READ_BY_SFT
-    ]:
+    read = Recipe.keys_with(Trait.READ_BY_SFT)
+    if keys := [key for key in _changed(recipe) if key not in read]:
         yield f"Only RL reads these keys, so they do nothing here: {', '.join(keys)}."
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from moerl.config.section import Fraction, Section, Text
+from moerl.config.section import Fraction, Section, Text, Trait
 from moerl.config.user_code import how_to_name, is_user_function
 
 PRESETS: dict[str, dict[str, Any]] = {
@@ -24,26 +24,23 @@ PRESETS: dict[str, dict[str, Any]] = {
 """Each objective's published settings, where they differ from `ObjectiveConfig`'s defaults."""
 
 PRESET_KEYS = {key for preset in PRESETS.values() for key in preset}
-RATIO_KEYS = ("clip_low", "clip_high", "tau_positive", "tau_negative")
-"""They bound one objective's ratio, so their values mean something else, or nothing, under another."""
-
 _TOKEN_SIZED_CLIP = 0.1
 
 
 class ObjectiveConfig(Section):
-    name: Text = "gspo"
+    name: Annotated[Text, Trait.VERBATIM] = "gspo"
     """`gspo`, `grpo`, `dr_grpo`, `dapo`, `cispo`, `sapo`, or your own loss as `FILE.py:FUNCTION`."""
     advantage: Literal["zscore", "mean", "rloo"] = "zscore"
     """A reward against its group's: `zscore`, less the `mean`, or less the mean of the others (`rloo`)."""
     aggregation: Literal["sequence", "token", "constant"] = "sequence"
     """Average each `sequence` first, average over every `token`, or divide by a `constant` length."""
-    clip_low: Fraction | None = None
+    clip_low: Annotated[Fraction | None, Trait.BOUNDS_RATIO] = None
     """The ratio's lower bound is 1 - `clip_low`. `null` is no bound."""
-    clip_high: NonNegativeFloat | None = None
+    clip_high: Annotated[NonNegativeFloat | None, Trait.BOUNDS_RATIO] = None
     """The ratio's upper bound is 1 + `clip_high`. `null` is no bound."""
-    tau_positive: PositiveFloat | None = None
+    tau_positive: Annotated[PositiveFloat | None, Trait.BOUNDS_RATIO] = None
     """Sharpness of SAPO's gate for positive advantages."""
-    tau_negative: PositiveFloat | None = None
+    tau_negative: Annotated[PositiveFloat | None, Trait.BOUNDS_RATIO] = None
     """The same for the others."""
     dynamic_sampling_rounds: PositiveInt = 1
     """Replace groups of equal correctness, sampling at most this many batches of problems in a step. 1 is off."""
@@ -125,9 +122,9 @@ class MismatchConfig(Section):
     """Its lower bound, for `icepop`."""
     geometric_range: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Drop a response whose geometric mean ratio is further than this from 1. `null` is off; published: 0.001."""
-    max_kl: PositiveFloat | Literal["auto"] = "auto"
+    max_kl: Annotated[PositiveFloat | Literal["auto"], Trait.FREE_ON_RESUME] = "auto"
     """The most KL per token that `moerl verify` and start-up accept. `auto` is 0.01, or 0.05 for lossy rollouts."""
-    check_at_start: bool = True
+    check_at_start: Annotated[bool, Trait.FREE_ON_RESUME] = True
     """Whether a run compares the sampler with the trainer before training, and stops if they differ."""
 
     @property
@@ -147,7 +144,7 @@ class MismatchConfig(Section):
 class RouterConfig(Section):
     replay: Literal["rollout", "trainer", "none"] = "rollout"
     """Use the experts that were chosen in the `rollout`, or in the `trainer`'s first pass, or choose afresh."""
-    freeze_after: NonNegativeInt | None = None
+    freeze_after: Annotated[NonNegativeInt | None, Trait.READ_BY_SFT] = None
     """Steps after which the routers stop changing. 0 freezes them from the start; `null` never does."""
     jitter: NonNegativeFloat = 0.0
     """Standard deviation of Gaussian noise on the routers' input, in training only. Published: 0.01."""
@@ -167,7 +164,7 @@ class RouterConfig(Section):
     """How strongly a token's loss shrinks as its routing moves within a step. Published: 1."""
     shift_floor: Fraction = 0.8
     """The smallest weight that this gives a token."""
-    probe_every: PositiveInt = 1
+    probe_every: Annotated[PositiveInt, Trait.FREE_ON_RESUME] = 1
     """Steps between measurements of drift on the probe batch. The last step, and each that is evaluated, has one."""
 
     def anchored_to(self, anchor: Literal["initial", "old"]) -> bool:

@@ -6,44 +6,43 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from moerl.config.section import Section, Text
+from moerl.config.section import Section, Text, Trait
 
-# FOLD: The keys of sampling, and of the servers that do it.
-_VLLM_KEYS = ("kv_cache_gib", "max_staleness", "servers", "transport", "max_restarts", "hang_seconds")
+Ranks = Annotated[int, Field(gt=0, le=1024)]
 
 
 class RolloutConfig(Section):
-    engine: Literal["vllm", "transformers"] = "vllm"
+    engine: Annotated[Literal["vllm", "transformers"], Trait.FREE_ON_RESUME] = "vllm"
     """`vllm` starts servers; `transformers` samples inside the first trainer rank."""
     prompts_per_step: PositiveInt = 64
     """Problems in one step, over all ranks."""
     group_size: Annotated[int, Field(ge=2)] = 8
     """Responses to each problem."""
-    max_new_tokens: PositiveInt = 512
+    max_new_tokens: Annotated[PositiveInt, Trait.SHAPES_EVALUATION] = 512
     """Longest response, the stop token included. All of an episode's turns and tool output count."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """Sampling temperature. The trainer scores at the same one."""
-    max_staleness: NonNegativeInt = 0
+    max_staleness: Annotated[NonNegativeInt, Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = 0
     """Steps by which a trained token's weights may lag the trainer's. Above 0, sampling goes on through training."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The sampler's precision. `auto` is the trainer's."""
-    quantization: Literal["fp8"] | None = None
+    quantization: Annotated[Literal["fp8"] | None, Trait.SHAPES_EVALUATION] = None
     """Round the sampler's attention and expert weights, and their inputs, to 8 bits. `moerl verify` shows the cost."""
-    kv_cache_dtype: Literal["auto", "fp8"] = "auto"
+    kv_cache_dtype: Annotated[Literal["auto", "fp8"], Trait.SHAPES_EVALUATION] = "auto"
     """The precision of the sampler's KV cache. `auto` is `dtype`."""
-    max_concurrent: PositiveInt | Literal["auto"] = "auto"
+    max_concurrent: Annotated[PositiveInt | Literal["auto"], Trait.FREE_ON_RESUME] = "auto"
     """Responses that the engine, or each server, decodes at once. `auto` follows from the plan, and is 256 on a CPU."""
-    kv_cache_gib: PositiveFloat | None = None
+    kv_cache_gib: Annotated[PositiveFloat | None, Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = None
     """vLLM's KV cache on each GPU. By default it gets what the plan leaves."""
-    sync_chunk_mib: PositiveFloat = 256.0
+    sync_chunk_mib: Annotated[PositiveFloat, Trait.FREE_ON_RESUME] = 256.0
     """Weights move to the engine in chunks of at most this size, or of one tensor if that is larger."""
-    transport: Literal["auto", "files"] = "auto"
+    transport: Annotated[Literal["auto", "files"], Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = "auto"
     """How they reach vLLM. `auto` is CUDA IPC on the first trainer GPU, NCCL on other GPUs, and files on a CPU."""
-    servers: list[Text] = []
+    servers: Annotated[list[Text], Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = []
     """Addresses of running `moerl serve` commands, such as `http://127.0.0.1:8000`. The job then starts none."""
-    max_restarts: NonNegativeInt = 3
+    max_restarts: Annotated[NonNegativeInt, Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = 3
     """Times that each server is restarted after it dies or hangs, before the job fails."""
-    hang_seconds: Annotated[float, Field(ge=5)] = 300.0
+    hang_seconds: Annotated[float, Field(ge=5), Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = 300.0
     """A server whose engine gives no sign of life for this long is hung, as is a teacher that answers nothing."""
 
     @field_validator("servers")
@@ -61,13 +60,10 @@ class RolloutConfig(Section):
     def _check(self) -> Self:
         if self.max_concurrent != "auto" and self.max_concurrent < self.group_size:
             raise ValueError("rollout.max_concurrent must be at least rollout.group_size")
-        for key in _VLLM_KEYS if self.engine != "vllm" else ():
-            if getattr(self, key) != (default := type(self).model_fields[key].default):
+        for key in self.keys_with(Trait.VLLM_ONLY):
+            if self.engine != "vllm" and getattr(self, key) != (default := type(self).model_fields[key].default):
                 raise ValueError(f"rollout.{key} applies only to rollout.engine=vllm. Set it to {json.dumps(default)}")
         return self
-
-
-Ranks = Annotated[int, Field(gt=0, le=1024)]
 
 
 class ParallelConfig(Section):
@@ -80,9 +76,9 @@ class ParallelConfig(Section):
 
 
 class ClusterConfig(Section):
-    nodes: Ranks = 1
+    nodes: Annotated[Ranks, Trait.READ_BY_SFT] = 1
     """Machines that each run the same command, and share `run_dir`'s file system. Ranks are counted over all."""
-    trainer_ranks: Ranks | Literal["auto"] = "auto"
+    trainer_ranks: Annotated[Ranks | Literal["auto"], Trait.READ_BY_SFT] = "auto"
     """GPUs, or processes on a CPU, that train. `auto` is the most GPUs that suit the model, or on a CPU at least 2."""
     rollout_ranks: Ranks | Literal["auto"] = "auto"
     """GPUs, or processes on a CPU, that run vLLM. `auto` is every GPU that it may use, or on a CPU one server's."""
@@ -90,11 +86,11 @@ class ClusterConfig(Section):
     """Of those, how many make one tensor-parallel server."""
     colocate: bool | Literal["auto"] = "auto"
     """Whether the sampler shares the trainer's GPUs. `auto` does with one GPU, or with `offload.trainer=true`."""
-    max_gpus: PositiveInt | None = None
+    max_gpus: Annotated[PositiveInt | None, Trait.READ_BY_SFT] = None
     """Use at most this many of each node's visible GPUs."""
-    hang_seconds: Annotated[float, Field(ge=5, le=80_000)] = 900.0
+    hang_seconds: Annotated[float, Field(ge=5, le=80_000), Trait.READ_BY_SFT] = 900.0
     """If no trainer rank sends a heartbeat for this long, and none waits for a sampler, the job ends with stacks."""
-    require_fit: bool = True
+    require_fit: Annotated[bool, Trait.READ_BY_SFT] = True
     """Refuse to start a job that `moerl plan` says will not fit in memory."""
 
     @model_validator(mode="after")
@@ -123,7 +119,7 @@ class LoraConfig(Section):
 
 
 class OffloadConfig(Section):
-    optimizer: bool = False
+    optimizer: Annotated[bool, Trait.READ_BY_SFT] = False
     """Keep Adam's state and the float32 master weights in host memory, and step them there."""
     trainer: bool | Literal["auto"] = "auto"
     """Wait in host memory while vLLM samples, which sleeps in turn. `auto` does if a shared GPU cannot hold both."""

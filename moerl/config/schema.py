@@ -16,7 +16,7 @@ from pydantic import (
 
 from moerl.config.objective import EntropyConfig, MismatchConfig, ObjectiveConfig, RouterConfig
 from moerl.config.resources import ClusterConfig, LoraConfig, OffloadConfig, ParallelConfig, RolloutConfig
-from moerl.config.section import BUILTIN, FileName, Fraction, Section, Text
+from moerl.config.section import BUILTIN, FileName, Fraction, Section, Text, Trait
 from moerl.config.task import DataConfig, EnvironmentConfig, RewardConfig, SandboxConfig
 from moerl.errors import InputError
 
@@ -25,13 +25,13 @@ _Share = Annotated[float, Field(ge=0, le=1)]
 
 
 class EvalConfig(Section):
-    every: PositiveInt = 20
+    every: Annotated[PositiveInt, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = 20
     """Steps between evaluations. There is always one before the first step and one after the last."""
-    max_problems: PositiveInt | None = None
+    max_problems: Annotated[PositiveInt | None, Trait.FIXED_FOR_PROMOTION, Trait.READ_BY_SFT] = None
     """Use only the first problems of each held-out set. Rows that repeat a prompt are one problem."""
-    samples: PositiveInt = 1
+    samples: Annotated[PositiveInt, Trait.FIXED_FOR_PROMOTION, Trait.SHAPES_EVALUATION] = 1
     """Responses to each problem: the n of avg@n, and the largest k of pass@k."""
-    temperature: NonNegativeFloat | Literal["auto"] = "auto"
+    temperature: Annotated[NonNegativeFloat | Literal["auto"], Trait.FIXED_FOR_PROMOTION] = "auto"
     """0 is greedy. `auto` is 0 for one sample, and otherwise `rollout.temperature`."""
 
     @model_validator(mode="after")
@@ -83,15 +83,15 @@ class WandbConfig(Section):
 
 
 class ModelConfig(Section):
-    path: Text
+    path: Annotated[Text, Trait.NAMES_MODEL, Trait.VERBATIM]
     """Hub name, folder, or `builtin:tiny-moe`."""
-    init: Literal["auto", "random"] = "auto"
+    init: Annotated[Literal["auto", "random"], Trait.DEFINES_WEIGHTS] = "auto"
     """`auto` loads the stored weights. `random` draws them from `seed`, as a built-in model always does."""
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    dtype: Annotated[Literal["auto", "float32", "bfloat16"], Trait.DEFINES_WEIGHTS] = "auto"
     """Precision of weights and activations. `auto` is bfloat16 on a GPU and float32 on a CPU."""
-    freeze: list[Text] = []
+    freeze: Annotated[list[Text], Trait.DEFINES_WEIGHTS] = []
     """Shell-style patterns over transformers' parameter names, such as `*.experts.*`, that are not trained."""
-    backend: Literal["torch", "te"] = "torch"
+    backend: Annotated[Literal["torch", "te"], Trait.FREE_ON_RESUME] = "torch"
     """Whose attention, norms and grouped matmuls run: PyTorch's, or on a GPU Transformer Engine's."""
     trust_tokenizer_code: bool = False
     """Run the Python file that comes with the model's tokenizer, as Moonlight's needs. Read it first."""
@@ -140,21 +140,21 @@ class OptimizerConfig(Section):
 
 
 class TrainConfig(Section):
-    steps: PositiveInt = 200
+    steps: Annotated[PositiveInt, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = 200
     """Batches of rollouts to train on."""
     updates_per_step: PositiveInt = 4
     """Optimizer steps per batch. Each takes an equal share of whole groups."""
-    max_tokens_per_microbatch: PositiveInt = 8192
+    max_tokens_per_microbatch: Annotated[PositiveInt, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = 8192
     """Tokens in one rank's forward pass. It bounds activation memory and does not change the gradient."""
-    recompute: bool = False
+    recompute: Annotated[bool, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = False
     """Recompute each layer's activations in the backward pass instead of keeping them."""
-    logit_chunk: PositiveInt = 4096
+    logit_chunk: Annotated[PositiveInt, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = 4096
     """Entries of the vocabulary whose logits exist at one time."""
-    share_prompts: bool | Literal["auto"] = "auto"
+    share_prompts: Annotated[bool | Literal["auto"], Trait.FREE_ON_RESUME] = "auto"
     """Compute a group's prompt once, not once for each response. `auto` is on, unless `model.backend` is `te`."""
-    skip_tied: bool = True
+    skip_tied: Annotated[bool, Trait.FREE_ON_RESUME] = True
     """Leave out responses with no advantage whenever no other term needs them. Turn it off to have metrics of all."""
-    profile_steps: list[PositiveInt] = []
+    profile_steps: Annotated[list[PositiveInt], Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = []
     """Steps of which each rank writes a profiler trace to `profiles/`."""
 
 
@@ -189,49 +189,49 @@ class DistillConfig(Section):
 
 
 class CheckpointConfig(Section):
-    every: PositiveInt = 20
+    every: Annotated[PositiveInt, Trait.READ_BY_SFT] = 20
     """Steps between checkpoints. The last step always has one."""
-    every_minutes: PositiveFloat | None = 30.0
+    every_minutes: Annotated[PositiveFloat | None, Trait.READ_BY_SFT] = 30.0
     """A step is saved too if it ends this long after the last checkpoint. `null` saves by `every` alone."""
-    keep: PositiveInt = 2
+    keep: Annotated[PositiveInt, Trait.READ_BY_SFT] = 2
     """Newest checkpoints to keep."""
     keep_rollouts: PositiveInt | None = None
     """At each checkpoint, remove the rollouts and router statistics of all but this many steps. `null` keeps all."""
-    allow_changes: list[Text] = []
+    allow_changes: Annotated[list[Text], Trait.READ_BY_SFT] = []
     """Keys, such as `optimizer.lr`, that may differ when a run resumes. `data.train` also covers the files' rows."""
-    background: bool = True
+    background: Annotated[bool, Trait.READ_BY_SFT] = True
     """Go on training while a checkpoint is written. Its copy stays in host memory meanwhile."""
 
 
 class Recipe(Section):
-    run_dir: Text
+    run_dir: Annotated[Text, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT, Trait.VERBATIM]
     """Where everything is written. A run already there is resumed."""
-    seed: NonNegativeInt = 0
+    seed: Annotated[NonNegativeInt, Trait.READ_BY_SFT] = 0
     """Decides problem order, sampling and random weights."""
-    model: ModelConfig
-    data: DataConfig
+    model: Annotated[ModelConfig, Trait.READ_BY_SFT]
+    data: Annotated[DataConfig, Trait.READ_BY_SFT]
     reward: RewardConfig = RewardConfig()
-    environment: EnvironmentConfig = EnvironmentConfig()
-    sandbox: SandboxConfig = SandboxConfig()
+    environment: Annotated[EnvironmentConfig, Trait.SHAPES_EVALUATION] = EnvironmentConfig()
+    sandbox: Annotated[SandboxConfig, Trait.SHAPES_EVALUATION] = SandboxConfig()
     rollout: RolloutConfig = RolloutConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     entropy: EntropyConfig = EntropyConfig()
     mismatch: MismatchConfig = MismatchConfig()
     router: RouterConfig = RouterConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
+    optimizer: Annotated[OptimizerConfig, Trait.READ_BY_SFT] = OptimizerConfig()
     train: TrainConfig = TrainConfig()
-    warm_start: WarmStartConfig = WarmStartConfig()
-    sft: SftConfig = SftConfig()
+    warm_start: Annotated[WarmStartConfig, Trait.DEFINES_WEIGHTS] = WarmStartConfig()
+    sft: Annotated[SftConfig, Trait.READ_BY_SFT] = SftConfig()
     distill: DistillConfig = DistillConfig()
     eval: EvalConfig = EvalConfig()
-    promotion: PromotionConfig = PromotionConfig()
-    doctor: DoctorConfig = DoctorConfig()
-    wandb: WandbConfig = WandbConfig()
-    parallel: ParallelConfig = ParallelConfig()
-    cluster: ClusterConfig = ClusterConfig()
-    lora: LoraConfig = LoraConfig()
-    offload: OffloadConfig = OffloadConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
+    promotion: Annotated[PromotionConfig, Trait.FIXED_FOR_PROMOTION] = PromotionConfig()
+    doctor: Annotated[DoctorConfig, Trait.FREE_ON_RESUME] = DoctorConfig()
+    wandb: Annotated[WandbConfig, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = WandbConfig()
+    parallel: Annotated[ParallelConfig, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = ParallelConfig()
+    cluster: Annotated[ClusterConfig, Trait.FREE_ON_RESUME] = ClusterConfig()
+    lora: Annotated[LoraConfig, Trait.DEFINES_WEIGHTS, Trait.READ_BY_SFT] = LoraConfig()
+    offload: Annotated[OffloadConfig, Trait.FREE_ON_RESUME] = OffloadConfig()
+    checkpoint: Annotated[CheckpointConfig, Trait.FREE_ON_RESUME] = CheckpointConfig()
 
     @field_validator("run_dir")
     @classmethod

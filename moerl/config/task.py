@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Discriminator, Field, PositiveFloat, PositiveInt, Tag, model_validator
 
-from moerl.config.section import BUILTIN, FileName, Fraction, Section, Text
+from moerl.config.section import BUILTIN, FileName, Fraction, Section, Text, Trait
 from moerl.config.user_code import how_to_name, is_user_function
 
 GYM = "gym:"
@@ -67,23 +67,23 @@ _Several = Annotated[list[_One], Field(min_length=1), Tag("<list>")]
 
 
 class DataConfig(Section):
-    train: Annotated[_Text | _Mapping | _Several, Discriminator(_form)]
+    train: Annotated[_Text | _Mapping | _Several, Discriminator(_form), Trait.DEFINES_ROWS]
     """A source's path, a mapping with the [keys of a source](#a-source), or a list of either."""
-    eval: dict[FileName, _One] = {}
+    eval: Annotated[dict[FileName, _One], Trait.DEFINES_ROWS, Trait.FIXED_FOR_PROMOTION] = {}
     """Held-out sources by name, as in `data.eval.NAME=FILE`. A generated task gives its held-out split here."""
-    columns: Columns = {}
+    columns: Annotated[Columns, Trait.DEFINES_ROWS] = {}
     """Columns for the `prompt`, `answer`, `response` and `system`, if they cannot be inferred. `a.b` is inside `a`."""
-    prompt_template: Text | None = None
+    prompt_template: Annotated[Text | None, Trait.DEFINES_ROWS, Trait.QUOTABLE, Trait.PROSE] = None
     """Builds the prompt from columns, as in `"{context}\\n\\n{question}"`. Generated tasks keep their own prompts."""
-    decimal_mark: Literal[".", ","] | None = None
+    decimal_mark: Annotated[Literal[".", ","] | None, Trait.DEFINES_ROWS, Trait.QUOTABLE] = None
     """How CSV and TSV files write fractions. Needed only if an answer such as `1,5` leaves that in doubt."""
-    max_prompt_tokens: PositiveInt | None = None
+    max_prompt_tokens: Annotated[PositiveInt | None, Trait.DEFINES_ROWS] = None
     """A longer prompt is overlong, as is one that leaves the model or a micro-batch no room for its response."""
-    skip: list[Literal["overlong", "ungradable"]] = []
+    skip: Annotated[list[Literal["overlong", "ungradable"]], Trait.DEFINES_ROWS] = []
     """Rows to count and leave out. Otherwise one such row refuses the run."""
-    system_prompt: Text | None = None
+    system_prompt: Annotated[Text | None, Trait.SHAPES_EVALUATION, Trait.VERBATIM, Trait.PROSE] = None
     """System message for prompts that have none. Needs a chat template."""
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], Trait.SHAPES_EVALUATION] = {}
     """Variables for the chat template, such as `enable_thinking` or `tools`."""
 
     @property
@@ -153,22 +153,22 @@ class Auxiliary(Section):
     """It pays only at full correctness (`hard`), in step with correctness (`smooth`), or always (`none`)."""
     function: Text | None = None
     """`FILE.py:FUNCTION`, for a reward of your own."""
-    pattern: Text | None = None
+    pattern: Annotated[Text | None, Trait.PROSE] = None
     """For `format`: a regular expression to find in the last reply. By default it asks for one marked answer."""
 
 
 class RewardConfig(Section):
-    correctness: Text = "math"
+    correctness: Annotated[Text, Trait.VERBATIM] = "math"
     """`math`, `exact`, `f1`, `code`, or a verl, TRL or slime reward as `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
     auxiliary: dict[FileName, Auxiliary] = {}
     """`format`, `brevity`, `variety`, `tool_use` or a name of yours, each with [these keys](#an-auxiliary-reward)."""
     control: Literal["random", "format"] | None = None
     """Train on a coin's toss or on the format alone, to see how much of a gain needs the real reward."""
-    timeout: PositiveFloat = 30.0
+    timeout: Annotated[PositiveFloat, Trait.FREE_ON_RESUME] = 30.0
     """Seconds after which one call of a reward or an environment is killed, and counted as a fault."""
-    max_fault_rate: Fraction = 0.05
+    max_fault_rate: Annotated[Fraction, Trait.FREE_ON_RESUME] = 0.05
     """The run stops if more than this share of a batch's responses, rounded up, could not be graded."""
-    workers: PositiveInt | Literal["auto"] = "auto"
+    workers: Annotated[PositiveInt | Literal["auto"], Trait.FREE_ON_RESUME] = "auto"
     """Processes that run rewards and environments. `auto` is half the cores, from 2 to 16."""
 
     @model_validator(mode="after")
@@ -190,7 +190,7 @@ class RewardConfig(Section):
 
 
 class EnvironmentConfig(Section):
-    name: Text | None = None
+    name: Annotated[Text | None, Trait.READ_BY_SFT] = None
     """What answers the model between its turns: `python`, `search` or `FILE.py:FUNCTION`. `null` is one turn."""
     max_turns: Annotated[int, Field(ge=2)] = 4
     """Most replies of the model in one episode."""

@@ -5,7 +5,9 @@ from typing import Any, NamedTuple, NoReturn
 
 import yaml
 
-from moerl.config.section import NESTING, RECIPE_CHARACTERS, RECIPE_VALUES
+from moerl.config.schema import Recipe
+from moerl.config.section import NESTING, RECIPE_CHARACTERS, RECIPE_VALUES, Trait
+from moerl.config.task import Auxiliary
 from moerl.errors import InputError
 
 LATEX_COMMAND = (
@@ -18,7 +20,7 @@ LATEX_COMMAND = (
 # Nobody means a bell, a backspace or a form feed. Two backslashes are matched so that they are passed over.
 _UNMEANT_ESCAPE = re.compile(rf"\\\\|({LATEX_COMMAND}|\\[abefv0LNP_][a-zA-Z]*)")
 _REST_OF_LINE = re.compile(r"([ \t]*)(#.*)")
-_TEXT_KEYS = ("system_prompt", "prompt_template", "pattern")
+_TEXT_KEYS = tuple(key.split(".")[-1] for key in Recipe.keys_with(Trait.PROSE) + Auxiliary.keys_with(Trait.PROSE))
 _QUOTING = "Put the text in single quotes, where a backslash, a brace, a colon and # stand for themselves"
 _OTHER_BASE = re.compile(r"^[-+]?0[\d_]+$|:")
 

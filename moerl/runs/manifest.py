@@ -14,6 +14,7 @@ import moerl
 from moerl import heartbeat
 from moerl.config.loading import flatten
 from moerl.config.schema import Recipe
+from moerl.config.section import Trait
 from moerl.errors import InputError
 from moerl.runs import files
 
@@ -37,10 +38,6 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 
 _PACKAGES = ("torch", "megatron-core", "transformers", "vllm", "math-verify")
-_SHAPE_EVALUATION = (
-    *("data.system_prompt", "data.chat_template_kwargs", "environment.", "sandbox.", "eval.samples"),
-    *("rollout.max_new_tokens", "rollout.quantization", "rollout.kv_cache_dtype"),
-)
 
 
 def sha256(content: str | bytes) -> str:
@@ -64,7 +61,8 @@ def build_manifest(
 
 def describe_evaluation(recipe: Recipe, sampler_dtype: str, held_out: dict[str, dict[str, str]]) -> dict[str, Any]:
     """What two evaluations must share to be comparable, beside the hashes."""
-    settings = {key: value for key, value in flatten(recipe).items() if key.startswith(_SHAPE_EVALUATION)}
+    shaping = Recipe.keys_with(Trait.SHAPES_EVALUATION)
+    settings = {key: value for key, value in flatten(recipe).items() if key in shaping}
     resolved = {"eval.temperature": recipe.eval_temperature, "rollout.dtype": sampler_dtype}
     return {"evaluation": settings | resolved, "held_out": held_out}
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from moerl.config.loading import dump_recipe, flatten, load_recipe
 from moerl.config.schema import PromotionConfig, Recipe
+from moerl.config.section import Trait
 from moerl.errors import InputError, RunError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
@@ -20,29 +21,17 @@ from moerl.runs.manifest import damage_to
 
 log = logging.getLogger(__name__)
 
-# These decide how long, where and how fast a run goes, not what it learns.
-FREE = (
-    *("run_dir", "model.backend", "eval.every", "router.probe_every", "mismatch.max_kl", "mismatch.check_at_start"),
-    *("train.steps", "train.max_tokens_per_microbatch", "train.recompute", "train.logit_chunk"),
-    *("train.share_prompts", "train.skip_tied", "train.profile_steps"),
-    *("reward.timeout", "reward.max_fault_rate", "reward.workers"),
-    *("rollout.engine", "rollout.max_concurrent", "rollout.kv_cache_gib", "rollout.sync_chunk_mib"),
-    *("rollout.max_staleness", "rollout.transport", "rollout.servers", "rollout.max_restarts", "rollout.hang_seconds"),
-    *("doctor.", "wandb.", "checkpoint.", "cluster.", "parallel.", "offload."),
-)
-OF_THE_WEIGHTS = ("model.init", "model.dtype", "model.freeze", "lora.", "warm_start.")
-OF_THE_SCORES = ("data.eval", "eval.max_problems", "eval.samples", "eval.temperature")
+FIXED_AT_BRANCH = Recipe.keys_with(Trait.NAMES_MODEL, Trait.DEFINES_WEIGHTS, Trait.FIXED_FOR_PROMOTION)
+"""The keys that a branch must take from its parent."""
+_FREE_KEYS = Recipe.keys_with(Trait.FREE_ON_RESUME)
+_PROMOTION_KEYS = Recipe.keys_with(Trait.FIXED_FOR_PROMOTION)
 _ASKED = "checkpoint.allow_changes"
 _REREAD = "If no file has changed, this release reads some rows differently, as its changelog says."
-_OF_THE_ROWS = (
-    *("data.train", "data.eval", "data.skip", "data.columns", "data.max_prompt_tokens"),
-    *("data.prompt_template", "data.decimal_mark"),
-)
 # What the manifest hashes, the keys that excuse a difference, and its name in a message.
 _CONTENTS: dict[str, tuple[tuple[str, ...], str]] = {
-    "data": (_OF_THE_ROWS, "the data"),
-    "chat_template": (("model.path",), "the chat template"),
-    "base_weights": (("model.path",), "the weights at model.path"),
+    "data": (Recipe.keys_with(Trait.DEFINES_ROWS), "the data"),
+    "chat_template": (Recipe.keys_with(Trait.NAMES_MODEL), "the chat template"),
+    "base_weights": (Recipe.keys_with(Trait.NAMES_MODEL), "the weights at model.path"),
     "tokenizer": ((), "the tokenizer"),
     "model_architecture": ((), "the model's architecture"),
 }
@@ -136,7 +125,7 @@ def require_same_model(run: RunDirectory, recipe: Recipe, changed: list[str]) ->
 
 def require_loadable(old: Recipe, new: Recipe) -> None:
     """A checkpoint of `old` must mean the same to `new`."""
-    fixed = [key for key in differences(old, new) if key.startswith(OF_THE_WEIGHTS)]
+    fixed = [key for key in differences(old, new) if key in Recipe.keys_with(Trait.DEFINES_WEIGHTS)]
     if new.seed != old.seed and new.lora.rank and new.model.starts_random:
         fixed.append("seed, which draws the adapters' base model,")
     if (old.router.freeze_after == 0) != (new.router.freeze_after == 0) and not new.lora.rank:
@@ -149,7 +138,7 @@ def require_loadable(old: Recipe, new: Recipe) -> None:
 
 
 def _allowed_changes(run: RunDirectory, old: Recipe, recipe: Recipe) -> dict[str, dict[str, Any]]:
-    changes = {key: own for key, own in differences(old, recipe).items() if not key.startswith(FREE)}
+    changes = {key: own for key, own in differences(old, recipe).items() if key not in _FREE_KEYS}
     told = "; ".join(f"{key} was {own['was']!r} and is now {own['now']!r}" for key, own in changes.items())
     try:
         require_loadable(old, recipe)
@@ -167,9 +156,9 @@ def _allowed_changes(run: RunDirectory, old: Recipe, recipe: Recipe) -> dict[str
 
 def _what_is_judged(recipe: Recipe) -> list[Any]:
     """The settings that a verdict rests on. Whether a source is still read as the same rows, its digest shows."""
-    reading = {"prompt_template", "columns", "decimal_mark"}
+    reading = set(recipe.data.keys_with(Trait.DEFINES_ROWS))  # a source has its own version of some
     sources = {name: each.model_dump(exclude=reading) for name, each in recipe.data.eval_sources.items()}
-    keys = {key: value for key, value in flatten(recipe).items() if key.startswith(("promotion.", *OF_THE_SCORES))}
+    keys = {key: value for key, value in flatten(recipe).items() if key in _PROMOTION_KEYS}
     return [sources, keys | {"data.eval": None}]
 
 
@@ -218,10 +207,6 @@ def _require_records(run: RunDirectory, recipe: Recipe, records: Sequence[Path],
             raise InputError(f"{record} is missing. It records the initial policy: restore it or choose a new run_dir.")
 
 
-# FOLD: A new run that begins at another's checkpoint. The old run is only read.
-FIXED_AT_BRANCH = ("model.path", *OF_THE_WEIGHTS, *OF_THE_SCORES, "promotion.")
-
-
 def branched_recipe(parent: RunDirectory, new: Path, step: int | None, overrides: list[str]) -> tuple[Recipe, int]:
     """The new run's recipe, and the step that it begins after."""
     parent.require_run()
@@ -240,10 +225,8 @@ def branched_recipe(parent: RunDirectory, new: Path, step: int | None, overrides
         raise InputError(f"The branch's run_dir is {new}. Remove the override.")
 
     old, recipe = load_recipe(str(parent.config)), load_recipe(str(parent.config), [*overrides, f"run_dir={new}"])
-    if fixed := [key for key in changed_keys(old, recipe) if key.startswith(FIXED_AT_BRANCH)]:
-        kept = (
-            "weights and optimizer" if fixed[0].startswith(("model.path", *OF_THE_WEIGHTS)) else "evaluations and gates"
-        )
+    if fixed := [key for key in changed_keys(old, recipe) if key in FIXED_AT_BRANCH]:
+        kept = "evaluations and gates" if fixed[0] in _PROMOTION_KEYS else "weights and optimizer"
         raise InputError(
             f"{fixed[0]} cannot change in a branch, which goes on with the run's {kept}. "
             "Start a new run, if need be from the folder that `moerl convert` makes of the checkpoint."
