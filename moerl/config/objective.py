@@ -1,4 +1,4 @@
-"""The keys that shape the loss: the objective and its presets, entropy control and mismatch corrections."""
+"""The sections that shape the loss: the objective and its presets, entropy control, mismatch correction and routing."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -24,39 +24,48 @@ PRESETS: dict[str, dict[str, Any]] = {
 """Each objective's published settings, where they differ from `ObjectiveConfig`'s defaults."""
 
 PRESET_KEYS = {key for preset in PRESETS.values() for key in preset}
+"""The keys of `objective` whose default depends on `objective.name`."""
 _TOKEN_SIZED_CLIP = 0.1
 
 
 class ObjectiveConfig(Section):
+    """The policy-gradient objective. `name` chooses a preset, whose settings the other keys replace."""
+
     name: Annotated[Text, Trait.VERBATIM] = "gspo"
-    """`gspo`, `grpo`, `dr_grpo`, `dapo`, `cispo`, `sapo`, or your own loss as `FILE.py:FUNCTION`."""
+    """The objective: `gspo`, `grpo`, `dr_grpo`, `dapo`, `cispo`, `sapo`, or your own loss as `FILE.py:FUNCTION`."""
     advantage: Literal["zscore", "mean", "rloo"] = "zscore"
-    """A reward against its group's: `zscore`, less the `mean`, or less the mean of the others (`rloo`)."""
+    """A response's advantage is its reward's `zscore` in its group, its reward minus the group's `mean`, or its reward
+    minus the mean of the others (`rloo`)."""
     aggregation: Literal["sequence", "token", "constant"] = "sequence"
-    """Average each `sequence` first, average over every `token`, or divide by a `constant` length."""
+    """Token losses are averaged within each `sequence` first, averaged over every `token`, or summed and divided by a
+    `constant` length."""
     clip_low: Annotated[Fraction | None, Trait.BOUNDS_RATIO] = None
-    """The ratio's lower bound is 1 - `clip_low`. `null` is no bound."""
+    """The importance ratio's lower bound is 1 - `clip_low`. `null` sets no bound."""
     clip_high: Annotated[NonNegativeFloat | None, Trait.BOUNDS_RATIO] = None
-    """The ratio's upper bound is 1 + `clip_high`. `null` is no bound."""
+    """The importance ratio's upper bound is 1 + `clip_high`. `null` sets no bound."""
     tau_positive: Annotated[PositiveFloat | None, Trait.BOUNDS_RATIO] = None
-    """Sharpness of SAPO's gate for positive advantages."""
+    """The sharpness of SAPO's gate for positive advantages."""
     tau_negative: Annotated[PositiveFloat | None, Trait.BOUNDS_RATIO] = None
-    """The same for the others."""
+    """The sharpness of SAPO's gate for all other advantages."""
     dynamic_sampling_rounds: PositiveInt = 1
-    """Replace groups of equal correctness, sampling at most this many batches of problems in a step. 1 is off."""
+    """Dynamic sampling replaces groups whose responses are all equally correct, and samples at most this many batches
+    of problems in a step. 1 turns it off."""
     overlong_buffer: Annotated[float, Field(ge=0, le=1)] = 0.0
-    """Over this last share of `rollout.max_new_tokens`, a penalty on the reward grows from 0 to 1. 0 is off."""
+    """Over this last share of `rollout.max_new_tokens`, the overlong penalty on the reward grows from 0 to 1. 0 turns
+    it off."""
     kl_coef: NonNegativeFloat = 0.0
-    """Weight of the KL from the policy that RL began with. 0 is off."""
+    """The weight of the KL from the reference policy, which is the one that RL began with. 0 turns it off."""
     kl_in: Literal["loss", "reward"] = "loss"
-    """Add that KL to the `loss` (k3), or subtract it from the `reward` (k1)."""
+    """That KL is either added to the `loss` (the k3 estimator) or subtracted from the `reward` (k1)."""
 
     @property
     def is_users(self) -> bool:
+        """Whether the loss is the user's own function instead of a preset."""
         return self.name not in PRESETS
 
     @classmethod
     def preset_value(cls, name: str, key: str) -> Any:
+        """Return the value that `key` has by default under the objective `name`."""
         return PRESETS.get(name, {}).get(key, cls.model_fields[key].default)
 
     @model_validator(mode="before")
@@ -88,20 +97,25 @@ class ObjectiveConfig(Section):
 
 
 class EntropyConfig(Section):
+    """Entropy control: Clip-Cov, KL-Cov and an adaptive entropy bonus."""
+
     clip_cov_fraction: Fraction = 0.0
-    """Clip-Cov: the share of an update's tokens whose loss is dropped. 0 is off; published: 2e-4."""
+    """Clip-Cov drops the loss of this share of an update's tokens. 0 turns it off; the published value is 2e-4."""
     clip_cov_min: float = 1.0
-    """They are drawn from the tokens whose covariance of log-prob and advantage is above this..."""
+    """Clip-Cov draws only from tokens whose covariance of log-prob and advantage is above this."""
     clip_cov_max: float = 5.0
-    """...and below this. The defaults assume `zscore` advantages."""
+    """Clip-Cov draws only from tokens whose covariance is below this. Both defaults assume `zscore` advantages."""
     kl_cov_fraction: Fraction = 0.0
-    """KL-Cov: the share of an update's tokens, by highest covariance, held near the old policy. Published: 2e-3."""
+    """KL-Cov holds this share of an update's tokens, those of highest covariance, near the old policy. 0 turns it off;
+    the published value is 2e-3."""
     kl_cov_coef: PositiveFloat = 1.0
-    """Weight of those tokens' absolute log-ratio."""
+    """The weight of KL-Cov's penalty, which is those tokens' absolute log-ratio."""
     bonus_target: PositiveFloat | None = None
-    """Reward entropy while `policy/entropy` is at most this. `null` is off; published: 0.2."""
+    """An entropy bonus applies while `policy/entropy` is at most this. `null` turns it off; the published value is
+    0.2."""
     bonus_step: PositiveFloat = 0.005
-    """Each step, the bonus's weight rises by this below the target and falls by it otherwise. It starts at 0."""
+    """The bonus's weight starts at 0. Each step, it rises by this if entropy is below the target, and otherwise falls
+    by it."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -114,22 +128,30 @@ class EntropyConfig(Section):
 
 
 class MismatchConfig(Section):
+    """The correction for the gap between the sampler's and the trainer's probabilities, and the check of that gap."""
+
     correction: Literal["token", "sequence", "icepop", "none"] = "token"
-    """Weight the loss by the trainer-to-sampler ratio, capped per `token` or per `sequence`, or masked (`icepop`)."""
+    """The loss is weighted by the ratio of the trainer's probability to the sampler's. `token` and `sequence` are
+    truncated importance sampling (TIS) at that level, and `icepop` is masked importance sampling (IcePop)."""
     cap: Annotated[float, Field(ge=1)] | Literal["auto"] = "auto"
-    """That ratio's upper bound. `auto` is 2, or 5 for `icepop`."""
+    """The ratio's upper bound, at which TIS truncates it and above which IcePop masks the token. `auto` is 2, or 5 for
+    `icepop`."""
     floor: Fraction = 0.5
-    """Its lower bound, for `icepop`."""
+    """The ratio's lower bound for `icepop`, below which the token is masked."""
     geometric_range: Annotated[float, Field(gt=0, lt=1)] | None = None
-    """Drop a response whose geometric mean ratio is further than this from 1. `null` is off; published: 0.001."""
+    """Mask a whole response if the geometric mean of its ratios is further than this from 1. `null` turns that off; the
+    published value is 0.001."""
     max_kl: Annotated[PositiveFloat | Literal["auto"], Trait.FREE_ON_RESUME] = "auto"
-    """The most KL per token that `moerl verify` and start-up accept. `auto` is 0.01, or 0.05 for lossy rollouts."""
+    """The largest KL per token between sampler and trainer that `moerl verify` and start-up accept. `auto` is 0.01, or
+    0.05 for lossy rollouts such as FP8."""
     check_at_start: Annotated[bool, Trait.FREE_ON_RESUME] = True
-    """Whether a run compares the sampler with the trainer before training, and stops if they differ."""
+    """Compare the sampler with the trainer before training, and stop if they differ."""
 
     @property
     def upper_bound(self) -> float:
-        return (5.0 if self.correction == "icepop" else 2.0) if self.cap == "auto" else self.cap
+        """`cap` with `auto` resolved."""
+        usual = 5.0 if self.correction == "icepop" else 2.0
+        return usual if self.cap == "auto" else self.cap
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -140,34 +162,42 @@ class MismatchConfig(Section):
         return self
 
 
-# FOLD: The keys for routing replay, the router regularisers and the drift probe.
 class RouterConfig(Section):
+    """Routing replay, the router regularisers and the drift probe."""
+
     replay: Literal["rollout", "trainer", "none"] = "rollout"
-    """Use the experts that were chosen in the `rollout`, or in the `trainer`'s first pass, or choose afresh."""
+    """Routing replay trains on the experts that were chosen in the `rollout` (R3), or in the `trainer`'s first pass of
+    the step (R2). `none` chooses them afresh."""
     freeze_after: Annotated[NonNegativeInt | None, Trait.READ_BY_SFT] = None
-    """Steps after which the routers stop changing. 0 freezes them from the start; `null` never does."""
+    """The routers stop changing after this many steps. 0 freezes them from the start, and `null` never does. Without
+    LoRA, it cannot change to or from 0 on resuming."""
     jitter: NonNegativeFloat = 0.0
-    """Standard deviation of Gaussian noise on the routers' input, in training only. Published: 0.01."""
+    """The standard deviation of Gaussian noise on the routers' input, in training only. The published value is 0.01."""
     balance_coef: NonNegativeFloat = 0.0
-    """Weight of the load-balancing loss. A checkpoint's own auxiliary-loss setting is never used."""
+    """The weight of the load-balancing loss. A checkpoint's own auxiliary-loss setting is never used."""
     balance_scope: Literal["global", "sequence"] = "global"
     """Balance the load over the whole update (`global`), or within each `sequence`."""
     bias_update: NonNegativeFloat = 0.0
-    """How far each step moves a sigmoid router's selection biases towards an even load. Published: 1e-3."""
+    """Each step moves a sigmoid router's selection biases this far towards an even load (auxiliary-loss-free
+    balancing). The published value is 1e-3."""
     z_coef: NonNegativeFloat = 0.0
-    """Weight of the z-loss, which keeps router logits small."""
+    """The weight of the z-loss, which keeps router logits small."""
     kl_coef: NonNegativeFloat = 0.0
-    """Weight of the KL from an anchor's routing probabilities."""
+    """The weight of the KL from the routing probabilities of the policy that `kl_anchor` names."""
     kl_anchor: Literal["initial", "old"] = "initial"
-    """The policy that RL began with (`initial`), or that the step began with (`old`)."""
+    """The router KL's anchor is the policy that RL began with (`initial`), or the one that the step began with
+    (`old`)."""
     shift_coef: NonNegativeFloat = 0.0
-    """How strongly a token's loss shrinks as its routing moves within a step. Published: 1."""
+    """Router-shift weighting shrinks a token's loss, with this strength, as its routing moves within a step. The
+    published value is 1."""
     shift_floor: Fraction = 0.8
-    """The smallest weight that this gives a token."""
+    """The smallest weight that router-shift weighting gives a token."""
     probe_every: Annotated[PositiveInt, Trait.FREE_ON_RESUME] = 1
-    """Steps between measurements of drift on the probe batch. The last step, and each that is evaluated, has one."""
+    """The number of steps between measurements of drift on the probe batch. The last step is always measured, as is
+    each evaluated step."""
 
     def anchored_to(self, anchor: Literal["initial", "old"]) -> bool:
+        """Return whether the router KL is on, and has this anchor."""
         return self.kl_coef > 0 and self.kl_anchor == anchor
 
     def is_frozen_in(self, step: int) -> bool:

@@ -48,20 +48,20 @@ _URL_PATH = re.compile(r"(?:://[^\s/]{1,256}|\burl: )(/[^\s?#'\"]*)")
 _KEY_IN_PATH = re.compile(r"(?<=/)(?=[^/]*\d)[^/]{12,}|(?<=/)[A-Za-z]{24,}(?![^/])")
 
 _AT_START = frozenset(os.environ.items())
-"""A program may take a secret out of its environment once it has read it."""
+"""The environment at import. A program may take a secret out of its environment once it has read it."""
 
 
 def redact(text: str) -> str:
-    """For text that may quote an exception. A variable's value becomes its name, so that little is lost."""
-    text = _replace(text, _values(_environment(), named_only=False))
+    """Remove secrets from text that may quote an exception. A variable's value becomes its name, so little is lost."""
+    text = _replace(text, _secrets_of(_environment(), named_only=False))
     for pattern in _CREDENTIALS:
         text = pattern.sub(lambda match: _with_group(match, _MASK), text)
     return _URL_PATH.sub(lambda match: _with_group(match, _KEY_IN_PATH.sub(_MASK, match[1])), text)
 
 
 def redact_known(text: str) -> str:
-    """For text that the model reads, whose URLs and words must survive. Only the environment's sure secrets go."""
-    return _replace(text, [pair for pair in _values(_environment(), named_only=True) if len(pair[0]) >= _SHORTEST])
+    """Remove only the environment's certain secrets, for text that the model reads: its URLs and words must survive."""
+    return _replace(text, [pair for pair in _secrets_of(_environment(), named_only=True) if len(pair[0]) >= _SHORTEST])
 
 
 def redact_output() -> None:
@@ -73,7 +73,7 @@ def redact_output() -> None:
 
 
 class _RedactedLines(io.BufferedWriter):
-    """The bytes under a text stream. A line is held until it is whole, because a secret may be written in pieces."""
+    """A byte stream that redacts. It holds a line until that is whole, as a secret may be written in pieces."""
 
     def __init__(self, stream: TextIO) -> None:
         super().__init__(io.FileIO(stream.fileno(), "w", closefd=False))
@@ -96,8 +96,11 @@ def _environment() -> frozenset[tuple[str, str]]:
 
 
 @functools.lru_cache(maxsize=2)
-def _values(environment: frozenset[tuple[str, str]], named_only: bool) -> list[tuple[str, str]]:
-    """Each spelling of each secret, longest first, with what replaces it."""
+def _secrets_of(environment: frozenset[tuple[str, str]], named_only: bool) -> list[tuple[str, str]]:
+    """Return each spelling of each secret in the environment, longest first, with what replaces it.
+
+    With `named_only`, a value is not taken for a secret merely because it is long.
+    """
     found: dict[str, str] = {}
     for name, value in sorted(environment):
         value = value.strip()
@@ -124,7 +127,7 @@ def _values(environment: frozenset[tuple[str, str]], named_only: bool) -> list[t
 
 
 def _parts(value: str) -> Iterator[tuple[str, str]]:
-    """What a program may parse out of a variable, each with its key if it has one."""
+    """Yield what a program may parse out of a variable's value, each part with its key if it has one."""
     for key, quoted, single_quoted, bare in _PART.findall(value):
         with suppress(ValueError):
             quoted = json.loads(f'"{quoted}"').encode(errors="replace").decode()
@@ -141,4 +144,5 @@ def _replace(text: str, values: list[tuple[str, str]]) -> str:
 
 
 def _with_group(match: re.Match[str], replacement: str) -> str:
+    """Return the matched text with its first group replaced."""
     return match.string[match.start() : match.start(1)] + replacement + match.string[match.end(1) : match.end()]

@@ -1,4 +1,4 @@
-"""The keys that fit a job to its machine: the layout, the GPUs, LoRA and offload."""
+"""The sections that fit a job to its machines: the sampler, parallelism, GPUs, LoRA and offload."""
 
 import json
 import re
@@ -12,38 +12,46 @@ Ranks = Annotated[int, Field(gt=0, le=1024)]
 
 
 class RolloutConfig(Section):
+    """How responses are sampled, and the engine that samples them."""
+
     engine: Annotated[Literal["vllm", "transformers"], Trait.FREE_ON_RESUME] = "vllm"
-    """`vllm` starts servers; `transformers` samples inside the first trainer rank."""
+    """The rollout engine. `vllm` starts servers, and `transformers` samples inside the first trainer rank."""
     prompts_per_step: PositiveInt = 64
-    """Problems in one step, over all ranks."""
+    """The number of problems in one step, over all ranks."""
     group_size: Annotated[int, Field(ge=2)] = 8
-    """Responses to each problem."""
+    """The number of responses to each problem."""
     max_new_tokens: Annotated[PositiveInt, Trait.SHAPES_EVALUATION] = 512
-    """Longest response, the stop token included. All of an episode's turns and tool output count."""
+    """The most tokens in a response, the stop token included. All of an episode's turns and tool output count."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
-    """Sampling temperature. The trainer scores at the same one."""
+    """The sampling temperature. The trainer computes its log-probs at the same one."""
     max_staleness: Annotated[NonNegativeInt, Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = 0
-    """Steps by which a trained token's weights may lag the trainer's. Above 0, sampling goes on through training."""
+    """The most steps by which the weights that sampled a trained token may lag the trainer's. Above 0 this is
+    asynchronous RL, which overlaps sampling and training."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The sampler's precision. `auto` is the trainer's."""
     quantization: Annotated[Literal["fp8"] | None, Trait.SHAPES_EVALUATION] = None
-    """Round the sampler's attention and expert weights, and their inputs, to 8 bits. `moerl verify` shows the cost."""
+    """`fp8` rounds the sampler's attention and expert weights, and their inputs, to 8 bits. `moerl verify` shows the
+    mismatch that this causes."""
     kv_cache_dtype: Annotated[Literal["auto", "fp8"], Trait.SHAPES_EVALUATION] = "auto"
-    """The precision of the sampler's KV cache. `auto` is `dtype`."""
+    """The precision of the sampler's KV cache. `auto` is `rollout.dtype`."""
     max_concurrent: Annotated[PositiveInt | Literal["auto"], Trait.FREE_ON_RESUME] = "auto"
-    """Responses that the engine, or each server, decodes at once. `auto` follows from the plan, and is 256 on a CPU."""
+    """The most responses that the engine, or each server, decodes at once. `auto` follows from the memory plan, and is
+    256 on a CPU."""
     kv_cache_gib: Annotated[PositiveFloat | None, Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = None
-    """vLLM's KV cache on each GPU. By default it gets what the plan leaves."""
+    """The size of vLLM's KV cache on each GPU, in GiB. By default it gets what the memory plan leaves."""
     sync_chunk_mib: Annotated[PositiveFloat, Trait.FREE_ON_RESUME] = 256.0
-    """Weights move to the engine in chunks of at most this size, or of one tensor if that is larger."""
+    """A weight sync sends chunks of at most this many MiB, or of one tensor if that is larger."""
     transport: Annotated[Literal["auto", "files"], Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = "auto"
-    """How they reach vLLM. `auto` is CUDA IPC on the first trainer GPU, NCCL on other GPUs, and files on a CPU."""
+    """How a weight sync reaches vLLM. `auto` uses CUDA IPC on the first trainer GPU, NCCL on other GPUs, and files on a
+    CPU."""
     servers: Annotated[list[Text], Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = []
-    """Addresses of running `moerl serve` commands, such as `http://127.0.0.1:8000`. The job then starts none."""
+    """The addresses of running `moerl serve` commands, such as `http://127.0.0.1:8000`. The job then starts no
+    server."""
     max_restarts: Annotated[NonNegativeInt, Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = 3
-    """Times that each server is restarted after it dies or hangs, before the job fails."""
+    """Each server is restarted at most this many times after it dies or hangs. After that, the job fails."""
     hang_seconds: Annotated[float, Field(ge=5), Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = 300.0
-    """A server whose engine gives no sign of life for this long is hung, as is a teacher that answers nothing."""
+    """A server counts as hung once its engine has answered no health check for this many seconds. So does a teacher
+    that answers nothing."""
 
     @field_validator("servers")
     @classmethod
@@ -67,29 +75,39 @@ class RolloutConfig(Section):
 
 
 class ParallelConfig(Section):
+    """How the model is divided among the trainer's ranks. The ranks that remain give data parallelism (DP)."""
+
     expert: Ranks | Literal["auto"] = "auto"
-    """Ranks that share each layer's experts. `auto` is the largest valid size."""
+    """The expert-parallel (EP) size: the number of ranks that share each layer's experts. `auto` is the largest valid
+    size."""
     tensor: Ranks = 1
-    """Ranks that share each attention, plain MLP and vocabulary matrix, and each micro-batch's tokens."""
+    """The tensor-parallel (TP) size: the number of ranks that share each attention, dense MLP and vocabulary matrix,
+    and each micro-batch's tokens."""
     pipeline: Ranks = 1
-    """Stages that the layers are divided into."""
+    """The pipeline-parallel (PP) size: the number of stages that the layers are divided into."""
 
 
 class ClusterConfig(Section):
+    """The machines and GPUs of a job, and how the trainer and the sampler divide them."""
+
     nodes: Annotated[Ranks, Trait.READ_BY_SFT] = 1
-    """Machines that each run the same command, and share `run_dir`'s file system. Ranks are counted over all."""
+    """The number of machines. Each runs the same command, and all share `run_dir`'s file system. Ranks are counted over
+    all of them."""
     trainer_ranks: Annotated[Ranks | Literal["auto"], Trait.READ_BY_SFT] = "auto"
-    """GPUs, or processes on a CPU, that train. `auto` is the most GPUs that suit the model, or on a CPU at least 2."""
+    """The number of GPUs, or processes on a CPU, that train. `auto` is the most GPUs that suit the model, or on a CPU
+    at least 2."""
     rollout_ranks: Ranks | Literal["auto"] = "auto"
-    """GPUs, or processes on a CPU, that run vLLM. `auto` is every GPU that it may use, or on a CPU one server's."""
+    """The number of GPUs, or processes on a CPU, that run vLLM. `auto` is every GPU that it may use, or on a CPU enough
+    for one server."""
     rollout_tensor: Ranks = 1
-    """Of those, how many make one tensor-parallel server."""
+    """The tensor-parallel (TP) size of each vLLM server."""
     colocate: bool | Literal["auto"] = "auto"
-    """Whether the sampler shares the trainer's GPUs. `auto` does with one GPU, or with `offload.trainer=true`."""
+    """Put the sampler on the trainer's GPUs. `auto` does so with one GPU, or with `offload.trainer=true`."""
     max_gpus: Annotated[PositiveInt | None, Trait.READ_BY_SFT] = None
     """Use at most this many of each node's visible GPUs."""
     hang_seconds: Annotated[float, Field(ge=5, le=80_000), Trait.READ_BY_SFT] = 900.0
-    """If no trainer rank sends a heartbeat for this long, and none waits for a sampler, the job ends with stacks."""
+    """If no trainer rank sends a heartbeat for this many seconds, and none waits for a sampler, the job prints the
+    ranks' stacks and ends."""
     require_fit: Annotated[bool, Trait.READ_BY_SFT] = True
     """Refuse to start a job that `moerl plan` says will not fit in memory."""
 
@@ -101,8 +119,10 @@ class ClusterConfig(Section):
 
 
 class LoraConfig(Section):
+    """Low-rank adaptation (LoRA), which trains adapters in place of the weights."""
+
     rank: NonNegativeInt = 0
-    """Train low-rank adapters of this rank, and nothing else. 0 trains the weights themselves."""
+    """Train LoRA adapters of this rank, and nothing else. 0 trains the weights themselves."""
     alpha: PositiveFloat = 32.0
     """An adapter's product is scaled by `alpha / rank`."""
     targets: Annotated[list[Literal["attention", "experts", "mlp"]], Field(min_length=1)] | Literal["all"] = "all"
@@ -110,6 +130,7 @@ class LoraConfig(Section):
 
     @property
     def scale(self) -> float:
+        """The factor on an adapter's product."""
         return self.alpha / self.rank
 
     @model_validator(mode="after")
@@ -119,7 +140,10 @@ class LoraConfig(Section):
 
 
 class OffloadConfig(Section):
+    """What is moved to host memory to make room on the GPUs."""
+
     optimizer: Annotated[bool, Trait.READ_BY_SFT] = False
     """Keep Adam's state and the float32 master weights in host memory, and step them there."""
     trainer: bool | Literal["auto"] = "auto"
-    """Wait in host memory while vLLM samples, which sleeps in turn. `auto` does if a shared GPU cannot hold both."""
+    """Time-share the GPUs: the trainer is offloaded to host memory while vLLM samples, and vLLM sleeps while it trains.
+    `auto` does so if a shared GPU cannot hold both."""

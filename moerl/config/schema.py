@@ -1,10 +1,15 @@
-"""The recipe, and those of its sections that have no file of their own."""
+"""`Recipe`, the settings of a whole job, with the checks across its sections.
+
+The sections on the model, training, evaluation and checkpoints are here. The others are in `task.py`, `objective.py`
+and `resources.py`.
+"""
 
 import os
 import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -20,81 +25,28 @@ from moerl.config.section import BUILTIN, FileName, Fraction, Section, Text, Tra
 from moerl.config.task import DataConfig, EnvironmentConfig, RewardConfig, SandboxConfig
 from moerl.errors import InputError
 
-# FOLD: The keys that say whether a run worked: evaluation, promotion, the doctor's watch and tracking.
-_Share = Annotated[float, Field(ge=0, le=1)]
-
-
-class EvalConfig(Section):
-    every: Annotated[PositiveInt, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = 20
-    """Steps between evaluations. There is always one before the first step and one after the last."""
-    max_problems: Annotated[PositiveInt | None, Trait.FIXED_FOR_PROMOTION, Trait.READ_BY_SFT] = None
-    """Use only the first problems of each held-out set. Rows that repeat a prompt are one problem."""
-    samples: Annotated[PositiveInt, Trait.FIXED_FOR_PROMOTION, Trait.SHAPES_EVALUATION] = 1
-    """Responses to each problem: the n of avg@n, and the largest k of pass@k."""
-    temperature: Annotated[NonNegativeFloat | Literal["auto"], Trait.FIXED_FOR_PROMOTION] = "auto"
-    """0 is greedy. `auto` is 0 for one sample, and otherwise `rollout.temperature`."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.temperature == 0 and self.samples > 1:
-            raise ValueError("eval.samples would all be the same at eval.temperature=0. Set that to auto")
-        if self.temperature != "auto" and 0 < self.temperature < 0.01:
-            raise ValueError("eval.temperature must be 0, or at least 0.01")
-        return self
-
-
-class PromotionConfig(Section):
-    validation: FileName | None = None
-    """The set in `data.eval` that chooses the best checkpoint, which is then never rotated away. `null` is off."""
-    test: FileName | None = None
-    """Another set in `data.eval`, on which that checkpoint is compared with step 0."""
-    min_gain: NonNegativeFloat = 0.0
-    """The whole 95% interval of that gain must lie above this."""
-    min_problems: Annotated[int, Field(ge=2)] = 500
-    """The fewest problems that the test set may have."""
-    max_tied_groups: _Share = 0.9
-    """The most `reward/tied_groups`, on average over the checkpoint's last ten steps."""
-    max_drift_kl: PositiveFloat = 0.5
-    """The most `policy/drift_kl`."""
-    max_format_errors: _Share = 0.05
-    """The largest share of validation responses that may be truncated, and the largest that may lack one answer."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        self.refuse_idle("promotion", "validation", *list(type(self).model_fields)[1:])
-        if self.validation and self.test in (None, self.validation):
-            raise ValueError(
-                "promotion.test must name another set than promotion.validation: the best of many checkpoints "
-                "flatters itself on the set that chose it"
-            )
-        return self
-
-
-class DoctorConfig(Section):
-    stop_on_fatal: bool = True
-    """On NaN, a broken weight sync or no reward at all, save the state and the batch, and stop. Otherwise only warn."""
-    zero_reward_steps: PositiveInt = 20
-    """Steps in a row with no reward, and no teacher, that are fatal."""
-
-
-class WandbConfig(Section):
-    project: Text | None = None
-    """Mirror the recipe and the metrics to this Weights & Biases project. It needs the `wandb` extra."""
+_Proportion = Annotated[float, Field(ge=0, le=1)]
+_Folder = Annotated[Text, AfterValidator(os.path.expanduser)]  # pathlib would raise for an unknown user
 
 
 class ModelConfig(Section):
+    """The model to train, and how it is loaded."""
+
     path: Annotated[Text, Trait.NAMES_MODEL, Trait.VERBATIM]
-    """Hub name, folder, or `builtin:tiny-moe`."""
+    """The model's hub name or folder, or `builtin:tiny-moe`. On resuming, its architecture and tokenizer must stay the
+    same."""
     init: Annotated[Literal["auto", "random"], Trait.DEFINES_WEIGHTS] = "auto"
     """`auto` loads the stored weights. `random` draws them from `seed`, as a built-in model always does."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], Trait.DEFINES_WEIGHTS] = "auto"
-    """Precision of weights and activations. `auto` is bfloat16 on a GPU and float32 on a CPU."""
+    """The precision of weights and activations. `auto` is bfloat16 on a GPU and float32 on a CPU."""
     freeze: Annotated[list[Text], Trait.DEFINES_WEIGHTS] = []
-    """Shell-style patterns over transformers' parameter names, such as `*.experts.*`, that are not trained."""
+    """Parameters whose names in transformers match one of these shell-style patterns, such as `*.experts.*`, are not
+    trained."""
     backend: Annotated[Literal["torch", "te"], Trait.FREE_ON_RESUME] = "torch"
-    """Whose attention, norms and grouped matmuls run: PyTorch's, or on a GPU Transformer Engine's."""
+    """The kernels for attention, norms and grouped matmuls: PyTorch's (`torch`), or on a GPU Transformer Engine's
+    (`te`)."""
     trust_tokenizer_code: bool = False
-    """Run the Python file that comes with the model's tokenizer, as Moonlight's needs. Read it first."""
+    """Run the Python file that comes with the model's tokenizer, as Moonlight needs. Read that file first."""
 
     @field_validator("dtype", mode="before")
     @classmethod
@@ -107,26 +59,29 @@ class ModelConfig(Section):
 
     @property
     def starts_random(self) -> bool:
+        """Whether the initial weights are drawn from the seed instead of loaded."""
         return self.init == "random" or self.path.startswith(BUILTIN)
 
 
 class OptimizerConfig(Section):
+    """AdamW and its learning-rate schedule."""
+
     lr: NonNegativeFloat = 1e-6
-    """AdamW's peak learning rate."""
+    """The peak learning rate of AdamW."""
     schedule: Literal["constant", "cosine"] = "constant"
-    """What follows the warm-up. `cosine` falls from `lr` towards `min_lr` over the remaining updates."""
+    """The schedule after the warm-up. `cosine` falls from `lr` towards `min_lr` over the remaining updates."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises linearly, update by update."""
+    """The number of steps over which the learning rate rises linearly, update by update."""
     min_lr: NonNegativeFloat = 0.0
-    """Where the cosine schedule ends."""
+    """The learning rate at which the cosine schedule ends."""
     weight_decay: NonNegativeFloat = 0.0
-    """Decoupled weight decay, on matrices only."""
+    """The decoupled weight decay. It applies only to matrices."""
     beta1: Fraction = 0.9
-    """Decay of Adam's first moment."""
+    """The decay rate of Adam's first moment."""
     beta2: Fraction = 0.999
-    """Decay of Adam's second moment."""
+    """The decay rate of Adam's second moment."""
     eps: PositiveFloat = 1e-8
-    """Adam's epsilon."""
+    """The epsilon in Adam's denominator."""
     max_grad_norm: PositiveFloat = 1.0
     """Gradients are clipped to this global norm."""
 
@@ -140,47 +95,57 @@ class OptimizerConfig(Section):
 
 
 class TrainConfig(Section):
+    """The length of a run, and how the trainer divides and computes each batch."""
+
     steps: Annotated[PositiveInt, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = 200
-    """Batches of rollouts to train on."""
+    """The number of steps. Each trains on one batch of rollouts, or under `moerl sft` of conversations."""
     updates_per_step: PositiveInt = 4
-    """Optimizer steps per batch. Each takes an equal share of whole groups."""
+    """The number of optimizer updates on each batch. Each takes an equal number of whole groups."""
     max_tokens_per_microbatch: Annotated[PositiveInt, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = 8192
-    """Tokens in one rank's forward pass. It bounds activation memory and does not change the gradient."""
+    """The most tokens in one rank's forward pass. It bounds activation memory and does not change the gradient."""
     recompute: Annotated[bool, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = False
-    """Recompute each layer's activations in the backward pass instead of keeping them."""
+    """Recompute each layer's activations in the backward pass instead of keeping them (activation checkpointing)."""
     logit_chunk: Annotated[PositiveInt, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = 4096
-    """Entries of the vocabulary whose logits exist at one time."""
+    """Logits are computed for this many entries of the vocabulary at a time, which bounds their memory."""
     share_prompts: Annotated[bool | Literal["auto"], Trait.FREE_ON_RESUME] = "auto"
     """Compute a group's prompt once, not once for each response. `auto` is on, unless `model.backend` is `te`."""
     skip_tied: Annotated[bool, Trait.FREE_ON_RESUME] = True
-    """Leave out responses with no advantage whenever no other term needs them. Turn it off to have metrics of all."""
+    """Skip responses with no advantage, as in a tied group, unless another loss term needs them. Turn it off for
+    metrics that cover every response."""
     profile_steps: Annotated[list[PositiveInt], Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = []
-    """Steps of which each rank writes a profiler trace to `profiles/`."""
+    """In each of these steps, every rank writes a profiler trace to `profiles/`."""
 
 
 class WarmStartConfig(Section):
+    """Supervised updates on the gold answers before RL, until the model is right often enough to give a signal."""
+
     max_updates: NonNegativeInt = 0
-    """Most supervised updates on the training problems' answers, before the first step. 0 skips the warm start."""
+    """The most supervised updates on the training problems' answers, before the first step. 0 skips the warm start."""
     until_success: Annotated[float, Field(gt=0, le=1)] = 0.3
-    """Stop once the model gives the exact answer this probability, on average over a batch."""
+    """The warm start ends once the model gives the exact answer this probability, on average over a batch."""
     batch_size: PositiveInt = 128
-    """Problems in one supervised update."""
+    """The number of problems in one supervised update."""
     lr: PositiveFloat = 1e-5
-    """Learning rate of the supervised updates."""
+    """The learning rate of the supervised updates."""
 
 
 class SftConfig(Section):
+    """Supervised fine-tuning (SFT) with `moerl sft`."""
+
     batch_size: PositiveInt = 64
-    """Conversations in one step of `moerl sft`, over all ranks."""
+    """The number of conversations in one step of `moerl sft`, over all ranks."""
 
 
 class DistillConfig(Section):
+    """On-policy distillation: a KL term between the policy and a teacher, on the policy's own responses."""
+
     teacher: Text | None = None
-    """Hub name or folder of a model with the same tokenizer and template. vLLM serves it. `null` is off."""
+    """The hub name or folder of a teacher with the same tokenizer and chat template, which vLLM serves. `null` turns
+    distillation off."""
     top_k: PositiveInt = 16
-    """The teacher's likeliest tokens that the KL tells apart. All others count as one."""
+    """The KL tells apart this many of the teacher's likeliest tokens. All other tokens count as one."""
     coef: PositiveFloat = 1.0
-    """Weight of that KL, beside the objective."""
+    """The weight of the distillation KL, which is added to the objective."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -188,26 +153,100 @@ class DistillConfig(Section):
         return self
 
 
+class EvalConfig(Section):
+    """When and how the held-out sets are evaluated."""
+
+    every: Annotated[PositiveInt, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = 20
+    """The number of steps between evaluations. There is always one before the first step and one after the last."""
+    max_problems: Annotated[PositiveInt | None, Trait.FIXED_FOR_PROMOTION, Trait.READ_BY_SFT] = None
+    """Use only this many problems from the start of each held-out set. Rows that repeat a prompt are one problem."""
+    samples: Annotated[PositiveInt, Trait.FIXED_FOR_PROMOTION, Trait.SHAPES_EVALUATION] = 1
+    """The number of responses to each problem: the n of avg@n, and the largest k of pass@k."""
+    temperature: Annotated[NonNegativeFloat | Literal["auto"], Trait.FIXED_FOR_PROMOTION] = "auto"
+    """The sampling temperature, where 0 is greedy. `auto` is 0 for one sample, and otherwise `rollout.temperature`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.temperature == 0 and self.samples > 1:
+            raise ValueError("eval.samples would all be the same at eval.temperature=0. Set that to auto")
+        if self.temperature != "auto" and 0 < self.temperature < 0.01:
+            raise ValueError("eval.temperature must be 0, or at least 0.01")
+        return self
+
+
+class PromotionConfig(Section):
+    """How the best checkpoint is chosen, and the gates that it must pass for the run to count as a gain."""
+
+    validation: FileName | None = None
+    """The set in `data.eval` that chooses the best checkpoint, which is then never rotated away. `null` turns promotion
+    off."""
+    test: FileName | None = None
+    """Another set in `data.eval`, on which the best checkpoint is compared with step 0."""
+    min_gain: NonNegativeFloat = 0.0
+    """The whole 95% interval of the gain on the test set must lie above this."""
+    min_problems: Annotated[int, Field(ge=2)] = 500
+    """The test set must have at least this many problems."""
+    max_tied_groups: _Proportion = 0.9
+    """The mean of `reward/tied_groups` over the best checkpoint's last ten steps must not exceed this."""
+    max_drift_kl: PositiveFloat = 0.5
+    """The best checkpoint's `policy/drift_kl` must not exceed this."""
+    max_format_errors: _Proportion = 0.05
+    """At most this share of validation responses may be truncated, and at most this share may lack a single answer."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.refuse_idle("promotion", "validation", *list(type(self).model_fields)[1:])
+        if self.validation and self.test in (None, self.validation):
+            raise ValueError(
+                "promotion.test must name another set than promotion.validation: the best of many checkpoints "
+                "flatters itself on the set that chose it"
+            )
+        return self
+
+
+class DoctorConfig(Section):
+    """What the doctor does while it watches a run."""
+
+    stop_on_fatal: bool = True
+    """On a NaN, a broken weight sync or no reward at all, save the state and the batch, and stop. If false, only
+    warn."""
+    zero_reward_steps: PositiveInt = 20
+    """This many steps in a row with no reward are fatal, unless there is a teacher."""
+
+
+class WandbConfig(Section):
+    """Logging to Weights & Biases."""
+
+    project: Text | None = None
+    """Mirror the recipe and the metrics to this Weights & Biases project. It needs the `wandb` extra."""
+
+
 class CheckpointConfig(Section):
+    """When checkpoints are written, how many are kept, and what may change when a run resumes from one."""
+
     every: Annotated[PositiveInt, Trait.READ_BY_SFT] = 20
-    """Steps between checkpoints. The last step always has one."""
+    """The number of steps between checkpoints. The last step always has one."""
     every_minutes: Annotated[PositiveFloat | None, Trait.READ_BY_SFT] = 30.0
-    """A step is saved too if it ends this long after the last checkpoint. `null` saves by `every` alone."""
+    """A step is also saved if it ends this many minutes after the last checkpoint. `null` saves by `every` alone."""
     keep: Annotated[PositiveInt, Trait.READ_BY_SFT] = 2
-    """Newest checkpoints to keep."""
+    """This many of the newest checkpoints are kept."""
     keep_rollouts: PositiveInt | None = None
-    """At each checkpoint, remove the rollouts and router statistics of all but this many steps. `null` keeps all."""
+    """Each checkpoint removes the rollouts and router statistics of all but this many of the latest steps. `null` keeps
+    them all."""
     allow_changes: Annotated[list[Text], Trait.READ_BY_SFT] = []
-    """Keys, such as `optimizer.lr`, that may differ when a run resumes. `data.train` also covers the files' rows."""
+    """The keys, such as `optimizer.lr`, that may differ when a run resumes. `data.train` also allows other rows in the
+    data's files."""
     background: Annotated[bool, Trait.READ_BY_SFT] = True
     """Go on training while a checkpoint is written. Its copy stays in host memory meanwhile."""
 
 
 class Recipe(Section):
-    run_dir: Annotated[Text, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT, Trait.VERBATIM]
-    """Where everything is written. A run already there is resumed."""
+    """All the settings of a job, validated and frozen. `load_recipe` makes one from a YAML file and overrides."""
+
+    run_dir: Annotated[_Folder, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT, Trait.VERBATIM]
+    """The folder in which everything is written. A run that is already there is resumed."""
     seed: Annotated[NonNegativeInt, Trait.READ_BY_SFT] = 0
-    """Decides problem order, sampling and random weights."""
+    """The seed of problem order, sampling and random weights. It can never change under LoRA on a random model."""
     model: Annotated[ModelConfig, Trait.READ_BY_SFT]
     data: Annotated[DataConfig, Trait.READ_BY_SFT]
     reward: RewardConfig = RewardConfig()
@@ -233,39 +272,38 @@ class Recipe(Section):
     offload: Annotated[OffloadConfig, Trait.FREE_ON_RESUME] = OffloadConfig()
     checkpoint: Annotated[CheckpointConfig, Trait.FREE_ON_RESUME] = CheckpointConfig()
 
-    @field_validator("run_dir")
-    @classmethod
-    def _expand_home(cls, path: str) -> str:
-        return os.path.expanduser(path)  # noqa: PTH111, as pathlib raises for an unknown user
-
     @property
     def shares_prompts(self) -> bool:
+        """Whether the trainer computes a group's prompt only once: `train.share_prompts` with `auto` resolved."""
         return self.model.backend == "torch" and self.train.share_prompts is not False
 
     @property
     def least_concurrency(self) -> int:
-        """A problem's responses are decoded together."""
+        """The fewest responses that the sampler must decode at once, as a problem's responses are decoded together."""
         return max(self.rollout.group_size, self.eval.samples)
 
     @property
     def eval_temperature(self) -> float:
+        """`eval.temperature` with `auto` resolved."""
         if self.eval.temperature == "auto":
             return self.rollout.temperature if self.eval.samples > 1 else 0.0
         return self.eval.temperature
 
     def evaluates_in(self, step: int) -> bool:
+        """Return whether the held-out sets are evaluated after this step."""
         return bool(self.data.eval) and (step == self.train.steps or step % self.eval.every == 0)
 
     def probes_in(self, step: int) -> bool:
+        """Return whether drift is measured on the probe batch after this step."""
         return step == self.train.steps or self.evaluates_in(step) or step % self.router.probe_every == 0
 
     def with_changes(self, **sections: dict[str, Any]) -> Self:
-        """Unchecked: for a command's own view of the user's recipe."""
-        return self.model_copy(
-            update={name: getattr(self, name).model_copy(update=own) for name, own in sections.items()}
-        )
+        """Return a copy with these keys of each section replaced, for a command's own use. It is not validated."""
+        changed = {name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
+        return self.model_copy(update=changed)
 
     def require_time_for_sandbox(self) -> None:
+        """Refuse a reward timeout that would end a call before the sandbox ends its program."""
         if self.sandbox.timeout >= self.reward.timeout:
             raise InputError("reward.timeout must be above sandbox.timeout, or slow programs would count as faults.")
 
@@ -288,7 +326,7 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_fitting(self) -> Self:
+    def _check_resources(self) -> Self:
         if self.offload.trainer is True and (self.rollout.engine != "vllm" or self.cluster.colocate is False):
             raise ValueError(
                 "offload.trainer makes room for vLLM on a shared GPU, so it needs rollout.engine=vllm, and "
@@ -318,8 +356,8 @@ class Recipe(Section):
             )
         if rollout.max_staleness and self.offload.trainer is True:
             raise ValueError(
-                "rollout.max_staleness samples while the trainer works, but under offload.trainer they take turns. "
-                "Turn one of them off"
+                "rollout.max_staleness samples while the trainer works, but under offload.trainer they time-share "
+                "the GPUs. Turn one of them off"
             )
         if rollout.max_staleness and self.mismatch.correction == "none":
             raise ValueError(
@@ -346,7 +384,8 @@ class Recipe(Section):
     def _check(self) -> Self:
         for key in self.checkpoint.allow_changes:
             section, _, name = key.partition(".")
-            if key != "seed" and name not in getattr(type(getattr(self, section, None)), "model_fields", ()):
+            values = getattr(self, section, None)
+            if key != "seed" and not (isinstance(values, Section) and name in type(values).model_fields):
                 raise ValueError(f"checkpoint.allow_changes has '{key}', which is not a key such as optimizer.lr")
         if self.rollout.prompts_per_step % self.train.updates_per_step:
             raise ValueError(

@@ -1,4 +1,7 @@
-"""What every part of a recipe has in common."""
+"""What all sections of a recipe share: their base class, the traits of keys, value types and limits on input.
+
+Each limit is far above real use. docs/configuration.md lists them.
+"""
 
 from enum import Enum, auto
 from typing import Annotated
@@ -6,6 +9,22 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 BUILTIN = "builtin:"
+"""The prefix of the name of a model or task that comes with moerl."""
+
+RECIPE_CHARACTERS = 2**20
+"""The most characters in one recipe file or override, with its YAML aliases written out."""
+RECIPE_VALUES = 20_000
+"""The most values in one recipe file or override, counted in the same way."""
+EXTENDS = 32
+"""The most files in a chain of `extends`."""
+NESTING = 64
+"""The deepest nesting of lists and mappings, in a recipe or a row of data."""
+ROW_CHARACTERS = 2**28
+"""The most characters in a row of data. Some coding sets have rows with 100 MB of tests."""
+DOCUMENT_CHARACTERS = 2**30
+"""The most characters in a JSON file that is not one row to a line, and so is read whole."""
+TEXT_CHARACTERS = 2**21
+"""The most characters in a prompt or a response: about half a million tokens."""
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 Text = Annotated[str, Field(min_length=1)]
@@ -46,7 +65,11 @@ class Trait(Enum):
 
 
 class Section(BaseModel):
-    """Attribute docstrings become docs/configuration.md. A validator's message starts with the key at fault."""
+    """A frozen, strictly typed group of recipe keys.
+
+    Attribute docstrings become docs/configuration.md. A validator's message must start with the key at fault, by which
+    the loader finds the line that set it.
+    """
 
     model_config = ConfigDict(
         extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True
@@ -65,23 +88,8 @@ class Section(BaseModel):
         return tuple(keys)
 
     def refuse_idle(self, section: str, switch: str, *details: str) -> None:
-        """While `switch` is off its `details` do nothing, so a changed one is a mistake."""
+        """Refuse any of the keys `details` that was changed while the key `switch` is off, as it would do nothing."""
         for key in details:
             default = type(self).model_fields[key].default
             if not getattr(self, switch) and getattr(self, key) != default:
                 raise ValueError(f"{section}.{key} does nothing while {section}.{switch} is off. Leave it at {default}")
-
-
-# FOLD: The most that moerl reads. Each is far above real use; docs/configuration.md lists them.
-RECIPE_CHARACTERS = 2**20
-"""Of one file or override, with its aliases written out."""
-RECIPE_VALUES = 20_000
-EXTENDS = 32
-NESTING = 64
-"""Of lists and mappings, in a recipe or a row."""
-ROW_CHARACTERS = 2**28
-"""Some coding sets have rows with 100 MB of tests."""
-DOCUMENT_CHARACTERS = 2**30
-"""Of a JSON file that is not one row to a line, as it is read whole."""
-TEXT_CHARACTERS = 2**21
-"""Of a prompt or a response: about half a million tokens."""

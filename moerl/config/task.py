@@ -1,4 +1,4 @@
-"""The keys that say where problems come from."""
+"""The sections that define the task: where problems come from, what a response earns, its tools and its sandbox."""
 
 import json
 import re
@@ -11,106 +11,119 @@ from moerl.config.section import BUILTIN, FileName, Fraction, Section, Text, Tra
 from moerl.config.user_code import how_to_name, is_user_function
 
 GYM = "gym:"
+"""The prefix of the name of a Reasoning Gym task."""
 DELIMITED = (".csv", ".tsv")
+"""The suffixes of the files whose cells are all text, and which therefore have a decimal mark."""
+TOOLS = ("python", "search")
+"""The built-in environments."""
+_AUXILIARIES = ("format", "brevity", "variety", "tool_use")
 
 Columns = dict[Literal["prompt", "answer", "response", "system"], Text | None]
 
 
 class Source(Section):
+    """One file, data set or generated task, and how to read it."""
+
     path: Text
     """A file, a data set's folder or hub name, `builtin:TASK` or `gym:TASK`."""
     weight: PositiveFloat | None = None
-    """Its share of the training problems, relative to the others'. Without weights, sources are concatenated."""
+    """The source's share of the training problems, relative to the other sources'. Without weights, the sources are
+    concatenated."""
     reward: Text | None = None
-    """Replaces `reward.correctness` for these problems."""
+    """This replaces `reward.correctness` for the source's problems."""
     columns: Columns = {}
-    """Adds to `data.columns`."""
+    """These entries add to `data.columns`, or replace its entries, for this source."""
     prompt_template: Text | None = None
-    """Replaces `data.prompt_template` for these problems. A generated task's own prompt is `{prompt}`."""
+    """This replaces `data.prompt_template` for the source's problems. A generated task's own prompt is `{prompt}`."""
     subset: Text | None = None
-    """A data set's configuration, such as `main`."""
+    """The data set's configuration, such as `main`."""
     split: Text | None = None
-    """A data set's split. By default `train`, and for evaluation `test` or else `validation`."""
+    """The data set's split. The default is `train`, and for evaluation `test` or else `validation`."""
     decimal_mark: Literal[".", ","] | None = None
-    """Replaces `data.decimal_mark` for this file."""
+    """This replaces `data.decimal_mark` for the source's file."""
     options: dict[str, Any] = {}
-    """A generated task's settings."""
+    """The settings of a generated task."""
 
     @property
     def is_generated(self) -> bool:
+        """Whether the problems are generated instead of read."""
         return self.path.startswith((BUILTIN, GYM))
 
     @property
     def suffix(self) -> str:
+        """The path's suffix in lower case, not counting `.gz`."""
         return "." + self.path.lower().removesuffix(".gz").rpartition(".")[2]
 
 
-def _is_json(value: Any) -> bool:
-    """The job's other processes get the recipe in that form."""
-    with suppress(TypeError, ValueError):
-        return json.loads(json.dumps(value, allow_nan=False)) == value
-    return False
-
-
 def _form(value: Any) -> str:
-    """Choosing a union's member by form leaves one error to show, instead of one for each member."""
-    return "<list>" if isinstance(value, list) else "<mapping>" if isinstance(value, dict | Source) else "<text>"
+    """Return a value's form. Choosing a union's member by it leaves one error to show, not one for each member."""
+    if isinstance(value, list):
+        return "<list>"
+    return "<mapping>" if isinstance(value, dict | Source) else "<text>"
 
 
 _Text = Annotated[Text, Tag("<text>")]
 _Mapping = Annotated[Source, Tag("<mapping>")]
-_One = Annotated[
+_OneSource = Annotated[
     _Text | _Mapping,
     Discriminator(_form, custom_error_type="source", custom_error_message="Input should be a path or a mapping"),
 ]
-_Several = Annotated[list[_One], Field(min_length=1), Tag("<list>")]
+_SourceList = Annotated[list[_OneSource], Field(min_length=1), Tag("<list>")]
 
 
 class DataConfig(Section):
-    train: Annotated[_Text | _Mapping | _Several, Discriminator(_form), Trait.DEFINES_ROWS]
-    """A source's path, a mapping with the [keys of a source](#a-source), or a list of either."""
-    eval: Annotated[dict[FileName, _One], Trait.DEFINES_ROWS, Trait.FIXED_FOR_PROMOTION] = {}
-    """Held-out sources by name, as in `data.eval.NAME=FILE`. A generated task gives its held-out split here."""
+    """The training and held-out sources, and how their rows become prompts."""
+
+    train: Annotated[_Text | _Mapping | _SourceList, Discriminator(_form), Trait.DEFINES_ROWS]
+    """The training data: a source's path, a mapping with the [keys of a source](#a-source), or a list of either."""
+    eval: Annotated[dict[FileName, _OneSource], Trait.DEFINES_ROWS, Trait.FIXED_FOR_PROMOTION] = {}
+    """The held-out sources by name, as in `data.eval.NAME=FILE`. A generated task gives its held-out split here."""
     columns: Annotated[Columns, Trait.DEFINES_ROWS] = {}
-    """Columns for the `prompt`, `answer`, `response` and `system`, if they cannot be inferred. `a.b` is inside `a`."""
+    """The columns that hold the `prompt`, `answer`, `response` and `system`, if they cannot be inferred. `a.b` names
+    the field `b` inside the column `a`."""
     prompt_template: Annotated[Text | None, Trait.DEFINES_ROWS, Trait.QUOTABLE, Trait.PROSE] = None
-    """Builds the prompt from columns, as in `"{context}\\n\\n{question}"`. Generated tasks keep their own prompts."""
+    """This template builds the prompt from columns, as in `"{context}\\n\\n{question}"`. Generated tasks keep their own
+    prompts."""
     decimal_mark: Annotated[Literal[".", ","] | None, Trait.DEFINES_ROWS, Trait.QUOTABLE] = None
-    """How CSV and TSV files write fractions. Needed only if an answer such as `1,5` leaves that in doubt."""
+    """The decimal mark of CSV and TSV files. It is needed only if an answer such as `1,5` leaves that in doubt."""
     max_prompt_tokens: Annotated[PositiveInt | None, Trait.DEFINES_ROWS] = None
-    """A longer prompt is overlong, as is one that leaves the model or a micro-batch no room for its response."""
+    """A prompt with more tokens is overlong. So is one that leaves no room for its response in the model's context or
+    in a micro-batch."""
     skip: Annotated[list[Literal["overlong", "ungradable"]], Trait.DEFINES_ROWS] = []
-    """Rows to count and leave out. Otherwise one such row refuses the run."""
+    """Rows of these kinds are counted and left out. Otherwise, one such row stops the run from starting."""
     system_prompt: Annotated[Text | None, Trait.SHAPES_EVALUATION, Trait.VERBATIM, Trait.PROSE] = None
-    """System message for prompts that have none. Needs a chat template."""
+    """The system message for prompts that have none. It needs a chat template."""
     chat_template_kwargs: Annotated[dict[str, Any], Trait.SHAPES_EVALUATION] = {}
-    """Variables for the chat template, such as `enable_thinking` or `tools`."""
+    """These variables, such as `enable_thinking` or `tools`, are passed to the chat template."""
 
     @property
     def train_sources(self) -> list[Source]:
-        return [self._whole(source) for source in (self.train if isinstance(self.train, list) else [self.train])]
+        """The training sources, each with the keys that it takes from this section filled in."""
+        sources = self.train if isinstance(self.train, list) else [self.train]
+        return [self._with_shared_keys(source) for source in sources]
 
     @property
     def eval_sources(self) -> dict[str, Source]:
-        return {name: self._whole(source) for name, source in self.eval.items()}
+        """The held-out sources by name, filled in likewise."""
+        return {name: self._with_shared_keys(source) for name, source in self.eval.items()}
 
     @property
     def sources_by_key(self) -> dict[str, Source]:
-        """Each under the key that an override would name it by."""
+        """Every source, under the key by which an override would name it."""
         keys = [f"data.train.{at}" for at in range(len(self.train))] if isinstance(self.train, list) else ["data.train"]
         train = dict(zip(keys, self.train_sources, strict=True))
         return train | {f"data.eval.{name}": source for name, source in self.eval_sources.items()}
 
     def like_training(self, path: str) -> Source:
-        """Another file, to be read as the training source is. If there are several, only the shared keys apply."""
+        """Return a source that reads `path` like the training source, or by the shared keys if there are several."""
         first, *others = self.train_sources
         if others or first.is_generated:
-            return self._whole(path)
+            return self._with_shared_keys(path)
         source = Source(path=path, columns=first.columns, prompt_template=first.prompt_template)
         mark = first.decimal_mark if source.suffix in DELIMITED else None
-        return self._whole(source.model_copy(update={"decimal_mark": mark}))
+        return self._with_shared_keys(source.model_copy(update={"decimal_mark": mark}))
 
-    def _whole(self, source: str | Source) -> Source:
+    def _with_shared_keys(self, source: str | Source) -> Source:
         source = Source(path=source) if isinstance(source, str) else source
         if source.is_generated:
             return source
@@ -123,12 +136,12 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        free: dict[str, Any] = {"chat_template_kwargs": self.chat_template_kwargs}
-        free |= {
-            "train": [own.options for own in self.train_sources],
-            "eval": [own.options for own in self.eval_sources.values()],
+        free_form = {
+            "chat_template_kwargs": self.chat_template_kwargs,
+            "train": [source.options for source in self.train_sources],
+            "eval": [source.options for source in self.eval_sources.values()],
         }
-        for key, value in free.items():
+        for key, value in free_form.items():
             if not _is_json(value):
                 raise ValueError(f"data.{key} may hold only what JSON can: text, finite numbers, lists and mappings")
         for source in self.sources_by_key.values():
@@ -141,42 +154,44 @@ class DataConfig(Section):
         return self
 
 
-# FOLD: The keys that say what a response earns, which tools it may call, and where its code runs.
-AUXILIARIES = ("format", "brevity", "variety", "tool_use")
-TOOLS = ("python", "search")
-
-
 class Auxiliary(Section):
+    """One auxiliary reward, which is added to the reward for correctness."""
+
     weight: float = 0.1
-    """Its factor in the reward."""
+    """The factor by which this term is multiplied in the reward."""
     gate: Literal["hard", "smooth", "none"] = "hard"
-    """It pays only at full correctness (`hard`), in step with correctness (`smooth`), or always (`none`)."""
+    """The term pays only at full correctness (`hard`), in step with correctness (`smooth`), or always (`none`)."""
     function: Text | None = None
-    """`FILE.py:FUNCTION`, for a reward of your own."""
+    """Your own reward function, as `FILE.py:FUNCTION`."""
     pattern: Annotated[Text | None, Trait.PROSE] = None
-    """For `format`: a regular expression to find in the last reply. By default it asks for one marked answer."""
+    """The regular expression that `format` looks for in the last reply. By default, it asks for one marked answer."""
 
 
 class RewardConfig(Section):
+    """What a response earns, and the processes that grade it."""
+
     correctness: Annotated[Text, Trait.VERBATIM] = "math"
-    """`math`, `exact`, `f1`, `code`, or a verl, TRL or slime reward as `FILE.py:FUNCTION` or `MODULE:FUNCTION`."""
+    """The main reward: `math`, `exact`, `f1`, `code`, or a verl, TRL or slime reward function as `FILE.py:FUNCTION` or
+    `MODULE:FUNCTION`."""
     auxiliary: dict[FileName, Auxiliary] = {}
-    """`format`, `brevity`, `variety`, `tool_use` or a name of yours, each with [these keys](#an-auxiliary-reward)."""
+    """The auxiliary rewards: `format`, `brevity`, `variety`, `tool_use` or a name of yours, each with [these
+    keys](#an-auxiliary-reward)."""
     control: Literal["random", "format"] | None = None
-    """Train on a coin's toss or on the format alone, to see how much of a gain needs the real reward."""
+    """Train on a `random` reward or on the `format` alone, as a control that shows how much of a gain needs the real
+    reward."""
     timeout: Annotated[PositiveFloat, Trait.FREE_ON_RESUME] = 30.0
-    """Seconds after which one call of a reward or an environment is killed, and counted as a fault."""
+    """After this many seconds, a call of a reward or an environment is killed and counted as a fault."""
     max_fault_rate: Annotated[Fraction, Trait.FREE_ON_RESUME] = 0.05
     """The run stops if more than this share of a batch's responses, rounded up, could not be graded."""
     workers: Annotated[PositiveInt | Literal["auto"], Trait.FREE_ON_RESUME] = "auto"
-    """Processes that run rewards and environments. `auto` is half the cores, from 2 to 16."""
+    """The number of processes that run rewards and environments. `auto` is half the cores, from 2 to 16."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         for name, auxiliary in self.auxiliary.items():
             key = f"reward.auxiliary.{name}"
-            if auxiliary.function is None and name not in AUXILIARIES:
-                raise ValueError(f"{key} needs a function: FILE.py:FUNCTION. Built in are {', '.join(AUXILIARIES)}")
+            if auxiliary.function is None and name not in _AUXILIARIES:
+                raise ValueError(f"{key} needs a function: FILE.py:FUNCTION. Built in are {', '.join(_AUXILIARIES)}")
             if auxiliary.function is not None and not is_user_function(auxiliary.function):
                 raise ValueError(f"{key}.function is '{auxiliary.function}'. Write {how_to_name(auxiliary.function)}")
             if auxiliary.pattern is not None:
@@ -190,16 +205,19 @@ class RewardConfig(Section):
 
 
 class EnvironmentConfig(Section):
+    """The environment of a multi-turn episode, such as a tool that the model calls."""
+
     name: Annotated[Text | None, Trait.READ_BY_SFT] = None
-    """What answers the model between its turns: `python`, `search` or `FILE.py:FUNCTION`. `null` is one turn."""
+    """The environment that answers the model between its turns: `python`, `search` or `FILE.py:FUNCTION`. With `null`,
+    an episode is a single turn."""
     max_turns: Annotated[int, Field(ge=2)] = 4
-    """Most replies of the model in one episode."""
+    """The most replies that the model may give in one episode."""
     max_output_tokens: PositiveInt = 256
-    """The environment's output is cut here, with a mark that says so."""
+    """The environment's output is cut after this many tokens, with a mark that says so."""
     role: Text = "tool"
-    """The role under which the chat template shows that output."""
+    """The role under which the chat template shows the environment's output."""
     corpus: Text | None = None
-    """For `search`: a data file with a `text` column, and perhaps a `title`."""
+    """The data file that `search` looks in. It has a `text` column, and may have a `title` column."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -212,9 +230,19 @@ class EnvironmentConfig(Section):
 
 
 class SandboxConfig(Section):
+    """The sandbox in which the code reward and the Python tool run the model's code."""
+
     kind: Literal["bubblewrap", "unsafe"] = "bubblewrap"
-    """`unsafe` runs the model's code as a plain process, which can reach your files and your network."""
+    """`bubblewrap` isolates the model's code. `unsafe` runs it as a plain process, which can reach your files and your
+    network."""
     timeout: PositiveFloat = 10.0
-    """Seconds for a response's tests, not counting their start-ups, or for one call of the Python tool."""
+    """The seconds allowed for a response's tests, not counting their start-ups, or for one call of the Python tool."""
     memory_mib: Annotated[int, Field(ge=128)] = 1024
-    """The program's address space."""
+    """The limit on the program's address space, in MiB."""
+
+
+def _is_json(value: Any) -> bool:
+    """Return whether a value survives JSON, in which form the job's other processes get the recipe."""
+    with suppress(TypeError, ValueError):
+        return json.loads(json.dumps(value, allow_nan=False)) == value
+    return False

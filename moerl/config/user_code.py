@@ -1,4 +1,4 @@
-"""Functions that a recipe names as `FILE.py:FUNCTION` or `package.module:function`."""
+"""Importing the functions that a recipe names as `FILE.py:FUNCTION` or `package.module:function`."""
 
 import functools
 import importlib.util
@@ -21,11 +21,12 @@ _ROOT_PACKAGE = "moerl_user"
 
 
 def is_user_function(text: str) -> bool:
+    """Return whether a key's value names a function of the user's, instead of something built in."""
     return re.fullmatch(r".+:\w+", text) is not None
 
 
 def how_to_name(text: str) -> str:
-    """What to write for a function that was named in another way, such as by slime's dotted path."""
+    """Return what to write for a function that was named in another way, such as by slime's dotted path."""
     module, _, name = text.rpartition(".")
     if text.endswith(".py"):
         return f"{text}:FUNCTION"
@@ -35,11 +36,11 @@ def how_to_name(text: str) -> str:
 
 
 def file_of(function: str) -> Path:
-    """The file that defines it. None of the user's code runs."""
+    """Return the file that defines a named function, without running any of the user's code."""
     place = function.rpartition(":")[0]
     if not _is_module_name(place):
         return Path(place).expanduser()
-    _search_in(Path.cwd())
+    _add_to_sys_path(Path.cwd())
     top, *inner = place.split(".")
     spec = importlib.util.find_spec(top)
     for name in inner:
@@ -52,20 +53,8 @@ def file_of(function: str) -> Path:
     return Path(spec.origin)
 
 
-def wanted_arguments(key: str, label: str, function: Callable[..., Any], offered: Collection[str]) -> list[str]:
-    """Those of `offered` that it takes by name. It must need no others."""
-    signature = inspect.signature(function)
-    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-    wanted = [name for name in offered if takes_all or name in signature.parameters]
-    try:
-        signature.bind(**dict.fromkeys(wanted))
-    except TypeError as error:
-        raise InputError(f"{key}: {label}: {error}. It may take any of: {', '.join(offered)}.") from None
-    return wanted
-
-
 def import_function(key: str, label: str) -> Callable[..., Any]:
-    """`key` is the recipe key that names it."""
+    """Import the function that `label` names. `key` is the recipe key that holds `label`, for error messages."""
     place, _, name = label.rpartition(":")
     try:
         path = file_of(label)
@@ -83,16 +72,28 @@ def import_function(key: str, label: str) -> Callable[..., Any]:
     return function
 
 
+def wanted_arguments(key: str, label: str, function: Callable[..., Any], offered: Collection[str]) -> list[str]:
+    """Return the names in `offered` that the function takes. It is refused if it needs any other argument."""
+    signature = inspect.signature(function)
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    wanted = [name for name in offered if takes_all or name in signature.parameters]
+    try:
+        signature.bind(**dict.fromkeys(wanted))
+    except TypeError as error:
+        raise InputError(f"{key}: {label}: {error}. It may take any of: {', '.join(offered)}.") from None
+    return wanted
+
+
 def describe_crash(error: BaseException) -> str:
-    """The exception, and the calls that led to it without moerl's own way in. It holds no secret."""
+    """Return an exception's traceback, with secrets redacted and without moerl's calls before the user's code."""
     frames, package = traceback.extract_tb(error.__traceback__), str(Path(__file__).parents[1]) + os.sep
     frames[:] = [frame for frame in frames if not frame.filename.startswith("<frozen importlib")]
-    theirs = list(itertools.dropwhile(lambda frame: frame.filename.startswith(package), frames)) or frames[-1:]
-    return redact("".join([*traceback.format_list(theirs), *traceback.format_exception_only(error)]).rstrip())
+    users_frames = list(itertools.dropwhile(lambda frame: frame.filename.startswith(package), frames)) or frames[-1:]
+    return redact("".join([*traceback.format_list(users_frames), *traceback.format_exception_only(error)]).rstrip())
 
 
 def describe_result(result: Any) -> str:
-    """The start of something unusable that a function returned. Secrets go first: a cut one is not recognised."""
+    """Return the start of a function's unusable result. It is redacted first, as a cut secret is not recognised."""
     return redact(repr(result))[:80]
 
 
@@ -100,28 +101,29 @@ def _is_module_name(place: str) -> bool:
     return not place.endswith(".py") and all(part.isidentifier() for part in place.split("."))
 
 
-def _search_in(*folders: Path) -> None:
+def _add_to_sys_path(*folders: Path) -> None:
     sys.path += [folder for folder in dict.fromkeys(map(str, folders)) if folder not in sys.path]
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Its folders become packages, so relative imports reach any depth."""
-    outside_its_package = next(
-        (folder for folder in path.parents if not (folder / "__init__.py").exists()), path.parent
-    )
-    _search_in(path.parent, Path.cwd(), outside_its_package)
+    """Import a file. The folders above it become packages, so that relative imports reach any depth."""
+    non_packages = (folder for folder in path.parents if not (folder / "__init__.py").exists())
+    _add_to_sys_path(path.parent, Path.cwd(), next(non_packages, path.parent))
     name = _ROOT_PACKAGE
     for folder in reversed(path.parents):
-        name += f".{folder.name.replace('.', '%2E')}" if folder.name else ""
+        if folder.name:
+            name += f".{folder.name.replace('.', '%2E')}"
         if name not in sys.modules:
             package = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
-            vars(package).update(__path__=[str(folder)], __getattr__=functools.partial(_initialised, package, folder))
+            vars(package).update(
+                __path__=[str(folder)], __getattr__=functools.partial(_package_attribute, package, folder)
+            )
             sys.modules[name] = package
     return _execute(name if path.stem == "__init__" else f"{name}.{path.stem.replace('.', '%2E')}", path)
 
 
-def _initialised(package: ModuleType, folder: Path, attribute: str) -> Any:
-    """A package's `__init__.py` runs only once one of its names is wanted: verl's would import Ray and much else."""
+def _package_attribute(package: ModuleType, folder: Path, attribute: str) -> Any:
+    """Get a name from a package's `__init__.py`, which runs only now: verl's would import Ray and much else."""
     is_module = (folder / f"{attribute}.py").exists() or (folder / attribute).is_dir()
     is_probe = attribute.startswith("_") and attribute.endswith("_") and attribute not in ("__all__", "__version__")
     if is_module or is_probe or not (folder / "__init__.py").exists():

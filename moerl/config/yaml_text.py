@@ -15,7 +15,7 @@ LATEX_COMMAND = (
     r"|t(?:o|op|au|an|anh|imes|heta|ilde|frac|riangle|herefore|ag|ext[a-z]*)|r(?:ho|m|angle|floor|ceil|ight[a-z]*))"
     r"(?![a-zA-Z])"
 )
-"""Those that begin as the escapes for a line break or a tab do."""
+"""A pattern for the LaTeX commands that begin like the escape for a line break, a carriage return or a tab."""
 
 # Nobody means a bell, a backspace or a form feed. Two backslashes are matched so that they are passed over.
 _UNMEANT_ESCAPE = re.compile(rf"\\\\|({LATEX_COMMAND}|\\[abefv0LNP_][a-zA-Z]*)")
@@ -25,20 +25,63 @@ _QUOTING = "Put the text in single quotes, where a backslash, a brace, a colon a
 _OTHER_BASE = re.compile(r"^[-+]?0[\d_]+$|:")
 
 
+def dump(value: Any) -> str:
+    """Return YAML that `parse` reads back as the same value."""
+    # Between single quotes, PyYAML would read this line break back as a space.
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode="\\x85" not in repr(value))
+
+
+def parse(text: str | bytes, origin: str, by_hand: bool = True) -> Any:
+    """Read YAML, or raise an `InputError` that names `origin` and the line. PyYAML decodes bytes itself.
+
+    Text written `by_hand` is refused where YAML would silently change it. What `dump` wrote means every escape in it.
+    """
+    try:
+        return yaml.load(text, _CarefulLoader if by_hand else _Loader)
+    except yaml.MarkedYAMLError as error:
+        mark, problem = error.problem_mark, error.problem or ""
+        line = "".join(mark.buffer.split("\n")[mark.line : mark.line + 1]) if mark and mark.buffer else ""
+        needs_quotes = "escape" in problem or any(f"{key}:" in line for key in _TEXT_KEYS)
+        # Our own refusals, which are of the plain class, say what to do.
+        advice = f" {_QUOTING}." if needs_quotes and type(error) is not yaml.MarkedYAMLError else ""
+        place = f"{origin}:{mark.line + 1}" if mark else origin
+        raise InputError(f"{place}: {problem}.{advice}") from None
+    except yaml.reader.ReaderError as error:
+        cause = f"{error.reason} at position {error.position}"
+        raise InputError(f"{origin}: cannot be read as UTF-8 or UTF-16 text ({cause}). Save it as UTF-8.") from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:  # as from `!!bool x`
+        raise InputError(f"{origin}: not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def key_lines(text: bytes) -> dict[str, int]:
+    """Return the line of each `key` and `section.key` in a mapping that `parse` has accepted."""
+    root, lines = yaml.compose(text, _Loader), {}
+    assert isinstance(root, yaml.MappingNode)
+    for key, value in root.value:
+        lines[key.value] = key.start_mark.line + 1
+        if isinstance(value, yaml.MappingNode):
+            lines |= {f"{key.value}.{inner.value}": inner.start_mark.line + 1 for inner, _ in value.value}
+    return lines
+
+
 class _Extent(NamedTuple):
+    """The size of a node with its aliases written out."""
+
     values: int
     characters: int
     depth: int
 
 
 class _Loader(yaml.SafeLoader):
+    """A safe loader that also refuses repeated keys, numbers in base 8 or 60, and input past the limits."""
+
     def __init__(self, text: str | bytes) -> None:
         super().__init__(text)
         self._extents: dict[yaml.Node, _Extent] = {}
         self._depth = self._values = self._characters = 0
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        """Counts as it goes, each alias as all that it stands for."""
+        """Compose a node and count it against the limits. An alias counts as all that it stands for."""
         event, before = self.peek_event(), (self._values, self._characters)
         self._depth += 1
         if self._depth > NESTING:
@@ -54,8 +97,10 @@ class _Loader(yaml.SafeLoader):
         else:
             self._values += 1
             self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
-            inner = [own for pair in node.value for own in pair] if isinstance(node, yaml.MappingNode) else node.value
-            depth = 0 if isinstance(inner, str) else max((self._extents[own].depth for own in inner), default=0)
+            children = node.value if isinstance(node, yaml.SequenceNode) else []
+            if isinstance(node, yaml.MappingNode):
+                children = [child for pair in node.value for child in pair]
+            depth = max((self._extents[child].depth for child in children), default=0)
             self._extents[node] = _Extent(self._values - before[0], self._characters - before[1], depth + 1)
         if node.tag.endswith((":int", ":float")) and _OTHER_BASE.search(str(node.value)):
             self._refuse(event, f"YAML reads {node.value} in base 8 or 60. Write a plain number, or quote it as text")
@@ -82,7 +127,7 @@ class _Loader(yaml.SafeLoader):
 
 
 class _CarefulLoader(_Loader):
-    """For what a person typed. It refuses text that YAML would change without a word."""
+    """The loader for what a person typed. It refuses text that YAML would silently change."""
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()
@@ -95,9 +140,8 @@ class _CarefulLoader(_Loader):
         start, end = event.start_mark, event.end_mark
         if event.style == '"':
             for command in filter(None, _UNMEANT_ESCAPE.findall(start.buffer, start.pointer, end.pointer)):
-                self._refuse(
-                    event, f"in double quotes, YAML reads the {command[:2]} of {command} as an escape. {_QUOTING}"
-                )
+                problem = f"in double quotes, YAML reads the {command[:2]} of {command} as an escape. {_QUOTING}"
+                self._refuse(event, problem)
         elif event.style is None and (rest := _REST_OF_LINE.match(end.buffer, end.pointer)):
             is_set_apart = len(rest[1]) > 1 or "\t" in rest[1] or event.value.endswith(".") or not event.value
             is_comment = is_set_apart and not re.match(r"##|#\S", rest[2])
@@ -107,7 +151,7 @@ class _CarefulLoader(_Loader):
 
 
 class _Dumper(yaml.SafeDumper):
-    """It quotes whatever text `_Loader` would take for something else."""
+    """A dumper that quotes any text which `_Loader` would take for something else."""
 
 
 # YAML 1.1 wants a dot and a signed exponent.
@@ -115,37 +159,3 @@ _EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"))
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
-
-
-def dump(value: Any) -> str:
-    # Between single quotes, PyYAML would read this line break back as a space.
-    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode="\\x85" not in repr(value))
-
-
-def parse(text: str | bytes, origin: str, is_typed: bool = True) -> Any:
-    """PyYAML decodes bytes itself. What `dump` wrote is not `is_typed`, and means every escape in it."""
-    try:
-        return yaml.load(text, _CarefulLoader if is_typed else _Loader)
-    except yaml.MarkedYAMLError as error:
-        mark, problem = error.problem_mark, error.problem or ""
-        line = mark.buffer.split("\n")[mark.line :][:1] if mark and mark.buffer else []
-        needs_quotes = "escape" in problem or any(f"{key}:" in "".join(line) for key in _TEXT_KEYS)
-        # Our own refusals, which are of the plain class, say what to do.
-        advice = f" {_QUOTING}." if needs_quotes and type(error) is not yaml.MarkedYAMLError else ""
-        raise InputError(f"{origin}{f':{mark.line + 1}' if mark else ''}: {problem}.{advice}") from None
-    except yaml.reader.ReaderError as error:
-        cause = f"{error.reason} at position {error.position}"
-        raise InputError(f"{origin}: cannot be read as UTF-8 or UTF-16 text ({cause}). Save it as UTF-8.") from None
-    except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError) as error:  # as from `!!bool x`
-        raise InputError(f"{origin}: not valid YAML: {' '.join(str(error).split())}") from None
-
-
-def key_lines(text: bytes) -> dict[str, int]:
-    """The line of each `key` and `section.key` in a mapping that `parse` has accepted."""
-    root, lines = yaml.compose(text, _Loader), {}
-    assert isinstance(root, yaml.MappingNode)
-    for key, value in root.value:
-        lines[key.value] = key.start_mark.line + 1
-        if isinstance(value, yaml.MappingNode):
-            lines |= {f"{key.value}.{inner.value}": inner.start_mark.line + 1 for inner, _ in value.value}
-    return lines
