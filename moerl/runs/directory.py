@@ -1,4 +1,4 @@
-"""The layout of a run directory."""
+"""`RunDirectory`: the layout of a run's folder, and the reading, rotating and rewinding of what is in it."""
 
 import itertools
 import json
@@ -17,22 +17,24 @@ from moerl.runs.manifest import read_versioned
 MANIFEST = "manifest.json"
 _PROGRESS = "progress.json"
 _UNEVALUATED = "unevaluated.json"
-_DYING_SECONDS = 60
+_EXIT_WAIT_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Progress:
-    """All that a resumed run needs beside tensors. Seeds and learning rates follow from it."""
+    """How far a run has come: all that it needs to resume, beside tensors. Seeds and learning rates follow from it."""
 
     step: int = 0
     problems_issued: int = 0
     entropy_bonus: float = 0.0
-    """The adaptive bonus's weight."""
+    """The weight of the adaptive entropy bonus."""
     pending: tuple[int, ...] = ()
     """Positions in the stream of problems that were issued but not yet trained on. A resumed run takes them first."""
 
 
 class RunDirectory:
+    """A run's folder, with the path of each file in it. Constructing one touches nothing on disk."""
+
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
@@ -58,46 +60,54 @@ class RunDirectory:
         return self.path / "profiles" / f"step_{step:06d}_rank_{rank}.json.gz"
 
     def evaluation(self, name: str, step: int) -> Path:
+        """Return the file of the responses to the held-out set `name` after a step."""
         return self.path / "eval" / name / f"step_{step:06d}.jsonl"
 
     def evaluated_sets(self) -> list[str]:
-        return sorted(folder.name for folder in self.path.glob("eval/*") if _numbered(folder))
+        """Return the names of the held-out sets that have been evaluated."""
+        return sorted(folder.name for folder in self.path.glob("eval/*") if _step_files(folder))
 
     def evaluated_steps(self, name: str) -> list[int]:
-        return sorted(map(_step_of, _numbered(self.path / "eval" / name)))
+        """Return the steps at which the held-out set `name` was evaluated, in order."""
+        return sorted(map(_step_of, _step_files(self.path / "eval" / name)))
 
     def separate_evaluations(self) -> list[Path]:
-        """Those of `moerl eval`, oldest first. Each is laid out as a run of no steps."""
+        """Return the folders that `moerl eval` wrote, oldest first. Each is laid out as a run of no steps."""
         return sorted((path for path in self.evaluations.glob("*") if path.name.isdecimal()), key=lambda p: int(p.name))
 
     def records(self) -> dict[Path, int]:
-        """Every file that belongs to one step, with that step."""
+        """Return every file of rollouts, router statistics or evaluation, with the step that it belongs to."""
         folders = (self.path / "rollouts", self.path / "router", *self.path.glob("eval/*"))
-        return {record: _step_of(record) for folder in folders for record in _numbered(folder)}
+        return {record: _step_of(record) for folder in folders for record in _step_files(folder)}
 
     def stack(self, rank: int) -> Path:
+        """Return the file in which a hung rank writes its threads' stacks."""
         return self.logs / f"stack-{rank}.txt"
 
     def incident(self, step: int) -> Path:
+        """Return the folder that keeps the evidence of a step in which the run broke."""
         return self.path / "incidents" / f"step_{step:06d}"
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step_{step:06d}"
 
     def checkpoints(self) -> list[Path]:
-        """Those that were written to the end, oldest first."""
-        return sorted(_numbered(self.path / "checkpoints"), key=_step_of)
+        """Return the checkpoints that were written to the end, oldest first."""
+        return sorted(_step_files(self.path / "checkpoints"), key=_step_of)
 
     def checkpoint_steps(self) -> list[int]:
         return list(map(_step_of, self.checkpoints()))
 
     def note_checkpoint(self, step: int) -> None:
-        """Just before it gets its name. The note outlasts `checkpoints/`, and so tells a lost checkpoint from none."""
+        """Note that the run has a checkpoint, just before that gets its final name.
+
+        The note outlasts `checkpoints/`, and so tells a run that lost its checkpoints from one that never had any.
+        """
         if not self._first_checkpoint.exists():
             files.write_json(self._first_checkpoint, {"step": step})
 
     def require_nothing_lost(self, first_due: int) -> None:
-        """Of a run that is about to start over. Its recipe's first checkpoint was due at the step `first_due`."""
+        """Refuse to start the run over if it has lost its checkpoints. The first was due at the step `first_due`."""
         last = max((row["step"] for row in self.read_metrics()), default=None)
         is_noted = self._first_checkpoint.exists()  # the first release left no note, so its runs go by their steps
         if last is None or (not is_noted and last <= first_due):
@@ -112,10 +122,12 @@ class RunDirectory:
         )
 
     def saved_progress(self) -> Progress | None:
+        """Return the progress of the newest checkpoint, if there is one."""
         checkpoints = self.checkpoints()
         return _read_progress(checkpoints[-1]) if checkpoints else None
 
     def exported_step(self) -> int | None:
+        """Return the step of the weights in `model/`, if they have been exported."""
         return _read_progress(self.model).step if self.model.is_dir() else None
 
     def read_manifest(self) -> dict[str, Any]:
@@ -131,7 +143,7 @@ class RunDirectory:
         files.write_json(checkpoint / _UNEVALUATED, _storable(metrics))
 
     def awaiting_evaluation(self, step: int) -> dict[str, float] | None:
-        """The step's other metrics, if the run ended between that step's checkpoint and the end of its evaluation."""
+        """Return the step's other metrics, if the run ended after its checkpoint but before its evaluation was done."""
         path = self.checkpoint(step) / _UNEVALUATED
         rows = (row for row in self.read_metrics() if row["step"] == step)
         if not path.exists() or any(name.startswith("eval/") for row in rows for name in row):
@@ -142,13 +154,14 @@ class RunDirectory:
         files.write_json(folder / MANIFEST, self.read_manifest())
 
     def rotate_checkpoints(self, keep: int, best: int | None) -> None:
+        """Remove all checkpoints but the newest `keep` and that of the step `best`."""
         for step in self.checkpoint_steps()[:-keep]:
             if step != best:
                 files.remove_folder(self.checkpoint(step))
 
     def rotate_records(self, first_kept: int) -> None:
-        """Evaluations stay, as comparisons and promotion need them."""
-        for record in (*_numbered(self.path / "rollouts"), *_numbered(self.path / "router")):
+        """Remove the rollouts and router statistics before a step. Evaluations stay, for comparisons and promotion."""
+        for record in (*_step_files(self.path / "rollouts"), *_step_files(self.path / "router")):
             if _step_of(record) < first_kept:
                 record.unlink()
 
@@ -156,6 +169,7 @@ class RunDirectory:
         files.append_line(self.metrics, json.dumps({"step": step} | _storable(metrics)))
 
     def read_metrics(self) -> list[dict[str, Any]]:
+        """Return the rows of `metrics.jsonl`, or none if it does not exist yet."""
         rows = files.read_jsonl(self.metrics) if self.metrics.exists() else []
         for number, row in enumerate(rows, start=1):
             if not isinstance(row.get("step"), int):
@@ -163,19 +177,22 @@ class RunDirectory:
         return rows
 
     def rewind(self, step: int | None) -> None:
-        """Drop what was written after that step's checkpoint; the run is about to write it again."""
+        """Drop what was written after a step's checkpoint, as the run will write it again. None starts the run over.
+
+        Any later checkpoint is one that was found damaged. It is renamed, not removed.
+        """
         last = -1 if step is None else step
         if step is None:
             self._first_checkpoint.unlink(missing_ok=True)
         files.remove_partials(self.path)  # before any write, as they may be what filled the disk
         if step is not None:
             self.note_checkpoint(step)
-        for damaged in (self.checkpoint(own) for own in self.checkpoint_steps() if own > last):
+        for damaged in [self.checkpoint(saved) for saved in self.checkpoint_steps() if saved > last]:
             names = (damaged.with_name(f"{damaged.name}.damaged-{number}") for number in itertools.count(1))
             damaged.rename(next(name for name in names if not name.exists()))
         self.promotion.unlink(missing_ok=True)
-        for record, own in self.records().items():
-            if own > last:
+        for record, record_step in self.records().items():
+            if record_step > last:
                 record.unlink()
         if step is not None and self.awaiting_evaluation(step) is not None:
             last -= 1  # its row is written again too, with the evaluation
@@ -183,12 +200,13 @@ class RunDirectory:
             files.write_jsonl(self.metrics, [row for row in self.read_metrics() if row["step"] <= last])
 
     def require_run(self) -> None:
+        """Refuse a folder that is not a run which this release can read."""
         if not self.manifest.is_file():
             raise InputError(f"{self.path} is not a run: it has no {self.manifest.name}.")
         self.read_manifest()
 
     def require_usable(self) -> None:
-        """It must be a run that this release can read, or hold nothing that a run would overwrite."""
+        """Refuse a folder unless it is a run that this release reads, or holds nothing that a run would overwrite."""
         try:
             if self.manifest.is_file():
                 is_ours = "format_version" in (found := files.read_json(self.manifest)) and "packages" in found
@@ -206,7 +224,7 @@ class RunDirectory:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Hold the directory for one job."""
+        """Create the folder if need be, and lock it against other jobs."""
         self.require_usable()
         with ExitStack() as stack:
             try:
@@ -214,7 +232,7 @@ class RunDirectory:
                 stack.enter_context(files.holding_lock(self.path))
                 if self.logs.is_dir():
                     # A killed job's processes take a moment to end. Until then their reapers hold this.
-                    with files.holding_lock(self.logs, _DYING_SECONDS):
+                    with files.holding_lock(self.logs, _EXIT_WAIT_SECONDS):
                         pass
             except BlockingIOError:
                 raise InputError(f"run_dir: another job is using {self.path}. Stop it or choose another.") from None
@@ -224,11 +242,11 @@ class RunDirectory:
 
 
 def _storable(metrics: Mapping[str, float]) -> dict[str, float | None]:
-    """JSON has no NaN."""
+    """Return the metrics sorted by name, with None for NaN and infinity, which JSON lacks."""
     return {name: value if math.isfinite(value) else None for name, value in sorted(metrics.items())}
 
 
-def _numbered(folder: Path) -> list[Path]:
+def _step_files(folder: Path) -> list[Path]:
     return [path for path in folder.glob("step_*") if re.fullmatch(r"step_\d+(\.jsonl|\.npz)?", path.name)]
 
 

@@ -1,4 +1,4 @@
-"""Writes that either happen whole or not at all."""
+"""File operations that survive a kill: writes that happen whole or not at all, locks, and scratch folders."""
 
 import errno
 import fcntl
@@ -18,37 +18,40 @@ from moerl.errors import InputError
 
 log = logging.getLogger(__name__)
 
+LOCK = ".lock"
+"""The name of a folder's lock file. The kernel releases the lock however its holder ends."""
 _PARTIAL = ".partial"
 _NO_ROOM_BYTES = 2**20
 
 
 def partial_path(path: Path) -> Path:
-    """Where `path` is built. It is hidden, so nothing mistakes it for a result."""
+    """Return the place where `path` is built. It is hidden, so that nothing mistakes it for a result."""
     return path.with_name(f".{path.name}{_PARTIAL}")
 
 
 def require_writable(path: Path, key: str) -> None:
-    """Before slow work whose result goes there."""
-    nearest = next(own for own in (path.absolute(), *path.absolute().parents) if own.exists())
+    """Refuse a path that cannot be written, before the slow work whose result goes there."""
+    nearest = next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"{key}: cannot write in {nearest}.")
 
 
 def full_disk(folder: Path) -> str | None:
-    """A message, if the disk under `folder` has no room to speak of."""
+    """Return a message if the disk under `folder` is full or nearly so."""
     if shutil.disk_usage(folder).free >= _NO_ROOM_BYTES:
         return None
     return f"The disk that holds {folder} is full. Free some space; the same command then resumes."
 
 
 def lack_of_room(error: BaseException) -> str | None:
-    """A message, if that is the error's cause. torch and safetensors pass it on only as text."""
+    """Return a message if a full disk or quota caused the error. torch and safetensors pass that on only as text."""
     cause = next((text for text in map(os.strerror, (errno.ENOSPC, errno.EDQUOT)) if text in str(error)), None)
     where = f" ({error.filename})" if isinstance(error, OSError) and error.filename else ""
-    return cause and f"{cause}{where}. Free some space, and give the same command again."
+    return f"{cause}{where}. Free some space, and give the same command again." if cause else None
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write a file whole or not at all, creating its folder if need be."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(path)
     try:
@@ -58,18 +61,6 @@ def write_bytes(path: Path, content: bytes) -> None:
     except OSError:
         partial.unlink(missing_ok=True)
         raise
-
-
-def append_line(path: Path, line: str) -> None:
-    with path.open("ab", buffering=0) as stream:
-        size, rest = stream.tell(), f"{line}\n".encode()
-        try:
-            while rest:
-                rest = rest[stream.write(rest) :]
-            os.fsync(stream.fileno())
-        except OSError:
-            stream.truncate(size)
-            raise
 
 
 def write_text(path: Path, text: str) -> None:
@@ -84,7 +75,21 @@ def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
+def append_line(path: Path, line: str) -> None:
+    """Append a line durably. If that fails, the file is cut back to what it was."""
+    with path.open("ab", buffering=0) as stream:
+        size, rest = stream.tell(), f"{line}\n".encode()
+        try:
+            while rest:
+                rest = rest[stream.write(rest) :]
+            os.fsync(stream.fileno())
+        except OSError:
+            stream.truncate(size)
+            raise
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    """Read a JSON object, or raise an `InputError` that says what to do."""
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError, RecursionError) as error:
@@ -92,6 +97,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
+    """Read one JSON object from each line, ignoring a last line that is half-written."""
     rows = []
     for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], start=1):  # the rest is half-written
         try:
@@ -99,6 +105,19 @@ def read_jsonl(path: Path) -> list[dict[str, Any]]:
         except (ValueError, TypeError, RecursionError):
             raise InputError(f"{path}:{number} is damaged: it is not a JSON object. Remove that line.") from None
     return rows
+
+
+@contextmanager
+def building_folder(path: Path) -> Iterator[Path]:
+    """Yield a hidden folder to fill. It replaces `path` if the block succeeds, and is removed otherwise."""
+    partial = partial_path(path)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        publish_folder(path)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def publish_folder(path: Path) -> None:
@@ -113,24 +132,13 @@ def publish_folder(path: Path) -> None:
     _flush(path.parent)
 
 
-@contextmanager
-def building_folder(path: Path) -> Iterator[Path]:
-    partial = partial_path(path)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
-        yield partial
-        publish_folder(path)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-
-
 def remove_folder(path: Path) -> None:
-    """Rename first, so that a kill never leaves half a folder under its real name."""
+    """Remove a folder. It is renamed first, so that a kill never leaves half of it under its real name."""
     shutil.rmtree(path.rename(partial_path(path.with_name(f"{path.name}.old"))))
 
 
 def remove_partials(folder: Path) -> None:
+    """Remove whatever interrupted writes have left under `folder`."""
     for partial in list(folder.rglob(f".*{_PARTIAL}")):
         if partial.is_dir():
             shutil.rmtree(partial)
@@ -138,21 +146,12 @@ def remove_partials(folder: Path) -> None:
             partial.unlink(missing_ok=True)
 
 
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-# FOLD: Locks on files, which the kernel releases however their holders end.
-LOCK = ".lock"
-
-
 @contextmanager
 def holding_lock(folder: Path, patience: float = 0) -> Iterator[int]:
-    """Gives the lock's descriptor, with which a child can share it. Raises BlockingIOError if another holds it."""
+    """Hold a folder's lock, and yield its descriptor, with which a child process can share it.
+
+    Raises `BlockingIOError` if another process still holds it after `patience` seconds.
+    """
     # NFS locks reach other machines only for a file that is open for writing.
     descriptor, deadline = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666), time.monotonic() + patience
     try:
@@ -174,7 +173,10 @@ def holding_lock(folder: Path, patience: float = 0) -> Iterator[int]:
 
 @contextmanager
 def scratch_folder(parent: Path | None = None, prefix: str = "moerl-") -> Iterator[Path]:
-    """A private folder that goes when the block ends. Those that killed jobs left on this machine go first."""
+    """Yield a private folder that is removed when the block ends.
+
+    The scratch folders that killed jobs left on this machine are removed first.
+    """
     host = os.uname().nodename  # another machine's lock may not show here
     for lock in Path(parent or tempfile.gettempdir()).glob(f"{prefix}*/{LOCK}"):
         with suppress(OSError, ValueError), ExitStack() as stack:
@@ -187,3 +189,11 @@ def scratch_folder(parent: Path | None = None, prefix: str = "moerl-") -> Iterat
     ):
         os.write(descriptor, host.encode())  # only now may another job try the lock
         yield Path(name)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

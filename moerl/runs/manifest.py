@@ -1,4 +1,7 @@
-"""What a run was made from."""
+"""The records that vouch for a run: its manifest, which says what it was made from, and its checkpoints' checksums.
+
+The checksums tell a whole checkpoint from one that was cut, lost a file or had a byte changed, without loading it.
+"""
 
 import hashlib
 import json
@@ -18,35 +21,17 @@ from moerl.config.section import Trait
 from moerl.errors import InputError
 from moerl.runs import files
 
-# FOLD: The version of what moerl stores. Each release reads every earlier one.
 FORMAT_VERSION = 1
-
-
-def require_known(path: Path, version: object) -> None:
-    if type(version) is not int or version < 1:
-        raise InputError(f"{path} has no valid format_version, so it is damaged or is not moerl's.")
-    if version > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format_version {version}, and this moerl reads up to {FORMAT_VERSION}. Upgrade moerl."
-        )
-
-
-def read_versioned(path: Path) -> dict[str, Any]:
-    content = files.read_json(path)
-    require_known(path, content.get("format_version"))
-    return content
-
-
+"""The version of what moerl stores. Each release reads every earlier one."""
+CHECKSUMS = "checksums.json"
 _PACKAGES = ("torch", "megatron-core", "transformers", "vllm", "math-verify")
-
-
-def sha256(content: str | bytes) -> str:
-    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()
+_BLOCK_BYTES, _THREADS = 2**22, 8
 
 
 def build_manifest(
     task: str, created: datetime, hardware: dict[str, Any], model_revision: str | None, hashes: dict[str, str]
 ) -> dict[str, Any]:
+    """Return a new run's manifest. `hashes` are those of its data, model and code, which resuming compares."""
     return {
         "format_version": FORMAT_VERSION,
         "task": task,
@@ -60,50 +45,37 @@ def build_manifest(
 
 
 def describe_evaluation(recipe: Recipe, sampler_dtype: str, held_out: dict[str, dict[str, str]]) -> dict[str, Any]:
-    """What two evaluations must share to be comparable, beside the hashes."""
+    """Return the manifest's entries that two evaluations must share, beside the hashes, to be comparable."""
     shaping = Recipe.keys_with(Trait.SHAPES_EVALUATION)
     settings = {key: value for key, value in flatten(recipe).items() if key in shaping}
     resolved = {"eval.temperature": recipe.eval_temperature, "rollout.dtype": sampler_dtype}
     return {"evaluation": settings | resolved, "held_out": held_out}
 
 
-def _installed_version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+def sha256(content: str | bytes) -> str:
+    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()
 
 
-def _git_commit() -> str | None:
-    """moerl's own commit, when it runs from a checkout."""
-    root = Path(moerl.__file__).parents[1]
-    if not (root / ".git").exists():
-        return None
-    command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-    try:
-        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
-    except FileNotFoundError:
-        return None
-
-
-# FOLD: Telling a whole checkpoint from one that was cut, lost a file or had a byte changed, without loading it.
-CHECKSUMS = "checksums.json"
-_BLOCK_BYTES, _THREADS = 2**22, 8
+def read_versioned(path: Path) -> dict[str, Any]:
+    """Read a JSON file, and refuse it unless this release knows its `format_version`."""
+    content = files.read_json(path)
+    _require_known_version(path, content.get("format_version"))
+    return content
 
 
 def seal(checkpoint: Path) -> None:
-    """Record the files that are in it now."""
+    """Record the checksums of the files that a checkpoint has now."""
     names = sorted(path.name for path in checkpoint.iterdir())
     files.write_json(checkpoint / CHECKSUMS, {"format_version": FORMAT_VERSION, "crc32": _checksums(checkpoint, names)})
 
 
 def damage_to(checkpoint: Path) -> str | None:
-    """What is wrong with it, if anything. It reads every byte."""
+    """Return what is wrong with a checkpoint, or None if it is whole. This reads every byte."""
     try:
         record = json.loads((checkpoint / CHECKSUMS).read_bytes())
         if not record["format_version"] >= 1:
             raise ValueError
-        require_known(checkpoint / CHECKSUMS, record["format_version"])
+        _require_known_version(checkpoint / CHECKSUMS, record["format_version"])
         expected = dict(record["crc32"])
         found = _checksums(checkpoint, list(expected))
     except PermissionError as error:  # the files may be sound
@@ -116,12 +88,41 @@ def damage_to(checkpoint: Path) -> str | None:
 
 
 def require_whole(checkpoint: Path) -> None:
+    """Refuse a checkpoint that does not match its checksums."""
     if damage := damage_to(checkpoint):
         raise InputError(f"{checkpoint} is damaged ({damage}). Restore it, or choose another checkpoint.")
 
 
+def _require_known_version(path: Path, version: object) -> None:
+    if type(version) is not int or version < 1:
+        raise InputError(f"{path} has no valid format_version, so it is damaged or is not moerl's.")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format_version {version}, and this moerl reads up to {FORMAT_VERSION}. Upgrade moerl."
+        )
+
+
+def _installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _git_commit() -> str | None:
+    """Return moerl's own commit, if it runs from a checkout."""
+    root = Path(moerl.__file__).parents[1]
+    if not (root / ".git").exists():
+        return None
+    command = ["git", "-C", str(root), "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True).stdout.strip() or None
+    except FileNotFoundError:
+        return None
+
+
 def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
-    def of_file(name: str) -> int:
+    def checksum_of(name: str) -> int:
         checksum = 0
         with (folder / name).open("rb") as stream:
             while block := stream.read(_BLOCK_BYTES):
@@ -130,4 +131,4 @@ def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
         return checksum
 
     with ThreadPoolExecutor(_THREADS) as pool:
-        return dict(zip(names, pool.map(of_file, names), strict=True))
+        return dict(zip(names, pool.map(checksum_of, names), strict=True))

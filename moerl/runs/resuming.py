@@ -1,4 +1,8 @@
-"""Whether a command may continue the run in its directory, and from which checkpoint."""
+"""Resuming and branching: whether a recipe may continue a run, and from which checkpoint.
+
+A branch is a new run that begins at another's checkpoint, and only reads that run. The `Trait`s of a key say whether it
+may change in either case.
+"""
 
 import json
 import logging
@@ -25,9 +29,7 @@ FIXED_AT_BRANCH = Recipe.keys_with(Trait.NAMES_MODEL, Trait.DEFINES_WEIGHTS, Tra
 """The keys that a branch must take from its parent."""
 _FREE_KEYS = Recipe.keys_with(Trait.FREE_ON_RESUME)
 _PROMOTION_KEYS = Recipe.keys_with(Trait.FIXED_FOR_PROMOTION)
-_ASKED = "checkpoint.allow_changes"
 _REREAD = "If no file has changed, this release reads some rows differently, as its changelog says."
-# What the manifest hashes, the keys that excuse a difference, and its name in a message.
 _CONTENTS: dict[str, tuple[tuple[str, ...], str]] = {
     "data": (Recipe.keys_with(Trait.DEFINES_ROWS), "the data"),
     "chat_template": (Recipe.keys_with(Trait.NAMES_MODEL), "the chat template"),
@@ -35,21 +37,25 @@ _CONTENTS: dict[str, tuple[tuple[str, ...], str]] = {
     "tokenizer": ((), "the tokenizer"),
     "model_architecture": ((), "the model's architecture"),
 }
+"""For each hash in the manifest: the keys whose allowance excuses a difference, and its name in a message."""
 
 
 @dataclass(frozen=True)
 class Earlier:
-    """A run that the recipe may continue."""
+    """An existing run that the recipe may continue."""
 
     run: RunDirectory
     manifest: dict[str, Any]
     step: int | None
-    """Of the newest whole checkpoint."""
+    """The step of the newest whole checkpoint, or None if the run starts over."""
     changes: dict[str, dict[str, Any]]
-    """The keys that change what it learns, each with what it `was` and is `now`."""
+    """The changed keys that affect what the run learns, each with what it `was` and is `now`."""
 
     def continued(self, recipe: Recipe, fresh: dict[str, Any]) -> dict[str, Any]:
-        """The manifest from here on, given the one that a new run of this recipe would have."""
+        """Return the run's manifest from here on, given the `fresh` one that a new run of this recipe would have.
+
+        It refuses changes to the data or the model that the recipe does not allow, and records all others.
+        """
         allowed, changed = recipe.checkpoint.allow_changes, changed_contents(self.manifest, fresh)
         require_same_model(self.run, recipe, changed)
         if self.manifest.get("held_out") != fresh.get("held_out") and recipe.promotion.validation:
@@ -57,7 +63,7 @@ class Earlier:
                 f"{self.run.path} chooses its best checkpoint by data.eval, so that cannot change. {_REREAD} "
                 f"Restore the files, choose a new run_dir, or go on without promotion: {_without_promotion(recipe)}."
             )
-        for name in filter(_CONTENTS.__contains__, changed):
+        for name in [name for name in changed if name in _CONTENTS]:
             excuses, what = _CONTENTS[name]
             if set(allowed).isdisjoint(excuses):
                 reread = f" {_REREAD}" if name == "data" else ""
@@ -67,17 +73,20 @@ class Earlier:
                 )
         if not (changed or self.changes):
             return self.manifest | fresh
-        for name in changed:  # code needs no leave: mending a crash in it must not cost the run
+        for name in changed:  # code needs no allowance: mending a crash in it must not cost the run
             what = _CONTENTS[name][1] if name in _CONTENTS else f"the {name.removesuffix('_code')}'s code"
             log.warning(f"Since this run last started, there has been a change in {what}.")
-        for key, own in self.changes.items():
-            log.warning(f"As allowed, {key} changes from {own['was']!r} to {own['now']!r}.")
+        for key, change in self.changes.items():
+            log.warning(f"As allowed, {key} changes from {change['was']!r} to {change['now']!r}.")
         entry = {"after_step": self.step or 0, "keys": self.changes, "contents": changed}
         return self.manifest | fresh | {"changes": [*self.manifest.get("changes", []), entry]}
 
 
 def find_earlier(run: RunDirectory, recipe: Recipe, task: str, records: Sequence[Path] = ()) -> Earlier | None:
-    """The run that this job would continue, if any. It must still have these `records` of its initial policy."""
+    """Return the run that this job would continue, if any, or refuse a recipe that cannot continue it.
+
+    `records` are the files about the initial policy that the run must still have.
+    """
     run.require_usable()
     if not (run.checkpoints() or run.read_metrics() or run.model.exists()):
         return None  # an attempt that failed before it had a result holds nothing to protect
@@ -93,122 +102,18 @@ def find_earlier(run: RunDirectory, recipe: Recipe, task: str, records: Sequence
     if run.exported_step() == recipe.train.steps:
         return Earlier(run, manifest, recipe.train.steps, changes)
 
-    step = _newest_whole(run)
+    step = _newest_whole_step(run)
     if step is None and run.model.exists():
         raise InputError(f"{run.path} has a trained model but no checkpoint to continue from. Choose a new run_dir.")
     if step is None:
         run.require_nothing_lost(first_due=0 if old.warm_start.max_updates else old.checkpoint.every)
     else:
-        _require_records(run, recipe, records, step)
+        _require_resumable(run, recipe, records, step)
     return Earlier(run, manifest, step, changes)
 
 
-def differences(old: Recipe, new: Recipe) -> dict[str, dict[str, Any]]:
-    before = flatten(old)
-    return {key: {"was": before[key], "now": now} for key, now in flatten(new).items() if now != before[key]}
-
-
-def changed_contents(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """Between two manifests."""
-    return [name for name, digest in new["hashes"].items() if old["hashes"].get(name) != digest]
-
-
-def require_same_model(run: RunDirectory, recipe: Recipe, changed: list[str]) -> None:
-    """`changed` names hashes. Adapters' checkpoints do not hold the weights that they adapt."""
-    for name in changed:
-        if name in _CONTENTS and (not _CONTENTS[name][0] or (name == "base_weights" and recipe.lora.rank)):
-            raise InputError(
-                f"{run.path} began with other contents of {_CONTENTS[name][1]}, on which its checkpoints depend. "
-                "Restore them, or choose a new run_dir."
-            )
-
-
-def require_loadable(old: Recipe, new: Recipe) -> None:
-    """A checkpoint of `old` must mean the same to `new`."""
-    fixed = [key for key in differences(old, new) if key in Recipe.keys_with(Trait.DEFINES_WEIGHTS)]
-    if new.seed != old.seed and new.lora.rank and new.model.starts_random:
-        fixed.append("seed, which draws the adapters' base model,")
-    if (old.router.freeze_after == 0) != (new.router.freeze_after == 0) and not new.lora.rank:
-        fixed.append("router.freeze_after=0, which leaves the routers no optimizer state,")
-    if fixed:
-        raise InputError(
-            f"{fixed[0]} cannot change while a run's weights and optimizer go on. Choose a new run_dir; model.path "
-            "may be the folder that `moerl convert` makes of a checkpoint."
-        )
-
-
-def _allowed_changes(run: RunDirectory, old: Recipe, recipe: Recipe) -> dict[str, dict[str, Any]]:
-    changes = {key: own for key, own in differences(old, recipe).items() if key not in _FREE_KEYS}
-    told = "; ".join(f"{key} was {own['was']!r} and is now {own['now']!r}" for key, own in changes.items())
-    try:
-        require_loadable(old, recipe)
-        if recipe.promotion.validation and _what_is_judged(old) != _what_is_judged(recipe):
-            raise InputError("Promotion gates and their evaluations are fixed before a run. Choose a new run_dir.")
-    except InputError as error:
-        raise InputError(f"{run.path} holds a different run: {told}. {error}") from None
-    if changes.keys() - set(recipe.checkpoint.allow_changes):
-        raise InputError(
-            f"{run.path} holds a different run: {told}. Undo that, choose a new run_dir, or go on with "
-            f"{allowance(recipe, *changes)}."
-        )
-    return changes
-
-
-def _what_is_judged(recipe: Recipe) -> list[Any]:
-    """The settings that a verdict rests on. Whether a source is still read as the same rows, its digest shows."""
-    reading = set(recipe.data.keys_with(Trait.DEFINES_ROWS))  # a source has its own version of some
-    sources = {name: each.model_dump(exclude=reading) for name, each in recipe.data.eval_sources.items()}
-    keys = {key: value for key, value in flatten(recipe).items() if key in _PROMOTION_KEYS}
-    return [sources, keys | {"data.eval": None}]
-
-
-def allowance(recipe: Recipe, *keys: str) -> str:
-    """The override that lets these keys change too, quoted for a shell."""
-    return f"'{_ASKED}=[{', '.join(dict.fromkeys([*recipe.checkpoint.allow_changes, *keys]))}]'"
-
-
-def _without_promotion(recipe: Recipe) -> str:
-    """Evaluations of different rows cannot be compared, so the run can go on only by giving up its verdict."""
-    off = differences(recipe, recipe.model_copy(update={"promotion": PromotionConfig()}))
-    resets = " ".join(f"{key}={json.dumps(change['now'])}" for key, change in off.items())
-    return f"{resets} {allowance(recipe, *off, 'data.eval')}"
-
-
-def _newest_whole(run: RunDirectory) -> int | None:
-    damaged: list[str] = []
-    for step in reversed(run.checkpoint_steps()):
-        if not (damage := damage_to(run.checkpoint(step))):
-            for fault in damaged:
-                log.warning(f"{fault}, so the run goes back to step {step}.")
-            return step
-        damaged.append(f"{run.checkpoint(step)} is damaged ({damage})")
-    if damaged:
-        restart = (
-            "choose a new run_dir"
-            if run.model.exists()
-            else "move them all away, with metrics.jsonl, to start from step 0"
-        )
-        raise InputError(f"{'; '.join(damaged)}. Restore a checkpoint, or {restart}.")
-    return None
-
-
-def _require_records(run: RunDirectory, recipe: Recipe, records: Sequence[Path], step: int) -> None:
-    if step > recipe.train.steps:
-        raise InputError(f"{run.path} is already at step {step}, past train.steps={recipe.train.steps}.")
-    if step == recipe.train.steps and run.incident(step).exists() and recipe.doctor.stop_on_fatal:
-        raise RunError(
-            f"{run.path} broke in its last step; `moerl doctor` says how. Go back with `moerl branch`, or export "
-            "those weights all the same with doctor.stop_on_fatal=false."
-        )
-    if untraced := [own for own in recipe.train.profile_steps if own <= step and not run.profile(own, 0).exists()]:
-        log.warning(f"train.profile_steps: the run is already past step {max(untraced)}, so that will not be traced.")
-    for record in records:
-        if not record.exists():
-            raise InputError(f"{record} is missing. It records the initial policy: restore it or choose a new run_dir.")
-
-
 def branched_recipe(parent: RunDirectory, new: Path, step: int | None, overrides: list[str]) -> tuple[Recipe, int]:
-    """The new run's recipe, and the step that it begins after."""
+    """Return a new branch's recipe and the step that it begins after, which by default is the newest checkpoint's."""
     parent.require_run()
     steps = parent.checkpoint_steps()
     if not steps or step not in (None, *steps):
@@ -239,26 +144,28 @@ def branched_recipe(parent: RunDirectory, new: Path, step: int | None, overrides
     return recipe, step
 
 
-def changed_keys(old: Recipe, new: Recipe) -> dict[str, Any]:
-    return {key: own for key, own in differences(old, new).items() if key != "run_dir"}
-
-
 @contextmanager
 def building_branch(
     parent: RunDirectory, recipe: Recipe, step: int, manifest: dict[str, Any], also_keep: int | None
 ) -> Iterator[RunDirectory]:
-    """It has the parent's history up to `step`, so `moerl train` resumes it. `also_keep` is another checkpoint."""
+    """Lay out a branch with its parent's history up to `step`, so that `moerl train` resumes it.
+
+    `also_keep` is the step of another checkpoint to take along. The folder gets its name when the block succeeds.
+    """
     with files.building_folder(Path(recipe.run_dir)) as folder:
         run = RunDirectory(folder)
-        shared = [path for path, own in parent.records().items() if own <= step] + [parent.probe, parent.reference]
-        shared += [parent.checkpoint(own) for own in {step, also_keep} if own is not None]
+        shared = [path for path, written in parent.records().items() if written <= step] + [
+            parent.probe,
+            parent.reference,
+        ]
+        shared += [parent.checkpoint(kept) for kept in {step, also_keep} if kept is not None]
         for path in filter(Path.exists, shared):
             destination = folder / path.relative_to(parent.path)
             destination.parent.mkdir(parents=True, exist_ok=True)
             if path.is_dir():
-                shutil.copytree(path, destination, copy_function=_share)
+                shutil.copytree(path, destination, copy_function=_link_or_copy)
             else:
-                _share(path, destination)
+                _link_or_copy(path, destination)
         for name in run.evaluated_sets():
             parent.copy_manifest(run.evaluation(name, 0).parent)
         files.write_jsonl(run.metrics, [row for row in parent.read_metrics() if row["step"] <= step])
@@ -267,8 +174,125 @@ def building_branch(
         yield run
 
 
-def _share(source: str | Path, destination: str | Path) -> None:
-    """A hard link takes no room, and is safe because a run replaces its files and never writes into them."""
+def differences(old: Recipe, new: Recipe) -> dict[str, dict[str, Any]]:
+    """Return the keys on which two recipes differ, each with what it `was` and is `now`."""
+    before = flatten(old)
+    return {key: {"was": before[key], "now": now} for key, now in flatten(new).items() if now != before[key]}
+
+
+def changed_keys(old: Recipe, new: Recipe) -> dict[str, Any]:
+    """Return the `differences` other than `run_dir`."""
+    return {key: change for key, change in differences(old, new).items() if key != "run_dir"}
+
+
+def changed_contents(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Return the names of the hashes that differ between two manifests."""
+    return [name for name, digest in new["hashes"].items() if old["hashes"].get(name) != digest]
+
+
+def require_same_model(run: RunDirectory, recipe: Recipe, changed: list[str]) -> None:
+    """Refuse a `changed` hash that the run's checkpoints depend on.
+
+    Under LoRA that includes the base weights, which the adapters' checkpoints do not hold.
+    """
+    for name in changed:
+        if name in _CONTENTS and (not _CONTENTS[name][0] or (name == "base_weights" and recipe.lora.rank)):
+            raise InputError(
+                f"{run.path} began with other contents of {_CONTENTS[name][1]}, on which its checkpoints depend. "
+                "Restore them, or choose a new run_dir."
+            )
+
+
+def require_loadable(old: Recipe, new: Recipe) -> None:
+    """Refuse a `new` recipe under which a checkpoint of `old` would mean something else."""
+    fixed = [key for key in differences(old, new) if key in Recipe.keys_with(Trait.DEFINES_WEIGHTS)]
+    if new.seed != old.seed and new.lora.rank and new.model.starts_random:
+        fixed.append("seed, which draws the adapters' base model,")
+    if (old.router.freeze_after == 0) != (new.router.freeze_after == 0) and not new.lora.rank:
+        fixed.append("router.freeze_after=0, which leaves the routers no optimizer state,")
+    if fixed:
+        raise InputError(
+            f"{fixed[0]} cannot change while a run's weights and optimizer go on. Choose a new run_dir; model.path "
+            "may be the folder that `moerl convert` makes of a checkpoint."
+        )
+
+
+def allowance(recipe: Recipe, *keys: str) -> str:
+    """Return the override that lets these keys change too, quoted for a shell."""
+    allowed = dict.fromkeys([*recipe.checkpoint.allow_changes, *keys])
+    return f"'checkpoint.allow_changes=[{', '.join(allowed)}]'"
+
+
+def _allowed_changes(run: RunDirectory, old: Recipe, recipe: Recipe) -> dict[str, dict[str, Any]]:
+    """Return the changed keys that affect what the run learns, and refuse any that the recipe does not allow."""
+    changes = {key: change for key, change in differences(old, recipe).items() if key not in _FREE_KEYS}
+    summary = "; ".join(f"{key} was {change['was']!r} and is now {change['now']!r}" for key, change in changes.items())
+    try:
+        require_loadable(old, recipe)
+        if recipe.promotion.validation and _promotion_settings(old) != _promotion_settings(recipe):
+            raise InputError("Promotion gates and their evaluations are fixed before a run. Choose a new run_dir.")
+    except InputError as error:
+        raise InputError(f"{run.path} holds a different run: {summary}. {error}") from None
+    if changes.keys() - set(recipe.checkpoint.allow_changes):
+        raise InputError(
+            f"{run.path} holds a different run: {summary}. Undo that, choose a new run_dir, or go on with "
+            f"{allowance(recipe, *changes)}."
+        )
+    return changes
+
+
+def _promotion_settings(recipe: Recipe) -> list[Any]:
+    """Return the settings that promotion's verdict rests on.
+
+    How a source is read is left out, because its digest shows whether it still gives the same rows.
+    """
+    reading = set(recipe.data.keys_with(Trait.DEFINES_ROWS))  # a source has its own version of some
+    sources = {name: source.model_dump(exclude=reading) for name, source in recipe.data.eval_sources.items()}
+    keys = {key: value for key, value in flatten(recipe).items() if key in _PROMOTION_KEYS}
+    return [sources, keys | {"data.eval": None}]
+
+
+def _without_promotion(recipe: Recipe) -> str:
+    """Return the overrides that turn promotion off, as evaluations of different rows cannot be compared."""
+    off = differences(recipe, recipe.model_copy(update={"promotion": PromotionConfig()}))
+    resets = " ".join(f"{key}={json.dumps(change['now'])}" for key, change in off.items())
+    return f"{resets} {allowance(recipe, *off, 'data.eval')}"
+
+
+def _newest_whole_step(run: RunDirectory) -> int | None:
+    """Return the step of the newest whole checkpoint, or None if there are no checkpoints at all."""
+    damaged: list[str] = []
+    for step in reversed(run.checkpoint_steps()):
+        if not (damage := damage_to(run.checkpoint(step))):
+            for fault in damaged:
+                log.warning(f"{fault}, so the run goes back to step {step}.")
+            return step
+        damaged.append(f"{run.checkpoint(step)} is damaged ({damage})")
+    if damaged:
+        start_over = "move them all away, with metrics.jsonl, to start from step 0"
+        restart = "choose a new run_dir" if run.model.exists() else start_over
+        raise InputError(f"{'; '.join(damaged)}. Restore a checkpoint, or {restart}.")
+    return None
+
+
+def _require_resumable(run: RunDirectory, recipe: Recipe, records: Sequence[Path], step: int) -> None:
+    """Refuse to resume after `step` if that is past the end, the run broke in its last step, or a record is lost."""
+    if step > recipe.train.steps:
+        raise InputError(f"{run.path} is already at step {step}, past train.steps={recipe.train.steps}.")
+    if step == recipe.train.steps and run.incident(step).exists() and recipe.doctor.stop_on_fatal:
+        raise RunError(
+            f"{run.path} broke in its last step; `moerl doctor` says how. Go back with `moerl branch`, or export "
+            "those weights all the same with doctor.stop_on_fatal=false."
+        )
+    if untraced := [due for due in recipe.train.profile_steps if due <= step and not run.profile(due, 0).exists()]:
+        log.warning(f"train.profile_steps: the run is already past step {max(untraced)}, so that will not be traced.")
+    for record in records:
+        if not record.exists():
+            raise InputError(f"{record} is missing. It records the initial policy: restore it or choose a new run_dir.")
+
+
+def _link_or_copy(source: str | Path, destination: str | Path) -> None:
+    """Hard-link a file, which takes no room and is safe because a run replaces its files and never writes into them."""
     try:
         os.link(source, destination)
     except OSError:  # another file system
