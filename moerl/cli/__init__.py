@@ -1,21 +1,15 @@
-"""The `moerl` command. Heavy imports happen inside each command, so help and recipe errors are quick."""
+"""The `moerl` command. Begin at a subcommand's module, whose docstring says where the rest of its work happens.
+
+A command function's docstring is its `--help` text. Heavy imports are inside the functions, after the cheap checks, so
+that help and a recipe's errors are quick.
+"""
 
 from typing import Annotated
 
 import typer
 
 from moerl import __version__
-from moerl.cli.audit import audit
-from moerl.cli.branch import branch
-from moerl.cli.convert import convert
-from moerl.cli.doctor import doctor, report
-from moerl.cli.evaluate import compare, evaluate
-from moerl.cli.launch import launch
-from moerl.cli.plan import plan
-from moerl.cli.score import score
-from moerl.cli.serve import serve
-from moerl.cli.train import sft, train
-from moerl.cli.verify import verify
+from moerl.cli import audit, branch, convert, doctor, evaluate, launch, plan, score, serve, train, verify
 from moerl.runtime.reporting import user_facing
 
 app = typer.Typer(
@@ -24,23 +18,20 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (
-    train,
-    launch,
-    serve,
-    sft,
-    plan,
-    audit,
-    score,
-    verify,
-    evaluate,
-    compare,
-    doctor,
-    branch,
-    report,
-    convert,
-):
-    app.command("eval" if command is evaluate else None)(command)
+app.command("train")(train.train)
+app.command("launch")(launch.launch)
+app.command("serve")(serve.serve)
+app.command("sft")(train.sft)
+app.command("plan")(plan.plan)
+app.command("audit")(audit.audit)
+app.command("score")(score.score)
+app.command("verify")(verify.verify)
+app.command("eval")(evaluate.evaluate)
+app.command("compare")(evaluate.compare)
+app.command("doctor")(doctor.doctor)
+app.command("branch")(branch.branch)
+app.command("report")(doctor.report)
+app.command("convert")(convert.convert)
 
 
 def _show_version(is_asked: bool) -> None:
@@ -57,5 +48,6 @@ def _options(
 
 
 def main() -> None:
+    """Run the command line, and turn any of moerl's errors into a message and an exit status."""
     with user_facing():
         app(prog_name="moerl")

@@ -1,4 +1,8 @@
-"""`moerl audit`: the data, then the reward, then the model."""
+"""`moerl audit`: judge whether RL is worth running, from the data, then the reward, then the model.
+
+supervisor/preflight.py reads the data. rewards/audit.py probes the reward, and judges one batch of rollouts that the
+ranks sample in tasks/rl.py.
+"""
 
 from __future__ import annotations
 
@@ -19,30 +23,8 @@ from moerl.tasks import AUDIT
 
 if TYPE_CHECKING:
     from moerl.rewards.audit import Finding, Report, Verdict
-    from moerl.supervisor.preflight import Checked
+    from moerl.supervisor.preflight import PreflightResult
     from moerl.supervisor.prepare_data import PreparedData
-
-
-def audit(
-    recipe: RecipeName,
-    overrides: Overrides = None,
-    problems: Annotated[int, typer.Option(min=0, help="Problems to sample the model on. 0 leaves it out.")] = 64,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict and the findings as JSON.")] = False,
-) -> None:
-    """Is RL worth running on this data, reward and model? Exits 1 if not."""
-    resolved = load_recipe(recipe, overrides or [])
-
-    report = run_audit(resolved, problems)
-    if as_json:
-        typer.echo(json.dumps(asdict(report), indent=2))
-    else:
-        subjects = list(dict.fromkeys(own.subject for own in report.findings))
-        findings = sorted(report.findings, key=lambda own: subjects.index(own.subject))
-        rows = [[own.subject, own.name, own.result.replace("fail", "FAIL"), own.summary] for own in findings]
-        print_table(["Subject", "Check", "Result", "Finding"], rows)
-        typer.echo(f"{(report.verdict or 'no verdict').upper()}: {report.advice}.")
-    raise typer.Exit(0 if report.verdict in ("go", None) else 1)
-
 
 _PROBED_PROBLEMS = 32
 _ADVICE: dict[Verdict, str] = {
@@ -53,8 +35,30 @@ _ADVICE: dict[Verdict, str] = {
 }
 
 
+def audit(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    problems: Annotated[int, typer.Option(min=0, help="Problems to sample the model on. 0 leaves it out.")] = 64,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the verdict and the findings as JSON.")] = False,
+) -> None:
+    """Judge whether RL is worth running on this data, reward and model. Exits 1 if not."""
+    report = run_audit(load_recipe(recipe, overrides or []), problems)
+    if as_json:
+        typer.echo(json.dumps(asdict(report), indent=2))
+    else:
+        subjects = list(dict.fromkeys(check.subject for check in report.findings))
+        checks = sorted(report.findings, key=lambda check: subjects.index(check.subject))
+        rows = [[check.subject, check.name, check.result.replace("fail", "FAIL"), check.summary] for check in checks]
+        print_table(["Subject", "Check", "Result", "Finding"], rows)
+        typer.echo(f"{(report.verdict or 'no verdict').upper()}: {report.advice}.")
+    raise typer.Exit(0 if report.verdict in ("go", None) else 1)
+
+
 def run_audit(recipe: Recipe, problems: int) -> Report:
-    """Samples a group for each of `problems`, or of all the rows if they are fewer, rounded up to whole updates."""
+    """Check the data and the reward, and unless they fail, sample a group for each of `problems`.
+
+    That number is capped at the rows that there are, and rounded up to whole updates.
+    """
     audited = recipe.with_changes(
         data={"skip": ["overlong", "ungradable"]},
         reward={"control": None},
@@ -62,56 +66,31 @@ def run_audit(recipe: Recipe, problems: int) -> Report:
         rollout={"max_staleness": 0},
     )
     from moerl.rewards.audit import judge_rollouts
-    from moerl.supervisor.main import supervising_aside
+    from moerl.supervisor.main import supervising_temporary_run
     from moerl.supervisor.preflight import preflight
 
     with scratch_folder() as scratch:
         checked = preflight(audited.model_copy(update={"run_dir": f"{scratch}/run"}), scratch, AUDIT, download=False)
-        findings, rows = _inspect(recipe, checked), sum(map(len, checked.prepared.dataset.train))
-    if not problems or any(own.result == "fail" and own.name != "gold answers" for own in findings):
-        return _conclude(findings, None)
+        checks = [*_judge_data(checked.prepared, recipe.data.skip), *_probe_rewards(recipe, checked)]
+        rows = sum(map(len, checked.prepared.dataset.train))
+    if not problems or any(check.result == "fail" and check.name != "gold answers" for check in checks):
+        return _conclude(checks, None)
     updates = recipe.train.updates_per_step
     one_batch = audited.with_changes(rollout={"prompts_per_step": updates * math.ceil(min(problems, rows) / updates)})
-    with supervising_aside(one_batch, AUDIT) as supervisor:
+    with supervising_temporary_run(one_batch, AUDIT) as supervisor:
         supervisor.run_trainer()
         sampled, verdict = judge_rollouts(files.read_jsonl(supervisor.run.rollouts(1)), recipe.rollout.group_size)
-    return _conclude(findings + sampled, verdict)
-
-
-def _conclude(findings: list[Finding], verdict: Verdict | None) -> Report:
-    from moerl.rewards.audit import Report
-
-    for own in findings:
-        # If the model earns marks, the reward only wants a form that the audit did not think of.
-        is_excused = own.name == "gold answers" and verdict in ("go", "too easy")
-        if own.result == "fail" and own.subject != "model" and not is_excused:
-            return Report(findings, "broken reward", f"{own.name}, on {own.subject}: {own.summary}")
-    return Report(findings, verdict, _ADVICE[verdict] if verdict else "the reward passed; the model was not sampled")
-
-
-def _inspect(recipe: Recipe, checked: Checked) -> list[Finding]:
-    prepared, findings = checked.prepared, list(_judge_data(checked.prepared, recipe.data.skip))
-    from moerl.data.dataset import Stream
-    from moerl.rewards.audit import probe_reward
-    from moerl.rewards.grader import Grader, open_pool
-
-    with open_pool(recipe.reward) as pool:
-        grader = Grader(recipe.with_changes(reward={"control": None}), pool)
-        for stats, stored in zip(prepared.train, prepared.dataset.train, strict=True):
-            stream = Stream(stored, recipe.seed)
-            chosen = [stream[index] for index in range(min(len(stored), _PROBED_PROBLEMS))]
-            findings += probe_reward(f"the reward of {stats.name}", chosen, grader, checked.renderer)
-    return findings
+    return _conclude(checks + sampled, verdict)
 
 
 def _judge_data(prepared: PreparedData, skipped: list[Any]) -> Iterator[Finding]:
-    all_stats = [(own.name, own) for own in prepared.train] + [
-        (f"data.eval.{n}", own) for n, own in prepared.held_out.items()
-    ]
+    """Check the prompts' lengths, the skipped rows, the duplicates, and the overlap with the held-out sets."""
     import numpy as np
 
     from moerl.rewards.audit import Finding, warning_if
 
+    all_stats = [(stats.name, stats) for stats in prepared.train]
+    all_stats += [(f"data.eval.{name}", stats) for name, stats in prepared.held_out.items()]
     for subject, stats in all_stats:
         median, high, longest = np.percentile(stats.lengths, [50, 99, 100], method="higher").tolist()
         figures = {"rows": len(stats.lengths), "median": median, "p99": high, "max": longest}
@@ -126,3 +105,29 @@ def _judge_data(prepared: PreparedData, skipped: list[Any]) -> Iterator[Finding]
     for name, count in prepared.overlaps().items():
         summary = f"{count:,} of its prompts are also trained on"
         yield Finding(f"data.eval.{name}", "overlap", warning_if(count), summary, {"count": count})
+
+
+def _probe_rewards(recipe: Recipe, checked: PreflightResult) -> Iterator[Finding]:
+    """Probe each training source's reward on some of its problems."""
+    from moerl.data.dataset import Stream
+    from moerl.rewards.audit import probe_reward
+    from moerl.rewards.grader import Grader, open_pool
+
+    with open_pool(recipe.reward) as pool:
+        grader = Grader(recipe.with_changes(reward={"control": None}), pool)
+        for stats, stored in zip(checked.prepared.train, checked.prepared.dataset.train, strict=True):
+            stream = Stream(stored, recipe.seed)
+            chosen = [stream[index] for index in range(min(len(stored), _PROBED_PROBLEMS))]
+            yield from probe_reward(f"the reward of {stats.name}", chosen, grader, checked.renderer)
+
+
+def _conclude(checks: list[Finding], verdict: Verdict | None) -> Report:
+    """Build the report. A failed check of the data or reward overrules the `verdict` on the model."""
+    from moerl.rewards.audit import Report
+
+    for check in checks:
+        # If the model earns marks, the reward only wants a form that the audit did not think of.
+        is_excused = check.name == "gold answers" and verdict in ("go", "too easy")
+        if check.result == "fail" and check.subject != "model" and not is_excused:
+            return Report(checks, "broken reward", f"{check.name}, on {check.subject}: {check.summary}")
+    return Report(checks, verdict, _ADVICE[verdict] if verdict else "the reward passed; the model was not sampled")

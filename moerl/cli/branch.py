@@ -1,4 +1,8 @@
-"""`moerl branch`: check the changed recipe as for any job, lay out the new run, and resume it."""
+"""`moerl branch`: train a new run from another run's checkpoint, with changed settings.
+
+supervisor/preflight.py checks the changed recipe as for any job, runs/resuming.py lays out the new run directory, and
+supervisor/main.py resumes it.
+"""
 
 import logging
 from pathlib import Path
@@ -10,18 +14,9 @@ from moerl.cli.common import Overrides, Run
 from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
-from moerl.runs import files
+from moerl.runs import files, resuming
 from moerl.runs.directory import RunDirectory
-from moerl.runs.files import scratch_folder
 from moerl.runs.manifest import require_whole
-from moerl.runs.resuming import (
-    allowance,
-    branched_recipe,
-    building_branch,
-    changed_contents,
-    changed_keys,
-    require_same_model,
-)
 from moerl.tasks import TASKS, TaskSpec
 
 log = logging.getLogger(__name__)
@@ -35,35 +30,36 @@ def branch(
 ) -> None:
     """Train a new run from a checkpoint of RUN, with changed settings. RUN is left as it is."""
     parent = RunDirectory(run)
-    recipe, step = branched_recipe(parent, new, step, overrides or [])
+    recipe, step = resuming.branched_recipe(parent, new, step, overrides or [])
     from moerl.supervisor.main import run_job
 
-    run_job(recipe, lay_out(parent, recipe, step))
+    run_job(recipe, _create_branch(parent, recipe, step))
 
 
-def lay_out(parent: RunDirectory, recipe: Recipe, step: int) -> TaskSpec:
+def _create_branch(parent: RunDirectory, recipe: Recipe, step: int) -> TaskSpec:
+    """Check the branch's recipe and write its run directory. Returns the parent's task."""
     inherited = parent.read_manifest()
-    task, changed = TASKS[inherited["task"]], changed_keys(load_recipe(str(parent.config)), recipe)
+    task, changed = TASKS[inherited["task"]], resuming.changed_keys(load_recipe(str(parent.config)), recipe)
     require_whole(parent.checkpoint(step))
     files.require_writable(Path(recipe.run_dir), recipe.run_dir)
     from moerl.analysis.comparison import best_step
     from moerl.objectives.loss import stores_reference
     from moerl.supervisor.preflight import preflight
 
-    with scratch_folder() as scratch:
+    with files.scratch_folder() as scratch:
         manifest = preflight(recipe, scratch, task, inherited=inherited).manifest
-    require_same_model(parent, recipe, changed_contents(inherited, manifest))
+    resuming.require_same_model(parent, recipe, resuming.changed_contents(inherited, manifest))
     for name, held_out in manifest.get("held_out", {}).items():
         if held_out["digest"] != inherited["held_out"][name]["digest"]:
-            _require_leave_to_change(name, parent, recipe)
+            _require_change_allowed(name, parent, recipe)
             manifest["changes"] = [{"after_step": step, "keys": {}, "contents": ["data"]}]
     manifest["parent"] = {"run_dir": str(parent.path), "step": step, "changes": changed}
 
     rows = [row for row in parent.read_metrics() if row["step"] <= step]
     best = best_step(rows, recipe.promotion, parent.checkpoint_steps()) if recipe.promotion.validation else None
-    with building_branch(parent, recipe, step, manifest, also_keep=best) as run:
+    with resuming.building_branch(parent, recipe, step, manifest, also_keep=best) as run:
         if task.is_rl and stores_reference(recipe) and not run.reference.exists():
-            from moerl.backend.checkpoints import convert  # slow to import
+            from moerl.backend.checkpoints import convert  # only here, because it imports Megatron
 
             convert(run.checkpoint(step), run.reference)
             log.warning(f"{parent.path} kept no reference, so the KL is measured from its step {step}.")
@@ -73,10 +69,13 @@ def lay_out(parent: RunDirectory, recipe: Recipe, step: int) -> TaskSpec:
     return task
 
 
-def _require_leave_to_change(held_out: str, parent: RunDirectory, recipe: Recipe) -> None:
-    """The set's file has changed, or this release reads it differently."""
+def _require_change_allowed(held_out: str, parent: RunDirectory, recipe: Recipe) -> None:
+    """Raise unless this held-out set may differ from the parent's.
+
+    It differs if its file has changed, or if this release reads it differently.
+    """
     difference = f"data.eval.{held_out} has other problems than {parent.path} was evaluated on."
     if recipe.promotion.validation:
         raise InputError(f"{difference} Promotion compares its evaluations, so restore them, or start a new run.")
     if "data.eval" not in recipe.checkpoint.allow_changes:
-        raise InputError(f"{difference} Restore them, or go on with {allowance(recipe, 'data.eval')}.")
+        raise InputError(f"{difference} Restore them, or go on with {resuming.allowance(recipe, 'data.eval')}.")

@@ -1,4 +1,4 @@
-"""What all commands share: their arguments, messages and exit statuses."""
+"""What the commands share: their usual arguments, and the printing of tables."""
 
 from pathlib import Path
 from typing import Annotated
@@ -16,12 +16,12 @@ Overrides = Annotated[
 
 
 def print_table(headings: list[str], rows: list[list[str]], grouped: bool = True) -> None:
-    """If `grouped`, the first column shows only where it changes."""
+    """Print a table, with failed rows in red. If `grouped`, the first column shows only where it changes."""
     table = Table(*headings, box=box.SIMPLE_HEAD)
     for column in table.columns:
         column.overflow = "fold"
     for index, (first, *others) in enumerate(rows):
-        is_repeat = grouped and index and first == rows[index - 1][0]
+        is_repeat = grouped and index > 0 and first == rows[index - 1][0]
         table.add_row("" if is_repeat else first, *others, style="red" if "FAIL" in others else None)
     console = Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:

@@ -1,3 +1,8 @@
+"""`moerl convert`: turn a Hugging Face model into a Megatron checkpoint, or the reverse.
+
+models/sources.py finds or downloads the model, and backend/checkpoints.py converts it.
+"""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -23,6 +28,6 @@ def convert(
     model = locate(source, with_weights=False)
     ModelSpec.read(model.folder)  # refuse an unsupported model before downloading its weights
     locate(source, with_weights=True, revision=model.revision)
-    from moerl.backend.checkpoints import convert
+    from moerl.backend import checkpoints  # last, because it imports Megatron
 
-    typer.echo(f"Wrote a {convert(model.folder, dest.resolve())} checkpoint to {dest}.")
+    typer.echo(f"Wrote a {checkpoints.convert(model.folder, dest.resolve())} checkpoint to {dest}.")

@@ -1,3 +1,8 @@
+"""`moerl doctor` and `moerl report`: explain a run from its files, without torch.
+
+doctor/history.py reads the run, doctor/diagnosis.py runs the detectors, and report/page.py writes the page.
+"""
+
 import json
 from dataclasses import asdict
 from pathlib import Path
@@ -11,7 +16,7 @@ from moerl.cli.common import Run
 def doctor(
     run: Run, as_json: Annotated[bool, typer.Option("--json", help="Print a list of the findings.")] = False
 ) -> None:
-    """What broke, when, and what to try. Exits 1 if a finding is fatal."""
+    """Diagnose a run: what broke, when, and what to try. Exits 1 if a finding is fatal."""
     from moerl.doctor.diagnosis import diagnose
     from moerl.doctor.findings import describe_finding
     from moerl.doctor.history import History
@@ -24,9 +29,10 @@ def doctor(
         for finding in findings:
             typer.echo(describe_finding(finding, history) + "\n")
         alarms = sum(finding.is_alarm for finding in findings)
-        early = " Most symptoms take ten steps to show." * (history.step < 10)
-        typer.echo(f"{alarms or 'No'} alarm{'s' * (alarms != 1)} in {history.step:,} steps.{early}")
-    raise typer.Exit(any(finding.severity == "fatal" for finding in findings))
+        noun = "alarm" if alarms == 1 else "alarms"
+        early = " Most symptoms take ten steps to show." if history.step < 10 else ""
+        typer.echo(f"{alarms or 'No'} {noun} in {history.step:,} steps.{early}")
+    raise typer.Exit(1 if any(finding.severity == "fatal" for finding in findings) else 0)
 
 
 def report(

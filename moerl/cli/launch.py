@@ -1,3 +1,9 @@
+"""`moerl launch`: run `moerl train` through nemo-run, on this machine, in Docker or under Slurm.
+
+supervisor/preflight.py checks the job here first, where it can. launchers/nemo.py builds and submits the task, which
+starts in cli/nemo_task.py.
+"""
+
 import logging
 from typing import Annotated, Any, Literal
 
@@ -43,6 +49,7 @@ def launch(
 
 
 def _parse_option(text: str) -> tuple[str, Any]:
+    """Split `-o KEY=VALUE`. Only a list, a mapping, a whole number, a boolean or null is read as YAML."""
     key, equals, value = text.partition("=")
     if not equals or key in ("recipe", "overrides", "executor"):
         raise InputError(f"-o {text}: write a field of nemo-run's executor as KEY=VALUE, such as partition=gpu.")

@@ -1,4 +1,7 @@
-"""What nemo-run starts: `python -m moerl.cli.nemo_task STATUS_FILE COMMAND...`. Its executors lose the exit status."""
+"""The entry point that nemo-run starts: `python -m moerl.cli.nemo_task STATUS_FILE COMMAND...`.
+
+It runs the command and writes its exit status to the file, because nemo-run's executors lose it.
+"""
 
 import sys
 from pathlib import Path
@@ -7,9 +10,9 @@ from moerl.cli import main
 
 if __name__ == "__main__":
     status = Path(sys.argv.pop(1))
-    status.unlink(missing_ok=True)  # a requeued job's last one
+    status.unlink(missing_ok=True)  # a requeued job has left one
     try:
         main()
-    except SystemExit as ending:
-        status.write_text(str(ending.code))
+    except SystemExit as system_exit:
+        status.write_text(str(system_exit.code))
         raise

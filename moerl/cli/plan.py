@@ -1,3 +1,8 @@
+"""`moerl plan`: estimate whether a job fits a machine, from the model's config alone.
+
+planning/plan.py estimates each phase's memory, and planning/search.py looks for overrides that would make it fit.
+"""
+
 import json
 import math
 from dataclasses import asdict
@@ -30,11 +35,12 @@ def plan(
             raise InputError(f"{option} must be a positive number of GiB.")
     from moerl.planning import placement, search
     from moerl.planning.plan import Machine, make_plan
-    from moerl.planning.search import workload_of
 
     here = Machine.here()
+    if gpus is None:
+        gpus = max(here.gpus, 1) if gpu_memory else here.gpus
     machine = Machine(
-        gpus if gpus is not None else here.gpus or int(gpu_memory is not None),
+        gpus,
         gpu_memory * _GIB if gpu_memory else here.gpu_bytes,
         host_memory * _GIB if host_memory else here.host_bytes,
     )
@@ -42,48 +48,48 @@ def plan(
         raise InputError("There is no GPU here to take the size from. Add --gpu-memory, such as 79 for an H100.")
     if gpu_memory and not machine.gpus:
         raise InputError("--gpu-memory means nothing with --gpus 0.")
-    work = workload_of(resolved)
-    made = make_plan(resolved, work, machine)
-    suggested = search.fitting_overrides(resolved, work, machine) if made.overfull else []
+    work = search.workload_of(resolved)
+    job_plan = make_plan(resolved, work, machine)
+    suggested = search.fitting_overrides(resolved, work, machine) if job_plan.overfull else []
     if as_json:
-        typer.echo(
-            json.dumps({"parameters": work.spec.parameters} | _as_json(made) | {"overrides": suggested}, indent=2)
-        )
+        fields = {"parameters": work.spec.parameters} | _as_json(job_plan) | {"overrides": suggested}
+        typer.echo(json.dumps(fields, indent=2))
     else:
         typer.echo(
             f"{work.spec.parameters:,} parameters, and sequences of {work.max_length:,} tokens, "
             f"which leaves {work.max_length - resolved.rollout.max_new_tokens:,} for a prompt."
         )
-        typer.echo(placement.describe(made.placement, resolved.rollout.engine))
-        _print_estimates(made)
-        typer.echo(search.verdict(made, suggested))
-        if host_memory is None and machine.gpus > here.gpus and any(not own.on_gpu for own in made.overfull):
+        typer.echo(placement.describe(job_plan.placement, resolved.rollout.engine))
+        _print_estimates(job_plan)
+        typer.echo(search.verdict(job_plan, suggested))
+        if host_memory is None and machine.gpus > here.gpus and any(not phase.on_gpu for phase in job_plan.overfull):
             typer.echo("That is this machine's RAM. Give another's with --host-memory.")
-    raise typer.Exit(1 if made.overfull else 0)
+    raise typer.Exit(1 if job_plan.overfull else 0)
 
 
-def _as_json(made: "Plan") -> dict[str, object]:
+def _as_json(plan: "Plan") -> dict[str, object]:
     def gib(size: float) -> float:
         return round(size / _GIB, 3)
 
+    phases = []
+    for phase in plan.phases:
+        sizes = {name: gib(size) for name, size in phase.rows.items()}
+        phases.append({"title": phase.title, "limit_gib": gib(phase.limit), "gib": sizes})
     return {
-        "fits": not made.overfull,
-        "gpu_gib": gib(made.peak_bytes(on_gpu=True)),
-        "host_gib": gib(made.peak_bytes(on_gpu=False)),
-        "disk_gib": gib(made.disk_bytes),
-        "layout": asdict(made.placement.layout),
-        "phases": [
-            {"title": own.title, "limit_gib": gib(own.limit), "gib": {name: gib(n) for name, n in own.rows.items()}}
-            for own in made.phases
-        ],
+        "fits": not plan.overfull,
+        "gpu_gib": gib(plan.peak_bytes(on_gpu=True)),
+        "host_gib": gib(plan.peak_bytes(on_gpu=False)),
+        "disk_gib": gib(plan.disk_bytes),
+        "layout": asdict(plan.placement.layout),
+        "phases": phases,
     }
 
 
-def _print_estimates(made: "Plan") -> None:
-    names = sorted({name: None for phase in made.phases for name in phase.rows}, key=lambda name: name == "overhead")
-    sizes = {name: [phase.rows.get(name) for phase in made.phases] for name in names}
-    sizes |= {"total": [phase.total for phase in made.phases], "available": [phase.limit for phase in made.phases]}
-    rows = [[name, *(f"{size / _GIB:7.2f}" if size else "" for size in own)] for name, own in sizes.items()]
-    print_table(["Estimated GiB", *(phase.title for phase in made.phases)], rows)
-    cache = f" vLLM has room for {made.cached_sequences:,} such sequences at once." if made.cached_sequences else ""
-    typer.echo(f"It needs {made.disk_bytes / _GIB:.1f} GiB of disk.{cache}")
+def _print_estimates(plan: "Plan") -> None:
+    names = sorted({name: None for phase in plan.phases for name in phase.rows}, key=lambda name: name == "overhead")
+    sizes = {name: [phase.rows.get(name) for phase in plan.phases] for name in names}
+    sizes |= {"total": [phase.total for phase in plan.phases], "available": [phase.limit for phase in plan.phases]}
+    rows = [[name, *(f"{size / _GIB:7.2f}" if size else "" for size in row)] for name, row in sizes.items()]
+    print_table(["Estimated GiB", *(phase.title for phase in plan.phases)], rows)
+    cache = f" vLLM has room for {plan.cached_sequences:,} such sequences at once." if plan.cached_sequences else ""
+    typer.echo(f"It needs {plan.disk_bytes / _GIB:.1f} GiB of disk.{cache}")

@@ -1,9 +1,13 @@
-"""`moerl score`: the recipe's reward, on responses that are written already."""
+"""`moerl score`: apply the recipe's reward to responses that are written already.
+
+data/readers.py reads the file, and rewards/grader.py grades each row as it would in training.
+"""
 
 from __future__ import annotations
 
 import json
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from statistics import fmean
@@ -17,12 +21,12 @@ from moerl.config.schema import Recipe
 from moerl.config.section import BUILTIN
 from moerl.data import replies
 from moerl.data.problem import Messages, Problem
-from moerl.data.replies import CLOSE, is_unfinished
 from moerl.errors import InputError
 from moerl.runs.files import scratch_folder
 from moerl.runtime.seeds import derive_seed
 
 if TYPE_CHECKING:
+    from moerl.data.rendering import Renderer
     from moerl.rewards.grader import Grade
     from moerl.rewards.sample import Sample
 
@@ -37,46 +41,24 @@ def score(
 ) -> None:
     """Apply the recipe's reward to responses in a file. Exits 1 if too many could not be graded."""
     resolved = load_recipe(recipe, overrides or [])
-
     from moerl.rewards.grader import require_few_faults
 
-    samples, grades = zip(*score_file(resolved, file), strict=True)
+    samples, grades = zip(*_score_file(resolved, file), strict=True)
     if as_json:
         typer.echo(json.dumps([grade.as_fields() for grade in grades], indent=2))
     else:
-        rows = []
-        for sample, grade in zip(samples, grades, strict=True):
-            notes = [f"{name} {value:.3g}" for name, value in (grade.auxiliary | grade.extras).items()]
-            if grade.extracted is False:
-                is_cut_off = is_unfinished(sample.reply)
-                notes.append(f"unfinished reasoning: no {CLOSE}" if is_cut_off else "no single final answer")
-            scores = ["-" if value is None else f"{value:.3g}" for value in (grade.correctness, grade.reward)]
-            rows.append([sample.problem.id, *scores, grade.fault.splitlines()[-1] if grade.fault else ", ".join(notes)])
-        print_table(["Row", "Correctness", "Reward", "Notes"], rows, grouped=False)
-        if graded := [grade for grade in grades if not grade.fault]:
-            accuracy, correctness, reward = (
-                fmean(getattr(grade, key) for grade in graded) for key in ("accuracy", "correctness", "reward")
-            )
-            typer.echo(
-                f"Over {len(graded):,} rows, accuracy is {accuracy:.3f}, mean correctness is {correctness:.3f} "
-                f"and mean reward {reward:.3f}."
-            )
+        _print_grades(samples, grades)
     require_few_faults(grades, resolved.reward, file)
 
 
-if TYPE_CHECKING:
-    from moerl.data.rendering import Renderer
-
-
-def score_file(recipe: Recipe, file: str) -> list[tuple[Sample, Grade]]:
-    """With several training sources that differ in their reward, `reward.correctness` is the one."""
-    sources = recipe.data.train_sources
+def _score_file(recipe: Recipe, file: str) -> list[tuple[Sample, Grade]]:
+    """Grade each row of the file by the training sources' reward, or by `reward.correctness` if theirs differ."""
     from moerl.data.readers import read_responses
     from moerl.rewards import built_in
     from moerl.rewards.grader import Grader, open_pool, reward_of
     from moerl.rewards.sample import Sample
 
-    rewards = {reward_of(source, recipe.reward) for source in sources}
+    rewards = {reward_of(source, recipe.reward) for source in recipe.data.train_sources}
     reward = rewards.pop() if len(rewards) == 1 else recipe.reward.correctness
     with open_pool(recipe.reward) as pool:
         grader, samples = Grader(recipe, pool), list[Sample]()
@@ -98,17 +80,21 @@ def score_file(recipe: Recipe, file: str) -> list[tuple[Sample, Grade]]:
 
 
 def _needs_template(recipe: Recipe, reward: str) -> bool:
-    """Only the built-in rewards ask where reasoning begins, and the built-in model has no template."""
-    config = recipe.reward
-    has_built_in = config.control == "format" or any(not each.function for each in config.auxiliary.values())
+    """Whether grading needs the chat template, to tell where reasoning begins.
+
+    Only the built-in rewards ask that, and the built-in model has no template.
+    """
     from moerl.rewards import built_in
 
+    config = recipe.reward
+    has_built_in = config.control == "format" or any(not auxiliary.function for auxiliary in config.auxiliary.values())
     return (reward in built_in.CORRECTNESS or has_built_in) and not recipe.model.path.startswith(BUILTIN)
 
 
 def _open_renderer(recipe: Recipe, is_required: bool) -> Renderer | None:
+    """The model's renderer. If its tokenizer is out of reach and not `is_required`, this warns and returns None."""
     from moerl.collector.episodes import open_renderer
-    from moerl.data.rendering import NoTokenizerError  # these take seconds to import
+    from moerl.data.rendering import NoTokenizerError
     from moerl.models.sources import locate_description
 
     with scratch_folder() as scratch:
@@ -125,7 +111,29 @@ def _open_renderer(recipe: Recipe, is_required: bool) -> Renderer | None:
 
 
 def _openings(renderer: Renderer | None, problem: Problem, turns: Messages) -> tuple[str, ...]:
+    """For each assistant turn, the text that had already opened its reasoning, or an empty string."""
     histories = [turns[:at] for at, turn in enumerate(turns) if turn["role"] == "assistant"]
     if renderer is None:
-        return tuple(replies.opening_without_template(problem.messages[-1]["content"], each) for each in histories)
+        prompt = problem.messages[-1]["content"]
+        return tuple(replies.opening_without_template(prompt, history) for history in histories)
     return tuple(renderer.opening(problem, history) for history in histories)
+
+
+def _print_grades(samples: Sequence[Sample], grades: Sequence[Grade]) -> None:
+    rows = []
+    for sample, grade in zip(samples, grades, strict=True):
+        notes = [f"{name} {value:.3g}" for name, value in (grade.auxiliary | grade.extras).items()]
+        if grade.extracted is False:
+            is_cut_off = replies.is_unfinished(sample.reply)
+            notes.append(f"unfinished reasoning: no {replies.CLOSE}" if is_cut_off else "no single final answer")
+        scores = ["-" if value is None else f"{value:.3g}" for value in (grade.correctness, grade.reward)]
+        rows.append([sample.problem.id, *scores, grade.fault.splitlines()[-1] if grade.fault else ", ".join(notes)])
+    print_table(["Row", "Correctness", "Reward", "Notes"], rows, grouped=False)
+    if graded := [grade for grade in grades if not grade.fault]:
+        accuracy, correctness, reward = (
+            fmean(getattr(grade, key) for grade in graded) for key in ("accuracy", "correctness", "reward")
+        )
+        typer.echo(
+            f"Over {len(graded):,} rows, accuracy is {accuracy:.3f}, mean correctness is {correctness:.3f} "
+            f"and mean reward {reward:.3f}."
+        )

@@ -1,4 +1,8 @@
-"""`moerl serve`: one sampling server that outlives the jobs which attach to it."""
+"""`moerl serve`: run one vLLM server that outlives the jobs which attach to it.
+
+It runs until it is stopped, and has no weights until a job sends them. inference/vllm_command.py builds its command
+line, and supervisor/servers.py starts and restarts it.
+"""
 
 from __future__ import annotations
 
@@ -33,54 +37,43 @@ def serve(
 ) -> None:
     """Run a vLLM server that jobs attach to with rollout.servers."""
     resolved = load_recipe(recipe, overrides or [])
-    from moerl.runtime import machine
-
-    machine.require_usable_machine()
-    machine.require_compute_mode(range(resolved.cluster.rollout_tensor))
-    run_server(resolved, host, port)
-
-
-def run_server(recipe: Recipe, host: str, port: int) -> None:
-    """Until it is stopped. It has no weights of its own: a job sends them."""
-    if recipe.rollout.engine != "vllm":
-        raise InputError("`moerl serve` starts vLLM, so it needs rollout.engine=vllm.")
-    require_extra("vllm", "use rollout.engine=transformers without a server")
     from moerl.inference.vllm_command import require_servable
     from moerl.inference.vllm_http import Server
     from moerl.models import sources
     from moerl.models.spec import ModelSpec
     from moerl.planning.placement import require_divisible
     from moerl.planning.plan import Machine
+    from moerl.runtime import machine
+    from moerl.supervisor import processes
     from moerl.supervisor.cluster import POLL_SECONDS
-    from moerl.supervisor.node import monitor_server
-    from moerl.supervisor.processes import (
-        Children,
-        announce_ignored,
-        harmful_variables,
-        interface_variables,
-        resolve_host,
-    )
-    from moerl.supervisor.servers import users_secret
+    from moerl.supervisor.servers import monitor_server, secret_from_environment
 
-    address = resolve_host(host)
-    server, environment = Server("vllm", f"http://{address}:{port}", users_secret()), interface_variables(address)
+    machine.require_usable_machine()
+    machine.require_compute_mode(range(resolved.cluster.rollout_tensor))
+    if resolved.rollout.engine != "vllm":
+        raise InputError("`moerl serve` starts vLLM, so it needs rollout.engine=vllm.")
+    require_extra("vllm", "use rollout.engine=transformers without a server")
+
+    address = processes.resolve_host(host)
+    server = Server("vllm", f"http://{address}:{port}", secret_from_environment())
+    environment = processes.interface_variables(address)
     try:
         socket.create_server((address, port)).close()
     except OSError as error:
         raise InputError(f"Cannot listen on {address}:{port}: {error.strerror}. Choose another --port.") from None
 
-    with scratch_folder() as scratch, Children(scratch) as children:
-        spec = ModelSpec.read(sources.locate_description(recipe.model.path, scratch).folder)
-        spec.require_usable_by(recipe)
-        require_divisible(spec.arch, recipe.cluster.rollout_tensor)
-        placement = _place(recipe, spec, Machine.here())
+    with scratch_folder() as scratch, processes.Children(scratch) as children:
+        spec = ModelSpec.read(sources.locate_description(resolved.model.path, scratch).folder)
+        spec.require_usable_by(resolved)
+        require_divisible(spec.arch, resolved.cluster.rollout_tensor)
+        placement = _place(resolved, spec, Machine.here())
         # The longest sequence that this recipe could train on, whatever its data.
-        max_length = min(recipe.train.max_tokens_per_microbatch + 1, spec.arch.max_positions)
-        require_servable(spec.arch, recipe, placement, max_length)
+        max_length = min(resolved.train.max_tokens_per_microbatch + 1, spec.arch.max_positions)
+        require_servable(spec.arch, resolved, placement, max_length)
         vllm_plugin.advertise(scratch)
-        announce_ignored(harmful_variables())
+        processes.announce_ignored(processes.harmful_variables())
         (gpus,) = placement.servers
-        monitor = monitor_server(children, server, spec, recipe, placement, gpus, max_length, scratch, environment)
+        monitor = monitor_server(children, server, spec, resolved, placement, gpus, max_length, scratch, environment)
         log.info(f"Starting vLLM. Its log is {children[server.name].log}.")
         while True:
             was_up = monitor.has_been_up
@@ -91,13 +84,15 @@ def run_server(recipe: Recipe, host: str, port: int) -> None:
 
 
 def _place(recipe: Recipe, spec: ModelSpec, machine: Machine) -> Placement:
-    gpus, tensor = machine.gpus, recipe.cluster.rollout_tensor
-    if 0 < gpus < tensor:
-        raise InputError(f"cluster.rollout_tensor is {tensor}, but the visible GPUs number {gpus}.")
-    dtype = ("bfloat16" if gpus else "float32") if recipe.model.dtype == "auto" else recipe.model.dtype
+    """The placement of one server that has its GPUs to itself."""
     from moerl.planning import memory
     from moerl.planning.placement import usual_concurrency
 
+    gpus, tensor, dtype = machine.gpus, recipe.cluster.rollout_tensor, recipe.model.dtype
+    if 0 < gpus < tensor:
+        raise InputError(f"cluster.rollout_tensor is {tensor}, but the visible GPUs number {gpus}.")
+    if dtype == "auto":
+        dtype = "bfloat16" if gpus else "float32"
     placement = Placement(
         device="cuda" if gpus else "cpu",
         dtype=dtype,

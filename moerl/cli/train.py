@@ -1,3 +1,9 @@
+"""`moerl train` and `moerl sft`: run or resume a training job.
+
+supervisor/preflight.py checks the job, which is all of `--dry-run`, and supervisor/main.py starts and watches its
+processes. The ranks run tasks/rl.py or tasks/sft.py.
+"""
+
 from typing import Annotated
 
 import typer

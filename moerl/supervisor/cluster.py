@@ -35,26 +35,20 @@ POLL_SECONDS = 0.2
 _GATHER_SECONDS = 900
 
 
-def node_index(recipe: Recipe) -> int:
-    nodes = recipe.cluster.nodes
-    given = os.environ.get("MOERL_NODE", os.environ.get("SLURM_NODEID", "")) if nodes > 1 else "0"
-    if given not in map(str, range(nodes)):
-        raise InputError(f"cluster.nodes is {nodes}, so each needs its own MOERL_NODE, from 0 to {nodes - 1}.")
-    return int(given)
-
-
 @dataclass(frozen=True)
 class _Hello:
+    """A follower's first message to the leader."""
+
     node: int
     address: str
     gpus: int
     recipe: Recipe
     fault: str | None
-    """Why its machine cannot run the job."""
+    """Why the follower's machine cannot run the job, if it cannot."""
 
 
 class Cluster:
-    """The leader's view of the nodes. On leaving, it tells them how the job ended."""
+    """The leader's connections to the other nodes. Leaving its context tells them how the job ended."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, self.address = recipe, node_address(recipe)
@@ -63,16 +57,17 @@ class Cluster:
         self._errors: dict[int, MoerlError] = {}
 
     def gather(self) -> None:
+        """Wait until every other node has joined, with the same recipe and as many GPUs."""
         if (nodes := self._recipe.cluster.nodes) == 1:
             return
-        log.info(f"Waiting for the other node{'s' * (nodes > 2)}.")
-        key, path = secrets.token_hex(32), _meeting_place(self._recipe)
-        with Listener((self.address, 0), backlog=nodes, authkey=key.encode()) as door:
+        log.info("Waiting for the other nodes." if nodes > 2 else "Waiting for the other node.")
+        key, path = secrets.token_hex(32), _rendezvous_file(self._recipe)
+        with Listener((self.address, 0), backlog=nodes, authkey=key.encode()) as listener:
             path.unlink(missing_ok=True)
             try:
                 path.touch(mode=0o600, exist_ok=False)
-                path.write_text(json.dumps({"address": door.address, "key": key}))
-                in_thread(self._admit, door).result(_GATHER_SECONDS)
+                path.write_text(json.dumps({"address": listener.address, "key": key}))
+                in_thread(self._admit, listener).result(_GATHER_SECONDS)
             except TimeoutError:
                 absent = ", ".join(str(node) for node in range(1, nodes) if node not in self._followers)
                 raise RunError(f"Node {absent} did not join within {_GATHER_SECONDS} seconds.") from None
@@ -80,7 +75,7 @@ class Cluster:
                 path.unlink(missing_ok=True)
 
     def free_endpoints(self, nodes: list[int]) -> list[tuple[str, int]]:
-        """An address and a port on each of these."""
+        """An address and a free port for each entry of `nodes`, on that node."""
         ports = {0: free_ports(nodes.count(0), self.address)}
         for node, (connection, _) in self._followers.items():
             _send(connection, nodes.count(node))
@@ -88,11 +83,12 @@ class Cluster:
         return [(self._followers[node][1] if node else self.address, ports[node].pop()) for node in nodes]
 
     def announce(self, job: Job) -> None:
+        """Send the job to the other nodes, which then start their processes."""
         for connection in self._connections:
             _send(connection, job)
 
     def errors(self) -> dict[int, MoerlError]:
-        """By node."""
+        """The error of each node that has reported one or been lost so far."""
         for node, (connection, _) in self._followers.items():
             if node not in self._errors and connection.poll():
                 try:
@@ -101,13 +97,13 @@ class Cluster:
                     self._errors[node] = error
         return self._errors
 
-    def _admit(self, door: Listener) -> None:
+    def _admit(self, listener: Listener) -> None:
         faults = []
         while len(self._followers) < self._recipe.cluster.nodes - 1:
             try:
-                connection = door.accept()
+                connection = listener.accept()
                 hello: _Hello = connection.recv()
-            except (AuthenticationError, EOFError, OSError):  # a stranger
+            except (AuthenticationError, EOFError, OSError):  # not one of the job's nodes
                 time.sleep(POLL_SECONDS)
                 continue
             self._connections.append(connection)
@@ -132,8 +128,17 @@ class Cluster:
             connection.close()
 
 
+def node_index(recipe: Recipe) -> int:
+    """This node's number, from MOERL_NODE or Slurm. A job on one node has only node 0."""
+    nodes = recipe.cluster.nodes
+    given = os.environ.get("MOERL_NODE", os.environ.get("SLURM_NODEID", "")) if nodes > 1 else "0"
+    if given not in map(str, range(nodes)):
+        raise InputError(f"cluster.nodes is {nodes}, so each needs its own MOERL_NODE, from 0 to {nodes - 1}.")
+    return int(given)
+
+
 def follow(recipe: Recipe, index: int) -> None:
-    """Run this node's part, and end as the leader does."""
+    """Run the part of a node other than node 0, and end as the leader does."""
     address, run = node_address(recipe), RunDirectory(recipe.run_dir)
     signals, fault = StopSignals(), None
     try:
@@ -142,9 +147,9 @@ def follow(recipe: Recipe, index: int) -> None:
         fault = str(error)
     with signals.listening(), _find_leader(recipe) as leader, Children(run.logs) as children:
         _send(leader, _Hello(index, address, torch.cuda.device_count(), recipe, fault))
-        if (ports := _receive(leader, 0)) is None:  # the run has finished already
+        if (port_count := _receive(leader, 0)) is None:  # the run has finished already
             return
-        _send(leader, free_ports(ports, address))
+        _send(leader, free_ports(port_count, address))
         job: Job = _receive(leader, 0)
         signals.job = job
         log.info(f"Node {index} has joined. Node 0 shows the progress.")
@@ -162,17 +167,17 @@ def follow(recipe: Recipe, index: int) -> None:
         _receive(leader, 0)
 
 
-def _meeting_place(recipe: Recipe) -> Path:
+def _rendezvous_file(recipe: Recipe) -> Path:
     run = Path(recipe.run_dir).resolve()
     return run.with_name(f".{run.name}.nodes")
 
 
 def _find_leader(recipe: Recipe) -> Connection:
-    deadline, path = time.monotonic() + _GATHER_SECONDS, _meeting_place(recipe)
+    deadline, path = time.monotonic() + _GATHER_SECONDS, _rendezvous_file(recipe)
     while time.monotonic() < deadline:
         with suppress(OSError, ValueError, EOFError, AuthenticationError):  # absent, half-written or a dead job's
-            door = json.loads(path.read_text())
-            return Client(tuple(door["address"]), authkey=door["key"].encode())
+            leader = json.loads(path.read_text())
+            return Client(tuple(leader["address"]), authkey=leader["key"].encode())
         time.sleep(POLL_SECONDS)
     raise RunError(
         f"Node 0 was not found within {_GATHER_SECONDS} seconds. It must see the same {path.parent}, and be reachable "
@@ -186,6 +191,7 @@ def _send(connection: Connection, message: object) -> None:
 
 
 def _receive(connection: Connection, node: int) -> Any:
+    """The next message from `node`. An error that it sent is raised."""
     try:
         message = connection.recv()
     except (EOFError, OSError):

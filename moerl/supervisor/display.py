@@ -1,4 +1,7 @@
-"""What the user sees of a running job. It follows the run directory's files, so it needs nothing from the ranks."""
+"""What the user sees of a running job: its progress, the ranks' messages, and what observers make of its metrics.
+
+It follows the run directory's files, so it needs nothing from the ranks.
+"""
 
 import json
 import re
@@ -26,8 +29,9 @@ from moerl.runtime.reporting import events_path
 
 Row = dict[str, Any]
 Observer = Callable[[Row], str | None]
-"""It sees each row of metrics, and may have something to say."""
+"""A function that is given each new row of metrics, and may return a message to show."""
 
+_STEPS_BEFORE_ADVICE = 10
 _SHOWN = (
     ("reward", "reward/mean", ".3f"),
     ("loss", "sft/loss", ".3f"),
@@ -36,30 +40,18 @@ _SHOWN = (
     ("clipped", "policy/clip_fraction", ".0%"),
     ("largest mismatch", "mismatch/max_abs", ".0e"),
 )
-
-
-class _Follower:
-    """The whole lines added to a file since it was last asked."""
-
-    def __init__(self, path: Path) -> None:
-        path.touch()
-        self._path, self._offset = path, path.stat().st_size
-
-    def new_lines(self) -> list[str]:
-        with self._path.open("rb") as stream:
-            stream.seek(self._offset)
-            added = stream.read()
-        whole = added[: added.rfind(b"\n") + 1]
-        self._offset += len(whole)
-        return whole.decode().splitlines()
+"""The metrics in a step's summary: label, key and format."""
 
 
 class Display:
-    """A progress bar on a terminal; elsewhere a line for each step. Without a `total` it only relays messages."""
+    """A job's progress: a bar on a terminal, or else a line for each step.
+
+    Without a `total` it only relays the ranks' messages.
+    """
 
     def __init__(self, run: RunDirectory, done: int, total: int | None, observers: list[Observer]) -> None:
         self._observers, self._shows_steps = observers, total is not None
-        self._metrics, self._events = _Follower(run.metrics), _Follower(events_path(run))
+        self._metrics, self._events = _FileTail(run.metrics), _FileTail(events_path(run))
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (MofNCompleteColumn(), BarColumn(), TimeElapsedColumn(), TimeRemainingColumn())
         self._bar = Progress(
@@ -73,10 +65,12 @@ class Display:
         self._task = self._bar.add_task("starting", completed=done, total=total)
 
     def refresh(self) -> None:
+        """Show the messages and the steps that are new since the last call."""
         for event in self._events.new_lines():
             self._console.print(event)
-        for line in self._metrics.new_lines() if self._shows_steps else ():
-            self._show(json.loads(line))
+        if self._shows_steps:
+            for line in self._metrics.new_lines():
+                self._show(json.loads(line))
 
     def _show(self, row: Row) -> None:
         step = row["step"]
@@ -93,7 +87,7 @@ class Display:
             try:
                 if remark := observer(row):
                     self._console.print(remark)
-            except Exception:  # an onlooker's fault must not cost the run
+            except Exception:  # an observer's fault must not cost the run
                 self._observers.remove(observer)
                 self._console.print(f"{redact(traceback.format_exc())}Training goes on without that observer.")
 
@@ -107,11 +101,8 @@ class Display:
             self._bar.stop()
 
 
-# FOLD: What the supervisor remarks on as a run's metrics arrive.
-_STEPS_BEFORE_ADVICE = 10
-
-
-def bottleneck_adviser(job: Job, arch: Architecture) -> Observer:
+def bottleneck_observer(job: Job, arch: Architecture) -> Observer:
+    """An observer that says once, after the first timed steps, whether sampling or training is the bottleneck."""
     timed: list[Row] = []
 
     def observe(row: Row) -> str | None:
@@ -123,22 +114,24 @@ def bottleneck_adviser(job: Job, arch: Architecture) -> Observer:
     return observe
 
 
-def doctor_on_call(run: RunDirectory, recipe: Recipe) -> Observer:
+def doctor_observer(run: RunDirectory, recipe: Recipe) -> Observer:
+    """An observer that shows the doctor's alarms as they arise."""
     alarms = Alarms(History(run, recipe, run.read_metrics()))
 
     def observe(row: Row) -> str:
         # The ranks report a finding that stops the run, once they have saved.
-        told = [own for own in alarms.after(row) if own.severity != "fatal" or not recipe.doctor.stop_on_fatal]
-        return "\n".join(describe_finding(finding, alarms.history) for finding in told)
+        shown = [alarm for alarm in alarms.after(row) if alarm.severity != "fatal" or not recipe.doctor.stop_on_fatal]
+        return "\n".join(describe_finding(alarm, alarms.history) for alarm in shown)
 
     return observe
 
 
-# FOLD: Mirroring a run's metrics to Weights & Biases. The supervisor does it, so no rank ever waits for the
-# network.
 @contextmanager
-def mirroring(run: RunDirectory, recipe: Recipe) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Gives a function that takes each row of metrics. A resumed run goes on in the same W&B run."""
+def wandb_observer(run: RunDirectory, recipe: Recipe) -> Iterator[Observer]:
+    """An observer that mirrors the metrics to Weights & Biases. A resumed run goes on in the same W&B run.
+
+    The supervisor does this, so that no rank ever waits for the network.
+    """
     import wandb
 
     identity = sha256(f"{run.path.resolve()} {run.read_manifest()['created']}")[:16]
@@ -157,6 +150,22 @@ def mirroring(run: RunDirectory, recipe: Recipe) -> Iterator[Callable[[dict[str,
     with mirror:
         mirror.define_metric("*", step_metric="step")  # W&B's own counter could not go back to a checkpoint
         yield lambda row: mirror.log({name: value for name, value in row.items() if value is not None})
+
+
+class _FileTail:
+    """A reader of the whole lines that were added to a file since the last read."""
+
+    def __init__(self, path: Path) -> None:
+        path.touch()
+        self._path, self._offset = path, path.stat().st_size
+
+    def new_lines(self) -> list[str]:
+        with self._path.open("rb") as stream:
+            stream.seek(self._offset)
+            added = stream.read()
+        whole = added[: added.rfind(b"\n") + 1]
+        self._offset += len(whole)
+        return whole.decode().splitlines()
 
 
 def _redacted(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""When one process fails, the others soon do too. This finds the failure that came first."""
+"""Finding and wording the failure that came first. When one process of a job fails, the others soon do too."""
 
 import re
 import signal
@@ -26,7 +26,7 @@ _RANK_SIGNAL = re.compile(r"exitcode: -(\d+)\) local_rank: (\d+)")
 
 
 def first_error(run: RunDirectory, children: Children, elsewhere: Sequence[MoerlError] = ()) -> MoerlError:
-    """`elsewhere` is what the other nodes have found."""
+    """The error that began the job's failure. `elsewhere` has the errors that the other nodes have reported."""
     if full := files.full_disk(run.path):  # nobody could have recorded that
         return RunError(full)
     failures = read_failures(run)
@@ -38,44 +38,46 @@ def first_error(run: RunDirectory, children: Children, elsewhere: Sequence[Moerl
     # Nobody recorded a cause, so it lies with a process that was killed or that is not ours.
     if not children.failed() and not elsewhere:
         for trainer in (child for child in children.values() if child.name.startswith("trainer")):
-            with suppress(subprocess.TimeoutExpired):  # only torchrun's last words name a rank that was killed
+            with suppress(subprocess.TimeoutExpired):  # only torchrun's last lines name a rank that was killed
                 trainer.process.wait(_TORCHRUN_END_SECONDS)
     for child in children.failed():
         if child.name.startswith("trainer") and (killed := _RANK_SIGNAL.search(child.output())):
             return RunError(_killed(f"rank {killed[2]}", int(killed[1])))
         if child.is_server or child.process.returncode < 0:
-            return RunError(ending_of(child))
+            return RunError(describe_exit(child))
     if elsewhere:
         return elsewhere[0]
     if failures:
         return RunError(f"{failures[0].process} failed: {failures[0].message}")
-    return RunError(ending_of(children.failed()[0]))
+    return RunError(describe_exit(children.failed()[0]))
 
 
 def with_server_log(message: str, children: Children) -> str:
-    """A `SamplerError`'s message, which may begin with the name of one of the job's servers."""
+    """Add a server's log to a `SamplerError`'s message, if that begins with the name of one of the job's servers."""
     server = children.get(message.split()[0])
     return f"{message}\nFrom {server.log}:\n{_excerpt(server)}" if server else message
 
 
 def has_internal_fault(run: RunDirectory) -> bool:
-    """As opposed to its processes having been ended from outside."""
+    """Whether the job failed by itself, as opposed to its processes having been ended from outside."""
     return bool(files.full_disk(run.path)) or any(failure.origin == "here" for failure in read_failures(run))
 
 
-def ending_of(child: Child) -> str:
+def describe_exit(child: Child) -> str:
+    """Say how a child ended: by which signal, or with which status and log."""
     if (status := child.process.returncode) < 0:
         return _killed(child.name, -status)
     return f"{child.name} exited with status {status}. From {child.log}:\n{_excerpt(child)}"
 
 
 def rank_stacks(job: Job, node: int) -> str:
-    """Has the node's ranks write theirs, and gives all ranks' main threads. Those at one place are shown once."""
+    """Have this node's ranks dump their stacks, and return every rank's main thread, with equal stacks shown once."""
     suspended = set()
     for rank in job.placement.ranks_on(node):
         with suppress(OSError, ValueError, psutil.Error):
             process = psutil.Process(int(job.pid_file(rank).read_text()))
-            suspended |= {rank} if process.status() == psutil.STATUS_STOPPED else set()
+            if process.status() == psutil.STATUS_STOPPED:
+                suspended.add(rank)
             process.send_signal(signal.SIGUSR2)
             process.resume()
     time.sleep(3 if job.recipe.cluster.nodes > 1 else 1)
@@ -84,7 +86,7 @@ def rank_stacks(job: Job, node: int) -> str:
         path = RunDirectory(job.recipe.run_dir).stack(rank)
         main_thread = path.read_text().strip().rpartition("\n\n")[2].splitlines()[1:] if path.exists() else []
         frames = "\n".join(main_thread[:_SHOWN_FRAMES]) or "  It did not answer."
-        ranks_at[frames].append(f"{rank}{' (suspended by a signal)' * (rank in suspended)}")
+        ranks_at[frames].append(f"{rank} (suspended by a signal)" if rank in suspended else str(rank))
     groups = sorted(ranks_at.items(), key=lambda group: len(group[1]))  # the odd one out is the likely cause
     return "\n".join(f"Rank {', '.join(ranks)}, innermost call first:\n{frames}" for frames, ranks in groups)
 

@@ -1,4 +1,7 @@
-"""One command that starts, watches and stops a job's processes, and owns its exit status."""
+"""The life of a job, from its checks to its exit status.
+
+`run_job` is all of `moerl train` and `moerl sft`. Other callers use `supervising`, and run the trainer themselves.
+"""
 
 import logging
 import secrets
@@ -22,32 +25,34 @@ from moerl.runs.directory import RunDirectory
 from moerl.runtime import reporting
 from moerl.runtime.job import Endpoints, Job, cause_of_shutdown
 from moerl.supervisor.cluster import POLL_SECONDS, Cluster, follow, node_index
-from moerl.supervisor.display import Display, bottleneck_adviser, doctor_on_call, mirroring
+from moerl.supervisor.display import Display, bottleneck_observer, doctor_observer, wandb_observer
 from moerl.supervisor.failures import first_error, has_internal_fault
 from moerl.supervisor.node import Node
-from moerl.supervisor.preflight import Checked, preflight
+from moerl.supervisor.preflight import PreflightResult, preflight
 from moerl.supervisor.processes import Children
-from moerl.supervisor.servers import claim_server, users_secret
-from moerl.supervisor.stopping import StopSignals, ending, was_terminated
+from moerl.supervisor.servers import claim_server, secret_from_environment
+from moerl.supervisor.stopping import StopSignals, early_end_error, was_terminated
 from moerl.tasks import TRAIN, TaskSpec
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 1.0
-_ENDED_TOO = "Stopped, but the job's other processes ended before they could save. The same command resumes."
+_REPORT_WAIT_SECONDS = 1.0
+_STOPPED_UNSAVED = "Stopped, but the job's other processes ended before they could save. The same command resumes."
 
 
 @dataclass(frozen=True)
 class Supervisor:
+    """A running job as node 0 sees it: its processes, the other nodes, the display and the stop signals."""
+
     job: Job
     run: RunDirectory
     node: Node
     cluster: Cluster
     display: Display
-    checked: Checked
     signals: StopSignals
 
     def run_trainer(self) -> None:
+        """Start this node's trainer ranks, and watch the job until they have ended."""
         self.node.start_trainer()
         self.watch(self.node.has_trained)
 
@@ -58,15 +63,19 @@ class Supervisor:
             self.node.tend()
             if self._has_failed():
                 # The cause may still be writing its report, or another node may be about to send one.
-                time.sleep(_LAST_WORDS_SECONDS * (3 if self.job.recipe.cluster.nodes > 1 else 1))
+                time.sleep(_REPORT_WAIT_SECONDS * (3 if self.job.recipe.cluster.nodes > 1 else 1))
                 raise self._error()
             if not was_terminated(self.job):  # the terminal or `tee` may have ended too, and a write would end us
                 self.display.refresh()
             time.sleep(POLL_SECONDS)
 
     def _has_failed(self) -> bool:
-        """Once the ranks have steps to save, only the loss of a rank counts. Any other winds the job up."""
-        failed, errors = [failure.process for failure in reporting.read_failures(self.run)], self.cluster.errors()
+        """Whether the job must end at once, without saving.
+
+        Once the ranks have steps to save, only the loss of a rank counts. Any other loss shuts the job down gracefully.
+        """
+        failed = [failure.process for failure in reporting.read_failures(self.run)]
+        errors = self.cluster.errors()
         if not self.job.stepping.exists():
             return self.node.has_failed() or bool(failed or errors)
         for node, error in errors.items():
@@ -76,15 +85,17 @@ class Supervisor:
         return self.node.has_failed() or any(process.startswith("rank") for process in failed)
 
     def _error(self) -> MoerlError:
+        """The error to show the user for a job that has failed."""
         self.signals.pass_on()
         if was_terminated(self.job) and self.node.children.failed() and not has_internal_fault(self.run):
-            return TerminatedError(_ENDED_TOO)
+            return TerminatedError(_STOPPED_UNSAVED)
         error = first_error(self.run, self.node.children, list(self.cluster.errors().values()))
         cause = cause_of_shutdown(self.job)
         return type(error)(f"{cause}\nThen, while the job was ending: {error}") if cause else error
 
 
 def run_job(recipe: Recipe, task: TaskSpec = TRAIN) -> None:
+    """Run this node's part of the job to its end. Node 0 supervises, and any other follows it."""
     if index := node_index(recipe):
         follow(recipe, index)
         return
@@ -97,18 +108,22 @@ def run_job(recipe: Recipe, task: TaskSpec = TRAIN) -> None:
 def supervising(
     recipe: Recipe, launched_ranks: int | None = None, task: TaskSpec = TRAIN
 ) -> Iterator[Supervisor | None]:
-    """Check the job, take its run directory, and run all of it but the trainer. None if it has finished already."""
+    """Check the job, lock its run directory, and run every process but the trainer ranks, which the caller starts.
+
+    Yields None if the run has finished already. `launched_ranks` counts the ranks of a user's own torchrun.
+    """
     run, signals = RunDirectory(recipe.run_dir), StopSignals()
     with ExitStack() as stack:
         stack.enter_context(signals.listening())
-        scratch = _scratch(recipe, stack)
+        scratch = _open_scratch(recipe, stack)
         cluster = stack.enter_context(Cluster(recipe))
         if existed := run.manifest.exists():
             stack.enter_context(run.locked())
         cluster.gather()  # first, so that the other nodes hear of bad input
         checked = preflight(recipe, scratch, task, launched_ranks)
-        for url in recipe.rollout.servers if task.engine(recipe) == "vllm" else ():
-            stack.enter_context(claim_server(url))
+        if task.engine(recipe) == "vllm":
+            for url in recipe.rollout.servers:
+                stack.enter_context(claim_server(url))
         if not existed:  # bad input leaves no folder behind
             stack.enter_context(run.locked())
             if run.manifest.exists():
@@ -124,33 +139,21 @@ def supervising(
         job = _describe_job(recipe, task, checked, scratch, cluster)
         signals.job = job if task.keeps_run else None
         job.save()
-        placed = placement.describe(job.placement, task.engine(recipe))
-        if task.keeps_run:
-            placed += f" Logs are in {run.logs}."
-        log.info(placed if task.builds_trainer else f"Evaluating {recipe.model.path} with {recipe.rollout.engine}.")
-        steps = recipe.train.steps if task.keeps_run else None
-        observers = [bottleneck_adviser(job, checked.spec.arch), doctor_on_call(run, recipe)] if task.is_rl else []
-        if task.keeps_run and recipe.wandb.project:
-            observers.append(stack.enter_context(mirroring(run, recipe)))
-        display = stack.enter_context(Display(run, checked.resumes_after or 0, steps, observers))
+        display = _open_display(run, job, task, checked, stack)
         vllm_plugin.advertise(scratch)
         cluster.announce(job)
         children = stack.enter_context(Children(run.logs, stack.enter_context(files.holding_lock(run.logs))))
-        yield Supervisor(job, run, Node(job, 0, cluster.address, children), cluster, display, checked, signals)
+        yield Supervisor(job, run, Node(job, 0, cluster.address, children), cluster, display, signals)
         signals.pass_on()
-        saved, cause = run.saved_progress(), cause_of_shutdown(job)
-        if task.keeps_run and run.exported_step() != steps and (saved or job.shutting_down.exists()):
-            raise ending(job, saved.step if saved else None, children)
-        if cause and not was_terminated(job):
-            log.warning(f"The last step was finished in spite of this: {cause}")
+        _require_finished(run, job, task, children)
     if task.keeps_run:
         log.info(f"Done. The model is in {run.model}.")
         _judge_promotion(run, recipe, task)
 
 
 @contextmanager
-def supervising_aside(recipe: Recipe, task: TaskSpec) -> Iterator[Supervisor]:
-    """The recipe's processes and layout, in a run directory that is then removed."""
+def supervising_temporary_run(recipe: Recipe, task: TaskSpec) -> Iterator[Supervisor]:
+    """Like `supervising`, on one node, in a temporary run directory that is removed unless the job fails."""
     if recipe.cluster.nodes > 1:
         raise InputError(f"`moerl {task.name}` runs on one node. Set cluster.nodes=1.")
     folder, keep_logs = Path(tempfile.mkdtemp(prefix=f"moerl-{task.name}-")), False
@@ -166,32 +169,8 @@ def supervising_aside(recipe: Recipe, task: TaskSpec) -> Iterator[Supervisor]:
             shutil.rmtree(folder)
 
 
-def _require_readable_export(run: RunDirectory) -> None:
-    try:
-        TensorFiles(run.model)
-    except InputError:
-        has_source = run.exported_step() in run.checkpoint_steps()
-        cure = "Move that folder away, and the same command exports them again." if has_source else "Restore them."
-        raise InputError(f"This run has finished, but the weights in {run.model} are damaged. {cure}") from None
-
-
-def _judge_promotion(run: RunDirectory, recipe: Recipe, task: TaskSpec) -> None:
-    if task.is_rl and recipe.promotion.validation:
-        verdict = judge_promotion(run, recipe.promotion)
-        files.write_json(run.promotion, asdict(verdict))
-        log.info(verdict)
-
-
-def _open_run(run: RunDirectory, recipe: Recipe, checked: Checked) -> None:
-    run.rewind(checked.resumes_after)
-    files.write_json(run.manifest, checked.manifest)  # before any other file: it marks the folder as a run
-    files.write_text(run.config, dump_recipe(recipe))
-    run.logs.mkdir(exist_ok=True)
-    reporting.clear_failures(run)
-
-
-def _scratch(recipe: Recipe, stack: ExitStack) -> Path:
-    """Beside the run directory, if other machines may have to see it."""
+def _open_scratch(recipe: Recipe, stack: ExitStack) -> Path:
+    """Make the job's scratch folder. It goes beside the run directory if other machines may have to see it."""
     if recipe.cluster.nodes == 1 and not recipe.rollout.servers:
         return stack.enter_context(files.scratch_folder())
     parent = Path(recipe.run_dir).resolve().parent
@@ -202,9 +181,29 @@ def _scratch(recipe: Recipe, stack: ExitStack) -> Path:
         raise InputError(f"run_dir: cannot write in {parent}: {error.strerror}.") from None
 
 
-def _describe_job(recipe: Recipe, task: TaskSpec, checked: Checked, scratch: Path, cluster: Cluster) -> Job:
+def _require_readable_export(run: RunDirectory) -> None:
+    try:
+        TensorFiles(run.model)
+    except InputError:
+        has_source = run.exported_step() in run.checkpoint_steps()
+        cure = "Move that folder away, and the same command exports them again." if has_source else "Restore them."
+        raise InputError(f"This run has finished, but the weights in {run.model} are damaged. {cure}") from None
+
+
+def _open_run(run: RunDirectory, recipe: Recipe, checked: PreflightResult) -> None:
+    """Rewind the run directory to the checkpoint that the job resumes from, and write its manifest and recipe."""
+    run.rewind(checked.resumes_after)
+    files.write_json(run.manifest, checked.manifest)  # before any other file: it marks the folder as a run
+    files.write_text(run.config, dump_recipe(recipe))
+    run.logs.mkdir(exist_ok=True)
+    reporting.clear_failures(run)
+
+
+def _describe_job(recipe: Recipe, task: TaskSpec, checked: PreflightResult, scratch: Path, cluster: Cluster) -> Job:
+    """Choose the job's addresses and secret, and gather all that its processes are told."""
     placed, attached = checked.placement, recipe.rollout.servers
-    gpus = [0, placed.teacher_gpu, *(own[0] for own in placed.servers)]
+    # The collector, the teacher and each server listen on the node of these GPUs.
+    gpus = [0, placed.teacher_gpu, *(server_gpus[0] for server_gpus in placed.servers)]
     collector, *listeners = cluster.free_endpoints(list(map(placed.node_of, gpus)))
     teacher_url, *urls = (f"http://{address}:{port}" for address, port in listeners)
     names = ["vllm"] if len(urls) == 1 else [f"vllm-{index}" for index in range(len(urls))]
@@ -223,9 +222,40 @@ def _describe_job(recipe: Recipe, task: TaskSpec, checked: Checked, scratch: Pat
         max_length=checked.prepared.max_length,
         created=checked.created,
         scratch=scratch,
-        secret=users_secret() if attached and has_vllm else secrets.token_hex(32),
+        secret=secret_from_environment() if attached and has_vllm else secrets.token_hex(32),
         endpoints=endpoints if has_vllm else None,
         teacher_folder=checked.teacher.folder if checked.teacher else None,
         teacher_url=teacher_url if checked.teacher else None,
         stop_ids=checked.renderer.stop_ids,
     )
+
+
+def _open_display(run: RunDirectory, job: Job, task: TaskSpec, checked: PreflightResult, stack: ExitStack) -> Display:
+    """Say how the job is placed, and start the progress display with the task's observers."""
+    recipe = job.recipe
+    placed = placement.describe(job.placement, task.engine(recipe))
+    if task.keeps_run:
+        placed += f" Logs are in {run.logs}."
+    log.info(placed if task.builds_trainer else f"Evaluating {recipe.model.path} with {recipe.rollout.engine}.")
+    observers = [bottleneck_observer(job, checked.spec.arch), doctor_observer(run, recipe)] if task.is_rl else []
+    if task.keeps_run and recipe.wandb.project:
+        observers.append(stack.enter_context(wandb_observer(run, recipe)))
+    steps = recipe.train.steps if task.keeps_run else None
+    return stack.enter_context(Display(run, checked.resumes_after or 0, steps, observers))
+
+
+def _require_finished(run: RunDirectory, job: Job, task: TaskSpec, children: Children) -> None:
+    """Raise if the ranks, which have ended in order, did so before the run's last step."""
+    saved, cause = run.saved_progress(), cause_of_shutdown(job)
+    if task.keeps_run and run.exported_step() != job.recipe.train.steps and (saved or job.shutting_down.exists()):
+        raise early_end_error(job, saved.step if saved else None, children)
+    if cause and not was_terminated(job):
+        log.warning(f"The last step was finished in spite of this: {cause}")
+
+
+def _judge_promotion(run: RunDirectory, recipe: Recipe, task: TaskSpec) -> None:
+    """Record and show the promotion verdict, if the recipe asks for one."""
+    if task.is_rl and recipe.promotion.validation:
+        verdict = judge_promotion(run, recipe.promotion)
+        files.write_json(run.promotion, asdict(verdict))
+        log.info(verdict)

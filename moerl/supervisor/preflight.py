@@ -1,4 +1,4 @@
-"""Everything that can be checked before a slow process starts."""
+"""The preflight: every check of a recipe, model, data and machine that can be made before a slow process starts."""
 
 import json
 import logging
@@ -46,9 +46,14 @@ from moerl.tasks import TRAIN, TaskSpec
 
 log = logging.getLogger(__name__)
 
+_CodeFiles = dict[str, list[Path]]
+"""The files of the user's functions, by the name of their hash in the manifest."""
+
 
 @dataclass(frozen=True)
-class Checked:
+class PreflightResult:
+    """What the checks have read and decided, from which the supervisor starts the job."""
+
     spec: ModelSpec
     placement: Placement
     renderer: Renderer
@@ -57,7 +62,7 @@ class Checked:
     created: datetime
     manifest: dict[str, Any]
     resumes_after: int | None
-    """The step of the checkpoint to load."""
+    """The step of the checkpoint to load, or None to start afresh."""
 
 
 def preflight(
@@ -68,27 +73,23 @@ def preflight(
     download: bool = True,
     gpus_elsewhere: int | None = None,
     inherited: dict[str, Any] | None = None,
-) -> Checked:
-    """Writes only to `scratch` and the hub's cache. Without `download`, a hub model's weights go unchecked.
+) -> PreflightResult:
+    """Check the job, read its data, place it on the machine and build its manifest.
 
-    `gpus_elsewhere` is for a job that will run on other machines, whose memory is unknown. A branch has `inherited`
-    its parent's manifest.
+    It writes only to `scratch` and the hub's cache. Without `download`, a hub model's weights go unchecked.
+    `gpus_elsewhere` counts the GPUs of a job that will run on other machines, whose memory is unknown. `inherited` is
+    the manifest of a branch's parent.
     """
-    run, engine = RunDirectory(recipe.run_dir), task.engine(recipe)
+    run, engine, runs_here = RunDirectory(recipe.run_dir), task.engine(recipe), gpus_elsewhere is None
     if recipe.lora.rank and recipe.warm_start.max_updates and needs_reference(recipe):
         raise InputError(
             "warm_start.max_updates would move the policy from its reference, which under LoRA is the base model. "
             "Warm up with `moerl sft`, and start from its model."
         )
     earlier = find_earlier(run, recipe, task.name, _initial_records(run, recipe) if task.is_rl else [])
-    has_teacher = task.is_rl and recipe.distill.teacher
-    if engine == "vllm" or has_teacher:
-        require_extra("vllm", "set distill.teacher=null" if has_teacher else "set rollout.engine=transformers")
-    if recipe.wandb.project and task.keeps_run:
-        require_extra("wandb", "set wandb.project=null")
-    if recipe.model.backend == "te":
-        require_extra("te", "set model.backend=torch")
-    if gpus_elsewhere is None:
+    has_teacher = task.is_rl and bool(recipe.distill.teacher)
+    _require_extras(recipe, task, has_teacher)
+    if runs_here:
         require_software(recipe)
 
     origin = earlier.manifest if earlier else inherited or {}
@@ -96,39 +97,32 @@ def preflight(
     model = sources.locate_description(recipe.model.path, scratch, revision)
     spec = ModelSpec.read(model.folder)
     spec.require_usable_by(recipe)
-    placed = recipe if engine else without_servers(recipe)
-    machine = Machine.here() if gpus_elsewhere is None else Machine(gpus_elsewhere, H100_BYTES, math.inf)
-    placement = place(placed, spec.arch, machine.gpus, launched_ranks)
-    if gpus_elsewhere is None:
-        require_room_for_processes(placement, 0, bool(has_teacher))
+    recipe_to_place = recipe if engine else without_servers(recipe)
+    target = Machine.here() if gpus_elsewhere is None else Machine(gpus_elsewhere, H100_BYTES, math.inf)
+    placement = place(recipe_to_place, spec.arch, target.gpus, launched_ranks)
+    if runs_here:
+        require_room_for_processes(placement, 0, has_teacher)
+
     created = datetime.fromisoformat(origin["created"]) if origin else datetime.now().astimezone()
     renderer = open_renderer(model.folder, recipe, created)
-    code: dict[str, list[Path]]
-    try:
-        if not task.samples:
-            prepared, code = prepare_demonstrations(recipe, spec.arch, renderer, scratch), {}
-        else:
-            prepared, code = _check_task(recipe, spec, renderer, scratch)
-    except NeedsTemplateError as error:
-        if earlier is None:
-            raise
-        allowing = allowance(recipe, ".".join(error.key.split(".")[:2]))
-        raise InputError(f"{error}, which is how {run.path} began. To go on with it, add {allowing} too.") from None
+    prepared, code = _prepare(recipe, task, spec, renderer, scratch, is_resuming=earlier is not None)
     if engine == "vllm":
         require_servable(spec.arch, recipe, placement, prepared.max_length)
-        for url in recipe.rollout.servers if gpus_elsewhere is None else ():
-            require_suitable_server(url, spec, recipe, placement, prepared.max_length)
+        if runs_here:
+            for url in recipe.rollout.servers:
+                require_suitable_server(url, spec, recipe, placement, prepared.max_length)
     if task.is_rl and recipe.promotion.test:
         _require_enough_to_promote(recipe.promotion, prepared)
     teacher = _check_teacher(recipe, spec, prepared.max_length, download) if has_teacher else None
-    size = teacher.size if teacher else None
+
+    teacher_size = teacher.size if teacher else None
     work = Workload(
-        spec, prepared.max_length, size, is_supervised=not task.samples, only_samples=not task.builds_trainer
+        spec, prepared.max_length, teacher_size, is_supervised=not task.samples, only_samples=not task.builds_trainer
     )
-    plan = make_plan(recipe, work, machine, launched_ranks)
+    plan = make_plan(recipe, work, target, launched_ranks)
     placement = plan.placement  # with what follows from the data's lengths
-    if gpus_elsewhere is None and not work.only_samples:
-        require_fit(plan, recipe, work, machine, refuses=download and recipe.cluster.require_fit)
+    if runs_here and not work.only_samples:
+        require_fit(plan, recipe, work, target, refuses=download and recipe.cluster.require_fit)
 
     hashes = _hashes(spec, renderer, code) | {"data": prepared.digest}
     if not recipe.model.starts_random and (download or model.revision is None):
@@ -141,16 +135,18 @@ def preflight(
         described |= manifest.describe_evaluation(recipe, placement.sampler_dtype, _held_out(prepared))
     if earlier:
         described = earlier.continued(recipe, described)
+
     for caution in task.cautions(recipe):
         log.warning(caution)
     if task.warns_of_data:
         for remark in prepared.remarks():
             log.warning(remark)
-    return Checked(spec, placement, renderer, prepared, teacher, created, described, earlier.step if earlier else None)
+    resumes_after = earlier.step if earlier else None
+    return PreflightResult(spec, placement, renderer, prepared, teacher, created, described, resumes_after)
 
 
 def dry_run(recipe: Recipe, task: TaskSpec = TRAIN, gpus_elsewhere: int | None = None) -> None:
-    """The checks alone, and a line on how the job would be placed."""
+    """Run the checks without starting the job, and say how it would be placed."""
     with scratch_folder() as scratch:
         checked = preflight(recipe, scratch, task, download=False, gpus_elsewhere=gpus_elsewhere)
     log.info(checked.prepared.describe())
@@ -159,16 +155,59 @@ def dry_run(recipe: Recipe, task: TaskSpec = TRAIN, gpus_elsewhere: int | None =
         log.info(f"{recipe.run_dir} would resume after step {checked.resumes_after} of {recipe.train.steps}.")
 
 
+def require_software(recipe: Recipe) -> None:
+    """Check this node's driver, compiler and kernel libraries.
+
+    It comes before the job is placed, because a driver that torch cannot use would place it on the CPU.
+    """
+    machine.require_usable_machine()
+    if recipe.model.backend == "te" and torch.cuda.is_available():  # without a GPU, placing the job refuses it
+        require_extra("te", "set model.backend=torch")
+        vendors.require_loadable()
+
+
+def require_room_for_processes(placement: Placement, node: int, has_teacher: bool) -> None:
+    """Check that the compute mode of each of the node's GPUs admits the processes that are placed on it."""
+    gpus = [*range(placement.layout.ranks), *placement.server_gpus]
+    if has_teacher:
+        gpus.append(placement.teacher_gpu)
+    machine.require_compute_mode(gpu % placement.gpus_per_node for gpu in gpus if placement.node_of(gpu) == node)
+
+
 def _initial_records(run: RunDirectory, recipe: Recipe) -> list[Path]:
     """The files about the initial policy that an RL run needs in order to resume."""
     return [run.probe, run.reference] if stores_reference(recipe) else [run.probe]
 
 
-def _check_task(
+def _require_extras(recipe: Recipe, task: TaskSpec, has_teacher: bool) -> None:
+    if task.engine(recipe) == "vllm" or has_teacher:
+        require_extra("vllm", "set distill.teacher=null" if has_teacher else "set rollout.engine=transformers")
+    if recipe.wandb.project and task.keeps_run:
+        require_extra("wandb", "set wandb.project=null")
+    if recipe.model.backend == "te":
+        require_extra("te", "set model.backend=torch")
+
+
+def _prepare(
+    recipe: Recipe, task: TaskSpec, spec: ModelSpec, renderer: Renderer, scratch: Path, is_resuming: bool
+) -> tuple[PreparedData, _CodeFiles]:
+    """Read the task's problems or demonstrations."""
+    try:
+        if task.samples:
+            return _check_problems(recipe, spec, renderer, scratch)
+        return prepare_demonstrations(recipe, spec.arch, renderer, scratch), {}
+    except NeedsTemplateError as error:
+        if not is_resuming:
+            raise
+        path, allowing = RunDirectory(recipe.run_dir).path, allowance(recipe, ".".join(error.key.split(".")[:2]))
+        raise InputError(f"{error}, which is how {path} began. To go on with it, add {allowing} too.") from None
+
+
+def _check_problems(
     recipe: Recipe, spec: ModelSpec, renderer: Renderer, scratch: Path
-) -> tuple[PreparedData, dict[str, list[Path]]]:
-    """Read the data, and try each of the user's functions once. Also returns the files of those."""
-    code: dict[str, list[Path]] = {}
+) -> tuple[PreparedData, _CodeFiles]:
+    """Read the problems, and try the loss, the rewards and the environment once each."""
+    code: _CodeFiles = {}
     if recipe.objective.is_users:
         loss = UserLoss(recipe.objective.name)
         loss.dry_run()
@@ -176,19 +215,20 @@ def _check_task(
     with open_pool(recipe.reward) as pool:
         grader = Grader(recipe, pool)
         prepared = prepare_problems(recipe, spec.arch, renderer, grader, scratch)
-        firsts = [problems[0] for problems in (*prepared.dataset.train, *prepared.dataset.held_out.values())]
-        trained = {problems[0].reward for problems in prepared.dataset.train}
+        dataset = prepared.dataset
+        first_problems = [problems[0] for problems in (*dataset.train, *dataset.held_out.values())]
+        trained = {problems[0].reward for problems in dataset.train}
         for held_out, source in recipe.data.eval_sources.items():
-            if source.reward is None and (reward := prepared.dataset.held_out[held_out][0].reward) not in trained:
+            if source.reward is None and (reward := dataset.held_out[held_out][0].reward) not in trained:
                 log.warning(
                     f"data.eval.{held_out} is graded by {reward}, which no training source uses. To choose, give it as "
                     "{path: ..., reward: ...}."
                 )
-        for index, problem in enumerate(firsts):
+        for index, problem in enumerate(first_problems):
             gold = Sample.of(problem, problem.gold_response, renderer.encode_response(problem.gold_response))
-            if fault := grader.submit([gold], only_correctness=index >= len(prepared.dataset.train))()[0].fault:
+            if fault := grader.submit([gold], only_correctness=index >= len(dataset.train))()[0].fault:
                 raise InputError(f"The reward was tried on a gold answer. {fault}")
-        rewards = [problem.reward for problem in firsts]
+        rewards = [problem.reward for problem in first_problems]
         code["reward_code"] = grader.code_files(rewards)
         for caution in unused_sandbox(recipe, rewards):
             log.warning(caution)
@@ -196,7 +236,7 @@ def _check_task(
             if name == "python":
                 recipe.require_time_for_sandbox()
             pool.describe(partial(Environment, recipe.environment, recipe.sandbox))
-            renderer.encode_output(firsts[0], "", recipe.environment)
+            renderer.encode_output(first_problems[0], "", recipe.environment)
             code["environment_code"] = [file_of(name)] if is_user_function(name) else []
     return prepared, code
 
@@ -223,7 +263,8 @@ def _check_teacher(recipe: Recipe, student: ModelSpec, max_length: int, download
     return teacher
 
 
-def _hashes(spec: ModelSpec, renderer: Renderer, code: dict[str, list[Path]]) -> dict[str, str]:
+def _hashes(spec: ModelSpec, renderer: Renderer, code: _CodeFiles) -> dict[str, str]:
+    """The manifest's hashes of the architecture, the tokenizer, the chat template and the user's code."""
     contents: dict[str, str | bytes] = {
         "model_architecture": json.dumps(_without_defaults(spec.arch), sort_keys=True),
         "tokenizer": json.dumps(sorted(renderer.tokenizer.get_vocab().items())),
@@ -234,14 +275,15 @@ def _hashes(spec: ModelSpec, renderer: Renderer, code: dict[str, list[Path]]) ->
 
 
 def _without_defaults(value: Any) -> Any:
-    """So that a field which a later release adds leaves the hashes of earlier runs alone."""
+    """A dataclass as a dict without its default values, so that a field added later leaves earlier hashes alone."""
     if not is_dataclass(value):
         return value
-    held = ((own, getattr(value, own.name)) for own in fields(value))
-    return {own.name: _without_defaults(inner) for own, inner in held if inner != own.default}
+    pairs = ((field, getattr(value, field.name)) for field in fields(value))
+    return {field.name: _without_defaults(inner) for field, inner in pairs if inner != field.default}
 
 
 def _held_out(prepared: PreparedData) -> dict[str, dict[str, str]]:
+    """The digest and the reward of each held-out set, for the manifest."""
     return {
         name: {"digest": stats.digest.hexdigest(), "reward": prepared.dataset.held_out[name][0].reward}
         for name, stats in prepared.held_out.items()
@@ -255,17 +297,3 @@ def _hardware() -> dict[str, Any]:
         "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
         "gpus": [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())],
     }
-
-
-# FOLD: What each node checks of its own machine, before it starts any of a job's processes.
-def require_software(recipe: Recipe) -> None:
-    """It comes before the job is placed, because a driver that torch cannot use would place it on the CPU."""
-    machine.require_usable_machine()
-    if recipe.model.backend == "te" and torch.cuda.is_available():  # without a GPU, placing the job refuses it
-        require_extra("te", "set model.backend=torch")
-        vendors.require_loadable()
-
-
-def require_room_for_processes(placement: Placement, node: int, has_teacher: bool) -> None:
-    gpus = [*range(placement.layout.ranks), *placement.server_gpus, *[placement.teacher_gpu] * has_teacher]
-    machine.require_compute_mode(gpu % placement.gpus_per_node for gpu in gpus if placement.node_of(gpu) == node)

@@ -1,4 +1,4 @@
-"""Runs a command, and sees that none of its processes outlives it or the supervisor.
+"""The reaper: a wrapper that runs a command, and sees that none of its processes outlives it or the supervisor.
 
 The supervisor holds the other end of stdin, so however it ends, stdin closes. A parent-death signal would reach only
 the first process, and vLLM's engines would keep their GPUs.
@@ -23,6 +23,7 @@ _GRACE_SECONDS = 5
 
 
 def main() -> None:
+    """Run the command in MOERL_COMMAND, kill whatever it leaves behind, and end with its status or signal."""
     prctl = ctypes.CDLL(None).prctl
     prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans become our children, whatever their session
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # inherited. Slurm warns every process; only the supervisor may act
@@ -38,10 +39,10 @@ def main() -> None:
 
     while (ended := os.wait())[0] != command.pid:
         pass
-    while left := psutil.Process().children(recursive=True):
-        for process in left:
+    while leftovers := psutil.Process().children(recursive=True):
+        for process in leftovers:
             _send(process.pid, signal.SIGKILL)
-        psutil.wait_procs(left, timeout=0.1)
+        psutil.wait_procs(leftovers, timeout=0.1)
 
     if (status := os.waitstatus_to_exitcode(ended[1])) < 0:
         with suppress(OSError):  # SIGKILL has no handler
@@ -51,6 +52,7 @@ def main() -> None:
 
 
 def _stop_when_released(pid: int, is_shielded: bool) -> None:
+    """Wait for stdin to close, and then stop the command."""
     os.read(0, 1)
     if not is_shielded:
         _send(pid, signal.SIGTERM)

@@ -1,4 +1,8 @@
-"""Restarting a sampling server that has died or hung."""
+"""Starting, restarting, checking and claiming vLLM servers.
+
+The supervisor restarts a server of its own that has died or hung. One that the user started with `moerl serve` is
+checked and claimed before a job samples from it.
+"""
 
 import asyncio
 import json
@@ -9,44 +13,49 @@ import urllib.request
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from http import HTTPStatus
+from pathlib import Path
 from typing import Any
 
 from moerl import vllm_plugin
 from moerl.config.resources import RolloutConfig
 from moerl.config.schema import Recipe
 from moerl.errors import InputError, RunError, SamplerError
+from moerl.inference import vllm_command
 from moerl.inference.vllm_http import Server
 from moerl.models.spec import PREDICTION_KEYS, ModelSpec
 from moerl.runtime.background import on_loop
 from moerl.runtime.job import SECRET_VARIABLE, Placement
-from moerl.supervisor.failures import ending_of
-from moerl.supervisor.processes import Child
+from moerl.supervisor.failures import describe_exit
+from moerl.supervisor.processes import Child, Children
 from moerl.vllm_plugin.guard import CLAIM
 
 log = logging.getLogger(__name__)
 
 _ASK_EVERY_SECONDS = 1.0
+_SHORTEST_SECRET = 16
+_TIMEOUT_SECONDS = 30
+_COSMETIC = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache", "auto_map", *PREDICTION_KEYS}
+"""Keys of a model's config.json in which a server may differ from the job."""
 
 
 class ServerMonitor:
-    """It brings a server back empty. Whoever samples from it sees that, and sends the weights."""
+    """The monitor of one vLLM server: it starts the server, and restarts it when it dies or hangs.
+
+    A restarted server has no weights. Whoever samples from it sees that, and sends them.
+    """
 
     def __init__(self, server: Server, start: Callable[[], Child], config: RolloutConfig) -> None:
         self._server, self._start_process, self._config = server, start, config
         self._restarts, self.has_been_up = 0, False
         self._start()
 
-    @property
-    def is_starting(self) -> bool:
-        return not self._is_up
-
     def tend(self, may_start: bool = True) -> None:
-        """Call it often. Raises once the server is beyond saving."""
+        """Check the server, and restart a dead one if `may_start`; call it often. Raises if no restart can help."""
         if self._child.process.poll() is None:
             self._check_health()
             return
         name, limit = self._server.name, self._config.max_restarts
-        cause = ending_of(self._child)
+        cause = describe_exit(self._child)
         if self._hung:
             cause = f"{name} gave no sign of life for rollout.hang_seconds={self._config.hang_seconds:g}."
         if not self.has_been_up:  # it would fail in the same way again
@@ -60,32 +69,50 @@ class ServerMonitor:
             self._start()
 
     def _start(self) -> None:
-        self._child, self._hung, self._is_up = self._start_process(), False, False
+        self._child = self._start_process()
+        self._hung, self.is_starting = False, True
         self._child.will_restart = True
-        self._ask()
+        self._ask_health()
 
-    def _ask(self) -> None:
+    def _ask_health(self) -> None:
         self._health, self._asked_at = on_loop(self._server.holds_weights()), time.monotonic()
 
     def _check_health(self) -> None:
         now = time.monotonic()
         if self._health.done() and now > self._asked_at + _ASK_EVERY_SECONDS:
             if self._health.result() is not None:
-                self._is_up = self.has_been_up = True
-                self._last_sign = now
-            self._ask()
-        if self._is_up and now > self._last_sign + self._config.hang_seconds:
+                self.is_starting, self.has_been_up = False, True
+                self._answered_at = now
+            self._ask_health()
+        if not self.is_starting and now > self._answered_at + self._config.hang_seconds:
             self._hung = True
             self._child.kill()
 
 
-# FOLD: Checking and claiming a server that the user started, before a job samples from it.
-_SHORTEST_SECRET = 16
-_PATIENCE_SECONDS = 30
-_COSMETIC = {"_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache", "auto_map", *PREDICTION_KEYS}
+def monitor_server(
+    children: Children,
+    server: Server,
+    spec: ModelSpec,
+    recipe: Recipe,
+    placement: Placement,
+    gpus: tuple[int, ...],
+    max_length: int,
+    scratch: Path,
+    environment: dict[str, str],
+) -> ServerMonitor:
+    """Start a vLLM server on `gpus` as one of the `children`, and return its monitor."""
+    command = vllm_command.server_command(spec, recipe, placement, gpus, server.url, max_length)
+    variables = environment | vllm_command.server_environment(spec, recipe, placement, gpus, scratch)
+
+    def start() -> Child:
+        children.start(server.name, command, variables | {SECRET_VARIABLE: server.secret}, is_server=True)
+        return children[server.name]
+
+    return ServerMonitor(server, start, recipe.rollout)
 
 
-def users_secret() -> str:
+def secret_from_environment() -> str:
+    """The secret that the user gives both to `moerl serve` and to the jobs that attach to it."""
     secret = os.environ.get(SECRET_VARIABLE, "")
     if len(secret) < _SHORTEST_SECRET or not (secret.isascii() and secret.isprintable() and secret == secret.strip()):
         raise InputError(
@@ -96,14 +123,15 @@ def users_secret() -> str:
 
 
 def require_suitable_server(url: str, spec: ModelSpec, recipe: Recipe, placement: Placement, max_length: int) -> None:
-    has, rollout = _settings_of(Server(url, url, users_secret())), recipe.rollout
+    """Raise unless the user's server at `url` has the model and the settings that this job needs."""
+    served, rollout = _settings_of(Server(url, url, secret_from_environment())), recipe.rollout
     config = json.loads((spec.folder / "config.json").read_text())
-    keys = sorted((config.keys() | has["model"].keys()) - _COSMETIC)
-    pairs = {f"a model with {key}": (has["model"].get(key), config.get(key)) for key in keys}
+    keys = sorted((config.keys() | served["model"].keys()) - _COSMETIC)
+    pairs = {f"a model with {key}": (served["model"].get(key), config.get(key)) for key in keys}
     wanted = {
         "dtype": placement.sampler_dtype,
         "logits_dtype": "float32",
-        "max_length": max(max_length, has["max_length"]),
+        "max_length": max(max_length, served["max_length"]),
         "is_quantised": bool(rollout.quantization),
         "has_fp8_cache": rollout.kv_cache_dtype == "fp8",
         "logprobs_mode": "processed_logprobs",
@@ -112,7 +140,8 @@ def require_suitable_server(url: str, spec: ModelSpec, recipe: Recipe, placement
     }
     if placement.device == "cpu" or rollout.transport == "files":
         wanted["transport"] = vllm_plugin.TRANSFER_BACKEND
-    for name, (found, needed) in (pairs | {name: (has.get(name), own) for name, own in wanted.items()}).items():
+    pairs |= {name: (served.get(name), needed) for name, needed in wanted.items()}
+    for name, (found, needed) in pairs.items():
         if found != needed:
             raise InputError(
                 f"rollout.servers: {url} has {name}={found}, but this job needs {needed}. Start it with "
@@ -121,11 +150,11 @@ def require_suitable_server(url: str, spec: ModelSpec, recipe: Recipe, placement
 
 
 def claim_server(url: str) -> AbstractContextManager[Any]:
-    """Two jobs would each sample from the other's weights."""
-    request = urllib.request.Request(url + CLAIM, b"", {"Authorization": f"Bearer {users_secret()}"})
+    """Reserve the user's server until the returned context ends. Two jobs would sample from each other's weights."""
+    request = urllib.request.Request(url + CLAIM, b"", {"Authorization": f"Bearer {secret_from_environment()}"})
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        return direct.open(request, timeout=_PATIENCE_SECONDS)
+        return direct.open(request, timeout=_TIMEOUT_SECONDS)
     except OSError as error:
         if getattr(error, "code", None) != HTTPStatus.CONFLICT:
             raise InputError(f"rollout.servers: {url} could not be claimed: {error}.") from None
@@ -137,9 +166,9 @@ def claim_server(url: str) -> AbstractContextManager[Any]:
 def _settings_of(server: Server) -> dict[str, Any]:
     asking = server.request("POST", "/collective_rpc", {"method": "moerl_settings"})
     try:
-        return on_loop(asyncio.wait_for(asking, _PATIENCE_SECONDS)).result()["results"][0]
+        return on_loop(asyncio.wait_for(asking, _TIMEOUT_SECONDS)).result()["results"][0]
     except TimeoutError:
-        raise InputError(f"rollout.servers: {server.url} did not answer in {_PATIENCE_SECONDS} seconds.") from None
+        raise InputError(f"rollout.servers: {server.url} did not answer in {_TIMEOUT_SECONDS} seconds.") from None
     except SamplerError as error:
         raise InputError(
             f"rollout.servers: {error}\nIt must be a `moerl serve` that has said it is ready, with the same "

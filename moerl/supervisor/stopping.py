@@ -23,7 +23,10 @@ _GRACE_SECONDS = 3
 
 
 class StopSignals:
-    """Handlers only take note. The supervisor's loop passes that on, through a file that every node sees."""
+    """The handlers of USR1, TERM, HUP and INT, which ask a job to save and end.
+
+    A handler only takes note. The supervisor's loop passes that on, through a file that every node sees.
+    """
 
     def __init__(self, job: Job | None = None) -> None:
         self.job = job
@@ -32,7 +35,7 @@ class StopSignals:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Only a program's main thread can have handlers."""
+        """Install the handlers for this context. Off the main thread, which alone can have them, it does nothing."""
         numbers = [signal.SIGUSR1, signal.SIGTERM]
         # nohup ignores the first, and a shell's background job the second.
         numbers += [number for number in (signal.SIGHUP, signal.SIGINT) if signal.getsignal(number) != signal.SIG_IGN]
@@ -45,6 +48,7 @@ class StopSignals:
                 signal.signal(number, handler)
 
     def pass_on(self) -> None:
+        """Tell the ranks of a signal that was noted, and shut the job down if its grace period is over."""
         if not self.job:
             return
         if self._received:
@@ -70,16 +74,18 @@ class StopSignals:
 
 
 def was_terminated(job: Job) -> bool:
+    """Whether TERM, HUP or Ctrl-C has asked the job to stop, as opposed to USR1's early warning."""
     return job.stop_request.exists() and job.stop_request.read_text() == str(_TERM)
 
 
-def ending(job: Job, step: int | None, children: Children) -> MoerlError:
-    """Of a job whose ranks have ended in order, but before its last step. `step` is its newest checkpoint's."""
+def early_end_error(job: Job, step: int | None, children: Children) -> MoerlError:
+    """The error for a job whose ranks ended in order, but before its last step. `step` is its newest checkpoint's."""
     cause = cause_of_shutdown(job)
-    if cause is None or was_terminated(job):  # which may have reached the sampler first
+    if cause is None or was_terminated(job):  # the signal may have reached the sampler first
         is_warned = job.stop_request.exists() and not was_terminated(job)
         saved = "before the first step" if step is None else f"and saved step {step}"
-        return (StoppedError if is_warned else TerminatedError)(f"Stopped as asked, {saved}. The same command resumes.")
+        kind = StoppedError if is_warned else TerminatedError
+        return kind(f"Stopped as asked, {saved}. The same command resumes.")
     message = with_server_log(str(cause), children) if isinstance(cause, SamplerError) else str(cause)
     if step is not None:
         message += f"\nStep {step} is saved. Mend that, and the same command resumes."
