@@ -1,7 +1,8 @@
 """Reinforcement-learning post-training of mixture-of-experts language models.
 
 The names in `__all__`, and those of `moerl.launchers`, are the public API; docs/python.md describes them. All other
-modules are internal.
+modules are internal. To read the source, begin at a command in `moerl.cli`, or at the training loop in
+`moerl.tasks.rl`.
 """
 
 import importlib
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
-        """On first use, because every process of a job imports this package."""
+        """Import the API on first use, because every process of a job imports this package."""
         if name not in __all__:
             raise AttributeError(f"module 'moerl' has no attribute '{name}'")
         return getattr(importlib.import_module("moerl.api"), name)

@@ -1,3 +1,5 @@
+"""`python -m moerl`: the `moerl` command, with a plain message if this interpreter cannot run it."""
+
 import sys
 
 try:

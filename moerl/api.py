@@ -1,4 +1,12 @@
-"""What `moerl` exports. It imports torch only once a job starts."""
+"""The public Python API, which `moerl` exports. It imports torch only once a job starts.
+
+`train`, `sft` and `evaluate` are the commands as functions. Each waits for its job, whose work happens in other
+processes. `read_run` opens a run directory.
+
+`Reward`, `Environment` and `Loss` are the types of the functions that a recipe can name as `FILE.py:FUNCTION`. moerl
+passes by name whichever arguments one takes. A later release may offer more, so a function that is checked against one
+of these types should end with `**_`.
+"""
 
 import os
 from collections.abc import Awaitable, Mapping
@@ -21,15 +29,15 @@ from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 from moerl.tasks import SFT, TRAIN, TaskSpec
 
-# FOLD: The functions that a recipe can name as `FILE.py:FUNCTION`. moerl passes by name whichever arguments one
-# takes.  A later release may offer more, so a function that is checked against one of these should end with
-# `**_`.
 if TYPE_CHECKING:
     from torch import Tensor
 
 
 class Reward(Protocol):
-    """`reward.correctness`, in verl's form. It returns a number, or a mapping with `score` and perhaps `acc`."""
+    """A user's reward function, for `reward.correctness`, in verl's form.
+
+    It returns a number, or a mapping with `score` and perhaps `acc`.
+    """
 
     def __call__(
         self, *, data_source: str, solution_str: str, ground_truth: Any, extra_info: Any
@@ -37,7 +45,7 @@ class Reward(Protocol):
 
 
 class Environment(Protocol):
-    """`environment.name`. It returns what the model reads next, or None to end the episode."""
+    """A user's environment, for `environment.name`. Returns what the model reads next, or None to end the episode."""
 
     def __call__(
         self, *, reply: str, messages: list[dict[str, Any]], answer: Any, row: dict[str, Any], state: dict[str, Any]
@@ -45,7 +53,10 @@ class Environment(Protocol):
 
 
 class Loss(Protocol):
-    """`objective.name`. Each tensor has an entry for each response token, as have the losses and any clip mask."""
+    """A user's policy loss, for `objective.name`.
+
+    Each tensor has an entry for each response token, as have the losses and any clip mask that it returns.
+    """
 
     def __call__(
         self,
@@ -61,9 +72,8 @@ class Loss(Protocol):
     ) -> "Tensor | tuple[Tensor, Tensor]": ...
 
 
-# FOLD: A run directory, for programs.
 class Run:
-    """From `read_run`. Every call reads the files afresh, so it follows a run that is still going."""
+    """A run directory, opened by `read_run`. Every call reads the files afresh, so it follows a run in progress."""
 
     def __init__(self, directory: RunDirectory) -> None:
         self._directory = directory
@@ -73,33 +83,36 @@ class Run:
         return self._directory.path
 
     def recipe(self) -> Recipe:
+        """The resolved recipe that the run was last started with."""
         return load_recipe(self._directory.config)
 
     def manifest(self) -> dict[str, Any]:
+        """The contents of manifest.json."""
         return self._directory.read_manifest()
 
     def metrics(self) -> list[dict[str, Any]]:
-        """One row for each step, in order."""
+        """The metrics, as one row for each step, in order."""
         return self._directory.read_metrics()
 
     def rollouts(self, step: int) -> list[dict[str, Any]]:
+        """The saved rollouts of one step, as one row for each response."""
         if not (path := self._directory.rollouts(step)).is_file():
             raise InputError(f"{self.path} has no rollouts of step {step}.")
         return files.read_jsonl(path)
 
     def evaluations(self, name: str) -> dict[int, Summary]:
-        """Of one held-out set, by step."""
+        """The figures of one held-out set, by step."""
         run = self._directory
         if name not in run.evaluated_sets():
             raise InputError(f"{self.path} has not evaluated '{name}'. It has: {run.evaluated_sets()}.")
         return {step: Evaluation.read(run.evaluation(name, step)).summarise() for step in run.evaluated_steps(name)}
 
     def findings(self) -> list[Finding]:
-        """Those of `moerl doctor`."""
+        """What `moerl doctor` finds in the run."""
         return diagnose(History.read(self.path))
 
     def checkpoints(self) -> dict[int, Path]:
-        """By step."""
+        """The checkpoints' folders, by step."""
         return {step: self._directory.checkpoint(step) for step in self._directory.checkpoint_steps()}
 
     def model(self) -> Path | None:
@@ -111,12 +124,12 @@ class Run:
 
 
 def read_run(path: str | os.PathLike[str]) -> Run:
+    """Open a run directory. Raises `InputError` if the folder is not one."""
     directory = RunDirectory(Path(path))
     directory.require_run()
     return Run(directory)
 
 
-# FOLD: The commands that start a job, as functions. Each waits for it, and its work happens in other processes.
 def train(recipe: Recipe) -> Run:
     """`moerl train`: run or resume the RL job."""
     return _run(recipe, TRAIN)
@@ -128,7 +141,10 @@ def sft(recipe: Recipe) -> Run:
 
 
 def evaluate(recipe: Recipe, output: str | os.PathLike[str] | None = None) -> dict[str, Summary]:
-    """`moerl eval`: each held-out set's figures. The responses go to the new folder `output`, or under `run_dir`."""
+    """`moerl eval`: evaluate `model.path`, and return each held-out set's figures.
+
+    The responses go to the new folder `output`, or under `run_dir`.
+    """
     _require_recipe(recipe)
     from moerl.cli.evaluate import run_evaluation
 

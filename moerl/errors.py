@@ -2,6 +2,8 @@
 
 
 class MoerlError(Exception):
+    """The base of moerl's errors. A command prints the message, and ends with `exit_status`."""
+
     exit_status = 1
 
 

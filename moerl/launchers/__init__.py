@@ -1,4 +1,8 @@
-"""The public names that the scripts in `launchers/` are made of."""
+"""Starting a job through another launcher: the user's own torchrun, or nemo-run.
+
+The names here are public, and the scripts in the repository's `launchers/` are made of them. Each imports its module,
+`torchrun` or `nemo`, only when it is called, so that importing this package needs neither torch nor nemo-run.
+"""
 
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -15,7 +19,7 @@ __all__ = ["submit", "train_task", "train_under_torchrun", "user_facing"]
 
 
 def train_under_torchrun(recipe: Recipe) -> None:
-    """The whole job on one node. Every rank calls it."""
+    """Run the whole RL job on one node, in ranks that torchrun has started. Every rank calls it."""
     from moerl.launchers import torchrun
 
     if recipe.model.backend == "te":  # before the ranks meet, which imports Megatron
@@ -27,7 +31,7 @@ def train_under_torchrun(recipe: Recipe) -> None:
 def train_task(
     recipe: str, overrides: Sequence[str] = (), executor: Literal["local", "docker", "slurm"] = "local", **options: Any
 ) -> "Task":
-    """`moerl train` in this folder, for `submit`. `options` are fields of nemo-run's executor."""
+    """A nemo-run task for `submit`, which runs `moerl train` in this folder. `options` are fields of the executor."""
     require_extra("nemo", "use `moerl train`")
     from moerl.launchers import nemo
 
@@ -35,7 +39,7 @@ def train_task(
 
 
 def submit(tasks: Iterable["Task"], title: str = "moerl") -> None:
-    """As one nemo-run experiment, and wait. Slurm gets them all at once; elsewhere they take turns."""
+    """Run the tasks as one nemo-run experiment, and wait. Slurm gets them all at once; elsewhere they run in order."""
     require_extra("nemo", "use `moerl train`")
     from moerl.launchers import nemo
 

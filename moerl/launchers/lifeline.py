@@ -1,7 +1,7 @@
-"""A named pipe from `moerl launch` to the job in its container. It carries the tokens in, and closing it stops the job.
+"""A named pipe from `moerl launch` to the job in its container. It carries secrets in, and closing it stops the job.
 
-nemo-run and Docker both store a container's environment on disk, and nemo-run can only kill a container.
-Inside, `python -m moerl.launchers.lifeline COMMAND...` runs the command on the pipe's other end.
+It exists because nemo-run and Docker both store a container's environment on disk, and nemo-run can only kill a
+container. Inside, `python -m moerl.launchers.lifeline COMMAND...` runs the command on the pipe's other end.
 """
 
 import json
@@ -25,7 +25,8 @@ VARIABLE = "MOERL_LIFELINE"
 _CARRIED = ("HF_TOKEN", "HF_ENDPOINT", "WANDB_API_KEY", "WANDB_BASE_URL")
 # `docker stop` sends TERM to the container's first process alone, and nemo-run's shell would ignore it.
 ENTRYPOINT = [
-    *("bash", "-c"),
+    "bash",
+    "-c",
     f"""trap 'echo > "${VARIABLE}"' TERM
     "$@" &
     while wait $!; status=$?; kill -0 $! 2> /dev/null; do :; done
@@ -35,14 +36,17 @@ ENTRYPOINT = [
 
 
 class Lifelines:
-    """The launcher's ends. In here its first INT, TERM or HUP closes them, and only a second has the usual effect."""
+    """The launcher's ends of the pipes.
+
+    In this context, the first INT, TERM or HUP closes them, and only a second signal has its usual effect.
+    """
 
     def __init__(self) -> None:
         self.were_cut = False
         self._stack, self._pipes, self._handlers = ExitStack(), ExitStack(), ExitStack()
 
     def add(self) -> Path:
-        """A pipe for one container, alone in a private folder."""
+        """Make a pipe for one container, alone in a private folder, and write the secrets to it."""
         path = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="moerl-")), "lifeline")
         os.mkfifo(path, 0o600)
         pipe = self._pipes.enter_context(path.open("r+b", buffering=0))  # "w" alone would wait for a reader
@@ -67,8 +71,11 @@ class Lifelines:
             stack.close()
 
 
-def run_attached(command: list[str], path: Path) -> int:
-    """Its exit status. It gets TERM when the launcher closes the pipe or dies, or the entry point writes to it."""
+def _run_attached(command: list[str], path: Path) -> int:
+    """Run the command with the secrets from the pipe at `path`, and return its exit status.
+
+    It gets TERM when the launcher closes the pipe or dies, or when the entry point writes to it.
+    """
     descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # or it would wait for a launcher that has gone
     os.set_blocking(descriptor, True)
     if not (carried := os.read(descriptor, 2**16)):
@@ -80,11 +87,11 @@ def run_attached(command: list[str], path: Path) -> int:
         os.read(descriptor, 1)
         process.terminate()
 
-    signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # its own end would end the container
+    signal.signal(signal.SIGTERM, lambda *_: process.terminate())  # the container would end with this process
     threading.Thread(target=stop_when_cut, daemon=True).start()
     status = process.wait()
     return status if status >= 0 else 128 - status
 
 
 if __name__ == "__main__":
-    sys.exit(run_attached(sys.argv[1:], Path(os.environ.pop(VARIABLE))))
+    sys.exit(_run_attached(sys.argv[1:], Path(os.environ.pop(VARIABLE))))

@@ -17,13 +17,14 @@ from moerl.tasks.main import run_rank
 
 
 def train_under_torchrun(recipe: Recipe) -> None:
+    """Run this rank's part of the job. Rank 0 also supervises it, on a thread."""
     if "RANK" not in os.environ:
         raise InputError("Start this script with torchrun, or use `moerl train`.")
     if os.environ["WORLD_SIZE"] != os.environ["LOCAL_WORLD_SIZE"] or recipe.cluster.nodes > 1:
         raise InputError("This script runs on one node. For several, run `moerl train` on each, with cluster.nodes.")
     _clean_environment(recipe)
     _give_host_adam_threads(recipe)
-    from moerl.backend import parallel  # after that, because Triton reads its variables as it is imported
+    from moerl.backend import parallel  # only now, because Triton reads its variables as it is imported
 
     parallel.connect()
     with ExitStack() as stack:
@@ -38,7 +39,7 @@ def train_under_torchrun(recipe: Recipe) -> None:
                 stack.callback(watcher.join)
                 stack.callback(done.set)
         if job := parallel.scatter(jobs):
-            if parallel.rank():  # torchrun passes a signal to every rank, and rank 0 acts on it
+            if parallel.rank() > 0:  # torchrun passes a signal to every rank, and rank 0 acts on it
                 stack.enter_context(StopSignals(job).listening())
             run_rank(job)
         else:
@@ -46,7 +47,7 @@ def train_under_torchrun(recipe: Recipe) -> None:
 
 
 def _clean_environment(recipe: Recipe) -> None:
-    """These ranks are not moerl's children, so each must leave out for itself what a child would not inherit."""
+    """Remove the variables that a supervisor's child would not inherit, since these ranks are not its children."""
     if recipe.rollout.engine == "vllm" and torch.cuda.is_available() and torch.cuda.get_allocator_backend() != "native":
         raise InputError(  # torch chose it as it was imported
             "The cudaMallocAsync allocator cannot share weights with vLLM. Remove `backend` from "
@@ -61,7 +62,7 @@ def _clean_environment(recipe: Recipe) -> None:
 
 
 def _give_host_adam_threads(recipe: Recipe) -> None:
-    """torchrun leaves each of several ranks one thread, on which Adam would take minutes for a large model."""
+    """Share the cores among the ranks. torchrun leaves each one thread, on which offloaded Adam could take minutes."""
     ranks = int(os.environ["LOCAL_WORLD_SIZE"])
     if recipe.offload.optimizer and ranks > 1 and os.environ.get("OMP_NUM_THREADS") == "1":
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // ranks))

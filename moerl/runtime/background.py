@@ -1,4 +1,4 @@
-"""Work beside the calling thread. It runs on daemon threads, so that a stuck call never keeps a failed job alive."""
+"""Running work beside the calling thread, on daemon threads, so that a stuck call never keeps a failed job alive."""
 
 import asyncio
 import functools
@@ -8,10 +8,14 @@ from concurrent.futures import Future
 from typing import Any
 
 _POLL_SECONDS = 0.25
+_loop_lock = threading.Lock()
 
 
 def in_thread[T](work: Callable[..., T], *arguments: Any) -> Future[T]:
-    """The thread lets go of the work before it answers: one that frees a tensor as Python exits aborts the process."""
+    """Call `work` on a new thread, and return its future.
+
+    The thread lets go of the work before it answers: one that frees a tensor as Python exits aborts the process.
+    """
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
     pending = [functools.partial(work, *arguments)]
@@ -27,13 +31,13 @@ def in_thread[T](work: Callable[..., T], *arguments: Any) -> Future[T]:
 
 
 def on_loop[T](work: Coroutine[Any, Any, T]) -> Future[T]:
-    """On this process's one event loop, in the order of the calls."""
-    with _starting:
+    """Start a coroutine on this process's one background event loop. Coroutines start in the order of the calls."""
+    with _loop_lock:
         return asyncio.run_coroutine_threadsafe(work, _loop())
 
 
 async def interruptible[T](work: Awaitable[T], interrupt: Callable[[], None]) -> T:
-    """`interrupt` is called first and then often, and what it raises cancels the work."""
+    """Await `work`, calling `interrupt` first and then often. An error that it raises cancels the work."""
     task = asyncio.ensure_future(work)
     try:
         while not task.done():
@@ -42,9 +46,6 @@ async def interruptible[T](work: Awaitable[T], interrupt: Callable[[], None]) ->
         return task.result()
     finally:
         task.cancel()
-
-
-_starting = threading.Lock()
 
 
 @functools.cache

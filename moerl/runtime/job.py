@@ -1,4 +1,9 @@
-"""A recipe resolved against one machine: what every process of a job is told."""
+"""The `Job` that every process is given, which is a recipe resolved against its machines, and the job's shutdown.
+
+In a graceful shutdown a job does without its sampler, saves its last finished step, and ends. Any process may call for
+that, through a file that every node sees. The ranks then stop waiting for the sampler and discard what it had begun,
+the supervisors end the servers and the collector, and node 0's reports the cause.
+"""
 
 import json
 import math
@@ -15,12 +20,18 @@ from moerl.config.schema import Recipe
 from moerl.errors import CutShort, GradingError, InputError, MoerlError, RunError, SamplerError
 
 SECRET_VARIABLE = "MOERL_SECRET"
-_VARIABLE, _FILE = "MOERL_JOB", "job.json"
+_JOB_VARIABLE = "MOERL_JOB"
+_JOB_FILE = "job.json"
+_CAUSE_FILE = "cause.json"
+_ERROR_KINDS = {kind.__name__: kind for kind in (InputError, GradingError, SamplerError)}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Tensor-parallel ranks are neighbours, and pipeline stages are furthest apart. Experts divide a whole stage."""
+    """The trainer's parallel layout: its number of ranks, and its expert (EP), tensor (TP) and pipeline (PP) sizes.
+
+    Tensor-parallel ranks are neighbours, and pipeline stages are furthest apart. Experts divide a whole stage.
+    """
 
     ranks: int = 1
     expert: int = 1
@@ -29,14 +40,15 @@ class Layout:
 
     @property
     def data(self) -> int:
-        """Groups of ranks that see different tokens."""
+        """The data-parallel (DP) size: the number of groups of ranks that see different tokens."""
         return self.ranks // (self.tensor * self.pipeline)
 
     def data_rank(self, rank: int) -> int:
+        """The index of the data-parallel group that `rank` is in."""
         return rank // self.tensor % self.data
 
     def stage_layers(self, stage: int, layers: int) -> range:
-        """Earlier stages take any odd layers, because the last one has the output head."""
+        """The layers of a pipeline stage. Earlier stages take any odd ones, because the last has the output head."""
         return range(math.ceil(layers * stage / self.pipeline), math.ceil(layers * (stage + 1) / self.pipeline))
 
     def __str__(self) -> str:
@@ -45,6 +57,8 @@ class Layout:
 
 
 class Placement(BaseModel):
+    """Where a job's trainer, servers and teacher run, in which dtypes, and how they share the GPUs' memory."""
+
     model_config = ConfigDict(frozen=True)
 
     device: Literal["cpu", "cuda"]
@@ -52,21 +66,22 @@ class Placement(BaseModel):
     sampler_dtype: Literal["float32", "bfloat16"]
     layout: Layout
     sampler_shares_device: bool
+    """Whether the sampler is colocated with the trainer."""
     servers: tuple[tuple[int, ...], ...] = ()
     """The GPUs of each vLLM server that the job starts. GPUs count on through the nodes, and rank r has GPU r."""
     time_shared: bool = False
-    """Whether the trainer leaves its GPUs while vLLM samples, and vLLM sleeps while it trains."""
+    """Whether the trainer is offloaded while vLLM samples, and vLLM sleeps while it trains."""
     optimizer_stays: bool = False
-    """Whether Adam's state stays on the GPU while the rest of the trainer is off it."""
+    """Whether Adam's state stays on the GPU while the rest of the trainer is offloaded."""
     concurrency: int = 256
-    """Responses that the engine, or each server, decodes at once."""
+    """The number of responses that the engine, or each server, decodes at once."""
     vllm_share: float = 0.85
-    """What vLLM takes of a GPU on which it sizes its own cache."""
+    """The share of a GPU's memory that vLLM takes, where it sizes its own KV cache."""
     cache_room: int = 2 * 2**30
-    """The most bytes of KV cache that it takes unasked beside a trainer or a teacher."""
+    """The most bytes of KV cache that vLLM takes by default beside a trainer or a teacher."""
     teacher_gpu: int = 0
     gpus_per_node: int = 1
-    """On a CPU, a GPU is only a place for a process."""
+    """The GPUs of each node. In a CPU job, a GPU's number is only a slot for a process."""
 
     def node_of(self, gpu: int) -> int:
         return gpu // self.gpus_per_node
@@ -80,6 +95,8 @@ class Placement(BaseModel):
 
 
 class Endpoints(BaseModel):
+    """The addresses of a job's vLLM servers and of its collector."""
+
     model_config = ConfigDict(frozen=True)
 
     servers: dict[str, str]
@@ -88,6 +105,8 @@ class Endpoints(BaseModel):
 
 
 class Job(BaseModel):
+    """Everything that the supervisor tells a job's processes, with the files through which they signal each other."""
+
     model_config = ConfigDict(frozen=True)
 
     task: str
@@ -96,17 +115,17 @@ class Job(BaseModel):
     placement: Placement
     model_folder: Path
     data: Path
-    """The checked `Dataset`."""
+    """The file of the checked `Dataset`."""
     max_length: int
-    """Of a prompt with its response."""
+    """The most tokens that any prompt and its response can have."""
     created: datetime
     """When the run first started."""
     scratch: Path
     """A folder that all of the job's processes see, and that goes when it ends."""
     secret: str = Field(repr=False)
-    """What the servers and the collector ask of a caller."""
+    """The token with which a caller authenticates to the servers and the collector."""
     endpoints: Endpoints | None
-    """None without a vLLM sampler."""
+    """The sampler's addresses, or None without a vLLM sampler."""
     teacher_folder: Path | None
     teacher_url: str | None
     stop_ids: tuple[int, ...] = ()
@@ -114,26 +133,26 @@ class Job(BaseModel):
 
     @property
     def stop_request(self) -> Path:
-        """Once this exists, the ranks finish their step, save and end."""
+        """The file that asks the ranks to finish their step, save and end. It holds the signal's number."""
         return self.scratch / "stop"
 
     @property
     def shutting_down(self) -> Path:
-        """Once this exists, the ranks do without the sampler: they save their last finished step and end."""
+        """The file that tells the ranks to do without the sampler: they save their last finished step and end."""
         return self.scratch / "shutting-down"
 
     def servers_ended(self, node: int) -> Path:
-        """This exists once a job that is shutting down has no server left on that node's GPUs."""
+        """The file that exists once a job that is shutting down has no server left on that node's GPUs."""
         return self.scratch / f"servers-ended-{node}"
 
     @property
     def stepping(self) -> Path:
-        """This exists once the ranks have begun their steps, and so have something to save."""
+        """The file that exists once the ranks have begun their steps, and so have something to save."""
         return self.scratch / "stepping"
 
     @property
     def gpus_taken(self) -> Path:
-        """While this exists the trainer has the shared GPUs, so no server could start."""
+        """The file that exists while the trainer has the time-shared GPUs, so that no server could start."""
         return self.scratch / "gpus-taken"
 
     @property
@@ -146,46 +165,43 @@ class Job(BaseModel):
         return self.scratch / f"pid-{rank}"
 
     def save(self) -> None:
-        """For the job's other processes. A recipe may be too long for their environment."""
-        (self.scratch / _FILE).write_text(self.model_dump_json(exclude={"secret"}))
+        """Write the job, less its secret, for its other processes. A recipe may be too long for their environment."""
+        (self.scratch / _JOB_FILE).write_text(self.model_dump_json(exclude={"secret"}))
 
     def to_environment(self) -> dict[str, str]:
-        """The environment, unlike a command line, is hidden from other users."""
-        return {_VARIABLE: str(self.scratch / _FILE), SECRET_VARIABLE: self.secret}
+        """The variables that give a child the job and its secret. Other users see a command line, but not these."""
+        return {_JOB_VARIABLE: str(self.scratch / _JOB_FILE), SECRET_VARIABLE: self.secret}
 
     @classmethod
     def from_environment(cls) -> Self:
-        """It leaves the environment, so that a reward's process does not inherit the secret."""
-        fields = json.loads(Path(os.environ.pop(_VARIABLE)).read_bytes())
+        """Read the job and remove its variables, so that a reward's process does not inherit the secret."""
+        fields = json.loads(Path(os.environ.pop(_JOB_VARIABLE)).read_bytes())
         return cls.model_validate_json(json.dumps(fields | {"secret": os.environ.pop(SECRET_VARIABLE)}))
 
 
-# FOLD: Winding a job up: it does without its sampler from here on, saves its last finished step, and ends.  Any
-# process may call for that, through a file that every node sees. The ranks then stop waiting for the sampler
-# and discard what it had begun, the supervisors end the servers and the collector, and node 0's reports the
-# cause.
-_CAUSE = "cause.json"
-_KINDS = {kind.__name__: kind for kind in (InputError, GradingError, SamplerError)}
-
-
 def shut_down(job: Job, cause: MoerlError | None = None) -> None:
-    """Without a `cause`, the job was told to end. Only the first call counts, since later failures follow from it."""
+    """Begin a graceful shutdown. Without a `cause`, the job was told to end.
+
+    Only the first call counts, since later failures follow from it.
+    """
     if job.shutting_down.exists():
         return
     if cause is not None:
-        with suppress(FileExistsError), (job.scratch / _CAUSE).open("x") as stream:
+        with suppress(FileExistsError), (job.scratch / _CAUSE_FILE).open("x") as stream:
             json.dump({"kind": type(cause).__name__, "message": str(cause)}, stream)
     job.shutting_down.touch()
 
 
 def cause_of_shutdown(job: Job) -> MoerlError | None:
+    """The error that `shut_down` recorded, if any."""
     try:
-        noted = json.loads((job.scratch / _CAUSE).read_bytes())
+        noted = json.loads((job.scratch / _CAUSE_FILE).read_bytes())
     except (FileNotFoundError, ValueError):  # a full disk leaves it empty, and is reported as such
         return None
-    return _KINDS.get(noted["kind"], RunError)(noted["message"])
+    return _ERROR_KINDS.get(noted["kind"], RunError)(noted["message"])
 
 
 def cut_short_if_shutting_down(job: Job) -> None:
+    """Raise `CutShort` if the job is shutting down."""
     if job.shutting_down.exists():
         raise CutShort("The job is ending.")

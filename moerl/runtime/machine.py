@@ -1,4 +1,4 @@
-"""Checks that this machine can run a GPU job: its driver, its GPUs' compute mode, and what Triton compiles with."""
+"""Checks of this machine: its driver, its GPUs' compute mode, Triton's compiler, and its memory limit."""
 
 import ctypes
 import logging
@@ -22,12 +22,14 @@ from moerl.errors import InputError
 log = logging.getLogger(__name__)
 
 _FIRST_DRIVER = {12: 525, 13: 580}
-"""By CUDA's major version."""
+"""The oldest NVIDIA driver for each major version of CUDA."""
 _OR_CPU = "To run on the CPU instead, set CUDA_VISIBLE_DEVICES to an empty string."
+_CGROUP_FILES = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}
+"""The hierarchy's folder and the memory limit's file, by controller, which is blank in cgroup v2."""
 
 
 def require_usable_machine() -> None:
-    """Raises if it has GPUs that a job could not use. One without a driver or a visible GPU is a CPU machine."""
+    """Raise if this machine has GPUs that a job could not use. With no driver or visible GPU, it is a CPU machine."""
     if torch.cuda.is_available():
         require_triton_compiler()
     elif os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and (supported := _cuda_of_driver()):
@@ -35,7 +37,7 @@ def require_usable_machine() -> None:
 
 
 def require_triton_compiler() -> None:
-    """Triton builds a C extension before its first kernel, so this builds one with the same compiler and headers."""
+    """Build a C extension with the compiler and headers that Triton will use before its first kernel, or raise."""
     compiler = os.environ.get("CC", shutil.which("gcc") or shutil.which("clang"))
     if compiler is None or not shutil.which(compiler):
         lack = "neither gcc nor clang is on PATH" if compiler is None else f"CC='{compiler}' is not a program"
@@ -60,7 +62,7 @@ def require_triton_compiler() -> None:
 
 
 def require_compute_mode(gpus: Iterable[int]) -> None:
-    """`gpus` has torch's number of a GPU once for each process that will compute on it."""
+    """Raise if a GPU's compute mode refuses its processes. `gpus` lists a GPU, by torch's number, once for each."""
     if not torch.cuda.is_available():
         return
     try:
@@ -70,6 +72,23 @@ def require_compute_mode(gpus: Iterable[int]) -> None:
                     _require_room(gpu, processes)
     except pynvml.NVMLError as error:
         log.warning(f"The GPUs' compute mode was not checked ({error}). Processes that share a GPU need it at Default.")
+
+
+def memory_limit(root: Path = Path("/")) -> float:
+    """The bytes of RAM that a container or a Slurm job allows this process. The kernel kills a job that passes it.
+
+    It is the least limit of the process's control group and those above it, or infinity.
+    """
+    limits = [math.inf]
+    for line in (root / "proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        for hierarchy, name in (_CGROUP_FILES[key] for key in controllers.split(",") if key in _CGROUP_FILES):
+            # A container may see only its own group, at the top of the hierarchy.
+            group = Path(path.lstrip("/"))
+            files = (root / "sys/fs/cgroup" / hierarchy / folder / name for folder in (group, *group.parents))
+            texts = (file.read_text().strip() for file in files if file.is_file())
+            limits += [int(text) for text in texts if text != "max"]
+    return min(limits)
 
 
 def _require_room(gpu: int, processes: int) -> None:
@@ -116,7 +135,7 @@ def _cuda_of_driver() -> int | None:
 
 
 def _cuda_of_driver_without_nvml() -> int | None:
-    """A container may be given the driver's CUDA library alone."""
+    """Ask the driver's CUDA library instead, which is all that a container may be given."""
     try:
         driver, version = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     except OSError:
@@ -140,23 +159,3 @@ def _why_torch_sees_no_gpu(supported: int) -> str:
         f"This machine has an NVIDIA GPU, but torch cannot use it. Check that {suspect}"
         "`python -c 'import torch; torch.cuda.init()'` runs; it prints CUDA's reason."
     )
-
-
-# FOLD: The memory limit that a container or a Slurm job puts on this process. The kernel kills a job that
-# passes it.
-_FILES = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}
-"""By controller, which is blank in version 2: the hierarchy's folder, and the limit's file."""
-
-
-def memory_limit(root: Path = Path("/")) -> float:
-    """In bytes: the least limit of this process's control group and those above it."""
-    limits = [math.inf]
-    for line in (root / "proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        for hierarchy, name in (_FILES[own] for own in controllers.split(",") if own in _FILES):
-            # A container may see only its own group, at the top of the hierarchy.
-            group = Path(path.lstrip("/"))
-            files = (root / "sys/fs/cgroup" / hierarchy / own / name for own in (group, *group.parents))
-            texts = (file.read_text().strip() for file in files if file.is_file())
-            limits += [int(text) for text in texts if text != "max"]
-    return min(limits)

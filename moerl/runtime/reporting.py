@@ -1,4 +1,4 @@
-"""How a job's processes tell the supervisor what is happening and what went wrong."""
+"""How a job's processes report their messages and failures to the supervisor, and a command to its user."""
 
 import errno
 import json
@@ -30,6 +30,8 @@ _UNUSABLE_PATH = (errno.EACCES, errno.EROFS, errno.ENAMETOOLONG, errno.ENOTDIR, 
 
 @dataclass(frozen=True)
 class Failure:
+    """The record that a failed process leaves in the run's logs, for the supervisor."""
+
     process: str
     time: float
     message: str
@@ -39,6 +41,7 @@ class Failure:
 
 
 def events_path(run: RunDirectory) -> Path:
+    """The file of log messages that the supervisor relays to the user."""
     return run.logs / "events.log"
 
 
@@ -49,7 +52,7 @@ def reporting(run: RunDirectory, process: str, speaks: bool = True, ended: Event
     An error that only echoes another process's first waits a little, or until `ended` is set.
     """
     try:
-        with logging_to(logging.FileHandler(events_path(run)) if speaks else logging.NullHandler()):
+        with _logging_to(logging.FileHandler(events_path(run)) if speaks else logging.NullHandler()):
             yield
     except (SystemExit, KeyboardInterrupt):
         raise
@@ -71,7 +74,7 @@ def user_facing() -> Iterator[None]:
         if signal.getsignal(stop) != signal.SIG_IGN:  # as under nohup
             signal.signal(stop, lambda number, frame: sys.exit(128 + number))
     try:
-        with logging_to(logging.StreamHandler()):
+        with _logging_to(logging.StreamHandler()):
             yield
     except MoerlError as error:
         print(error if isinstance(error, StoppedError) else f"error: {error}", file=sys.stderr)
@@ -86,22 +89,8 @@ def user_facing() -> Iterator[None]:
         raise
 
 
-@contextmanager
-def logging_to(handler: logging.Handler) -> Iterator[None]:
-    """Send moerl's log messages there and nowhere else."""
-    logger = logging.getLogger("moerl")
-    before = logger.handlers, logger.propagate
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(logging.INFO)
-    try:
-        yield
-    finally:
-        logger.handlers, logger.propagate = before
-        handler.close()
-
-
 def read_failures(run: RunDirectory) -> list[Failure]:
-    """Earliest first."""
+    """The failures that the job's processes have recorded, earliest first."""
     failures = [Failure(**json.loads(path.read_text())) for path in run.logs.glob("failures/*.json")]
     return sorted(failures, key=lambda failure: failure.time)
 
@@ -112,10 +101,24 @@ def clear_failures(run: RunDirectory) -> None:
 
 
 def as_moerl_error(error: BaseException) -> MoerlError:
-    """What the user is to see of it, fit to be sent to another process."""
+    """Any error as the `MoerlError` that the user is to see, fit to be sent to another process."""
     if isinstance(error, MoerlError):
         return type(error)(str(error))  # its traceback would keep its frames' tensors alive
     return RunError(files.lack_of_room(error) or redact("".join(traceback.format_exception(error)).rstrip()))
+
+
+@contextmanager
+def _logging_to(handler: logging.Handler) -> Iterator[None]:
+    """Send moerl's log messages to `handler` and nowhere else."""
+    logger = logging.getLogger("moerl")
+    before = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = before
+        handler.close()
 
 
 def _describe(process: str, error: BaseException) -> Failure:

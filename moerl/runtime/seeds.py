@@ -4,6 +4,9 @@ import hashlib
 
 
 def derive_seed(run_seed: int, *purpose: str | int) -> int:
-    """A 62-bit seed. Engines give sample i `seed + i`, which still fits an int64 and meets no other group's."""
+    """A 62-bit seed for this purpose.
+
+    Engines give sample i `seed + i`, which still fits an int64 and meets no other group's.
+    """
     digest = hashlib.blake2b(repr((run_seed, *purpose)).encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 2

@@ -1,7 +1,7 @@
-"""Which vendors' kernel libraries Megatron may import in this process.
+"""The optional packages: whether an extra is installed, and which vendors' kernel libraries Megatron may import.
 
-Megatron takes each one that is installed, and dies of one that is broken. Here it finds none, unless `load` was called
-before `moerl.backend` was imported. Every other importer, such as a user's loss, finds them as usual.
+Megatron takes each kernel library that is installed, and dies of one that is broken. Here it finds none, unless `load`
+was called before `moerl.backend` was imported. Every other importer, such as a user's loss, finds them as usual.
 
 `python -m moerl.runtime.vendors` says whether Transformer Engine and apex load.
 """
@@ -19,32 +19,31 @@ from types import FrameType, ModuleType
 
 from moerl.errors import InputError
 
-# FOLD: The optional packages.
 _MODULES_AND_NAMES = {
     "vllm": ("vllm", "vLLM"),
     "nemo": ("nemo_run", "nemo-run"),
     "wandb": ("wandb", "wandb"),
     "te": ("transformer_engine", "Transformer Engine"),
 }
+"""Each extra's module, and its name in messages."""
+_FOR_TE = {
+    "transformer_engine", "transformer_engine_torch",
+    "apex", "amp_C", "fused_layer_norm_cuda", "fused_weight_gradient_mlp_cuda",
+    "scaled_softmax_cuda", "scaled_masked_softmax_cuda", "scaled_upper_triang_masked_softmax_cuda",
+}  # fmt: skip
+# These serve parts of Megatron that no back end uses. FlashInfer comes with vLLM, and would double a rank's start-up.
+_UNUSED = {
+    "flash_attn", "flash_attn_3", "flashattn_hopper", "flash_mla", "flashinfer", "fast_hadamard_transform",
+    "deep_ep", "torch_memory_saver", "nvidia_resiliency_ext", "multistorageclient", "nemo",
+}  # fmt: skip
+_hidden = _FOR_TE | _UNUSED
 
 
 def require_extra(extra: str, otherwise: str) -> None:
+    """Raise unless one of moerl's extras is installed. `otherwise` tells the user how to do without it."""
     module, name = _MODULES_AND_NAMES[extra]
     if importlib.util.find_spec(module) is None:
         raise InputError(f"{name} is not installed. Install moerl's `{extra}` extra, or {otherwise}.")
-
-
-_FOR_TE = {
-    *("transformer_engine", "transformer_engine_torch"),
-    *("apex", "amp_C", "fused_layer_norm_cuda", "fused_weight_gradient_mlp_cuda"),
-    *("scaled_softmax_cuda", "scaled_masked_softmax_cuda", "scaled_upper_triang_masked_softmax_cuda"),
-}
-# These serve parts of Megatron that no back end uses. FlashInfer comes with vLLM, and would double a rank's start-up.
-_UNUSED = {
-    *("flash_attn", "flash_attn_3", "flashattn_hopper", "flash_mla", "flashinfer", "fast_hadamard_transform"),
-    *("deep_ep", "torch_memory_saver", "nvidia_resiliency_ext", "multistorageclient", "nemo"),
-}
-_hidden = _FOR_TE | _UNUSED
 
 
 def load() -> None:
@@ -64,11 +63,12 @@ def load() -> None:
 
 
 def is_loaded() -> bool:
+    """Whether `load` has let Megatron use Transformer Engine."""
     return _hidden.isdisjoint(_FOR_TE)
 
 
 def require_loadable() -> None:
-    """Tries `load` in another process, which a broken library may kill."""
+    """Try `load` in another process, since a broken library may kill it, and raise if it fails."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
     command = [sys.executable, "-m", __name__]
     tried = subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True)
@@ -81,8 +81,8 @@ def require_loadable() -> None:
 
 @contextmanager
 def hidden_from_megatron() -> Iterator[None]:
-    """Import Megatron in here. They stay hidden afterwards, since its functions look for them too."""
-    sys.meta_path.insert(0, _Refusal())
+    """The context in which to import Megatron. The libraries stay hidden afterwards, since its functions look too."""
+    sys.meta_path.insert(0, _HidingFinder())
     # No finder is asked about a module that is imported already.
     imported = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in _hidden}
     try:
@@ -91,7 +91,9 @@ def hidden_from_megatron() -> Iterator[None]:
         sys.modules.update(imported)
 
 
-class _Refusal(MetaPathFinder):
+class _HidingFinder(MetaPathFinder):
+    """An import hook that refuses the hidden libraries to Megatron, and to no one else."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
         if name in _hidden and _importer(sys._getframe(1)) == "megatron":
             raise ModuleNotFoundError(f"moerl hides {name} from Megatron", name=name)
