@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,8 +21,10 @@ from torch import Tensor
 
 from moerl.backend import ops
 from moerl.backend.layers import RMSNorm, column_linear, row_linear
-from moerl.backend.packed import Packed
 from moerl.models.architecture import Architecture
+
+if TYPE_CHECKING:
+    from moerl.backend.packed import Packed  # which imports `Spans` from here
 
 
 # FOLD: Causal attention within each packed sequence. Tensors are [tokens, heads, head_dim].
@@ -34,13 +36,13 @@ class PackedAttention(torch.nn.Module):
         self.scale = softmax_scale
 
     def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: Packed, **_: Any
+        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: "Packed", **_: Any
     ) -> Tensor:
         packed = packed_seq_params
         return _Attend.apply(rotate(query, packed), rotate(key, packed), value.contiguous(), packed, self.scale)
 
 
-def rotate(heads: Tensor, packed: Packed) -> Tensor:
+def rotate(heads: Tensor, packed: "Packed") -> Tensor:
     return _Rotate.apply(heads, packed.cos, packed.sin)
 
 
@@ -63,7 +65,7 @@ class _Attend(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, packed: Packed, scale: float | None) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, packed: "Packed", scale: float | None) -> Tensor:
         output, log_sums = flash_forward(query, key, value, packed.spans, scale)
         if shared := packed.shared:
             spans, rows, prompts = shared
@@ -223,7 +225,7 @@ class LatentAttention(torch.nn.Module):
         )
         self.linear_proj = row_linear(values, arch.hidden, config)
 
-    def forward(self, hidden: Tensor, *, packed_seq_params: Packed, **_: Any) -> Any:
+    def forward(self, hidden: Tensor, *, packed_seq_params: "Packed", **_: Any) -> Any:
         size, rotating, value_dim = self._arch.head_dim, self._arch.rope_dim, self._latent.value_dim
         query = rearrange(self.q_up(self.q_norm(self.q_down(hidden)))[0], "t 1 (h d) -> t h d", d=size)
         latent, shared_key = self.kv_down(hidden).split([self._latent.key_value_rank, rotating], dim=-1)
