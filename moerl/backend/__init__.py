@@ -1,4 +1,12 @@
-"""The only package that imports Megatron-core."""
+"""The model and its optimizer on Megatron-core. This is the only package that imports Megatron.
+
+Begin with `trainer`, which the rest of moerl computes through. `build` assembles the model from `attention`, `moe` and
+`layers`, and `head` turns its output into log-probs. `weights`, `optimizer`, `offload` and `checkpoints` look after its
+state, and `parallel` sets up the process groups.
+
+In shapes, T is a micro-batch's tokens, t a tensor-parallel (TP) rank's part of them, and R those that are scored. L is
+the MoE layers, E the experts of a layer, and K the experts of a token.
+"""
 
 import importlib
 import logging
@@ -13,7 +21,7 @@ from moerl.runtime import vendors
 def _import_megatron() -> None:
     if not torch.cuda.is_available():
         cpu_support.install()
-    # It warns at length about Transformer Engine and apex, which these layers do not use.
+    # Megatron warns at length about Transformer Engine and apex, which these layers do not use.
     warnings.filterwarnings("ignore", module=r"megatron\..*")
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     logging.getLogger("megatron").setLevel(logging.ERROR)

@@ -1,4 +1,4 @@
-"""From an architecture to this rank's part of a Megatron `HybridModel`."""
+"""Builds this rank's part of a Megatron `HybridModel` from a model's architecture."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -31,41 +31,20 @@ from moerl.models.spec import ModelSpec
 from moerl.runtime import vendors
 
 
-# FOLD: The two layer back ends. Linear layers, the router and the output head are the same under both.
 @dataclass(frozen=True)
 class Kernels:
+    """The layers that differ between the two back ends, `torch` and `te` (Transformer Engine).
+
+    Linear layers, the router and the output head are the same under both.
+    """
+
     norm: Callable[..., torch.nn.Module]
     attention: Callable[..., torch.nn.Module]
     experts: Callable[..., torch.nn.Module]
 
 
-def kernels_of(backend: str) -> Kernels:
-    if backend == "torch":
-        return Kernels(RMSNorm, PackedAttention, GroupedExperts)
-    if not vendors.is_loaded():
-        raise RuntimeError("The te back end needs moerl.runtime.vendors.load() before moerl.backend is imported.")
-    provider = TESpecProvider()
-    return Kernels(
-        provider.layer_norm(rms_norm=True),
-        partial(_RotatingFirst, provider.core_attention()),
-        provider.grouped_mlp_modules(moe_use_grouped_gemm=True),
-    )
-
-
-class _RotatingFirst(torch.nn.Module):
-    def __init__(self, core: Callable[..., torch.nn.Module], **options: Any) -> None:
-        super().__init__()
-        self.core = core(**options)
-
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: Packed, **options: Any
-    ) -> Tensor:
-        rotated = (rotate(heads, packed_seq_params) for heads in (query, key))
-        return self.core(*rotated, value.contiguous(), mask, packed_seq_params=packed_seq_params, **options)
-
-
 def build_model(spec: ModelSpec, dtype: torch.dtype, recompute: bool, backend: str) -> HybridModel:
-    """Its weights are uninitialised."""
+    """Build this rank's pipeline stage of the model, with uninitialised weights."""
     arch, layout, stage = spec.arch, parallel.layout(), parallel.stage()
     stages = [layout.stage_layers(number, arch.layers) for number in range(layout.pipeline)]
     with cpu_support.staying_on_cpu():
@@ -74,7 +53,7 @@ def build_model(spec: ModelSpec, dtype: torch.dtype, recompute: bool, backend: s
             _stack_spec(arch, kernels_of(backend)),
             vocab_size=arch.padded_vocab,
             max_sequence_length=arch.max_positions,
-            hybrid_layer_pattern="|".join("".join("*-" if n < arch.dense_layers else "*E" for n in s) for s in stages),
+            hybrid_layer_pattern="|".join(_layer_pattern(arch, layers) for layers in stages),
             pre_process=stage == 0,
             post_process=parallel.is_last_stage(),
             share_embeddings_and_output_weights=arch.tied_embeddings,
@@ -92,12 +71,46 @@ def build_model(spec: ModelSpec, dtype: torch.dtype, recompute: bool, backend: s
     return model.to(parallel.device())
 
 
+def kernels_of(backend: str) -> Kernels:
+    """The layers of the back end that `model.backend` names."""
+    if backend == "torch":
+        return Kernels(RMSNorm, PackedAttention, GroupedExperts)
+    if not vendors.is_loaded():
+        raise RuntimeError("The te back end needs moerl.runtime.vendors.load() before moerl.backend is imported.")
+    provider = TESpecProvider()
+    return Kernels(
+        provider.layer_norm(rms_norm=True),
+        partial(_AttentionWithRope, provider.core_attention()),
+        provider.grouped_mlp_modules(moe_use_grouped_gemm=True),
+    )
+
+
+class _AttentionWithRope(torch.nn.Module):
+    """Transformer Engine's core attention, after moerl's rope."""
+
+    def __init__(self, core: Callable[..., torch.nn.Module], **options: Any) -> None:
+        super().__init__()
+        self.core = core(**options)
+
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: Packed, **options: Any
+    ) -> Tensor:
+        rotated = (rotate(heads, packed_seq_params) for heads in (query, key))
+        return self.core(*rotated, value.contiguous(), mask, packed_seq_params=packed_seq_params, **options)
+
+
+def _layer_pattern(arch: Architecture, layers: range) -> str:
+    """One stage's layers as `HybridModel` spells them: * is attention, - a dense MLP, and E an MoE."""
+    return "".join("*-" if layer < arch.dense_layers else "*E" for layer in layers)
+
+
 def _finish_embedding(spec: ModelSpec, module: Any, args: Any, kwargs: dict[str, Any], embedded: Tensor) -> Tensor:
+    """A forward hook that scales the embeddings, and decides which of them get a gradient."""
     embedded = embedded * spec.arch.embedding_scale
     if not torch.is_grad_enabled():
         return embedded
     if (padding := spec.config.pad_token_id) is not None:
-        # As in transformers, looking it up gives no gradient. Its row is zero, where the first norm is very steep.
+        # As in transformers, the pad token gets no gradient. Its row is zero, where the first norm is very steep.
         padding = padding + spec.arch.vocab if padding < 0 else padding
         group = parallel.tensor_group()
         tokens = kwargs["input_ids"].flatten().chunk(group.size())[group.rank()]
@@ -108,6 +121,7 @@ def _finish_embedding(spec: ModelSpec, module: Any, args: Any, kwargs: dict[str,
 
 
 def _record_output(layer: int, module: Any, args: Any, kwargs: dict[str, Any], output: tuple[Tensor, Any]) -> None:
+    """A forward hook that records a layer's output in `Packed.layer_outputs`, if those were asked for."""
     packed = kwargs["packed_seq_params"]
     if packed.layer_outputs is not None:
         packed.layer_outputs[:, layer] = packed.all_tokens(output[0])
@@ -115,19 +129,22 @@ def _record_output(layer: int, module: Any, args: Any, kwargs: dict[str, Any], o
 
 def _transformer_config(arch: Architecture, dtype: torch.dtype, recompute: bool, backend: str) -> TransformerConfig:
     layout = parallel.layout()
-    every_layer = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    mixture = {
-        "num_moe_experts": arch.experts,
-        "moe_ffn_hidden_size": arch.expert_hidden,
-        "moe_shared_expert_intermediate_size": arch.shared_hidden or None,
-        "moe_grouped_gemm": backend == "te",
-        "moe_router_topk": arch.top_k,
-        "moe_router_pre_softmax": True,  # ReplayRouter decides; Megatron's check refuses False with top-1 routing
-        "moe_router_dtype": "fp32",
-        "moe_router_load_balancing_type": "none",
-    }
+    options: dict[str, Any] = {}
+    if recompute:
+        options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
+    if arch.experts:
+        options |= {
+            "num_moe_experts": arch.experts,
+            "moe_ffn_hidden_size": arch.expert_hidden,
+            "moe_shared_expert_intermediate_size": arch.shared_hidden or None,
+            "moe_grouped_gemm": backend == "te",
+            "moe_router_topk": arch.top_k,
+            "moe_router_pre_softmax": True,  # ReplayRouter decides; Megatron's check refuses False with top-1 routing
+            "moe_router_dtype": "fp32",
+            "moe_router_load_balancing_type": "none",
+        }
     return TransformerConfig(
-        num_layers=2 * arch.layers,
+        num_layers=2 * arch.layers,  # attention and the MLP or MoE are a layer each
         hidden_size=arch.hidden,
         num_attention_heads=arch.heads,
         num_query_groups=arch.kv_heads,
@@ -156,8 +173,7 @@ def _transformer_config(arch: Architecture, dtype: torch.dtype, recompute: bool,
         perform_initialization=False,
         use_cpu_initialization=parallel.device().type == "cpu",
         calculate_per_token_loss=True,  # sums over micro-batches and ranks; the losses bring their own denominators
-        **(mixture if arch.experts else {}),
-        **(every_layer if recompute else {}),
+        **options,
     )
 
 
@@ -200,7 +216,7 @@ def _attention(arch: Architecture, kernels: Kernels) -> ModuleSpec:
 
 
 def _residual_add(scale: float) -> Callable[..., Any]:
-    """In the shape of Megatron's bias-dropout-add factory. There is neither bias nor dropout."""
+    """A scaled residual addition, in the form of Megatron's bias-dropout-add factory, without bias or dropout."""
 
     def add(output_and_bias: tuple[Tensor, None], residual: Tensor, dropout: float) -> Tensor:
         return residual.add(output_and_bias[0], alpha=scale)

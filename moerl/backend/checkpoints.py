@@ -1,4 +1,11 @@
-"""Hugging Face folders to Megatron checkpoints and back, one tensor at a time and without building a model."""
+"""Megatron's distributed checkpoints: saving, loading, and converting to and from Hugging Face folders.
+
+Saving has two parts: a copy in host memory now, and the files at any time, from any thread. Megatron's own asynchronous
+save writes the same files, but needs nvidia-resiliency-ext, and forks.
+
+Loading runs no code from the files, although they are pickles. Converting goes one tensor at a time, without building a
+model.
+"""
 
 import json
 import os
@@ -19,7 +26,6 @@ from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_conf
 from megatron.core.dist_checkpointing.strategies import torch as strategies
 from megatron.core.safe_globals import SafeDCPUnpickler
 from torch import Tensor
-from torch.distributed import checkpoint
 
 from moerl import heartbeat
 from moerl.backend import parallel
@@ -34,35 +40,106 @@ from moerl.runs import files
 from moerl.runs.directory import MANIFEST
 from moerl.runs.manifest import require_whole, seal
 
-# FOLD: Writing and reading Megatron's distributed checkpoints.  Saving has two parts: a copy in host memory
-# now, and the files at any time, from any thread. Megatron's own asynchronous save needs nvidia-resiliency-ext,
-# and forks. The files are the same.  Loading runs no code from the files, although they are pickles.
 # torch's switches. The first overrides the `weights_only=False` with which it reads a checkpoint's byte objects. Many
 # training images set the second, which would undo its default for a `common.pt`.
 _WEIGHTS_ONLY = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
 
+_SHAPES_FILE = "hf_tensors.json"
+_ADAPTERS_FILE = "adapters.json"
+_UNTRAINED_STEM = "untrained"
+"""Names the files of the multi-token prediction layers, which moerl carries along but does not train."""
+
+
+def stage(state: dict[str, Any], folder: Path) -> Callable[[], None]:
+    """Plan a save of `state`, and return the function that writes it. Until then, `state`'s tensors must not change.
+
+    All ranks call that function, which returns once every rank has written.
+    """
+    strategy = _DeferredSave()
+    dist_checkpointing.save(state, str(folder), strategy)
+    return strategy.write
+
+
+def finish_checkpoint(spec: ModelSpec, checkpoint: Path, recipe: Recipe | None = None) -> None:
+    """Add what converting a checkpoint to Hugging Face's layout needs, and the checksums. Call it last."""
+    copy_base_description(spec, checkpoint)
+    if spec.has_prediction_layers and not (recipe and recipe.lora.rank):  # adapters need their base in any case
+        base = TensorFiles(spec.folder)
+        untrained = base.each(chain(*spec.prediction_layers(base.shapes)))
+        hf_folder.write_weights(checkpoint, untrained, stem=_UNTRAINED_STEM)
+    files.write_json(checkpoint / _SHAPES_FILE, spec.stored_shapes())
+    seal(checkpoint)  # before the adapters' file, which users may have to edit
+    if recipe and recipe.lora.rank:
+        digest = None if recipe.model.starts_random else TensorFiles(spec.folder).digest()
+        record = {"base": str(spec.folder), "digest": digest, "scale": recipe.lora.scale}
+        files.write_json(checkpoint / _ADAPTERS_FILE, record)
+
 
 def load(state: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The stored values of a sharded `state`."""
-    read_metadata(folder)  # before torch does so, with less care
-    with loading_only_data(folder), heartbeat.while_reading():
+    """Read the values of a sharded `state` from the checkpoint in `folder`."""
+    read_metadata(folder)  # refuses unsafe metadata, which torch would unpickle unchecked
+    with _loading_only_data(folder), heartbeat.while_reading():
         return dist_checkpointing.load(state, str(folder))
 
 
-def read_metadata(folder: Path) -> checkpoint.Metadata:
-    with loading_only_data(folder), (folder / ".metadata").open("rb") as stream:
+def read_metadata(folder: Path) -> dcp.Metadata:
+    """Read a checkpoint's index of tensors, and refuse one that could run code."""
+    with _loading_only_data(folder), (folder / ".metadata").open("rb") as stream:
         return _MetadataUnpickler(stream).load()
 
 
+def convert(source: Path, destination: Path) -> str:
+    """Convert a Hugging Face folder to a Megatron checkpoint or back, and return the name of the written format."""
+    from_megatron = check_is_distributed_checkpoint(str(source))
+    with files.building_folder(destination) as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        if from_megatron:
+            _to_hugging_face(source, folder)
+        else:
+            _to_megatron(source, folder)
+    return "Hugging Face" if from_megatron else "Megatron"
+
+
+class _DeferredSave(strategies.TorchDistSaveShardedStrategy):
+    """A save strategy whose `save` only prepares. The files are written when `write` is called."""
+
+    write: Callable[[], Any]
+
+    def save(self, state: dict[str, Any], folder: Path) -> None:
+        by_key, *_ = strategies._replace_state_dict_keys_with_sharded_keys(state, keep_only_main_replica=True)
+        self.write = partial(
+            dcp.save,
+            strategies.mcore_to_pyt_state_dict(by_key, False),
+            # Copying ahead would open a CUDA context on GPU 0, which is every new thread's.
+            storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
+            planner=_InPlacePlanner(
+                dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False
+            ),
+            process_group=parallel.writing_group(),
+        )
+
+
+class _InPlacePlanner(strategies.MCoreSavePlanner):
+    """A save planner that has tensors written from where they are.
+
+    Torch's writer clones each view of a larger storage, as all of Adam's state is, and keeps every clone.
+    """
+
+    def resolve_data(self, write_item: Any) -> Any:
+        heartbeat.beat()
+        data = super().resolve_data(write_item)
+        return torch.from_dlpack(data.detach()) if torch.is_tensor(data) else data  # a storage of just its own bytes
+
+
 @contextmanager
-def loading_only_data(folder: Path) -> Iterator[None]:
-    """Meanwhile torch unpickles only tensors and plain values."""
+def _loading_only_data(folder: Path) -> Iterator[None]:
+    """Make torch unpickle only tensors and plain values. Anything else in `folder` raises `InputError`."""
     before = {name: os.environ[name] for name in _WEIGHTS_ONLY if name in os.environ}
     os.environ.update(_WEIGHTS_ONLY)
     try:
         yield
-    except (pickle.UnpicklingError, checkpoint.CheckpointException) as error:
-        failures = error.failures.values() if isinstance(error, checkpoint.CheckpointException) else [(error, None)]
+    except (pickle.UnpicklingError, dcp.CheckpointException) as error:
+        failures = error.failures.values() if isinstance(error, dcp.CheckpointException) else [(error, None)]
         if not any(isinstance(cause, pickle.UnpicklingError) for cause, _ in failures):
             raise
         raise InputError(
@@ -76,7 +153,7 @@ def loading_only_data(folder: Path) -> Iterator[None]:
 
 
 class _MetadataUnpickler(SafeDCPUnpickler):
-    """Megatron's list also has NumPy's and torch's builders of arrays, which no index of a checkpoint needs."""
+    """Megatron's safe unpickler, without NumPy's and torch's builders of arrays, which no checkpoint's index needs."""
 
     _SAFE_CLASSES = frozenset(
         (module, name)
@@ -85,69 +162,26 @@ class _MetadataUnpickler(SafeDCPUnpickler):
     )
 
 
-def stage(state: dict[str, Any], folder: Path) -> Callable[[], None]:
-    """`state`'s tensors must not change. All ranks call the result, which returns once every rank has written."""
-    strategy = _Deferred()
-    dist_checkpointing.save(state, str(folder), strategy)
-    return strategy.write
+def _to_megatron(source: Path, folder: Path) -> None:
+    spec = ModelSpec.read(source)
+    tensors = TensorFiles(source)
+    spec = spec.stored_as(tensors.shapes)
+    # Megatron's loader wants this beside the tensors, although it is empty.
+    placeholders: dict[str, Any] = {ShardedObject("common_state", None, (1,), (0,)).unique_key: [{}]}
+    for entry in spec.weights:
+        dtypes = {tensors.dtypes[name] for name in entry.stored.shapes}
+        if len(dtypes) > 1:
+            raise InputError(f"{source}: the tensors that make up {entry.name} differ in dtype. Save them in one.")
+        placeholders[entry.name] = torch.empty(entry.shape, dtype=dtypes.pop(), device="meta")
+    # A file for each tensor, because the writer holds on to everything in the file that it is writing.
+    writer = dcp.FileSystemWriter(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
+    dcp.save(placeholders, storage_writer=writer, planner=_OnDemandPlanner(spec, tensors), no_dist=True)
+    save_config(CheckpointingConfig("torch_dist"), str(folder))
+    finish_checkpoint(spec, folder)
 
 
-class _InPlacePlanner(strategies.MCoreSavePlanner):
-    """Torch's writer clones each view of a larger storage, as all of Adam's state is, and keeps every clone."""
-
-    def resolve_data(self, write_item: Any) -> Any:
-        heartbeat.beat()
-        data = super().resolve_data(write_item)
-        return torch.from_dlpack(data.detach()) if torch.is_tensor(data) else data  # a storage of just its own bytes
-
-
-class _Deferred(strategies.TorchDistSaveShardedStrategy):
-    write: Callable[[], Any]
-
-    def save(self, state: dict[str, Any], folder: Path) -> None:
-        by_key, *_ = strategies._replace_state_dict_keys_with_sharded_keys(state, keep_only_main_replica=True)
-        self.write = partial(
-            checkpoint.save,
-            strategies.mcore_to_pyt_state_dict(by_key, False),
-            # Copying ahead would open a CUDA context on GPU 0, which is every new thread's.
-            storage_writer=checkpoint.FileSystemWriter(folder, per_thread_copy_ahead=0),
-            planner=_InPlacePlanner(
-                dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False
-            ),
-            process_group=parallel.writing_group(),
-        )
-
-
-_STORED_TENSORS, _ADAPTERS = "hf_tensors.json", "adapters.json"
-_UNTRAINED = "untrained"
-
-
-def finish_checkpoint(spec: ModelSpec, checkpoint: Path, recipe: Recipe | None = None) -> None:
-    """Add what turning it back into the source's own layout needs, and the checksums. It comes last."""
-    copy_base_description(spec, checkpoint)
-    if spec.has_prediction_layers and not (recipe and recipe.lora.rank):  # adapters need their base in any case
-        base = TensorFiles(spec.folder)
-        hf_folder.write_weights(checkpoint, base.each(chain(*spec.prediction_layers(base.shapes))), stem=_UNTRAINED)
-    files.write_json(checkpoint / _STORED_TENSORS, spec.stored_shapes())
-    seal(checkpoint)  # users may have to edit the next file
-    if recipe and recipe.lora.rank:
-        digest = None if recipe.model.starts_random else TensorFiles(spec.folder).digest()
-        files.write_json(
-            checkpoint / _ADAPTERS, {"base": str(spec.folder), "digest": digest, "scale": recipe.lora.scale}
-        )
-
-
-def convert(source: Path, destination: Path) -> str:
-    """Returns the name of the format that was written."""
-    from_megatron = check_is_distributed_checkpoint(str(source))
-    with files.building_folder(destination) as folder, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        (_to_hugging_face if from_megatron else _to_megatron)(source, folder)
-    return "Hugging Face" if from_megatron else "Megatron"
-
-
-class _ReadingOnDemand(dcp.DefaultSavePlanner):
-    """Plans from empty tensors, and reads each real one just before it is written."""
+class _OnDemandPlanner(dcp.DefaultSavePlanner):
+    """A save planner that plans from empty tensors, and reads each real one just before it is written."""
 
     def __init__(self, spec: ModelSpec, tensors: TensorFiles) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
@@ -160,41 +194,23 @@ class _ReadingOnDemand(dcp.DefaultSavePlanner):
         return super().resolve_data(write_item)
 
 
-def _to_megatron(source: Path, folder: Path) -> None:
-    spec = ModelSpec.read(source)
-    tensors = TensorFiles(source)
-    spec = spec.stored_as(tensors.shapes)
-    # Megatron's loader wants this beside the tensors, although it is empty.
-    outline: dict[str, Any] = {ShardedObject("common_state", None, (1,), (0,)).unique_key: [{}]}
-    for entry in spec.weights:
-        dtypes = {tensors.dtypes[name] for name in entry.stored.shapes}
-        if len(dtypes) > 1:
-            raise InputError(f"{source}: the tensors that make up {entry.name} differ in dtype. Save them in one.")
-        outline[entry.name] = torch.empty(entry.shape, dtype=dtypes.pop(), device="meta")
-    # A file for each tensor, because the writer holds on to everything in the file that it is writing.
-    writer = dcp.FileSystemWriter(folder, single_file_per_rank=False, per_thread_copy_ahead=0)
-    dcp.save(outline, storage_writer=writer, planner=_ReadingOnDemand(spec, tensors), no_dist=True)
-    save_config(CheckpointingConfig("torch_dist"), str(folder))
-    finish_checkpoint(spec, folder)
-
-
 def _to_hugging_face(source: Path, folder: Path) -> None:
-    if not (source / _STORED_TENSORS).is_file():
-        raise InputError(f"{source} has no {_STORED_TENSORS}: only checkpoints that moerl wrote can be converted.")
+    if not (source / _SHAPES_FILE).is_file():
+        raise InputError(f"{source} has no {_SHAPES_FILE}: only checkpoints that moerl wrote can be converted.")
     require_whole(source)
-    shapes = json.loads((source / _STORED_TENSORS).read_text())
+    shapes = json.loads((source / _SHAPES_FILE).read_text())
     spec = ModelSpec.read(source).stored_as({name: tuple(shape) for name, shape in shapes.items()})
     saved: dict[str, Any] = read_metadata(source).state_dict_metadata
 
     def read(name: str) -> Tensor:
         state = {name: torch.empty(saved[name].size, dtype=saved[name].properties.dtype)}
-        with loading_only_data(source):
+        with _loading_only_data(source):
             dcp.load(state, storage_reader=dcp.FileSystemReader(source), no_dist=True)
         return state[name]
 
-    base, scale = _base_of(source) if (source / _ADAPTERS).is_file() else (None, 0.0)
-    like = next(name for name in saved if name.endswith(UP)) if base else spec.weights[0].name
-    dtype = saved[like].properties.dtype
+    base, scale = _base_of(source) if (source / _ADAPTERS_FILE).is_file() else (None, 0.0)
+    dtype_source = next(name for name in saved if name.endswith(UP)) if base else spec.weights[0].name
+    dtype = saved[dtype_source].properties.dtype
 
     def whole(entry: Weight) -> Tensor:
         if base is None or entry.name in saved:
@@ -203,21 +219,21 @@ def _to_hugging_face(source: Path, folder: Path) -> None:
         is_adapted = entry.name + UP in saved
         return merged(values, read(entry.name + DOWN), read(entry.name + UP), scale) if is_adapted else values
 
-    untrained = TensorFiles(source, _UNTRAINED) if hf_folder.has_weights(source, _UNTRAINED) else base
+    untrained = TensorFiles(source, _UNTRAINED_STEM) if hf_folder.has_weights(source, _UNTRAINED_STEM) else base
     write_export(folder, spec, (entry.stored.split(whole(entry)) for entry in spec.weights), dtype, untrained)
-    if (source / MANIFEST).is_file():  # a run's. A model that was only converted comes back exactly as it was
+    if (source / MANIFEST).is_file():  # a run's checkpoint. A model that was only converted comes back as it was
         drop_false_claims(spec, folder)
 
 
 def _base_of(checkpoint: Path) -> tuple[TensorFiles, float]:
     """The model that a checkpoint's adapters belong to, and their scale."""
-    noted = files.read_json(checkpoint / _ADAPTERS)
-    if noted["digest"] is None:
+    record = files.read_json(checkpoint / _ADAPTERS_FILE)
+    if record["digest"] is None:
         raise InputError(f"{checkpoint} holds adapters for random weights. The finished run's model/ has them merged.")
-    folder = Path(noted["base"])
-    if not hf_folder.has_weights(folder) or (base := TensorFiles(folder)).digest() != noted["digest"]:
+    folder = Path(record["base"])
+    if not hf_folder.has_weights(folder) or (base := TensorFiles(folder)).digest() != record["digest"]:
         raise InputError(
             f"{checkpoint} holds only adapters, and their base model is no longer in {folder}. If it has moved, "
-            f"correct `base` in {checkpoint / _ADAPTERS}."
+            f"correct `base` in {checkpoint / _ADAPTERS_FILE}."
         )
-    return base, noted["scale"]
+    return base, record["scale"]

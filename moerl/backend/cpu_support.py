@@ -28,8 +28,8 @@ class _StandIn:
         return getattr(self._module, name)
 
 
-class _InOrder:
-    """A stream whose work is done by the time it is asked for."""
+class _CpuStream:
+    """A stand-in for a CUDA stream. A CPU's work is already done, so there is nothing to wait for."""
 
     def wait_stream(self, stream: Self) -> None: ...
 
@@ -49,7 +49,7 @@ def _torch_stand_in() -> _StandIn:
     def rng_state(*args: Any, **kwargs: Any) -> torch.Tensor:
         return torch.get_rng_state()  # recompute saves it; nothing draws from it, as there is no dropout
 
-    stream = _InOrder()
+    stream = _CpuStream()
     cuda = _StandIn(
         torch.cuda,
         current_device=lambda: _CPU,
@@ -73,6 +73,8 @@ _TORCH = _torch_stand_in()
 
 
 class _Loader(SourceFileLoader):
+    """Executes a Megatron module, and then swaps its `torch` for the stand-in."""
+
     def exec_module(self, module: ModuleType) -> None:
         super().exec_module(module)
         names = vars(module)
@@ -83,6 +85,8 @@ class _Loader(SourceFileLoader):
 
 
 class _Finder(MetaPathFinder):
+    """Gives every module of `megatron.core` the `_Loader`."""
+
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         spec = PathFinder.find_spec(name, path) if name.startswith("megatron.core") else None
         if spec and spec.origin and isinstance(spec.loader, SourceFileLoader):
@@ -91,19 +95,23 @@ class _Finder(MetaPathFinder):
 
 
 def install() -> None:
+    """Make every Megatron module use the stand-in. Call it before Megatron is imported."""
     if "megatron.core" in sys.modules:
         raise ImportError("On a CPU, import moerl.backend before megatron.core.")
     sys.meta_path.insert(0, _Finder())
 
 
 def staying_on_cpu() -> AbstractContextManager[Any]:
-    """A pipeline's constructor calls `.cuda()` on the tied embedding."""
+    """Make `.cuda()` do nothing if there is no GPU. A pipeline's constructor calls it on the tied embedding."""
     return nullcontext() if torch.cuda.is_available() else mock.patch.object(torch.Tensor, "cuda", lambda self: self)
 
 
 @contextmanager
 def tensor_types_named_as_cuda() -> Iterator[None]:
-    """The optimizer's constructor sorts parameters by comparing `.type()` with names like torch.cuda.FloatTensor."""
+    """Make a parameter's `.type()` give CUDA's names, such as torch.cuda.FloatTensor.
+
+    The constructor of Megatron's optimizer sorts parameters by those names.
+    """
     real_type = torch.Tensor.type
 
     def cuda_type(tensor: torch.Tensor) -> str:

@@ -1,4 +1,4 @@
-"""The norms and the plain MLP."""
+"""The tensor-parallel (TP) linear layers, the norms and the dense MLP."""
 
 from typing import Any
 
@@ -12,17 +12,19 @@ from moerl.backend import parallel
 
 
 def column_linear(inputs: int, outputs: int, config: Any) -> ColumnParallelLinear:
-    """From this rank's tokens to its share of all tokens' outputs."""
+    """A column-parallel layer: from this rank's tokens to its share of the outputs of all tokens."""
     return ColumnParallelLinear(inputs, outputs, config=config, init_method=config.init_method, bias=False)
 
 
 def row_linear(inputs: int, outputs: int, config: Any) -> RowParallelLinear:
-    """The reverse of `column_linear`."""
+    """A row-parallel layer: from this rank's share of the inputs of all tokens to the outputs of its own tokens."""
     options = {"bias": False, "input_is_parallel": True, "skip_bias_add": True}
     return RowParallelLinear(inputs, outputs, config=config, init_method=config.init_method, **options)
 
 
 class RMSNorm(torch.nn.RMSNorm):
+    """PyTorch's RMSNorm, with the constructor that Megatron calls."""
+
     returns_residual = False
 
     def __init__(self, config: Any, hidden_size: int, eps: float) -> None:
@@ -30,7 +32,10 @@ class RMSNorm(torch.nn.RMSNorm):
 
 
 class RMSNormOverHeads(RMSNorm):
-    """Megatron hands it this rank's [..., heads, head_dim], and gives the size of one head."""
+    """One RMSNorm over all heads of a query or key, across TP ranks.
+
+    Megatron passes it this rank's [..., heads, head_dim], and gives the size of one head as `hidden_size`.
+    """
 
     def __init__(self, heads: int, config: Any, hidden_size: int, eps: float) -> None:
         super().__init__(config, heads * hidden_size, eps)
@@ -39,15 +44,15 @@ class RMSNormOverHeads(RMSNorm):
         group = parallel.tensor_group()
         if group.size() == 1:
             return super().forward(x.flatten(-2)).view(x.shape)
-        own = x.flatten(-2).float()
-        squares = tensor_parallel.reduce_from_tensor_model_parallel_region(own.square().sum(-1, keepdim=True))
+        local = x.flatten(-2).float()
+        squares = tensor_parallel.reduce_from_tensor_model_parallel_region(local.square().sum(-1, keepdim=True))
         mean = tensor_parallel.copy_to_tensor_model_parallel_region(squares) / len(self.weight)
         weight = self.weight.chunk(group.size())[group.rank()]
-        return (own * (mean + self.eps).rsqrt() * weight).to(x.dtype).view(x.shape)
+        return (local * (mean + self.eps).rsqrt() * weight).to(x.dtype).view(x.shape)
 
 
 class GatedMlp(torch.nn.Module):
-    """SwiGLU. Gate and up rows alternate, so a rank's share of the rows holds whole pairs."""
+    """A SwiGLU MLP. Gate and up rows alternate, so a TP rank's share of the rows holds whole pairs."""
 
     def __init__(self, width: int, config: Any, **_: Any) -> None:
         super().__init__()
@@ -60,5 +65,7 @@ class GatedMlp(torch.nn.Module):
 
 
 class SharedExpert(GatedMlp):
+    """The MLP that every token of an MoE layer goes through. It returns its output alone, without a bias."""
+
     def forward(self, hidden: Tensor, **_: Any) -> Tensor:
         return super().forward(hidden)[0]

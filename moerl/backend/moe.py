@@ -1,4 +1,4 @@
-"""The router and the experts. `dispatch` moves tokens between them."""
+"""The MoE layer: the router, the experts, and the dispatch of tokens between them under expert parallelism (EP)."""
 
 from typing import Any
 
@@ -16,8 +16,34 @@ from moerl.backend.packed import Packed
 from moerl.models.architecture import Architecture
 
 
+class OrderedMoELayer(MoELayer):
+    """An MoE layer that takes each token to its experts, on any rank, and adds their outputs in a fixed order.
+
+    Megatron's dispatcher adds them atomically in bfloat16, so on a GPU the same weights would give other log-probs in
+    each pass. Here every move of rows is a gather, forwards and backwards, and a token's sum is rounded once.
+    """
+
+    def forward(self, hidden: Tensor, *, packed_seq_params: Packed, **_: Any) -> tuple[Tensor, None]:
+        gates, used = self.router(hidden, None, packed_seq_params=packed_seq_params)
+        chosen = used.to(gates.dtype).topk(self.config.moe_router_topk, sorted=False).indices
+        order, places = _sort_by_expert(chosen.flatten())
+        sources, places = order // chosen.shape[1], places.view_as(chosen)
+
+        dispatcher = _TokenDispatcher(used.sum(0), self.ep_group)
+        tokens = dispatcher.to_experts(_Permute.apply(hidden.squeeze(1), sources, places))
+        gates = dispatcher.to_experts(gates.gather(1, chosen).flatten().gather(0, order))
+        tokens, _bias = self.experts(tokens, dispatcher.tokens_per_expert, gates)
+        output = _Unpermute.apply(dispatcher.from_experts(tokens), sources, places)[:, None]
+        if self.use_shared_expert:
+            output = output + self.shared_experts(hidden)
+        return output, None
+
+
 class ReplayRouter(Router):
-    """Top-k routing. Replay fixes only which experts are used; their gates come from the live logits."""
+    """A top-k router with routing replay (R2 and R3).
+
+    Replay fixes only which experts are used. Their gates come from the live logits.
+    """
 
     def __init__(self, arch: Architecture, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -31,8 +57,11 @@ class ReplayRouter(Router):
         return self.routing(hidden, packed_seq_params)
 
     def routing(self, hidden: Tensor, packed: Packed) -> tuple[Tensor, Tensor]:
-        """[t, E] gates, and the mask of those in use. Every tensor-parallel rank decides for all T tokens."""
-        arch, kind, router_inputs = self._arch, self._arch.gating, packed.router_inputs
+        """Return the [t, E] gates and the mask of those in use, and fill in this layer's part of `packed.trace`.
+
+        Every tensor-parallel (TP) rank decides for all T tokens.
+        """
+        arch, rule, router_inputs = self._arch, self._arch.gating, packed.router_inputs
         layer = (self.layer_number - 1) // 2 - arch.dense_layers  # attention and MoE count separately, from 1
         logits = packed.all_tokens(self.gating(hidden))
         if router_inputs.noise is not None:
@@ -43,45 +72,20 @@ class ReplayRouter(Router):
             packed.trace.jitter[:, layer] = noise_logits.detach().abs().mean(-1)
 
         ranked = logits.detach()
-        if kind.sigmoid:
-            ranked = routing.biased_scores(ranked, self.selection_bias, kind.groups, kind.top_groups)
+        if rule.sigmoid:
+            ranked = routing.biased_scores(ranked, self.selection_bias, rule.groups, rule.top_groups)
         best, ranking = ranked.topk(arch.top_k + 1)
-        preferred, log_scores = ranking[:, :-1], routing.log_scores(logits, kind.sigmoid)
+        preferred, log_scores = ranking[:, :-1], routing.log_scores(logits, rule.sigmoid)
         packed.trace.logits[:, layer], packed.trace.preferred[:, layer] = log_scores.detach(), preferred
         packed.trace.margin[:, layer] = best[:, -2] - best[:, -1]
         chosen = preferred if router_inputs.replayed is None else router_inputs.replayed[:, layer].long()
         used = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)
-        gates = routing.compute_gates(logits, used, kind.sigmoid, kind.normalise) * kind.scale
+        gates = routing.compute_gates(logits, used, rule.sigmoid, rule.normalise) * rule.scale
         if router_inputs.loss is not None:
-            gates = _CarryingLoss.apply(gates, router_inputs.loss(layer, logits, log_scores, used))
-        # The dispatcher counts on k distinct experts for every token, padding too.
+            gates = _AttachLoss.apply(gates, router_inputs.loss(layer, logits, log_scores, used))
+        # `OrderedMoELayer` counts on K distinct experts for every token, padding too.
         first_experts = torch.arange(arch.experts, device=used.device) < arch.top_k
         return packed.local_tokens(gates, gates.new_zeros(arch.experts)), packed.local_tokens(used, first_experts)
-
-
-class _CarryingLoss(torch.autograd.Function):
-    """Adds a loss from inside a layer. Under recompute there is no graph to hand out: it exists only in backward."""
-
-    @staticmethod
-    def forward(ctx: Any, carrier: Tensor, loss: Tensor) -> Tensor:
-        return carrier
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return grad, grad.new_ones(())
-
-
-class _WeightedSwiGlu(torch.autograd.Function):
-    """These are the layer's largest tensors, and autograd would keep two more."""
-
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor, weights: Tensor) -> Tensor:
-        ctx.save_for_backward(gate_up, weights)
-        return ops.active.swiglu(gate_up, weights)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        return ops.active.swiglu_backward(grad, *ctx.saved_tensors)
 
 
 class GroupedExperts(torch.nn.Module):
@@ -98,7 +102,7 @@ class GroupedExperts(torch.nn.Module):
         self.down_proj = parameter(config.hidden_size, config.moe_ffn_hidden_size)
 
     def forward(self, tokens: Tensor, tokens_per_expert: Tensor, gates: Tensor) -> tuple[Tensor, None]:
-        """`tokens` are sorted by expert."""
+        """Apply the experts to `tokens`, which are sorted by expert, and weight each row by its gate."""
         if len(tokens) == 0:
             # No kernel to launch, but other ranks wait in the all-to-alls and in the weights' gradient reduction.
             untouched = self.gate_up_proj[:0].sum() + self.down_proj[:0].sum()
@@ -108,27 +112,36 @@ class GroupedExperts(torch.nn.Module):
         return F.grouped_mm(inner, self.down_proj.mT, offs=ends), None
 
 
-# FOLD: The MoE layer: it takes each token to its experts, on any rank, and adds their outputs up in a fixed
-# order.  Megatron's dispatcher adds them atomically in bfloat16, so on a GPU the same weights would give other
-# log-probs in each pass. Here every move of rows is a gather, forwards and backwards, and a token's sum is
-# rounded once.
-class OrderedMoELayer(MoELayer):
-    def forward(self, hidden: Tensor, *, packed_seq_params: Packed, **_: Any) -> tuple[Tensor, None]:
-        gates, used = self.router(hidden, None, packed_seq_params=packed_seq_params)
-        chosen = used.to(gates.dtype).topk(self.config.moe_router_topk, sorted=False).indices
-        order, places = _sorting(chosen.flatten())
-        sources, places = order // chosen.shape[1], places.view_as(chosen)
+class _AttachLoss(torch.autograd.Function):
+    """Returns `carrier` unchanged, and backpropagates `loss` along with it.
 
-        exchange = _Exchange(used.sum(0), self.ep_group)
-        tokens = exchange.to_experts(_Spread.apply(hidden.squeeze(1), sources, places))
-        gates = exchange.to_experts(gates.gather(1, chosen).flatten().gather(0, order))
-        tokens, _bias = self.experts(tokens, exchange.tokens_per_expert, gates)
-        output = _Collect.apply(exchange.from_experts(tokens), sources, places)[:, None]
-        return (output + self.shared_experts(hidden) if self.use_shared_expert else output), None
+    A layer cannot simply return its loss: under recompute, its graph exists only during the backward pass.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, carrier: Tensor, loss: Tensor) -> Tensor:
+        return carrier
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return grad, grad.new_ones(())
 
 
-class _Exchange:
-    """The all-to-alls between rows that are sorted by expert, and the ranks that hold those experts."""
+class _WeightedSwiGlu(torch.autograd.Function):
+    """SwiGLU times each row's gate, saving only its inputs. Autograd would keep two more of these largest tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, gate_up: Tensor, weights: Tensor) -> Tensor:
+        ctx.save_for_backward(gate_up, weights)
+        return ops.active.swiglu(gate_up, weights)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        return ops.active.swiglu_backward(grad, *ctx.saved_tensors)
+
+
+class _TokenDispatcher:
+    """The EP all-to-alls that take rows, sorted by expert, to the ranks that hold those experts, and back."""
 
     def __init__(self, counts: Tensor, group: Any) -> None:
         """`counts` are this rank's rows for each expert. With one rank nothing moves, and the host never waits."""
@@ -143,7 +156,7 @@ class _Exchange:
         # Rows arrive by rank and then by expert.
         experts = torch.arange(arriving.shape[1], device=counts.device).repeat(group.size())
         by_row = experts.repeat_interleave(arriving.flatten(), output_size=sum(self._received))
-        self._order, self._places = _sorting(by_row)
+        self._order, self._places = _sort_by_expert(by_row)
 
     def to_experts(self, rows: Tensor) -> Tensor:
         if self._group.size() == 1:
@@ -157,8 +170,8 @@ class _Exchange:
         return all_to_all(self._group, _Reorder.apply(rows, self._places, self._order), self._sent, self._received)
 
 
-def _sorting(experts: Tensor) -> tuple[Tensor, Tensor]:
-    """The order that sorts rows by their `experts`, and each row's place in it."""
+def _sort_by_expert(experts: Tensor) -> tuple[Tensor, Tensor]:
+    """The order that sorts rows by their `experts`, and each row's place in that order."""
     order = experts.argsort(stable=True)
     places = torch.empty_like(order)
     places[order] = torch.arange(len(order), device=order.device)
@@ -166,7 +179,7 @@ def _sorting(experts: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class _Reorder(torch.autograd.Function):
-    """The rows in `order`, of which `inverse` is the inverse permutation."""
+    """Puts rows in `order`. The backward pass gathers by `inverse`, the inverse permutation."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
@@ -178,8 +191,11 @@ class _Reorder(torch.autograd.Function):
         return grad.index_select(0, *ctx.saved_tensors), None, None
 
 
-class _Spread(torch.autograd.Function):
-    """From [t, n] to [t K, n] by expert. `sources` has each row's token, and the [t, K] `places` each token's rows."""
+class _Permute(torch.autograd.Function):
+    """Copies [t, n] tokens to [t K, n] rows that are sorted by expert.
+
+    `sources` has each row's token, and the [t, K] `places` has each token's rows.
+    """
 
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, sources: Tensor, places: Tensor) -> Tensor:
@@ -188,11 +204,11 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Collect.apply(grad, *ctx.saved_tensors), None, None
+        return _Unpermute.apply(grad, *ctx.saved_tensors), None, None
 
 
-class _Collect(torch.autograd.Function):
-    """The sum of each token's rows. Each of the two is the other's gradient, so neither scatters."""
+class _Unpermute(torch.autograd.Function):
+    """Sums each token's K rows. This and `_Permute` are each other's gradient, so neither scatters."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, sources: Tensor, places: Tensor) -> Tensor:
@@ -201,4 +217,4 @@ class _Collect(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _Spread.apply(grad, *ctx.saved_tensors), None, None
+        return _Permute.apply(grad, *ctx.saved_tensors), None, None

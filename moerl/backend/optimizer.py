@@ -1,4 +1,4 @@
-"""Megatron's distributed AdamW, with float32 master weights, on the device or in host memory."""
+"""The optimizer: Megatron's distributed AdamW, with float32 master weights on the GPU or in host memory."""
 
 import math
 from collections.abc import Collection, Iterable, Iterator
@@ -19,13 +19,12 @@ from moerl.backend.ops import plain
 from moerl.backend.weights import Weights
 from moerl.config.schema import OptimizerConfig
 
-# FOLD: AdamW in host memory. While the CPU steps one piece of the weights, the next one's gradient is on its
-# way.
 PIECE_ELEMENTS = 2**24
+"""The most elements that `HostAdam` steps at once."""
 
 
 class AdamWork(NamedTuple):
-    """The arguments of `plain.adamw`. The first two are on the GPU."""
+    """The arguments of `plain.adamw` for one span. `values` and `gradient` are on the GPU even if the rest is not."""
 
     values: Tensor
     gradient: Tensor
@@ -35,7 +34,124 @@ class AdamWork(NamedTuple):
     step: plain.AdamStep
 
 
+@dataclass(frozen=True)
+class Span:
+    """The part of a flattened parameter that this rank steps, with its master weights and Adam's state."""
+
+    parameter: Tensor
+    elements: slice
+    master: Tensor
+    adam: torch.optim.Optimizer
+    decays: bool
+    copies: int
+    """How many ranks step these same values, as tensor-parallel (TP) ranks do for a norm's weight."""
+
+    @property
+    def values(self) -> Tensor:
+        return self.parameter.data.view(-1)[self.elements]
+
+    @property
+    def gradient(self) -> Tensor:
+        return vars(self.parameter)["main_grad"].view(-1)[self.elements]
+
+    @property
+    def state(self) -> dict[str, Tensor]:
+        return self.adam.state[self.master]
+
+    def work(self, step: plain.AdamStep) -> AdamWork:
+        return AdamWork(self.values, self.gradient, self.master, self.state["exp_avg"], self.state["exp_avg_sq"], step)
+
+
+class Optimizer:
+    """AdamW with gradient clipping, sharded over data-parallel (DP) ranks.
+
+    Megatron shards the state and saves it. The step itself is moerl's, on the GPU or, if `on_host`, on the CPU.
+    """
+
+    def __init__(self, ddp: Any, weights: Weights, config: OptimizerConfig, on_host: bool) -> None:
+        """Master weights are copied from the model now, so load it first."""
+        self._config = config
+        settings = MegatronOptimizerConfig(
+            lr=0.0,  # `step` sets it
+            adam_beta1=config.beta1,
+            adam_beta2=config.beta2,
+            adam_eps=config.eps,
+            weight_decay=config.weight_decay,
+            bf16=ddp.config.bf16,
+            params_dtype=ddp.config.params_dtype,
+            use_distributed_optimizer=True,
+            overlap_param_gather=True,
+        )
+        ddp.offload_grad_buffers()  # Megatron makes the master weights on the device, wherever they are to stay
+        with cpu_support.tensor_types_named_as_cuda():
+            chain = get_megatron_optimizer(settings, [ddp])
+        # One for the dense parameters and one for the experts, unless this rank trains none of a kind.
+        self._parts = [part for part in chain.chained_optimizers if not part.is_stub_optimizer]
+        self.spans = [span for part in self._parts for span in _spans(part, weights)]
+        self._host_adam: HostAdam | None = None
+        if on_host:
+            self._host_adam = HostAdam(max((len(span.master) for span in self.spans), default=1))
+            for span in self.spans:
+                span.master.data = span.master.data.to("cpu", copy=True)
+        torch.cuda.empty_cache()  # or their blocks stay reserved, since the gradients are too large to reuse them
+        ddp.restore_grad_buffers()
+        # The Adam that Megatron chose only holds the state. Megatron can neither save nor load an empty state.
+        for span in self.spans:
+            span.state.update({name: torch.empty_like(span.master) for name in ("exp_avg", "exp_avg_sq")})
+        self.reset()
+
+    def reset(self) -> None:
+        """Start Adam afresh."""
+        for span in self.spans:
+            for moment in span.state.values():
+                moment.zero_()
+        self._updates = 0
+
+    def step(self, lr: float, frozen: Collection[Tensor] = ()) -> float:
+        """Update the weights, and return the gradient's norm before clipping.
+
+        If the norm is not finite, no rank changes anything. `frozen` parameters are left out of the norm and keep their
+        values.
+        """
+        skipped = set(frozen)
+        spans = [span for span in self.spans if span.parameter not in skipped]
+        norm = _gradient_norm(spans)
+        if not math.isfinite(norm):
+            return norm
+        config, clipping = self._config, min(1.0, self._config.max_grad_norm / (norm + 1e-6))
+        self._updates += 1
+        step = plain.AdamStep(self._updates, lr, config.beta1, config.beta2, config.eps, config.weight_decay, clipping)
+        work = [span.work(step if span.decays else step._replace(weight_decay=0.0)) for span in spans]
+        if self._host_adam:
+            self._host_adam.step(work)
+        else:
+            for arguments in work:
+                ops.active.adamw(*arguments)
+        return norm
+
+    def on_device(self) -> Iterator[Tensor]:
+        """The master weights and Adam's moments, unless they are kept in host memory."""
+        if not self._host_adam:
+            for span in self.spans:
+                yield from (span.master, *span.state.values())
+
+    def sharded_state(self, model_state: dict[str, Any], loading: bool) -> dict[str, Any]:
+        """The state for a checkpoint. It has the model's shapes, so it loads under any layout, back end and offload."""
+        in_host_memory = {"distrib_optim_fully_reshardable_mem_efficient": True}
+        parts = [
+            part.sharded_param_state_fully_reshardable(model_state, loading, in_host_memory) for part in self._parts
+        ]
+        return {"parts": {index: part for index, part in enumerate(parts) if part}, "updates": self._updates}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        for index, part in enumerate(self._parts):
+            part.load_parameter_state_from_fully_reshardable(state["parts"][index])
+        self._updates = state["updates"]
+
+
 class HostAdam:
+    """AdamW in host memory. While the CPU steps one piece of the weights, the next piece's gradient is on its way."""
+
     def __init__(self, longest: int) -> None:
         """`longest` is the most elements of any tensor that it will step."""
         self._size = min(longest, PIECE_ELEMENTS)
@@ -61,7 +177,7 @@ class HostAdam:
             piece.values.copy_(values, non_blocking=True)
 
     def _fetch(self, piece: AdamWork, row: int) -> Any:
-        """Returns the event of the clipped gradient's arrival."""
+        """Start copying a piece's clipped gradient into `row`, and return the event of its arrival."""
         if piece.step.clipping < 1:
             piece.gradient.mul_(piece.step.clipping)
         self._gradients[row, : len(piece.gradient)].copy_(piece.gradient, non_blocking=True)
@@ -70,122 +186,20 @@ class HostAdam:
         return arrival
 
 
-@dataclass(frozen=True)
-class Span:
-    """The stretch of a flattened parameter that this rank steps."""
-
-    parameter: Tensor
-    elements: slice
-    master: Tensor
-    adam: torch.optim.Optimizer
-    decays: bool
-    copies: int
-    """Ranks that step the same values, as tensor-parallel ranks do a norm's."""
-
-    @property
-    def values(self) -> Tensor:
-        return self.parameter.data.view(-1)[self.elements]
-
-    @property
-    def gradient(self) -> Tensor:
-        return vars(self.parameter)["main_grad"].view(-1)[self.elements]
-
-    @property
-    def state(self) -> dict[str, Tensor]:
-        return self.adam.state[self.master]
-
-    def work(self, step: plain.AdamStep) -> AdamWork:
-        return AdamWork(self.values, self.gradient, self.master, self.state["exp_avg"], self.state["exp_avg_sq"], step)
-
-
-class Optimizer:
-    def __init__(self, ddp: Any, weights: Weights, config: OptimizerConfig, on_host: bool) -> None:
-        """Master weights are copied from the model now, so load it first."""
-        self._config = config
-        settings = MegatronOptimizerConfig(
-            lr=0.0,  # `step` sets it
-            adam_beta1=config.beta1,
-            adam_beta2=config.beta2,
-            adam_eps=config.eps,
-            weight_decay=config.weight_decay,
-            bf16=ddp.config.bf16,
-            params_dtype=ddp.config.params_dtype,
-            use_distributed_optimizer=True,
-            overlap_param_gather=True,
-        )
-        ddp.offload_grad_buffers()  # Megatron makes the master weights on the device, wherever they are to stay
-        with cpu_support.tensor_types_named_as_cuda():
-            chain = get_megatron_optimizer(settings, [ddp])
-        # One for the dense parameters and one for the experts, unless this rank trains none of a kind.
-        self._parts = [part for part in chain.chained_optimizers if not part.is_stub_optimizer]
-        self.spans = [span for part in self._parts for span in _spans(part, weights)]
-        self._host_adam = HostAdam(max((len(span.master) for span in self.spans), default=1)) if on_host else None
-        for span in self.spans if on_host else ():
-            span.master.data = span.master.data.to("cpu", copy=True)
-        torch.cuda.empty_cache()  # or their blocks stay reserved, since the gradients are too large to reuse them
-        ddp.restore_grad_buffers()
-        # Megatron's Adam, whoever's it is, only holds the state. Megatron can neither save nor load an empty one.
-        for span in self.spans:
-            span.state.update({name: torch.empty_like(span.master) for name in ("exp_avg", "exp_avg_sq")})
-        self.reset()
-
-    def reset(self) -> None:
-        """Start Adam afresh."""
-        for moment in (moment for span in self.spans for moment in span.state.values()):
-            moment.zero_()
-        self._updates = 0
-
-    def step(self, lr: float, frozen: Collection[Tensor] = ()) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, no rank changes anything.
-
-        `frozen` parameters are left out of the norm and keep their values.
-        """
-        held = set(frozen)
-        spans = [span for span in self.spans if span.parameter not in held]
-        norm = _norm(spans)
-        if not math.isfinite(norm):
-            return norm
-        config, clipping = self._config, min(1.0, self._config.max_grad_norm / (norm + 1e-6))
-        self._updates += 1
-        step = plain.AdamStep(self._updates, lr, config.beta1, config.beta2, config.eps, config.weight_decay, clipping)
-        work = [span.work(step if span.decays else step._replace(weight_decay=0.0)) for span in spans]
-        if self._host_adam:
-            self._host_adam.step(work)
-        else:
-            for own in work:
-                ops.active.adamw(*own)
-        return norm
-
-    def on_device(self) -> Iterator[Tensor]:
-        for span in () if self._host_adam else self.spans:
-            yield from (span.master, *span.state.values())
-
-    def sharded_state(self, model_state: dict[str, Any], loading: bool) -> dict[str, Any]:
-        """In the model's own shapes, so it loads under any layout, back end and offload."""
-        in_host_memory = {"distrib_optim_fully_reshardable_mem_efficient": True}
-        parts = [
-            part.sharded_param_state_fully_reshardable(model_state, loading, in_host_memory) for part in self._parts
-        ]
-        return {"parts": {index: own for index, own in enumerate(parts) if own}, "updates": self._updates}
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        for index, part in enumerate(self._parts):
-            part.load_parameter_state_from_fully_reshardable(state["parts"][index])
-        self._updates = state["updates"]
-
-
 def _spans(part: Any, weights: Weights) -> Iterator[Span]:
+    """This rank's spans in one of Megatron's chained optimizers."""
     for shard in weights.shards.values():
         if shard.values in part.model_param_group_index_map:
             group, index = part.model_param_group_index_map[shard.values]
-            own = part._get_model_param_range_map(shard.values)["param"]
+            owned = part._get_model_param_range_map(shard.values)["param"]
             master = part.optimizer.param_groups[group]["params"][index]
             copies = len(weights.holders.of(shard)) // part.data_parallel_group.size()
             decays = bool(part.optimizer.param_groups[group]["wd_mult"])  # Megatron's mark, which the norms lack
-            yield Span(shard.values, slice(own.start, own.end), master, part.optimizer, decays, copies)
+            yield Span(shard.values, slice(owned.start, owned.end), master, part.optimizer, decays, copies)
 
 
-def _norm(spans: list[Span]) -> float:
+def _gradient_norm(spans: list[Span]) -> float:
+    """The gradient's norm over all ranks. A value that several ranks step counts once."""
     squares = torch.zeros((), device=parallel.device())
     for copies in {span.copies for span in spans}:
         squares += get_total_norm([span.gradient for span in spans if span.copies == copies]).square() / copies

@@ -1,4 +1,4 @@
-"""What the layers need to know about a micro-batch, and what they note down about it."""
+"""A packed micro-batch as the layers see it: what they need to know about it, and what they record about it."""
 
 import itertools
 from dataclasses import dataclass
@@ -18,12 +18,16 @@ from moerl.routing import RouterInputs, RouterTrace
 
 
 class SharedPrompts(NamedTuple):
+    """Where a micro-batch's shared prompts lie among its tokens, and where the responses to them lie."""
+
     spans: Spans
+    """Pairs all responses to a prompt, as one run of queries, with that prompt's keys."""
     responses: slice
     prompts: slice
 
     @classmethod
     def of(cls, batch: MicroBatch) -> Self | None:
+        """Find the shared prompts of `batch`. Returns None if it has none."""
         if not (queries := tuple(filter(None, batch.continuations))):
             return None
         keys, end = batch.lengths[: len(queries)], len(batch.tokens)
@@ -32,23 +36,24 @@ class SharedPrompts(NamedTuple):
 
 @dataclass(kw_only=True)
 class Packed(PackedSeqParams):
-    """Megatron hands this to every attention and router call, and again when it recomputes that call.
+    """Megatron's `PackedSeqParams` for one micro-batch, extended with rope's angles and the routers' inputs and trace.
 
-    So routes stay with their tokens: there is no queue to fall out of step and no state to clear.
+    Megatron hands it to every attention and router call, and again when it recomputes that call. So routes stay with
+    their tokens: there is no queue to fall out of step and no state to clear.
     """
 
     tokens: Tensor
-    """Padded with one more span, until the tensor-parallel ranks can divide them. All else sees only the real T."""
+    """The token ids, padded with one more span so that TP ranks can divide them. All else sees only the real T."""
     spans: Spans
     shared: SharedPrompts | None
     cos: Tensor
-    """[padded T, 1, rope_dim / 2]"""
+    """[padded T, 1, rope_dim / 2], the cosines of rope's angles."""
     sin: Tensor
     router_inputs: RouterInputs
     trace: RouterTrace
-    """Filled in by each layer's router."""
+    """The routers' decisions, which each layer's router fills in."""
     layer_outputs: Tensor | None = None
-    """[T, layers, hidden], filled in if it is there."""
+    """[T, layers, hidden]. If it is set, each layer records its output here."""
 
     @classmethod
     def describe(
@@ -59,7 +64,9 @@ class Packed(PackedSeqParams):
         dtype: torch.dtype,
         router_inputs: RouterInputs,
     ) -> Self:
-        (frequencies, scale), padding = rope, -len(batch.tokens) % parallel.layout().tensor
+        """Build the parameters for `batch`. `rope` is the frequencies and the scale that `ModelSpec.rope` gives."""
+        frequencies, scale = rope
+        padding = -len(batch.tokens) % parallel.layout().tensor
         angles = F.pad(batch.positions, (0, padding))[:, None, None].float() * frequencies
         lengths = (*batch.lengths, padding) if padding else batch.lengths
         packed = cls(
@@ -75,9 +82,12 @@ class Packed(PackedSeqParams):
         packed.cu_seqlens_q, packed.cu_seqlens_kv, packed.max_seqlen_q, packed.max_seqlen_kv = packed.spans.bounds
         return packed
 
-    def all_tokens(self, own: Tensor, sum_gradients: bool = False) -> Tensor:
-        """[T, n] from each tensor-parallel rank's [t, 1, n]. Without `sum_gradients`, all must do the same with it."""
-        whole = gather_from_sequence_parallel_region(own, tensor_parallel_output_grad=sum_gradients)
+    def all_tokens(self, local: Tensor, sum_gradients: bool = False) -> Tensor:
+        """Gather [T, n] from each tensor-parallel (TP) rank's [t, 1, n].
+
+        Without `sum_gradients`, all those ranks must compute the same thing from the result.
+        """
+        whole = gather_from_sequence_parallel_region(local, tensor_parallel_output_grad=sum_gradients)
         return whole.squeeze(1)[: len(self.trace.logits)]
 
     def local_tokens(self, whole: Tensor, filler: Tensor) -> Tensor:
@@ -88,18 +98,23 @@ class Packed(PackedSeqParams):
         return padded.chunk(group.size())[group.rank()]
 
     def send(self, hidden: Tensor) -> Tensor:
-        """The next stage's input. The notes ride behind `hidden` as raw bytes, so the last stage has every layer's."""
-        notes = torch.cat(self._notes())
-        cargo = F.pad(notes, (0, -len(notes) % hidden.itemsize)).view(hidden.dtype)
-        return torch.cat([hidden.flatten(), cargo])[:, None, None]
+        """Pack `hidden` as the next pipeline stage's input.
+
+        The layers' records follow it as raw bytes, so that the last stage has those of every layer.
+        """
+        records = torch.cat(self._records())
+        raw = F.pad(records, (0, -len(records) % hidden.itemsize)).view(hidden.dtype)
+        return torch.cat([hidden.flatten(), raw])[:, None, None]
 
     def receive(self, sent: Tensor, width: int) -> Tensor:
+        """Unpack what the previous stage's `send` made: copy its records into ours, and return the hidden states."""
         rows, flat = len(self.tokens) // parallel.layout().tensor, sent.flatten()
-        cargo, notes = flat.detach()[rows * width :].view(torch.uint8), self._notes()
-        for own, start in zip(notes, itertools.accumulate(map(len, notes), initial=0), strict=False):
-            own.copy_(cargo[start : start + len(own)])
+        raw, records = flat.detach()[rows * width :].view(torch.uint8), self._records()
+        for record, start in zip(records, itertools.accumulate(map(len, records), initial=0), strict=False):
+            record.copy_(raw[start : start + len(record)])
         return flat[: rows * width].view(rows, 1, width)
 
-    def _notes(self) -> list[Tensor]:
-        notes = [*vars(self.trace).values(), self.layer_outputs]
-        return [note.view(-1).view(torch.uint8) for note in notes if note is not None]
+    def _records(self) -> list[Tensor]:
+        """Byte views of what the layers record: the router trace, and any layer outputs."""
+        records = [*vars(self.trace).values(), self.layer_outputs]
+        return [record.view(-1).view(torch.uint8) for record in records if record is not None]

@@ -1,4 +1,4 @@
-"""Process groups, and the few collectives that moerl issues itself."""
+"""Process groups for expert, tensor, pipeline and data parallelism (EP, TP, PP, DP), and moerl's own collectives."""
 
 import functools
 import io
@@ -17,7 +17,7 @@ from torch import Tensor
 from moerl.runtime.job import Layout
 
 # Longer than any `cluster.hang_seconds`: the supervisor ends a hung job, and can say where it hung.
-_PATIENCE = timedelta(days=1)
+_TIMEOUT = timedelta(days=1)
 
 
 def device() -> torch.device:
@@ -25,7 +25,10 @@ def device() -> torch.device:
 
 
 def connect(store_file: Path | None = None) -> None:
-    """Join the other ranks: through `store_file`, which opens no port, or torchrun's store. A lone process is fine."""
+    """Join the other ranks, through `store_file`, which opens no port, or else through torchrun's store.
+
+    A process that has no RANK in its environment forms a group of one.
+    """
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo")
     options: dict[str, Any] = {"backend": "gloo"}
@@ -37,7 +40,7 @@ def connect(store_file: Path | None = None) -> None:
     elif store_file is not None:
         size = int(os.environ["WORLD_SIZE"])
         options |= {"store": dist.FileStore(str(store_file), size), "rank": int(os.environ["RANK"]), "world_size": size}
-    dist.init_process_group(**options, timeout=_PATIENCE)
+    dist.init_process_group(**options, timeout=_TIMEOUT)
     _host_group()
     writing_group()
 
@@ -51,6 +54,7 @@ def disconnect() -> None:
 
 
 def set_layout(wanted: Layout) -> None:
+    """Set up Megatron's process groups for the `wanted` layout, unless they already match it."""
     assert wanted.ranks == world_size()
     if not parallel_state.is_initialized() or layout() != wanted:
         parallel_state.destroy_model_parallel()
@@ -59,7 +63,7 @@ def set_layout(wanted: Layout) -> None:
             wanted.pipeline,
             expert_model_parallel_size=wanted.expert,
             expert_tensor_parallel_size=1,
-            distributed_timeout_minutes=_PATIENCE // timedelta(minutes=1),
+            distributed_timeout_minutes=_TIMEOUT // timedelta(minutes=1),
         )
     model_parallel_cuda_manual_seed(0)  # recompute needs the tracker; no layer draws from it
     assert wanted.data_rank(rank()) == data_rank(), "the collector deals out shares by the layout"
@@ -79,6 +83,7 @@ def expert_group() -> Any:
 
 
 def stage() -> int:
+    """This rank's pipeline stage, from 0."""
     return parallel_state.get_pipeline_model_parallel_rank()
 
 
@@ -100,14 +105,14 @@ def world_size() -> int:
 
 @functools.cache
 def _host_group() -> Any:
-    """For long waits, such as while rank 0 samples or writes. In NCCL they would keep the GPUs spinning."""
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    """A Gloo group for long waits, such as while rank 0 samples or writes. NCCL would keep the GPUs spinning."""
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
 
 @functools.cache
 def writing_group() -> Any:
-    """For the thread that writes checkpoints, whose collectives keep no order with the others."""
-    return dist.new_group(backend="gloo", timeout=_PATIENCE)
+    """A Gloo group for the thread that writes checkpoints, whose collectives keep no order with the others."""
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT)
 
 
 def barrier() -> None:
@@ -115,7 +120,7 @@ def barrier() -> None:
 
 
 def scatter[T](values: list[T] | None) -> T:
-    """Rank 0 gives one value for each rank."""
+    """Return this rank's entry of `values`. Rank 0 passes one entry for each rank, and the others pass None."""
     if values is not None and len(values) == 1:
         return values[0]
     received: list[Any] = [None]
@@ -138,7 +143,7 @@ def from_all[T](value: T) -> list[T]:
 
 
 def total(tensor: Tensor) -> Tensor:
-    """Over the ranks that see different tokens."""
+    """Sum `tensor` in place over the DP ranks, which are those that see different tokens, and return it."""
     if (group := parallel_state.get_data_parallel_group()).size() > 1:
         dist.all_reduce(tensor, group=group)
     return tensor
@@ -152,10 +157,10 @@ def from_last_stage[T](value: T | None) -> T:
         torch.save(value, buffer)
         sent = [buffer.getvalue()]
         dist.broadcast_object_list(sent, group_src=group.size() - 1, group=group)
-        value = torch.load(io.BytesIO(sent[0]), map_location=_on_dedicated_gpu, weights_only=False)
+        value = torch.load(io.BytesIO(sent[0]), map_location=_to_this_gpu, weights_only=False)
     assert value is not None
     return value
 
 
-def _on_dedicated_gpu(storage: Any, location: str) -> Any:
+def _to_this_gpu(storage: Any, location: str) -> Any:
     return storage if location == "cpu" else storage.cuda()

@@ -1,7 +1,4 @@
-"""One rank's model and optimizer. Every method is a collective: all ranks call it, with as many micro-batches.
-
-Tensor- and pipeline-parallel ranks are given the same micro-batches. Only the last stage calls `keep` and `loss`.
-"""
+"""The trainer: one rank's model and optimizer, with the forward and backward passes over micro-batches."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,30 +34,36 @@ BUCKET_ELEMENTS = 40_000_000
 
 @dataclass(frozen=True)
 class Scores:
-    """What the policy makes of one micro-batch."""
+    """The results of the policy's forward pass over one micro-batch."""
 
     logprobs: Tensor
-    """[R]"""
+    """[R], the log-probs of the batch's targets."""
     entropy: Tensor
-    """[R]"""
+    """[R], the entropy of each next-token distribution."""
     hidden: Tensor
-    """[R, hidden], what the output head saw."""
+    """[R, hidden], the output head's input."""
     routers: RouterTrace
     teacher_token_logprobs: Tensor
-    """[R, k], of the batch's `teacher_ids`."""
+    """[R, k], the policy's log-probs of the batch's `teacher_ids`."""
     layer_outputs: Tensor | None
-    """[T, layers, hidden], if they were asked for."""
+    """[T, layers, hidden], each layer's output, if `Trainer.score` was asked for them."""
 
 
 Loss = Callable[[int, Scores], Tensor]
-"""From a micro-batch's index and scores, its term of the update's loss. Terms are summed, never averaged."""
+"""Maps a micro-batch's index and scores to its term of the update's loss. Terms are summed, never averaged."""
 
 
 class Trainer:
+    """One rank's part of the model and of its optimizer.
+
+    Every method is a collective: all ranks call it, with the same number of micro-batches. Tensor-parallel (TP) and
+    pipeline-parallel (PP) ranks are given the same micro-batches. Only the last stage calls `keep` and `loss`.
+    """
+
     def __init__(
         self, spec: ModelSpec, source: WeightSource, recipe: Recipe, dtype: torch.dtype, optimizer_stays: bool = False
     ) -> None:
-        """If the `optimizer_stays`, `offload` leaves its state on the GPU."""
+        """Build the model and load it. With `optimizer_stays`, `offload` leaves the optimizer's state on the GPU."""
         self.spec, self.dtype, self.device = spec, dtype, parallel.device()
         self.shares_prompts, self._logit_chunk = recipe.shares_prompts, recipe.train.logit_chunk
         self.work = Work(spec, recipe)
@@ -79,17 +82,17 @@ class Trainer:
         )
         self._ddp = DistributedDataParallel(self.model.config, settings, self.model)
         self.weights.load(source)
-        self.model.config.finalize_model_grads_func = _finalize_undivided
+        self.model.config.finalize_model_grads_func = _finalize_without_dividing
         self.model.config.no_sync_func = self._ddp.no_sync
         self.optimizer = Optimizer(self._ddp, self.weights, recipe.optimizer, recipe.offload.optimizer)
         for buckets in (*self._ddp.bucket_groups, *self._ddp.expert_parallel_bucket_groups):
             buckets.param_gather_dispatched = True  # every rank has just loaded all of its weights
             if buckets.intra_distributed_optimizer_instance_size == 1:
-                _keep_local(buckets)
+                _skip_collectives(buckets)
         self._awaits_gather = False
-        self._offloaded, self._optimizer_stays = OffloadBuffers(), optimizer_stays
-        self._before_return: Callable[[], None] | None = None
-        """Set while the trainer is off its GPU."""
+        self._offload_buffers, self._optimizer_stays = OffloadBuffers(), optimizer_stays
+        self._before_onload: Callable[[], None] | None = None
+        """The callback that was given to `offload`. It is set only while the trainer is offloaded."""
 
     def score[T](
         self,
@@ -99,7 +102,10 @@ class Trainer:
         keep: Callable[[int, Scores], T],
         layer_outputs: bool = False,
     ) -> list[T]:
-        """What `keep` takes from each micro-batch's index and scores. Whole scores are too large to pile up."""
+        """Run forward passes without gradients, and return `keep(index, scores)` for each micro-batch.
+
+        `keep` picks what the caller needs, because whole scores are too large to pile up.
+        """
         self._onload()
         self._ddp.eval()
         kept: dict[int, T] = {}
@@ -116,7 +122,7 @@ class Trainer:
     def backward(
         self, batches: list[MicroBatch], router_inputs: list[RouterInputs], temperature: float, loss: Loss
     ) -> None:
-        """Leave the gradient of the summed loss, reduced over ranks, for `optimizer.step`."""
+        """Compute the gradient of the summed loss, reduced over ranks, and leave it for `optimizer.step`."""
         self._onload()
         self._ddp.train()
         self._ddp.zero_grad_buffer()
@@ -125,61 +131,68 @@ class Trainer:
         self._awaits_gather = True
 
     def log_distribution(self, hidden: Tensor, temperature: float) -> Tensor:
-        """[R, vocabulary] log-probs from `Scores.hidden`."""
+        """The [R, vocabulary] log-probs of every token, from `Scores.hidden`."""
         self._onload()
         self._finish_gather()
         arch, logprobs = self.spec.arch, None
         if parallel.is_last_stage():
-            own = matmul_to_float32(hidden, self._head().detach().T).mul_(arch.logit_scale / temperature)
-            logprobs = gather_from_tensor_model_parallel_region(own)[:, : arch.vocab].log_softmax(-1)
+            logits = matmul_to_float32(hidden, self._head().detach().T).mul_(arch.logit_scale / temperature)
+            logprobs = gather_from_tensor_model_parallel_region(logits)[:, : arch.vocab].log_softmax(-1)
         return parallel.from_last_stage(logprobs)
 
     def trained_routers(self) -> list[Tensor]:
+        """This rank's router weights that training changes."""
         return [shard.values for shard in self.weights.changing().values() if shard.entry.is_router]
 
     def move_selection_biases(self, change: Tensor) -> None:
-        """By [L, E]."""
+        """Add the [L, E] `change` to the routers' selection biases."""
         for shard in self.weights.shards.values():
             if shard.entry.is_selection_bias and shard.entry.layer is not None:
                 shard.values.data += change[shard.entry.layer - self.spec.arch.dense_layers].to(shard.values)
 
     @contextmanager
     def using(self, weights: dict[str, Tensor]) -> Iterator[None]:
-        """Score with the result of `weights.read_changing`, which is on the device only meanwhile."""
+        """Swap in `weights`, a result of `Weights.read_changing`, for scoring. They are on the GPU only meanwhile."""
         self._onload()
-        self._finish_gather()  # or it would overwrite them
-        own = {name: self.parameters[name].data for name in weights}
+        self._finish_gather()  # a later gather would overwrite the swapped-in weights
+        current = {name: self.parameters[name].data for name in weights}
         try:
             for name, values in weights.items():
                 self.parameters[name].data = values.to(self.device, non_blocking=True)
             yield
         finally:
-            for name, values in own.items():
+            for name, values in current.items():
                 self.parameters[name].data = values
 
     def gather_weights(self, only: list[Weight] | None = None) -> Iterator[tuple[Weight, Tensor]]:
-        """Each whole weight in turn, with its adapter merged, on rank 0. Other ranks get nothing, but iterate too."""
+        """Yield each whole weight on rank 0, with its adapter merged. Other ranks get nothing, but must iterate too."""
         self._finish_gather()
-        return self.weights.gather(only or self.spec.weights, Tensor.detach if self.is_on_gpu else self._offloaded.read)
+        read = Tensor.detach if self.is_on_gpu else self._offload_buffers.read
+        return self.weights.gather(only or self.spec.weights, read)
 
     @property
     def is_on_gpu(self) -> bool:
-        return self._before_return is None
+        return self._before_onload is None
 
     def offload(self, before_return: Callable[[], None]) -> None:
-        """Wait in host memory until there is something to compute. Weights can be gathered from there."""
+        """Move the trainer to host memory. Its weights can still be gathered from there.
+
+        The next call that needs the GPU runs `before_return`, and then onloads the trainer.
+        """
         self._finish_gather()
         if self.is_on_gpu:
             self._ddp.offload_grad_buffers()
             state = [] if self._optimizer_stays else list(self.optimizer.on_device())
-            self._offloaded.note_changed([*(shard.values for shard in self.weights.changing().values()), *state])
-            self._offloaded.offload([*self.parameters.values(), *state])
-            self._before_return = before_return
+            changing = [shard.values for shard in self.weights.changing().values()]
+            self._offload_buffers.note_changed(changing + state)
+            self._offload_buffers.offload([*self.parameters.values(), *state])
+            self._before_onload = before_return
 
     def stage_checkpoint(self, folder: Path, may_offload: bool = True) -> Callable[[], None]:
-        """All ranks call the result to write it. They may train meanwhile.
+        """Copy the state to host memory, and return a function that writes it to `folder`.
 
-        A CPU rank that will not `offload`, which frees its weights, writes the frozen ones from where they are.
+        All ranks call that function, and may train meanwhile. Without `may_offload`, a CPU rank writes its frozen
+        weights from where they are. It must then not `offload`, which frees them.
         """
         state = self._sharded_state(loading=False)  # the optimizer's part is gathered into new host memory
         changing = self.weights.changing()
@@ -189,22 +202,27 @@ class Trainer:
         return checkpoints.stage(state, folder)
 
     def load(self, folder: Path) -> None:
+        """Load the weights and the optimizer's state from a checkpoint."""
         state = checkpoints.load(self._sharded_state(loading=True), folder)
         for name, values in state["model"].items():
             self.parameters[name].data.copy_(values)
-        self._offloaded.note_changed(self.parameters[name] for name in state["model"])
+        self._offload_buffers.note_changed(self.parameters[name] for name in state["model"])
         self.optimizer.load_state(state["optimizer"])
 
     def _onload(self) -> None:
-        if before_return := self._before_return:
-            self._before_return = None
-            before_return()
-            torch.cuda.empty_cache()  # what a sync left would be split up among the weights, and never come free
-            self._offloaded.restore()
+        """Bring the trainer back to its GPU, if it is offloaded."""
+        if before_onload := self._before_onload:
+            self._before_onload = None
+            before_onload()
+            torch.cuda.empty_cache()  # or a sync's leftover blocks are split among the weights, and never freed
+            self._offload_buffers.onload()
             self._ddp.restore_grad_buffers()
 
     def _finish_gather(self) -> None:
-        """After an update a rank has only its own span of the new weights. A forward pass gathers them as it goes."""
+        """All-gather the weights, if an update has left each rank with only its own span of the new ones.
+
+        A forward pass does not need this, because it gathers them as it goes.
+        """
         if self._awaits_gather:
             with torch.no_grad():
                 self._ddp.start_param_sync(force_sync=True)
@@ -217,10 +235,9 @@ class Trainer:
         return {"model": model, "optimizer": self.optimizer.sharded_state(model, loading)}
 
     def _head(self) -> Tensor:
-        model = self.model
-        return (
-            model.shared_embedding_or_output_weight() if self.spec.arch.tied_embeddings else model.output_layer.weight
-        )
+        if self.spec.arch.tied_embeddings:
+            return self.model.shared_embedding_or_output_weight()
+        return self.model.output_layer.weight
 
     def _run(
         self,
@@ -228,8 +245,9 @@ class Trainer:
         router_inputs: list[RouterInputs],
         temperature: float,
         loss: Loss,
-        outputs: bool = False,
+        layer_outputs: bool = False,
     ) -> None:
+        """Run Megatron's schedule over the micro-batches, with backward passes if gradients are enabled."""
         arch = self.spec.arch
 
         def forward_step(pending: Iterator[int], model: Any) -> tuple[Tensor, Callable[..., Any] | None]:
@@ -238,7 +256,7 @@ class Trainer:
             batch = batches[index]
             self.work.count(batch, with_gradients=torch.is_grad_enabled())
             packed = Packed.describe(batch, arch, self._rope, self.dtype, router_inputs[index])
-            if outputs:
+            if layer_outputs:
                 packed.layer_outputs = packed.cos.new_zeros(len(batch.tokens), arch.layers, arch.hidden)
             if not self.model.pre_process:
                 self.model.set_input_tensor(packed.receive(self.model.decoder.input_tensor, arch.hidden))
@@ -272,17 +290,21 @@ class Trainer:
         return Scores(logprobs[:, 0], entropy, hidden.detach(), packed.trace, logprobs[:, 1:], packed.layer_outputs)
 
 
-def _keep_local(buckets: Any) -> None:
-    """No other rank holds these weights. Gloo would still copy them, on threads that slow down OpenMP's own."""
+def _skip_collectives(buckets: Any) -> None:
+    """Turn off the syncs of buckets whose weights no other rank holds.
+
+    Gloo would still copy them, on threads that slow down OpenMP's own.
+    """
     for name in ("start_grad_sync", "finish_grad_sync", "start_param_sync", "finish_param_sync"):
         setattr(buckets, name, lambda *_, **__: None)
 
 
-def _finalize_undivided(models: list[Any], num_tokens: Tensor, **options: Any) -> None:
-    """Given a token count, Megatron makes one more pass over the gradients to divide them by it."""
+def _finalize_without_dividing(models: list[Any], num_tokens: Tensor, **options: Any) -> None:
+    """Finalize the gradients without a token count, which Megatron would divide them by in one more pass."""
     finalize_model_grads(models, None, **options)
 
 
 def _hidden_states(hidden_states: Tensor, output_layer: Callable[[], None], **_: Any) -> Tensor:
+    """Make the model return hidden states instead of logits. Calling `output_layer` only waits for its weights."""
     output_layer()
     return hidden_states

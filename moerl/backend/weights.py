@@ -1,4 +1,7 @@
-"""Which part of which weight each of this rank's parameters is. Loading, gathering and saving all go by that."""
+"""One rank's weights, and which part of which whole weight each of its parameters is.
+
+Loading, gathering and saving all go by that map. LoRA's adapters are attached here too.
+"""
 
 import re
 from collections import defaultdict
@@ -29,18 +32,19 @@ _FUSED = {"fc1": "gate_up_proj", "fc2": "down_proj"}
 
 
 class Part(NamedTuple):
-    """The `position`th of `parts` equal parts along `axis`."""
+    """A part of a whole weight: the `position`th of `parts` equal parts along `axis`."""
 
     axis: int
     position: int
     parts: int
 
     @classmethod
-    def own(cls, entry: Weight) -> "Part":
+    def local(cls, entry: Weight) -> "Part":
+        """The part of `entry` that this rank holds under expert parallelism (EP) or tensor parallelism (TP)."""
         if entry.split is None:
             return cls(0, 0, 1)
         group = parallel.expert_group() if entry.by_expert else parallel.tensor_group()
-        return cls(int(entry.split == "columns"), group.rank(), group.size())
+        return cls(1 if entry.split == "columns" else 0, group.rank(), group.size())
 
     def shape(self, entry: Weight) -> tuple[int, ...]:
         return tuple(size // self.parts if axis == self.axis else size for axis, size in enumerate(entry.shape))
@@ -51,36 +55,19 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Shard:
+    """One of this rank's parameters, with the weight that it belongs to and the part of it that it holds."""
+
     entry: Weight
     part: Part
     values: torch.nn.Parameter
 
     def read(self, source: WeightSource) -> Tensor:
-        """Only this shard's rows are asked for."""
+        """Read this shard's values from `source`, asking only for the rows that it needs."""
         if self.part.axis:
             return self.part.of(source(self.entry, slice(None)))
         rows = self.entry.shape[0] // self.part.parts
-        return source(self.entry, slice(self.part.position * rows, (self.part.position + 1) * rows)).view_as(
-            self.values
-        )
-
-
-def find_shards(model: Any, spec: ModelSpec) -> dict[str, Shard]:
-    """By the parameters' names, with layers counted over all stages."""
-    entries = {entry.name: entry for entry in spec.weights}
-    if spec.arch.tied_embeddings:
-        entries[HEAD] = entries[EMBEDDING]  # the last stage's copy
-    first = 2 * parallel.layout().stage_layers(parallel.stage(), spec.arch.layers).start
-    shards = {}
-    for local_name, values in model.named_parameters():
-        name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda number: str(int(number[0]) + first), local_name)
-        if match := _ONE_EXPERT.fullmatch(name):
-            entry, experts = entries[match[1] + _FUSED[match[2]]], spec.arch.experts
-            own = Part.own(entry)
-            shards[name] = Shard(entry, Part(0, own.position * experts // own.parts + int(match[3]), experts), values)
-        else:
-            shards[name] = Shard(entries[name], Part.own(entries[name]), values)
-    return shards
+        start = self.part.position * rows
+        return source(self.entry, slice(start, start + rows)).view_as(self.values)
 
 
 class Holders:
@@ -99,25 +86,27 @@ class Holders:
     def of(self, shard: Shard) -> list[int]:
         return self._ranks[shard.entry.name][shard.part]
 
-    def gather(self, entry: Weight, dtype: torch.dtype, own: Callable[[Part], Tensor]) -> Tensor | None:
-        """The whole weight on rank 0, and None elsewhere. Each part comes from its first holder's `own`."""
+    def gather(self, entry: Weight, dtype: torch.dtype, read_part: Callable[[Part], Tensor]) -> Tensor | None:
+        """Return the whole weight on rank 0, and None elsewhere. Each part's first holder gives it by `read_part`."""
         senders, rank = {part: ranks[0] for part, ranks in self._ranks[entry.name].items()}, parallel.rank()
         if rank != 0:
-            for part in (part for part, sender in senders.items() if sender == rank):
-                dist.send(own(part), dst=0)
+            for part, sender in senders.items():
+                if sender == rank:
+                    dist.send(read_part(part), dst=0)
             return None
         if list(senders.values()) == [0]:
-            return own(next(iter(senders)))
+            return read_part(next(iter(senders)))
         whole = torch.empty(entry.shape, dtype=dtype, device=parallel.device())
         for part, sender in senders.items():
             place = part.of(whole)
-            values = own(part) if sender == 0 else place.contiguous()
+            values = read_part(part) if sender == 0 else place.contiguous()
             if sender != 0:
                 dist.recv(values, src=sender)
             place.copy_(values)
         return whole
 
     def for_checkpoint(self, shard: Shard) -> ShardedTensor:
+        """Describe `shard` for Megatron's distributed checkpoint. Its first holder is the one that writes it."""
         return ShardedTensor.from_rank_offsets(
             shard.entry.name,
             shard.values,
@@ -127,16 +116,22 @@ class Holders:
         )
 
 
-# FOLD: One rank's weights: loading them, and giving out whole ones.
 class Weights:
+    """One rank's shards of the model's weights. It loads them, and gathers whole weights from all ranks."""
+
     def __init__(self, model: Any, spec: ModelSpec, recipe: Recipe, dtype: torch.dtype) -> None:
-        """Gives `model` any adapters, and marks what is trained. A collective. Wrap the model, then `load` it."""
+        """Attach any adapters to `model`, and freeze what is not trained.
+
+        This is a collective. Afterwards wrap the model in DDP, and then call `load`.
+        """
         self._recipe, self._dtype = recipe, dtype
         trained = {entry.name for entry in spec.trained(recipe)}
-        self._pairs = {name: p for name, p in adapters_of(spec.weights, recipe.lora).items() if p[0].name in trained}
-        self.shards = find_shards(model, spec)
-        if self._pairs:
-            self.shards |= attach_adapters(model, self.shards, self._pairs, recipe.lora.scale)
+        adapters = adapters_of(spec.weights, recipe.lora)
+        self._adapters = {name: (down, up) for name, (down, up) in adapters.items() if down.name in trained}
+        """LoRA's two matrices for each weight that is adapted, by that weight's name."""
+        self.shards = _find_shards(model, spec)
+        if self._adapters:
+            self.shards |= _attach_adapters(model, self.shards, self._adapters, recipe.lora.scale)
         self.holders = Holders(self.shards.values())
         assert self.holders.names() == trained | {entry.name for entry in spec.weights}, "the map must cover the model"
         self._by_part = {(shard.entry.name, shard.part): shard.values for shard in self.shards.values()}
@@ -147,8 +142,8 @@ class Weights:
             values.requires_grad_(entry.name in trained)
             if values.requires_grad:  # DDP moves these into one buffer, and the GPU need not hold both
                 values.data = values.new_zeros(()).expand(values.shape)
-            # What Megatron reads. Experts have an optimizer of their own at any expert-parallel size, and a
-            # tensor-parallel rank sees only its own tokens' or heads' gradient of a weight that all of them hold.
+            # Megatron reads these attributes. Experts have an optimizer of their own at any EP size, and a TP rank
+            # sees only its own tokens' or heads' gradient of a weight that all TP ranks hold.
             vars(values).update(allreduce=not entry.by_expert, sum_gradients_across_tp_domain=entry.split is None)
         torch.cuda.empty_cache()
 
@@ -157,6 +152,7 @@ class Weights:
             require_finite(shard.entry, shard.values.data.copy_(self._read(shard, source)))
 
     def changing(self) -> dict[str, Shard]:
+        """The shards that training changes, whether by gradients or by moving selection biases."""
         moves_biases = self._recipe.router.bias_update > 0
         return {
             name: shard
@@ -165,27 +161,34 @@ class Weights:
         }
 
     def read_changing(self, source: WeightSource) -> dict[str, Tensor]:
-        """In host memory, `source`'s values for the `changing` shards. Adapters are as they began, and add nothing."""
+        """Read `source`'s values for the `changing` shards into host memory.
+
+        Adapters get their initial values, with which they add nothing.
+        """
         changing = self.changing().items()
         return {name: pinned_copy(self._read(shard, source), shard.values.dtype) for name, shard in changing}
 
     def for_checkpoint(self) -> dict[str, Any]:
-        kept = self.changing() if self._pairs else self.shards
+        """The shards that a checkpoint holds: all of them, or under LoRA only those that change."""
+        kept = self.changing() if self._adapters else self.shards
         return {name: self.holders.for_checkpoint(shard) for name, shard in kept.items()}
 
     def gather(self, entries: list[Weight], read: Callable[[Tensor], Tensor]) -> Iterator[tuple[Weight, Tensor]]:
-        """`read` turns a parameter into a tensor that can be computed with."""
+        """Yield each whole weight on rank 0, with its adapter merged.
 
-        def own(entry: Weight, part: Part) -> Tensor:
+        `read` turns a parameter, which may be offloaded, into a tensor that can be computed with.
+        """
+
+        def read_part(entry: Weight, part: Part) -> Tensor:
             values = read(self._by_part[entry.name, part]).view(part.shape(entry))
-            if entry.name not in self._pairs:
+            if entry.name not in self._adapters:
                 return values
-            down, up = (read(self.shards[adapter.name].values) for adapter in self._pairs[entry.name])
+            down, up = (read(self.shards[adapter.name].values) for adapter in self._adapters[entry.name])
             return merged(values, down, up, self._recipe.lora.scale)
 
         for entry in entries:
             heartbeat.beat()
-            if (whole := self.holders.gather(entry, entry.dtype(self._dtype), partial(own, entry))) is not None:
+            if (whole := self.holders.gather(entry, entry.dtype(self._dtype), partial(read_part, entry))) is not None:
                 yield entry, whole
 
     def _read(self, shard: Shard, source: WeightSource) -> Tensor:
@@ -194,9 +197,44 @@ class Weights:
         return shard.read(partial(initial_values, seed=self._recipe.seed) if is_adapter else source)
 
 
-# FOLD: LoRA in the model: an adapted layer computes with the very matrix, merged and rounded, that the sampler
-# is sent.
-class _Merge(torch.nn.Module):
+def _find_shards(model: Any, spec: ModelSpec) -> dict[str, Shard]:
+    """The model's shards by their parameters' names, with layers counted over all pipeline stages."""
+    entries = {entry.name: entry for entry in spec.weights}
+    if spec.arch.tied_embeddings:
+        entries[HEAD] = entries[EMBEDDING]  # the last stage's copy
+    first = 2 * parallel.layout().stage_layers(parallel.stage(), spec.arch.layers).start
+    shards = {}
+    for local_name, values in model.named_parameters():
+        name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda number: str(int(number[0]) + first), local_name)
+        if match := _ONE_EXPERT.fullmatch(name):
+            entry, experts = entries[match[1] + _FUSED[match[2]]], spec.arch.experts
+            local = Part.local(entry)
+            expert = local.position * experts // local.parts + int(match[3])
+            shards[name] = Shard(entry, Part(0, expert, experts), values)
+        else:
+            shards[name] = Shard(entries[name], Part.local(entries[name]), values)
+    return shards
+
+
+def _attach_adapters(
+    model: torch.nn.Module, shards: dict[str, Shard], pairs: dict[str, tuple[Weight, Weight]], scale: float
+) -> dict[str, Shard]:
+    """Give this rank's adapted layers their adapters, and return the adapters' shards, uninitialised."""
+    owners = {
+        values: (module, name) for module in model.modules() for name, values in module.named_parameters(recurse=False)
+    }
+    adapters: dict[str, Shard] = {}
+    for base in (shards[name] for name in pairs if name in shards):
+        down, up = (_empty_shard(entry, base.values) for entry in pairs[base.entry.name])
+        merge = _MergeAdapter(down.values, up.values, scale)
+        parametrize.register_parametrization(*owners[base.values], merge, unsafe=True)
+        adapters |= {down.entry.name: down, up.entry.name: up}
+    return adapters
+
+
+class _MergeAdapter(torch.nn.Module):
+    """LoRA as a parametrization: a layer computes with the very matrix, merged and rounded, that the sampler gets."""
+
     def __init__(self, down: torch.nn.Parameter, up: torch.nn.Parameter, scale: float) -> None:
         super().__init__()
         self.down, self.up, self._scale = down, up, scale
@@ -205,21 +243,6 @@ class _Merge(torch.nn.Module):
         return merged(base, self.down, self.up, self._scale)
 
 
-def attach_adapters(
-    model: torch.nn.Module, shards: dict[str, Shard], pairs: dict[str, tuple[Weight, Weight]], scale: float
-) -> dict[str, Shard]:
-    """Returns the adapters' shards, uninitialised."""
-    owners = {
-        values: (module, name) for module in model.modules() for name, values in module.named_parameters(recurse=False)
-    }
-    adapters: dict[str, Shard] = {}
-    for base in (shards[name] for name in pairs if name in shards):
-        down, up = (_blank(entry, base.values) for entry in pairs[base.entry.name])
-        parametrize.register_parametrization(*owners[base.values], _Merge(down.values, up.values, scale), unsafe=True)
-        adapters |= {down.entry.name: down, up.entry.name: up}
-    return adapters
-
-
-def _blank(entry: Weight, like: Tensor) -> Shard:
-    part = Part.own(entry)
+def _empty_shard(entry: Weight, like: Tensor) -> Shard:
+    part = Part.local(entry)
     return Shard(entry, part, torch.nn.Parameter(like.new_empty(part.shape(entry))))

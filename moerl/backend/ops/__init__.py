@@ -1,6 +1,7 @@
-"""The passes over large tensors between matmuls, twice: `plain` in PyTorch, and `fused` in Triton for a GPU.
+"""The passes over large tensors between matmuls, written twice: `plain` in PyTorch, and `fused` in Triton for a GPU.
 
-`plain` documents each function and is its reference. None has a gradient of its own.
+`active` is the one for this machine. Begin with `plain`, which documents each function and is its reference. None has a
+gradient of its own: the callers wrap them in autograd functions.
 """
 
 from typing import TYPE_CHECKING

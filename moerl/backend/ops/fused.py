@@ -1,7 +1,10 @@
-"""In Triton: each is one launch that reads its inputs once, and rounds once. `plain` says what they compute.
+"""The ops as Triton kernels. `plain` says what they compute.
 
-A program takes one row, so no kernel is compiled again for another number of tokens.
+Each is one launch that reads its inputs once, and rounds once. A program takes one row, so no kernel is compiled again
+for another number of tokens.
 """
+
+import math
 
 import torch
 import triton
@@ -14,6 +17,7 @@ _WIDEST_BLOCK = 2048
 
 
 def _block(width: int) -> int:
+    """The block size for `width` elements: the next power of two, up to `_WIDEST_BLOCK`."""
     return min(_WIDEST_BLOCK, 1 << (width - 1).bit_length())
 
 
@@ -87,19 +91,21 @@ def _join_attention(
 ) -> None:
     head, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     log_sums += _row() * token_stride + head * head_stride
-    own_sum = _load(log_sums, head < COUNT)
+    first_sum = _load(log_sums, head < COUNT)
     other_sum = _load(other_sums + _row() * other_token_stride + head * other_head_stride, head < COUNT)
     places, mask = (_row() * COUNT + head) * SIZE + column, (head < COUNT) & (column < SIZE)
-    own = _load(output + places, mask)
-    tl.store(output + places, own + (_load(other + places, mask) - own) * tl.sigmoid(other_sum - own_sum), mask)
+    first = _load(output + places, mask)
+    tl.store(output + places, first + (_load(other + places, mask) - first) * tl.sigmoid(other_sum - first_sum), mask)
     tl.debug_barrier()  # other warps read the log-sums too
-    tl.store(log_sums, tl.maximum(own_sum, other_sum) + tl.log(1 + tl.exp(-tl.abs(other_sum - own_sum))), head < COUNT)
+    tl.store(
+        log_sums, tl.maximum(first_sum, other_sum) + tl.log(1 + tl.exp(-tl.abs(other_sum - first_sum))), head < COUNT
+    )
 
 
 def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
     (tokens, count), width = places.shape, rows.shape[1]
     sums, block = rows.new_empty(tokens, width), _block(width)
-    _sum_rows[tokens, -(-width // block)](rows.contiguous(), places.contiguous(), sums, count, width, block)
+    _sum_rows[tokens, math.ceil(width / block)](rows.contiguous(), places.contiguous(), sums, count, width, block)
     return sums
 
 
@@ -183,10 +189,10 @@ def _summarise_logits(
     peak, total, moment = tl.load(logits) * scale, 0.0, 0.0
     for start in range(0, WIDTH, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        own = tl.where(column < WIDTH, _load(logits + column, column < WIDTH) * scale, peak)
-        higher = tl.maximum(peak, tl.max(own))
-        powers, shrink = tl.where(column < WIDTH, tl.exp(own - higher), 0), tl.exp(peak - higher)
-        moment = (moment + (peak - higher) * total) * shrink + tl.sum(powers * (own - higher))
+        scaled = tl.where(column < WIDTH, _load(logits + column, column < WIDTH) * scale, peak)
+        higher = tl.maximum(peak, tl.max(scaled))
+        powers, shrink = tl.where(column < WIDTH, tl.exp(scaled - higher), 0), tl.exp(peak - higher)
+        moment = (moment + (peak - higher) * total) * shrink + tl.sum(powers * (scaled - higher))
         peak, total = higher, total * shrink + tl.sum(powers)
     tl.store(log_sums + _row(), peak + tl.log(total))
     tl.store(entropies + _row(), tl.log(total) - moment / total)
@@ -207,8 +213,9 @@ def logits_backward(
 ) -> Tensor:
     (rows, width), grad = logits.shape, logits.new_empty(logits.shape, dtype=dtype)
     inputs = logits, places, *summary, grad_logprobs, grad_entropy
-    tensors = (None if own is None else own.contiguous() for own in inputs)
-    _logits_backward[rows, -(-width // _block(width))](*tensors, grad, scale, width, places.shape[1], _block(width))
+    tensors = (None if tensor is None else tensor.contiguous() for tensor in inputs)
+    grid = rows, math.ceil(width / _block(width))
+    _logits_backward[grid](*tensors, grad, scale, width, places.shape[1], _block(width))
     return grad
 
 
@@ -241,7 +248,8 @@ def adamw(values: Tensor, gradient: Tensor, master: Tensor, mean: Tensor, square
     rate, correction = step.lr / (1 - step.beta1**step.number), (1 - step.beta2**step.number) ** -0.5
     numbers = step.clipping, 1 - step.beta1, 1 - step.beta2, rate, correction, step.eps, step.lr * step.weight_decay
     tensors = values, gradient, master, mean, square
-    _adamw[(-(-len(master) // _WIDEST_BLOCK),)](*tensors, len(master), *map(float, numbers), _WIDEST_BLOCK, num_warps=8)
+    blocks = math.ceil(len(master) / _WIDEST_BLOCK)
+    _adamw[(blocks,)](*tensors, len(master), *map(float, numbers), _WIDEST_BLOCK, num_warps=8)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""In PyTorch. They work in place where they can, because these are a step's largest tensors."""
+"""The reference ops, in PyTorch. They work in place where they can, because these are a step's largest tensors."""
 
 from typing import NamedTuple
 
@@ -8,8 +8,25 @@ from torch import Tensor
 from torch.optim.adamw import adamw as torch_adamw
 
 
+class AdamStep(NamedTuple):
+    """The hyperparameters of one AdamW update."""
+
+    number: int
+    """The update's number, from 1."""
+    lr: float
+    beta1: float
+    beta2: float
+    eps: float
+    weight_decay: float
+    clipping: float
+    """The factor that the gradient is multiplied by."""
+
+
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
-    """Turns two halves at the start of each of [T, H, D] `heads` by [T, 1, half] angles, forwards (1) or back (-1)."""
+    """Apply rope: turn two halves at the start of each of the [T, H, D] `heads` by [T, 1, half] angles.
+
+    `direction` is 1 to turn forwards, and -1 to turn back.
+    """
     half, turned = cos.shape[-1], heads.new_empty(heads.shape)
     sizes = [half, half, heads.shape[-1] - 2 * half]
     (first, second, still), into = heads.split(sizes, dim=-1), turned.split(sizes, dim=-1)
@@ -20,23 +37,27 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
 
 
 def join_attention(output: Tensor, log_sums: Tensor, other: Tensor, other_sums: Tensor) -> None:
-    """Adds more keys to an attention's [T, H, D] `output` and [T, H] `log_sums`, given the same for those alone."""
+    """Add more keys to an attention's [T, H, D] `output` and [T, H] `log_sums`, in place.
+
+    `other` and `other_sums` are the output and the log-sums of attending to those keys alone.
+    """
     output.copy_(output.float().lerp_(other.float(), (other_sums - log_sums).sigmoid()[..., None]))
     log_sums.copy_(log_sums.logaddexp(other_sums))
 
 
 def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
-    """[T, n], the sums of the rows at [T, K] `places`."""
+    """The [T, n] sums of the rows at the [T, K] `places`."""
     return F.embedding_bag(places, rows.detach().contiguous(), mode="sum")
 
 
 def swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
-    """silu(gate) * up * weight, from [N, 2 n] and [N]."""
+    """silu(gate) * up * weight, from the [N, 2 n] `gate_up` and the [N] `weights`."""
     gate, up = gate_up.chunk(2, dim=-1)
     return F.silu(gate).mul_(up).mul_(weights[:, None])
 
 
 def swiglu_backward(grad: Tensor, gate_up: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of `swiglu`'s two inputs."""
     grad_gate_up = torch.empty_like(gate_up)
     (gate, up), (grad_gate, grad_up) = gate_up.chunk(2, dim=-1), grad_gate_up.chunk(2, dim=-1)
     scratch = F.silu(gate).mul_(grad)
@@ -79,18 +100,6 @@ def logits_backward(
     if grad_entropy is not None:
         on_all = (log_p + entropy).mul_(grad_entropy[:, None] * -scale).add_(on_all)
     return log_p.exp_().mul_(on_all).scatter_add_(1, within, grad_logprobs * scale * (within == places)).to(dtype)
-
-
-class AdamStep(NamedTuple):
-    number: int
-    """From 1."""
-    lr: float
-    beta1: float
-    beta2: float
-    eps: float
-    weight_decay: float
-    clipping: float
-    """What the gradient is multiplied by."""
 
 
 def adamw(values: Tensor, gradient: Tensor, master: Tensor, mean: Tensor, square: Tensor, step: AdamStep) -> None:
