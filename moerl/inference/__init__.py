@@ -1,1 +1,6 @@
-"""The samplers."""
+"""The samplers (rollout engines), which generate responses from the policy's weights.
+
+Begin with `engine`, the interface. `transformers_engine` implements it in this process, and `vllm_engine` as a client
+of vLLM servers. For those, `vllm_command` builds the command line, `vllm_http` makes the requests, and `weight_sync`
+sends the weights and handles sleep and wake.
+"""

@@ -1,4 +1,4 @@
-"""What moerl asks of a sampler. It speaks token ids only."""
+"""The interface of a sampler, with the types that it takes and returns. It deals in token ids, never in text."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,56 +12,65 @@ from moerl.runtime.fingerprints import Fingerprints
 
 @dataclass(frozen=True)
 class Sampling:
+    """The sampling parameters that all prompts of one call share."""
+
     count: int
-    """Responses to each prompt."""
+    """The number of responses to each prompt."""
     max_new_tokens: int
     temperature: float
-    """0 is greedy."""
+    """A temperature of 0 means greedy decoding."""
     stop_ids: tuple[int, ...]
     interrupt: Callable[[], None] = field(default=lambda: None, compare=False)
-    """It is called often while responses are awaited. What it raises ends the sampling."""
+    """A callback that the engine calls often while responses are awaited. What it raises ends the sampling."""
 
 
 @dataclass
 class ServerAffinity:
-    """The server whose cache has a group's prefix. The engine fills it in."""
+    """The server whose prefix cache has a group's tokens, so that later turns go there too. The engine fills it in."""
 
     server: str | None = None
 
 
 @dataclass(frozen=True)
 class Prompt:
+    """One prompt to sample responses to."""
+
     ids: list[int]
     seed: int
     """Response i is drawn with `seed + i`."""
     max_new_tokens: int | None = None
-    """Below the sampling's, for a turn that has only part of it left."""
+    """A lower limit than `Sampling.max_new_tokens`, for a turn that has only part of that budget left."""
     affinity: ServerAffinity = field(default_factory=ServerAffinity, compare=False)
 
 
 @dataclass(frozen=True)
 class Completion:
+    """One sampled response."""
+
     ids: list[int]
-    """With the stop token, if one was reached."""
+    """The response's tokens, with the stop token if one was reached."""
     logprobs: np.ndarray
-    """Of `ids`, at the sampling temperature."""
+    """The log-probs of `ids`, at the sampling temperature."""
     routes: np.ndarray | None
-    """[prompt + response - 1, L, K], unless the model is dense."""
+    """[prompt + response - 1, L, K], each token's experts, for routing replay (R3). None for a dense model."""
     finish: Literal["stop", "length"]
     versions: np.ndarray
     """For each of `ids`, the steps completed by the weights that produced it."""
 
     @property
     def policy_version(self) -> int:
+        """The version of the oldest weights that produced any of its tokens."""
         return int(self.versions.min())
 
 
 class Engine(Protocol):
+    """A sampler: it generates responses, and takes new weights from the trainer."""
+
     def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
-        """Each prompt's index and group, as they finish."""
+        """Yield each prompt's index and its group of responses, as the groups finish."""
 
     def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[list[Completion]]:
-        """One group for each prompt, in order."""
+        """Return one group of responses for each prompt, in order."""
         groups = dict(self.stream(prompts, sampling))
         return [groups[index] for index in range(len(prompts))]
 
@@ -69,8 +78,8 @@ class Engine(Protocol):
         """Replace every weight, and forget whatever was computed from the old ones. Names are transformers'."""
 
     def take_metrics(self) -> dict[str, float]:
-        """About the time since the last call."""
+        """Return the engine's metrics for the time since the last call."""
         return {}
 
     def fingerprints(self) -> dict[str, Fingerprints]:
-        """For each copy of the model, of the weights that it really holds, under its own names."""
+        """Fingerprint the weights that each copy of the model really holds, under that copy's names for them."""

@@ -1,4 +1,4 @@
-"""vLLM's 8-bit rounding, in PyTorch.
+"""vLLM's FP8 rounding, imitated in PyTorch.
 
 The weight check uses it to know what a server should hold. The in-process engine uses it to show what the rounding
 costs, and saves neither time nor memory.
@@ -15,12 +15,15 @@ _SMALLEST_SCALE = 1 / (_LARGEST * 512)
 
 
 def round_unscaled(values: Tensor) -> Tensor:
-    """As vLLM rounds its cache, for a checkpoint that brings no scales."""
+    """Round to FP8 without a scale, as vLLM rounds its KV cache for a checkpoint that brings no scales."""
     return values.clamp(-_LARGEST, _LARGEST).to(torch.float8_e4m3fn).to(values.dtype)
 
 
 def round_rows(values: Tensor) -> Tensor:
-    """With one scale for each row: a weight's output channel, or a token's activations. It is vLLM's to the bit."""
+    """Round to FP8 with one scale for each row, as vLLM does to the bit.
+
+    A row is a weight's output channel, or a token's activations.
+    """
     # A GPU divides by a Python number through its reciprocal, which would round some ties the other way.
     largest = values.new_full((), _LARGEST, dtype=torch.float32)
     scales = (values.abs().amax(-1, keepdim=True).float() / largest).clamp(min=_SMALLEST_SCALE)
@@ -28,7 +31,7 @@ def round_rows(values: Tensor) -> Tensor:
 
 
 def round_activations(model: torch.nn.Module, matrices: Iterable[str]) -> None:
-    """From now on, a transformers `model` rounds whatever it multiplies with the named matrices."""
+    """Hook a transformers `model` so that it rounds whatever it multiplies with the named matrices."""
     for name in {name.rpartition(".")[0] for name in matrices}:
         module: Any = model.get_submodule(name)
         module.register_forward_pre_hook(lambda _, inputs: (round_rows(inputs[0]), *inputs[1:]))

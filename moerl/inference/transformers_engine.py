@@ -1,10 +1,10 @@
-"""Sampling in this process, from a transformers model. It starts at once and needs no vLLM."""
+"""The in-process sampler, which runs a transformers model."""
 
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -25,9 +25,14 @@ from moerl.runtime.fingerprints import Fingerprints, fingerprints
 _WORTH_DROPPING = 0.9
 """Dropping finished rows copies the cache, so it waits until at most this share of the batch is still running."""
 _WIDENED_ROWS = 1024
+"""How many rows of the output head a CPU converts to float32 at a time."""
+_SPARE_TOKENS = 32
+"""How many tokens the KV cache grows by at a time."""
 
 
 class TransformersEngine(Engine):
+    """A sampler that runs a transformers model in this process. It starts at once and needs no vLLM."""
+
     def __init__(
         self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, config: RolloutConfig, concurrency: int
     ) -> None:
@@ -52,9 +57,9 @@ class TransformersEngine(Engine):
         pending = dict(self._tensors)
         for chunk in chunks:
             for name, tensor in chunk.items():
-                own = pending.pop(name).copy_(tensor)
+                weight = pending.pop(name).copy_(tensor)
                 if name in self._quantised:  # from the sampler's precision, as vLLM does
-                    own.copy_(fp8.round_rows(own))
+                    weight.copy_(fp8.round_rows(weight))
         if pending:
             raise RunError(f"The weight sync left out {len(pending)} tensors, such as {min(pending)}.")
         self._version = version
@@ -72,18 +77,21 @@ class TransformersEngine(Engine):
         return enumerate(map(list, itertools.batched(completions, sampling.count)))
 
     def _record_routes(self, router: torch.nn.Module, inputs: Any, outputs: tuple[Tensor, ...]) -> None:
+        """A router's forward hook that records the experts that it chose."""
         (experts,) = (output for output in outputs if not output.is_floating_point())
         self._layer_routes.append(experts.short())
 
     @torch.inference_mode()
     def _generate_rows(self, rows: tuple[Prompt, ...], sampling: Sampling) -> list[Completion]:
+        """Sample one response for each row, in one batch. Rows with the same prompt share its prefill."""
         if self._version is None:
             raise RunError("The sampler has no complete set of weights.")
         prompts = {ids: number for number, ids in enumerate(dict.fromkeys(tuple(row.ids) for row in rows))}
         width, prompt_of = max(map(len, prompts)), [prompts[tuple(row.ids)] for row in rows]
         inputs = self._tensor([(0,) * (width - len(ids)) + ids for ids in prompts])
         mask = torch.arange(width, device=self._device) >= self._tensor([width - len(ids) for ids in prompts])[:, None]
-        cache = new_cache(self._has_fp8_cache, width + sampling.max_new_tokens - 1)
+        most_tokens = width + sampling.max_new_tokens - 1
+        cache = Cache(layer_class_to_replicate=partial(_CacheLayer, self._has_fp8_cache, most_tokens))
         logits, prompt_routes = self._forward(inputs, mask, cache)
 
         draws = np.stack([uniform_draws(row, sampling.max_new_tokens) for row in rows])
@@ -91,36 +99,34 @@ class TransformersEngine(Engine):
         tokens, logprobs = np.zeros(draws.shape, np.int64), np.zeros(draws.shape, np.float32)
         routes = np.zeros(draws.shape + prompt_routes.shape[2:], np.int16)
         lengths = np.zeros(len(rows), np.int64)
-        live, places = np.arange(len(rows)), np.array(prompt_of)
-        logits = logits[places]
+        live, cache_rows = np.arange(len(rows)), np.array(prompt_of)
+        logits = logits[cache_rows]
         for step in itertools.count():
             heartbeat.beat()
             sampling.interrupt()
-            drawn = _choose(logits, sampling.temperature, self._tensor(draws[live, step, None]))
-            tokens[live, step], logprobs[live, step] = (own.flatten().cpu().numpy() for own in drawn)
+            drawn = _next_tokens(logits, sampling.temperature, self._tensor(draws[live, step, None]))
+            tokens[live, step], logprobs[live, step] = (column.flatten().cpu().numpy() for column in drawn)
             has_ended = np.isin(tokens[live, step], sampling.stop_ids) | (limits[live] == step + 1)
             lengths[live[has_ended & (lengths[live] == 0)]] = step + 1
             if not (running := lengths[live] == 0).any():
                 break
             if step == 0 or running.mean() <= _WORTH_DROPPING:
-                live, kept = live[running], self._tensor(places[running])
+                live, kept = live[running], self._tensor(cache_rows[running])
                 cache.batch_select_indices(kept)
-                mask, places = mask[kept], np.arange(len(live))
-            mask = torch.nn.functional.pad(mask, (0, 1), value=True)
+                mask, cache_rows = mask[kept], np.arange(len(live))
+            mask = F.pad(mask, (0, 1), value=True)
             logits, routes[live, step : step + 1] = self._forward(self._tensor(tokens[live, step, None]), mask, cache)
 
-        return [
-            Completion(
-                ids=tokens[row, :length].tolist(),
-                logprobs=logprobs[row, :length],
-                routes=np.concatenate([prompt_routes[prompt_of[row], -len(rows[row].ids) :], routes[row, : length - 1]])
-                if routes.size
-                else None,
-                finish="stop" if tokens[row, length - 1] in sampling.stop_ids else "length",
-                versions=np.full(length, self._version),
-            )
-            for row, length in enumerate(lengths.tolist())
-        ]
+        completions = []
+        for row, length in enumerate(lengths.tolist()):
+            ids, row_routes = tokens[row, :length].tolist(), None
+            if routes.size:
+                of_prompt = prompt_routes[prompt_of[row], -len(rows[row].ids) :]
+                row_routes = np.concatenate([of_prompt, routes[row, : length - 1]])
+            finish: Literal["stop", "length"] = "stop" if ids[-1] in sampling.stop_ids else "length"
+            versions = np.full(length, self._version)
+            completions.append(Completion(ids, logprobs[row, :length], row_routes, finish, versions))
+        return completions
 
     def _forward(self, inputs: Tensor, mask: Tensor, cache: Cache) -> tuple[Tensor, np.ndarray]:
         """The next token's [rows, vocabulary] logits, and the inputs' [rows, tokens, L, K] routes."""
@@ -137,12 +143,12 @@ class TransformersEngine(Engine):
 
 
 def uniform_draws(row: Prompt, count: int) -> np.ndarray:
-    """From the row's own seed, so that its neighbours in the batch cannot change them."""
+    """The random numbers that choose a row's tokens. They come from its own seed, so its batch cannot change them."""
     return np.random.default_rng(row.seed).random(count)
 
 
 def _float32_logits(head: Tensor, hidden: Tensor) -> Tensor:
-    """As the trainer's and vLLM's. In bfloat16, a logit above 16 would be off by up to 0.06."""
+    """Compute logits in float32, as the trainer and vLLM do. In bfloat16, one above 16 would be off by up to 0.06."""
     rows = hidden.flatten(0, -2)
     if rows.is_cuda:
         logits = torch.mm(rows, head.T, out_dtype=torch.float32)
@@ -151,8 +157,8 @@ def _float32_logits(head: Tensor, hidden: Tensor) -> Tensor:
     return logits.unflatten(0, hidden.shape[:-1])
 
 
-def _choose(logits: Tensor, temperature: float, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    """[rows, 1] tokens and their log-probs."""
+def _next_tokens(logits: Tensor, temperature: float, uniform: Tensor) -> tuple[Tensor, Tensor]:
+    """Choose each row's next token, and return the [rows, 1] tokens and their log-probs."""
     logprobs = (logits / (temperature or 1.0)).log_softmax(-1)
     if logprobs[:, 0].isnan().any():  # one NaN or infinite logit spoils its whole row
         raise RunError("The sampler's logits are not finite: the weights are damaged or have diverged.")
@@ -161,40 +167,35 @@ def _choose(logits: Tensor, temperature: float, uniform: Tensor) -> tuple[Tensor
 
 
 def _sample(logprobs: Tensor, uniform: Tensor) -> Tensor:
+    """Sample each row's token by finding its `uniform` draw in the cumulative distribution."""
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
     return torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
 
 
-# FOLD: The in-process engine's cache. transformers' own copies all of itself for every new token.
-_SPARE_TOKENS = 32
+class _CacheLayer(DynamicLayer):
+    """One layer's KV cache, with spare room to grow into. transformers' own copies all of itself for every token."""
 
-
-def new_cache(is_fp8: bool, most_tokens: int) -> Cache:
-    return Cache(layer_class_to_replicate=partial(_Layer, is_fp8, most_tokens))
-
-
-class _Layer(DynamicLayer):
     def __init__(self, is_fp8: bool, most_tokens: int) -> None:
         super().__init__()
         self._is_fp8, self._most_tokens, self._length = is_fp8, most_tokens, 0
-        self._rooms: list[Tensor] = []
-        """For the keys and the values, each [rows, heads, tokens, head_dim]."""
+        self._kv: list[Tensor] = []
+        """The buffers of the keys and of the values, each [rows, heads, tokens, head_dim]."""
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
-        new = [fp8.round_unscaled(own) if self._is_fp8 else own for own in (keys, values)]
+        new = [fp8.round_unscaled(states) if self._is_fp8 else states for states in (keys, values)]
         start, self._length = self._length, self._length + keys.shape[2]
-        if not self._rooms:
-            self._rooms, self.is_initialized = new, True
+        if not self._kv:
+            self._kv, self.is_initialized = new, True
             return tuple(new)
-        if self._length > self._rooms[0].shape[2]:
+        if self._length > self._kv[0].shape[2]:
             size = min(self._length + _SPARE_TOKENS, self._most_tokens)
-            self._rooms = [F.pad(room, (0, 0, 0, size - room.shape[2])) for room in self._rooms]
-        for room, own in zip(self._rooms, new, strict=True):
-            room[:, :, start : self._length] = own
-        return tuple(room[:, :, : self._length] for room in self._rooms)
+            self._kv = [F.pad(buffer, (0, 0, 0, size - buffer.shape[2])) for buffer in self._kv]
+        for buffer, states in zip(self._kv, new, strict=True):
+            buffer[:, :, start : self._length] = states
+        return tuple(buffer[:, :, : self._length] for buffer in self._kv)
 
     def get_seq_length(self) -> int:
         return self._length
 
     def batch_select_indices(self, indices: Tensor) -> None:
-        self._rooms = [room.index_select(0, indices) for room in self._rooms]
+        self._kv = [buffer.index_select(0, indices) for buffer in self._kv]

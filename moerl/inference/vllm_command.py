@@ -1,4 +1,4 @@
-"""The command line and environment of moerl's vLLM servers."""
+"""The command line, environment and KV cache size of moerl's vLLM servers."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from moerl.models.spec import ModelSpec, TeacherSize
 from moerl.runtime.job import Placement
 
 TEACHER_SHARE = 0.85
-"""What a teacher takes of a GPU that it has to itself. The rest is for a long prompt's log-probs."""
+"""A teacher's `gpu-memory-utilization` on a GPU that it has to itself. The rest is for a long prompt's log-probs."""
 _GIB = 2**30
 _BLOCK_TOKENS = 32
 _TEACHER_SEQUENCES = 16
@@ -30,8 +30,9 @@ _WITHOUT_NVCC = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_ALLREDUCE_USE_FLASHIN
 
 
 def require_servable(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> None:
+    """Raise `InputError` if vLLM cannot serve this model with this recipe on this device."""
     rollout = recipe.rollout
-    kv_cache_bytes(arch, recipe, placement, max_length)
+    kv_cache_bytes(arch, recipe, placement, max_length)  # refuses a cache that is too small
     if placement.device == "cpu" and (rollout.quantization or rollout.kv_cache_dtype != "auto"):
         raise InputError(
             "rollout.quantization and rollout.kv_cache_dtype have no vLLM kernels on a CPU. "
@@ -47,7 +48,10 @@ def require_servable(arch: Architecture, recipe: Recipe, placement: Placement, m
 def server_command(
     spec: ModelSpec, recipe: Recipe, placement: Placement, gpus: tuple[int, ...], url: str, max_length: int
 ) -> list[str]:
-    rollout, flags = recipe.rollout, ["--enable-return-routed-experts"] * bool(spec.arch.experts)
+    """The command that starts a sampling server on `gpus`."""
+    rollout, flags = recipe.rollout, []
+    if spec.arch.experts:
+        flags.append("--enable-return-routed-experts")
     options: dict[str, object] = {
         "dtype": placement.sampler_dtype,
         "max-model-len": max_length,
@@ -77,6 +81,7 @@ def server_command(
 def server_environment(
     spec: ModelSpec, recipe: Recipe, placement: Placement, gpus: tuple[int, ...], scratch: Path
 ) -> dict[str, str]:
+    """The environment variables of a sampling server, apart from its secret."""
     environment = base_environment(placement, gpus, scratch) | {"VLLM_SERVER_DEV_MODE": "1"}  # the weight routes
     if not placement.time_shared and resent_weights(spec, recipe) != spec.weights:
         environment["VLLM_RELOAD_MODE"] = "layerwise"
@@ -86,6 +91,7 @@ def server_environment(
 
 
 def teacher_command(folder: Path, top_k: int, placement: Placement, url: str, max_length: int) -> list[str]:
+    """The command that starts the server of a distillation teacher."""
     options: dict[str, object] = {"dtype": placement.dtype, "max-model-len": max_length + 1, "max-logprobs": top_k}
     options["hf-overrides"] = json.dumps(_FLOAT32_LOGITS)
     is_shared = placement.device == "cpu" or placement.teacher_gpu == 0
@@ -96,7 +102,10 @@ def teacher_command(folder: Path, top_k: int, placement: Placement, url: str, ma
 
 
 def base_environment(placement: Placement, gpus: tuple[int, ...], scratch: Path) -> dict[str, str]:
-    """Of any server, but for its secret. `scratch` must have the plugin advertised, and outlive the server."""
+    """The environment variables that every server gets, apart from its secret.
+
+    `scratch` must have the plugin advertised, and outlive the server.
+    """
     environment = {
         "PYTHONPATH": os.pathsep.join(filter(None, [str(scratch), os.environ.get("PYTHONPATH")])),
         "VLLM_SERVER_DEV_MODE": "0",
@@ -107,7 +116,7 @@ def base_environment(placement: Placement, gpus: tuple[int, ...], scratch: Path)
         return environment | {
             vllm_plugin.CPU_VARIABLE: "1",
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-            "VLLM_MLA_DISABLE": "1",  # latent attention then runs as ordinary heads
+            "VLLM_MLA_DISABLE": "1",  # multi-head latent attention (MLA) then runs as ordinary heads
             "TORCHDYNAMO_DISABLE": "1",  # there may be no compiler
             "CUDA_VISIBLE_DEVICES": "-1",  # vLLM takes an empty value for a GPU worker's, and then calls Triton
         }
@@ -116,13 +125,42 @@ def base_environment(placement: Placement, gpus: tuple[int, ...], scratch: Path)
     return environment | {"CUDA_VISIBLE_DEVICES": ",".join(names)} | _WITHOUT_NVCC
 
 
+def sequence_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int:
+    """The bytes of KV cache that one sequence of `max_length` takes on each of a server's GPUs."""
+    values = 2 * arch.kv_heads * arch.head_dim // recipe.cluster.rollout_tensor
+    if arch.latent and placement.device == "cuda":
+        values = arch.latent.key_value_rank + arch.rope_dim
+    value_bytes = 1 if recipe.rollout.kv_cache_dtype == "fp8" else getattr(torch, placement.sampler_dtype).itemsize
+    # With a part-filled block, and vLLM's reserved one.
+    return (max_length + 2 * _BLOCK_TOKENS) * arch.layers * values * value_bytes
+
+
+def kv_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int | None:
+    """The size of a sampling server's KV cache, or None where vLLM fills what is left of its share of the GPU."""
+    rollout, sequence_bytes = recipe.rollout, sequence_cache_bytes(arch, recipe, placement, max_length)
+    if rollout.kv_cache_gib is not None:
+        if rollout.kv_cache_gib * _GIB < sequence_bytes:
+            raise InputError(f"rollout.kv_cache_gib must be at least {sequence_bytes / _GIB:.2g} to hold one sequence.")
+        return int(rollout.kv_cache_gib * _GIB)
+    if placement.device == "cuda" and not _is_crowded(recipe, placement):
+        return None
+    return max(sequence_bytes, min(placement.concurrency * sequence_bytes, placement.cache_room))
+
+
+def teacher_cache_bytes(cached_values: int, placement: Placement, max_length: int) -> int:
+    """The size of a teacher's KV cache on a shared GPU. It only prefills, so a few sequences keep it busy."""
+    token_bytes = cached_values * getattr(torch, placement.dtype).itemsize
+    return _TEACHER_SEQUENCES * (max_length + 2 * _BLOCK_TOKENS) * token_bytes
+
+
 def _is_crowded(recipe: Recipe, placement: Placement) -> bool:
-    """Whether a trainer or a teacher stays on the GPU while it samples. vLLM's own sizing cannot allow for those."""
+    """Whether a trainer or a teacher stays on vLLM's GPU while it samples. vLLM's own sizing cannot allow for those."""
     has_teacher = recipe.distill.teacher is not None and placement.teacher_gpu == 0
     return placement.sampler_shares_device and (has_teacher or not placement.time_shared)
 
 
 def _transport(recipe: Recipe, placement: Placement, gpus: tuple[int, ...]) -> str:
+    """The name of the weight-transfer back end for the server on `gpus`."""
     if placement.device == "cpu" or recipe.rollout.transport == "files":
         return vllm_plugin.TRANSFER_BACKEND
     if placement.sampler_shares_device and 0 in gpus:
@@ -132,6 +170,7 @@ def _transport(recipe: Recipe, placement: Placement, gpus: tuple[int, ...]) -> s
 
 
 def _command(folder: Path, url: str, options: dict[str, object], placement: Placement, share: float) -> list[str]:
+    """A `vllm serve` command with `options`, and with those that samplers and teachers have in common."""
     options = options | {
         "host": urlsplit(url).hostname,
         "port": urlsplit(url).port,
@@ -148,31 +187,3 @@ def _command(folder: Path, url: str, options: dict[str, object], placement: Plac
         options["compilation-config"] = json.dumps({"pass_config": {"fuse_allreduce_rms": False}})  # FlashInfer's too
     arguments = [f"--{name}={value}" for name, value in options.items()] + [f"--{flag}" for flag in flags]
     return [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(folder), *arguments]
-
-
-def sequence_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int:
-    """On each of a server's GPUs."""
-    values = 2 * arch.kv_heads * arch.head_dim // recipe.cluster.rollout_tensor
-    if arch.latent and placement.device == "cuda":
-        values = arch.latent.key_value_rank + arch.rope_dim
-    value_bytes = 1 if recipe.rollout.kv_cache_dtype == "fp8" else getattr(torch, placement.sampler_dtype).itemsize
-    # With a part-filled block, and vLLM's reserved one.
-    return (max_length + 2 * _BLOCK_TOKENS) * arch.layers * values * value_bytes
-
-
-def kv_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int | None:
-    """None where vLLM fills what is left of its share of the GPU."""
-    rollout, sequence_bytes = recipe.rollout, sequence_cache_bytes(arch, recipe, placement, max_length)
-    if rollout.kv_cache_gib is not None:
-        if rollout.kv_cache_gib * _GIB < sequence_bytes:
-            raise InputError(f"rollout.kv_cache_gib must be at least {sequence_bytes / _GIB:.2g} to hold one sequence.")
-        return int(rollout.kv_cache_gib * _GIB)
-    if placement.device == "cuda" and not _is_crowded(recipe, placement):
-        return None
-    return max(sequence_bytes, min(placement.concurrency * sequence_bytes, placement.cache_room))
-
-
-def teacher_cache_bytes(cached_values: int, placement: Placement, max_length: int) -> int:
-    """On a shared GPU. A teacher only reads, so a few sequences at a time keep it busy."""
-    token_bytes = cached_values * getattr(torch, placement.dtype).itemsize
-    return _TEACHER_SEQUENCES * (max_length + 2 * _BLOCK_TOKENS) * token_bytes

@@ -1,4 +1,4 @@
-"""The client of a job's vLLM servers."""
+"""The sampler that is a client of a job's vLLM servers, and the dispatch of requests among them."""
 
 import asyncio
 import base64
@@ -35,9 +35,12 @@ log = logging.getLogger(__name__)
 # A group counts whole until its longest response ends, so a server needs several batches' worth to stay full.
 _QUEUED_BATCHES = 4
 _NOT_FINITE = -9999.0  # what vLLM reports for a log-prob that is NaN or -inf
+_ATTEMPTS = 32
 
 
 class VllmEngine(Engine):
+    """A sampler that sends its prompts to vLLM servers over HTTP."""
+
     def __init__(
         self,
         servers: list[Server],
@@ -49,11 +52,13 @@ class VllmEngine(Engine):
     ) -> None:
         """What `interrupt` raises ends any wait for a sync or for fingerprints."""
         self._servers, self._arch = servers, spec.arch
-        dedicated_gpus = [torch.device("cuda", gpu) for gpus in placement.servers if 0 in gpus for gpu in gpus]
+        ipc_gpus = [torch.device("cuda", gpu) for gpus in placement.servers if 0 in gpus for gpu in gpus]
+        nccl = Nccl()
         transports: dict[str, Transport[Any]] = {
             vllm_plugin.TRANSFER_BACKEND: Files(scratch),
-            "ipc": CudaIpc(dedicated_gpus),
-            **dict.fromkeys(("nccl", vllm_plugin.RESIDENT_NCCL_BACKEND), Nccl()),
+            "ipc": CudaIpc(ipc_gpus),
+            "nccl": nccl,
+            vllm_plugin.RESIDENT_NCCL_BACKEND: nccl,
         }
         self.sync = WeightSync(servers, transports, spec, recipe, placement.time_shared, interrupt)
         self.dispatcher = Dispatcher(servers, _QUEUED_BATCHES * placement.concurrency)
@@ -63,18 +68,17 @@ class VllmEngine(Engine):
 
     @classmethod
     def of(cls, job: Job, spec: ModelSpec) -> Self:
+        """The engine for `job`'s servers. Its waits for a sync or for fingerprints end when the job shuts down."""
         assert job.endpoints is not None
         servers = [Server(name, url, job.secret) for name, url in job.endpoints.servers.items()]
         return cls(servers, spec, job.recipe, job.placement, job.scratch, partial(cut_short_if_shutting_down, job))
 
     def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
-        """Several threads may call it at once."""
-        requests = {
-            on_loop(
-                self.dispatcher.run(partial(self._generate, prompt, sampling), sampling.count, prompt.affinity)
-            ): index
-            for index, prompt in enumerate(prompts)
-        }
+        """Yield each prompt's index and group, as the groups finish. Several threads may call it at once."""
+        requests = {}
+        for index, prompt in enumerate(prompts):
+            generate = partial(self._generate, prompt, sampling)
+            requests[on_loop(self.dispatcher.run(generate, sampling.count, prompt.affinity))] = index
         finished = SimpleQueue[Future[list[Completion]]]()
         for request in requests:
             request.add_done_callback(finished.put)
@@ -111,7 +115,7 @@ class VllmEngine(Engine):
         held = self.sync.on_each([server for server, holds in states.items() if holds], ask).result()
         if not held:
             raise SamplerError("No server holds any weights.")
-        return {server.name if len(self._servers) > 1 else "the sampler": own for server, own in held.items()}
+        return {server.name if len(self._servers) > 1 else "the sampler": prints for server, prints in held.items()}
 
     async def _generate(self, prompt: Prompt, sampling: Sampling, server: Server) -> list[Completion]:
         parameters = {
@@ -120,7 +124,7 @@ class VllmEngine(Engine):
             "seed": prompt.seed,
             "max_tokens": prompt.max_new_tokens or sampling.max_new_tokens,
             "logprobs": 0,
-            # Otherwise vLLM adds stop tokens of its own finding.
+            # Otherwise vLLM adds the stop tokens that it finds in the checkpoint.
             "ignore_eos": True,
             "stop_token_ids": sampling.stop_ids,
         }
@@ -130,7 +134,87 @@ class VllmEngine(Engine):
             return [_completion(choice, self._arch, server.name) for choice in choices]
 
 
+class Dispatcher:
+    """Chooses the server for each request, and sends a request again if its server is lost.
+
+    Requests are served in order of arrival, and none is given up for its length or its age.
+    """
+
+    def __init__(self, servers: list[Server], capacity: int) -> None:
+        """`capacity` is in responses for each server. Further requests wait here for whichever has room first."""
+        self._capacity, self._load = capacity, dict.fromkeys(servers, 0)
+        self._lost: dict[Server, asyncio.Task[None]] = {}
+        self._empty: set[Server] = set()
+        """The lost servers that have restarted, and wait for weights."""
+        self._first_in_line, self._changed = asyncio.Lock(), asyncio.Event()
+        self._idle: tuple[float, float | None] = 0.0, time.monotonic()
+        """The idle seconds so far, and when the present idle spell began, if there is one."""
+
+    @property
+    def needs_weights(self) -> bool:
+        """Whether a lost server has restarted, and waits for weights."""
+        return bool(self._empty)
+
+    @property
+    def idle_seconds(self) -> float:
+        """The total time during which no server has had a request."""
+        total, since = self._idle
+        return total + (0 if since is None else time.monotonic() - since)
+
+    async def run[T](self, request: Callable[[Server], Awaitable[T]], responses: int, affinity: ServerAffinity) -> T:
+        """Run `request` on a server, to whose load it adds `responses`. If that server is lost, try again."""
+        for _ in range(_ATTEMPTS):
+            server = await self._choose(affinity)
+            self._add_load(server, responses)
+            try:
+                return await request(server)
+            except PeerLostError as error:
+                cause = error
+                if server not in self._lost:
+                    log.warning(f"Lost {server.name}. Its unfinished groups will be sampled again.")
+                    self._lost[server] = asyncio.create_task(self._await_restart(server))
+            finally:
+                self._add_load(server, -responses)
+        raise SamplerError(f"One request lost its server {_ATTEMPTS} times. The last: {cause}")
+
+    async def _choose(self, affinity: ServerAffinity) -> Server:
+        """Wait for room on the server that `affinity` names, if that is usable, or else on the least loaded one."""
+        async with self._first_in_line:
+            while True:
+                usable = [server for server in self._load if server not in self._lost]
+                candidates = [server for server in usable if server.name == affinity.server] or usable
+                server = min(candidates, key=self._load.__getitem__, default=None)
+                if server is not None and self._load[server] < self._capacity:
+                    affinity.server = server.name
+                    return server
+                self._changed.clear()
+                try:
+                    await asyncio.wait_for(self._changed.wait(), None if usable else START_UP_SECONDS)
+                except TimeoutError:
+                    raise SamplerError(f"No server came back within {START_UP_SECONDS} seconds.") from None
+
+    def _add_load(self, server: Server, responses: int) -> None:
+        self._load[server] += responses
+        is_busy = any(self._load.values())
+        self._idle = (self.idle_seconds, None if is_busy else time.monotonic())
+        self._changed.set()
+
+    async def _await_restart(self, server: Server) -> None:
+        """Put a lost server back into use once it holds weights again."""
+        while not (holds_weights := await server.holds_weights()):
+            if holds_weights is None:
+                self._empty.discard(server)
+            else:
+                self._empty.add(server)
+            await asyncio.sleep(POLL_SECONDS)
+        self._empty.discard(server)
+        del self._lost[server]
+        log.info(f"{server.name} has its weights, and samples again.")
+        self._changed.set()
+
+
 def _completion(choice: dict[str, Any], arch: Architecture, server: str) -> Completion:
+    """Check one choice of a server's answer, and turn it into a `Completion`."""
     if choice["finish_reason"] not in ("stop", "length"):  # an aborted request also has status 200
         raise SamplerError(f"{server} cut a response short, with finish_reason '{choice['finish_reason']}'.")
     if arch.experts and not choice.get("routed_experts"):
@@ -144,81 +228,7 @@ def _completion(choice: dict[str, Any], arch: Architecture, server: str) -> Comp
     logprobs = np.array([token["logprob"] for token in choice["logprobs"]["content"]], dtype=np.float32)
     if (logprobs <= _NOT_FINITE).any():
         raise RunError(f"The logits of {server} are not finite: the weights are damaged or have diverged.")
-    routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"]))) if arch.experts else None
-    return Completion(
-        ids=choice["token_ids"],
-        logprobs=logprobs,
-        routes=None if routes is None else routes[:, arch.dense_layers :],  # it has rows of zeros for those
-        finish=choice["finish_reason"],
-        versions=versions,
-    )
-
-
-# FOLD: Which server gets each request, and what becomes of a request whose server is lost.
-_ATTEMPTS = 32
-
-
-class Dispatcher:
-    """First come, first served. A request is never given up for its length or its age."""
-
-    def __init__(self, servers: list[Server], capacity: int) -> None:
-        """`capacity` is in responses. What is beyond it waits here, for whichever server has room first."""
-        self._capacity, self._load = capacity, dict.fromkeys(servers, 0)
-        self._lost: dict[Server, asyncio.Task[None]] = {}
-        self._empty: set[Server] = set()
-        self._first_in_line, self._changed = asyncio.Lock(), asyncio.Event()
-        self._idle: tuple[float, float | None] = 0.0, time.monotonic()
-
-    @property
-    def needs_weights(self) -> bool:
-        """Whether a lost server is back, and empty."""
-        return bool(self._empty)
-
-    @property
-    def idle_seconds(self) -> float:
-        """For how long, in all, no server has had a request."""
-        total, since = self._idle
-        return total + (0 if since is None else time.monotonic() - since)
-
-    async def run[T](self, request: Callable[[Server], Awaitable[T]], responses: int, affinity: ServerAffinity) -> T:
-        for _ in range(_ATTEMPTS):
-            server = await self._choose(affinity)
-            self._add_load(server, responses)
-            try:
-                return await request(server)
-            except PeerLostError as error:
-                cause = error
-                if server not in self._lost:
-                    log.warning(f"Lost {server.name}. Its unfinished groups will be sampled again.")
-                    self._lost[server] = asyncio.create_task(self._await_return(server))
-            finally:
-                self._add_load(server, -responses)
-        raise SamplerError(f"One request lost its server {_ATTEMPTS} times. The last: {cause}")
-
-    async def _choose(self, affinity: ServerAffinity) -> Server:
-        async with self._first_in_line:
-            while True:
-                usable = [server for server in self._load if server not in self._lost]
-                candidates = [server for server in usable if server.name == affinity.server] or usable
-                if candidates and self._load[server := min(candidates, key=self._load.__getitem__)] < self._capacity:
-                    affinity.server = server.name
-                    return server
-                self._changed.clear()
-                try:
-                    await asyncio.wait_for(self._changed.wait(), None if usable else START_UP_SECONDS)
-                except TimeoutError:
-                    raise SamplerError(f"No server came back within {START_UP_SECONDS} seconds.") from None
-
-    def _add_load(self, server: Server, responses: int) -> None:
-        self._load[server] += responses
-        self._idle = self.idle_seconds, None if any(self._load.values()) else time.monotonic()
-        self._changed.set()
-
-    async def _await_return(self, server: Server) -> None:
-        while not (holds_weights := await server.holds_weights()):
-            (self._empty.discard if holds_weights is None else self._empty.add)(server)
-            await asyncio.sleep(POLL_SECONDS)
-        self._empty.discard(server)
-        del self._lost[server]
-        log.info(f"{server.name} has its weights, and samples again.")
-        self._changed.set()
+    routes = None
+    if arch.experts:  # vLLM gives the dense layers rows of zeros
+        routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))[:, arch.dense_layers :]
+    return Completion(choice["token_ids"], logprobs, routes, choice["finish_reason"], versions)

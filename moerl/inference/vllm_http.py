@@ -1,4 +1,4 @@
-"""Talking to vLLM servers."""
+"""The HTTP requests that moerl makes to vLLM servers."""
 
 import asyncio
 import logging
@@ -21,20 +21,26 @@ _DYING_SECONDS = 1.0
 
 @dataclass(frozen=True)
 class Server:
+    """One vLLM server's name, address and secret, with the requests that it answers."""
+
     name: str
     url: str
     secret: str = field(repr=False)
 
     async def post(self, route: str, body: dict[str, Any] | None = None) -> Any:
-        """Raises `PeerLostError` if the server has died, and `SamplerError` if it lives and refuses."""
+        """POST to `route`. Raises `PeerLostError` if the server has died, and `SamplerError` if it only refuses."""
         async with self.unless_lost():
             return await self.request("POST", route, body)
 
     async def ask_workers(self, method: str) -> list[Any]:
+        """Call `method` on each of the server's workers, and return their results."""
         return (await self.post("/collective_rpc", {"method": method}))["results"]
 
     async def holds_weights(self) -> bool | None:
-        """None if it does not answer. The engine's own loop replies, so this waits for as long as that is stuck."""
+        """Whether the server holds weights from the trainer, or None if it does not answer.
+
+        The engine's own loop replies, so this waits for as long as that loop is stuck.
+        """
         with suppress(SamplerError):
             return (await self.request("GET", "/weight_info"))["weight_version"].isdigit()
         return None
@@ -49,7 +55,10 @@ class Server:
 
     @asynccontextmanager
     async def unless_lost(self) -> AsyncIterator[None]:
-        """A dying server's last answers are errors of many kinds. Its health a moment later tells them apart."""
+        """Turn a `SamplerError` into a `PeerLostError` if the server has died.
+
+        A dying server's last answers are errors of many kinds. Its health a moment later tells them from a refusal.
+        """
         try:
             yield
         except SamplerError as error:
@@ -59,6 +68,7 @@ class Server:
             raise PeerLostError(str(error)) from None
 
     async def request(self, method: str, route: str, body: dict[str, Any] | None = None) -> Any:
+        """Make one request, and return its JSON answer, if any. No answer or an error status raises `SamplerError`."""
         # No time limit: a response may queue behind a whole step's. No keep-alive: the server drops idle connections.
         options: dict[str, Any] = {"timeout": aiohttp.ClientTimeout(), "json": body}
         headers = {"Authorization": f"Bearer {self.secret}", "Connection": "close"}
@@ -79,7 +89,7 @@ class Server:
 
 
 async def on_each[T](servers: list[Server], work: Callable[[Server], Awaitable[T]]) -> dict[Server, T]:
-    """The results of those that lived through it."""
+    """Run `work` on all `servers` at once, and return the results of those that did not die meanwhile."""
     results: dict[Server, T] = {}
     for server, result in zip(servers, await asyncio.gather(*map(work, servers), return_exceptions=True), strict=True):
         if isinstance(result, PeerLostError):
