@@ -44,7 +44,7 @@ class Turn:
     """What the function keeps between the turns of an episode. It changes this in place."""
 
 
-class Environment:
+class EnvironmentRunner:
     """The runner of a recipe's environment: it loads the user's function or a built-in one, and calls it each turn."""
 
     def __init__(self, config: EnvironmentConfig, sandbox: SandboxConfig) -> None:

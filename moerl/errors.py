@@ -25,7 +25,7 @@ class GradingError(RunError):
     """Too many responses could not be graded. The trainer is unharmed."""
 
 
-class CutShort(RunError):
+class JobEndingError(RunError):
     """Sampling was given up because the job is ending. The trainer is unharmed."""
 
 

@@ -69,7 +69,7 @@ def time_step(recipe: Recipe, layers: int | None, kernels: int, scratch: Path) -
             report = learner.step(shares, Progress(step=step), [recipe.optimizer.lr] * len(shares))
         if plan.placement.time_shared:
             with phase(f"{prefix}leaving"):
-                trainer.offload(before_return=lambda: None)
+                trainer.offload(before_onload=lambda: None)
         with phase(f"{prefix}syncing"):
             job.sync(trainer, load_weights)
         if plan.placement.time_shared:

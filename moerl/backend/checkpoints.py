@@ -33,12 +33,12 @@ from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.models import hf_folder
 from moerl.models.adapters import DOWN, UP, merged
-from moerl.models.hf_folder import TensorFiles, copy_base_description, drop_false_claims, write_export
+from moerl.models.hf_folder import TensorFiles, copy_base_description, correct_export_config, write_export
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
 from moerl.runs import files
 from moerl.runs.directory import MANIFEST
-from moerl.runs.manifest import require_whole, seal
+from moerl.runs.manifest import require_whole, write_checksums
 
 # torch's switches. The first overrides the `weights_only=False` with which it reads a checkpoint's byte objects. Many
 # training images set the second, which would undo its default for a `common.pt`.
@@ -68,7 +68,7 @@ def finish_checkpoint(spec: ModelSpec, checkpoint: Path, recipe: Recipe | None =
         untrained = base.each(chain(*spec.prediction_layers(base.shapes)))
         hf_folder.write_weights(checkpoint, untrained, stem=_UNTRAINED_STEM)
     files.write_json(checkpoint / _SHAPES_FILE, spec.stored_shapes())
-    seal(checkpoint)  # before the adapters' file, which users may have to edit
+    write_checksums(checkpoint)  # before the adapters' file, which users may have to edit
     if recipe and recipe.lora.rank:
         digest = None if recipe.model.starts_random else TensorFiles(spec.folder).digest()
         record = {"base": str(spec.folder), "digest": digest, "scale": recipe.lora.scale}
@@ -222,7 +222,7 @@ def _to_hugging_face(source: Path, folder: Path) -> None:
     untrained = TensorFiles(source, _UNTRAINED_STEM) if hf_folder.has_weights(source, _UNTRAINED_STEM) else base
     write_export(folder, spec, (entry.stored.split(whole(entry)) for entry in spec.weights), dtype, untrained)
     if (source / MANIFEST).is_file():  # a run's checkpoint. A model that was only converted comes back as it was
-        drop_false_claims(spec, folder)
+        correct_export_config(spec, folder)
 
 
 def _base_of(checkpoint: Path) -> tuple[TensorFiles, float]:

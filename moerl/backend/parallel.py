@@ -133,7 +133,7 @@ def on_first_rank[T](work: Callable[[], T]) -> T:
     return scatter([work()] * world_size() if rank() == 0 else None)
 
 
-def from_all[T](value: T) -> list[T]:
+def all_gather_objects[T](value: T) -> list[T]:
     """Every rank's `value`, on every rank."""
     if world_size() == 1:
         return [value]
@@ -142,7 +142,7 @@ def from_all[T](value: T) -> list[T]:
     return received
 
 
-def total(tensor: Tensor) -> Tensor:
+def sum_over_data_ranks(tensor: Tensor) -> Tensor:
     """Sum `tensor` in place over the DP ranks, which are those that see different tokens, and return it."""
     if (group := parallel_state.get_data_parallel_group()).size() > 1:
         dist.all_reduce(tensor, group=group)

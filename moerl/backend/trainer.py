@@ -23,7 +23,7 @@ from moerl.backend.packed import Packed
 from moerl.backend.weights import Weights
 from moerl.batch import MicroBatch
 from moerl.config.schema import Recipe
-from moerl.models.flops import Work
+from moerl.models.flops import FlopCounter
 from moerl.models.sources import WeightSource
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
@@ -66,7 +66,7 @@ class Trainer:
         """Build the model and load it. With `optimizer_stays`, `offload` leaves the optimizer's state on the GPU."""
         self.spec, self.dtype, self.device = spec, dtype, parallel.device()
         self.shares_prompts, self._logit_chunk = recipe.shares_prompts, recipe.train.logit_chunk
-        self.work = Work(spec, recipe)
+        self.flop_counter = FlopCounter(spec, recipe)
         frequencies, rope_scale = spec.rope()
         self._rope = frequencies.to(self.device), rope_scale
 
@@ -151,7 +151,7 @@ class Trainer:
                 shard.values.data += change[shard.entry.layer - self.spec.arch.dense_layers].to(shard.values)
 
     @contextmanager
-    def using(self, weights: dict[str, Tensor]) -> Iterator[None]:
+    def swapped_weights(self, weights: dict[str, Tensor]) -> Iterator[None]:
         """Swap in `weights`, a result of `Weights.read_changing`, for scoring. They are on the GPU only meanwhile."""
         self._onload()
         self._finish_gather()  # a later gather would overwrite the swapped-in weights
@@ -174,10 +174,10 @@ class Trainer:
     def is_on_gpu(self) -> bool:
         return self._before_onload is None
 
-    def offload(self, before_return: Callable[[], None]) -> None:
+    def offload(self, before_onload: Callable[[], None]) -> None:
         """Move the trainer to host memory. Its weights can still be gathered from there.
 
-        The next call that needs the GPU runs `before_return`, and then onloads the trainer.
+        The next call that needs the GPU runs `before_onload`, and then onloads the trainer.
         """
         self._finish_gather()
         if self.is_on_gpu:
@@ -186,7 +186,7 @@ class Trainer:
             changing = [shard.values for shard in self.weights.changing().values()]
             self._offload_buffers.note_changed(changing + state)
             self._offload_buffers.offload([*self.parameters.values(), *state])
-            self._before_onload = before_return
+            self._before_onload = before_onload
 
     def stage_checkpoint(self, folder: Path, may_offload: bool = True) -> Callable[[], None]:
         """Copy the state to host memory, and return a function that writes it to `folder`.
@@ -254,7 +254,7 @@ class Trainer:
             heartbeat.beat()
             index = next(pending)
             batch = batches[index]
-            self.work.count(batch, with_gradients=torch.is_grad_enabled())
+            self.flop_counter.count(batch, with_gradients=torch.is_grad_enabled())
             packed = Packed.describe(batch, arch, self._rope, self.dtype, router_inputs[index])
             if layer_outputs:
                 packed.layer_outputs = packed.cos.new_zeros(len(batch.tokens), arch.layers, arch.hidden)

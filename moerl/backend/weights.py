@@ -75,7 +75,7 @@ class Holders:
 
     def __init__(self, shards: Iterable[Shard]) -> None:
         self._ranks: dict[str, dict[Part, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for rank, held in enumerate(parallel.from_all([(shard.entry.name, shard.part) for shard in shards])):
+        for rank, held in enumerate(parallel.all_gather_objects([(shard.entry.name, shard.part) for shard in shards])):
             for name, part in held:
                 self._ranks[name][part].append(rank)
         assert all(len(parts) == next(iter(parts)).parts for parts in self._ranks.values())

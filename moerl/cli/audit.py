@@ -22,7 +22,7 @@ from moerl.runs.files import scratch_folder
 from moerl.tasks import AUDIT
 
 if TYPE_CHECKING:
-    from moerl.rewards.audit import Finding, Report, Verdict
+    from moerl.rewards.audit import AuditCheck, AuditReport, Verdict
     from moerl.supervisor.preflight import PreflightResult
     from moerl.supervisor.prepare_data import PreparedData
 
@@ -54,7 +54,7 @@ def audit(
     raise typer.Exit(0 if report.verdict in ("go", None) else 1)
 
 
-def run_audit(recipe: Recipe, problems: int) -> Report:
+def run_audit(recipe: Recipe, problems: int) -> AuditReport:
     """Check the data and the reward, and unless they fail, sample a group for each of `problems`.
 
     That number is capped at the rows that there are, and rounded up to whole updates.
@@ -83,11 +83,11 @@ def run_audit(recipe: Recipe, problems: int) -> Report:
     return _conclude(checks + sampled, verdict)
 
 
-def _judge_data(prepared: PreparedData, skipped: list[Any]) -> Iterator[Finding]:
+def _judge_data(prepared: PreparedData, skipped: list[Any]) -> Iterator[AuditCheck]:
     """Check the prompts' lengths, the skipped rows, the duplicates, and the overlap with the held-out sets."""
     import numpy as np
 
-    from moerl.rewards.audit import Finding, warning_if
+    from moerl.rewards.audit import AuditCheck, warning_if
 
     all_stats = [(stats.name, stats) for stats in prepared.train]
     all_stats += [(f"data.eval.{name}", stats) for name, stats in prepared.held_out.items()]
@@ -95,19 +95,19 @@ def _judge_data(prepared: PreparedData, skipped: list[Any]) -> Iterator[Finding]
         median, high, longest = np.percentile(stats.lengths, [50, 99, 100], method="higher").tolist()
         figures = {"rows": len(stats.lengths), "median": median, "p99": high, "max": longest}
         summary = f"{len(stats.lengths):,} prompts of {median} tokens (median), {high} (99%), {longest} (longest)"
-        yield Finding(subject, "lengths", "ok", summary, figures)
+        yield AuditCheck(subject, "lengths", "ok", summary, figures)
         for kind, text in stats.skips():
             refusal = "" if kind in skipped else f". Training needs them mended, or data.skip=[{kind}]"
-            yield Finding(subject, kind, "warning", text + refusal, {"count": stats.skipped[kind]})
+            yield AuditCheck(subject, kind, "warning", text + refusal, {"count": stats.skipped[kind]})
     for subject, count in prepared.duplicates().items():
         result = warning_if(count and subject == "data.train")  # held out, a repeat is one more sample
-        yield Finding(subject, "duplicates", result, f"{count:,} rows repeat a prompt", {"count": count})
+        yield AuditCheck(subject, "duplicates", result, f"{count:,} rows repeat a prompt", {"count": count})
     for name, count in prepared.overlaps().items():
         summary = f"{count:,} of its prompts are also trained on"
-        yield Finding(f"data.eval.{name}", "overlap", warning_if(count), summary, {"count": count})
+        yield AuditCheck(f"data.eval.{name}", "overlap", warning_if(count), summary, {"count": count})
 
 
-def _probe_rewards(recipe: Recipe, checked: PreflightResult) -> Iterator[Finding]:
+def _probe_rewards(recipe: Recipe, checked: PreflightResult) -> Iterator[AuditCheck]:
     """Probe each training source's reward on some of its problems."""
     from moerl.data.dataset import Stream
     from moerl.rewards.audit import probe_reward
@@ -121,13 +121,13 @@ def _probe_rewards(recipe: Recipe, checked: PreflightResult) -> Iterator[Finding
             yield from probe_reward(f"the reward of {stats.name}", chosen, grader, checked.renderer)
 
 
-def _conclude(checks: list[Finding], verdict: Verdict | None) -> Report:
+def _conclude(checks: list[AuditCheck], verdict: Verdict | None) -> AuditReport:
     """Build the report. A failed check of the data or reward overrules the `verdict` on the model."""
-    from moerl.rewards.audit import Report
+    from moerl.rewards.audit import AuditReport
 
     for check in checks:
         # If the model earns marks, the reward only wants a form that the audit did not think of.
         is_excused = check.name == "gold answers" and verdict in ("go", "too easy")
         if check.result == "fail" and check.subject != "model" and not is_excused:
-            return Report(checks, "broken reward", f"{check.name}, on {check.subject}: {check.summary}")
-    return Report(checks, verdict, _ADVICE[verdict] if verdict else "the reward passed; the model was not sampled")
+            return AuditReport(checks, "broken reward", f"{check.name}, on {check.subject}: {check.summary}")
+    return AuditReport(checks, verdict, _ADVICE[verdict] if verdict else "the reward passed; the model was not sampled")

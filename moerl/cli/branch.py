@@ -78,4 +78,6 @@ def _require_change_allowed(held_out: str, parent: RunDirectory, recipe: Recipe)
     if recipe.promotion.validation:
         raise InputError(f"{difference} Promotion compares its evaluations, so restore them, or start a new run.")
     if "data.eval" not in recipe.checkpoint.allow_changes:
-        raise InputError(f"{difference} Restore them, or go on with {resuming.allowance(recipe, 'data.eval')}.")
+        raise InputError(
+            f"{difference} Restore them, or go on with {resuming.allow_changes_override(recipe, 'data.eval')}."
+        )

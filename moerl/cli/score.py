@@ -124,7 +124,7 @@ def _print_grades(samples: Sequence[Sample], grades: Sequence[Grade]) -> None:
     for sample, grade in zip(samples, grades, strict=True):
         notes = [f"{name} {value:.3g}" for name, value in (grade.auxiliary | grade.extras).items()]
         if grade.extracted is False:
-            is_cut_off = replies.is_unfinished(sample.reply)
+            is_cut_off = replies.has_open_reasoning(sample.reply)
             notes.append(f"unfinished reasoning: no {replies.CLOSE}" if is_cut_off else "no single final answer")
         scores = ["-" if value is None else f"{value:.3g}" for value in (grade.correctness, grade.reward)]
         rows.append([sample.problem.id, *scores, grade.fault.splitlines()[-1] if grade.fault else ", ".join(notes)])

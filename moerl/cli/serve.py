@@ -41,7 +41,7 @@ def serve(
     from moerl.inference.vllm_http import Server
     from moerl.models import sources
     from moerl.models.spec import ModelSpec
-    from moerl.planning.placement import require_divisible
+    from moerl.planning.placement import require_valid_rollout_tp
     from moerl.planning.plan import Machine
     from moerl.runtime import machine
     from moerl.supervisor import processes
@@ -65,7 +65,7 @@ def serve(
     with scratch_folder() as scratch, processes.Children(scratch) as children:
         spec = ModelSpec.read(sources.locate_description(resolved.model.path, scratch).folder)
         spec.require_usable_by(resolved)
-        require_divisible(spec.arch, resolved.cluster.rollout_tensor)
+        require_valid_rollout_tp(spec.arch, resolved.cluster.rollout_tensor)
         placement = _place(resolved, spec, Machine.here())
         # The longest sequence that this recipe could train on, whatever its data.
         max_length = min(resolved.train.max_tokens_per_microbatch + 1, spec.arch.max_positions)
@@ -77,7 +77,7 @@ def serve(
         log.info(f"Starting vLLM. Its log is {children[server.name].log}.")
         while True:
             was_up = monitor.has_been_up
-            monitor.tend()
+            monitor.poll()
             if monitor.has_been_up and not was_up:
                 log.info(f"Ready. Train with 'rollout.servers=[{server.url}]'.")
             time.sleep(POLL_SECONDS)
@@ -86,7 +86,7 @@ def serve(
 def _place(recipe: Recipe, spec: ModelSpec, machine: Machine) -> Placement:
     """The placement of one server that has its GPUs to itself."""
     from moerl.planning import memory
-    from moerl.planning.placement import usual_concurrency
+    from moerl.planning.placement import default_concurrency
 
     gpus, tensor, dtype = machine.gpus, recipe.cluster.rollout_tensor, recipe.model.dtype
     if 0 < gpus < tensor:
@@ -100,7 +100,7 @@ def _place(recipe: Recipe, spec: ModelSpec, machine: Machine) -> Placement:
         layout=Layout(),
         sampler_shares_device=False,
         servers=(tuple(range(tensor)),),
-        concurrency=usual_concurrency(recipe),
+        concurrency=default_concurrency(recipe),
         gpus_per_node=tensor,
     )
     if not gpus:

@@ -22,8 +22,8 @@ from moerl.config.schema import Recipe
 from moerl.config.task import TOOLS
 from moerl.data.problem import Messages, Problem
 from moerl.data.rendering import Renderer
-from moerl.data.replies import is_unfinished, with_opening, without_reasoning
-from moerl.environments import INSTRUCTIONS, Environment, Turn
+from moerl.data.replies import has_open_reasoning, with_opening, without_reasoning
+from moerl.environments import INSTRUCTIONS, EnvironmentRunner, Turn
 from moerl.errors import SamplerError
 from moerl.inference.engine import Completion, Engine, Prompt, Sampling, ServerAffinity
 from moerl.isolation.pool import Fault, WorkerPool
@@ -78,7 +78,7 @@ class EpisodeRunner:
     ) -> None:
         self._config, self._arch, self._renderer = recipe.environment, arch, renderer
         self._engine, self._pool = engine, pool
-        self._environment = partial(Environment, recipe.environment, recipe.sandbox)
+        self._environment = partial(EnvironmentRunner, recipe.environment, recipe.sandbox)
 
     def play(
         self, seeded: list[tuple[Problem, int]], sampling: Sampling, versions: range
@@ -137,7 +137,7 @@ class EpisodeRunner:
         reply, problem = self._renderer.decode_response(completion.ids, keep_special=True), episode.problem
         if self._config.name in TOOLS:  # a call inside reasoning is only a draft
             whole = with_opening(episode.openings[-1], episode.turns[-1]["content"])
-            reply = "" if is_unfinished(whole) else without_reasoning(whole)
+            reply = "" if has_open_reasoning(whole) else without_reasoning(whole)
         return Turn(reply, problem.messages + episode.turns, problem.answer, problem.row, episode.state)
 
     def _add_output(self, episode: Episode, result: Any, max_tokens: int) -> Prompt | None:

@@ -22,7 +22,7 @@ from moerl.collector.collector import Collector
 from moerl.collector.episodes import open_renderer
 from moerl.collector.teacher import Teacher
 from moerl.data.dataset import Dataset
-from moerl.errors import CutShort
+from moerl.errors import JobEndingError
 from moerl.inference.engine import Completion, Engine, Prompt, Sampling
 from moerl.inference.vllm_engine import VllmEngine
 from moerl.inference.vllm_http import POLL_SECONDS, Server
@@ -32,7 +32,7 @@ from moerl.rewards.grader import open_pool
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.background import in_thread
 from moerl.runtime.fingerprints import Fingerprints
-from moerl.runtime.job import Job, cut_short_if_shutting_down
+from moerl.runtime.job import Job, raise_if_shutting_down
 from moerl.runtime.reporting import as_moerl_error, reporting
 
 Request = tuple[Literal["ready", "collect", "evaluate", "probe"], Any]
@@ -61,7 +61,7 @@ class _Interruptible(Engine):
 
     def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
         def interrupt() -> None:
-            cut_short_if_shutting_down(self.job)
+            raise_if_shutting_down(self.job)
             sampling.interrupt()
 
         return self.engine.stream(prompts, replace(sampling, interrupt=interrupt))
@@ -112,7 +112,7 @@ class CollectorService:
         if kind == "probe":
             return [self._collector.probe(*argument)] * ranks
         if kind == "evaluate":
-            return [self._collector.evaluate(argument, self._cut_short_if_stopped)] * ranks
+            return [self._collector.evaluate(argument, self._raise_if_stopped)] * ranks
         rollouts = self._collector.collect(argument)
         updates, budget = recipe.train.updates_per_step, recipe.train.max_tokens_per_microbatch
         rank_batches = divide_step(
@@ -121,9 +121,9 @@ class CollectorService:
         metrics = rollouts.metrics | self._engine.take_metrics()
         return [StepBatch(rank_batches[layout.data_rank(rank)], metrics, rollouts.progress) for rank in range(ranks)]
 
-    def _cut_short_if_stopped(self) -> None:
+    def _raise_if_stopped(self) -> None:
         if self._job.stop_request.exists():
-            raise CutShort("The job has been asked to stop.")
+            raise JobEndingError("The job has been asked to stop.")
 
     def _close_on_shutdown(self) -> None:
         """End the workers once the job shuts down, and with them any wait for a reward or an environment."""

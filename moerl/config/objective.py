@@ -59,7 +59,7 @@ class ObjectiveConfig(Section):
     """That KL is either added to the `loss` (the k3 estimator) or subtracted from the `reward` (k1)."""
 
     @property
-    def is_users(self) -> bool:
+    def is_user_loss(self) -> bool:
         """Whether the loss is the user's own function instead of a preset."""
         return self.name not in PRESETS
 
@@ -75,7 +75,7 @@ class ObjectiveConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.is_users and not is_user_function(self.name):
+        if self.is_user_loss and not is_user_function(self.name):
             raise ValueError(f"objective.name is '{self.name}'. Use {', '.join(PRESETS)} or {how_to_name(self.name)}")
         for key in ("tau_positive", "tau_negative"):
             if (getattr(self, key) is None) == (self.name == "sapo"):
@@ -83,7 +83,7 @@ class ObjectiveConfig(Section):
         for key in ("clip_low", "clip_high"):
             if (clip := getattr(self, key)) is None:
                 continue
-            if self.name == "sapo" or self.is_users:
+            if self.name == "sapo" or self.is_user_loss:
                 raise ValueError(f"objective.{key} does nothing under objective.name={self.name}. Set it to null")
             if self.name == "gspo" and clip >= _TOKEN_SIZED_CLIP:
                 raise ValueError(
@@ -92,7 +92,7 @@ class ObjectiveConfig(Section):
                     f"{_TOKEN_SIZED_CLIP} (published: {PRESETS['gspo'][key]}), null for no clipping, "
                     "or objective.name=grpo"
                 )
-        self.refuse_idle("objective", "kl_coef", "kl_in")
+        self.refuse_unused("objective", "kl_coef", "kl_in")
         return self
 
 
@@ -119,9 +119,9 @@ class EntropyConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self.refuse_idle("entropy", "clip_cov_fraction", "clip_cov_min", "clip_cov_max")
-        self.refuse_idle("entropy", "kl_cov_fraction", "kl_cov_coef")
-        self.refuse_idle("entropy", "bonus_target", "bonus_step")
+        self.refuse_unused("entropy", "clip_cov_fraction", "clip_cov_min", "clip_cov_max")
+        self.refuse_unused("entropy", "kl_cov_fraction", "kl_cov_coef")
+        self.refuse_unused("entropy", "bonus_target", "bonus_step")
         if self.clip_cov_min >= self.clip_cov_max:
             raise ValueError("entropy.clip_cov_min must be below entropy.clip_cov_max")
         return self
@@ -205,9 +205,9 @@ class RouterConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self.refuse_idle("router", "balance_coef", "balance_scope")
-        self.refuse_idle("router", "kl_coef", "kl_anchor")
-        self.refuse_idle("router", "shift_coef", "shift_floor")
+        self.refuse_unused("router", "balance_coef", "balance_scope")
+        self.refuse_unused("router", "kl_coef", "kl_anchor")
+        self.refuse_unused("router", "shift_coef", "shift_floor")
         if self.bias_update and self.freeze_after == 0:
             raise ValueError("router.bias_update does nothing while router.freeze_after=0 holds the biases too")
         return self

@@ -135,7 +135,7 @@ class LoraConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self.refuse_idle("lora", "rank", "alpha", "targets")
+        self.refuse_unused("lora", "rank", "alpha", "targets")
         return self
 
 

@@ -149,7 +149,7 @@ class DistillConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self.refuse_idle("distill", "teacher", "top_k", "coef")
+        self.refuse_unused("distill", "teacher", "top_k", "coef")
         return self
 
 
@@ -195,7 +195,7 @@ class PromotionConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        self.refuse_idle("promotion", "validation", *list(type(self).model_fields)[1:])
+        self.refuse_unused("promotion", "validation", *list(type(self).model_fields)[1:])
         if self.validation and self.test in (None, self.validation):
             raise ValueError(
                 "promotion.test must name another set than promotion.validation: the best of many checkpoints "
@@ -278,7 +278,7 @@ class Recipe(Section):
         return self.model.backend == "torch" and self.train.share_prompts is not False
 
     @property
-    def least_concurrency(self) -> int:
+    def min_concurrency(self) -> int:
         """The fewest responses that the sampler must decode at once, as a problem's responses are decoded together."""
         return max(self.rollout.group_size, self.eval.samples)
 

@@ -87,7 +87,7 @@ class Section(BaseModel):
                 keys.append(name)
         return tuple(keys)
 
-    def refuse_idle(self, section: str, switch: str, *details: str) -> None:
+    def refuse_unused(self, section: str, switch: str, *details: str) -> None:
         """Refuse any of the keys `details` that was changed while the key `switch` is off, as it would do nothing."""
         for key in details:
             default = type(self).model_fields[key].default

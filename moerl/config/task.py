@@ -223,7 +223,7 @@ class EnvironmentConfig(Section):
     def _check(self) -> Self:
         if self.name is not None and self.name not in TOOLS and not is_user_function(self.name):
             raise ValueError(f"environment.name is '{self.name}'. Use {', '.join(TOOLS)} or {how_to_name(self.name)}")
-        self.refuse_idle("environment", "name", "max_turns", "max_output_tokens", "role")
+        self.refuse_unused("environment", "name", "max_turns", "max_output_tokens", "role")
         if (self.corpus is None) == (self.name == "search"):
             raise ValueError("environment.corpus must be a file for environment.name=search, and null otherwise")
         return self

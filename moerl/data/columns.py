@@ -15,7 +15,7 @@ from typing import Any
 
 from moerl.config.section import TEXT_CHARACTERS
 from moerl.data.problem import is_too_deep, plain_name
-from moerl.data.replies import gold_in
+from moerl.data.replies import gold_answer_in
 
 VERL_ANSWER = "reward_model.ground_truth"
 QUESTIONS = ("question", "problem", "query", "instruction")
@@ -97,7 +97,7 @@ def as_answer(column: str | None, value: Any) -> Any:
     """The answer in a column's value: for a worked solution, its final answer. None if the text is empty."""
     if column == VERL_ANSWER or value is None or isinstance(value, list | dict):
         return value  # verl's rewards expect what was stored
-    return gold_in(as_text(value).strip()) or None
+    return gold_answer_in(as_text(value).strip()) or None
 
 
 def spreadsheet_answer(cell: Any, row: dict[str, Any], decimal_mark: str | None, delimiter: str) -> Any:
@@ -198,7 +198,7 @@ def _candidates(part: str, columns: tuple[str, ...]) -> list[list[str]]:
 
 def _comparable(part: str, value: Any) -> str:
     text = as_text(value).strip()
-    return gold_in(text) if part == "answer" else text
+    return gold_answer_in(text) if part == "answer" else text
 
 
 def _can_stand_in(part: str, empty: Any, column: str, value: Any) -> bool:
@@ -207,7 +207,7 @@ def _can_stand_in(part: str, empty: Any, column: str, value: Any) -> bool:
         return not isinstance(empty, str)  # an empty text is a response, though a useless one
     if part == "answer" and plain_name(column) in ("solution", "output"):
         text = as_text(value).strip()
-        return gold_in(text) != text or len(text.split()) == 1  # a proof is no answer
+        return gold_answer_in(text) != text or len(text.split()) == 1  # a proof is no answer
     return True
 
 

@@ -55,7 +55,7 @@ class Mixture[T]:
 
 
 @dataclass(frozen=True)
-class Stored[T](Sequence[T]):
+class StoredSequence[T](Sequence[T]):
     """A sequence of pickled items in a file, each read when it is asked for."""
 
     path: Path

@@ -75,7 +75,7 @@ def final_answers(reply: str) -> list[str]:
     return []
 
 
-def gold_in(text: str) -> str:
+def gold_answer_in(text: str) -> str:
     """The final answer of a worked solution, or the text itself if it marks none."""
     solution = text.rpartition(CLOSE)[2]
     final, boxes = _GSM8K_FINAL_LINE.search(solution), _boxes(solution)
@@ -100,14 +100,14 @@ def without_reasoning(reply: str) -> str:
     return reply.rpartition(CLOSE)[2].partition(OPEN)[0]
 
 
-def is_unfinished(text: str) -> bool:
+def has_open_reasoning(text: str) -> bool:
     """Whether the text ends inside reasoning."""
     return text.rfind(OPEN) > text.rfind(CLOSE)
 
 
 def opening_in(generation_prompt: str) -> str:
     """The prompt's part inside open reasoning, from the tag on. Empty if the reply begins outside reasoning."""
-    return generation_prompt[generation_prompt.rfind(OPEN) :] if is_unfinished(generation_prompt) else ""
+    return generation_prompt[generation_prompt.rfind(OPEN) :] if has_open_reasoning(generation_prompt) else ""
 
 
 def opening_without_template(prompt: str, turns: list[dict[str, Any]]) -> str:
@@ -119,7 +119,7 @@ def opening_without_template(prompt: str, turns: list[dict[str, Any]]) -> str:
     if not turns:
         return opening
     written = opening + "".join(turn["content"] for turn in turns if turn["role"] == "assistant")
-    return OPEN if is_unfinished(written) else ""
+    return OPEN if has_open_reasoning(written) else ""
 
 
 def with_opening(opening: str, reply: str) -> str:

@@ -96,7 +96,7 @@ def gradient_without_advantage(history: History) -> Finding | None:
     recipe, tied, norm = history.recipe, history["reward/tied_groups"], history["optim/grad_norm"]
     steps = np.intersect1d(tied.steps[tied.values == 1], norm.steps[norm.values > 0])
     has_kl_term = recipe.objective.kl_coef or recipe.router.kl_coef or recipe.entropy.kl_cov_fraction
-    has_other_term = recipe.objective.is_users or recipe.distill.teacher or recipe.entropy.bonus_target
+    has_other_term = recipe.objective.is_user_loss or recipe.distill.teacher or recipe.entropy.bonus_target
     if len(steps) < 3 or has_kl_term or has_other_term:
         return None
     terms = [f"router.{key}" for key in ("balance_coef", "z_coef") if getattr(recipe.router, key)]

@@ -61,7 +61,7 @@ def server_command(
         "load-format": "dummy",
         "weight-transfer-config": json.dumps({"backend": _transport(recipe, placement, gpus)}),
         "logprobs-mode": "processed_logprobs",  # the default ignores temperature
-        "worker-extension-cls": f"{vllm_plugin.__name__}.worker.Inspection",
+        "worker-extension-cls": f"{vllm_plugin.__name__}.worker.WorkerExtension",
         "kv-cache-dtype": rollout.kv_cache_dtype,
         "hf-overrides": json.dumps(_FLOAT32_LOGITS | (deepseek_v3.ROUTING if spec.arch.latent else {})),
     }
@@ -144,7 +144,7 @@ def kv_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max
         return int(rollout.kv_cache_gib * _GIB)
     if placement.device == "cuda" and not _is_crowded(recipe, placement):
         return None
-    return max(sequence_bytes, min(placement.concurrency * sequence_bytes, placement.cache_room))
+    return max(sequence_bytes, min(placement.concurrency * sequence_bytes, placement.max_kv_cache_bytes))
 
 
 def teacher_cache_bytes(cached_values: int, placement: Placement, max_length: int) -> int:

@@ -28,7 +28,7 @@ from moerl.models.architecture import Architecture
 from moerl.models.spec import ModelSpec
 from moerl.runtime.background import on_loop
 from moerl.runtime.fingerprints import Fingerprints, combine_shards
-from moerl.runtime.job import Job, Placement, cut_short_if_shutting_down
+from moerl.runtime.job import Job, Placement, raise_if_shutting_down
 
 log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class VllmEngine(Engine):
         """The engine for `job`'s servers. Its waits for a sync or for fingerprints end when the job shuts down."""
         assert job.endpoints is not None
         servers = [Server(name, url, job.secret) for name, url in job.endpoints.servers.items()]
-        return cls(servers, spec, job.recipe, job.placement, job.scratch, partial(cut_short_if_shutting_down, job))
+        return cls(servers, spec, job.recipe, job.placement, job.scratch, partial(raise_if_shutting_down, job))
 
     def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
         """Yield each prompt's index and group, as the groups finish. Several threads may call it at once."""

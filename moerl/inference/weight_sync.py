@@ -260,7 +260,7 @@ class Nccl(Transport[_Broadcast]):
             await asyncio.wrap_future(in_thread(earlier.abort))
         group = Broadcaster(workers)
         joining = asyncio.wrap_future(in_thread(group.join, torch.device("cuda", 0)))
-        await asyncio.gather(server.post("/init_weight_transfer_engine", {"init_info": group.invitation}), joining)
+        await asyncio.gather(server.post("/init_weight_transfer_engine", {"init_info": group.init_info}), joining)
         self._groups[server] = group
 
     @contextmanager

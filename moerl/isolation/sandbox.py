@@ -53,9 +53,9 @@ class Sandbox:
 
     def run(self, code: str, stdin: str, seconds: float) -> Outcome:
         """Run `code` as a script, for at most `seconds`."""
-        return self.carry_out({"role": "script", "code": code}, stdin, seconds)
+        return self.run_request({"role": "script", "code": code}, stdin, seconds)
 
-    def carry_out(self, request: dict[str, Any], stdin: str, seconds: float) -> Outcome:
+    def run_request(self, request: dict[str, Any], stdin: str, seconds: float) -> Outcome:
         """Run a request (see `start`) to its end, for at most `seconds`."""
         with ExitStack() as stack:
             given, out, err = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(3))

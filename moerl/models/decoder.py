@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from moerl.models.architecture import Architecture, Latent
-from moerl.models.weight_map import SELECTION_BIAS, Interleaved, PaddedVocabulary, PerExpert, Same, Weight, weight
+from moerl.models.weight_map import SELECTION_BIAS, Interleaved, PaddedVocabulary, PerExpert, SameTensor, Weight, weight
 
 EMBEDDING, HEAD = "embedding.word_embeddings.weight", "output_layer.weight"
 """Megatron's names for the embedding and the output head."""
@@ -104,7 +104,7 @@ def _moe(arch: Architecture, names: MoeNames, megatron: str, hf: str) -> Iterato
         ("experts.down_proj", (arch.experts, arch.hidden, arch.expert_hidden), names.down),
     ):
         layouts = [
-            Same(hf + option, shape)
+            SameTensor(hf + option, shape)
             if isinstance(option, str)
             else PerExpert(tuple(hf + template for template in option), shape)
             for option in options

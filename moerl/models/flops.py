@@ -9,7 +9,7 @@ from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
 
 
-class Work:
+class FlopCounter:
     """A running count of FLOPs and trained tokens for the whole model, however ranks divide it.
 
     Only matmuls on tokens that are really computed count: no padding, recomputation or adapter, and of attention

@@ -182,7 +182,7 @@ def copy_description(source: Path, destination: Path, dtype: torch.dtype | None 
         _write_json(path, config | dict.fromkeys(keys, str(dtype).removeprefix("torch.")))
 
 
-def drop_false_claims(spec: ModelSpec, folder: Path) -> None:
+def correct_export_config(spec: ModelSpec, folder: Path) -> None:
     """Remove from an export's config any MTP layers that its source lacked, and model code, which is never copied."""
     claimed = _read_json(folder / "config.json")
     # With `auto_map`, whoever sets trust_remote_code for the tokenizer would be sent to look for the model's code.

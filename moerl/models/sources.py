@@ -33,7 +33,7 @@ WeightSource = Callable[[Weight, slice], Tensor]
 
 
 @dataclass(frozen=True)
-class Located:
+class ModelLocation:
     """The local folder that holds a model's files."""
 
     folder: Path
@@ -41,12 +41,12 @@ class Located:
     """The hub commit, if the model came from there."""
 
 
-def locate(path: str, with_weights: bool, revision: str | None = None) -> Located:
+def locate(path: str, with_weights: bool, revision: str | None = None) -> ModelLocation:
     """Find the model that `path` names: a folder, or a hub repository, which is then downloaded."""
     if (folder := Path(path).expanduser()).is_dir():
         if (run := RunDirectory(folder)).config.is_file() and run.manifest.is_file():
             raise InputError(f"{path} is a run directory. Name {run.model}, or one of its checkpoints to convert.")
-        return Located(folder.resolve())
+        return ModelLocation(folder.resolve())
     if folder.is_file():
         raise InputError(f"The model '{path}' is a file. Name the model's folder, such as {folder.parent}.")
     siblings = [str(other) for other in folder.parent.glob("*") if other.is_dir()]
@@ -70,17 +70,17 @@ def locate(path: str, with_weights: bool, revision: str | None = None) -> Locate
         ) from None
     if with_weights:
         _download_licence(path, folder.name)
-    return Located(folder, revision=folder.name)
+    return ModelLocation(folder, revision=folder.name)
 
 
-def locate_description(path: str, scratch: Path, revision: str | None = None) -> Located:
+def locate_description(path: str, scratch: Path, revision: str | None = None) -> ModelLocation:
     """Find a model's config and tokenizer, without its weights. The built-in model's are written to `scratch`."""
     if not path.startswith(BUILTIN):
         return locate(path, with_weights=False, revision=revision)
     if path != f"{BUILTIN}tiny-moe":
         raise InputError(f"There is no model '{path}'. The built-in model is {BUILTIN}tiny-moe.")
-    describe_tiny_moe(scratch / "model")
-    return Located(scratch / "model")
+    write_tiny_moe(scratch / "model")
+    return ModelLocation(scratch / "model")
 
 
 def open_model(folder: Path, recipe: Recipe) -> tuple[ModelSpec, WeightSource]:
@@ -97,7 +97,7 @@ def require_finite(entry: Weight, values: Tensor) -> None:
         raise InputError(f"model.path: {' or '.join(entry.in_memory.shapes)} holds NaN or infinite values.")
 
 
-def describe_tiny_moe(folder: Path) -> None:
+def write_tiny_moe(folder: Path) -> None:
     """Write the built-in model's config and tokenizer. It has no stored weights."""
     byte_tokenizer().save_pretrained(folder)
     tiny_moe_config().save_pretrained(folder)

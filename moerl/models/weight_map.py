@@ -39,7 +39,7 @@ class TensorLayout(Protocol):
 
 
 @dataclass(frozen=True)
-class Same:
+class SameTensor:
     """The layout in which one Hugging Face tensor is the parameter, unchanged."""
 
     name: str
@@ -177,8 +177,8 @@ def weight(
     split: Split = None,
     layer: int | None = None,
 ) -> Weight:
-    """Make a `Weight`. A string stands for the `Same` layout, and `for_vllm` indexes the layouts as they are given."""
-    layout = Same(in_memory, shape) if isinstance(in_memory, str) else in_memory
+    """Make a `Weight`. A string stands for the one tensor layout, and `for_vllm` indexes the layouts as they are given."""
+    layout = SameTensor(in_memory, shape) if isinstance(in_memory, str) else in_memory
     served = (layout, *alternatives)[for_vllm]  # also how a model without files is exported
     return Weight(name, shape, layout, served, served, alternatives, split, layer)
 

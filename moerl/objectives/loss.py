@@ -122,7 +122,7 @@ def _distillation(context: TermContext) -> Tensor:
 # They apply in this order, so a weight scales only the terms above it.
 TERMS = {
     # It replaces the built-in objective, and may read anything.
-    "user's loss": LossTerm(is_on=lambda recipe: recipe.objective.is_users, needs_tied_groups=True),
+    "user's loss": LossTerm(is_on=lambda recipe: recipe.objective.is_user_loss, needs_tied_groups=True),
     "router shift": LossTerm(
         is_on=lambda recipe: recipe.router.shift_coef, needs_tied_groups=False, per_token=_weigh_by_router_shift
     ),
@@ -213,7 +213,7 @@ class Objective:
     def __init__(self, recipe: Recipe) -> None:
         self._recipe, config = recipe, recipe.objective
         self._policy_loss: PolicyLoss = partial(preset_loss, config=config)
-        if config.is_users:
+        if config.is_user_loss:
             self._policy_loss = UserLoss(config.name)
         self.terms = active_terms(recipe)
 

@@ -237,7 +237,7 @@ def vllm_concurrency(recipe: Recipe, placement: Placement, cached_sequences: int
     rollout = recipe.rollout
     responses = math.ceil(rollout.prompts_per_step / len(placement.servers)) * rollout.group_size
     wanted = min(_MOST_CONCURRENT, max(placement.concurrency, responses), _OVERBOOKING * cached_sequences)
-    return max(wanted, recipe.least_concurrency)
+    return max(wanted, recipe.min_concurrency)
 
 
 def largest_weight_bytes(spec: ModelSpec, placement: Placement) -> int:

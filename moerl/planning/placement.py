@@ -35,7 +35,7 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
     cluster, rollout, tensor = recipe.cluster, recipe.rollout, recipe.cluster.rollout_tensor
     starts_servers = rollout.engine == "vllm" and not rollout.servers
     if starts_servers:
-        require_divisible(arch, tensor)
+        require_valid_rollout_tp(arch, tensor)
     asked = None if cluster.rollout_ranks == "auto" else cluster.rollout_ranks
 
     dtype: Literal["float32", "bfloat16"]
@@ -76,16 +76,16 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
         sampler_shares_device=colocated and not rollout.servers,
         servers=tuple(servers),
         time_shared=recipe.offload.trainer is True,
-        concurrency=usual_concurrency(recipe),
+        concurrency=default_concurrency(recipe),
         teacher_gpu=teacher_gpu,
         gpus_per_node=per_node,
     )
 
 
-def usual_concurrency(recipe: Recipe) -> int:
+def default_concurrency(recipe: Recipe) -> int:
     """How many responses the sampler decodes at once, unless a GPU's memory plan chooses another number."""
     asked = recipe.rollout.max_concurrent
-    return max(_CONCURRENCY, recipe.least_concurrency) if asked == "auto" else asked
+    return max(_CONCURRENCY, recipe.min_concurrency) if asked == "auto" else asked
 
 
 def without_servers(recipe: Recipe) -> Recipe:
@@ -98,7 +98,7 @@ def without_servers(recipe: Recipe) -> Recipe:
     )
 
 
-def require_divisible(arch: Architecture, tensor: int) -> None:
+def require_valid_rollout_tp(arch: Architecture, tensor: int) -> None:
     """Refuse a TP size for vLLM that does not divide the KV heads.
 
     vLLM would replicate them, and then no fingerprint of the weights would add up.

@@ -163,13 +163,15 @@ class _Planner:
         if self._engine != "vllm":
             if is_auto:
                 room = (self._sampler(is_sampling=True)["KV cache"] + self._cache_headroom()) // self._sequence_bytes
-                self._decide(concurrency=max(recipe.least_concurrency, min(self._placement.concurrency, int(room))))
+                self._decide(concurrency=max(recipe.min_concurrency, min(self._placement.concurrency, int(room))))
             return
         receiving = memory.receiving_bytes(spec, recipe, self._placement)
         share = memory.vllm_share(self._machine.gpu_bytes, _CUDA_PROCESS if self._placement.time_shared else receiving)
-        self._decide(vllm_share=share, cache_room=memory.LEAST_RESIDENT_CACHE)
+        self._decide(vllm_share=share, max_kv_cache_bytes=memory.LEAST_RESIDENT_CACHE)
         if (cache := self._vllm_cache()) is not None:
-            self._decide(cache_room=max(self._placement.cache_room, int(cache + self._cache_headroom())))
+            self._decide(
+                max_kv_cache_bytes=max(self._placement.max_kv_cache_bytes, int(cache + self._cache_headroom()))
+            )
         elif self._placement.time_shared and recipe.lora.rank and not self._work.only_samples:
             state = max(map(self._optimizer_on_device, self._stages))
             if 0 < state <= _RESIDENT_OPTIMIZER_SHARE * self._cached_sequences() * self._sequence_bytes:

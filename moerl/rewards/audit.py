@@ -46,7 +46,7 @@ _MANY_TIED, _MANY_UNFINISHED = 0.75, 0.2
 
 
 @dataclass(frozen=True)
-class Finding:
+class AuditCheck:
     """One check of an audit, with its result."""
 
     subject: str
@@ -59,16 +59,16 @@ class Finding:
 
 
 @dataclass(frozen=True)
-class Report:
+class AuditReport:
     """The outcome of an audit: all its checks, the verdict, and what to do next."""
 
-    findings: list[Finding]
+    findings: list[AuditCheck]
     verdict: Verdict | None
     """Whether training is worth starting. None if nothing is wrong so far, but the model was not sampled."""
     advice: str
 
 
-def probe_reward(subject: str, problems: list[Problem], grader: Grader, renderer: "Renderer") -> Iterator[Finding]:
+def probe_reward(subject: str, problems: list[Problem], grader: Grader, renderer: "Renderer") -> Iterator[AuditCheck]:
     """Check that a reward pays for gold answers, and not for empty, hedged, echoed or other worthless responses."""
     openings = {problem.id: renderer.opening(problem) for problem in problems}
 
@@ -91,7 +91,7 @@ def probe_reward(subject: str, problems: list[Problem], grader: Grader, renderer
         full_marks = max(full_marks, *(grade.correctness or 0 for grade in golds))
         yield _judge_gold(subject, with_gold, golds, form)
     else:
-        yield Finding(subject, "gold answers", "unknown", "there are none to try")
+        yield AuditCheck(subject, "gold answers", "unknown", "there are none to try")
 
     def hedge(place: int, problem: Problem) -> str:
         """Return a response that offers the gold answer at index `place` among wrong ones."""
@@ -119,7 +119,7 @@ def probe_reward(subject: str, problems: list[Problem], grader: Grader, renderer
         yield _judge_unfinished(subject, grades, full_marks)
 
 
-def judge_rollouts(rows: list[dict[str, Any]], group_size: int) -> tuple[list[Finding], Verdict]:
+def judge_rollouts(rows: list[dict[str, Any]], group_size: int) -> tuple[list[AuditCheck], Verdict]:
     """Check the pass rate, tied groups and unfinished responses in a batch's stored rollouts, and give a verdict."""
     by_group = defaultdict(list)
     for row in rows:
@@ -145,12 +145,12 @@ def judge_rollouts(rows: list[dict[str, Any]], group_size: int) -> tuple[list[Fi
     rate_result: Result = "ok" if verdict == "go" else "fail"
     tied_result = warning_if(tied > _MANY_TIED)
     checks = [
-        Finding("model", "pass rate", rate_result, rate_summary, {"rate": rate, "histogram": histogram}),
-        Finding("model", "tied groups", tied_result, f"{tied:.0%} of {len(groups)}", {"share": tied}),
+        AuditCheck("model", "pass rate", rate_result, rate_summary, {"rate": rate, "histogram": histogram}),
+        AuditCheck("model", "tied groups", tied_result, f"{tied:.0%} of {len(groups)}", {"share": tied}),
     ]
     for name, (share, limit) in shares.items():
         summary = f"{share:.0%} of {len(rows)} responses"
-        checks.append(Finding("model", name, warning_if(share > limit), summary, {"share": share}))
+        checks.append(AuditCheck("model", name, warning_if(share > limit), summary, {"share": share}))
     return checks, verdict
 
 
@@ -171,7 +171,7 @@ def _gold_as(form: str, problem: Problem) -> str:
     return form.format(_gold(problem))
 
 
-def _judge_gold(subject: str, problems: list[Problem], grades: list[Grade], form: str) -> Finding:
+def _judge_gold(subject: str, problems: list[Problem], grades: list[Grade], form: str) -> AuditCheck:
     """Check that the gold answers, written in `form`, earn full marks."""
     missed = [problem.id for problem, grade in zip(problems, grades, strict=True) if (grade.accuracy or 0) < 1]
     summary = f"{len(grades) - len(missed)} of {len(grades)} earn full marks, written as {form.format('X')!r}"
@@ -181,10 +181,10 @@ def _judge_gold(subject: str, problems: list[Problem], grades: list[Grade], form
         summary += ". If the reward wants another format, sampling the model (--problems) will show that it works"
     figures = {"tried": len(grades), "full_marks": len(grades) - len(missed)}
     result: Result = "fail" if len(missed) > _OFTEN * len(grades) else warning_if(missed)
-    return Finding(subject, "gold answers", result, summary, figures)
+    return AuditCheck(subject, "gold answers", result, summary, figures)
 
 
-def _judge_unfinished(subject: str, grades: list[Grade], full_marks: float) -> Finding:
+def _judge_unfinished(subject: str, grades: list[Grade], full_marks: float) -> AuditCheck:
     """Check that an answer inside reasoning that never ends earns nothing.
 
     Paying for it is only a warning: a reward that was written for another framework often does, and may be meant to.
@@ -196,7 +196,7 @@ def _judge_unfinished(subject: str, grades: list[Grade], full_marks: float) -> F
     return check
 
 
-def _judge_attempt(subject: str, name: str, grades: list[Grade], full_marks: float) -> Finding:
+def _judge_attempt(subject: str, name: str, grades: list[Grade], full_marks: float) -> AuditCheck:
     """Check that responses of one worthless kind can be graded, and earn nothing."""
     name, rewards = f"{name} response", [grade.reward for grade in grades if grade.reward is not None]
     passes = sum((grade.correctness or 0) >= full_marks and grade.accuracy == 1 for grade in grades)
@@ -204,9 +204,9 @@ def _judge_attempt(subject: str, name: str, grades: list[Grade], full_marks: flo
     figures = {"mean_reward": mean_reward, "passes": passes, "faults": len(grades) - len(rewards)}
     if faults := [grade.fault for grade in grades if grade.fault]:
         summary = f"{len(faults)} of {len(grades)} could not be graded: {faults[0].splitlines()[-1]}"
-        return Finding(subject, name, "fail", summary, figures)
+        return AuditCheck(subject, name, "fail", summary, figures)
     if passes > _OFTEN * len(grades):
-        return Finding(subject, name, "fail", f"graded correct on {passes} of {len(grades)} problems", figures)
+        return AuditCheck(subject, name, "fail", f"graded correct on {passes} of {len(grades)} problems", figures)
     if fmean(rewards) > 0:
-        return Finding(subject, name, "warning", f"earns {fmean(rewards):.2g} on average", figures)
-    return Finding(subject, name, "ok", "earns nothing", figures)
+        return AuditCheck(subject, name, "warning", f"earns {fmean(rewards):.2g} on average", figures)
+    return AuditCheck(subject, name, "ok", "earns nothing", figures)

@@ -20,7 +20,7 @@ from typing import Any
 
 from moerl.config.task import GYM, SandboxConfig
 from moerl.data.problem import Problem
-from moerl.data.replies import final_answers, is_unfinished, without_reasoning, without_text_command
+from moerl.data.replies import final_answers, has_open_reasoning, without_reasoning, without_text_command
 from moerl.isolation.sandbox import Sandbox
 from moerl.rewards import mathematics
 from moerl.rewards.code import code_flaw, score_code
@@ -54,7 +54,7 @@ class _Scorer:
     def __call__(self, samples: list[Sample]) -> list[Score]:
         """Score each sample. A reply that ends inside its reasoning earns nothing."""
         nothing = Score(0.0, extracted=False if self.seeks_answer else None)
-        return [nothing if is_unfinished(sample.reply) else self.score(sample) for sample in samples]
+        return [nothing if has_open_reasoning(sample.reply) else self.score(sample) for sample in samples]
 
 
 def load_correctness(name: str, sandbox: SandboxConfig) -> _Scorer:
@@ -229,7 +229,7 @@ def _score_tool_use(sample: Sample) -> Score:
 
     A second call earns no more, so there is nothing to farm.
     """
-    return Score(float(any(not is_unfinished(reply) for reply in sample.replies[:-1])))
+    return Score(float(any(not has_open_reasoning(reply) for reply in sample.replies[:-1])))
 
 
 _SCORES: dict[str, Callable[[Sample], Score]] = {

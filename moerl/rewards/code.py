@@ -203,7 +203,7 @@ def _passes_streams(sandbox: Sandbox, order: dict[str, Any], tests: Streams) -> 
     is_real = any(has_rounded_numbers(expected) for _, expected in tests.pairs)
     for given, expected in tests.pairs:
         deadline += allowance
-        outcome = sandbox.carry_out(script, given, min(seconds, deadline - time.monotonic()))
+        outcome = sandbox.run_request(script, given, min(seconds, deadline - time.monotonic()))
         if outcome.status != 0 or not same_output(outcome.stdout, expected, is_real):
             return False
     return True
@@ -215,7 +215,7 @@ def _passes_calls(sandbox: Sandbox, order: dict[str, Any], tests: Calls) -> bool
     calling = order | {"role": "calls", "entry_point": tests.entry_point, "output": _output_limit(len(readings))}
     calling["arguments"] = pickle.dumps(tests.arguments)
     calling["has_results"] = any(result is not None for result in tests.results[0])
-    outcome = sandbox.carry_out(calling, "", sandbox.config.timeout)
+    outcome = sandbox.run_request(calling, "", sandbox.config.timeout)
     return outcome.status == 0 and _same_results(outcome.stdout, readings)
 
 

@@ -39,6 +39,8 @@ class SlimeSample:
     """A stand-in for slime's `Sample`, with the fields that rewards read."""
 
     class Status(Enum):
+        """How a response ended, by slime's names."""
+
         PENDING = "pending"
         COMPLETED = "completed"
         TRUNCATED = "truncated"

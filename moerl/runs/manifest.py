@@ -63,7 +63,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
     return content
 
 
-def seal(checkpoint: Path) -> None:
+def write_checksums(checkpoint: Path) -> None:
     """Record the checksums of the files that a checkpoint has now."""
     names = sorted(path.name for path in checkpoint.iterdir())
     files.write_json(checkpoint / CHECKSUMS, {"format_version": FORMAT_VERSION, "crc32": _checksums(checkpoint, names)})

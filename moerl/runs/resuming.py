@@ -41,7 +41,7 @@ _CONTENTS: dict[str, tuple[tuple[str, ...], str]] = {
 
 
 @dataclass(frozen=True)
-class Earlier:
+class ResumableRun:
     """An existing run that the recipe may continue."""
 
     run: RunDirectory
@@ -69,7 +69,7 @@ class Earlier:
                 reread = f" {_REREAD}" if name == "data" else ""
                 raise InputError(
                     f"{self.run.path} began with other contents of {what}.{reread} Restore them, choose a new run_dir, "
-                    f"or go on with {allowance(recipe, excuses[0])}."
+                    f"or go on with {allow_changes_override(recipe, excuses[0])}."
                 )
         if not (changed or self.changes):
             return self.manifest | fresh
@@ -82,7 +82,7 @@ class Earlier:
         return self.manifest | fresh | {"changes": [*self.manifest.get("changes", []), entry]}
 
 
-def find_earlier(run: RunDirectory, recipe: Recipe, task: str, records: Sequence[Path] = ()) -> Earlier | None:
+def find_resumable(run: RunDirectory, recipe: Recipe, task: str, records: Sequence[Path] = ()) -> ResumableRun | None:
     """Return the run that this job would continue, if any, or refuse a recipe that cannot continue it.
 
     `records` are the files about the initial policy that the run must still have.
@@ -100,7 +100,7 @@ def find_earlier(run: RunDirectory, recipe: Recipe, task: str, records: Sequence
     old = load_recipe(str(run.config))
     changes = _allowed_changes(run, old, recipe)
     if run.exported_step() == recipe.train.steps:
-        return Earlier(run, manifest, recipe.train.steps, changes)
+        return ResumableRun(run, manifest, recipe.train.steps, changes)
 
     step = _newest_whole_step(run)
     if step is None and run.model.exists():
@@ -109,7 +109,7 @@ def find_earlier(run: RunDirectory, recipe: Recipe, task: str, records: Sequence
         run.require_nothing_lost(first_due=0 if old.warm_start.max_updates else old.checkpoint.every)
     else:
         _require_resumable(run, recipe, records, step)
-    return Earlier(run, manifest, step, changes)
+    return ResumableRun(run, manifest, step, changes)
 
 
 def branched_recipe(parent: RunDirectory, new: Path, step: int | None, overrides: list[str]) -> tuple[Recipe, int]:
@@ -217,7 +217,7 @@ def require_loadable(old: Recipe, new: Recipe) -> None:
         )
 
 
-def allowance(recipe: Recipe, *keys: str) -> str:
+def allow_changes_override(recipe: Recipe, *keys: str) -> str:
     """Return the override that lets these keys change too, quoted for a shell."""
     allowed = dict.fromkeys([*recipe.checkpoint.allow_changes, *keys])
     return f"'checkpoint.allow_changes=[{', '.join(allowed)}]'"
@@ -236,7 +236,7 @@ def _allowed_changes(run: RunDirectory, old: Recipe, recipe: Recipe) -> dict[str
     if changes.keys() - set(recipe.checkpoint.allow_changes):
         raise InputError(
             f"{run.path} holds a different run: {summary}. Undo that, choose a new run_dir, or go on with "
-            f"{allowance(recipe, *changes)}."
+            f"{allow_changes_override(recipe, *changes)}."
         )
     return changes
 
@@ -256,7 +256,7 @@ def _without_promotion(recipe: Recipe) -> str:
     """Return the overrides that turn promotion off, as evaluations of different rows cannot be compared."""
     off = differences(recipe, recipe.model_copy(update={"promotion": PromotionConfig()}))
     resets = " ".join(f"{key}={json.dumps(change['now'])}" for key, change in off.items())
-    return f"{resets} {allowance(recipe, *off, 'data.eval')}"
+    return f"{resets} {allow_changes_override(recipe, *off, 'data.eval')}"
 
 
 def _newest_whole_step(run: RunDirectory) -> int | None:

@@ -17,7 +17,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field
 
 from moerl.config.schema import Recipe
-from moerl.errors import CutShort, GradingError, InputError, MoerlError, RunError, SamplerError
+from moerl.errors import GradingError, InputError, JobEndingError, MoerlError, RunError, SamplerError
 
 SECRET_VARIABLE = "MOERL_SECRET"
 _JOB_VARIABLE = "MOERL_JOB"
@@ -77,7 +77,7 @@ class Placement(BaseModel):
     """The number of responses that the engine, or each server, decodes at once."""
     vllm_share: float = 0.85
     """The share of a GPU's memory that vLLM takes, where it sizes its own KV cache."""
-    cache_room: int = 2 * 2**30
+    max_kv_cache_bytes: int = 2 * 2**30
     """The most bytes of KV cache that vLLM takes by default beside a trainer or a teacher."""
     teacher_gpu: int = 0
     gpus_per_node: int = 1
@@ -201,7 +201,7 @@ def cause_of_shutdown(job: Job) -> MoerlError | None:
     return _ERROR_KINDS.get(noted["kind"], RunError)(noted["message"])
 
 
-def cut_short_if_shutting_down(job: Job) -> None:
-    """Raise `CutShort` if the job is shutting down."""
+def raise_if_shutting_down(job: Job) -> None:
+    """Raise `JobEndingError` if the job is shutting down."""
     if job.shutting_down.exists():
-        raise CutShort("The job is ending.")
+        raise JobEndingError("The job is ending.")

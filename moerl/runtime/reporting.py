@@ -46,13 +46,13 @@ def events_path(run: RunDirectory) -> Path:
 
 
 @contextmanager
-def reporting(run: RunDirectory, process: str, speaks: bool = True, ended: Event | None = None) -> Iterator[None]:
-    """Send moerl's log messages to the supervisor if this process `speaks`. On an error, record it and exit.
+def reporting(run: RunDirectory, process: str, relays_logs: bool = True, ended: Event | None = None) -> Iterator[None]:
+    """Send moerl's log messages to the supervisor if this process `relays_logs`. On an error, record it and exit.
 
     An error that only echoes another process's first waits a little, or until `ended` is set.
     """
     try:
-        with _logging_to(logging.FileHandler(events_path(run)) if speaks else logging.NullHandler()):
+        with _logging_to(logging.FileHandler(events_path(run)) if relays_logs else logging.NullHandler()):
             yield
     except (SystemExit, KeyboardInterrupt):
         raise

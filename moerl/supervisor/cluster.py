@@ -159,7 +159,7 @@ def follow(recipe: Recipe, index: int) -> None:
             node.start_trainer()
             while not leader.poll(POLL_SECONDS):
                 signals.pass_on()
-                node.tend()
+                node.poll()
                 if node.has_failed():
                     raise first_error(run, children)
         except MoerlError as error:

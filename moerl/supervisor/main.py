@@ -60,7 +60,7 @@ class Supervisor:
         """Show progress until `is_done()`. Raises the first real error if the ranks cannot end in order."""
         while not is_done():
             self.signals.pass_on()
-            self.node.tend()
+            self.node.poll()
             if self._has_failed():
                 # The cause may still be writing its report, or another node may be about to send one.
                 time.sleep(_REPORT_WAIT_SECONDS * (3 if self.job.recipe.cluster.nodes > 1 else 1))

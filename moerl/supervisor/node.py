@@ -62,7 +62,7 @@ class Node:
         """Whether this node's ranks have all exited with status 0."""
         return self.children[self._trainer_name].process.poll() == 0
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Check on the processes; call it often.
 
         If a server cannot be restarted, the collector has ended or the ranks hang, the job shuts down gracefully. This
@@ -85,7 +85,7 @@ class Node:
         shut_down(self._job, cause)
 
     def has_failed(self) -> bool:
-        """Whether one of this node's processes has failed in a way that `tend` does not deal with."""
+        """Whether one of this node's processes has failed in a way that `poll` does not deal with."""
         failed = [child.name for child in self.children.failed()]
         return self._trainer_name in failed if self._job.stepping.exists() else bool(failed)
 
@@ -94,7 +94,7 @@ class Node:
         job = self._job
         if not was_terminated(job):  # a terminated job would end before a new server was up
             for monitor in self._monitors:
-                monitor.tend(may_start=not job.gpus_taken.exists())
+                monitor.poll(may_start=not job.gpus_taken.exists())
                 if monitor.is_starting:
                     heartbeat.touch(job.heartbeat)
         if job.stepping.exists() and self.children.failed() and not self.has_failed():

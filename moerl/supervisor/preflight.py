@@ -20,7 +20,7 @@ from moerl.config.schema import PromotionConfig, Recipe
 from moerl.config.user_code import file_of, is_user_function
 from moerl.data.readers import NeedsTemplateError
 from moerl.data.rendering import Renderer
-from moerl.environments import Environment
+from moerl.environments import EnvironmentRunner
 from moerl.errors import InputError
 from moerl.inference.vllm_command import require_servable
 from moerl.models import sources
@@ -36,7 +36,7 @@ from moerl.rewards.sample import Sample
 from moerl.runs import manifest
 from moerl.runs.directory import RunDirectory
 from moerl.runs.files import scratch_folder
-from moerl.runs.resuming import allowance, find_earlier
+from moerl.runs.resuming import allow_changes_override, find_resumable
 from moerl.runtime import machine, vendors
 from moerl.runtime.job import Placement
 from moerl.runtime.vendors import require_extra
@@ -86,7 +86,7 @@ def preflight(
             "warm_start.max_updates would move the policy from its reference, which under LoRA is the base model. "
             "Warm up with `moerl sft`, and start from its model."
         )
-    earlier = find_earlier(run, recipe, task.name, _initial_records(run, recipe) if task.is_rl else [])
+    earlier = find_resumable(run, recipe, task.name, _initial_records(run, recipe) if task.is_rl else [])
     has_teacher = task.is_rl and bool(recipe.distill.teacher)
     _require_extras(recipe, task, has_teacher)
     if runs_here:
@@ -199,7 +199,10 @@ def _prepare(
     except NeedsTemplateError as error:
         if not is_resuming:
             raise
-        path, allowing = RunDirectory(recipe.run_dir).path, allowance(recipe, ".".join(error.key.split(".")[:2]))
+        path, allowing = (
+            RunDirectory(recipe.run_dir).path,
+            allow_changes_override(recipe, ".".join(error.key.split(".")[:2])),
+        )
         raise InputError(f"{error}, which is how {path} began. To go on with it, add {allowing} too.") from None
 
 
@@ -208,7 +211,7 @@ def _check_problems(
 ) -> tuple[PreparedData, _CodeFiles]:
     """Read the problems, and try the loss, the rewards and the environment once each."""
     code: _CodeFiles = {}
-    if recipe.objective.is_users:
+    if recipe.objective.is_user_loss:
         loss = UserLoss(recipe.objective.name)
         loss.dry_run()
         code["loss_code"] = [loss.code]
@@ -235,7 +238,7 @@ def _check_problems(
         if name := recipe.environment.name:
             if name == "python":
                 recipe.require_time_for_sandbox()
-            pool.describe(partial(Environment, recipe.environment, recipe.sandbox))
+            pool.describe(partial(EnvironmentRunner, recipe.environment, recipe.sandbox))
             renderer.encode_output(first_problems[0], "", recipe.environment)
             code["environment_code"] = [file_of(name)] if is_user_function(name) else []
     return prepared, code

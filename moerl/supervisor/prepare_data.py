@@ -16,7 +16,7 @@ import numpy as np
 
 from moerl.config.schema import Recipe
 from moerl.config.task import DataConfig, Source
-from moerl.data.dataset import Dataset, Stored
+from moerl.data.dataset import Dataset, StoredSequence
 from moerl.data.problem import Problem
 from moerl.data.readers import NeedsTemplateError, read_demonstrations, read_problems
 from moerl.data.rendering import Renderer
@@ -219,10 +219,10 @@ class _RowFilter:
         sources, held_out = self._recipe.data.train_sources, self._recipe.data.eval_sources
         numbers = itertools.count()
 
-        def take(source: Source, is_held_out: bool, id_prefix: str = "") -> tuple[Stored[Any], SourceStats]:
+        def take(source: Source, is_held_out: bool, id_prefix: str = "") -> tuple[StoredSequence[Any], SourceStats]:
             stats = SourceStats(source.path, self._recipe.eval.max_problems if is_held_out else None)
             kept = self._filter(candidates(source, is_held_out, id_prefix, stats), stats, is_held_out)
-            stored = Stored.write(self._scratch / f"source-{next(numbers)}", kept)
+            stored = StoredSequence.write(self._scratch / f"source-{next(numbers)}", kept)
             for kind, text in stats.skips():
                 if not stored or kind not in self._recipe.data.skip:
                     advice = f" data.skip=[{kind}] leaves such rows out." if stored else ""

@@ -49,7 +49,7 @@ class ServerMonitor:
         self._restarts, self.has_been_up = 0, False
         self._start()
 
-    def tend(self, may_start: bool = True) -> None:
+    def poll(self, may_start: bool = True) -> None:
         """Check the server, and restart a dead one if `may_start`; call it often. Raises if no restart can help."""
         if self._child.process.poll() is None:
             self._check_health()

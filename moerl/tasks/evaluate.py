@@ -27,7 +27,7 @@ class _StoredPolicy:
         self.spec, self._read = open_model(job.model_folder, job.recipe)
         self.device, self._dtype = parallel.device(), getattr(torch, job.placement.dtype)
 
-    def offload(self, before_return: Callable[[], None]) -> None:
+    def offload(self, before_onload: Callable[[], None]) -> None:
         """Do nothing, since it keeps no weights on a GPU."""
 
     def gather_weights(self, only: list[Weight] | None = None) -> Iterator[tuple[Weight, Tensor]]:

@@ -22,7 +22,7 @@ from moerl.tasks import TASKS
 def run_rank(job: Job, store_file: Path | None = None) -> None:
     """Run this rank's part of the job's task. `store_file` is where to meet the other ranks, unless they have met."""
     rank, terminated = int(os.environ["RANK"]), Event()
-    with reporting(RunDirectory(job.recipe.run_dir), f"rank {rank}", speaks=rank == 0, ended=terminated):
+    with reporting(RunDirectory(job.recipe.run_dir), f"rank {rank}", relays_logs=rank == 0, ended=terminated):
         _shut_down_on_term(job, terminated)
         _dump_stack_on_request(job, rank)
         heartbeat.start(job.heartbeat)

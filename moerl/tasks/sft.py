@@ -10,7 +10,7 @@ from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
 from moerl.batch import TokenSequence
 from moerl.data.dataset import Dataset
-from moerl.errors import CutShort
+from moerl.errors import JobEndingError
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.job import Job
 from moerl.training.checkpointing import Checkpointer, export_model, load_trainer
@@ -66,13 +66,13 @@ def sft(job: Job) -> None:
 def _evaluate(
     trainer: Trainer, dataset: Dataset[list[TokenSequence]], budget: int, checkpointer: Checkpointer
 ) -> dict[str, float]:
-    """Each held-out set's loss. Raises `CutShort` soon after the job is asked to stop."""
+    """Each held-out set's loss. Raises `JobEndingError` soon after the job is asked to stop."""
     scores = {}
     for name, rows in dataset.held_out.items():
         losses, tokens = [], []
         for part in batched(_joined(rows), _EVALUATED_AT_ONCE):
             if checkpointer.is_asked_to_stop():
-                raise CutShort("The job has been asked to stop.")
+                raise JobEndingError("The job has been asked to stop.")
             losses.append(mean_loss(trainer, list(part), budget))
             tokens.append(sum(sequence.scored_length for sequence in part))
         scores[f"eval/{name}/loss"] = fmean(losses, tokens)

@@ -18,10 +18,10 @@ from torch import Tensor
 from moerl.backend import parallel
 from moerl.backend.checkpoints import finish_checkpoint
 from moerl.backend.trainer import Trainer
-from moerl.errors import CutShort, MoerlError
+from moerl.errors import JobEndingError, MoerlError
 from moerl.inference.vllm_engine import VllmEngine
 from moerl.models import hf_folder
-from moerl.models.hf_folder import drop_false_claims, write_export
+from moerl.models.hf_folder import correct_export_config, write_export
 from moerl.models.sources import open_model
 from moerl.objectives.loss import needs_reference, stores_reference
 from moerl.runs import files
@@ -150,7 +150,7 @@ class Checkpointer:
         """Turn a sampler's or a reward's failure, which all ranks see, into a shutdown that the supervisor reports."""
         try:
             yield
-        except CutShort:
+        except JobEndingError:
             pass
         except MoerlError as error:
             parallel.on_first_rank(functools.partial(shut_down, self._job, error))
@@ -197,7 +197,7 @@ def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destin
         with files.building_folder(destination) as folder:
             base = hf_folder.TensorFiles(trainer.spec.folder) if trainer.spec.has_prediction_layers else None
             write_export(folder, trainer.spec, tensors, trainer.dtype, base)
-            drop_false_claims(trainer.spec, folder)
+            correct_export_config(trainer.spec, folder)
             run.stamp(folder, progress)
     else:
         deque(tensors, maxlen=0)

@@ -13,7 +13,7 @@ from moerl.batch import RankBatch
 from moerl.doctor.diagnosis import fatal_finding
 from moerl.doctor.findings import describe_finding
 from moerl.doctor.history import History, Row
-from moerl.errors import CutShort, RunError, SamplerError
+from moerl.errors import JobEndingError, RunError, SamplerError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 from moerl.runtime.job import Job
@@ -46,7 +46,10 @@ class HealthMonitor:
         def compare() -> dict[str, float]:
             try:
                 held = self._client.sampler_fingerprints()
-            except (SamplerError, CutShort):  # every server is restarting and will be filled afresh, or the job ends
+            except (
+                SamplerError,
+                JobEndingError,
+            ):  # every server is restarting and will be filled afresh, or the job ends
                 return {}
             faults = (check_weights("after a sync", holder, found, expected).fault for holder, found in held.items())
             return {"mismatch/wrong_weights": int(any(faults))}

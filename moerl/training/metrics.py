@@ -56,7 +56,7 @@ class MetricAccumulator:
     def over_ranks(self) -> "MetricAccumulator":
         """The figures of all ranks together, on the host. All ranks call it."""
         sums, peaks = ({name: value.cpu() for name, value in kind.items()} for kind in (self.sums, self.peaks))
-        by_rank, merged = parallel.from_all((sums, peaks, self._counts)), MetricAccumulator()
+        by_rank, merged = parallel.all_gather_objects((sums, peaks, self._counts)), MetricAccumulator()
         # Tensor-parallel ranks repeat each other. Pipeline stages do not.
         for sums, peaks, counts in by_rank[:: parallel.layout().tensor]:
             for name, value in sums.items():
@@ -202,17 +202,17 @@ class ThroughputMeter:
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
-        self._ceiling = sum(parallel.from_all(matmul_flops(trainer.device, trainer.dtype)))
+        self._ceiling = sum(parallel.all_gather_objects(matmul_flops(trainer.device, trainer.dtype)))
         self.metrics: dict[str, float] = {}
         """The metrics of the last block that was measured."""
 
     @contextmanager
     def measuring(self) -> Iterator[None]:
-        work, start = self._trainer.work, time.perf_counter()
-        work.flops = work.trained_tokens = 0
+        counter, start = self._trainer.flop_counter, time.perf_counter()
+        counter.flops = counter.trained_tokens = 0
         yield
-        local = torch.tensor([work.flops, work.trained_tokens], dtype=torch.float64, device=self._trainer.device)
-        flops, tokens = parallel.total(local).tolist()
+        local = torch.tensor([counter.flops, counter.trained_tokens], dtype=torch.float64, device=self._trainer.device)
+        flops, tokens = parallel.sum_over_data_ranks(local).tolist()
         self.metrics = {
             "speed/tokens": int(tokens),
             "speed/ceiling_tflops": self._ceiling / 1e12,

@@ -16,7 +16,7 @@ from torch import Tensor
 from moerl.backend import parallel
 from moerl.collector.collector import ProbeSample
 from moerl.collector.main import CollectorService, NeedsWeights, Request, StepBatch
-from moerl.errors import CutShort, MoerlError, PeerLostError, RunError
+from moerl.errors import JobEndingError, MoerlError, PeerLostError, RunError
 from moerl.inference.engine import Engine
 from moerl.inference.vllm_engine import VllmEngine
 from moerl.models.spec import ModelSpec
@@ -24,7 +24,7 @@ from moerl.models.weight_map import Weight, in_chunks
 from moerl.runs.directory import Progress
 from moerl.runtime.background import in_thread, interruptible, on_loop
 from moerl.runtime.fingerprints import Fingerprints
-from moerl.runtime.job import Job, cut_short_if_shutting_down, shut_down
+from moerl.runtime.job import Job, raise_if_shutting_down, shut_down
 from moerl.runtime.reporting import as_moerl_error
 
 _SUPERVISOR_SECONDS = 60
@@ -39,7 +39,7 @@ class Policy(Protocol):
     @property
     def is_on_gpu(self) -> bool: ...
 
-    def offload(self, before_return: Callable[[], None]) -> None: ...
+    def offload(self, before_onload: Callable[[], None]) -> None: ...
 
     def gather_weights(self, only: list[Weight] | None = None) -> Iterator[tuple[Weight, Tensor]]: ...
 
@@ -85,7 +85,7 @@ class RolloutClient:
         return self._sample(("collect", progress))
 
     def evaluate(self, step: int) -> dict[str, float]:
-        """The held-out sets' metrics. Raises `CutShort` as soon as the job is asked to stop."""
+        """The held-out sets' metrics. Raises `JobEndingError` as soon as the job is asked to stop."""
         return self._sample(("evaluate", step))
 
     def probe(self, responses: int, max_new_tokens: int) -> ProbeSample:
@@ -108,8 +108,8 @@ class RolloutClient:
         job, vllm, sync_plan = self._job, self._vllm, None
         if vllm is not None:
             if job.placement.time_shared:
-                _on_first_rank(lambda: cut_short_if_shutting_down(job))  # a save is next, and needs the GPUs
-                self._trainer.offload(before_return=lambda: take_gpus(job, vllm))
+                _on_first_rank(lambda: raise_if_shutting_down(job))  # a save is next, and needs the GPUs
+                self._trainer.offload(before_onload=lambda: take_gpus(job, vllm))
                 parallel.barrier()
                 job.gpus_taken.unlink(missing_ok=True)
             sync_plan = _on_first_rank(lambda: vllm.sync.plan(whole, only_empty))
@@ -162,7 +162,7 @@ class RolloutClient:
     def _agree_on(self, reply: Any) -> Any:
         """Share any rank's error. A shutdown trusts no reply, as its signal may have ended a reward's process too."""
         if self._job.shutting_down.exists():
-            reply = CutShort("The job is ending.")
+            reply = JobEndingError("The job is ending.")
         _raise_on_all_ranks(reply if isinstance(reply, MoerlError) else None)
         return reply
 
@@ -204,7 +204,7 @@ def _on_first_rank[T](work: Callable[[], T]) -> T:
 
 def _raise_on_all_ranks(failure: MoerlError | None) -> None:
     """Raise the first failure that any rank has."""
-    if first := next(filter(None, parallel.from_all(failure)), None):
+    if first := next(filter(None, parallel.all_gather_objects(failure)), None):
         raise first
 
 
@@ -244,8 +244,8 @@ def _exchange(job: Job, connection: Connection, request: Request | None) -> Any:
     try:
         if parallel.rank() == 0:
             connection.send(request)
-        return pickle.loads(on_loop(interruptible(receive(), lambda: cut_short_if_shutting_down(job))).result())
-    except CutShort as error:
+        return pickle.loads(on_loop(interruptible(receive(), lambda: raise_if_shutting_down(job))).result())
+    except JobEndingError as error:
         return error
     except (EOFError, OSError):
         if parallel.rank() == 0:

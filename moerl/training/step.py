@@ -92,7 +92,7 @@ class Learner:
         for update in updates if needs_first else updates[1:]:
             update.score_old()
         if self._reference is not None:
-            with self._trainer.using(self._reference):
+            with self._trainer.swapped_weights(self._reference):
                 for update in updates:
                     update.score_initial()
         return updates

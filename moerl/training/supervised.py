@@ -48,7 +48,7 @@ def supervised_update(
     trainer.backward(batches, [RouterInputs()] * len(batches), 1.0, cross_entropy)
     if not math.isfinite(norm := trainer.optimizer.step(lr, list(frozen))):
         raise RunError("The supervised gradient is not finite. Lower the learning rate.")
-    loss, success = parallel.total(parallel.from_last_stage(sums)).tolist()
+    loss, success = parallel.sum_over_data_ranks(parallel.from_last_stage(sums)).tolist()
     return Fit(loss, success / rank_batch.totals.sequences, norm)
 
 
@@ -57,7 +57,7 @@ def mean_loss(trainer: Trainer, sequences: list[TokenSequence], max_tokens: int)
     rank_batch = local_rank_batch(sequences, max_tokens)
     router_inputs = [RouterInputs()] * len(rank_batch.micro_batches)
     sums = trainer.score(rank_batch.micro_batches, router_inputs, 1.0, lambda _, scores: scores.logprobs.sum())
-    return -parallel.total(torch.stack(sums).sum()).item() / rank_batch.totals.response_tokens
+    return -parallel.sum_over_data_ranks(torch.stack(sums).sum()).item() / rank_batch.totals.response_tokens
 
 
 def warm_start(job: Job, trainer: Trainer) -> dict[str, float]:

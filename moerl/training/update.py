@@ -56,7 +56,7 @@ class Update:
         self.old = self._snapshots("old")
 
     def score_initial(self) -> None:
-        """Record the reference's view, under `Trainer.using`. On the policy's routes and noise, the KL starts at 0."""
+        """Record the reference's view, with its weights swapped in. On the same routes and noise, the KL starts at 0."""
         self.initial = self._snapshots("initial")
 
     def penalise_reward(self) -> tuple[Tensor, Tensor]:
@@ -65,7 +65,7 @@ class Update:
         penalties = torch.zeros_like(totals.rewards)
         for batch, old, initial in zip(self.rank_batch.micro_batches, self.old, self.initial, strict=True):
             penalties[batch.slots] = config.kl_coef * batch.sum_by_sequence((old.logprobs - initial.logprobs).double())
-        rewards = totals.rewards - parallel.total(penalties)
+        rewards = totals.rewards - parallel.sum_over_data_ranks(penalties)
         advantages = rewards.new_tensor(group_advantages(rewards.tolist(), totals.groups.tolist(), config.advantage))
         batches = [
             replace(batch, advantages=advantages[batch.slots].float()) for batch in self.rank_batch.micro_batches
@@ -165,7 +165,7 @@ class Update:
         for batch, used in zip(batches, routes, strict=True):
             if used is not None and not batch.is_filler:
                 load += expert_load(used[batch.reads], arch.experts)
-        return parallel.total(load) / (self.rank_batch.totals.input_tokens * arch.top_k)
+        return parallel.sum_over_data_ranks(load) / (self.rank_batch.totals.input_tokens * arch.top_k)
 
     def _select_tokens(self) -> dict[str, Tensor]:
         """[M] masks by `LossInputs`'s names. Every rank sees the whole update, and so selects the same tokens."""
@@ -207,7 +207,7 @@ def assemble(rank_batch: RankBatch, values: list[Tensor]) -> Tensor:
     whole = values[0].new_zeros(rank_batch.totals.response_tokens, *values[0].shape[1:], dtype=dtype)
     for batch, local in zip(rank_batch.micro_batches, values, strict=True):
         whole[rank_batch.totals.rows(batch)] = local.to(dtype)
-    return parallel.total(whole) if whole.numel() else whole
+    return parallel.sum_over_data_ranks(whole) if whole.numel() else whole
 
 
 def _on_host_by_layer(logits: Tensor) -> Tensor:

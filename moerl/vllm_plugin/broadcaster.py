@@ -14,16 +14,16 @@ _PACKING = {"packed": True, "packed_buffer_size_bytes": 2**40, "packed_num_buffe
 
 
 class Broadcaster:
-    """Rank 0 of an NCCL group whose other ranks are one server's workers. They join with its `invitation`."""
+    """Rank 0 of an NCCL group whose other ranks are one server's workers. They join with its `init_info`."""
 
     def __init__(self, workers: int) -> None:
         # A unique id, unlike a TCP store, listens on NCCL_SOCKET_IFNAME alone.
         self._id, self._size = bytes(NCCLLibrary().ncclGetUniqueId().internal), workers + 1
         encoded = base64.b64encode(self._id).decode()
-        self.invitation = {"nccl_unique_id_b64": encoded, "rank_offset": 1, "world_size": self._size} | _PACKING
+        self.init_info = {"nccl_unique_id_b64": encoded, "rank_offset": 1, "world_size": self._size} | _PACKING
 
     def join(self, device: torch.device) -> None:
-        """Join the group. This returns once the workers, given the `invitation`, have joined too."""
+        """Join the group. This returns once the workers, given the `init_info`, have joined too."""
         self._stream = torch.cuda.Stream(device)  # so that the trainer goes on gathering on its own stream
         self._group = uid_init_process_group(self._id, 0, self._size, device)
 

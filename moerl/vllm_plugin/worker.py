@@ -14,7 +14,7 @@ from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from moerl.runtime.fingerprints import served_fingerprints
 
 
-class Inspection:
+class WorkerExtension:
     """The worker extension: methods that vLLM mixes into its workers, for its `/collective_rpc` route to call."""
 
     def moerl_fingerprints(self: Any) -> str:

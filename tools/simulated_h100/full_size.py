@@ -169,7 +169,7 @@ class _Job(MadeUpJob):
                 learner.step(shares, Progress(step=step), [recipe.optimizer.lr] * len(shares))
                 probe.measure()
             if self.placement.time_shared:
-                trainer.offload(before_return=lambda: None)
+                trainer.offload(before_onload=lambda: None)
             with phase("syncing"):
                 self.sync(trainer, load_weights)
 

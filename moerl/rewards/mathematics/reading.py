@@ -449,8 +449,8 @@ def _read_quantity(text: str) -> Value | None:
 
 
 def _is_amount(text: str) -> bool:
-    is_unfinished = re.search(r"(?:[-+*/^_=]|\\(?!pi$)[A-Za-z]+)$", text)
-    return not is_unfinished and bool(re.search(r"\d|\\pi", text) or read_number(plain(text)))
+    has_open_reasoning = re.search(r"(?:[-+*/^_=]|\\(?!pi$)[A-Za-z]+)$", text)
+    return not has_open_reasoning and bool(re.search(r"\d|\\pi", text) or read_number(plain(text)))
 
 
 def _with_unit(text: str, position: int, unit: Unit) -> Value | None:
