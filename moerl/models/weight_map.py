@@ -177,7 +177,7 @@ def weight(
     split: Split = None,
     layer: int | None = None,
 ) -> Weight:
-    """Make a `Weight`. A string stands for the one tensor layout, and `for_vllm` indexes the layouts as they are given."""
+    """Make a `Weight`. A string stands for a `SameTensor`, and `for_vllm` indexes the layouts as they are given."""
     layout = SameTensor(in_memory, shape) if isinstance(in_memory, str) else in_memory
     served = (layout, *alternatives)[for_vllm]  # also how a model without files is exported
     return Weight(name, shape, layout, served, served, alternatives, split, layer)

@@ -56,7 +56,7 @@ class Update:
         self.old = self._snapshots("old")
 
     def score_initial(self) -> None:
-        """Record the reference's view, with its weights swapped in. On the same routes and noise, the KL starts at 0."""
+        """Record the reference's view, with its weights swapped in. With routes and noise alike, KL starts at 0."""
         self.initial = self._snapshots("initial")
 
     def penalise_reward(self) -> tuple[Tensor, Tensor]:
