@@ -25,7 +25,7 @@ _ENDLESS = 10**6
 _TELEMETRY = (
     (update, "observe_old_policy"),
     (update, "observe_movement"),
-    (step, "summarise"),
+    (step, "summarise_step"),
     (Probe, "measure"),
     (MetricsLogger, "record_layers"),
     (MetricsLogger, "record"),
