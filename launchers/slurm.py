@@ -1,4 +1,7 @@
-"""One job on Slurm, to copy and edit: python launchers/slurm.py RECIPE [KEY=VALUE]..."""
+"""A launcher to copy and edit, which submits one job to Slurm through nemo-run:
+
+python launchers/slurm.py RECIPE [KEY=VALUE]...
+"""
 
 import sys
 

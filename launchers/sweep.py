@@ -1,4 +1,7 @@
-"""Seeds and settings as one nemo-run experiment, to copy and edit: python launchers/sweep.py RECIPE [KEY=VALUE]..."""
+"""A launcher to copy and edit, which runs several seeds and settings as one nemo-run experiment:
+
+python launchers/sweep.py RECIPE [KEY=VALUE]...
+"""
 
 import sys
 
@@ -15,7 +18,7 @@ if __name__ == "__main__":
     with user_facing():
         folder = load_recipe(recipe, overrides).run_dir
         submit(
-            # With "slurm", and its options, they all run at once.
+            # With "slurm" and its options in place of "local", the jobs all run at once.
             train_task(recipe, [*overrides, *arm, f"seed={seed}", f"run_dir={folder}/{name}-{seed}"], "local")
             for name, arm in ARMS.items()
             for seed in SEEDS

@@ -1,4 +1,4 @@
-"""The whole job, vLLM included, under your own torchrun:
+"""A launcher that runs the whole job, vLLM included, under your own torchrun:
 
 torchrun --nproc-per-node 2 launchers/train.py RECIPE [KEY=VALUE]...
 """

@@ -1,9 +1,9 @@
-"""Times moerl and TRL's GRPOTrainer in turns: same weights, precision, threads, batch and number of updates.
+"""Times moerl against TRL's GRPOTrainer, with the same weights, precision, threads, batch and number of updates.
 
     python tools/benchmark.py [--json] [--case NAME]... [--size NAME] [--solutions FILE | --synthetic]
 
-Each runs its real loop. `train` is the old log-probs and the updates; `step` adds sampling, rewards, the weight sync
-and logging. docs/results.md describes the cases.
+Each runs its real loop, and their steps alternate. `train` is the old log-probs and the updates; `step` adds sampling,
+rewards, the weight sync and logging. docs/results.md describes the cases.
 """
 
 import argparse
@@ -21,41 +21,44 @@ from typing import Any
 
 import torch
 import yaml
-from benchmarks import workload
 from benchmarks.turns import Contender
-from benchmarks.workload import CASES, SIZES, Workload
+from benchmarks.workload import CASES, SIZES, Workload, draw_groups, precision, write_model
 
 Steps = list[dict[str, float]]
+"""A contender's figures for each step. The first step only warms up."""
 
 
 def main() -> None:
     arguments = parse_arguments()
     with tempfile.TemporaryDirectory() as folder:
         workloads = {name: prepare(name, arguments, Path(folder)) for name in arguments.case}
-        runs = {("moerl", name): own for name, own in workloads.items()}
-        for name in () if arguments.without_trl else workloads:
-            name = CASES[name].trl_case or name
-            runs["trl", name] = workloads.get(name) or prepare(name, arguments, Path(folder))
-        steps = take_turns(runs, arguments.repeats, Path(folder))
+        runs = {("moerl", name): workload for name, workload in workloads.items()}
+        if not arguments.without_trl:
+            for name in workloads:
+                trl_case = CASES[name].trl_case or name
+                runs["trl", trl_case] = workloads.get(trl_case) or prepare(trl_case, arguments, Path(folder))
+        steps = run_alternately(runs, arguments.repeats, Path(folder))
 
     cases = {
-        name: compare(own, steps["moerl", name], steps.get(("trl", own.case.trl_case or name)))
-        for name, own in workloads.items()
+        name: compare(workload, steps["moerl", name], steps.get(("trl", workload.case.trl_case or name)))
+        for name, workload in workloads.items()
     }
-    packages = ["torch", "transformers"] + ["trl"] * (not arguments.without_trl)
+    packages = ["torch", "transformers"]
+    if not arguments.without_trl:
+        packages.append("trl")
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
     report = {
-        "device": torch.cuda.get_device_name()
-        if torch.cuda.is_available()
-        else f"{torch.get_num_threads()} CPU threads",
-        "dtype": str(workload.precision()).removeprefix("torch."),
+        "device": device,
+        "dtype": str(precision()).removeprefix("torch."),
         "packages": {name: metadata.version(name) for name in packages},
         "data": "gsm8k" if needs_solutions(arguments) else "synthetic",
         "cases": cases,
         **{key: value for key, value in cases[arguments.case[0]].items() if key.endswith("speedup")},
     }
-    print(
-        json.dumps(report, indent=2) if arguments.json else yaml.dump(report, sort_keys=False, default_flow_style=None)
-    )
+    if arguments.json:
+        print(json.dumps(report, indent=2))
+    else:
+        print(yaml.dump(report, sort_keys=False, default_flow_style=None))
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -72,9 +75,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--case", choices=CASES, action="append", help="default: all on a CPU, main on a GPU")
     parser.add_argument("--size", choices=SIZES, help="default: 30m on a CPU, granite-1b on a GPU, tiny for quickstart")
     parser.add_argument("--repeats", type=positive, default=3, help="timed steps, after one that warms up")
-    parser.add_argument("--groups", type=positive, help="in a step")
-    parser.add_argument("--updates", type=positive, help="in a step. With 1, the two gradient norms must agree")
-    parser.add_argument("--max-tokens", type=positive, help="in a micro-batch of moerl's")
+    parser.add_argument("--groups", type=positive, help="groups in a step")
+    parser.add_argument("--updates", type=positive, help="updates in a step. With 1, the two gradient norms must agree")
+    parser.add_argument("--max-tokens", type=positive, help="most tokens in a micro-batch of moerl's")
     parser.add_argument("--trl-rows", type=positive, help="most sequences in a micro-batch of TRL's")
     parser.add_argument("--without-trl", action="store_true")
     parser.add_argument("--json", action="store_true")
@@ -88,6 +91,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def needs_solutions(arguments: argparse.Namespace) -> bool:
+    """Whether any chosen case reads GSM8K's solutions."""
     return not arguments.synthetic and any(CASES[name].lengths == "gsm8k" for name in arguments.case)
 
 
@@ -98,6 +102,7 @@ def positive(text: str) -> int:
 
 
 def prepare(name: str, arguments: argparse.Namespace, folder: Path) -> Workload:
+    """Build the workload of the case `name`, and write its model into `folder` unless it is there."""
     case = replace(CASES[name], updates=arguments.updates or CASES[name].updates)
     size_name = arguments.size or case.size or ("granite-1b" if torch.cuda.is_available() else "30m")
     size = SIZES[size_name]
@@ -108,49 +113,52 @@ def prepare(name: str, arguments: argparse.Namespace, folder: Path) -> Workload:
         sys.exit(f"The {case.updates} updates of {name} do not divide {count} groups. Change --groups or --updates.")
     try:
         solutions = None if arguments.synthetic else arguments.solutions
-        groups = workload.draw_groups(case, count, size.config.vocab_size, solutions)
+        groups = draw_groups(case, count, size.config.vocab_size, solutions)
     except ValueError as error:
         sys.exit(str(error))
     if not (folder / size_name).exists():
-        workload.write_model(size, folder / size_name)
+        write_model(size, folder / size_name)
     return Workload(case, size, folder / size_name, groups)
 
 
-def take_turns(runs: dict[tuple[str, str], Workload], repeats: int, folder: Path) -> dict[tuple[str, str], Steps]:
+def run_alternately(runs: dict[tuple[str, str], Workload], repeats: int, folder: Path) -> dict[tuple[str, str], Steps]:
+    """Step each contender in rotation, and return their figures by library and case."""
     steps: dict[tuple[str, str], Steps] = {key: [] for key in runs}
     with ExitStack() as stack:
         contenders = {
-            (who, name): stack.enter_context(
-                closing(Contender(f"benchmarks.{who}_run:run", own, folder / (who + name)))
+            (library, name): stack.enter_context(
+                closing(Contender(f"benchmarks.{library}_run:run", workload, folder / (library + name)))
             )
-            for (who, name), own in runs.items()
+            for (library, name), workload in runs.items()
         }
-        for turn in range(1 + repeats):
+        for number in range(1 + repeats):
             for key, contender in contenders.items():
                 steps[key].append(contender.step())
-                print(f"{', '.join(key)}, step {turn}: {steps[key][-1]['step_seconds']:.2f} s", file=sys.stderr)
+                print(f"{', '.join(key)}, step {number}: {steps[key][-1]['step_seconds']:.2f} s", file=sys.stderr)
     return steps
 
 
-def compare(own: Workload, ours: Steps, theirs: Steps | None) -> dict[str, Any]:
-    responses = [len(response) for group in own.groups for response in group.responses]
-    tokens = sum(responses) + sum(len(group.prompt) * len(group.responses) for group in own.groups)
+def compare(workload: Workload, ours: Steps, theirs: Steps | None) -> dict[str, Any]:
+    """Report on one case, after checking that both contenders did the same work. `theirs` is TRL's steps."""
+    responses = [len(response) for group in workload.groups for response in group.responses]
+    tokens = sum(responses) + sum(len(group.prompt) * len(group.responses) for group in workload.groups)
     for step in (*ours, *(theirs or ())):
         if not math.isclose(step["response_length"], statistics.fmean(responses), rel_tol=1e-5):
             sys.exit(f"A contender did not sample the workload's responses: {step}")
     report = {
-        "model": own.model.name,
-        "groups": len(own.groups),
-        "tied_groups": sum(group.is_tied for group in own.groups),
-        "updates": own.case.updates,
+        "model": workload.model.name,
+        "groups": len(workload.groups),
+        "tied_groups": sum(group.is_tied for group in workload.groups),
+        "updates": workload.case.updates,
         "tokens": tokens,
         "moerl": summarise(ours, tokens),
     }
     if theirs is None:
         return report
-    # With more updates each divides the batch in its own way.
-    if own.case.updates == 1 and not own.case.trl_case:
-        norms, tolerance = (ours[0]["grad_norm"], theirs[0]["grad_norm"]), 0.3 if torch.cuda.is_available() else 1e-3
+    # With more than one update the norms differ, because the two divide the batch differently.
+    if workload.case.updates == 1 and not workload.case.trl_case:
+        norms = ours[0]["grad_norm"], theirs[0]["grad_norm"]
+        tolerance = 0.3 if torch.cuda.is_available() else 1e-3
         if not math.isclose(*norms, rel_tol=tolerance):
             sys.exit(f"The two do not compute the same step. Gradient norms: {norms}")
         report["gradient_norms"] = list(norms)
@@ -162,12 +170,17 @@ def compare(own: Workload, ours: Steps, theirs: Steps | None) -> dict[str, Any]:
 
 
 def summarise(steps: Steps, tokens: int) -> dict[str, Any]:
-    """Throughput counts the batch's own tokens, however many were computed."""
+    """Summarise the timed steps. Throughput counts all the batch's tokens, however many were computed."""
     summary: dict[str, Any] = {}
     for key in (key for key in steps[0] if key not in ("grad_norm", "response_length")):
         values = [round(step[key], 4) for step in steps[1:]]
         spread = {"median": round(statistics.median(values), 4), "min": min(values), "max": max(values)}
-        summary[key] = spread if key.endswith("seconds") else spread["max" if key.startswith("peak") else "median"]
+        if key.endswith("seconds"):
+            summary[key] = spread
+        elif key.startswith("peak"):
+            summary[key] = spread["max"]
+        else:
+            summary[key] = spread["median"]
     return summary | {"train_tokens_per_second": round(tokens / summary["train_seconds"]["median"])}
 
 

@@ -25,19 +25,23 @@ from moerl.runs.directory import RunDirectory
 
 @dataclass(frozen=True)
 class Outcome:
+    """The alarms that one run of a case raised."""
+
     case: Case
     seed: int
     at_the_end: list[str]
-    """The alarms of `moerl doctor`, in its order."""
+    """The symptoms for which `moerl doctor` raises an alarm on the finished run, in its order."""
     ever: list[str]
-    """Those that the watch raised at any step."""
+    """The symptoms for which an alarm was raised at any step of the run."""
 
     @property
     def is_right(self) -> bool:
+        """Whether the doctor named the case's symptom or, in a healthy run, never raised an alarm."""
         return self.case.symptom in self.at_the_end if self.case.symptom else not self.ever
 
 
 def run_case(folder: Path, case: Case, seed: int) -> Outcome:
+    """Train the case on one seed, unless that has been done, and diagnose the run."""
     run = RunDirectory(folder / f"{case.name}-{seed}")
     start = in_process.from_warm_start(folder, seed) if case.shares_warm_start else [f"seed={seed}"]
     if not (run.path / "incidents").exists():
@@ -45,7 +49,7 @@ def run_case(folder: Path, case: Case, seed: int) -> Outcome:
             with case.fault():
                 in_process.train(case.recipe, run, [*case.overrides, *start])
         except RunError:
-            if not (run.path / "incidents").exists():  # otherwise the watch stopped it
+            if not (run.path / "incidents").exists():  # otherwise the health monitor stopped it
                 raise
     history = History.read(run.path)
     alarms = Alarms(History(run, history.recipe, []))
@@ -54,14 +58,17 @@ def run_case(folder: Path, case: Case, seed: int) -> Outcome:
 
 
 def table(outcomes: list[Outcome]) -> str:
-    def share(name: str, holds: Callable[[Outcome], bool] = lambda own: own.is_right) -> str:
+    """Format the outcomes as a Markdown table, with a row for each failure."""
+
+    def share(name: str, holds: Callable[[Outcome], bool] = lambda outcome: outcome.is_right) -> str:
         results = [holds(outcome) for outcome in outcomes if outcome.case.name == name]
         return f"{sum(results)} of {len(results)}" if results else "-"
 
     lines = ["| Run | Symptom | Named | Listed first | Other alarms | No alarm once cured |", "|---" * 6 + "|"]
     for case in (*SHIPPED_FAILURES, *PLANTED_FAILURES):
-        others = {name for own in outcomes if own.case.name == case.name for name in own.at_the_end} - {case.symptom}
-        first = share(case.name, lambda own: own.at_the_end[:1] == [own.case.symptom])
+        raised = {name for outcome in outcomes if outcome.case.name == case.name for name in outcome.at_the_end}
+        others = raised - {case.symptom}
+        first = share(case.name, lambda outcome: outcome.at_the_end[:1] == [outcome.case.symptom])
         cells = share(case.name), first, ", ".join(sorted(others)), share(f"{case.name}-cured")
         lines.append(f"| `{case.name}` | {case.symptom} | {' | '.join(cells)} |")
     return "\n".join(lines)
@@ -80,16 +87,17 @@ def main() -> None:
     with in_process.workers() as pool:
         settings = ["rollout.engine=transformers", "cluster.trainer_ranks=1"]
         list(pool.map(partial(in_process.warm_start, folder, settings), seeds))
-        for own in pool.map(partial(run_case, folder), *zip(*runs, strict=True)):
-            outcomes.append(own)
-            alarms = ", ".join(own.at_the_end if own.case.symptom else own.ever) or "no alarm"
-            print(f"{len(outcomes)}/{len(runs)} {own.case.name}, seed {own.seed}: {alarms}", file=sys.stderr)
+        for outcome in pool.map(partial(run_case, folder), *zip(*runs, strict=True)):
+            outcomes.append(outcome)
+            alarms = ", ".join(outcome.at_the_end if outcome.case.symptom else outcome.ever) or "no alarm"
+            print(f"{len(outcomes)}/{len(runs)} {outcome.case.name}, seed {outcome.seed}: {alarms}", file=sys.stderr)
 
-    named = [own.is_right for own in outcomes if own.case.symptom]
-    alarmed = [not own.is_right for own in outcomes if own.case in HEALTHY_CASES]
+    named = [outcome.is_right for outcome in outcomes if outcome.case.symptom]
+    alarmed = [not outcome.is_right for outcome in outcomes if outcome.case in HEALTHY_CASES]
     print(table(outcomes))
     print(f"\nNamed: {sum(named)} of {len(named)}. Healthy runs with an alarm: {sum(alarmed)} of {len(alarmed)}.")
-    sys.exit(sum(named) < 0.9 * len(named) or sum(alarmed) > len(alarmed) / 20)
+    if sum(named) < 0.9 * len(named) or sum(alarmed) > len(alarmed) / 20:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -24,16 +24,18 @@ from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
 Figures = dict[str, Any]
+"""Measurements and other JSON fields, by name."""
 Stage = Callable[[], None]
+"""One part of the suite. It notes its figures in the report, and raises `StageFailed` if it fails."""
 
 # The tests of these files have stages of their own, and run in this order.
 DEVICE_TESTS = ["tests/backend/test_devices.py", "tests/backend/test_ops.py"]
 MEMORY_TESTS = ["tests/planning/test_plan.py"]
-_POLL_SECONDS, _LAST_WORDS_SECONDS, _KEPT_CHARACTERS = 0.5, 5, 8000
+_POLL_SECONDS, _TRACEBACK_SECONDS, _KEPT_CHARACTERS = 0.5, 5, 8000
 
-# The GPUs that each needs, and its overrides of the quickstart.
 TIME_SHARED = "offload.trainer=true"
 APART = "cluster.colocate=false"
+# The `verify` and `learning` stages of --full, each with the GPUs that it needs and its overrides of the quickstart.
 VERIFIED = {
     "files": (1, ["rollout.transport=files"]),
     "CUDA IPC": (1, []),
@@ -49,11 +51,11 @@ LEARNT = {"colocation": (1, [TIME_SHARED]), "overlap": (2, [APART, "rollout.max_
 
 
 class StageFailed(Exception):
-    pass
+    """A stage's failure. The report records its message, and the suite goes on."""
 
 
 class Report:
-    """The JSON file and the log beside it. Each change is written at once, since the suite may be killed."""
+    """The suite's JSON report and the log beside it. Each change is written at once, since the suite may be killed."""
 
     def __init__(self, path: Path, machine: Figures, skipped: list[str]) -> None:
         self.path, self.log, self.skipped = path, path.with_suffix(".log"), skipped
@@ -68,6 +70,7 @@ class Report:
         self.stages = {name: stage for name, stage in earlier["stages"].items() if stage["ok"]}
 
     def run(self, name: str, stage: Stage) -> None:
+        """Run a stage, and record whether it passed."""
         self._current, self._start = name, time.monotonic()
         self.stages[name] = {"ok": False, "error": "The suite was stopped during this stage."}
         self.note({})
@@ -82,7 +85,7 @@ class Report:
         self.say(f"\n=== {self.verdict(name)}\n")
 
     def note(self, figures: Figures) -> None:
-        """Of the stage under way."""
+        """Add figures to the stage that is running, and save the report."""
         self.stages[self._current] |= figures | {"seconds": round(time.monotonic() - self._start)}
         self.save()
 
@@ -93,22 +96,30 @@ class Report:
         draft.replace(self.path)
 
     def say(self, text: str) -> None:
+        """Write text to the log and to the terminal."""
         with self.log.open("a") as stream:
             stream.write(text)
         print(text, end="", flush=True)
 
     def verdict(self, name: str) -> str:
+        """One line on a stage: `ok`, or the first line of its error."""
         return f"{name}: {self.stages[name].get('error', 'ok').splitlines()[0]}"
 
 
 @dataclass(frozen=True)
 class Suite:
+    """The suite's stages. Each runs a command in a subprocess with a time limit, and notes its figures in `report`."""
+
     cpu: bool
     scratch: Path
     report: Report
 
     def python(self, *arguments: str, seconds: float, figures: Callable[[str], Figures]) -> Figures:
-        """Shows its output as it comes. `figures` is given the standard output so far, and asked again and again."""
+        """Run Python with these arguments, show its output as it comes, and return its last figures.
+
+        `figures` is called again and again with the standard output so far. Raises `StageFailed` if the process fails
+        or runs out of time.
+        """
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         environment = os.environ | {"PYTHONPATH": path, "HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
         if self.cpu:
@@ -138,11 +149,12 @@ class Suite:
                 found = catch_up()
         if is_late or process.returncode:
             fault = f"It did not end within {seconds:g} seconds." if is_late else f"Exit status {process.returncode}."
-            tails = (own.read_text(errors="replace")[-_KEPT_CHARACTERS:] for own in (out, err))
+            tails = (file.read_text(errors="replace")[-_KEPT_CHARACTERS:] for file in (out, err))
             raise StageFailed("\n".join([fault, *tails]))
         return found
 
     def tests(self, files: list[str], seconds: float) -> None:
+        """Run the GPU-marked tests of these files."""
         results = Path(tempfile.mkdtemp(dir=self.scratch), "tests.jsonl")
         selection = ["-m", "gpu"] if self.cpu else ["--gpu"]
         shown = ["-v", "--tb=short", "--no-summary", "-p", "tools.gpu_suite_plugin", f"--results={results}"]
@@ -150,6 +162,7 @@ class Suite:
         self.python(*command, seconds=seconds, figures=lambda _: figures_of_tests(whole_rows(results)))
 
     def learning(self, *overrides: str, seconds: int) -> None:
+        """Train the quickstart for 60 steps, and require that held-out accuracy rises."""
         run = Path(tempfile.mkdtemp(dir=self.scratch), "run")
         job = ["quickstart", f"run_dir={run}", "cluster.trainer_ranks=1", "train.steps=60", *overrides]
         found = self.train(run, *job, seconds=seconds, figures=figures_of_learning)
@@ -158,7 +171,7 @@ class Suite:
             raise StageFailed(f"Held-out accuracy went from {before:.3f} to {after:.3f}; it should gain 0.05.")
 
     def train(self, run: Path, *job: str, seconds: int, figures: Callable[[list[Figures]], Figures]) -> Figures:
-        """`figures` is given the metrics so far. If the job fails, the ends of its processes' logs are shown."""
+        """Run `moerl train`. `figures` is given the metrics so far. On failure, the ends of its logs are shown."""
         metrics = run / "metrics.jsonl"
         try:
             return self.python(
@@ -170,15 +183,18 @@ class Suite:
             raise
 
     def benchmark(self, size: str) -> None:
+        """Run the main case of tools/benchmark.py, without whatever this machine lacks."""
         solutions = Path(os.environ.get("MOERL_TEST_DATA", ROOT.parent / "shared")) / "data/gsm8k/model_solutions.jsonl"
         options, skipped = ["--json", "--case=main", f"--size={size}", "--repeats=2"], []
-        for is_missing, option, what in (
-            (not solutions.is_file(), "--synthetic", "GSM8K's text, which is not under MOERL_TEST_DATA"),
-            (util.find_spec("trl") is None, "--without-trl", "TRL, which is not installed"),
-        ):
-            if is_missing:
-                skipped.append(f"the benchmark at size {size} with {what}: it used {option}")
-                options.append(option)
+
+        def go_without(what: str, option: str) -> None:
+            skipped.append(f"the benchmark at size {size} with {what}: it used {option}")
+            options.append(option)
+
+        if not solutions.is_file():
+            go_without("GSM8K's text, which is not under MOERL_TEST_DATA", "--synthetic")
+        if util.find_spec("trl") is None:
+            go_without("TRL, which is not installed", "--without-trl")
         self.report.note({"skipped": skipped})
         self.python_printing_json("tools/benchmark.py", *options, seconds=280)
 
@@ -186,11 +202,16 @@ class Suite:
         self.python_printing_json("-m", "moerl", "verify", "quickstart", *overrides, "--json", seconds=seconds)
 
     def python_printing_json(self, *arguments: str, seconds: int) -> None:
+        """Run Python with these arguments, and note the JSON that it prints as the stage's figures."""
         if not self.python(*arguments, seconds=seconds, figures=figures_in_json):
             raise StageFailed("It printed no JSON.")
 
     def throughput(self, gpus: int, staleness: int) -> None:
-        """At Granite 1B's shape. Synchronous jobs share every GPU, and overlapped ones split them in half."""
+        """Time a whole job at Granite 1B's shape.
+
+        A synchronous job time-shares every GPU. An asynchronous one, which overlaps sampling and training, gives half
+        of them to each.
+        """
         from benchmarks import whole_job, workload
 
         from moerl.runs.directory import RunDirectory
@@ -198,25 +219,29 @@ class Suite:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         size, problems, tokens = ("tiny", 2, 8) if self.cpu else ("granite-1b", 64, 256)
         recipe = whole_job.write_recipe(folder, workload.SIZES[size], problems, tokens, steps=10)
-        split = [APART, f"cluster.trainer_ranks={gpus // 2}", f"rollout.max_staleness={staleness}"]
-        overrides = [f"cluster.max_gpus={gpus}", *(split if staleness else [TIME_SHARED])]
+        overrides = [f"cluster.max_gpus={gpus}"]
+        if staleness:
+            overrides += [APART, f"cluster.trainer_ranks={gpus // 2}", f"rollout.max_staleness={staleness}"]
+        else:
+            overrides.append(TIME_SHARED)
         self.train(folder / "run", str(recipe), *overrides, seconds=1200, figures=figures_of_steps)
         self.report.note(whole_job.pace(RunDirectory(folder / "run"), staleness))
 
     def basic_stages(self) -> dict[str, Stage]:
-        """The most telling first. The limits of the first three add up to nine minutes."""
+        """The stages that always run, the most telling first. The first three's limits add up to nine minutes."""
         others = [file for file in files_with_gpu_tests() if file not in (*DEVICE_TESTS, *MEMORY_TESTS)]
         sizes = ["tiny"] if self.cpu else ["granite-1b", "olmoe"]
         return {
             "tests: devices": partial(self.tests, DEVICE_TESTS, seconds=200),
             "learning": partial(self.learning, "rollout.engine=transformers", seconds=190),
             "tests: memory": partial(self.tests, MEMORY_TESTS, seconds=150),
-            # Some start a server, if they can.
+            # Some of these tests start a vLLM server, if vLLM is installed.
             "tests: others": partial(self.tests, others, seconds=840 if util.find_spec("vllm") else 280),
             **{f"benchmark: {size}": partial(self.benchmark, size) for size in sizes},
         }
 
     def full_stages(self, gpus: int) -> dict[str, Stage]:
+        """The stages that --full adds. Those that this machine cannot run are reported as skipped."""
         wanted: dict[str, tuple[int, Stage]] = {}
         for title, work, cases in (("verify", self.verify, VERIFIED), ("learning", self.learning, LEARNT)):
             for name, (needed, overrides) in cases.items():
@@ -236,17 +261,18 @@ class Suite:
 
 
 def files_with_gpu_tests() -> list[str]:
-    """Collecting the other files would take time, and packages that the machine may lack."""
+    """The files that have GPU tests. Collecting the others takes time, and packages that the machine may lack."""
     files = sorted(ROOT.glob("tests/**/test_*.py"))
     return [str(file.relative_to(ROOT)) for file in files if "pytest.mark.gpu" in file.read_text()]
 
 
 def whole_rows(path: Path) -> list[Figures]:
-    """Of a JSON Lines file that is still being written."""
+    """Read the complete rows of a JSON Lines file that is still being written."""
     return list(map(json.loads, path.read_bytes().split(b"\n")[:-1])) if path.exists() else []
 
 
 def figures_of_tests(rows: list[Figures]) -> Figures:
+    """Summarise the rows that tools/gpu_suite_plugin.py has written."""
     last = {row["test"]: row for row in rows}
 
     def details(outcome: str) -> dict[str, str]:
@@ -262,6 +288,7 @@ def figures_of_tests(rows: list[Figures]) -> Figures:
 
 
 def figures_of_steps(rows: list[Figures]) -> Figures:
+    """Summarise a run's metrics so far, without step 0."""
     if not (steps := [row for row in rows if row["step"]]):
         return {}
     return {
@@ -272,12 +299,14 @@ def figures_of_steps(rows: list[Figures]) -> Figures:
 
 
 def figures_of_learning(rows: list[Figures]) -> Figures:
+    """Summarise a quickstart's metrics so far, with its first and latest held-out accuracy."""
     accuracies = [row["eval/addition/accuracy"] for row in rows if "eval/addition/accuracy" in row]
     ends = {"accuracy_before": accuracies[0], "accuracy_after": accuracies[-1]} if accuracies else {}
     return ends | figures_of_steps(rows)
 
 
 def figures_in_json(output: str) -> Figures:
+    """The fields of a command's JSON output but `ok`, which is the stage's to set."""
     try:
         return {key: value for key, value in json.loads(output).items() if key != "ok"}
     except ValueError:  # not whole yet
@@ -285,22 +314,28 @@ def figures_in_json(output: str) -> Figures:
 
 
 def end_with_descendants(process: subprocess.Popen[bytes]) -> None:
-    """Or they would keep the GPU from the next stage. It is interrupted first, so that it says where it was."""
+    """Kill a process and its descendants, which would keep the GPU from the next stage.
+
+    The process is interrupted first, so that its traceback says where it was.
+    """
     import psutil
 
     descendants = psutil.Process(process.pid).children(recursive=True)
     process.send_signal(signal.SIGINT)
     with suppress(subprocess.TimeoutExpired):
-        process.wait(_LAST_WORDS_SECONDS)
+        process.wait(_TRACEBACK_SECONDS)
     process.kill()
-    for own in descendants:
+    for descendant in descendants:
         with suppress(psutil.NoSuchProcess):
-            own.kill()
+            descendant.kill()
     process.wait()
 
 
 def describe_machine(cpu: bool) -> tuple[Figures, int]:
-    """For the report, and the number of GPUs to plan for. Raises `ValueError` if the suite cannot run here."""
+    """Return the report's device and packages, and the number of GPUs to plan for.
+
+    Raises `ValueError` if the suite cannot run here.
+    """
     needed = ("torch", "transformers", "megatron", "psutil", "pydantic", "pynvml", "pytest", "pytest_timeout")
     if missing := [name for name in needed if util.find_spec(name) is None]:
         raise ValueError(f"this Python lacks {', '.join(missing)}. For an offline machine, see docs/hardware.md.")
@@ -317,11 +352,12 @@ def describe_machine(cpu: bool) -> tuple[Figures, int]:
     except InputError as error:
         raise ValueError(error) from None
     if not torch.cuda.is_available():
-        raise ValueError("no GPU is visible. Use --cpu to rehearse the suite without one.")
+        raise ValueError("no GPU is visible. Use --cpu for a dry run of the suite without one.")
     return {"device": torch.cuda.get_device_name(), "packages": packages}, torch.cuda.device_count()
 
 
 def run_stages(report: Report, stages: dict[str, Stage], only: list[str]) -> None:
+    """Run the stages that `only` chooses and that the report does not have yet, and then show every verdict."""
     left = {name: stage for name, stage in stages.items() if name not in report.stages}
     chosen = [name for name in left if is_chosen(name, only)]
     report.skipped.extend(f"{name}, which --only left out" for name in left if name not in chosen)
@@ -344,7 +380,7 @@ def main() -> None:
     parser.add_argument(
         "--output", type=Path, default=Path("gpu_suite.json"), help="the report; its log goes beside it"
     )
-    parser.add_argument("--cpu", action="store_true", help="rehearse without a GPU")
+    parser.add_argument("--cpu", action="store_true", help="a dry run without a GPU")
     parser.add_argument("--full", action="store_true", help="add vLLM, several GPUs and the te back end")
     parser.add_argument("--only", metavar="TEXT", action="append", default=[], help="the stages whose names contain it")
     parser.add_argument("--resume", action="store_true", help="keep the stages that the report has as passed")
@@ -364,7 +400,8 @@ def main() -> None:
     ):
         parser.error(f"--output: cannot write a report at {arguments.output}. Name a .json file in an existing folder.")
     skipped = ["several nodes"] if arguments.full else ["vLLM, several GPUs and the te back end, which --full adds"]
-    skipped += ["everything on a GPU: this was a --cpu rehearsal"] * arguments.cpu
+    if arguments.cpu:
+        skipped.append("everything on a GPU: this was a --cpu dry run")
     report = Report(arguments.output, machine, skipped)
     if arguments.resume and report.path.exists():
         try:
@@ -377,7 +414,9 @@ def main() -> None:
         signal.signal(number, lambda received, frame: sys.exit(128 + received))
     with tempfile.TemporaryDirectory() as scratch:
         suite = Suite(arguments.cpu, Path(scratch), report)
-        stages = suite.basic_stages() | (suite.full_stages(gpus) if arguments.full else {})
+        stages = suite.basic_stages()
+        if arguments.full:
+            stages |= suite.full_stages(gpus)
         for text in arguments.only:
             if not any(text in name for name in stages):
                 parser.error(f"--only '{text}' matches none of: {'; '.join(stages)}.")
@@ -387,7 +426,7 @@ def main() -> None:
         if not arguments.resume:
             report.log.write_text("")
         run_stages(report, stages, arguments.only)
-    sys.exit(not all(stage["ok"] for stage in report.stages.values()))
+    sys.exit(0 if all(stage["ok"] for stage in report.stages.values()) else 1)
 
 
 if __name__ == "__main__":

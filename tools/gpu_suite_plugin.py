@@ -16,6 +16,8 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Recorder:
+    """The hooks that append each test's start and outcome to the `--results` file."""
+
     def __init__(self, results: Path) -> None:
         self._results = results
 

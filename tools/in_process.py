@@ -1,4 +1,4 @@
-"""Running many tiny jobs in long-lived workers: starting a rank for each would add a third to the time."""
+"""Runs many tiny jobs inside long-lived worker processes. Starting a rank for each would add a third to the time."""
 
 import contextlib
 import multiprocessing
@@ -11,21 +11,22 @@ from moerl.runs.directory import RunDirectory
 
 
 def workers() -> ProcessPoolExecutor:
-    """One for each core."""
+    """A pool with one single-threaded CPU worker for each core. Call `train` and `warm_start` in its workers."""
     return ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn"), _start_worker)
 
 
 def warm_start(folder: Path, settings: list[str], seed: int) -> None:
-    """All runs of a seed begin from this model, so they can be compared in pairs."""
-    train("quickstart", _start(folder, seed), [*settings, f"seed={seed}", "train.steps=1", "optimizer.lr=0"])
+    """Make the model that all runs of a seed begin from, so that they can be compared in pairs."""
+    train("quickstart", _warm_start_run(folder, seed), [*settings, f"seed={seed}", "train.steps=1", "optimizer.lr=0"])
 
 
 def from_warm_start(folder: Path, seed: int) -> list[str]:
-    return [f"seed={seed}", f"model.path={_start(folder, seed).model}", "warm_start.max_updates=0"]
+    """The overrides that begin a run from the model that `warm_start` made for this seed."""
+    return [f"seed={seed}", f"model.path={_warm_start_run(folder, seed).model}", "warm_start.max_updates=0"]
 
 
 def train(name: str, run: RunDirectory, overrides: list[str]) -> None:
-    """A finished run is left as it is, and an interrupted one resumed."""
+    """Train the recipe `name` in this process. A finished run is left as it is, and an interrupted one resumed."""
     from moerl.supervisor.main import supervising
     from moerl.tasks import rl
 
@@ -35,7 +36,7 @@ def train(name: str, run: RunDirectory, overrides: list[str]) -> None:
             rl.train(supervisor.job)
 
 
-def _start(folder: Path, seed: int) -> RunDirectory:
+def _warm_start_run(folder: Path, seed: int) -> RunDirectory:
     return RunDirectory(folder / "start" / str(seed))
 
 

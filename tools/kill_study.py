@@ -23,9 +23,16 @@ from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 
 STEPS, _SAVES_EVERY = 8, 2
+# The engine and the victim of each kill, in rotation.
 _TARGETS = (
-    *(("transformers", "supervisor"), ("transformers", "rank"), ("vllm", "server"), ("transformers", "rank")),
-    *(("transformers", "supervisor"), ("vllm", "supervisor"), ("transformers", "rank"), ("vllm", "server")),
+    ("transformers", "supervisor"),
+    ("transformers", "rank"),
+    ("vllm", "server"),
+    ("transformers", "rank"),
+    ("transformers", "supervisor"),
+    ("vllm", "supervisor"),
+    ("transformers", "rank"),
+    ("vllm", "server"),
     ("vllm", "rank"),
 )
 # The longest wait between a phase's first sign and the kill.
@@ -34,13 +41,17 @@ _SECONDS = {"start-up": 8.0, "step": 0.3, "save": 0.05, "export": 0.005}
 
 @dataclass(frozen=True)
 class Kill:
+    """One planned kill: which process of which kind of job, and when."""
+
     engine: str
     victim: str
+    """`supervisor`, `rank` or `server`."""
     phase: str
     step: int
     delay: float
+    """The seconds between the phase's first sign and the kill."""
     pick: float
-    """Chooses among several ranks, or vLLM's processes."""
+    """A number from 0 to 1, which chooses among the ranks or among vLLM's processes."""
 
     def __str__(self) -> str:
         moment = f"{self.phase} {self.step}" if self.phase in ("step", "save") else self.phase
@@ -48,6 +59,7 @@ class Kill:
 
 
 def draw_kills(seed: int) -> Iterator[Kill]:
+    """Yield random kills without end."""
     rng = random.Random(seed)
     for engine, victim in itertools.cycle(_TARGETS):
         (phase,) = rng.choices(list(_SECONDS), weights=(2, 4, 4, 1))
@@ -61,7 +73,7 @@ def new_job(folder: Path, engine: str) -> WatchedJob:
 
 
 def strike(job: WatchedJob, kill: Kill) -> bool:
-    """Start the job, and kill. False if it was too quick."""
+    """Start the job, and kill the victim at the planned moment. Returns False if the job or the victim ended first."""
     job.start()
     victims: list[psutil.Process] = []
     while job.process.poll() is None and not (victims and _has_begun(job, kill)):
@@ -78,42 +90,50 @@ def strike(job: WatchedJob, kill: Kill) -> bool:
 
 
 def faults_after_resuming(job: WatchedJob, undisturbed: RunDirectory, is_exact: bool) -> list[str]:
-    """The command comes again at once, while the killed job's processes may still be ending."""
+    """Give a killed job's command again, and list how its run differs from `undisturbed` and what it left behind.
+
+    The command comes at once, while the killed job's processes may still be ending. Weights and rollouts are compared
+    only if `is_exact`.
+    """
     job.finish()
     job.start()
     if status := job.finish():
         return [f"the same command then exited with {status}; see {job.folder}/output.txt"]
 
-    def course(run: RunDirectory) -> dict[str, object]:
+    def history(run: RunDirectory) -> dict[str, object]:
         rows, steps = run.read_metrics(), range(1, STEPS + 1)
         rollouts = [files.read_jsonl(run.rollouts(step)) for step in steps]
         exact = {"final weights": (run.model / "model.safetensors").read_bytes(), "rollouts": rollouts}
         return (exact if is_exact else {}) | {
             "steps logged": [row["step"] for row in rows],
             "learning rates": [row.get("optim/lr") for row in rows],
-            "prompts": [[row["prompt_ids"] for row in own] for own in rollouts],
+            "prompts": [[row["prompt_ids"] for row in step_rows] for step_rows in rollouts],
             "records": sorted(path.relative_to(run.path) for path in run.records()),
         }
 
-    got, expected = course(job.run), course(undisturbed)
+    got, expected = history(job.run), history(undisturbed)
     faults = [f"the {name} differ" for name in expected if got[name] != expected[name]]
     leftovers = [*job.survivors(), *job.run.path.rglob("*.partial"), *job.temporary.glob("moerl-*")]
-    return faults + [f"{own} is left" for own in leftovers]
+    return faults + [f"{leftover} is left" for leftover in leftovers]
 
 
 def _victims(job: WatchedJob, victim: str) -> list[psutil.Process]:
+    """The job's processes of this kind, told apart by their command lines."""
+    if victim == "supervisor":
+        return job.processes()[:1]
     found = []
-    for process in job.processes()[: 1 if victim == "supervisor" else None]:
+    for process in job.processes():
         with suppress(psutil.NoSuchProcess):
             command = " ".join(process.cmdline())
             is_rank = "moerl.tasks.main" in command and "torch.distributed.run" not in command
             is_server = "vllm.entrypoints" in command or "EngineCore" in command
-            if {"supervisor": True, "rank": is_rank, "server": is_server}[victim]:
+            if (victim == "rank" and is_rank) or (victim == "server" and is_server):
                 found.append(process)
     return found
 
 
 def _has_begun(job: WatchedJob, kill: Kill) -> bool:
+    """Whether the job has reached the phase in which it is to be killed."""
     run = job.run
     if kill.phase == "step":
         return job.steps_logged() >= kill.step - 1 and run.evaluation("addition", 0).exists()
@@ -142,12 +162,15 @@ def main() -> None:
         if not strike(job, kill):
             job.finish()
             continue
-        is_mid_write = any(job.run.path.rglob("*.partial"))
+        if any(job.run.path.rglob("*.partial")):
+            mid_write += 1
         faults = faults_after_resuming(job, undisturbed.run, is_exact=kill.engine == "transformers")
-        struck, failed, mid_write = struck + 1, failed + bool(faults), mid_write + is_mid_write
+        struck += 1
+        if faults:
+            failed += 1
         print(f"{struck}/{arguments.kills} {kill}: {'; '.join(faults) or 'as undisturbed'}", flush=True)
     print(f"{struck - failed} of {struck} runs ended as undisturbed. {mid_write} kills came during a write.")
-    sys.exit(bool(failed))
+    sys.exit(1 if failed else 0)
 
 
 if __name__ == "__main__":

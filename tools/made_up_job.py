@@ -29,15 +29,16 @@ _SKEW = 0.35
 """The spread of the logarithm of an expert's popularity. The busiest of 64 then gets about twice its share."""
 
 Receiver = Callable[[Iterator[dict[str, Tensor]]], None]
-"""What takes a sync's chunks."""
+"""A function that takes the chunks of a weight sync."""
 
 
 def with_layers(recipe: Recipe, layers: int | None, scratch: Path) -> Recipe:
-    """Its model is a folder with the config alone."""
+    """Return the recipe with a model that is only a config in `scratch`, cut to `layers` layers if that is given."""
     spec = ModelSpec.read(sources.locate_description(recipe.model.path, scratch).folder)
     config = json.loads((spec.folder / "config.json").read_bytes())
     if layers is not None:
-        if not spec.arch.dense_layers * bool(spec.arch.experts) < layers <= spec.arch.layers:
+        leading_dense = spec.arch.dense_layers if spec.arch.experts else 0
+        if not leading_dense < layers <= spec.arch.layers:
             raise InputError(f"--layers must reach a layer with experts, and the model has {spec.arch.layers}.")
         config["num_hidden_layers"] = layers
         config.pop("layer_types", None)
@@ -47,12 +48,17 @@ def with_layers(recipe: Recipe, layers: int | None, scratch: Path) -> Recipe:
 
 @dataclass(frozen=True)
 class MadeUpJob:
+    """A stand-in for what surrounds a trainer rank: it makes up the batches, and takes the weight syncs."""
+
     recipe: Recipe
     work: Workload
     placement: Placement
 
-    def shares(self, step: int, fullness: float) -> list[RankBatch]:
-        """Of a whole step in which every sequence has that share of the longest length, and no group is tied."""
+    def rank_batches(self, step: int, fullness: float) -> list[RankBatch]:
+        """Make up this rank's batch for each update of a step.
+
+        Every response has the share `fullness` of the longest length, and no group is tied.
+        """
         recipe, arch, rollout = self.recipe, self.work.spec.arch, self.recipe.rollout
         random = np.random.default_rng(step)
         response = max(1, int(rollout.max_new_tokens * fullness))
@@ -72,6 +78,7 @@ class MadeUpJob:
         return by_rank[parallel.data_rank()]
 
     def sampler(self) -> Receiver:
+        """The receiver of this rank's syncs: the in-process engine if it has one, or else a stand-in for vLLM."""
         if parallel.rank() == 0 and self.recipe.rollout.engine == "transformers":
             from moerl.inference.transformers_engine import TransformersEngine
 
@@ -83,25 +90,31 @@ class MadeUpJob:
         return self._pack
 
     def _pack(self, chunks: Iterator[dict[str, Tensor]]) -> None:
-        """Makes the copies that the transports do, each while the one before is on its way. No server reads them."""
-        servers, on_their_way = self.placement.servers, deque[Any](maxlen=1)
+        """Make the copies that the transports do, each while the one before is in flight. No server reads them."""
+        servers, in_flight = self.placement.servers, deque[Any](maxlen=1)
         is_shared = [self.placement.sampler_shares_device and 0 in gpus for gpus in servers] or [False]
         for chunk in chunks:
             if self.recipe.rollout.transport == "files":
-                on_their_way.append([tensor.cpu() for tensor in chunk.values()])
+                in_flight.append([tensor.cpu() for tensor in chunk.values()])
                 continue
-            on_their_way.append(
-                (
-                    [tensor.clone() for tensor in chunk.values() if any(is_shared)],
-                    all(is_shared) or torch.cat([tensor.flatten().view(torch.bfloat16) for tensor in chunk.values()]),
-                )
-            )
+            in_flight.append(_copies_for_servers(chunk, is_shared))
 
     def sync(self, trainer: Trainer, load_weights: Receiver) -> None:
-        has_vllm, turns = self.recipe.rollout.engine == "vllm", self.placement.time_shared
-        weights = resent_weights(trainer.spec, self.recipe) if has_vllm and not turns else None
+        """Gather the trainer's weights and hand them to `load_weights`, as a real sync after a step does."""
+        has_vllm, time_shared = self.recipe.rollout.engine == "vllm", self.placement.time_shared
+        weights = resent_weights(trainer.spec, self.recipe) if has_vllm and not time_shared else None
         tensors = (
             (entry.for_vllm if has_vllm else entry.in_memory).split(values)
             for entry, values in trainer.gather_weights(weights)
         )
         load_weights(in_chunks(tensors, self.recipe.rollout.sync_chunk_mib * 2**20))
+
+
+def _copies_for_servers(chunk: dict[str, Tensor], is_shared: list[bool]) -> list[Tensor]:
+    """Clone each tensor if a server shares rank 0's GPU, for CUDA IPC, and pack them all if one does not, for NCCL."""
+    copies = []
+    if any(is_shared):
+        copies += [tensor.clone() for tensor in chunk.values()]
+    if not all(is_shared):
+        copies.append(torch.cat([tensor.flatten().view(torch.bfloat16) for tensor in chunk.values()]))
+    return copies

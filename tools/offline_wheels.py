@@ -15,12 +15,37 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 
 WHEELS = (
-    *("megatron-core", "einops", "nvidia-ml-py", "psutil", "scipy", "webencodings"),
-    *("pydantic", "pydantic-core", "annotated-types", "typing-extensions", "typing-inspection"),
-    *("aiohttp", "aiohappyeyeballs", "aiosignal", "attrs", "frozenlist", "multidict", "propcache", "yarl"),
-    *("math-verify", "latex2sympy2-extended", "antlr4-python3-runtime", "sortedcontainers"),
-    *("tensorboard", "absl-py", "pillow", "protobuf"),
-    *("pytest", "pytest-timeout", "iniconfig", "pluggy"),
+    "megatron-core",
+    "einops",
+    "nvidia-ml-py",
+    "psutil",
+    "scipy",
+    "webencodings",
+    "pydantic",
+    "pydantic-core",
+    "annotated-types",
+    "typing-extensions",
+    "typing-inspection",
+    "aiohttp",
+    "aiohappyeyeballs",
+    "aiosignal",
+    "attrs",
+    "frozenlist",
+    "multidict",
+    "propcache",
+    "yarl",
+    "math-verify",
+    "latex2sympy2-extended",
+    "antlr4-python3-runtime",
+    "sortedcontainers",
+    "tensorboard",
+    "absl-py",
+    "pillow",
+    "protobuf",
+    "pytest",
+    "pytest-timeout",
+    "iniconfig",
+    "pluggy",
 )
 # The suite reads no Parquet file or hub dataset, and serves no TensorBoard. These would more than double the size.
 LEFT_OUT = ("datasets", "pyarrow", "grpcio", "markdown", "tensorboard-data-server", "werkzeug")
@@ -29,11 +54,13 @@ _PLATFORMS = ("manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor 
 
 
 def pinned() -> list[str]:
+    """The requirement of each wheel, as requirements/dev.txt pins it."""
     pins = {line.partition("==")[0]: line for line in (ROOT / "requirements/dev.txt").read_text().splitlines()}
     return [pins[name] for name in WHEELS]
 
 
 def gather(folder: Path) -> None:
+    """Download the wheels into `folder`, in place of earlier versions. If pip fails, the folder is left as it was."""
     target = ["--python-version=3.12", "--implementation=cp", *(f"--platform={tag}" for tag in _PLATFORMS)]
     with tempfile.TemporaryDirectory(dir=folder) as fresh:
         download = ["download", "--quiet", "--no-deps", "--only-binary=:all:", f"--dest={fresh}", *target, *pinned()]

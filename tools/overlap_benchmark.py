@@ -1,9 +1,9 @@
-"""Steps per minute with and without `rollout.max_staleness`, when sampling and training each have one CPU core.
+"""Measures the steps per minute of synchronous RL and of asynchronous RL, which overlaps sampling and training.
 
     python tools/overlap_benchmark.py [--repeats N] [--json] [KEY=VALUE]...
 
-One `moerl serve` is pinned to a core, and the jobs take turns on another. The server decodes no more responses at
-once than one step has, so that running ahead gives it no larger batches.
+One `moerl serve` is pinned to a CPU core, and the jobs run one after another on a second core. The server decodes no
+more responses at once than one step has, so that running ahead gives it no larger batches.
 """
 
 import argparse
@@ -27,29 +27,34 @@ from moerl.supervisor.processes import free_ports
 MODEL = workload.granite(layers=4, hidden=256, experts=8, top_k=2, expert_hidden=256, vocab=2048)
 SIZE = workload.Size(MODEL, groups=8, max_tokens=512)
 ARMS = {"synchronous": 0, "overlapped": 1}
+"""Each arm's `rollout.max_staleness`, by its name in the report."""
 
 
 def on_core(core: int, *arguments: str) -> list[str]:
+    """The command line that runs `moerl` with these arguments on one core."""
     return ["taskset", "--cpu-list", str(core), sys.executable, "-m", "moerl", *arguments]
 
 
 @contextmanager
 def serving(core: int, job: list[str]) -> Iterator[str]:
+    """Run `moerl serve` on a core, and yield its URL once it is ready."""
     (port,) = free_ports(1)
     with subprocess.Popen(on_core(core, "serve", *job, f"--port={port}"), stderr=subprocess.PIPE, text=True) as server:
         try:
-            said = ""
+            output = ""
             for line in server.stderr or ():
-                if "Ready." in (said := said + line):
+                output += line
+                if "Ready." in output:
                     break
             else:
-                sys.exit(said)
+                sys.exit(output)
             yield f"http://127.0.0.1:{port}"
         finally:
             server.terminate()
 
 
 def measure(core: int, job: list[str], run: Path, staleness: int) -> dict[str, float]:
+    """Train the job on a core, and return its pace."""
     command = on_core(core, "train", *job, f"run_dir={run}", f"rollout.max_staleness={staleness}")
     if (process := subprocess.run(command, capture_output=True, text=True)).returncode:
         sys.exit(process.stderr)
@@ -77,15 +82,15 @@ def main() -> None:
                     run = Path(folder, f"{name}-{repeat}")
                     runs[name].append(measure(cores[-1], [*job, f"rollout.servers=['{url}']"], run, staleness))
 
-    before, after = (median(own["steps_per_minute"] for own in runs[name]) for name in ARMS)
+    before, after = (median(figures["steps_per_minute"] for figures in runs[name]) for name in ARMS)
     if arguments.json:
         print(json.dumps({"speedup": after / before, **runs}, indent=2))
         return
     for name, repeats in runs.items():
-        for own in repeats:
-            parts = ", ".join(f"{part} {own[f'{part}_seconds']:.2f} s" for part in ("collect", "update", "sync"))
-            print(f"{name:12} {own['steps_per_minute']:5.1f} steps a minute ({parts})")
-    print(f"Overlap gives {after / before:.2f} times the steps per minute.")
+        for figures in repeats:
+            parts = ", ".join(f"{part} {figures[f'{part}_seconds']:.2f} s" for part in ("collect", "update", "sync"))
+            print(f"{name:12} {figures['steps_per_minute']:5.1f} steps a minute ({parts})")
+    print(f"Asynchronous RL gives {after / before:.2f} times the steps per minute.")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
-"""Time and memory of taking in a large data set: python tools/reading_benchmark.py [--format parquet] [--rows N]...
+"""Measures the time and memory that preparing a large data set takes.
+
+    python tools/reading_benchmark.py [--format parquet] [--rows N]...
 
 It runs all of a job's start-up checks on verl-style rows: reading, rendering, tokenising, hashing and storing.
 Imports are left out of the time, because they would flatter the ratio, but not of the memory.
@@ -21,7 +23,7 @@ _WORDS = "she buys sells half of the eggs each day for dollars and then how many
 
 
 def rows(count: int) -> Iterator[dict[str, Any]]:
-    """Questions of about 240 characters, as GSM8K's are."""
+    """Make up verl-style rows, whose questions have about 240 characters, as GSM8K's do."""
     rng = random.Random(0)
     for index in range(count):
         question = f"{index} {' '.join(rng.choices(_WORDS, k=50))}?"
@@ -46,19 +48,19 @@ def write(path: Path, count: int) -> None:
 
 
 def measure(path: Path, model: str) -> tuple[float, float]:
-    """Seconds, and peak resident GiB."""
+    """Return the seconds that preparing the file takes, and the process's peak resident GiB."""
     from moerl.config.loading import load_recipe
     from moerl.supervisor.preflight import preflight
 
-    def take_in(file: Path) -> None:
+    def prepare(file: Path) -> None:
         overrides = [f"data.train={file}", "data.eval={}", f"model.path={model}", f"run_dir={path.parent}/run"]
         with tempfile.TemporaryDirectory() as scratch:
             preflight(load_recipe("granite-gsm8k", overrides), Path(scratch), download=False)
 
-    write(path.with_stem("few"), 10)
-    take_in(path.with_stem("few"))
+    write(path.with_stem("few"), 10)  # a first, untimed pass does the imports
+    prepare(path.with_stem("few"))
     start = time.perf_counter()
-    take_in(path)
+    prepare(path)
     return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
 
 

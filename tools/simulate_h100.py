@@ -2,7 +2,7 @@
 
     python tools/simulate_h100.py RECIPE [KEY=VALUE]... [--json]
 
-It loads the trainer, takes two steps with their hand-overs and syncs, and reports on the fullest rank: its peak memory
+It loads the trainer, takes two steps with their offloads and syncs, and reports on the fullest rank: its peak memory
 against the plan, and the second step's copies, launches and waits. Floats are not computed, and nothing is timed.
 """
 
@@ -24,6 +24,7 @@ _CAUSES_SHOWN = 5
 
 
 def describe(report: dict[str, Any]) -> str:
+    """Put the simulation's report into words, with the largest causes of each cost."""
     phases = ", ".join(f"{size:.2f} {phase}" for phase, size in report["reserved_gib_by_phase"].items())
     excess = report["reserved_gib"] - report["planned_gib"]
     verdict = f"That is {excess:.2f} GiB OVER the plan." if excess > 0 else "That is within the plan."
@@ -38,7 +39,9 @@ def describe(report: dict[str, Any]) -> str:
     ]
     for title, causes in report["causes"].items():
         largest = list(causes.items())[:_CAUSES_SHOWN]
-        lines += [f"\n{title}"] * bool(largest) + [f"{count:>12,}  {cause}" for cause, count in largest]
+        if largest:
+            lines.append(f"\n{title}")
+            lines += [f"{count:>12,}  {cause}" for cause, count in largest]
     return "\n".join(lines)
 
 

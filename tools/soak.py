@@ -22,9 +22,11 @@ _LOGS = ("metrics.jsonl", "tensorboard", "logs", "eval")
 
 @dataclass(frozen=True)
 class Reading:
+    """What a running job holds at one moment, in memory and on disk."""
+
     step: int
     memory: int
-    """Resident, summed over the processes."""
+    """Resident bytes, summed over the processes."""
     open_files: int
     retained: int
     """Bytes on disk, without `logs`."""
@@ -69,19 +71,23 @@ def main() -> None:
         sys.exit(f"The run failed. See {folder}/output.txt.")
 
     windows = range(_SETTLED, _SETTLED + _WINDOW), range(steps - _WINDOW, steps)
-    early, late = ([own for own in readings if own.step in window] for window in windows)
+    early, late = ([reading for reading in readings if reading.step in window] for window in windows)
     print(f"| Median | Steps {_SETTLED} to {windows[0][-1]} | Steps {windows[1][0]} to {windows[1][-1]} |")
     print("|---|---|---|")
     growth = {}
     for name, unit in (("memory", 2**20), ("open_files", 1), ("retained", 2**20), ("logs", 2**20)):
-        before, after = (median(getattr(own, name) for own in window) / unit for window in (early, late))
+        before, after = (median(getattr(reading, name) for reading in window) / unit for window in (early, late))
         growth[name] = after / before - 1
-        print(f"| {name}{', MiB' * (unit > 1)} | {before:,.1f} | {after:,.1f} ({growth[name]:+.1%}) |")
-    checkpoints, rollouts = (max(getattr(own, name) for own in readings) for name in ("checkpoints", "rollouts"))
+        label = f"{name}, MiB" if unit > 1 else name
+        print(f"| {label} | {before:,.1f} | {after:,.1f} ({growth[name]:+.1%}) |")
+    checkpoints = max(reading.checkpoints for reading in readings)
+    rollouts = max(reading.rollouts for reading in readings)
     print(f"At most {checkpoints} checkpoints and {rollouts} steps of rollouts were on disk.")
     # Requests in flight hold sockets, and the newest checkpoint exists before the oldest goes.
-    creeps = growth["memory"] >= 0.05 or min(own.open_files for own in late) > max(own.open_files for own in early)
-    sys.exit(creeps or checkpoints > _KEEP + 1 or rollouts > _KEEP_ROLLOUTS + 2 * _SAVES_EVERY)
+    leaks_files = min(reading.open_files for reading in late) > max(reading.open_files for reading in early)
+    keeps_too_much = checkpoints > _KEEP + 1 or rollouts > _KEEP_ROLLOUTS + 2 * _SAVES_EVERY
+    if growth["memory"] >= 0.05 or leaks_files or keeps_too_much:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ DOCS = Path(__file__).resolve().parents[1] / "docs"
 
 
 def choose_harsh_rate(pool: Executor, folder: Path) -> tuple[float, dict[float, float]]:
-    """Also returns the mean gain at each rate that was tried."""
+    """Run the pilot. Returns the lowest rate at which accuracy falls, and the mean gain at each rate that was tried."""
     gains = {}
     for rate in design.HARSH_RATES:
         runs = [

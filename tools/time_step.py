@@ -41,6 +41,7 @@ from moerl.training.step import Learner
 
 
 def time_step(recipe: Recipe, layers: int | None, kernels: int, scratch: Path) -> dict[str, Any]:
+    """Load the trainer, take the two steps, and return the figures that the tool prints."""
     if recipe.cluster.nodes > 1 or (recipe.cluster.max_gpus or 1) > 1 or recipe.model.backend != "torch":
         raise InputError("Timing a step needs cluster.nodes=1, cluster.max_gpus=1 and model.backend=torch.")
     work = workload_of(with_layers(recipe, layers, scratch))
@@ -64,9 +65,9 @@ def time_step(recipe: Recipe, layers: int | None, kernels: int, scratch: Path) -
         learner = Learner(trainer, recipe, trainer.weights.read_changing(_draw) if needs_reference(recipe) else None)
     meter = ThroughputMeter(trainer)
     for step, fullness, updates, prefix in ((1, 0.85, 1, "first_"), (2, 1.0, None, "")):
-        shares = job.shares(step, fullness)[:updates]
+        rank_batches = job.rank_batches(step, fullness)[:updates]
         with phase(f"{prefix}training"), meter.measuring():
-            report = learner.step(shares, Progress(step=step), [recipe.optimizer.lr] * len(shares))
+            report = learner.step(rank_batches, Progress(step=step), [recipe.optimizer.lr] * len(rank_batches))
         if plan.placement.time_shared:
             with phase(f"{prefix}leaving"):
                 trainer.offload(before_onload=lambda: None)
@@ -91,18 +92,19 @@ def time_step(recipe: Recipe, layers: int | None, kernels: int, scratch: Path) -
     }
     if kernels:
         with torch.profiler.profile() as profiler, phase("profiled_update"):
-            learner.step(shares[:1], Progress(step=3), [recipe.optimizer.lr])
+            learner.step(rank_batches[:1], Progress(step=3), [recipe.optimizer.lr])
         figures |= _longest_kernels(profiler, kernels)
     return figures
 
 
 def _draw(entry: Weight, rows: slice) -> Tensor:
-    """On the device: a CPU would take minutes for a large model."""
+    """Draw a weight's random values on the device, since a CPU would take minutes for a large model."""
     values = torch.ones(entry.shape, dtype=torch.bfloat16, device=parallel.device())
     return (values.normal_(0, 0.02) if values.ndim > 1 else values)[rows]
 
 
 def _longest_kernels(profiler: torch.profiler.profile, count: int) -> dict[str, Any]:
+    """Total a profile's GPU kernels, and list the `count` that took the most time."""
     nanoseconds, launches = Counter[str](), Counter[str]()
     # The raw events, because building torch's tree of them takes minutes.
     for event in profiler.profiler.kineto_results.events():  # type: ignore[union-attr]
@@ -113,8 +115,8 @@ def _longest_kernels(profiler: torch.profiler.profile, count: int) -> dict[str, 
         "kernel_seconds": round(nanoseconds.total() / 1e9, 3),
         "launches": launches.total(),
         "kernels": [
-            f"{time / nanoseconds.total():.1%} in {launches[name]} of {name:.200}"
-            for name, time in nanoseconds.most_common(count)
+            f"{spent / nanoseconds.total():.1%} in {launches[name]} of {name:.200}"
+            for name, spent in nanoseconds.most_common(count)
         ],
     }
 

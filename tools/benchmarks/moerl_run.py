@@ -1,4 +1,4 @@
-"""The loop of `moerl train`, with the in-process engine and default telemetry."""
+"""moerl's side of the benchmark: the loop of `moerl train`, with the in-process engine and default telemetry."""
 
 from pathlib import Path
 from typing import Any
@@ -7,7 +7,7 @@ from unittest import mock
 from torch import Tensor
 
 from benchmarks import reward
-from benchmarks.turns import Turns
+from benchmarks.turns import StepTimer
 from benchmarks.workload import GROUP_SIZE, STOP, Workload
 from moerl.backend import parallel
 from moerl.config.schema import Recipe
@@ -22,6 +22,7 @@ from moerl.training.metrics import MetricsLogger
 from moerl.training.probe import Probe
 
 _ENDLESS = 10**6
+# The functions whose time counts as telemetry, each with the module or class in which its caller looks it up.
 _TELEMETRY = (
     (update, "observe_old_policy"),
     (update, "observe_movement"),
@@ -32,21 +33,22 @@ _TELEMETRY = (
 )
 
 
-def run(workload: Workload, folder: Path, turns: Turns) -> None:
+def run(workload: Workload, folder: Path, timer: StepTimer) -> None:
+    """Train on the workload without end, and report each step to `timer`."""
     recipe = _recipe(workload, folder)
     _script_the_sampler(workload)
     for owner, name in _TELEMETRY:
-        setattr(owner, name, turns.timing("telemetry", getattr(owner, name)))
+        setattr(owner, name, timer.timing("telemetry", getattr(owner, name)))
     record = MetricsLogger.record
 
     def record_and_wait(metrics_log: MetricsLogger, number: int, metrics: dict[str, float]) -> None:
         record(metrics_log, number, metrics)
         row = RunDirectory(recipe.run_dir).read_metrics()[-1]
-        turns.end_step(
+        timer.end_step(
             train_seconds=row["time/update"],
             sample_seconds=row["time/collect"],
             sync_seconds=row["time/sync"],
-            telemetry_share=turns.seconds["telemetry"] / turns.step_seconds(),
+            telemetry_share=timer.seconds["telemetry"] / timer.step_seconds(),
             utilisation=row["speed/utilization"],
             ceiling_tflops=row["speed/ceiling_tflops"],
             computed_tokens=row["speed/tokens"],
@@ -90,18 +92,16 @@ def _recipe(workload: Workload, folder: Path) -> Recipe:
 
 
 def _script_the_sampler(workload: Workload) -> None:
+    """Make the engine do all the work of sampling, and then return the workload's tokens."""
     generate, sample = transformers_engine.TransformersEngine._generate_rows, transformers_engine._sample
 
     def scripted(self: Any, rows: tuple[Prompt, ...], sampling: Sampling) -> Any:
         responses = workload.responses_to([tuple(row.ids) for row in rows])
         # A uniform draw tells which row and step it is for.
-        by_draw = {
-            draw: token
-            for row, response in zip(rows, responses, strict=True)
-            for draw, token in zip(
-                transformers_engine.uniform_draws(row, len(response)).tolist(), response, strict=True
-            )
-        }
+        by_draw: dict[float, int] = {}
+        for row, response in zip(rows, responses, strict=True):
+            draws = transformers_engine.uniform_draws(row, len(response)).tolist()
+            by_draw.update(zip(draws, response, strict=True))
 
         def replaced(logprobs: Tensor, uniform: Tensor) -> Tensor:
             drawn = sample(logprobs, uniform)

@@ -1,4 +1,7 @@
-"""TRL's `GRPOTrainer` under GSPO, with everything off that costs it time and that moerl does not do."""
+"""TRL's side of the benchmark: `GRPOTrainer` under GSPO.
+
+Everything that costs it time, and that moerl does not do, is turned off.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -11,12 +14,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, LogitsProcessorLis
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks.reward import first_token
-from benchmarks.turns import Turns
+from benchmarks.turns import StepTimer
 from benchmarks.workload import GROUP_SIZE, STOP, Workload, precision
 from moerl.config.objective import PRESETS
 
 
-def run(workload: Workload, folder: Path, turns: Turns) -> None:
+def run(workload: Workload, folder: Path, timer: StepTimer) -> None:
+    """Train on the workload without end, and report each step to `timer`."""
     sequences, updates = len(workload.groups) * GROUP_SIZE, workload.case.updates
     rows = max(n for n in range(1, workload.size.trl_rows + 1) if sequences // updates % n == 0)
     config = GRPOConfig(
@@ -46,10 +50,12 @@ def run(workload: Workload, folder: Path, turns: Turns) -> None:
     )
 
     class EndOfStep(TrainerCallback):
+        """A callback that ends the timer's step when TRL logs, which it does after a batch's last update."""
+
         def on_log(self, *_: Any, logs: dict[str, float], **__: Any) -> None:
-            turns.end_step(
-                train_seconds=turns.step_seconds() - turns.seconds["sample"],
-                sample_seconds=turns.seconds["sample"],
+            timer.end_step(
+                train_seconds=timer.step_seconds() - timer.seconds["sample"],
+                sample_seconds=timer.seconds["sample"],
                 micro_batch_rows=rows,
                 response_length=logs["completions/mean_length"],
                 grad_norm=logs["grad_norm"],
@@ -66,11 +72,12 @@ def run(workload: Workload, folder: Path, turns: Turns) -> None:
         callbacks=[EndOfStep()],
     )
     for name in ("_generate", "_calculate_rewards"):
-        setattr(trainer, name, turns.timing("sample", getattr(trainer, name)))
+        setattr(trainer, name, timer.timing("sample", getattr(trainer, name)))
     trainer.train()
 
 
 def _script_the_sampler(model: Any, workload: Workload) -> None:
+    """Make the model do all the work of generating, and then choose the workload's tokens."""
     generate = model.generate
 
     def scripted(input_ids: Tensor, **options: Any) -> Any:

@@ -1,4 +1,7 @@
-"""Each contender runs its own training loop in its own process, and is stopped while another takes its step."""
+"""The processes of the benchmark's contenders, and the timing of their steps.
+
+Each contender runs its training loop in a separate process, which is stopped while another takes its step.
+"""
 
 import multiprocessing
 import os
@@ -19,15 +22,17 @@ import torch
 from benchmarks.workload import Workload
 
 
-class Turns:
-    """The contender's side."""
+class StepTimer:
+    """The clock inside a contender's process. It reports each step to the benchmark, and waits for the next."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe, self._start = pipe, time.perf_counter()
         self.seconds = defaultdict[str, float](float)
-        """In this step, by part."""
+        """The time that each part has taken in this step."""
 
     def timing(self, part: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap `function` so that its time is added to `seconds[part]`."""
+
         @wraps(function)
         def timed(*args: Any, **kwargs: Any) -> Any:
             start = time.perf_counter()
@@ -38,12 +43,13 @@ class Turns:
         return timed
 
     def step_seconds(self) -> float:
+        """The time since this step began, once the GPU has finished its work."""
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         return time.perf_counter() - self._start
 
     def end_step(self, **figures: float) -> None:
-        """Returns at the next turn."""
+        """Send the step's figures, and block until the benchmark asks for another step. Exits if it has ended."""
         self._pipe.send(figures | {"step_seconds": self.step_seconds(), "peak_memory_gib": _peak_bytes() / 2**30})
         try:
             self._pipe.recv()
@@ -54,19 +60,20 @@ class Turns:
 
 
 class Contender:
-    """The benchmark's side. The first step includes start-up."""
+    """The benchmark's handle on one contender's process. `function` names its loop, as `module:function`."""
 
     def __init__(self, function: str, workload: Workload, folder: Path) -> None:
         context = multiprocessing.get_context("spawn")
         folder.mkdir()
-        (self._pipe, theirs), self._log = context.Pipe(), folder / "log"
-        self._process = context.Process(target=_run, args=(function, workload, folder, theirs))
-        self._theirs = theirs
+        self._log = folder / "log"
+        self._pipe, self._child_pipe = context.Pipe()
+        self._process = context.Process(target=_run, args=(function, workload, folder, self._child_pipe))
 
     def step(self) -> dict[str, float]:
+        """Let the contender take one step, and return its figures. The first step includes start-up."""
         if self._process.pid is None:
             self._process.start()
-            self._theirs.close()
+            self._child_pipe.close()
         else:
             self._signal(signal.SIGCONT)
             self._pipe.send(None)
@@ -75,7 +82,7 @@ class Contender:
         except EOFError:
             self._process.join()
             sys.exit(f"A contender failed:\n{self._log.read_text()[-8000:]}")
-        self._signal(signal.SIGSTOP)  # or its idle threads would take from the others
+        self._signal(signal.SIGSTOP)  # or its idle threads would take CPU time from the others
         return figures
 
     def close(self) -> None:
@@ -94,10 +101,11 @@ def _run(function: str, workload: Workload, folder: Path, pipe: Connection) -> N
     with (folder / "log").open("w") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
-    pkgutil.resolve_name(function)(workload, folder, Turns(pipe))
+    pkgutil.resolve_name(function)(workload, folder, StepTimer(pipe))
 
 
 def _peak_bytes() -> int:
+    """The GPU's peak allocation. On a CPU, this process's peak resident memory plus its children's present one."""
     if torch.cuda.is_available():
         return torch.cuda.max_memory_allocated()
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())

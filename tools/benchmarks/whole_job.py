@@ -13,7 +13,10 @@ _WARM_UP_STEPS = 3
 
 
 def write_recipe(folder: Path, size: workload.Size, problems: int, new_tokens: int, steps: int) -> Path:
-    """Its reward is a coin's toss, so that nearly every group has a gradient."""
+    """Write a recipe and its model's config into `folder`, and return the recipe's path.
+
+    The reward is a coin toss, so that nearly every group has a gradient.
+    """
     model = folder / "model"
     size.config.save_pretrained(model)
     byte_tokenizer().save_pretrained(model)
@@ -31,7 +34,10 @@ def write_recipe(folder: Path, size: workload.Size, problems: int, new_tokens: i
 
 
 def pace(run: RunDirectory, staleness: int) -> dict[str, float]:
-    """By the wall clock. It leaves out the first steps, and the last, for which nothing more is sampled."""
+    """Measure a finished run's speed by the wall clock.
+
+    It leaves out the first steps, and the last `staleness` steps, during which nothing more is sampled.
+    """
     rows = {row["step"]: row for row in run.read_metrics()}
     first, last = _WARM_UP_STEPS, max(rows) - staleness
     start, end = (run.rollouts(step).stat().st_mtime for step in (first, last))

@@ -16,7 +16,7 @@ from moerl.models.sources import tiny_moe_config
 
 GROUP_SIZE = 8
 STOP, WRONG, RIGHT = 0, 1, 2
-"""A response's first token says what it earns."""
+"""Token ids. A response's first token, `WRONG` or `RIGHT`, decides its reward."""
 
 _SOLVERS = ("6b_finetuning", "6b_verification", "175b_finetuning", "175b_verification")
 _LONGEST_SOLUTION = 256
@@ -30,15 +30,19 @@ _LOG_LENGTHS = {
 
 @dataclass(frozen=True)
 class Size:
+    """A model's shape, with the batch and the micro-batches that suit it."""
+
     config: Any
     groups: int
+    """The number of groups in a step."""
     max_tokens: int
-    """In a micro-batch of moerl's."""
+    """The most tokens in a micro-batch of moerl's."""
     trl_rows: int = 8
-    """In one of TRL's."""
+    """The most sequences in a micro-batch of TRL's."""
 
 
 def granite(layers: int, hidden: int, experts: int, top_k: int, expert_hidden: int, vocab: int) -> Any:
+    """The config of a Granite MoE model with this shape."""
     return GraniteMoeConfig(
         architectures=["GraniteMoeForCausalLM"],
         num_hidden_layers=layers,
@@ -71,11 +75,15 @@ SIZES = {
 
 @dataclass(frozen=True)
 class Case:
+    """One row of the benchmark: the kind of batch, and how it is trained on."""
+
     lengths: str = "gsm8k"
+    """The key of its distribution in `_LOG_LENGTHS`."""
     tied: float = 0.45
+    """The share of groups that are tied."""
     updates: int = 4
     sections: dict[str, Any] = field(default_factory=dict)
-    """Of moerl's recipe."""
+    """Sections to add to moerl's recipe."""
     trl_case: str | None = None
     """Another case with the same tokens to compute, whose run of TRL serves for this one too."""
     size: str | None = None
@@ -95,9 +103,11 @@ CASES = {
 
 @dataclass(frozen=True)
 class Group:
+    """One prompt and its `GROUP_SIZE` responses."""
+
     prompt: tuple[int, ...]
     responses: list[list[int]]
-    """Each ends with `STOP`."""
+    """The token ids of each response, ending with `STOP`."""
 
     @property
     def is_tied(self) -> bool:
@@ -106,7 +116,10 @@ class Group:
 
 @dataclass(frozen=True)
 class Workload:
-    """Every step trains on these groups. Each contender samples as usual, and then has its draws replaced by them."""
+    """A case's model, and the groups that every step trains on.
+
+    Each contender samples as usual, and then has its draws replaced by these responses.
+    """
 
     case: Case
     size: Size
@@ -122,13 +135,13 @@ class Workload:
         return max(len(response) for group in self.groups for response in group.responses)
 
     def responses_to(self, prompts: list[tuple[int, ...]]) -> list[list[int]]:
-        """A group's rows must be neighbours."""
+        """The scripted response for each row's prompt. A group's rows must be neighbours."""
         by_prompt = {group.prompt: group.responses for group in self.groups}
         return [by_prompt[prompt][row % GROUP_SIZE] for row, prompt in enumerate(prompts)]
 
 
 def write_model(size: Size, folder: Path) -> None:
-    """Random weights, and a tokenizer that spells each token as its number."""
+    """Write a model with random weights, and a tokenizer that spells each token as its number."""
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(size.config, dtype=precision()).save_pretrained(folder)
@@ -143,24 +156,31 @@ def precision() -> torch.dtype:
 
 
 def draw_groups(case: Case, count: int, vocab: int, solutions: Path | None) -> list[Group]:
-    """The first groups that are tied and the first that are not. Ties beyond the case's share are then broken."""
-    is_real = solutions is not None and case.lengths == "gsm8k"
-    every = _solutions(solutions, vocab) if solutions and is_real else _random_groups(case.lengths, 2 * count, vocab)
-    ties = round(count * (case.tied or Case.tied))
-    tied = [group for group in every if group.is_tied][:ties]
-    mixed = [group for group in every if not group.is_tied][: count - ties]
+    """Choose `count` groups with the case's share of ties, from the first that are tied and the first that are not.
+
+    A case without ties gets the default case's groups with their ties broken, so that both have the same lengths.
+    """
+    if solutions is not None and case.lengths == "gsm8k":
+        candidates = _solutions(solutions, vocab)
+    else:
+        candidates = _random_groups(case.lengths, 2 * count, vocab)
+    tied_share = case.tied or Case.tied
+    ties = round(count * tied_share)
+    tied = [group for group in candidates if group.is_tied][:ties]
+    mixed = [group for group in candidates if not group.is_tied][: count - ties]
     if len(tied) + len(mixed) < count:
         raise ValueError(f"{solutions} has too few problems for {count} groups. Use --synthetic.")
     return mixed + (tied if case.tied else list(map(_untied, tied)))
 
 
 def _untied(group: Group) -> Group:
+    """Break a group's tie by flipping its first response's reward."""
     (first, *rest), *others = group.responses
     return replace(group, responses=[[RIGHT if first == WRONG else WRONG, *rest], *others])
 
 
 def _solutions(path: Path, vocab: int) -> list[Group]:
-    """Each problem's four model-written solutions twice, with OpenAI's labels as rewards."""
+    """Read a group for each GSM8K problem: its four model-written solutions twice, with OpenAI's labels as rewards."""
     rows = [json.loads(line) for line in path.read_text().splitlines()]
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel()
@@ -170,14 +190,15 @@ def _solutions(path: Path, vocab: int) -> list[Group]:
     def encode(text: str) -> list[int]:
         return [token + 1 for token in tokenizer.encode(text).ids]
 
-    def respond(own: dict[str, Any]) -> list[int]:
-        return [RIGHT if own["is_correct"] else WRONG, *encode(own["solution"])[1 : _LONGEST_SOLUTION - 1], STOP]
+    def respond(attempt: dict[str, Any]) -> list[int]:
+        first = RIGHT if attempt["is_correct"] else WRONG
+        return [first, *encode(attempt["solution"])[1 : _LONGEST_SOLUTION - 1], STOP]
 
     return [Group(tuple(encode(row["question"])), [respond(row[solver]) for solver in _SOLVERS] * 2) for row in rows]
 
 
 def _random_groups(lengths: str, count: int, vocab: int) -> list[Group]:
-    """Every second one is tied."""
+    """Make groups of random tokens, of which every second one is tied."""
     rng, (prompt, response) = np.random.default_rng(0), _LOG_LENGTHS[lengths]
 
     def tokens(log_length: tuple[float, float]) -> list[int]:

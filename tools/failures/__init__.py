@@ -1,1 +1,1 @@
-"""The parts of tools/failure_study.py."""
+"""The runs of tools/failure_study.py, which are all in `cases`."""

@@ -11,21 +11,26 @@ from moerl.config.loading import SHIPPED
 
 HEALTHY = "failures/healthy"
 _FAULTS_FROM = 10
+"""The step at about which a delayed fault begins."""
 
 
 @dataclass(frozen=True)
 class Case:
+    """One kind of run in the study, and what the doctor should say of it."""
+
     name: str
     symptom: str | None
-    """What the doctor should name. None is healthy."""
+    """The symptom that the doctor should name, or None if the run is healthy."""
     recipe: str = HEALTHY
     overrides: list[str] = field(default_factory=list)
     fault: Callable[[], AbstractContextManager[Any]] = nullcontext
+    """Gives a context manager that plants a fault in moerl while the run lasts."""
     shares_warm_start: bool = True
+    """Whether the run begins from the warm-started model that all runs of its seed share."""
 
 
 def _ignored_sync() -> AbstractContextManager[Any]:
-    """The sampler reports each new version, but keeps old weights."""
+    """Make the sampler report each new version, but keep its old weights."""
     from moerl.inference.transformers_engine import TransformersEngine
 
     load = TransformersEngine.load_weights
@@ -39,6 +44,7 @@ def _ignored_sync() -> AbstractContextManager[Any]:
 
 
 def _overflowing_loss() -> AbstractContextManager[Any]:
+    """Make the loss infinite after the first updates."""
     from moerl.backend.trainer import Trainer
 
     backward, updates = Trainer.backward, iter(range(10**6))
@@ -51,6 +57,7 @@ def _overflowing_loss() -> AbstractContextManager[Any]:
 
 
 def _shifted_routes() -> AbstractContextManager[Any]:
+    """Make the sampler report each token's routes one token late."""
     import numpy as np
 
     from moerl.inference.transformers_engine import TransformersEngine
@@ -58,12 +65,16 @@ def _shifted_routes() -> AbstractContextManager[Any]:
     generate = TransformersEngine._generate_rows
 
     def shifted(*arguments: Any) -> list[Any]:
-        return [replace(own, routes=np.roll(np.asarray(own.routes), 1, axis=0)) for own in generate(*arguments)]
+        return [
+            replace(completion, routes=np.roll(np.asarray(completion.routes), 1, axis=0))
+            for completion in generate(*arguments)
+        ]
 
     return mock.patch.object(TransformersEngine, "_generate_rows", shifted)
 
 
 def cure_of(recipe: str) -> list[str]:
+    """The overrides in the `# Cure:` comment of a shipped failure recipe."""
     (cure,) = re.findall(r"^# Cure: (.+)", (SHIPPED / f"{recipe}.yaml").read_text(), re.MULTILINE)
     return cure.split()
 

@@ -4,6 +4,10 @@ It shows wrong use of a GPU and what a job holds and copies. It shows nothing of
 
     Simulation(gpus=2).install()                        # in this process, before torch is imported
     subprocess.run(command, env=os.environ | Simulation(gpus=2).environment())
+
+Begin with `Simulation` here. `runtime.c` stands in for the CUDA runtime, and `device` holds the memory, the queue of
+copies and the counts. `operators`, `cuda_only`, `collectives` and `triton_kernels` compute. `full_size` is the body of
+tools/simulate_h100.py.
 """
 
 import ctypes
@@ -28,9 +32,11 @@ _HERE = Path(__file__).resolve().parent
 
 @dataclass(frozen=True)
 class Simulation:
+    """The settings of a set of simulated GPUs, which can be given to this process or to its children."""
+
     gpus: int = 1
     gib: float = 79.0
-    """What one process may allocate."""
+    """The GiB of GPU memory that one process may allocate."""
     hollow: bool = False
     """Whether only integers are computed. Floats then have shapes and addresses but no values, and take no RAM."""
     disk: str | None = None
@@ -42,6 +48,7 @@ class Simulation:
         return {VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join(paths)}
 
     def install(self) -> None:
+        """Give this process these GPUs. It must not have imported torch yet."""
         if "torch" in sys.modules:
             raise ImportError("The simulated H100 must be installed before torch loads the real CUDA runtime.")
         sys.meta_path.insert(0, _OnImport("torch", self._around_torch))
@@ -83,7 +90,7 @@ def obstacle() -> str | None:
 
 
 class _OnImport(MetaPathFinder):
-    """Gives `around` the function that runs the module `name`, when that is first imported."""
+    """An import hook. When the module `name` is first imported, `around` is called with the function that runs it."""
 
     def __init__(self, name: str, around: Callable[[Callable[[], None]], None]) -> None:
         self._name, self._around = name, around
@@ -109,6 +116,7 @@ def _cuda_headers() -> Path | None:
 
 
 def _compiled_runtime() -> Path:
+    """Compile runtime.c, unless that has been done, and return the library's path."""
     source, headers = _HERE / "runtime.c", _cuda_headers()
     digest = hashlib.sha256(source.read_bytes() + str(headers).encode()).hexdigest()[:16]
     library = _HERE / "__pycache__" / f"runtime-{digest}.so"

@@ -15,10 +15,11 @@ from simulated_h100.operators import map_tensors, tensors_in
 _Gloo: Any = torch._C._distributed_c10d.ProcessGroupGloo
 _library = torch.library.Library("c10d", "IMPL")
 _carriers: dict[str, Any] = {}
-"""By the name of each NCCL group, a gloo group of the same ranks."""
+"""The gloo group that carries each NCCL group's traffic, by the NCCL group's name."""
 
 
 def install() -> None:
+    """Register the `nccl` back end, and replace the CUDA kernel of every collective."""
     dist.Backend.register_backend("nccl", _create_backend, extended_api=True, devices=["cuda"])
     with warnings.catch_warnings(action="ignore"):  # that each overrides a kernel
         for qualified in torch._C._dispatch_get_all_op_names():
@@ -30,6 +31,7 @@ def install() -> None:
 
 
 def _sending_pickles(collective: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Run a collective of Python objects, whose bytes are real even on a hollow GPU."""
     before = device.sends_pickles.set(True)
     try:
         collective(*args, **kwargs)
@@ -39,7 +41,7 @@ def _sending_pickles(collective: Callable[..., None], *args: Any, **kwargs: Any)
 
 @cache
 def _loopback() -> Any:
-    """One for all groups, because each has a thread that polls."""
+    """The gloo device. All groups share one, because each device has a thread that polls."""
     return _Gloo.create_device(interface="lo")
 
 
@@ -53,8 +55,10 @@ def _create_backend(group: Any, _options: Any) -> Any:
 
 
 class _Work(dist.Work):
+    """The handle of a collective, whose result is delivered when it is first waited for."""
+
     _kept: ClassVar[list["_Work"]] = []
-    """C++ keeps only the base class alive, and may wait at any later time."""
+    """Every instance, because C++ keeps only the base class alive, and may wait at any later time."""
 
     def __init__(self, finish: Callable[[], None]) -> None:
         super().__init__()
@@ -69,13 +73,15 @@ class _Work(dist.Work):
 
 
 def _collective(operator: Any, *args: Any) -> Any:
-    name, given = operator._opname, dict(zip((own.name for own in operator._schema.arguments), args, strict=False))
+    """Check a collective's tensors as NCCL would, count the launch, and start it over gloo."""
+    name = operator._opname
+    given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False))
     tensors = tensors_in(args)
-    for own in tensors:
-        require(own.is_cuda, f"NCCL takes only CUDA tensors, but {name} got one on {own.device}")
-        require(own.is_contiguous() or name == "allgather_", "Tensors must be contiguous")
-        require(own.dtype is not torch.int16, "Input tensor data type is not supported for NCCL: Short")
-        device.require_memory(own)
+    for tensor in tensors:
+        require(tensor.is_cuda, f"NCCL takes only CUDA tensors, but {name} got one on {tensor.device}")
+        require(tensor.is_contiguous() or name == "allgather_", "Tensors must be contiguous")
+        require(tensor.dtype is not torch.int16, "Input tensor data type is not supported for NCCL: Short")
+        device.require_memory(tensor)
     device.launched(f"nccl:{name}")
 
     finish = _carry(operator, given) if all(map(has_values, tensors)) else lambda: None
@@ -86,12 +92,15 @@ def _collective(operator: Any, *args: Any) -> Any:
 
 
 def _carry(operator: Any, given: dict[str, Any]) -> Callable[[], None]:
-    """Starts it on copies of its tensors. The result waits for it, and writes what it gave to the first argument."""
-    copies = {name: map_tensors(lambda own: on_host(own).clone(), value) for name, value in given.items()}
+    """Start a collective over gloo, on copies of its tensors.
+
+    Returns a function that waits for it, and writes its result to the first argument.
+    """
+    copies = {name: map_tensors(lambda tensor: on_host(tensor).clone(), value) for name, value in given.items()}
     copies["process_group"] = _carriers[dist.ProcessGroup.unbox(given["process_group"]).group_name].boxed()
     returned = operator(*copies.values())
     work = dist.Work.unbox(returned[-1] if isinstance(returned, tuple) else returned)
-    outputs, results = (tensors_in(next(iter(own.values()))) for own in (given, copies))
+    outputs, results = (tensors_in(next(iter(arguments.values()))) for arguments in (given, copies))
 
     def finish() -> None:
         work.wait()

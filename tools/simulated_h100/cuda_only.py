@@ -1,7 +1,7 @@
 """Models of the operators that only CUDA has, or that behave differently there.
 
-Their rules are transcribed from torch's source. Each is first given a list, to which it adds the bytes of any scratch
-memory that the real kernel takes. On a hollow GPU its tensors are on the meta device.
+Their rules are transcribed from torch's source. Each model's first argument is a list, to which it adds the bytes of
+any scratch memory that the real kernel takes. On a hollow GPU its tensors are on the meta device.
 """
 
 import itertools
@@ -21,7 +21,7 @@ _arrival_order = np.random.default_rng(0)
 
 
 def host_generator(generator: torch.Generator | None) -> torch.Generator | None:
-    """One that draws what follows from a CUDA generator's seed and offset. That offset moves on."""
+    """Return a CPU generator that is seeded from a CUDA generator's seed and offset, and advance that offset."""
     if generator is None or generator.device.type == "cpu":
         return generator
     offset = generator.get_offset()
@@ -31,7 +31,7 @@ def host_generator(generator: torch.Generator | None) -> torch.Generator | None:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """In float32, as tensor cores add up. Few CPUs multiply bfloat16 quickly."""
+    """Multiply two matrices in float32, as tensor cores add up. Few CPUs multiply bfloat16 quickly."""
     require(left.dtype == right.dtype, f"expected mat1 and mat2 to have the same dtype: {left.dtype}, {right.dtype}")
     wide = torch.promote_types(left.dtype, torch.float32)
     return torch.mm(left.to(wide), right.to(wide))
@@ -50,14 +50,17 @@ def _mm_into(scratch: list[int], left: Tensor, right: Tensor, out: Tensor) -> Te
 def _grouped_mm(
     scratch: list[int], left: Tensor, right: Tensor, ends: Tensor, bias: None = None, out_dtype: None = None
 ) -> Tensor:
-    """ATen/native/GroupedMMUtils.h, and the device-side assertions of cuda/GroupMMCommon.cuh."""
+    """The grouped matmul, with the checks of ATen/native/GroupedMMUtils.h and of cuda/GroupMMCommon.cuh's kernel."""
     require(left.dtype == right.dtype == torch.bfloat16, "grouped_mm has a kernel only for bfloat16")
     require(ends.dtype == torch.int32 and len(ends) < 1024, "grouped_mm takes under 1024 int32 offsets")
     require(left.ndim == 2, "the simulation has no model of grouped_mm with a stack of matrices on the left")
-    for own in (left, right):
-        require(1 in own.stride()[-2:] and max(own.stride()[-2:]) % 8 == 0, "strides should be multiple of 16 bytes")
+    for matrix in (left, right):
+        require(
+            1 in matrix.stride()[-2:] and max(matrix.stride()[-2:]) % 8 == 0, "strides should be multiple of 16 bytes"
+        )
     splits_inner = right.ndim == 2
-    product = left.new_zeros(*[len(ends)] * splits_inner, len(left), right.shape[-1])
+    shape = len(left), right.shape[-1]
+    product = left.new_zeros((len(ends), *shape) if splits_inner else shape)
     if left.is_meta:
         return product
     require(left.data_ptr() % 16 == right.data_ptr() % 16 == 0, "expected data_ptr to be aligned to 16 bytes")
@@ -76,7 +79,8 @@ def _grouped_mm(
 
 
 def _rms_norm(scratch: list[int], values: Tensor, shape: list[int], weight: Tensor, eps: float) -> tuple[Tensor, ...]:
-    scratch += [] if values.is_contiguous() else [values.nbytes]
+    if not values.is_contiguous():
+        scratch.append(values.nbytes)
     inverse = (values.float().square().mean(-1, keepdim=True) + eps).rsqrt()
     return (values * inverse * weight).to(values.dtype).contiguous(), inverse
 
@@ -84,12 +88,12 @@ def _rms_norm(scratch: list[int], values: Tensor, shape: list[int], weight: Tens
 def _rms_norm_backward(
     scratch: list[int], grad: Tensor, values: Tensor, shape: list[int], inverse: Tensor, weight: Tensor, wanted: Any
 ) -> tuple[Tensor | None, ...]:
-    scratch += [own.nbytes for own in (grad, values) if not own.is_contiguous()]
+    scratch += [tensor.nbytes for tensor in (grad, values) if not tensor.is_contiguous()]
     normed, of_normed = values * inverse, grad.float() * weight
     of_values = inverse * (of_normed - normed * (of_normed * normed).mean(-1, keepdim=True))
     of_weight = (grad * normed).reshape(-1, *shape).sum(0)
-    grads = (own.to(values.dtype).contiguous() for own in (of_values, of_weight))
-    return tuple(own if is_wanted else None for own, is_wanted in zip(grads, wanted, strict=True))
+    grads = (tensor.to(values.dtype).contiguous() for tensor in (of_values, of_weight))
+    return tuple(tensor if is_wanted else None for tensor, is_wanted in zip(grads, wanted, strict=True))
 
 
 def _attention_scores(
@@ -108,7 +112,7 @@ def _attention_scores(
     if query.is_meta:
         return
     require(query_bounds[-1] == len(query) and key_bounds[-1] == len(key), "the spans do not cover the tokens")
-    by_side = (itertools.starmap(slice, itertools.pairwise(own.tolist())) for own in (query_bounds, key_bounds))
+    by_side = (itertools.starmap(slice, itertools.pairwise(edges.tolist())) for edges in (query_bounds, key_bounds))
     for queries, keys in zip(*by_side, strict=True):
         scores = _by_head(query[queries], query) @ _by_head(key[keys], query).mT * scale
         _, rows, columns = scores.shape
@@ -119,7 +123,7 @@ def _attention_scores(
 
 
 def _by_head(tokens: Tensor, query: Tensor) -> Tensor:
-    """[query heads, tokens, size] in float32."""
+    """Lay [tokens, heads, size] out as [query heads, tokens, size], in float32."""
     return tokens.float().transpose(0, 1).repeat_interleave(query.shape[1] // tokens.shape[1], 0)
 
 
@@ -149,7 +153,7 @@ def _flash_backward(
     scratch += [padded_rows * 4, padded_rows * math.ceil(size / unit) * unit * 4]
     if key.shape[1] != heads:
         scratch += [len(key) * heads * size * key.itemsize] * 2
-    of_query, of_key, of_value = (torch.empty_like(own) for own in (query, key, value))
+    of_query, of_key, of_value = (torch.empty_like(tensor) for tensor in (query, key, value))
     for queries, keys, scores in _attention_scores(query, key, value, bounds, is_causal, scale):
         weights, of_output = (scores - log_sums[:, queries, None]).exp(), _by_head(grad[queries], query)
         baseline = (of_output * _by_head(output[queries], query)).sum(-1, keepdim=True)
@@ -171,12 +175,12 @@ def _add_atomically(total: Tensor, dim: int, index: Tensor, values: Tensor) -> T
     coordinates = list(torch.meshgrid(*map(torch.arange, index.shape), indexing="ij"))
     addends = values[tuple(coordinates)].flatten()
     coordinates[dim] = index
-    targets = np.ravel_multi_index(tuple(own.flatten().numpy() for own in coordinates), total.shape)
+    targets = np.ravel_multi_index(tuple(axis.flatten().numpy() for axis in coordinates), total.shape)
     arrivals = _arrival_order.permutation(len(targets))
     by_target = arrivals[np.argsort(targets[arrivals], kind="stable")]
-    turns = np.arange(len(targets)) - np.searchsorted(targets[by_target], targets[by_target])
+    rounds = np.arange(len(targets)) - np.searchsorted(targets[by_target], targets[by_target])
     flat = total.flatten().clone()
-    for addend in np.split(by_target[np.argsort(turns, kind="stable")], np.bincount(turns).cumsum()[:-1]):
+    for addend in np.split(by_target[np.argsort(rounds, kind="stable")], np.bincount(rounds).cumsum()[:-1]):
         flat[torch.from_numpy(targets[addend])] += addends[torch.from_numpy(addend)]
     return total.copy_(flat.view(total.shape))
 
@@ -194,11 +198,12 @@ def _index_add(scratch: list[int], total: Tensor, dim: int, index: Tensor, value
 
 
 def _on_a_copy(in_place: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Make an operator's out-of-place model from its in-place one."""
     return lambda scratch, total, *args, **kwargs: in_place(scratch, total.clone(), *args, **kwargs)
 
 
 def _histc(scratch: list[int], values: Tensor, *options: Any) -> Tensor:
-    """CUDA's also takes integers. Without a range it asks the GPU for one."""
+    """`histc` as CUDA has it: it also takes integers, and without a range it waits for the GPU to find one."""
     if not any(options[1:]):
         device.wait("histc")
     return values.double().histc(*options).to(values.dtype)

@@ -18,19 +18,20 @@ _LIBRARIES = ("simulated_h100", "torch", "triton", "contextlib", "einops")
 
 @dataclass
 class Counts:
-    """Each is by the line that asked, and by what it asked for."""
+    """What the GPU was asked to do. Each counter's keys are the line of code that asked, and what it asked for."""
 
     launches: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """Operators. Some are several kernels on a real GPU."""
+    """The operators that were launched. Some are several kernels on a real GPU."""
     waits: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """Times that the host waited for the GPU."""
+    """The times that the host waited for the GPU."""
     to_host: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """Bytes, into `pinned` or `pageable` memory."""
+    """The bytes copied to the host, into `pinned` or `pageable` memory."""
     to_gpu: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """Bytes, out of `pinned` or `pageable` memory."""
+    """The bytes copied to the GPU, out of `pinned` or `pageable` memory."""
 
     @property
     def pageable(self) -> int:
+        """The bytes that were copied through pageable memory, in either direction."""
         return sum(size for (_, memory), size in (self.to_host + self.to_gpu).items() if memory == "pageable")
 
 
@@ -39,7 +40,7 @@ is_hollow = False
 _runtime: Any = None
 _copies: deque[tuple[int, Callable[[], None]]] = deque()
 _arriving: dict[Tensor, Tensor] = {}
-"""For host memory that a queued copy will fill, its values."""
+"""The values that a queued copy will deliver, by the host tensor that it will fill."""
 sends_pickles = ContextVar("sends_pickles", default=False)
 """Whether a collective of Python objects is running. Its bytes are real, however many."""
 faults: list[str] = []
@@ -47,6 +48,7 @@ faults: list[str] = []
 
 
 def install(runtime: ctypes.CDLL, hollow: bool) -> None:
+    """Connect to the loaded runtime.c, so that its synchronisations finish the queued copies."""
     global is_hollow, _runtime
     is_hollow, _runtime = hollow, runtime
     _runtime.callback = ctypes.CFUNCTYPE(None, ctypes.c_uint64)(lambda copies: wait("synchronize", copies))
@@ -54,12 +56,13 @@ def install(runtime: ctypes.CDLL, hollow: bool) -> None:
 
 
 def allow_forks() -> None:
-    """Real CUDA does not survive a fork. This does, so ranks can share one process's slow imports."""
+    """Let forked ranks use the GPUs, and so share one process's slow imports. Real CUDA does not survive a fork."""
     torch.cuda.init()
     torch.cuda._is_in_bad_fork = lambda: False
 
 
 def count_afresh() -> Counts:
+    """Start new counts, and return them."""
     global counts
     counts = Counts()
     return counts
@@ -75,19 +78,21 @@ def require(condition: object, message: str) -> None:
 
 
 def launched(name: str) -> None:
+    """Count the launch of an operator, after raising any fault from the queue."""
     if faults:  # as on a GPU, a later call reports what went wrong in the queue
         raise RuntimeError(faults.pop())
     counts.launches[_caller(), name] += 1
 
 
 def wait(reason: str, copies: float = float("inf")) -> None:
+    """Count a wait of the host, and finish the queued copies up to the one numbered `copies`."""
     counts.waits[_caller(), reason] += 1
     while _copies and _copies[0][0] <= copies:
         _copies.popleft()[1]()
 
 
 def has_values(tensor: Tensor) -> bool:
-    """On a hollow GPU floats have none, and neither has a whole storage that is seen as bytes."""
+    """Whether a tensor's values are real. On a hollow GPU, floats and whole storages seen as bytes have none."""
     if not (is_hollow and tensor.is_cuda) or sends_pickles.get():
         return True
     return not (
@@ -96,12 +101,13 @@ def has_values(tensor: Tensor) -> bool:
 
 
 def require_memory(tensor: Tensor) -> None:
+    """Raise as CUDA would if a GPU tensor's storage has been freed."""
     if tensor.is_cuda and tensor.numel() and not tensor.untyped_storage().nbytes():
         raise RuntimeError(f"CUDA error: an illegal memory access. A {tuple(tensor.shape)} tensor's storage was freed.")
 
 
 def on_host(tensor: Tensor) -> Tensor:
-    """The same memory, as a CPU tensor."""
+    """Return a CPU tensor that views the same memory."""
     if not tensor.is_cuda:
         return tensor
     if not tensor.numel():
@@ -114,7 +120,7 @@ def on_host(tensor: Tensor) -> Tensor:
 
 
 def invent(values: Tensor) -> None:
-    """Fills in what a hollow GPU could not compute: indices count along the last axis, and all else is 1."""
+    """Fill in what a hollow GPU could not compute: indices count along the last axis, and all else is 1."""
     if values.ndim and values.dtype in (torch.int64, torch.int32):
         values.copy_(torch.arange(values.shape[-1], device=HOST))
     elif values.numel() <= _LARGE or not (values.is_floating_point() or values.dtype is torch.uint8):
@@ -122,6 +128,7 @@ def invent(values: Tensor) -> None:
 
 
 def copy(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+    """The `copy_` operator. An asynchronous copy to pinned memory arrives only once the host waits for it."""
     source = torch.as_tensor(source)
     into, values = on_host(destination), on_host(source)
     is_real = has_values(destination) and has_values(source)
@@ -146,7 +153,7 @@ def copy(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Ten
 
 
 def _cross(destination: Tensor, source: Tensor, non_blocking: bool) -> bool:
-    """Counts a copy between host and GPU. Returns whether it is still under way when the call returns."""
+    """Count a copy between host and GPU. Returns whether it is still under way when the call returns."""
     on_gpu, host = (destination, source) if destination.is_cuda else (source, destination)
     # Torch gathers or converts anything else on the host, in a pageable temporary.
     is_direct = (non_blocking or host.dtype == on_gpu.dtype) and host.numel() == on_gpu.numel() and _is_dense(host)
@@ -174,7 +181,7 @@ def _deliver(into: Tensor) -> None:
 
 
 def _deliver_around(host: Tensor) -> None:
-    """A stream keeps its order, so a queued copy finds in host memory what earlier ones put there."""
+    """Deliver the queued copies into this host memory. A stream keeps its order, so a later copy finds them there."""
     start = host.data_ptr()
     for into in list(_arriving):
         if into.data_ptr() < start + host.nbytes and start < into.data_ptr() + into.nbytes:
@@ -182,6 +189,8 @@ def _deliver_around(host: Tensor) -> None:
 
 
 def _requiring_unchanged(source: Tensor) -> Callable[[], None]:
+    """Return a check that notes a fault if `source` has changed since this call."""
+
     def raw() -> Tensor:
         return source.detach().reshape(-1).view(torch.uint8)
 
@@ -195,6 +204,7 @@ def _requiring_unchanged(source: Tensor) -> Callable[[], None]:
 
 
 def _caller() -> str:
+    """The module and line of the innermost caller outside torch and the other libraries."""
     frame: Any = sys._getframe(1)
     while frame:
         module = frame.f_globals.get("__name__", "")

@@ -41,7 +41,7 @@ _LARGE = 2**16
 
 
 def simulate(recipe: Recipe, gpus: int, layers: int | None = None) -> dict[str, Any]:
-    """The fullest rank's report."""
+    """Run the recipe's ranks on hollow GPUs, and return the report of the one that reserves the most memory."""
     if recipe.cluster.nodes > 1 or recipe.model.backend != "torch":
         raise InputError("The simulation needs cluster.nodes=1 and model.backend=torch.")
     with tempfile.TemporaryDirectory(prefix="moerl-simulation-") as name:
@@ -65,10 +65,10 @@ def simulate(recipe: Recipe, gpus: int, layers: int | None = None) -> dict[str, 
 
 
 class _Abridged(Trainer):
-    """It computes only the first micro-batches of a pass, which are the fullest. The others are held and counted."""
+    """A trainer that computes only a pass's first micro-batches, the fullest. The others are held and counted."""
 
     layer_waits = 0.0
-    """In training on one micro-batch, for each layer."""
+    """The host's waits for each layer, in training on one micro-batch."""
 
     def score[T](
         self,
@@ -95,37 +95,42 @@ class _Abridged(Trainer):
 
     @contextmanager
     def _standing_for(self, batches: list[MicroBatch]) -> Iterator[int]:
-        """Yields how many to compute: enough to fill the pipeline. Their counts are then scaled up to all."""
+        """Yield how many micro-batches to compute: enough to fill the pipeline. Then scale their counts up to all."""
         self._onload()
         count, whole = min(len(batches), parallel.layout().pipeline), device.counts
-        own = device.count_afresh()
+        measured = device.count_afresh()
         yield count
-        for kind in fields(own):
-            scaled = {cause: size * len(batches) // count for cause, size in getattr(own, kind.name).items()}
+        for kind in fields(measured):
+            scaled = {cause: size * len(batches) // count for cause, size in getattr(measured, kind.name).items()}
             getattr(whole, kind.name).update(scaled)
         device.counts = whole
 
 
 def _another(kept: Any) -> Any:
-    """What a like micro-batch would leave on the GPU."""
-    held = tree_map_only(
-        Tensor, lambda own: torch.empty_like(own) if own.is_cuda else own, getattr(kept, "__dict__", kept)
-    )
-    return held if isinstance(kept, Tensor) else replace(kept, **held)
+    """Allocate what another micro-batch like this one would leave on the GPU."""
+
+    def allocate_again(tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor) if tensor.is_cuda else tensor
+
+    if isinstance(kept, Tensor):
+        return kept.clone()  # these are routes, which are counted, so they must name real experts
+    return replace(kept, **tree_map_only(Tensor, allocate_again, vars(kept)))
 
 
 class _NoHostArithmetic(TorchDispatchMode):
-    """Skips writing to large host tensors. Adam's state there then takes no RAM, like the hollow GPU's floats."""
+    """A mode that skips writes to large host tensors, so that Adam's state there takes no RAM, like hollow floats."""
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tensors = tensors_in(args)
-        if operator._schema.is_mutable and all(own.is_cpu for own in tensors) and tensors[0].numel() > _LARGE:
+        if operator._schema.is_mutable and all(tensor.is_cpu for tensor in tensors) and tensors[0].numel() > _LARGE:
             return args[0] if operator._schema.returns else None
         return operator(*args, **(kwargs or {}))
 
 
 @dataclass(frozen=True)
 class _Job(MadeUpJob):
+    """A made-up job whose ranks each measure two steps, and write their reports into `scratch`."""
+
     scratch: Path
 
     def run_rank(self, rank: int) -> None:
@@ -164,9 +169,9 @@ class _Job(MadeUpJob):
             probe = Probe.create(trainer, recipe, self.scratch / "probe", PROBE)
         # First comes one update of shorter responses, so that the later step meets an allocator which is divided up.
         for step, fullness, updates in ((1, 0.85, 1), (2, 1.0, None)):
-            shares, counts = self.shares(step, fullness)[:updates], device.count_afresh()
+            rank_batches, counts = self.rank_batches(step, fullness)[:updates], device.count_afresh()
             with phase("training"):
-                learner.step(shares, Progress(step=step), [recipe.optimizer.lr] * len(shares))
+                learner.step(rank_batches, Progress(step=step), [recipe.optimizer.lr] * len(rank_batches))
                 probe.measure()
             if self.placement.time_shared:
                 trainer.offload(before_onload=lambda: None)
@@ -199,6 +204,7 @@ class _Job(MadeUpJob):
 
 
 def _blank(entry: Weight, rows: slice) -> Tensor:
+    """Stand in for a weight's values, without taking memory for them."""
     return torch.empty((), dtype=torch.bfloat16, device=parallel.device()).expand(entry.shape)[rows]
 
 

@@ -17,13 +17,22 @@ _NATIVE = {"empty", "empty_strided", "resize_", "set_", "record_stream", "is_set
 _INDEXING = {"index", "index_put_", "_index_put_impl_"}
 # The host needs these results, or their sizes.
 _WAITING = {
-    *("_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "repeat_interleave"),
-    *("_unique", "_unique2", "unique_dim", "unique_consecutive"),
+    "_local_scalar_dense",
+    "equal",
+    "nonzero",
+    "masked_select",
+    "bincount",
+    "repeat_interleave",
+    "_unique",
+    "_unique2",
+    "unique_dim",
+    "unique_consecutive",
 }
 _library = torch.library.Library("aten", "IMPL")
 
 
 def install() -> None:
+    """Replace the CUDA kernel of every ATen operator that computes."""
     for kernel in ("flash", "mem_efficient", "cudnn"):  # transformers' attention then takes the plain formula
         getattr(torch.backends.cuda, f"enable_{kernel}_sdp")(False)
     with warnings.catch_warnings(action="ignore"):  # that each overrides a kernel
@@ -40,14 +49,16 @@ def install() -> None:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    """List the tensors in a value, through nested lists and tuples."""
     if isinstance(value, list | tuple):
-        return [tensor for own in value for tensor in tensors_in(own)]
+        return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []
 
 
 def map_tensors(change: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
+    """Apply `change` to each instance of `kind` in a value, through nested lists and tuples."""
     if isinstance(value, list | tuple):
-        changed = [map_tensors(change, own, kind) for own in value]
+        changed = [map_tensors(change, item, kind) for item in value]
         return changed if isinstance(value, list) else tuple(changed)
     return change(value) if isinstance(value, kind) else value
 
@@ -57,12 +68,14 @@ class _Result:
     """A tensor that an operator returned."""
 
     values: Tensor
-    """On the host, or on the meta device if a hollow GPU did not compute it."""
+    """Its values on the host, or on the meta device if a hollow GPU did not compute it."""
     argument: int | None
     """Its place among the tensors that the operator was given, if it is one of them."""
 
 
 class _Kernel:
+    """The stand-in for one operator's CUDA kernel."""
+
     def __init__(self, name: str, operator: Any) -> None:
         self._name, self._operator = name.partition(".")[0], operator
         self._model = cuda_only.MODELS.get(name)
@@ -88,50 +101,66 @@ class _Kernel:
         return results
 
     def _check(self, tensors: list[Tensor], args: Any, kwargs: dict[str, Any]) -> torch.device:
-        """Returns the GPU. Only single numbers and indices may come from the host."""
-        gpu = next((own.device for own in tensors if own.is_cuda), None) or kwargs.get("device") or torch.device("cuda")
+        """Apply CUDA's rules about devices, count any wait, and return the GPU.
+
+        Only single numbers and indices may come from the host.
+        """
+        first_gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+        gpu = first_gpu or kwargs.get("device") or torch.device("cuda")
         indices = tensors_in(args[1]) if self._name in _INDEXING and args[0].is_cuda else []
-        for own in tensors:
-            device.require_memory(own)
-            if own.device != gpu and not (own.is_cpu and (not own.ndim or any(own is index for index in indices))):
-                raise RuntimeError(f"Expected all tensors to be on the same device, but {self._name} got {own.device}.")
+        for tensor in tensors:
+            device.require_memory(tensor)
+            if tensor.device == gpu:
+                continue
+            is_number_or_index = not tensor.ndim or any(tensor is index for index in indices)
+            if not (tensor.is_cpu and is_number_or_index):
+                raise RuntimeError(
+                    f"Expected all tensors to be on the same device, but {self._name} got {tensor.device}."
+                )
         needs_size = self._name in _WAITING and kwargs.get("output_size") is None
-        if needs_size or any(own.is_cpu or own.dtype is torch.bool for own in indices):
+        if needs_size or any(tensor.is_cpu or tensor.dtype is torch.bool for tensor in indices):
             device.wait(self._name)
         return gpu
 
     def _compute(
         self, args: Any, kwargs: dict[str, Any], tensors: list[Tensor], alias: Callable[[Tensor], Tensor]
     ) -> tuple[Any, list[int]]:
-        """The results, and the sizes of the scratch memory that the kernel takes while it runs."""
-        aliases = {id(own): alias(own) for own in tensors}
-        places = {id(aliases[id(own)]): place for place, own in enumerate(tensors)}
-        args = map_tensors(lambda own: aliases[id(own)], self._with_numbers_as_tensors(args))
-        kwargs = {name: map_tensors(lambda own: aliases[id(own)], value) for name, value in kwargs.items()}
+        """Run the operator on its tensors' aliases. Returns its results, and the sizes of its scratch memory."""
+        aliases = {id(tensor): alias(tensor) for tensor in tensors}
+        places = {id(aliases[id(tensor)]): place for place, tensor in enumerate(tensors)}
+        args = map_tensors(lambda tensor: aliases[id(tensor)], self._with_numbers_as_tensors(args))
+        kwargs = {name: map_tensors(lambda tensor: aliases[id(tensor)], value) for name, value in kwargs.items()}
         if "device" in kwargs:
             kwargs["device"] = HOST if alias is on_host else torch.device("meta")
         if "generator" in kwargs:
             kwargs["generator"] = cuda_only.host_generator(kwargs["generator"])
-        args = [own.tensor if isinstance(own, _Number) else own for own in args]
+        args = [argument.tensor if isinstance(argument, _Number) else argument for argument in args]
         scratch: list[int] = []
         results = self._model(scratch, *args, **kwargs) if self._model else self._operator(*args, **kwargs)
         is_in_place = self._operator._schema.is_mutable
-        return map_tensors(lambda own: _Result(own, places.get(id(own)) if is_in_place else None), results), scratch
+        outcome = map_tensors(lambda values: _Result(values, places.get(id(values)) if is_in_place else None), results)
+        return outcome, scratch
 
     def _with_numbers_as_tensors(self, args: Any) -> list[Any]:
-        """The dispatcher hands Python a number for a tensor that torch made of one. Few operators take it back."""
+        """Wrap the numbers that stand for tensors.
+
+        The dispatcher hands Python a number for a tensor that torch made of one, and few operators take it back.
+        """
         if torch._C._should_allow_numbers_as_tensors(self._name):
             return list(args)
-        return [
-            _Number(torch.from_numpy(np.array(own)))
-            if isinstance(own, int | float) and str(wanted.type) == "Tensor"
-            else own
-            for own, wanted in zip(args, self._operator._schema.arguments, strict=False)
-        ]
+        converted = []
+        for argument, wanted in zip(args, self._operator._schema.arguments, strict=False):
+            if isinstance(argument, int | float) and str(wanted.type) == "Tensor":
+                converted.append(_Number(torch.from_numpy(np.array(argument))))
+            else:
+                converted.append(argument)
+        return converted
 
 
 @dataclass(frozen=True)
 class _Number:
+    """A number as a host tensor, wrapped so that it is not taken for one of the operator's tensors."""
+
     tensor: Tensor
 
 
@@ -140,6 +169,7 @@ def _makes_floats(kwargs: dict[str, Any]) -> bool:
 
 
 def _signature(value: Any) -> Any:
+    """A key for arguments that decide the same result shapes."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     if isinstance(value, list | tuple):
@@ -152,6 +182,7 @@ def _on_meta(tensor: Tensor) -> Tensor:
 
 
 def _on_gpu(result: _Result, arguments: list[Tensor], gpu: torch.device) -> Tensor:
+    """Put a result on the GPU: in a new tensor, or in the argument that the operator wrote to."""
     values = result.values
     if result.argument is None:
         tensor = torch.empty_strided(values.shape, values.stride(), dtype=values.dtype, device=gpu)

@@ -1,4 +1,4 @@
-"""Triton's launches. A hollow GPU compiles each for the H100, and one with values interprets it."""
+"""The simulation of Triton's launches. A hollow GPU compiles each for the H100, and one with values interprets it."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -22,6 +22,7 @@ _only_checks = ContextVar("only_checks", default=False)
 
 
 def install() -> None:
+    """Make Triton target an H100, and check and count each of its launches."""
     hopper = GPUTarget("cuda", 90, 32)
     driver = SimpleNamespace(
         get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: hopper
@@ -31,7 +32,7 @@ def install() -> None:
     run = kind.run
 
     def launch(kernel: Any, *args: Any, grid: tuple[int, ...], warmup: bool, **options: Any) -> None:
-        require(all(own.is_cuda for own in tensors_in(args)), "Pointer argument cannot be accessed from Triton")
+        require(all(tensor.is_cuda for tensor in tensors_in(args)), "Pointer argument cannot be accessed from Triton")
         require(max(grid[1:], default=0) < 2**16, "Triton Error [CUDA]: invalid argument")
         args = map_tensors(on_host, args)
         device.launched(f"triton:{kernel.__name__}")
@@ -46,21 +47,22 @@ def install() -> None:
 
 
 def _rounding_to_nearest(convert: Callable[..., Any], values: np.ndarray, source: Any, target: Any, mode: Any) -> Any:
-    """The interpreter cuts float32 down to bfloat16, where the GPU rounds it."""
+    """Convert float32 to bfloat16 by rounding, as the GPU does. The interpreter would truncate."""
     if not (source.is_fp32() and target.is_bf16()):
         return convert(values, source, target, mode)
     return torch.tensor(values).bfloat16().view(torch.uint16).numpy()
 
 
 def compute_with_plain_kernels() -> None:
-    """Interpreting a whole model takes minutes, so a model's launches are checked, and `plain` gives their values.
+    """Have `ops.active` check each fused kernel's launch, and take its values from `plain`.
 
-    Whoever calls `fused` itself, as the tests that compare the two do, still gets the interpreter.
+    Interpreting a whole model would take minutes. Whoever calls `fused` itself, as the tests that compare the two do,
+    still gets the interpreter.
     """
     from moerl.backend import ops
     from moerl.backend.ops import fused, plain
 
-    names = [name for name, own in vars(plain).items() if getattr(own, "__module__", None) == plain.__name__]
+    names = [name for name, member in vars(plain).items() if getattr(member, "__module__", None) == plain.__name__]
     functions = {name: partial(_stand_in, getattr(fused, name), getattr(plain, name)) for name in names}
     vars(ops)["active"] = SimpleNamespace(**functions)
 
@@ -71,7 +73,7 @@ def _stand_in(fused: Callable[..., Any], plain: Callable[..., Any], *args: Any) 
         outputs = fused(*args)
     finally:
         _only_checks.reset(token)
-    results = plain(*(map_tensors(on_host, own) if tensors_in(own) else own for own in args))
+    results = plain(*(map_tensors(on_host, argument) if tensors_in(argument) else argument for argument in args))
     for output, result in zip(tensors_in(outputs), tensors_in(results), strict=True):
         on_host(output).copy_(result)
     return outputs

@@ -21,6 +21,9 @@ HARSH_RATES = (1.4e-4, 2e-4, 2.8e-4, 4e-4, 5.6e-4)
 
 
 def harsh(rate: float) -> list[str]:
-    """Without the warm-up, Adam's first four updates wreck the model before any safeguard has a say."""
+    """The overrides of the harsh regime at this learning rate.
+
+    Without the warm-up, Adam's first four updates wreck the model before any safeguard has a say.
+    """
     optimizer = [f"optimizer.lr={rate}", "optimizer.schedule=constant", "optimizer.warmup_steps=10"]
     return [*optimizer, "train.updates_per_step=4", "train.steps=80"]

@@ -1,4 +1,4 @@
-"""One of the study's jobs."""
+"""The training of one of the stability study's runs."""
 
 import re
 import shutil
@@ -12,10 +12,13 @@ from moerl.runs.directory import RunDirectory
 from stability.design import ARMS, COMMON
 
 Rows = list[dict[str, Any]]
+"""A run's metrics, with a row for each step."""
 
 
 @dataclass(frozen=True)
 class Run:
+    """One run of the study: an arm on one seed, under a regime whose overrides are `settings`."""
+
     folder: Path
     regime: str
     settings: list[str]
@@ -24,6 +27,7 @@ class Run:
 
 
 def train(run: Run) -> Rows:
+    """Train the run, unless it has finished, and return its metrics."""
     name = "-".join(re.findall(r"\w+", run.arm.lower()))
     directory = RunDirectory(run.folder / run.regime / f"{name}-{run.seed}")
     settings = [*COMMON, *in_process.from_warm_start(run.folder, run.seed), *run.settings, *ARMS[run.arm]]

@@ -11,7 +11,7 @@ from stability.design import BASELINE
 from stability.running import Rows
 
 Results = dict[str, dict[str, list[Rows]]]
-"""By regime, arm and seed."""
+"""Every run's metrics, by regime, arm and seed."""
 
 _ACCURACY = "eval/addition/accuracy"
 _BEGIN, _END = "<!-- Written by tools/stability_study.py. -->\n", "<!-- End of what it writes. -->\n"
@@ -23,6 +23,7 @@ def _series(rows: Rows, key: str) -> np.ndarray:
 
 
 def gain(rows: Rows) -> float:
+    """The rise in held-out accuracy from a run's first evaluation to its last."""
     accuracy = _series(rows, _ACCURACY)
     return float(accuracy[-1] - accuracy[0])
 
@@ -42,11 +43,12 @@ _COLUMNS: dict[str, Callable[[Rows], float]] = {
 
 
 def half_width(values: np.ndarray) -> np.ndarray:
-    """Of the 95% t interval for the mean along the first axis."""
+    """Half the width of the 95% t interval for the mean along the first axis."""
     return stats.t.ppf(1 - _LEVEL / 2, len(values) - 1) * stats.sem(values)
 
 
 def survives_holm(p_values: list[float]) -> list[bool]:
+    """Whether each p-value is significant after Holm's correction for multiple comparisons."""
     passed = [False] * len(p_values)
     for rank, index in enumerate(np.argsort(p_values)):
         if not p_values[index] <= _LEVEL / (len(p_values) - rank):
@@ -56,6 +58,7 @@ def survives_holm(p_values: list[float]) -> list[bool]:
 
 
 def table(results: Results) -> str:
+    """Format the results as a Markdown table. A figure is bold if it differs significantly from the baseline's."""
     columns = ["Regime", "Arm", "Accuracy gain", f"Gain less {BASELINE}'s", *list(_COLUMNS)[1:]]
     lines = [columns, ["---"] * len(columns)]
     for regime, arms in results.items():
@@ -64,18 +67,19 @@ def table(results: Results) -> str:
         for measure in _COLUMNS.values():
             values = {arm: np.array([measure(rows) for rows in seeds]) for arm, seeds in arms.items()}
             p_values = [stats.ttest_rel(values[arm], values[BASELINE]).pvalue for arm in others]
-            is_real = dict(zip(others, survives_holm(p_values), strict=True))
-            for arm, own in values.items():
-                bold = "**" * is_real.get(arm, False)
-                cells[arm].append(f"{bold}{own.mean():.3f} ± {half_width(own):.3f}{bold}")
+            is_significant = dict(zip(others, survives_holm(p_values), strict=True))
+            for arm, by_seed in values.items():
+                bold = "**" if is_significant.get(arm) else ""
+                cells[arm].append(f"{bold}{by_seed.mean():.3f} ± {half_width(by_seed):.3f}{bold}")
                 if measure is gain:
-                    paired = own - values[BASELINE]
+                    paired = by_seed - values[BASELINE]
                     cells[arm].append(f"{paired.mean():+.3f} ± {half_width(paired):.3f}" if arm in others else "")
         lines += [[regime if index == 0 else "", arm, *cells[arm]] for index, arm in enumerate(arms)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 
 def rewrite_page(page: Path, results: Results, pilot: dict[float, float]) -> None:
+    """Replace the table between the page's markers. `pilot` has the mean gain at each rate that was tried."""
     tried = ", ".join(f"{mean:+.3f} at {rate:.1e}" for rate, mean in pilot.items())
     seeds = len(results["default"][BASELINE])
     note = f"{seeds} seeds each. The pilot's mean gains were {tried}, so the harsh rate is {max(pilot):.1e}.\n"
@@ -84,6 +88,7 @@ def rewrite_page(page: Path, results: Results, pilot: dict[float, float]) -> Non
 
 
 def draw(path: Path, results: Results) -> None:
+    """Plot each arm's accuracy, entropy and router drift over the steps, with 95% intervals."""
     panels = {_ACCURACY: "held-out accuracy", "policy/entropy": "entropy", "router/drift": "router drift"}
     figure = Figure(figsize=(11, 6), layout="constrained")
     grid = figure.subplots(len(results), len(panels), squeeze=False)

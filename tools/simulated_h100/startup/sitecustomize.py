@@ -1,4 +1,4 @@
-"""Python imports this as it starts, which gives the children of a simulated job the same GPUs."""
+"""A hook that Python imports as it starts, and that gives the children of a simulated job the same GPUs."""
 
 import json
 import os
