@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 import simulated_h100
 
+pytest.register_assert_rewrite("tests.support.loss_terms")
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests marked gpu, and only those, on the GPU")

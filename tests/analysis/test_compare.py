@@ -7,26 +7,14 @@ from scipy import stats
 
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
-
-
-def rows_of(scores, **fields):
-    return [
-        {"problem_id": f"test.jsonl:{n}", "response": "x", "correctness": None if np.isnan(grade) else grade, **fields}
-        for n, own in enumerate(scores)
-        for grade in np.atleast_1d(own).astype(float).tolist()
-    ]
-
-
-def write(path, scores, **fields):
-    files.write_jsonl(path, rows_of(scores, **fields))
-    return path
+from tests.support.evaluations import rows_of, write_evaluation
 
 
 def run_with(path, by_step, task="train", name="test", **manifest):
     run = RunDirectory(path)
     files.write_json(run.manifest, {"format_version": 1, "task": task, **manifest})
     for step, accuracy in by_step.items():
-        write(run.evaluation(name, step), np.arange(100) < round(100 * accuracy))
+        write_evaluation(run.evaluation(name, step), np.arange(100) < round(100 * accuracy))
         run.copy_manifest(run.evaluation(name, step).parent)
     return path
 
@@ -48,7 +36,7 @@ def test_it_pairs_by_problem_whatever_the_order_and_never_counts_samples_as_prob
     shuffled = tmp_path / "b.jsonl"  # as an editor on Windows leaves it
     shuffled.write_text("\ufeff" + "\r\n".join(map(json.dumps, rng.permutation(rows_of(second)))))
     result, oracle = (
-        compare(write(tmp_path / "a.jsonl", first), shuffled),
+        compare(write_evaluation(tmp_path / "a.jsonl", first), shuffled),
         stats.ttest_rel(second.mean(1), first.mean(1)),
     )
     assert result["difference"] == pytest.approx(second.mean() - first.mean())
@@ -60,14 +48,17 @@ def test_it_pairs_by_problem_whatever_the_order_and_never_counts_samples_as_prob
 
 def test_when_it_cannot_tell_it_says_how_many_problems_could(moerl, compare, tmp_path):
     first, second = [1] * 10 + [0] * 40, [0] * 4 + [1] * 12 + [0] * 34
-    paths = write(tmp_path / "a.jsonl", first), write(tmp_path / "b.jsonl", second)
+    paths = write_evaluation(tmp_path / "a.jsonl", first), write_evaluation(tmp_path / "b.jsonl", second)
     needed = compare(*paths)["needed"]
     assert needed == pytest.approx(2.8**2 * np.subtract(second, first).var() / 0.04**2, rel=0.15)
     assert f"Cannot tell. To detect a difference of 0.040 would take about {needed:,}" in moerl("compare", *paths)[1]
 
 
 def test_a_fault_is_not_a_wrong_answer(compare, tmp_path):
-    result = compare(write(tmp_path / "a.jsonl", [1, 1, 0]), write(tmp_path / "b.jsonl", [np.nan, [1, np.nan], 0]))
+    result = compare(
+        write_evaluation(tmp_path / "a.jsonl", [1, 1, 0]),
+        write_evaluation(tmp_path / "b.jsonl", [np.nan, [1, np.nan], 0]),
+    )
     assert (result["difference"], result["problems"]) == (0, 2) and "1 problems are left out" in result["caveats"][-1]
 
 
@@ -101,25 +92,28 @@ def test_it_names_what_was_measured_differently(compare, tmp_path):
         "eval.temperature differs: 0.0 against 0.7.",
         "reward differs: 'math' against 'exact'.",
     ]
-    bare = [write(tmp_path / f"{n}.jsonl", [0, 1], prompt=prompt) for n, prompt in enumerate(["Q:", "Be brief. Q:"])]
+    bare = [
+        write_evaluation(tmp_path / f"{n}.jsonl", [0, 1], prompt=prompt)
+        for n, prompt in enumerate(["Q:", "Be brief. Q:"])
+    ]
     assert "'Q:' against 'Be brief. Q:'" in compare(*bare)["caveats"][1]
 
 
 def test_it_doubts_a_file_on_both_sides_another_scale_and_a_single_seed(compare, tmp_path):
-    first = write(tmp_path / "a.jsonl", [0, 1])
+    first = write_evaluation(tmp_path / "a.jsonl", [0, 1])
     assert "is on both sides" in compare(first, first)["caveats"][-1]
-    assert "same scale" in compare(first, write(tmp_path / "b.jsonl", [0, 100]))["caveats"][-1]
+    assert "same scale" in compare(first, write_evaluation(tmp_path / "b.jsonl", [0, 100]))["caveats"][-1]
     assert "compares two models" in compare(*(run_with(tmp_path / name, {9: 0.5}) for name in "xy"))["caveats"][0]
 
 
 def test_it_refuses_what_cannot_be_compared(moerl, tmp_path):
-    first = write(tmp_path / "a.jsonl", [0, 1, 1], answer="7")
+    first = write_evaluation(tmp_path / "a.jsonl", [0, 1, 1], answer="7")
     (tmp_path / "broken.jsonl").write_text(first.read_text() + '{"problem_id": 1, "correctness": "yes"}')
     (tmp_path / "empty.jsonl").touch()
     one, other = (run_with(tmp_path / n, {0: 0.5}, "eval", held_out={"test": {"digest": n}}) for n in ("one", "two"))
     for arguments, message in (
-        ([first, write(tmp_path / "fewer.jsonl", [0, 1])], "1 are in only one, such as test.jsonl:2"),
-        ([first, write(tmp_path / "namesake.jsonl", [0, 1, 1], answer="8")], "is '7' and '8'"),
+        ([first, write_evaluation(tmp_path / "fewer.jsonl", [0, 1])], "1 are in only one, such as test.jsonl:2"),
+        ([first, write_evaluation(tmp_path / "namesake.jsonl", [0, 1, 1], answer="8")], "is '7' and '8'"),
         ([one, other], "the data's contents do not"),
         ([one, run_with(tmp_path / "named", {0: 0.5}, name="dev")], "named has dev"),
         ([run_with(tmp_path / "new", {0: 0.5}), run_with(tmp_path / "old", {0: 0.5, 9: 0.6})], "share only step 0"),
@@ -139,14 +133,16 @@ def test_it_refuses_what_cannot_be_compared(moerl, tmp_path):
 def test_rows_that_repeat_a_prompt_are_one_problem_even_if_only_one_file_has_prompts(compare, tmp_path):
     rng = np.random.default_rng(0)
     first, second = (rng.random((30, 32)) < rng.random((30, 1)) for _ in range(2))
-    as_samples = compare(write(tmp_path / "a.jsonl", first), write(tmp_path / "b.jsonl", second))
+    as_samples = compare(write_evaluation(tmp_path / "a.jsonl", first), write_evaluation(tmp_path / "b.jsonl", second))
     repeated = [row | {"prompt": f"Q{n // 32}"} for n, row in enumerate(rows_of(second.ravel()))]
     files.write_jsonl(tmp_path / "d.jsonl", repeated[::-1])
-    as_rows = compare(write(tmp_path / "c.jsonl", first.ravel()), tmp_path / "d.jsonl")
+    as_rows = compare(write_evaluation(tmp_path / "c.jsonl", first.ravel()), tmp_path / "d.jsonl")
     assert as_rows["problems"] == 30 and as_rows["interval"] == pytest.approx(as_samples["interval"])
 
 
 def test_it_compares_accuracy_whatever_the_rewards_range(compare, tmp_path):
-    result = compare(write(tmp_path / "a.jsonl", [-1, -1, -1, 1]), write(tmp_path / "b.jsonl", [1, 1, -1, 1]))
+    result = compare(
+        write_evaluation(tmp_path / "a.jsonl", [-1, -1, -1, 1]), write_evaluation(tmp_path / "b.jsonl", [1, 1, -1, 1])
+    )
     assert (result["a"]["accuracy"], result["b"]["accuracy"]) == (0.25, 0.75)
     assert "mean scores are -0.5 and 0.5" in result["caveats"][-1]

@@ -6,7 +6,7 @@ from moerl.analysis.comparison import best_step, judge_promotion
 from moerl.config.schema import PromotionConfig
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
-from tests.analysis.test_compare import write
+from tests.support.evaluations import write_evaluation
 from tests.support.jobs import ONE_RANK
 
 GATES = PromotionConfig(validation="dev", test="test", min_problems=100)
@@ -37,7 +37,7 @@ def test_each_gate_can_block(tmp_path, gained, health, failed):
     files.write_jsonl(run.metrics, [row(0, 0.3), row(5, 0.5, **health)])
     run.checkpoint(5).mkdir(parents=True)
     for step, right in ((0, 40), (5, 40 + gained)):
-        write(run.evaluation("test", step), [1] * right + [0] * (100 - right))
+        write_evaluation(run.evaluation("test", step), [1] * right + [0] * (100 - right))
     verdict = judge_promotion(run, GATES)
     assert [gate.key for gate in verdict.gates if not gate.passed] == failed and verdict.promoted == (not failed)
     assert all(f"promotion.{key}=" in str(verdict) for key in failed)

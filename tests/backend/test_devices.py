@@ -13,6 +13,7 @@ from moerl.batch import MicroBatch, divide_step, divide_update
 from moerl.routing import RouterInputs
 from moerl.runtime.job import Layout
 from moerl.training.supervised import supervised_update
+from tests.support.gradients import actual_gradients, expected_gradients, train_step
 from tests.support.models import ARCH, assert_identical
 from tests.support.oracle import Oracle, assert_close_by_tensor
 from tests.support.training import (
@@ -24,7 +25,6 @@ from tests.support.training import (
     score_packed,
     whole_weights,
 )
-from tests.training.test_gradients import actual_gradients, expected_gradients, train_step
 
 
 @pytest.fixture(autouse=True)

@@ -20,6 +20,7 @@ from moerl.backend.layers import RMSNorm
 from moerl.batch import divide_update
 from moerl.runtime import vendors
 from moerl.runtime.job import Layout
+from tests.support.gradients import actual_gradients, expected_gradients
 from tests.support.jobs import ROOT
 from tests.support.oracle import assert_close_by_tensor
 from tests.support.training import (
@@ -28,7 +29,6 @@ from tests.support.training import (
     updates_through_checkpoints,
     whole_weights,
 )
-from tests.training.test_gradients import actual_gradients, expected_gradients
 
 REAL = TESpecProvider()
 

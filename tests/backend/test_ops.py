@@ -6,9 +6,9 @@ import torch
 from moerl.backend import ops, parallel
 from moerl.backend.ops import fused, plain
 from moerl.batch import divide_update
+from tests.support.gradients import actual_gradients
 from tests.support.oracle import assert_close_by_tensor
 from tests.support.training import grouped_sequences
-from tests.training.test_gradients import actual_gradients
 
 pytestmark = pytest.mark.gpu
 ROWS = pytest.mark.parametrize("rows", [0, 1, 3])

@@ -17,10 +17,16 @@ from moerl.runtime.job import Layout
 from moerl.training.metrics import local_rank_batch
 from moerl.training.step import Learner
 from moerl.training.supervised import supervised_update
-from tests.backend.test_two_gpus import ALL_TERMS
 from tests.support.marks import ON_SIMULATED_GPU
 from tests.support.models import LAYERS, assert_identical
-from tests.support.training import grouped_sequences, make_recipe, make_trainer, random_sequences, whole_weights
+from tests.support.training import (
+    ALL_TERMS,
+    grouped_sequences,
+    make_recipe,
+    make_trainer,
+    random_sequences,
+    whole_weights,
+)
 
 pytestmark = ON_SIMULATED_GPU
 COPYING_NUMBERS = {

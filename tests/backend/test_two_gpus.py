@@ -12,10 +12,12 @@ from moerl.models.sources import open_model
 from moerl.runs.directory import Progress
 from moerl.runtime.job import Layout
 from moerl.training.step import Learner
+from tests.support.gradients import actual_gradients, expected_gradients
 from tests.support.jobs import EVERY_FEATURE
 from tests.support.models import assert_identical, edit_config
 from tests.support.oracle import assert_close_by_tensor
 from tests.support.training import (
+    ALL_TERMS,
     grouped_sequences,
     make_recipe,
     make_trainer,
@@ -23,16 +25,9 @@ from tests.support.training import (
     score_packed,
     whole_weights,
 )
-from tests.training.test_gradients import actual_gradients, expected_gradients
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")]
 LAYOUTS = {"dp": Layout(2, 1), "ep": Layout(2, 2), "tp-ep": Layout(2, 2, tensor=2), "pp": Layout(2, 1, pipeline=2)}
-ALL_TERMS = {
-    "router": {"jitter": 0.01, "balance_coef": 0.1, "z_coef": 0.1, "kl_coef": 1, "shift_coef": 1},
-    "entropy": {"clip_cov_fraction": 0.1, "bonus_target": 9.0},
-    "objective": {"kl_coef": 0.1, "kl_in": "reward"},
-    "train": {"recompute": True, "updates_per_step": 2},
-}
 
 
 @pytest.mark.parametrize(

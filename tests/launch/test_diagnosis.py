@@ -19,9 +19,9 @@ VLLM_LOG = """\
 REPORT = """
 from moerl.errors import *
 from moerl.runs.directory import RunDirectory
-from moerl.runs import reports
-reports._ECHO_DELAY_SECONDS = 0
-with reports.reporting(RunDirectory({run!r}), {name!r}):
+from moerl.runtime import reporting
+reporting._ECHO_DELAY_SECONDS = 0
+with reporting.reporting(RunDirectory({run!r}), {name!r}):
     raise {error}
 """
 GLOO = "RuntimeError('an echo: Connection closed by peer')"

@@ -12,8 +12,8 @@ import torch
 from moerl.errors import InputError
 from moerl.launchers import torchrun
 from moerl.supervisor.processes import Children
-from tests.launch.test_jobs import torchrun as torchrun_command
 from tests.support.jobs import MOERL, ONE_RANK
+from tests.support.jobs import torchrun as torchrun_command
 from tests.support.training import make_recipe
 
 HARMFUL = {

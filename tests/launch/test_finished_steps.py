@@ -22,9 +22,7 @@ from moerl.runtime.job import shut_down
 from moerl.supervisor.main import supervising
 from moerl.tasks.rl import train
 from moerl.training import checkpointing
-from tests.launch.test_jobs import torchrun
-from tests.launch.test_nodes import start_nodes
-from tests.support.jobs import MOERL, ONE_RANK, TinyJob, assert_all_end, process_with
+from tests.support.jobs import MOERL, ONE_RANK, TinyJob, assert_all_end, process_with, start_nodes, torchrun
 from tests.support.marks import slow
 from tests.support.models import assert_identical, stored_tensors
 

@@ -4,14 +4,12 @@ import json
 import re
 import shutil
 import signal
-import sys
 
 import psutil
 import pytest
 
 from moerl.runs.manifest import damage_to
-from moerl.supervisor.processes import free_ports
-from tests.support.jobs import MOERL, ROOT, assert_all_end, process_with
+from tests.support.jobs import MOERL, ROOT, assert_all_end, process_with, torchrun
 from tests.support.models import assert_identical, stored_tensors
 from tests.support.oracle import Oracle
 
@@ -32,11 +30,6 @@ if os.environ.get("RANK") == "1":
 
     loss.preset_loss = planted_on_rank_1
 """
-
-
-def torchrun(*arguments):
-    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
-    return [sys.executable, "-m", "torch.distributed.run", *options, "launchers/train.py", *arguments]
 
 
 LAUNCHERS = {

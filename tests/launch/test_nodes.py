@@ -11,16 +11,8 @@ from moerl.errors import InputError
 from moerl.runtime.background import in_thread
 from moerl.supervisor.cluster import follow
 from moerl.supervisor.main import supervising
-from tests.support.jobs import MOERL, assert_all_end, process_with
+from tests.support.jobs import TWO_NODES, assert_all_end, process_with, start_nodes
 from tests.support.models import assert_identical, stored_tensors
-
-NODES = "cluster.nodes=2"
-
-
-def start_nodes(leader, follower, *overrides):
-    for index, job in ((1, follower), (0, leader)):
-        variables = f"MOERL_NODE={index}", f"MOERL_ADDRESS=127.0.0.{index + 1}"
-        job.start("env", *variables, *MOERL, "train", leader.recipe, NODES, *overrides)
 
 
 @pytest.mark.slow
@@ -52,8 +44,8 @@ def test_two_nodes_train_as_one_does_and_a_warning_to_either_saves_and_stops_bot
 def test_bad_input_is_refused_on_every_node(tiny_job, monkeypatch, leaders, followers, message):
     monkeypatch.setenv("MOERL_ADDRESS", "127.0.0.1")
     job = tiny_job()
-    following = in_thread(follow, load_recipe(job.recipe, [NODES, *followers]), 1)
-    with pytest.raises(InputError, match=message), supervising(load_recipe(job.recipe, [NODES, *leaders])):
+    following = in_thread(follow, load_recipe(job.recipe, [TWO_NODES, *followers]), 1)
+    with pytest.raises(InputError, match=message), supervising(load_recipe(job.recipe, [TWO_NODES, *leaders])):
         pass
     with pytest.raises(InputError, match=message):
         following.result(30)
@@ -61,7 +53,7 @@ def test_bad_input_is_refused_on_every_node(tiny_job, monkeypatch, leaders, foll
 
 @pytest.mark.parametrize(("command", "message"), [("train", "its own MOERL_NODE"), ("verify", "runs on one node")])
 def test_a_command_that_cannot_span_nodes_says_so(moerl, tiny_job, command, message):
-    status, _, error = moerl(command, tiny_job().recipe, NODES)
+    status, _, error = moerl(command, tiny_job().recipe, TWO_NODES)
     assert status == 2 and message in error
 
 
@@ -71,7 +63,9 @@ def test_two_nodes_train_with_a_server_on_each(tiny_job):
     start_nodes(leader, follower, "cluster.rollout_ranks=2")
     leader.wait_for("step 1 ")
     server = process_with(follower.processes(), "vllm.entrypoints")
-    assert {own.laddr.ip for own in server.net_connections() if own.status == psutil.CONN_LISTEN} == {"127.0.0.2"}
+    assert {
+        connection.laddr.ip for connection in server.net_connections() if connection.status == psutil.CONN_LISTEN
+    } == {"127.0.0.2"}
     assert [job.finish()[0] for job in (leader, follower)] == [0, 0], leader.finish()[1]
     rows = leader.run.read_metrics()[1:]
     assert len(rows) == 6 and all(row["mismatch/max_abs"] < 1e-3 and row["optim/grad_norm"] > 0 for row in rows)
@@ -87,7 +81,7 @@ def test_a_death_on_either_node_ends_both(tiny_job, victim, message):
     start_nodes(*jobs.values(), "train.steps=1000")
     jobs["leader"].wait_for("step 1 ")
     processes = [process for job in jobs.values() for process in job.processes()]
-    rank = next(own for own in jobs["follower"].processes() if "LOCAL_RANK" in own.environ())
+    rank = next(process for process in jobs["follower"].processes() if "LOCAL_RANK" in process.environ())
     (rank if victim == "rank" else jobs.pop(victim).process).kill()
     for job in jobs.values():
         status, output = job.finish()

@@ -13,7 +13,7 @@ from moerl.errors import RunError
 from moerl.supervisor.processes import Children
 from moerl.supervisor.servers import ServerMonitor
 from tests.support.jobs import ROOT, assert_all_end
-from tests.support.servers import StandIn
+from tests.support.servers import StandIn, tend_until
 
 # Deaf to SIGTERM, with a grandchild that has left its session and its parent.
 STUBBORN = "trap '' TERM; (setsid sleep 600 &); sleep 600 & echo ready; wait"
@@ -64,12 +64,6 @@ def kept(tmp_path, monkeypatch):
     with Children(tmp_path) as children, StandIn() as stand_in:
         config = RolloutConfig(max_restarts=1).model_copy(update={"hang_seconds": 1})
         yield ServerMonitor(stand_in.server, start, config), stand_in, starts
-
-
-def tend_until(monitor, is_done, **options):
-    while not is_done():
-        monitor.tend(**options)
-        time.sleep(0.02)
 
 
 def test_a_dead_or_hung_server_is_restarted_a_bounded_number_of_times(kept):

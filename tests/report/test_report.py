@@ -6,8 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.doctor.test_symptoms import SYMPTOMS
-from tests.support.histories import add_records, made_up_run
+from tests.support.histories import SYMPTOMS, add_records, made_up_run
 
 HOSTILE = (
     "</script><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"><!-- {{script}} \u2028"

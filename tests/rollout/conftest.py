@@ -10,14 +10,8 @@ from moerl.data.dataset import Dataset
 from moerl.data.problem import Problem
 from moerl.models.spec import ModelSpec
 from moerl.supervisor.processes import Children
-from tests.support.servers import start_server
+from tests.support.servers import SERVED, start_server
 from tests.support.training import make_recipe
-
-# Frozen experts put the second server in vLLM's layer-by-layer mode.
-SERVED = {
-    "qwen": make_recipe(rollout={"max_concurrent": 64}),
-    "granite": make_recipe(rollout={"max_concurrent": 64}, model={"path": "x", "freeze": ["*.experts.*"]}),
-}
 
 
 @pytest.fixture(scope="package")

@@ -11,28 +11,16 @@ import pytest
 import torch
 
 from moerl.errors import InputError, RunError
-from moerl.inference.engine import Prompt, Sampling
+from moerl.inference.engine import Sampling
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
 from moerl.planning.placement import place
 from moerl.runtime.background import in_thread
 from moerl.supervisor.servers import claim_server, require_suitable_server
 from moerl.vllm_plugin.guard import CLAIM
-from tests.rollout.conftest import SERVED
 from tests.support.oracle import Oracle
-from tests.support.servers import SECRET, client
+from tests.support.servers import PROMPTS, SECRET, SERVED, client, shake
 from tests.support.training import make_recipe
-
-PROMPTS = [Prompt([1, 50, 7], 10), Prompt(list(range(3, 103)), 20)]
-
-
-def shake(oracle, seed, names=None):
-    """Changes the oracle's own weights."""
-    generator = torch.Generator().manual_seed(seed)
-    for name, tensor in oracle.model.named_parameters():
-        if names is None or name in names:
-            tensor.data += 0.02 * torch.randn(tensor.shape, generator=generator)
-    return oracle.weights()
 
 
 def gaps(oracle, prompt, completion):

@@ -19,12 +19,10 @@ from moerl.planning.placement import place
 from moerl.routing import checked_routes
 from moerl.supervisor.node import monitor_server
 from moerl.supervisor.processes import Children, free_ports, interface_variables
-from tests.launch.test_processes import tend_until
-from tests.rollout.test_server import PROMPTS, shake
 from tests.support.jobs import assert_all_end
 from tests.support.models import EXPERTS, LAYERS, TOP_K
 from tests.support.oracle import Oracle
-from tests.support.servers import SECRET, client
+from tests.support.servers import PROMPTS, SECRET, client, shake, tend_until
 from tests.support.training import make_recipe
 
 pytestmark = [

@@ -70,3 +70,45 @@ def add_records(run, steps, response, groups=4, layers=2, experts=8):
     for step in range(2, steps + 1):
         for path in (run.rollouts, run.router_statistics):
             path(step).hardlink_to(path(1))
+
+
+def later(truncated):
+    return lambda step: truncated if step > 40 else STEADY["response/truncated"]
+
+
+WORSE = {"reward/correctness": 0.15, "eval/test/accuracy": 0.2}
+NOTHING = {"reward/mean": 0, "reward/correctness": 0, "reward/tied_groups": 1, "optim/grad_norm": 0}
+BONUS = ["entropy.bonus_target=2", "entropy.bonus_step=0.1"]
+# The changed metrics, the step at which they change, and the recipe's settings.
+SYMPTOMS = {
+    "NaN gradient": ({"optim/grad_norm": None, "optim/skipped_updates": 4}, 31, []),
+    "stale sampler weights": ({"mismatch/kl": 0.3}, 31, []),
+    "misaligned routes": ({"router/flip_rate": 0.7, "mismatch/kl": 0.2}, 1, []),
+    "initial mismatch": ({"mismatch/kl": 0.05}, 1, []),
+    "growing mismatch": ({"mismatch/kl": 0.3, "mismatch/wrong_weights": 0}, 31, ["router.replay=none"]),
+    "stale data": ({"mismatch/ess": 0.2, "mismatch/kl": 0.3}, 31, ["rollout.max_staleness=4"]),
+    "cold start": (NOTHING, 1, []),
+    "reward collapse": (NOTHING | {"eval/test/accuracy": 0}, 31, []),
+    "tied groups": ({"reward/tied_groups": 0.97}, 31, []),
+    "reward hacking": (WORSE | {"reward/mean": 0.9}, 31, []),
+    "grading faults": ({"reward/faults": 0.04}, 31, []),
+    "runaway length": ({"response/truncated": 0.5, "response/length": 400}, 31, []),
+    "tight budget": ({"response/truncated": 0.4}, 1, []),
+    "wrong answers lengthen": ({"response/length_wrong": 400}, 31, []),
+    "length collapse": (WORSE | {"response/length": 20}, 31, []),
+    "turn spike": ({"response/turns": 4}, 31, ["environment.name=python"]),
+    "entropy collapse": ({"policy/sampled_entropy": 0.04, "reward/tied_groups": 0.97}, 31, []),
+    "entropy explosion": (WORSE | {"policy/sampled_entropy": 4, "response/truncated": later(0.8)}, 31, BONUS),
+    "gradient spike": ({"optim/grad_norm": lambda step: 50 if step == 31 else 0.5}, 31, []),
+    "over-clipping": ({"policy/clip_fraction": 0.6}, 31, []),
+    "gradient without advantage": (
+        {"reward/tied_groups": lambda step: 1 if step % 3 == 1 else 0.4},
+        31,
+        ["router.freeze_after=null", "router.balance_coef=0.01"],
+    ),
+    "router collapse": ({"router/load_entropy": 0.5, "router/cold_experts": 0.5}, 31, ["router.freeze_after=null"]),
+    "router shift": ({"router/update_flip_rate": 0.3}, 31, []),
+    "policy drift": ({"eval/test/accuracy": 0.2, "policy/drift_kl": 0.9}, 31, []),
+    "falling evaluation": ({"eval/test/accuracy": 0.2}, 31, []),
+    "format errors in evaluation": ({"eval/test/extracted": 0.3}, 0, []),
+}

@@ -15,6 +15,7 @@ import yaml
 from moerl.config.loading import load_recipe
 from moerl.runs.directory import RunDirectory
 from moerl.supervisor.main import supervising
+from moerl.supervisor.processes import free_ports
 from moerl.tasks.rl import train
 from moerl.tasks.sft import sft
 
@@ -36,6 +37,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info):
     return sum(map(ord, solution_str)) % 5 / 4
 """
 ONE_RANK = "cluster.trainer_ranks=1"
+TWO_NODES = "cluster.nodes=2"
 EVERY_FEATURE = [
     "objective.dynamic_sampling_rounds=2",
     "objective.overlong_buffer=0.5",
@@ -162,3 +164,14 @@ def assert_all_end(processes, seconds=15):
     while (left := list(filter(alive, processes))) and time.monotonic() < deadline:
         time.sleep(0.1)
     assert not left
+
+
+def torchrun(*arguments):
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
+    return [sys.executable, "-m", "torch.distributed.run", *options, "launchers/train.py", *arguments]
+
+
+def start_nodes(leader, follower, *overrides):
+    for index, job in ((1, follower), (0, leader)):
+        variables = f"MOERL_NODE={index}", f"MOERL_ADDRESS=127.0.0.{index + 1}"
+        job.start("env", *variables, *MOERL, "train", leader.recipe, TWO_NODES, *overrides)

@@ -6,14 +6,24 @@ import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import torch
+
 from moerl import vllm_plugin
+from moerl.inference.engine import Prompt
 from moerl.inference.vllm_engine import VllmEngine
 from moerl.inference.vllm_http import Server
 from moerl.planning.placement import place
 from moerl.supervisor.node import monitor_server
 from moerl.supervisor.processes import free_ports, interface_variables
+from tests.support.training import make_recipe
 
 SECRET = "a secret for the tests"
+PROMPTS = [Prompt([1, 50, 7], 10), Prompt(list(range(3, 103)), 20)]
+# Frozen experts put the second server in vLLM's layer-by-layer mode.
+SERVED = {
+    "qwen": make_recipe(rollout={"max_concurrent": 64}),
+    "granite": make_recipe(rollout={"max_concurrent": 64}, model={"path": "x", "freeze": ["*.experts.*"]}),
+}
 
 
 def start_server(spec, recipe, children, scratch):
@@ -76,3 +86,18 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(json.dumps(reply).encode())
 
     do_GET = do_POST
+
+
+def tend_until(monitor, is_done, **options):
+    while not is_done():
+        monitor.tend(**options)
+        time.sleep(0.02)
+
+
+def shake(oracle, seed, names=None):
+    """Changes the oracle's own weights."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, tensor in oracle.model.named_parameters():
+        if names is None or name in names:
+            tensor.data += 0.02 * torch.randn(tensor.shape, generator=generator)
+    return oracle.weights()

@@ -15,6 +15,13 @@ from moerl.runtime.job import Layout
 from moerl.training.supervised import supervised_update
 from tests.support.models import EXPERTS, LAYERS, TOP_K, VOCAB
 
+ALL_TERMS = {
+    "router": {"jitter": 0.01, "balance_coef": 0.1, "z_coef": 0.1, "kl_coef": 1, "shift_coef": 1},
+    "entropy": {"clip_cov_fraction": 0.1, "bonus_target": 9.0},
+    "objective": {"kl_coef": 0.1, "kl_in": "reward"},
+    "train": {"recompute": True, "updates_per_step": 2},
+}
+
 
 def make_recipe(folder="unused", **sections):
     base = {"run_dir": "unused", "model": {"path": str(folder)}, "data": {"train": "builtin:addition"}}

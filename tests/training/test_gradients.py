@@ -8,59 +8,22 @@ import torch
 
 from moerl.backend import parallel
 from moerl.batch import MicroBatch, RankBatch, UpdateTotals, divide_step, divide_update
-from moerl.objectives.loss import Objective
-from moerl.runs.directory import Progress
 from moerl.runtime.job import Layout
-from moerl.training.metrics import MetricAccumulator
-from moerl.training.step import Learner
-from moerl.training.update import Update
+from tests.support.gradients import (
+    actual_gradients,
+    expected_gradients,
+    planted_log_ratio,
+    train_step,
+    with_tool_output,
+)
 from tests.support.marks import slow
 from tests.support.models import VOCAB
-from tests.support.oracle import Oracle, assert_close_by_tensor, relative_errors, sequence_gspo
-from tests.support.training import make_recipe, make_trainer, random_sequences, raw_gradients, whole_weights
-
-TEMPERATURE = 0.8
-
-
-def _log_ratio(advantages):
-    """How far each sequence has moved from the old policy: some beyond each clip edge, and some not."""
-    return 0.01 * torch.sin(5 * torch.as_tensor(advantages))
-
-
-def expected_gradients(folder, sequences, replay=True, cap=2.0):
-    oracle, terms = Oracle(folder), []
-    for each in sequences:
-        logprobs = oracle.logprobs(each.prompt_ids, each.response_ids, TEMPERATURE, each.routes if replay else None)
-        logprobs = logprobs if each.response_mask is None else logprobs[each.response_mask]
-        old = logprobs.detach() - _log_ratio(each.advantage)
-        weights = (old - torch.from_numpy(each.sampler_logprobs)).exp().clamp(max=cap) if cap else 1.0
-        weighted = logprobs.detach() + weights * (logprobs - logprobs.detach())  # same value, weighted gradient
-        terms.append(sequence_gspo(weighted, old, each.advantage))
-    return oracle.gradients(torch.stack(terms).mean())
-
-
-def actual_gradients(folder, shares, ep=1, dtype=torch.float32, **sections):
-    recipe = make_recipe(**{"rollout": {"temperature": TEMPERATURE}} | sections)
-    trainer = make_trainer(folder, recipe, ep, dtype)
-    update = Update(trainer, recipe, shares[parallel.data_rank()], 0, MetricAccumulator(), is_first=False)
-    update.score_old()
-    update.old = [
-        replace(own, logprobs=own.logprobs - _log_ratio(batch.advantages)[batch.sequence])
-        for batch, own in zip(update.share.micro_batches, update.old, strict=True)
-    ]
-    # Training goes in another order, so that any routes left over from the scoring pass would be the wrong ones.
-    update.share.micro_batches.reverse()
-    update.old.reverse()
-    update.compute_gradient(Objective(recipe), entropy_bonus=0.0)
-    return raw_gradients(trainer)
-
-
-def train_step(trainer, shares, recipe, rates):
-    return Learner(trainer, recipe).step(shares, Progress(step=1), rates).metrics
+from tests.support.oracle import Oracle, assert_close_by_tensor, relative_errors
+from tests.support.training import make_recipe, make_trainer, random_sequences, whole_weights
 
 
 def test_the_fixture_clips_at_both_edges_and_passes_both_signs():
-    assert len({(each.advantage > 0, bool(_log_ratio(each.advantage) > 0)) for each in random_sequences()}) == 4
+    assert len({(each.advantage > 0, bool(planted_log_ratio(each.advantage) > 0)) for each in random_sequences()}) == 4
 
 
 @pytest.mark.parametrize("variant", ["qwen", "granite"])
@@ -112,11 +75,6 @@ def test_replay_and_importance_settings_reach_the_gradient(ranks, tiny_model, va
     sections = {"router": {"replay": replay}, "mismatch": {"cap": cap} if cap else {"correction": "none"}}
     (actual,) = ranks(1).run(actual_gradients, folder, divide_update(sequences, 1, 64), **sections)
     assert_close_by_tensor(actual, expected_gradients(folder, sequences, replay == "rollout", cap), 1e-4)
-
-
-def with_tool_output(sequence):
-    own = np.arange(len(sequence.response_ids))[::-1] % 5 < 2  # an episode ends with the model's own token
-    return replace(sequence, response_mask=own, sampler_logprobs=sequence.sampler_logprobs[own])
 
 
 @pytest.mark.parametrize(("size", "ep"), [(1, 1), (2, 2)], ids=["one", "ep2"])

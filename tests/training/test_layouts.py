@@ -13,13 +13,9 @@ from moerl.routing import RouterInputs
 from moerl.runtime.job import Layout
 from moerl.training.probe import inspect_sequences
 from moerl.training.supervised import supervised_update
-from tests.support.marks import slow
-from tests.support.models import TOP_K
-from tests.support.oracle import Oracle, assert_close_by_tensor
-from tests.support.ranks import Pool
-from tests.support.training import make_recipe, make_trainer, optimizer_view, random_sequences, whole_weights
-from tests.training.test_gradients import actual_gradients, expected_gradients
-from tests.training.test_regularisers import (
+from tests.support.gradients import actual_gradients, expected_gradients
+from tests.support.layouts import PP, PP_EP, TP, TP_EP, TP_PP
+from tests.support.loss_terms import (
     EVERYTHING,
     THE_OTHERS,
     assert_matches_the_formulas,
@@ -27,9 +23,11 @@ from tests.training.test_regularisers import (
     recipe_with,
     second_update,
 )
-
-TP, PP = Layout(2, 1, tensor=2), Layout(2, 1, pipeline=2)
-TP_EP, PP_EP, TP_PP = Layout(4, 2, tensor=2), Layout(4, 2, pipeline=2), Layout(4, 2, 2, 2)
+from tests.support.marks import slow
+from tests.support.models import TOP_K
+from tests.support.oracle import Oracle, assert_close_by_tensor
+from tests.support.ranks import Pool
+from tests.support.training import make_recipe, make_trainer, optimizer_view, random_sequences, whole_weights
 
 
 @pytest.fixture(scope="module")

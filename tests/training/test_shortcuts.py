@@ -12,12 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from moerl.batch import MicroBatch, TokenSequence, divide_update
 from moerl.routing import RouterInputs
 from moerl.runtime.job import Layout
-from tests.support.marks import slow
-from tests.support.oracle import assert_close_by_tensor
-from tests.support.training import grouped_sequences, make_recipe, make_trainer
-from tests.training.test_gradients import actual_gradients, expected_gradients, with_tool_output
-from tests.training.test_layouts import PP_EP, TP_EP, TP_PP
-from tests.training.test_regularisers import (
+from tests.support.gradients import actual_gradients, expected_gradients, with_tool_output
+from tests.support.layouts import PP_EP, TP_EP, TP_PP
+from tests.support.loss_terms import (
     EVERYTHING,
     TERMS,
     THE_OTHERS,
@@ -26,6 +23,9 @@ from tests.training.test_regularisers import (
     recipe_with,
     second_update,
 )
+from tests.support.marks import slow
+from tests.support.oracle import assert_close_by_tensor
+from tests.support.training import grouped_sequences, make_recipe, make_trainer
 
 GROUPS = grouped_sequences((1, 20, 17), (12, 9, 9))
 WITH_TIES = [replace(each, advantage=0.0) if each.group == 0 else each for each in GROUPS]
