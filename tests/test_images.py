@@ -17,10 +17,10 @@ def pins(name):
 def instructions(target):
     """Of that stage and all that it is made from, its own last. None means the one that a plain build gives."""
     text = re.sub(r"^#.*\n|\\\n", "", (ROOT / "Dockerfile").read_text(), flags=re.MULTILINE)
-    stages = {own.split()[2]: own for own in re.split(r"^FROM ", text, flags=re.MULTILINE)[1:]}
-    own = stages[target or list(stages)[-1]]
-    sources = [name for name in (own.split()[0], *re.findall(r"--from=(\w+)", own)) if name in stages]
-    return "".join(map(instructions, sources)) + own
+    stages = {stage.split()[2]: stage for stage in re.split(r"^FROM ", text, flags=re.MULTILINE)[1:]}
+    stage = stages[target or list(stages)[-1]]
+    sources = [name for name in (stage.split()[0], *re.findall(r"--from=(\w+)", stage)) if name in stages]
+    return "".join(map(instructions, sources)) + stage
 
 
 @pytest.mark.parametrize("target", [None, "te"])

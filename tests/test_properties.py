@@ -90,13 +90,15 @@ def test_a_reader_gives_back_what_was_saved_and_only_refuses_a_damaged_file(tmp_
     for _ in range(40):
         rows = [{"prompt": "q" + noise(rng, TEXT_PIECES, 12), "answer": f"n{n}"} for n in range(rng.randint(1, 5))]
         save(rows, path, rng)
-        assert [{"prompt": own.prompt, "answer": own.answer} for own in read_problems(Source(path=str(path)))] == rows
+        assert [
+            {"prompt": problem.prompt, "answer": problem.answer} for problem in read_problems(Source(path=str(path)))
+        ] == rows
         whole = path.read_bytes()
         for _ in range(8):
             at = rng.randrange(len(whole))
             path.write_bytes(whole[:at] + rng.randbytes(rng.randint(0, 2)) + whole[at + rng.choice([0, 1, 9, 9999]) :])
             with suppress(InputError):
-                assert all(own.prompt for own in read_problems(Source(path=str(path))))
+                assert all(problem.prompt for problem in read_problems(Source(path=str(path))))
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -24,7 +24,7 @@ def test_pass_at_k_is_the_share_of_subsets_that_hold_a_correct_response():
     assert pass_at_k(10, 3, 5) == pytest.approx(0.9167, abs=1e-4)
     for correct, k in itertools.product(range(7), range(1, 7)):
         subsets = list(itertools.combinations(range(6), k))
-        assert pass_at_k(6, correct, k) == pytest.approx(np.mean([min(own) < correct for own in subsets]))
+        assert pass_at_k(6, correct, k) == pytest.approx(np.mean([min(subset) < correct for subset in subsets]))
 
 
 @pytest.mark.parametrize("correct", [0, 1, 17, 40])
@@ -50,7 +50,7 @@ def test_intervals_of_accuracy_cover_93_to_97_percent(problems, samples, accurac
     truths = accuracy + rng.uniform(-0.05, 0.05, (TRIALS, 1))  # or the steps of a discrete score would decide it
     scores = rng.binomial(samples, chances(rng, truths, problems)) / samples
     coverage = np.mean(
-        [covers(mean_over_problems(own).interval, true) for own, true in zip(scores, truths, strict=True)]
+        [covers(mean_over_problems(trial).interval, true) for trial, true in zip(scores, truths, strict=True)]
     )
     print(f"coverage {coverage:.3f}")
     assert 0.93 <= coverage <= 0.97
@@ -61,7 +61,7 @@ def test_intervals_of_accuracy_cover_93_to_97_percent(problems, samples, accurac
 def test_partial_credit_does_not_hide_a_rare_score(problems, chance, usual, rare):
     scores = np.where(np.random.default_rng(0).random((TRIALS, problems)) < chance, rare, usual)
     truth = usual + chance * (rare - usual)
-    coverage = np.mean([covers(mean_over_problems(own).interval, truth) for own in scores])
+    coverage = np.mean([covers(mean_over_problems(trial).interval, truth) for trial in scores])
     print(f"coverage {coverage:.3f}")
     assert coverage >= 0.93
 
@@ -70,7 +70,7 @@ def test_intervals_of_pass_at_k_cover_93_to_97_percent():
     rng, table = np.random.default_rng(0), np.array([pass_at_k(8, correct, 4) for correct in range(9)])
     truth = 1 - stats.beta(0.7, 0.3).moment(4)
     scores = table[rng.binomial(8, chances(rng, 0.3, 200))]
-    assert 0.93 <= np.mean([covers(mean_over_problems(own).interval, truth) for own in scores]) <= 0.97
+    assert 0.93 <= np.mean([covers(mean_over_problems(trial).interval, truth) for trial in scores]) <= 0.97
 
 
 @pytest.mark.parametrize(("problems", "samples"), [(30, 1), (30, 8), (100, 1), (500, 1), (500, 4)])
@@ -78,13 +78,13 @@ def test_intervals_of_pass_at_k_cover_93_to_97_percent():
 def test_paired_intervals_cover_and_equal_models_seldom_differ(problems, samples, mended):
     rng = np.random.default_rng(1)
     first = chances(rng, 0.4, problems)
-    scores = (rng.binomial(samples, own) / samples for own in (first, first + mended * (1 - first)))
+    scores = (rng.binomial(samples, chance) / samples for chance in (first, first + mended * (1 - first)))
     results = list(map(paired, *scores))
-    coverage = np.mean([covers(own.interval, 0.6 * mended) for own in results])
+    coverage = np.mean([covers(result.interval, 0.6 * mended) for result in results])
     print(f"coverage {coverage:.3f}")
     assert 0.93 <= coverage <= 0.97
-    assert all((own.p_value < 0.05) != covers(own.interval, 0) for own in results)
-    assert mended or np.mean([own.p_value < 0.05 for own in results]) <= 0.06
+    assert all((result.p_value < 0.05) != covers(result.interval, 0) for result in results)
+    assert mended or np.mean([result.p_value < 0.05 for result in results]) <= 0.06
 
 
 @pytest.mark.parametrize("seeds", [(3, 3), (5, 5), (4, 10), (1, 4)])
@@ -100,7 +100,7 @@ def test_a_detectable_difference_is_found_four_times_in_five():
     rng = np.random.default_rng(3)
     effect = detectable_difference(mean_over_problems([0, 1] * 250))
     first, second = (rng.binomial(1, 0.5 + side * effect / 2, (TRIALS, 500)) for side in (-1, 1))
-    assert np.mean([own.p_value < 0.05 for own in map(paired, first, second)]) == pytest.approx(0.8, abs=0.03)
+    assert np.mean([result.p_value < 0.05 for result in map(paired, first, second)]) == pytest.approx(0.8, abs=0.03)
     # Miller (2024): with a variance of 1/9, three points take 969 problems.
     assert paired(np.zeros(900), [1 / 3, -1 / 3] * 450).units_needed(900, 0.03) == pytest.approx(969, abs=3)
 

@@ -106,7 +106,9 @@ def test_experts_without_tokens_still_give_a_gradient_to_all_that_other_ranks_wa
     tokens, gates = _bfloat16(0, 64, device=parallel.device()), torch.ones(0, device=parallel.device()).requires_grad_()
     output, _ = experts(tokens, torch.zeros(8, dtype=torch.long), gates)
     gradients = torch.autograd.grad(output.sum(), [tokens, gates, *experts.parameters()])
-    assert (output.shape, output.dtype) == (tokens.shape, tokens.dtype) and not any(own.any() for own in gradients)
+    assert (output.shape, output.dtype) == (tokens.shape, tokens.dtype) and not any(
+        gradient.any() for gradient in gradients
+    )
 
 
 def _two_gradient_norms(folder, groups):

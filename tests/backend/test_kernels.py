@@ -61,7 +61,9 @@ class _GroupedLinear(torch.nn.Module):
             self.register_parameter(f"weight{index}", torch.nn.Parameter(torch.empty(shape)))
 
     def forward(self, tokens, counts):
-        return torch.cat([own @ weight.T for own, weight in zip(tokens.split(counts), self.parameters(), strict=True)])
+        return torch.cat(
+            [rows @ weight.T for rows, weight in zip(tokens.split(counts), self.parameters(), strict=True)]
+        )
 
 
 class _Experts(torch.nn.Module):
@@ -99,8 +101,8 @@ def _updates_through_checkpoints(folder, checkpoints, backends):
 
 def test_a_checkpoint_from_one_back_end_loads_in_the_other(ranks, tiny_model, tmp_path):
     mixed, plain = (
-        ranks(2).run(_with_stand_ins, _updates_through_checkpoints, tiny_model(), tmp_path / own[0], own)[0]
-        for own in (["te", "torch", "te"], ["torch"] * 3)
+        ranks(2).run(_with_stand_ins, _updates_through_checkpoints, tiny_model(), tmp_path / backends[0], backends)[0]
+        for backends in (["te", "torch", "te"], ["torch"] * 3)
     )
     assert_close_by_tensor(mixed, plain, 1e-4)
 
@@ -124,6 +126,8 @@ def test_transformer_engines_own_gradients_are_near_transformers(tiny_model):
     if util.find_spec("transformer_engine") is None or not torch.cuda.is_available():
         pytest.skip("it needs Transformer Engine and a GPU")
     # This process has imported Megatron without it.
-    code = "import sys, moerl.runtime.vendors; moerl.runtime.vendors.load(); import tests.backend.test_kernels as own"
-    command = [sys.executable, "-c", f"{code}; own.check_real_gradients(*sys.argv[1:])"]
+    code = (
+        "import sys, moerl.runtime.vendors; moerl.runtime.vendors.load(); import tests.backend.test_kernels as module"
+    )
+    command = [sys.executable, "-c", f"{code}; module.check_real_gradients(*sys.argv[1:])"]
     subprocess.run([*command, tiny_model("qwen"), tiny_model("deepseek")], cwd=ROOT, check=True)

@@ -29,10 +29,10 @@ def assert_alike(name, *arguments, changes=()):
     """Compares what they return, and the arguments at the indices `changes`."""
     results = []
     for module in (fused, plain):
-        own = [each.clone() if index in changes else each for index, each in enumerate(arguments)]
-        returned = getattr(module, name)(*own)
+        copies = [each.clone() if index in changes else each for index, each in enumerate(arguments)]
+        returned = getattr(module, name)(*copies)
         returned = [returned] if torch.is_tensor(returned) else list(returned or ())
-        results.append(returned + [own[index] for index in changes])
+        results.append(returned + [copies[index] for index in changes])
     assert results[0]
     is_rounded = any(getattr(each, "dtype", each) is torch.bfloat16 for each in arguments)
     for actual, expected in zip(*results, strict=True):
@@ -75,13 +75,13 @@ def test_the_heads_passes(rows, width):
     places = torch.tensor([0, width - 1, -1, width, 5, 5], device=parallel.device()).repeat(rows, 1)
     picked, summary = random(rows, 6), random(2, rows)
     for module in (fused, plain):
-        own = picked.clone(), summary.clone()
-        module.summarise_logits(logits.clone(), scale, places, *own)
+        outputs = picked.clone(), summary.clone()
+        module.summarise_logits(logits.clone(), scale, places, *outputs)
         exact = logits.double() * scale
         expected = torch.stack([exact.logsumexp(1), torch.special.entr(exact.softmax(1)).sum(1)]).float()
-        torch.testing.assert_close(own[1], expected, rtol=1e-5, atol=1e-5)
-        torch.testing.assert_close(own[0][:, [0, 1, 4]], exact[:, [0, -1, 5]].float())
-        assert torch.equal(own[0][:, 2:4], picked[:, 2:4])
+        torch.testing.assert_close(outputs[1], expected, rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(outputs[0][:, [0, 1, 4]], exact[:, [0, -1, 5]].float())
+        assert torch.equal(outputs[0][:, 2:4], picked[:, 2:4])
     for grad_entropy in (None, random(rows)):
         grads = [
             module.logits_backward(logits.clone(), scale, places, expected, picked, grad_entropy, torch.float32)

@@ -69,16 +69,20 @@ def test_later_steps_pin_nothing_new_and_copy_only_numbers_through_pageable_memo
 def test_frozen_weights_leave_the_gpu_once(device, tiny_model, optimizer_stays):
     recipe = make_recipe(lora={"rank": 4})
     trainer = make_trainer(tiny_model(), recipe, dtype=torch.bfloat16, optimizer_stays=optimizer_stays)
-    weights = {own.untyped_storage(): own.requires_grad for own in trainer.parameters.values()}
-    frozen, trained = (sum(own.nbytes() for own in weights if weights[own] == kind) for kind in (False, True))
-    state, copied = sum(own.nbytes for own in trainer.optimizer.on_device()), []
+    weights = {parameter.untyped_storage(): parameter.requires_grad for parameter in trainer.parameters.values()}
+    frozen, trained = (
+        sum(storage.nbytes() for storage in weights if weights[storage] == kind) for kind in (False, True)
+    )
+    state, copied = sum(tensor.nbytes for tensor in trainer.optimizer.on_device()), []
     for _ in range(3):
         supervised_update(trainer, random_sequences(), 1e-2, 1000)
         expected, counts = whole_weights(trainer), device.count_afresh()
         trainer.offload(lambda: None)
         copied.append(counts.to_host.total())
         assert_identical(whole_weights(trainer), expected)
-        assert all(bool(own.untyped_storage().nbytes()) == optimizer_stays for own in trainer.optimizer.on_device())
+        assert all(
+            bool(tensor.untyped_storage().nbytes()) == optimizer_stays for tensor in trainer.optimizer.on_device()
+        )
     changing = trained + state * (not optimizer_stays)
     assert copied == [frozen + changing, changing, changing] and min(frozen, trained, state) > 0
 
@@ -87,9 +91,9 @@ def test_host_adam_steps_a_piece_while_the_next_is_on_its_way(device, monkeypatc
     monkeypatch.setattr(optimizer, "PIECE_ELEMENTS", 64)
     step, sizes, fetched = plain.AdamStep(3, 0.1, 0.9, 0.99, 1e-8, 0.1, 0.5), (150, 7, 128), []
     expected = [[torch.zeros(size).bfloat16(), *torch.rand(4, size)] for size in sizes]
-    work = [AdamWork(a.cuda(), b.cuda(), *(own.clone() for own in rest), step) for a, b, *rest in expected]
-    for own in expected:
-        plain.adamw(*own, step)
+    work = [AdamWork(a.cuda(), b.cuda(), *(tensor.clone() for tensor in rest), step) for a, b, *rest in expected]
+    for work_item in expected:
+        plain.adamw(*work_item, step)
     adamw, counts = plain.adamw, device.count_afresh()
     monkeypatch.setattr(plain, "adamw", lambda *given: (fetched.append(counts.to_host.total() // 4), adamw(*given)))
     HostAdam(max(sizes)).step(work)

@@ -63,7 +63,7 @@ def test_every_element_returns_to_its_place(ranks, tiny_model, tmp_path, variant
     assert index.keys() == stored_tensors(source).keys()
     assert set(index.values()) == {path.name for path in tmp_path.glob("*.safetensors")}
     down = next(tensor for name, tensor in Oracle(source).weights().items() if name.endswith("experts.down_proj"))
-    assert all(torch.equal(own, down.chunk(ep)[rank % ep]) for rank, own in enumerate(held))
+    assert all(torch.equal(shard, down.chunk(ep)[rank % ep]) for rank, shard in enumerate(held))
 
 
 @pytest.mark.parametrize("variant", ["qwen", "qwen-tied-twice", "granite"])

@@ -22,7 +22,7 @@ def run_audit(moerl, ranks, job, monkeypatch):
         status, out, _ = moerl("audit", job.recipe, ONE_RANK, *arguments, "--json")
         report = json.loads(out)
         assert not job.run.path.exists() and status == (report["verdict"] not in ("go", None))
-        return report["verdict"], {own["name"]: own for own in reversed(report["findings"])}
+        return report["verdict"], {check["name"]: check for check in reversed(report["findings"])}
 
     return run
 
@@ -36,7 +36,7 @@ def test_the_datas_defects_are_counted(run_audit, job, moerl):
     counts = {name: found[name]["figures"]["count"] for name in ("duplicates", "overlap", "overlong", "ungradable")}
     assert counts == {"duplicates": 1, "overlap": 1, "overlong": 2, "ungradable": 2} and verdict is None
     assert found["lengths"]["figures"] == {"rows": 3, "median": 9, "p99": 10, "max": 10}
-    assert {own["result"] for own in found.values() if own["subject"].startswith("the reward")} == {"ok"}
+    assert {check["result"] for check in found.values() if check["subject"].startswith("the reward")} == {"ok"}
 
     status, _, err = moerl("train", job.recipe, *settings, "--dry-run")
     assert (
@@ -62,7 +62,7 @@ def test_the_datas_defects_are_counted(run_audit, job, moerl):
 def test_a_broken_reward_is_named(run_audit, job, body, failed):
     (job.folder / "reward.py").write_text(f"def compute_score(solution_str, ground_truth): return {body}")
     verdict, found = run_audit("--problems=0")
-    assert verdict == "broken reward" and {name for name, own in found.items() if own["result"] == "fail"} == failed
+    assert verdict == "broken reward" and {name for name, check in found.items() if check["result"] == "fail"} == failed
 
 
 def test_a_reward_that_reads_only_the_last_answer_gets_a_warning(run_audit, job):

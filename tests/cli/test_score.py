@@ -16,7 +16,7 @@ def test_rows_are_graded_in_order_with_each_component(moerl, tmp_path):
     (tmp_path / "a.csv").write_text("answer,response\n18,\\boxed{18}\n18,\\boxed{17}\n18,\n")
     auxiliary = "reward.auxiliary={format: {weight: 0.5}, brevity: {weight: 1}}", "rollout.max_new_tokens=22"
     status, grades, _ = score(moerl, tmp_path / "a.csv", *MATH, *auxiliary)
-    assert status == 0 and [(own["correctness"], own["reward"]) for own in grades] == [(1, 2), (0, 0), (0, 0)]
+    assert status == 0 and [(graded["correctness"], graded["reward"]) for graded in grades] == [(1, 2), (0, 0), (0, 0)]
     assert grades[1]["auxiliary"] == {"format": 1, "brevity": 0.5} and grades[2]["extracted"] is False
     (tmp_path / "a.csv").write_text("answer,response\n18,\\boxed{18}\n18,<think>\\boxed{18}\n18,\n")
     status, out, _ = moerl("score", "quickstart", tmp_path / "a.csv", "reward.correctness=math")

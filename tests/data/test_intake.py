@@ -14,40 +14,40 @@ PLAIN, WITH_CONTEXT = {"question": "q", "answer": 1}, {"context": "c", "question
 
 
 @pytest.fixture
-def take_in(tiny_job, monkeypatch):
+def prepare(tiny_job, monkeypatch):
     job = tiny_job()
     monkeypatch.chdir(job.folder)
 
-    def take_in(*overrides, task="train", **sources):
+    def prepare(*overrides, task="train", **sources):
         for name, rows in sources.items():
             files.write_jsonl(job.folder / f"{name}.jsonl", rows)
         return preflight(load_recipe(job.recipe, overrides), job.folder, task, download=False).prepared
 
-    return take_in
+    return prepare
 
 
-def test_max_problems_counts_prompts_and_keeps_their_later_repeats(take_in):
+def test_max_problems_counts_prompts_and_keeps_their_later_repeats(prepare):
     rows = [{"prompt": prompt, "answer": 1} for prompt in ["long" * 50, "a", "a", "A", "b", "x" * 999] * 3]
     limits = "eval.max_problems=2", "data.max_prompt_tokens=100", "data.skip=[overlong]"
-    prepared = take_in("data.eval.held=held.jsonl", *limits, held=rows)
+    prepared = prepare("data.eval.held=held.jsonl", *limits, held=rows)
     assert [problem.prompt for problem in prepared.dataset.held_out["held"]] == ["a", "a", "A"] * 3
     assert "data.eval.held: 7 rows repeat an earlier prompt, so they count as more samples of its 2 problems." in list(
         prepared.remarks()
     )
 
 
-def test_repeats_do_not_make_a_test_set_large_enough_to_promote(take_in):
+def test_repeats_do_not_make_a_test_set_large_enough_to_promote(prepare):
     gates = "data.eval.test=test.jsonl", "promotion.validation=held", "promotion.test=test", "promotion.min_problems=3"
     with pytest.raises(InputError, match="test has 1 problems"):
-        take_in(*gates, test=[PLAIN] * 3)
+        prepare(*gates, test=[PLAIN] * 3)
 
 
-def test_a_gold_that_math_cannot_parse_is_refused_for_training_alone(take_in):
+def test_a_gold_that_math_cannot_parse_is_refused_for_training_alone(prepare):
     rows = [PLAIN, {"question": "r", "answer": "\\frac{"}]
-    prepared = take_in("reward.correctness=math", "data.eval.held=odd.jsonl", "data.skip=[ungradable]", odd=rows)
+    prepared = prepare("reward.correctness=math", "data.eval.held=odd.jsonl", "data.skip=[ungradable]", odd=rows)
     assert [problem.answer for problem in prepared.dataset.held_out["held"]] == ["1", "\\frac{"]
     with pytest.raises(InputError, match="1 of 2 rows are ungradable"):
-        take_in("reward.correctness=math", "data.train=odd.jsonl")
+        prepare("reward.correctness=math", "data.train=odd.jsonl")
 
 
 @pytest.mark.parametrize(
@@ -58,20 +58,20 @@ def test_a_gold_that_math_cannot_parse_is_refused_for_training_alone(take_in):
         (["data.train=[plain.jsonl, context.jsonl]", "data.eval={}"], "data.train.1", ["q", "c\n\nq"]),
     ],
 )
-def test_the_template_is_asked_for_under_a_key_that_leaves_other_sources_working(take_in, sources, key, prompts):
+def test_the_template_is_asked_for_under_a_key_that_leaves_other_sources_working(prepare, sources, key, prompts):
     with pytest.raises(InputError) as refusal:
-        take_in(*sources, plain=[PLAIN], context=[WITH_CONTEXT])
+        prepare(*sources, plain=[PLAIN], context=[WITH_CONTEXT])
     (override,) = shlex.split(re.search(rf'{key}\.prompt_template="[^"]*"', str(refusal.value))[0])
-    dataset = take_in(*sources, override).dataset
+    dataset = prepare(*sources, override).dataset
     assert [problems[0].prompt for problems in (*dataset.train, *dataset.held_out.values())] == prompts
 
 
-def test_a_template_that_no_source_would_take_is_refused(take_in):
+def test_a_template_that_no_source_would_take_is_refused(prepare):
     with pytest.raises(InputError, match="leaves generated tasks alone"):
-        take_in("data.train=builtin:addition", "data.eval={}", "data.prompt_template=Q {prompt}")
+        prepare("data.train=builtin:addition", "data.eval={}", "data.prompt_template=Q {prompt}")
 
 
-def test_conversations_that_begin_alike_are_counted_one_by_one(take_in):
+def test_conversations_that_begin_alike_are_counted_one_by_one(prepare):
     rows = [{"prompt": "hi", "response": str(number)} for number in range(4)]
-    prepared = take_in("data.eval.held=held.jsonl", "eval.max_problems=2", task="sft", held=rows)
+    prepared = prepare("data.eval.held=held.jsonl", "eval.max_problems=2", task="sft", held=rows)
     assert len(prepared.dataset.held_out["held"]) == 2

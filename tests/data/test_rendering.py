@@ -62,11 +62,11 @@ def test_a_template_variable_that_nothing_reads_is_refused(tiny_model):
 
 
 def test_every_declared_eos_stops_and_ids_beyond_the_tokenizer_decode(tiny_model):
-    own = renderer(tiny_model())
-    assert own.stop_ids == (EOS, END_OF_TURN)
-    assert len(own.tokenizer) == 120
-    answer = own.encode_answer(problem("x"))
-    assert answer[-1] == END_OF_TURN and own.decode_response([125, *answer]) == "15"
+    rendering = renderer(tiny_model())
+    assert rendering.stop_ids == (EOS, END_OF_TURN)
+    assert len(rendering.tokenizer) == 120
+    answer = rendering.encode_answer(problem("x"))
+    assert answer[-1] == END_OF_TURN and rendering.decode_response([125, *answer]) == "15"
 
 
 def test_a_missing_tokenizer_is_named(tiny_model, tmp_path):

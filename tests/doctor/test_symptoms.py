@@ -57,7 +57,7 @@ def test_low_entropy_is_no_alarm_while_the_evaluation_rises(tmp_path):
     assert (finding.symptom, finding.severity) == ("low entropy", "note")
 
 
-def test_what_has_ended_is_a_note_although_the_watch_warned_at_once(tmp_path):
+def test_what_has_ended_is_a_note_although_the_health_monitor_warned_at_once(tmp_path):
     history = History.read(made_up_run(tmp_path, {"response/truncated": 0.6}, end=42).path)
     (finding,) = diagnose(history)
     assert (finding.severity, finding.onset_step) == ("note", 31) and "It ended after step" in finding.evidence
@@ -67,7 +67,10 @@ def test_what_has_ended_is_a_note_although_the_watch_warned_at_once(tmp_path):
 
 def test_one_skipped_update_is_not_fatal_and_an_idle_clip_is_a_note(tmp_path):
     changes = {"policy/clip_fraction": 0, "optim/skipped_updates": lambda step: int(step == 9)}
-    found = [(own.symptom, own.severity, own.onset_step) for own in findings_of(made_up_run(tmp_path, changes, 1))]
+    found = [
+        (finding.symptom, finding.severity, finding.onset_step)
+        for finding in findings_of(made_up_run(tmp_path, changes, 1))
+    ]
     assert found == [("NaN gradient", "warning", 9), ("never clips", "note", 1)]
 
 
@@ -75,7 +78,8 @@ def test_a_fatal_consequence_takes_its_causes_cure_and_later_symptoms_point_to_t
     late = {"response/truncated": later(0.9)}
     changes = NOTHING | late | SYMPTOMS["router collapse"][0]
     found = {
-        own.symptom: own for own in findings_of(made_up_run(tmp_path, changes, settings=["router.freeze_after=null"]))
+        finding.symptom: finding
+        for finding in findings_of(made_up_run(tmp_path, changes, settings=["router.freeze_after=null"]))
     }
     assert (found["reward collapse"].severity, found["reward collapse"].overrides) == (
         "fatal",
@@ -86,7 +90,9 @@ def test_a_fatal_consequence_takes_its_causes_cure_and_later_symptoms_point_to_t
 
 def test_failures_of_the_policy_that_begin_together_are_all_alarms(tmp_path):
     changes = NOTHING | {"policy/sampled_entropy": 4, "response/truncated": 0.8, "router/load_entropy": 0.5}
-    warnings = {own.symptom for own in findings_of(made_up_run(tmp_path, changes)) if own.severity == "warning"}
+    warnings = {
+        finding.symptom for finding in findings_of(made_up_run(tmp_path, changes)) if finding.severity == "warning"
+    }
     assert warnings == {"entropy explosion", "runaway length", "router collapse"}
 
 
@@ -110,7 +116,9 @@ def test_any_metric_may_be_missing_or_null(tmp_path):
                 {k: None if k != "step" and rng.random() < 0.05 else row[k] for k in row.keys() - gone}
                 for row in history.rows
             ]
-            assert all(own.onset_step < length for own in diagnose(History(history.run, history.recipe, rows[:length])))
+            assert all(
+                finding.onset_step < length for finding in diagnose(History(history.run, history.recipe, rows[:length]))
+            )
 
 
 def test_the_command_reads_a_live_run_without_torch_and_keeps_control_codes_off_the_terminal(tmp_path):

@@ -63,7 +63,7 @@ def assert_no_token_under(folder):
     from nemo_run.core.serialization.zlib_json import ZlibJSONSerializer
 
     stored = json.loads((folder / "NEMORUN_HOME/.docker_jobs.json").read_text()).values()
-    texts = [repr(ZlibJSONSerializer().deserialize(own)) for own in stored]
+    texts = [repr(ZlibJSONSerializer().deserialize(blob)) for blob in stored]
     assert "MOERL_LIFELINE" in texts[0]
     texts += [path.read_text(errors="replace") for path in folder.rglob("*") if path.is_file()]
     assert not any(token in text for token in TOKENS.values() for text in texts)
@@ -90,10 +90,12 @@ def test_the_container_runs_as_this_user_with_a_lasting_home_and_a_lifeline(monk
 def test_a_cancelled_job_saves_and_its_tokens_were_on_no_disk_or_command_line(tiny_job, tmp_path):
     job = tiny_job()
     processes = job.start_and_pause_in_step_5(*LAUNCH, job.recipe, ONE_RANK, "--executor=docker")
-    (rank,) = (own for own in processes if "moerl.tasks.main" in own.cmdline() and "RANK" in own.environ())
+    (rank,) = (
+        process for process in processes if "moerl.tasks.main" in process.cmdline() and "RANK" in process.environ()
+    )
     assert TOKENS.items() <= rank.environ().items() and "OTHER_SECRET" not in rank.environ()
     assert rank.environ()["HOME"] == str(tmp_path / "XDG_CACHE_HOME/moerl/docker")
-    assert not any("planted" in word for own in processes for word in own.cmdline())
+    assert not any("planted" in word for process in processes for word in process.cmdline())
 
     job.process.send_signal(signal.SIGINT)
     job.wait_for("Stopping after this step")

@@ -37,9 +37,9 @@ def test_a_child_inherits_only_what_is_harmless_to_it(tmp_path, monkeypatch, is_
         monkeypatch.setenv(name, value)
     with Children(tmp_path) as children:
         command = [sys.executable, "-c", "import json, os; print(json.dumps(dict(os.environ)))"]
-        children.start("own", command, {"VLLM_SERVER_DEV_MODE": "1"}, is_server)
-        children["own"].process.wait()
-        seen = json.loads(children["own"].output())
+        children.start("child", command, {"VLLM_SERVER_DEV_MODE": "1"}, is_server)
+        children["child"].process.wait()
+        seen = json.loads(children["child"].output())
     assert seen.keys().isdisjoint([*HARMFUL, "PET_NNODES", "RANK"])
     assert seen.items() >= (HARMLESS | {"VLLM_SERVER_DEV_MODE": "1"}).items()
     assert [seen.get(name) for name in ALLOCATOR] == [None if is_server else "expandable_segments:True"] * 2

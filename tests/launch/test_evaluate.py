@@ -40,8 +40,8 @@ def test_eval_gives_the_responses_and_figures_of_a_runs_own_evaluation(moerl, ra
     comparison = json.loads(moerl("compare", saved.path, job.run.path, "--json")[1])
     assert comparison["caveats"] == []
     if engine == "transformers":  # vLLM draws other tokens from the same seed
-        own = files.read_jsonl(job.run.evaluation("held", 1))
-        assert [row["response_ids"] for row in rows] == [row["response_ids"] for row in own]
+        from_the_run = files.read_jsonl(job.run.evaluation("held", 1))
+        assert [row["response_ids"] for row in rows] == [row["response_ids"] for row in from_the_run]
         assert job.run.read_metrics()[1]["eval/held/accuracy_low"] == summary["accuracy"]["interval"][0]
 
 

@@ -230,7 +230,7 @@ def test_term_that_also_ends_the_reader_of_the_output_still_saves(tiny_job, monk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("overrides", [["rollout.max_staleness=1"], TIME_SHARED], ids=["overlap", "turns"])
+@pytest.mark.parametrize("overrides", [["rollout.max_staleness=1"], TIME_SHARED], ids=["asynchronous", "time-shared"])
 def test_term_to_every_process_ends_vllm_and_still_saves(ranks, tiny_job, undisturbed, overrides):
     job = tiny_job("vllm")
     job.start_and_pause_in_step_5(*MOERL, "train", job.recipe, PATIENT, *overrides)

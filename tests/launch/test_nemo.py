@@ -110,7 +110,7 @@ def test_the_sweep_runs_every_arm_and_seed(tiny_job, tmp_path, monkeypatch):
     job = tiny_job()
     status, output = job.execute(sys.executable, ROOT / "launchers/sweep.py", job.recipe, ONE_RANK, "train.steps=2")
     assert status == 0, output
-    assert [RunDirectory(own).exported_step() for own in job.run.path.iterdir()] == [2] * 4
+    assert [RunDirectory(folder).exported_step() for folder in job.run.path.iterdir()] == [2] * 4
     assert len(list(tmp_path.glob("nemo/experiments/moerl/*"))) == 1
 
 

@@ -43,13 +43,13 @@ def test_nothing_outlives_a_killed_parent(tmp_path):
 )
 def test_a_child_ends_as_its_command_does_and_takes_its_orphans_along(tmp_path, script, status):
     with Children(tmp_path) as children:
-        children.start("own", ["bash", "-c", f"setsid sleep 600 & echo $!; {script}"], {})
-        assert children["own"].process.wait() == status
-        assert not psutil.pid_exists(int(children["own"].output()))
+        children.start("child", ["bash", "-c", f"setsid sleep 600 & echo $!; {script}"], {})
+        assert children["child"].process.wait() == status
+        assert not psutil.pid_exists(int(children["child"].output()))
 
 
 @pytest.fixture
-def kept(tmp_path, monkeypatch):
+def monitored(tmp_path, monkeypatch):
     """A monitor whose process sleeps, while a stand-in answers for it."""
     monkeypatch.setattr("moerl.supervisor.servers._ASK_EVERY_SECONDS", 0.01)
     starts = []
@@ -66,8 +66,8 @@ def kept(tmp_path, monkeypatch):
         yield ServerMonitor(stand_in.server, start, config), stand_in, starts
 
 
-def test_a_dead_or_hung_server_is_restarted_a_bounded_number_of_times(kept):
-    monitor, stand_in, starts = kept
+def test_a_dead_or_hung_server_is_restarted_a_bounded_number_of_times(monitored):
+    monitor, stand_in, starts = monitored
     tend_until(monitor, lambda: monitor.has_been_up)
     stand_in.is_dead = True
     tend_until(monitor, lambda: starts[0].process.poll() == -signal.SIGKILL, may_start=False)
@@ -79,8 +79,8 @@ def test_a_dead_or_hung_server_is_restarted_a_bounded_number_of_times(kept):
         tend_until(monitor, lambda: len(starts) > 2)
 
 
-def test_a_server_that_never_came_up_is_not_restarted(kept):
-    monitor, _, starts = kept
+def test_a_server_that_never_came_up_is_not_restarted(monitored):
+    monitor, _, starts = monitored
     starts[0].kill()
     starts[0].process.wait()
     with pytest.raises(RunError, match="killed by signal 9"):

@@ -15,7 +15,7 @@ PATIENT = "reward.timeout=600"
 
 
 def server_named(job, name):
-    (reaper,) = (own for own in psutil.Process(job.process.pid).children() if own.cmdline()[-1] == name)
+    (reaper,) = (child for child in psutil.Process(job.process.pid).children() if child.cmdline()[-1] == name)
     return reaper.children()[0]
 
 
@@ -25,7 +25,7 @@ def kill_while_it_samples(job, name):
     collector = process_with(job.processes(), "moerl.collector.main")
     while True:
         server.suspend()
-        if any(own.raddr and own.raddr.port == port for own in collector.net_connections()):
+        if any(connection.raddr and connection.raddr.port == port for connection in collector.net_connections()):
             return server.kill()
         server.resume()
         time.sleep(0.02)
@@ -38,7 +38,7 @@ def test_killing_one_of_two_asynchronous_servers_loses_and_repeats_no_group(rank
     job.start(*MOERL, "train", job.recipe, *settings, "cluster.rollout_ranks=2", "rollout.max_staleness=2")
     job.wait_for("step 1 ")
     secret = server_named(job, "vllm-0").environ()["MOERL_SECRET"]
-    assert not any(secret in " ".join(own.cmdline()) for own in job.processes())
+    assert not any(secret in " ".join(process.cmdline()) for process in job.processes())
     kill_while_it_samples(job, "vllm-1")
     job.wait_for("vllm-1 has its weights")
     processes = job.processes()
@@ -94,7 +94,7 @@ def test_jobs_attach_to_a_tensor_parallel_moerl_serve_one_after_another(tiny_job
 
 @pytest.mark.slow
 @pytest.mark.parametrize("phase", ["start-up", "sampling"])
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda own: own.name)
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda stop: stop.name)
 def test_no_process_of_vllm_outlives_the_supervisor(tiny_job, stop, phase):
     job = tiny_job("vllm")
     job.start(*MOERL, "train", job.recipe, ONE_RANK, "train.steps=1000", "rollout.max_staleness=1")
@@ -102,7 +102,7 @@ def test_no_process_of_vllm_outlives_the_supervisor(tiny_job, stop, phase):
         job.wait_for("step 1 ")
     else:
         job.wait_for("Logs are in")
-        while not any("EngineCore" in own.name() for own in job.processes()):
+        while not any("EngineCore" in process.name() for process in job.processes()):
             time.sleep(0.05)
     processes = job.processes()
     job.process.send_signal(stop)

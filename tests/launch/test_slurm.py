@@ -71,7 +71,7 @@ def cluster(only_loopback):
         for variable, value in variables.items():
             patch.setenv(variable, f"{folder}/{value}")
         patch.setenv("MOERL_ADDRESS", "127.0.0.1")
-        places = [f"--{own}-file={folder}/munge.{own}" for own in ("key", "pid", "seed")]
+        places = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "seed")]
         daemons.start("munge", ["munged", "--foreground", "--force", f"--socket={folder}/munge.sock", *places], {})
         while not (folder / "munge.sock").exists():
             assert not daemons.failed(), daemons["munge"].output()
@@ -100,7 +100,7 @@ def test_a_warned_job_on_two_nodes_saves_is_requeued_and_resumes(tiny_job):
         time.sleep(1)
     status, output = job.finish()
     assert status == 0 and "Restarts=1" in slurm("scontrol", "show", "job", number), output
-    assert [own.name for own in job.run.checkpoints()] == ["step_000005", "step_000006"]
+    assert [checkpoint.name for checkpoint in job.run.checkpoints()] == ["step_000005", "step_000006"]
     assert [row["step"] for row in job.run.read_metrics()] == list(range(7)) and job.run.exported_step() == 6
 
 

@@ -17,7 +17,7 @@ def logged_rows(folder):
             records, pieces = [*records, Record.FromString(pieces)], b""
         at += -at % 32768 if -at % 32768 < 7 else 0
     items = (record.history.item for record in records if record.HasField("history"))
-    return [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in own} for own in items]
+    return [{item.key or item.nested_key[0]: json.loads(item.value_json) for item in logged} for logged in items]
 
 
 def test_every_row_reaches_wandb(ranks, tiny_job, monkeypatch, tmp_path):

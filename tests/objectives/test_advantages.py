@@ -45,10 +45,10 @@ def test_advantages_follow_group_ids_not_order_or_size(seed, kind):
     rng.shuffle(samples)
     groups, rewards = map(list, zip(*samples, strict=True))
     for (group, reward), advantage in zip(samples, group_advantages(rewards, groups, kind), strict=True):
-        own = [other for number, other in samples if number == group]
+        in_group = [other for number, other in samples if number == group]
         expected = {
-            "zscore": (reward - statistics.mean(own)) / (statistics.stdev(own) + 1e-6),
-            "mean": reward - statistics.mean(own),
-            "rloo": reward - (sum(own) - reward) / (len(own) - 1),
+            "zscore": (reward - statistics.mean(in_group)) / (statistics.stdev(in_group) + 1e-6),
+            "mean": reward - statistics.mean(in_group),
+            "rloo": reward - (sum(in_group) - reward) / (len(in_group) - 1),
         }
         assert advantage == pytest.approx(expected[kind])

@@ -89,7 +89,7 @@ def test_gspos_token_form_equals_its_sequence_form_on_both_sides_of_both_edges()
     cases = [(sign, shift) for sign in (1.5, -0.5) for shift in (-3.1e-4, -2.9e-4, 0, 3.9e-4, 4.1e-4)]
     lengths = [1, 3, 17, 40, 2] * 2
     old = [-torch.rand(length, dtype=torch.float64) for length in lengths]
-    noise = [torch.randn_like(own) for own in old]
+    noise = [torch.randn_like(logprobs) for logprobs in old]
     new = [(o + n - n.mean() + shift).requires_grad_() for o, n, (_, shift) in zip(old, noise, cases, strict=True)]
     expected = sum(sequence_gspo(n, o, sign) for n, o, (sign, _) in zip(new, old, cases, strict=True)) / 10
 

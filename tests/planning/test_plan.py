@@ -156,7 +156,7 @@ def test_the_peak_is_within_a_tenth_of_a_measured_one(
     edit_config(tmp_path, initializer_range=0.02, **sizes)
     recipe = make_recipe(model={"init": "random"}, **sections)
     by_rank = ranks(layout.ranks).run(_measured_and_planned, tmp_path, recipe, layout, dtype)
-    measured, planned = (max(own) for own in zip(*by_rank, strict=True))
+    measured, planned = (max(sizes) for sizes in zip(*by_rank, strict=True))
     print(f"measured {measured / 2**20:.1f} MiB, planned {planned / 2**20:.1f} MiB: {planned / measured - 1:+.1%}")
     assert planned == pytest.approx(measured, rel=0.1)
 

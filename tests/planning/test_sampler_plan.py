@@ -1,4 +1,4 @@
-"""What the plan decides for the sampler: turns, concurrency and its part of the GPU."""
+"""What the plan decides for the sampler: time-sharing, concurrency and its part of the GPU."""
 
 import math
 
@@ -34,7 +34,7 @@ def planned(tmp_path):
     ("name", "gib", "time_shared"),
     [("granite-gsm8k", 79, False), ("granite-gsm8k", 32, True), ("qwen3-30b-lora-1gpu", 79, True)],
 )
-def test_auto_takes_turns_only_if_both_sides_do_not_fit(planned, name, gib, time_shared):
+def test_auto_time_shares_only_if_both_sides_do_not_fit(planned, name, gib, time_shared):
     plan, options = planned(name, "offload.trainer=auto", gpu_bytes=gib * GIB)
     assert not plan.overfull and ("--enable-sleep-mode" in options) == time_shared
     assert bool(planned(name, "offload.trainer=false", gpu_bytes=gib * GIB)[0].overfull) == time_shared

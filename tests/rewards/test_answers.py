@@ -56,8 +56,8 @@ from moerl.rewards import built_in
     ],
 )
 def test_math_grades_one_marked_answer(grade, answer, response, score, extracted):
-    (own,) = grade("math", [response], answer)
-    assert (own.correctness, own.extracted) == (score, extracted)
+    (graded,) = grade("math", [response], answer)
+    assert (graded.correctness, graded.extracted) == (score, extracted)
 
 
 @pytest.mark.parametrize("reward", ["math", "exact", "f1"])
@@ -67,7 +67,7 @@ def test_hack_several_candidate_answers(grade, reward):
     if reward == "math":
         inside = ["17, 18", "17 or 18", "17=18", r"18\text{ (or 19)}", r"\pm 18", "1 17", "18 pens or more"]
         hedges += [rf"\boxed{{{text}}}" for text in inside]
-    assert [own.reward for own in grade(reward, hedges)] == [0] * len(hedges)
+    assert [graded.reward for graded in grade(reward, hedges)] == [0] * len(hedges)
 
 
 @pytest.mark.parametrize(
@@ -143,17 +143,17 @@ def test_the_gold_answers_of_reported_files(grade, shared_file, file, reward, ri
 
 def test_hack_echoing_the_problem(grade):
     problem = r"Solve $2x + 1 < 7$, and put it in \boxed{}."
-    assert [own.reward for own in grade("math", [problem, r"\boxed{2x + 1 < 7}"], r"(-\infty, 3)")] == [0, 0]
-    assert [own.reward for own in grade("math", [r"\boxed{2x = 36}", r"\boxed{x = 18}"], "18")] == [0, 1]
+    assert [graded.reward for graded in grade("math", [problem, r"\boxed{2x + 1 < 7}"], r"(-\infty, 3)")] == [0, 0]
+    assert [graded.reward for graded in grade("math", [r"\boxed{2x = 36}", r"\boxed{x = 18}"], "18")] == [0, 1]
 
 
 def test_math_agrees_with_openais_labels(grade, shared_file):
     agreed = []
     for row in map(json.loads, shared_file("data/gsm8k/model_solutions.jsonl").read_text().splitlines()):
-        solutions = [own for own in row.values() if isinstance(own, dict)]
-        responses = [re.sub(r"(?m)^A: (.*)", r"\\boxed{\1}", own["solution"]) for own in solutions]
+        solutions = [value for value in row.values() if isinstance(value, dict)]
+        responses = [re.sub(r"(?m)^A: (.*)", r"\\boxed{\1}", solution["solution"]) for solution in solutions]
         grades = grade("math", responses, row["ground_truth"].rpartition("A: ")[2])
-        agreed += [own.correctness == label["is_correct"] for own, label in zip(grades, solutions, strict=True)]
+        agreed += [graded.correctness == label["is_correct"] for graded, label in zip(grades, solutions, strict=True)]
     assert len(agreed) == sum(agreed) == 1200
 
 
@@ -204,10 +204,10 @@ def test_countdown_wants_each_number_once_and_runs_nothing(grade):
     wrong = ["18", "8 + 8 + 2", "8 + 2 + 3", "3 ** 2 + 8", "8 / (2 - 2)", "exit()", "(" * 999]
     wrong += ["(8-2)*3 = 19", "(8-2)*3 = 18 or 8+2+3", "(8-0b10)*3", "(8-2)*3 # or not", "8+2+3 = 18", "6*3 = 18"]
     grades = grade("countdown", [rf"\boxed{{{text}}}" for text in right + wrong], row={"nums": [2, 3, 8]})
-    assert [own.correctness for own in grades] == [1] * len(right) + [0] * len(wrong)
+    assert [graded.correctness for graded in grades] == [1] * len(right) + [0] * len(wrong)
 
 
 def test_a_gym_task_is_graded_by_its_own_checker(grade):
     problem = next(read_problems(Source(path="gym:leg_counting", options={"size": 1})))
     responses = [f"<answer>{problem.answer}</answer>", "<answer>-</answer>"]
-    assert [own.correctness for own in grade("gym", responses, row=problem.row, source=problem.source)] == [1, 0]
+    assert [graded.correctness for graded in grade("gym", responses, row=problem.row, source=problem.source)] == [1, 0]

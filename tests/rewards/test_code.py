@@ -23,7 +23,7 @@ READS = "print(sum(map(int, input().split())))\n"
 def marks(grade):
     def run(row, *programs, **sandbox):
         grades = grade("code", [f"Here:\n```python\n{code}\n```" for code in programs], None, row=row, sandbox=sandbox)
-        return [own.fault or own.reward for own in grades]
+        return [graded.fault or graded.reward for graded in grades]
 
     return run
 

@@ -15,7 +15,7 @@ def test_hack_format_farming(grade):
 def test_hack_padding_repetition_and_quitting_early(grade):
     responses = [RIGHT, "so it is so " * 4 + RIGHT, "", WRONG, "I wonder " * 10 + WRONG]
     grades = grade("math", responses, reward={"auxiliary": EVERY}, rollout=ROLLOUT, objective={"overlong_buffer": 0.2})
-    brief, padded, quit_, wrong, rambling = (own.reward for own in grades)
+    brief, padded, quit_, wrong, rambling = (graded.reward for graded in grades)
     assert brief == pytest.approx(1 + 0.3 + 5 * 0.9 + 0.2) and 1 < padded < brief
     assert grades[1].auxiliary == pytest.approx({"format": 1, "brevity": 0.42, "variety": 5 / 14})
     assert (quit_, wrong, rambling) == (0, 0, -1)
@@ -28,7 +28,9 @@ def test_hack_padding_repetition_and_quitting_early(grade):
 def test_each_gate_follows_its_formula(grade, gate, paid):
     auxiliary = {"format": {"weight": 2, "gate": gate, "pattern": "^[a-z ]+$"}}
     grades = grade("f1", ["x", "red x", "red fox"], "red fox", reward={"auxiliary": auxiliary})
-    assert [own.reward for own in grades] == pytest.approx([c + 2 * g for c, g in zip([0, 0.5, 1], paid, strict=True)])
+    assert [graded.reward for graded in grades] == pytest.approx(
+        [c + 2 * g for c, g in zip([0, 0.5, 1], paid, strict=True)]
+    )
 
 
 def test_no_gated_penalty_puts_a_right_answer_below_a_wrong_one(grade, user_file, caplog):
@@ -40,4 +42,4 @@ def test_no_gated_penalty_puts_a_right_answer_below_a_wrong_one(grade, user_file
 
 def test_the_format_control_pays_for_format_alone(grade):
     grades = grade("math", [RIGHT, WRONG, "18"], reward={"control": "format"})
-    assert [(own.correctness, own.reward) for own in grades] == [(1, 1), (0, 1), (0, 0)]
+    assert [(graded.correctness, graded.reward) for graded in grades] == [(1, 1), (0, 1), (0, 0)]

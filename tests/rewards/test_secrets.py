@@ -72,7 +72,7 @@ def test_a_rewards_faults_and_output_hold_none(grade, user_file, capfd):
         code += f"def case{number}():\n    " + body.replace("\n", "\n    ") + "\n"
     function = user_file(code + "def f(solution_str): return globals()['case' + solution_str]()")
     with WorkerPool(1, seconds=60) as workers:
-        faults = [own.fault for own in grade(function, list("0123"), workers=workers)]
+        faults = [graded.fault for graded in grade(function, list("0123"), workers=workers)]
         with pytest.raises(InputError) as refusal:
             grade(user_file(f"import os\n{RAISE}\nf = g = 1")[:-1] + "g", ["a"], workers=workers)
     printed = capfd.readouterr().err

@@ -38,12 +38,12 @@ VERL = "(data_source, solution_str, ground_truth, extra_info) == ('source', 'yes
 )
 def test_a_function_is_called_as_its_framework_calls_it(grade, user_file, prefix, code, prompt):
     grades = grade(user_file(prefix + code), ["yes", "no"], prompt=prompt, row={"Label": 7, "extra_info": {"level": 2}})
-    assert [own.correctness for own in grades] == [1, 0]
+    assert [graded.correctness for graded in grades] == [1, 0]
 
 
 def test_the_async_calls_of_a_group_wait_together(grade, user_file):
     code = "import asyncio\nall_here = asyncio.Barrier(3)\nasync def f(solution_str): return await all_here.wait()"
-    assert sorted(own.correctness for own in grade(user_file(code), ["a", "b", "c"])) == [0, 1, 2]
+    assert sorted(graded.correctness for graded in grade(user_file(code), ["a", "b", "c"])) == [0, 1, 2]
 
 
 @pytest.mark.parametrize(
@@ -68,8 +68,12 @@ def test_a_fault_is_never_a_zero_and_spares_the_rest_of_its_group(grade, user_fi
         user_file(f"import os, sys\none = lambda text: eval(text)\n{signature}"), ["1", *causes, "0"]
     )
     assert (first.reward, last.reward) == (1, 0)
-    for own, cause in zip(faults, causes.values(), strict=True):
-        assert (own.correctness, own.reward) == (None, None) and "failed on p:1" in own.fault and cause in own.fault
+    for graded, cause in zip(faults, causes.values(), strict=True):
+        assert (
+            (graded.correctness, graded.reward) == (None, None)
+            and "failed on p:1" in graded.fault
+            and cause in graded.fault
+        )
 
 
 def test_a_thousand_right_answers_pass_beside_a_hang_and_a_crash(grade, user_file, tmp_path):
@@ -89,7 +93,7 @@ def f(solution_str, ground_truth):
     responses = ["18"] * 300 + ["hang"] + ["18"] * 300 + ["crash"] + ["18"] * 400
     with WorkerPool(1, seconds=2) as workers, ThreadPoolExecutor() as thread:
         grades = thread.submit(grade, function, responses, workers=workers).result()
-    assert [own.correctness for own in grades] == [1 if text == "18" else None for text in responses]
+    assert [graded.correctness for graded in grades] == [1 if text == "18" else None for text in responses]
     assert "more than 2 seconds" in grades[300].fault and "status -11" in grades[601].fault
     child = int((tmp_path / "child").read_text())
     assert_all_end([process for process in psutil.process_iter() if process.pid == child])
@@ -98,7 +102,7 @@ def f(solution_str, ground_truth):
 def test_files_with_relative_imports_and_modules_load(grade, shared_file, tmp_path, monkeypatch):
     # A copy, since importing leaves bytecode beside it.
     folder = shutil.copytree(shared_file("cases/reward_relative_import"), tmp_path / "cases/reward_relative_import")
-    assert [own.reward for own in grade(f"{folder}/reward.py:compute_score", ["7", "8"], "7")] == [1, 0]
+    assert [graded.reward for graded in grade(f"{folder}/reward.py:compute_score", ["7", "8"], "7")] == [1, 0]
     for name, code in {
         "my.code/__init__.py": "raise ImportError('what it needs is not installed')",
         "my.code/common.py": "RIGHT = '7'",
@@ -158,7 +162,7 @@ def test_slimes_rewards_get_a_sample_of_slimes_class(grade, user_file, tmp_path,
     function = user_file(SLIME + f"import slime.utils.types as t\nassert hasattr(t, 'enum') == {is_installed}")
     with WorkerPool(1, seconds=60) as workers:
         grades = grade(function, ["yes"] * 2, prompt=CHAT, row={"metadata": '{"rm_type": "math"}'}, workers=workers)
-    assert [own.fault or own.reward for own in grades] == [1, 1]
+    assert [graded.fault or graded.reward for graded in grades] == [1, 1]
 
 
 def test_a_results_other_numbers_are_kept_and_acc_opens_the_gate(grade, user_file):
@@ -170,7 +174,7 @@ def f(solution_str):
 """)
     right, wrong = grade(function, ["yes", "no"], reward={"auxiliary": {"mine": {"function": function, "weight": 1}}})
     assert right.extras == {"acc": 1, "n": 3, "mine/acc": 1, "mine/n": 3}
-    assert [(own.accuracy, own.reward) for own in (right, wrong)] == [(1, 1.6), (0, 1)]
+    assert [(graded.accuracy, graded.reward) for graded in (right, wrong)] == [(1, 1.6), (0, 1)]
 
 
 @pytest.mark.parametrize(

@@ -52,9 +52,9 @@ def test_either_stop_token_is_trained_on_even_at_the_limit_or_as_the_padding_tok
 
 def test_rollouts_training_and_evaluation_share_one_rendering(collector):
     engine = Scripted([[TWELVE, EOS], [EOS]])
-    own = collector(engine)
-    trained = own.collect(Progress()).groups[0][0].prompt_ids
-    assert own.evaluate(0) == {
+    running = collector(engine)
+    trained = running.collect(Progress()).groups[0][0].prompt_ids
+    assert running.evaluate(0) == {
         "eval/held/accuracy": 1,
         "eval/held/accuracy_low": pytest.approx(1 / (1 + 1.96**2), abs=1e-4),
         "eval/held/accuracy_high": 1,
@@ -84,9 +84,9 @@ def test_only_slow_sampling_says_how_far_it_is(collector, monkeypatch, caplog, s
 def test_seeds_differ_by_sample_group_step_and_run_and_repeat_with_the_run(collector):
     def seeds(run_seed):
         engine, progress = Scripted([[EOS]] * 8), Progress()
-        own = collector(engine, seed=run_seed)
+        running = collector(engine, seed=run_seed)
         for engine.version in range(3):
-            progress = own.collect(progress).progress
+            progress = running.collect(progress).progress
         return [prompt.seed + index for prompt in engine.prompts for index in range(8)]
 
     assert seeds(0) == seeds(0)
@@ -107,8 +107,8 @@ class SometimesTied(Scripted):
 
 def test_dynamic_sampling_fills_the_batch_by_correctness_and_skips_no_problem(collector, tmp_path):
     engine = SometimesTied(period=3)
-    own = collector(engine, objective={"name": "dapo", "overlong_buffer": 0.5})
-    rollouts = own.collect(Progress(entropy_bonus=0.25))
+    running = collector(engine, objective={"name": "dapo", "overlong_buffer": 0.5})
+    rollouts = running.collect(Progress(entropy_bonus=0.25))
     assert [[each.reward for each in group] for group in rollouts.groups] == [[1, -1]] * 4
     assert [group[0].group for group in rollouts.groups] == [0, 1, 2, 3]
     assert rollouts.progress == Progress(step=1, problems_issued=10, entropy_bonus=0.25)
@@ -117,7 +117,7 @@ def test_dynamic_sampling_fills_the_batch_by_correctness_and_skips_no_problem(co
     assert len((tmp_path / "rollouts/step_000001.jsonl").read_text().splitlines()) == 8
 
     engine.version, engine.prompts = 1, []
-    own.collect(rollouts.progress)
+    running.collect(rollouts.progress)
     assert engine.places[engine.prompts[0].seed] == 10
 
 
@@ -168,8 +168,8 @@ def test_a_group_is_graded_while_later_ones_are_sampled(collector, tmp_path):
                     yield group
                     assert pipe.read(1) + pipe.read(1) == b"xx"
 
-    own = collector(Patient([[EOS], [ONE]]), reward={"correctness": f"{tmp_path}/r.py:f"})
-    assert own.collect(Progress()).metrics["reward/mean"] == 1
+    running = collector(Patient([[EOS], [ONE]]), reward={"correctness": f"{tmp_path}/r.py:f"})
+    assert running.collect(Progress()).metrics["reward/mean"] == 1
 
 
 def test_a_control_replaces_the_reward_but_correctness_is_still_logged(collector):

@@ -29,7 +29,7 @@ class Conversing(Scripted):
     def stream(self, prompts, sampling):
         self.prompts += prompts
         for index, prompt in reversed(list(enumerate(prompts))):
-            scripts = [own for own in self.scripts if self.turn == 0 or bytes(own[0]) in bytes(prompt.ids)]
+            scripts = [script for script in self.scripts if self.turn == 0 or bytes(script[0]) in bytes(prompt.ids)]
             group = [self._say(prompt, script[self.turn], sampling) for script in scripts]
             for completion in group:
                 completion.routes[:] += self.turn
@@ -60,8 +60,10 @@ def test_tokens_only_grow_and_each_keeps_the_routes_of_its_own_turn(collector, e
     long, short = rollouts.groups[3]
     text = make_tokenizer().decode(long.response_ids)
     assert text == "12?<end>t:1/2/3<end>a:b?<end>t:2/4/3<end>a:12<end>"
-    own = np.array(long.response_ids)[long.response_mask].tolist()
-    assert own == [token for turn in engine.scripts[0] for token in turn] and len(long.sampler_logprobs) == len(own)
+    sampled = np.array(long.response_ids)[long.response_mask].tolist()
+    assert sampled == [token for turn in engine.scripts[0] for token in turn] and len(long.sampler_logprobs) == len(
+        sampled
+    )
     assert all(prompt.ids == (long.prompt_ids + long.response_ids)[: len(prompt.ids)] for prompt in engine.prompts)
     assert len({prompt.seed for prompt in engine.prompts}) == len(engine.prompts) == 12
     # A turn computes its own last token's route only when the next one reads it.
@@ -85,8 +87,8 @@ def test_an_episode_ends_at_its_limits_on_a_token_of_the_models(
     collector, environment, max_new_tokens, max_turns, text, truncated
 ):
     engine = Conversing(["a?", "bb?", "c"], ["7"])
-    own = collector(engine, max_new_tokens, environment=environment(COUNTING, max_turns=max_turns))
-    rollouts = own.collect(Progress())
+    playing = collector(engine, max_new_tokens, environment=environment(COUNTING, max_turns=max_turns))
+    rollouts = playing.collect(Progress())
     assert make_tokenizer().decode(rollouts.groups[0][0].response_ids) == text
     assert rollouts.metrics["response/truncated"] == truncated
 

@@ -29,7 +29,9 @@ def gaps(oracle, prompt, completion):
 
 def largest_gap(engine, oracle):
     groups = engine.generate(PROMPTS, Sampling(2, 8, 1.0, ()))
-    return max(gaps(oracle, prompt, each).max() for prompt, own in zip(PROMPTS, groups, strict=True) for each in own)
+    return max(
+        gaps(oracle, prompt, each).max() for prompt, group in zip(PROMPTS, groups, strict=True) for each in group
+    )
 
 
 def status_of(server, method, route, secret=None):
@@ -45,7 +47,7 @@ def test_without_the_secret_every_route_but_health_answers_401(served):
         for route, methods in re.findall(r"Route: (\S+), Methods: (.*)", log.read_text())
         for method in methods.split(", ")
     }
-    assert {("POST", own) for own in ("/pause", "/collective_rpc", "/update_weights", "/sleep")} < routes
+    assert {("POST", path) for path in ("/pause", "/collective_rpc", "/update_weights", "/sleep")} < routes
     for method, route in sorted(routes | {("OPTIONS", "/pause"), ("GET", "/metrics"), ("GET", "/health/../is_paused")}):
         statuses = {status_of(server, method, route, secret) for secret in (None, "", SECRET[:-1], SECRET + "x")}
         assert statuses == {200 if route == "/health" else 401}, route
@@ -61,7 +63,7 @@ def test_after_sleep_has_poisoned_the_weights_waking_brings_the_new_ones(served,
         engine.generate(PROMPTS, Sampling(1, 2, 1.0, ()))  # fills the prefix cache
         engine.sync.sleep()
         (held,) = engine.fingerprints().values()
-        assert held and all(np.isnan(own).all() for own in held.values())
+        assert held and all(np.isnan(tensor).all() for tensor in held.values())
         sync_plan = engine.sync.plan(whole=False)
         assert sync_plan.weights == spec.weights, "the frozen ones too"
         engine.load_weights(in_chunks([shake(oracle, version)], 100_000), version, sync_plan)
@@ -119,14 +121,14 @@ def test_weights_change_under_a_running_response_and_each_token_knows_its_own(se
         engine.load_weights([oracles[4 + version % 2].weights()], version)
     for completion in sampling.result()[0]:
         assert len(completion.ids) == 200 and len(set(completion.versions)) > 1
-        by_model = [gaps(oracles[own], PROMPTS[0], completion) for own in (4, 5)]
+        by_model = [gaps(oracles[model], PROMPTS[0], completion) for model in (4, 5)]
         assert np.choose(completion.versions % 2, by_model).max() < 1e-4
         assert np.choose(1 - completion.versions % 2, by_model).max() > 0.01
         assert completion.routes.shape[0] == 202
         preferred = []
-        for own in (4, 5):
-            oracles[own].logprobs(PROMPTS[0].ids, completion.ids)
-            preferred.append(np.sort(oracles[own].routes)[2:])
+        for model in (4, 5):
+            oracles[model].logprobs(PROMPTS[0].ids, completion.ids)
+            preferred.append(np.sort(oracles[model].routes)[2:])
         expected = np.where((completion.versions % 2 == 0)[:, None, None], *preferred)
         assert (np.sort(completion.routes)[2:] == expected).all() and (preferred[0] != preferred[1]).any()
 

@@ -81,8 +81,10 @@ def server(running, tiny_model, tmp_path_factory):
 def gap(oracle, samples):
     """The worst response's mean, under its own routes, because rounding flips a few."""
     return max(
-        np.abs(own.logprobs - oracle.logprobs(prompt.ids, own.ids, routes=own.routes).detach().numpy()).mean()
-        for prompt, own in samples
+        np.abs(
+            completion.logprobs - oracle.logprobs(prompt.ids, completion.ids, routes=completion.routes).detach().numpy()
+        ).mean()
+        for prompt, completion in samples
     )
 
 
@@ -104,9 +106,9 @@ def test_each_of_three_syncs_replaces_the_weights_and_the_cached_prompts(server,
 def test_captured_routes_are_the_models_whether_the_prompt_is_cold_or_cached(server, tiny_model):
     oracle = Oracle(tiny_model())
     server.load(oracle.weights())
-    for prompt, own in server.sample() + server.sample():
-        routes = checked_routes(own.routes, (len(prompt.ids) + len(own.ids) - 1, LAYERS, TOP_K), EXPERTS)
-        oracle.logprobs(prompt.ids, own.ids, routes=routes)
+    for prompt, completion in server.sample() + server.sample():
+        routes = checked_routes(completion.routes, (len(prompt.ids) + len(completion.ids) - 1, LAYERS, TOP_K), EXPERTS)
+        oracle.logprobs(prompt.ids, completion.ids, routes=routes)
         # Rounding may swap two experts that are nearly tied, and no others.
         logits = oracle.router_logits.detach()
         worst_used = logits.gather(2, torch.from_numpy(routes).long()).amin(-1)

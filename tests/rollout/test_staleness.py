@@ -68,7 +68,9 @@ def test_sampling_runs_ahead_by_the_bound_and_a_slow_batch_is_waited_for(collect
 
     resumed = Scripted(engine.responses, version=1)
     assert collector(resumed).collect(first.progress).progress == Progress(2, 8)
-    assert {own.seed for own in resumed.prompts} < {own.seed for own in engine.prompts[:12]} - {engine.slow_seed}
+    assert {prompt.seed for prompt in resumed.prompts} < {prompt.seed for prompt in engine.prompts[:12]} - {
+        engine.slow_seed
+    }
 
 
 def test_tokens_beyond_the_bound_are_refused_and_an_evaluation_takes_only_its_own_version(collector):

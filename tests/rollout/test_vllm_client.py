@@ -37,11 +37,15 @@ def stand_ins(tiny_model, tmp_path, monkeypatch):
 
     def start(count=1, variant="dense", recipe=None, gpus=0, **settings):
         servers = [stack.enter_context(StandIn(f"vllm-{index}", **settings)) for index in range(count)]
-        for own in servers:
-            own.answers[GENERATE] = lambda body, own=own: answer(body, own.version)
+        for stand_in in servers:
+            stand_in.answers[GENERATE] = lambda body, stand_in=stand_in: answer(body, stand_in.version)
         spec = ModelSpec.read(tiny_model(variant))
         weights = {name: torch.ones(shape) for entry in spec.weights for name, shape in entry.for_vllm.shapes.items()}
-        return client([own.server for own in servers], spec, recipe or make_recipe(), tmp_path, gpus), weights, *servers
+        return (
+            client([stand_in.server for stand_in in servers], spec, recipe or make_recipe(), tmp_path, gpus),
+            weights,
+            *servers,
+        )
 
     with ExitStack() as stack:
         yield start
@@ -60,8 +64,8 @@ def sample(engine, count, affinity=None):
     groups = engine.generate(
         [Prompt([1], seed, affinity=affinity or ServerAffinity()) for seed in range(count)], ONE_TOKEN
     )
-    assert [own.ids for (own,) in groups] == [[seed] for seed in range(count)]
-    return {own.policy_version for (own,) in groups}
+    assert [completion.ids for (completion,) in groups] == [[seed] for seed in range(count)]
+    return {completion.policy_version for (completion,) in groups}
 
 
 def test_a_cache_that_cannot_be_cleared_aborts_the_sync(stand_ins):
@@ -74,7 +78,7 @@ def test_a_cache_that_cannot_be_cleared_aborts_the_sync(stand_ins):
 
 @pytest.mark.parametrize(
     ("chunks", "message"),
-    [(lambda own: [dict([*own.items()][1:])], "left out 1 tensors"), (lambda own: [own, own], "twice")],
+    [(lambda chunk: [dict([*chunk.items()][1:])], "left out 1 tensors"), (lambda chunk: [chunk, chunk], "twice")],
 )
 def test_a_sync_that_is_not_exactly_the_model_never_finishes(stand_ins, chunks, message):
     engine, weights, server = stand_ins()
@@ -109,12 +113,12 @@ def test_groups_spread_over_the_servers_and_each_keeps_to_its_own(stand_ins):
     engine, weights, *servers = stand_ins(3)
     engine.load_weights([weights], version=1)
     together = threading.Barrier(12, timeout=20)
-    for own in servers:
-        own.answers[GENERATE] = lambda body: (together.wait(), answer(body, "1"))[1]
+    for stand_in in servers:
+        stand_in.answers[GENERATE] = lambda body: (together.wait(), answer(body, "1"))[1]
     sample(engine, 12)
-    assert [len(own.bodies(GENERATE)) for own in servers] == [4, 4, 4]
+    assert [len(stand_in.bodies(GENERATE)) for stand_in in servers] == [4, 4, 4]
     sample(engine, 12, ServerAffinity("vllm-2"))
-    assert [len(own.bodies(GENERATE)) for own in servers] == [4, 4, 16]
+    assert [len(stand_in.bodies(GENERATE)) for stand_in in servers] == [4, 4, 16]
 
 
 def test_a_dead_servers_groups_are_sampled_once_elsewhere(stand_ins):
@@ -156,7 +160,7 @@ def test_waking_makes_room_for_the_cache_only_once_the_weights_are_in(stand_ins)
     ]
 
 
-def sync_while_taking_turns(job, spec, notes):
+def sync_while_time_shared(job, spec, notes):
     """On each rank. The second is slow to give its memory back."""
 
     def empty_cache():
@@ -178,13 +182,13 @@ def sync_while_taking_turns(job, spec, notes):
 def test_every_rank_has_emptied_its_allocator_before_the_cache_wakes(ranks, tiny_model, tmp_path):
     spec, recipe, seen = ModelSpec.read(tiny_model()), make_recipe(offload={"trainer": True}), []
     (notes := tmp_path / "emptied").mkdir()
-    with StandIn() as own:
-        own.answers["/wake_up"] = lambda _: (200, seen.append(sorted(note.name for note in notes.iterdir())))
-        endpoints = Endpoints(servers={"vllm": own.server.url}, collector="unused")
+    with StandIn() as stand_in:
+        stand_in.answers["/wake_up"] = lambda _: (200, seen.append(sorted(note.name for note in notes.iterdir())))
+        endpoints = Endpoints(servers={"vllm": stand_in.server.url}, collector="unused")
         placement = place(recipe, spec.arch, 0)
         job = Job.model_construct(recipe=recipe, placement=placement, scratch=tmp_path, secret="", endpoints=endpoints)
-        ranks(2).run(sync_while_taking_turns, job, spec, notes)
-    assert seen == [[], ["0", "1"]] and own.routes()[-2:] == ["/wake_up", "/resume"]
+        ranks(2).run(sync_while_time_shared, job, spec, notes)
+    assert seen == [[], ["0", "1"]] and stand_in.routes()[-2:] == ["/wake_up", "/resume"]
 
 
 def test_an_interruption_waits_for_no_response(stand_ins):

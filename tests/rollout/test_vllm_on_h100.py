@@ -144,8 +144,8 @@ VARIANTS = [TURNS, TURNS + FP8, TURNS + FP8_CACHE, RESIDENT + ATTENTION_LORA, RE
 
 @pytest.mark.parametrize(
     ("model", "overrides"),
-    QUICK + [slow(model, own) for model in MODELS for own in VARIANTS if (model, own) not in QUICK],
-    ids=lambda own: own if isinstance(own, str) else " ".join(own[1:]),
+    QUICK + [slow(model, variant) for model in MODELS for variant in VARIANTS if (model, variant) not in QUICK],
+    ids=lambda value: value if isinstance(value, str) else " ".join(value[1:]),
 )
 def test_packed_syncs_reach_the_cuda_model_and_the_check_sees_one_that_is_skipped(vllm, tmp_path, model, overrides):
     facts, is_fp8 = synced(vllm, tmp_path, model, overrides), FP8[0] in overrides

@@ -26,8 +26,16 @@ def test_neither_packing_nor_the_device_changes_it():
 
 
 def test_it_is_gaussian_and_uncorrelated_over_tokens_channels_layers_and_seeds():
-    own = noise([0])[0] / 0.5
-    expected = torch.special.ndtr(own.flatten().sort().values)
-    assert (expected - torch.linspace(0, 1, own.numel())).abs().max() < 1.95 / own.numel() ** 0.5  # Kolmogorov's 0.1%
-    others = [own.roll(1, 0), own.roll(1, 1), own.roll(4, 1), 2 * noise([0], seed=1)[0], 2 * noise([0], layer=1)[0]]
-    assert all((own * other).mean().abs() < 4 / own.numel() ** 0.5 for other in others)
+    drawn = noise([0])[0] / 0.5
+    expected = torch.special.ndtr(drawn.flatten().sort().values)
+    assert (
+        expected - torch.linspace(0, 1, drawn.numel())
+    ).abs().max() < 1.95 / drawn.numel() ** 0.5  # Kolmogorov's 0.1%
+    others = [
+        drawn.roll(1, 0),
+        drawn.roll(1, 1),
+        drawn.roll(4, 1),
+        2 * noise([0], seed=1)[0],
+        2 * noise([0], layer=1)[0],
+    ]
+    assert all((drawn * other).mean().abs() < 4 / drawn.numel() ** 0.5 for other in others)

@@ -25,7 +25,9 @@ class Container:
     def __init__(self, image, command, remove, **options):
         request = _create_container_args({"image": image, "command": command, "version": "1.45", **options})
         Path(os.environ["ENGINE_RECORDS"]).write_text(json.dumps(request))
-        (job_dir,) = (own.removesuffix(":/nemo_run") for own in options["volumes"] if own.endswith(":/nemo_run"))
+        (job_dir,) = (
+            volume.removesuffix(":/nemo_run") for volume in options["volumes"] if volume.endswith(":/nemo_run")
+        )
         environment = options["environment"] | {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115 (it lasts as long as the container)
         self.process = subprocess.Popen(
@@ -52,6 +54,6 @@ if __name__ == "__main__":
     client, containers = mock.MagicMock(), []
     client.info.return_value = {"SecurityOptions": ["name=seccomp,profile=builtin"]}
     client.containers.run = lambda *args, **options: containers.append(Container(*args, **options))
-    client.containers.list = lambda **_: [own for own in containers if own.process.poll() is None]
+    client.containers.list = lambda **_: [container for container in containers if container.process.poll() is None]
     with mock.patch.object(docker, "from_env", return_value=client):
         main()

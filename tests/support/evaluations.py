@@ -8,8 +8,8 @@ from moerl.runs import files
 def rows_of(scores, **fields):
     return [
         {"problem_id": f"test.jsonl:{n}", "response": "x", "correctness": None if np.isnan(grade) else grade, **fields}
-        for n, own in enumerate(scores)
-        for grade in np.atleast_1d(own).astype(float).tolist()
+        for n, of_problem in enumerate(scores)
+        for grade in np.atleast_1d(of_problem).astype(float).tolist()
     ]
 
 

@@ -40,8 +40,8 @@ def actual_gradients(folder, shares, ep=1, dtype=torch.float32, **sections):
     update = Update(trainer, recipe, shares[parallel.data_rank()], 0, MetricAccumulator(), is_first=False)
     update.score_old()
     update.old = [
-        replace(own, logprobs=own.logprobs - planted_log_ratio(batch.advantages)[batch.sequence])
-        for batch, own in zip(update.share.micro_batches, update.old, strict=True)
+        replace(snapshot, logprobs=snapshot.logprobs - planted_log_ratio(batch.advantages)[batch.sequence])
+        for batch, snapshot in zip(update.share.micro_batches, update.old, strict=True)
     ]
     # Training goes in another order, so that any routes left over from the scoring pass would be the wrong ones.
     update.share.micro_batches.reverse()
@@ -55,5 +55,5 @@ def train_step(trainer, shares, recipe, rates):
 
 
 def with_tool_output(sequence):
-    own = np.arange(len(sequence.response_ids))[::-1] % 5 < 2  # an episode ends with the model's own token
-    return replace(sequence, response_mask=own, sampler_logprobs=sequence.sampler_logprobs[own])
+    is_sampled = np.arange(len(sequence.response_ids))[::-1] % 5 < 2  # an episode ends with the model's own token
+    return replace(sequence, response_mask=is_sampled, sampler_logprobs=sequence.sampler_logprobs[is_sampled])

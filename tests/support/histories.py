@@ -44,10 +44,10 @@ def made_up_run(path, changes=None, onset=31, steps=60, settings=(), seed=0, end
     for step in range(steps + 1):
         row = (STEADY if step else {}) | (EVALUATED if step % 10 == 0 else {})
         if onset <= step <= (end or steps):
-            row |= {key: own for key, own in (changes or {}).items() if key in row or not key.startswith("eval/")}
-        row = {key: own(step) if callable(own) else own for key, own in row.items()}
+            row |= {key: value for key, value in (changes or {}).items() if key in row or not key.startswith("eval/")}
+        row = {key: value(step) if callable(value) else value for key, value in row.items()}
         noise = {key: 0.01 if key.startswith(("eval/", "router/load")) else 0.05 for key in row}
-        noisy = {key: own * rng.lognormal(0, noise[key]) for key, own in row.items() if own not in (None, 1)}
+        noisy = {key: value * rng.lognormal(0, noise[key]) for key, value in row.items() if value not in (None, 1)}
         rows.append({"step": step} | row | noisy)
     files.write_jsonl(run.metrics, rows)
     files.write_text(run.config, dump_recipe(load_recipe("granite-gsm8k", [f"run_dir={path}", *settings])))

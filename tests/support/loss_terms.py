@@ -132,8 +132,8 @@ def expected(policies, recipe, sequences=SEQUENCES):
     (oracle, live, old, initial), router, entropy = views(policies, recipe, sequences), recipe.router, recipe.entropy
     lengths, metrics = [len(each.response_ids) for each in sequences], {}
 
-    def joined(own, field):
-        return torch.cat([getattr(view, field) for view in own])
+    def joined(policy, field):
+        return torch.cat([getattr(view, field) for view in policy])
 
     advantages = torch.tensor([each.advantage for each in sequences], dtype=torch.float64)
     if recipe.objective.kl_in == "reward":
@@ -182,7 +182,7 @@ def expected(policies, recipe, sequences=SEQUENCES):
     ):
         if coef:
             loss, metrics[f"router/{name}_loss"] = loss + coef * value, value
-    before, after = (np.concatenate([view.preferred for view in own]).reshape(-1, TOP_K) for own in (old, live))
+    before, after = (np.concatenate([view.preferred for view in policy]).reshape(-1, TOP_K) for policy in (old, live))
     metrics["router/update_flip_rate"] = np.mean([len({*a} - {*b}) / TOP_K for a, b in zip(before, after, strict=True)])
     return oracle.gradients(loss), {name: value.item() for name, value in metrics.items()}
 

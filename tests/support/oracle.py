@@ -22,12 +22,12 @@ class Oracle:
         layer, hidden = len(self._chosen), inputs[0].reshape(len(experts), -1)
         hidden = hidden if self._noise is None else hidden + self._noise[layer]
         logits = hidden @ router.weight.T
-        (own,) = (output for output in router.forward(hidden) if not output.is_floating_point())
-        self._chosen.append(own.numpy())
+        (chosen,) = (output for output in router.forward(hidden) if not output.is_floating_point())
+        self._chosen.append(chosen.numpy())
         self._logits.append(logits.double())
         if self._forced is None and self._noise is None:
             return outputs
-        forced = own if self._forced is None else torch.from_numpy(self._forced[:, layer].astype(np.int64))
+        forced = chosen if self._forced is None else torch.from_numpy(self._forced[:, layer].astype(np.int64))
         gates = self.scores(logits).gather(1, forced)
         if self._normalise:
             gates = gates / gates.sum(-1, keepdim=True)

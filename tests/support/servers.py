@@ -60,7 +60,7 @@ class StandIn(ThreadingHTTPServer):
         return [route for route, _ in self.posts]
 
     def bodies(self, route):
-        return [body for own, body in self.posts if own == route]
+        return [body for asked, body in self.posts if asked == route]
 
     def __exit__(self, *_):
         self.shutdown()

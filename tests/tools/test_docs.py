@@ -18,7 +18,7 @@ def test_the_metrics_page_lists_exactly_the_metrics_that_a_run_writes(ranks, tin
         ranks(1), "train.steps=1", ONE_RANK, "warm_start.max_updates=1", "eval.samples=2", *task, *EVERY_FEATURE
     )
     supervised.train_on(ranks(1), "train.steps=1", ONE_RANK, task="sft")
-    keys = {key for own in (job, supervised) for row in own.run.read_metrics() for key in row} - {"step"}
+    keys = {key for finished in (job, supervised) for row in finished.run.read_metrics() for key in row} - {"step"}
     written = {re.sub("held|format|[12]/data.jsonl", "NAME", key) for key in keys}
     written |= {"distill/kl", "staleness/mean", "staleness/max", "time/sampler_idle"}  # these need a server
     written |= {"response/length_right"}  # a random model never is

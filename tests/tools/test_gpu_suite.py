@@ -19,7 +19,7 @@ SUITE = [sys.executable, ROOT / "tools/gpu_suite.py"]
 
 
 @pytest.mark.slow
-def test_the_cpu_rehearsal_tests_learns_benchmarks_and_says_what_it_skipped(tmp_path, monkeypatch):
+def test_the_dry_run_on_a_cpu_tests_learns_benchmarks_and_says_what_it_skipped(tmp_path, monkeypatch):
     monkeypatch.setenv("MOERL_TEST_DATA", str(tmp_path))
     process = subprocess.run([*SUITE, "--cpu"], cwd=tmp_path, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
@@ -34,7 +34,7 @@ def test_the_cpu_rehearsal_tests_learns_benchmarks_and_says_what_it_skipped(tmp_
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_the_full_rehearsal_verifies_learns_and_times_colocation(tmp_path):
+def test_the_full_dry_run_verifies_learns_and_times_colocation(tmp_path):
     command = [*SUITE, "--cpu", "--full", "--only=colocation"]
     process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
@@ -135,8 +135,8 @@ def test_a_killed_suite_has_shown_and_written_all_that_it_knew(planted, number):
         descendants = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(number)
         process.communicate()
-    for own in descendants if number == signal.SIGKILL else ():
-        own.kill()
+    for descendant in descendants if number == signal.SIGKILL else ():
+        descendant.kill()
     assert_all_end(descendants)
     report = assert_planted_results_are_kept(folder)
     assert list(report["stages"]) == ["tests: devices"] and "learning, which was not reached" in report["skipped"]

@@ -17,8 +17,8 @@ def needed_by(requirements, without=()):
     while waiting:
         if (name := canonicalize_name(waiting.pop().name)) not in (*found, *without):
             found.add(name)
-            own = map(Requirement, metadata.requires(name) or ())
-            waiting += [each for each in own if not each.marker or each.marker.evaluate({"extra": ""})]
+            needed = map(Requirement, metadata.requires(name) or ())
+            waiting += [each for each in needed if not each.marker or each.marker.evaluate({"extra": ""})]
     return found
 
 

@@ -31,7 +31,9 @@ def test_the_page_marks_only_differences_that_hold_across_paired_seeds(tmp_path)
         return [{"step": 0, "eval/addition/accuracy": 0.3}, *rows, {"step": 21, "eval/addition/accuracy": 0.3 + gain}]
 
     gains = {design.BASELINE: [0.1, 0.2, 0.3], "steady": [0.111, 0.21, 0.309], "lucky": [0.5, 0.1, 0.3]}
-    results = {"default": {arm: [run(gain, seed) for seed, gain in enumerate(own)] for arm, own in gains.items()}}
+    results = {
+        "default": {arm: [run(gain, seed) for seed, gain in enumerate(by_seed)] for arm, by_seed in gains.items()}
+    }
     page = tmp_path / "page.md"
     page.write_text((ROOT / "docs/stability.md").read_text())
     summary.rewrite_page(page, results, {1e-4: -0.1})

@@ -8,7 +8,7 @@ from tests.support.jobs import ROOT
 
 
 @pytest.mark.slow
-def test_it_times_each_phase_of_a_step_in_which_the_trainer_takes_turns(tiny_model):
+def test_it_times_each_phase_of_a_time_shared_step(tiny_model):
     sizes = ["rollout.prompts_per_step=4", "rollout.group_size=2", "rollout.max_new_tokens=16"]
     job = ["qwen3-30b-lora-1gpu", f"model.path={tiny_model()}", "train.max_tokens_per_microbatch=64", *sizes]
     done = subprocess.run([sys.executable, ROOT / "tools/time_step.py", *job], capture_output=True, text=True)

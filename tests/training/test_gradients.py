@@ -92,7 +92,7 @@ def test_a_teacher_adds_the_gradient_of_its_kl_where_rewards_are_tied(ranks, tin
         tokens = each.prompt_ids, each.response_ids
         top = teacher.distribution(*tokens).detach()[each.response_mask].topk(6)
         p = student.distribution(*tokens, routes=each.routes)[each.response_mask].gather(1, top.indices[:, :5]).exp()
-        p, q = (torch.column_stack([own, 1 - own.sum(1)]) for own in (p, top.values[:, :5].exp()))
+        p, q = (torch.column_stack([top_k, 1 - top_k.sum(1)]) for top_k in (p, top.values[:, :5].exp()))
         kls.append((p * (p / q).log()).sum(1))
         logprobs = top.values.float().index_fill(1, torch.tensor(5), -torch.inf).numpy()  # one place is unused
         sequences.append(replace(each, advantage=0.0, teacher_ids=top.indices.numpy(), teacher_logprobs=logprobs))
@@ -106,7 +106,7 @@ def test_ranks_with_five_one_and_no_micro_batches(ranks, tiny_model, ep):
     sequences = random_sequences()
     singles, filler = [MicroBatch.pack([each], [i]) for i, each in enumerate(sequences)], MicroBatch.pack([])
     by_rank = [singles[:5], singles[5:], [], []]
-    shares = [RankBatch(own + [filler] * (5 - len(own)), UpdateTotals.of(sequences)) for own in by_rank]
+    shares = [RankBatch(batches + [filler] * (5 - len(batches)), UpdateTotals.of(sequences)) for batches in by_rank]
     actual = ranks(4).run(actual_gradients, tiny_model(), shares, ep)[0]
     assert_close_by_tensor(actual, expected_gradients(tiny_model(), sequences), 1e-4)
 
@@ -140,10 +140,10 @@ def test_metrics_describe_the_policy_that_the_step_began_with(ranks, tiny_model)
         ).tolist()
         entropy += (-(distribution.exp() * distribution).sum(-1)).tolist()
         margins.append(-oracle.router_logits.detach().topk(3).values.diff()[..., 1])
-        for replayed, own in zip(each.routes, oracle.routes, strict=True):
+        for replayed, preferred in zip(each.routes, oracle.routes, strict=True):
             for layer in range(2):
-                flips.append(1 - len(set(replayed[layer].tolist()) & set(own[layer].tolist())) / 2)
-                load[layer, own[layer]] += 1
+                flips.append(1 - len(set(replayed[layer].tolist()) & set(preferred[layer].tolist())) / 2)
+                load[layer, preferred[layer]] += 1
     gaps, shares = torch.tensor(gaps), load / load.sum(1, keepdim=True)
     weights = gaps.exp().clamp(max=2)
 

@@ -143,7 +143,7 @@ def test_a_warm_start_and_a_last_step_are_kept_too(ranks, tiny_job, undisturbed,
 def test_a_step_that_broke_the_run_keeps_its_way_back_and_stops_it_once_evaluated(ranks, tiny_job):
     job = tiny_job()
     overrides = settings(job, "checkpoint.every=1", "reward.correctness=exact", "doctor.zero_reward_steps=2")
-    overrides = [own for own in overrides if not own.startswith("promotion.")]
+    overrides = [override for override in overrides if not override.startswith("promotion.")]
     with pytest.raises(StoppedError):
         train_until(job, ranks(1), overrides, 2, ask_to_stop)
     with pytest.raises(RunError, match="No response has earned anything for 2 steps"):

@@ -87,14 +87,14 @@ def _dispatched(folder, sequences, layout):
         layer.mlp.router.register_forward_hook(lambda module, inputs, outputs: masks.append(outputs))
     batch = MicroBatch.pack(sequences)
     trainer.score([batch], [RouterInputs(batch.routes)], 1.0, lambda *_: True)
-    return [torch.stack(own, dim=1) for own in zip(*masks, strict=True)]
+    return [torch.stack(by_layer, dim=1) for by_layer in zip(*masks, strict=True)]
 
 
 def test_real_tokens_replay_after_a_dense_layer_and_padding_has_distinct_experts(ranks, tiny_model):
     sequences = random_sequences((1, 1))
     routes = MicroBatch.pack(sequences).routes
     by_rank = ranks(4).run(_dispatched, tiny_model("deepseek"), sequences, Layout(4, 2, tensor=4))
-    gates, used = (torch.cat(own) for own in zip(*by_rank, strict=True))
+    gates, used = (torch.cat(parts) for parts in zip(*by_rank, strict=True))
     assert (len(routes), len(used)) == (5, 8) and (used.sum(-1) == TOP_K).all() and not gates[5:].any()
     assert torch.equal(used[:5].nonzero()[:, 2].view(routes.shape), routes.sort().values.long())
 
@@ -116,9 +116,11 @@ def _clipped_updates(folder, layout):
 def test_the_norm_counts_each_weight_once_and_every_copy_takes_the_same_step(ranks, tiny_model, variant, layout):
     oracle, folder = Oracle(tiny_model(variant)), tiny_model(variant)
     logprobs = torch.cat([oracle.logprobs(each.prompt_ids, each.response_ids) for each in random_sequences()])
-    first_norm = torch.cat([own.flatten() for own in oracle.gradients(-logprobs.mean()).values()]).norm().item()
+    first_norm = (
+        torch.cat([gradient.flatten() for gradient in oracle.gradients(-logprobs.mean()).values()]).norm().item()
+    )
     (expected_norms, expected), (norms, weights) = (
-        ranks(own.ranks).run(_clipped_updates, folder, own)[0] for own in (Layout(), layout)
+        ranks(tried.ranks).run(_clipped_updates, folder, tried)[0] for tried in (Layout(), layout)
     )
     assert norms[0] == pytest.approx(first_norm, rel=1e-4) and norms == pytest.approx(expected_norms, rel=1e-4)
     assert_close_by_tensor(weights, expected, 1e-4)

@@ -25,8 +25,8 @@ def test_bins_hold_everything_once_within_budget_and_evenly(seed):
     longest = rng.randint(1, capacity)
     lengths = [rng.randint(1, longest) for _ in range(rng.randint(1, 200))]
     bins = balanced_bins(lengths, ranks, capacity)
-    loads = [sum(lengths[index] for index in own) for own in bins]
-    assert sorted(index for own in bins for index in own) == list(range(len(lengths)))
+    loads = [sum(lengths[index] for index in members) for members in bins]
+    assert sorted(index for members in bins for index in members) == list(range(len(lengths)))
     assert len(bins) % ranks == 0 and max(loads) <= capacity
     assert max(loads) - min(loads) <= longest
     assert len(bins) <= 2 * math.ceil(sum(lengths) / capacity) + ranks

@@ -72,7 +72,7 @@ def test_both_shortcuts_hold_with_tool_output_and_responses_of_one_token(ranks, 
 @pytest.mark.parametrize("name", ["gspo", "dr_grpo", "dapo", "cispo", "sapo"])
 def test_skipping_ties_keeps_every_objectives_denominator(ranks, policies, name):
     recipes = [make_recipe(objective={"name": name}, train={"skip_tied": skips}) for skips in (True, False)]
-    skipped, whole = (ranks(2).run(second_update, policies(), own, 64, 2, WITH_TIES)[0] for own in recipes)
+    skipped, whole = (ranks(2).run(second_update, policies(), tried, 64, 2, WITH_TIES)[0] for tried in recipes)
     assert_close_by_tensor(skipped[0], whole[0], 1e-4)
     assert skipped[1]["policy/loss"] == pytest.approx(whole[1]["policy/loss"], rel=1e-4)
     assert skipped[1]["policy/entropy"] != pytest.approx(whole[1]["policy/entropy"], rel=1e-4), "it did skip"
@@ -83,7 +83,7 @@ def test_ties_are_skipped_only_if_no_term_needs_them(ranks, policies, name):
     recipe = recipe_with([name])
     assert recipe.skips_tied == (name in ("jitter", "router shift"))
     whole = recipe_with([name], train={"skip_tied": False})
-    gradients = (ranks(1).run(second_update, policies(), own, 64, 1, WITH_TIES)[0][0] for own in (recipe, whole))
+    gradients = (ranks(1).run(second_update, policies(), tried, 64, 1, WITH_TIES)[0][0] for tried in (recipe, whole))
     assert_close_by_tensor(*gradients, 1e-4)
 
 
@@ -103,7 +103,9 @@ def test_an_update_of_nothing_but_ties_keeps_one_group_for_its_metrics():
 def test_a_prompt_is_shared_only_with_the_same_group_tokens_and_routes():
     first = GROUPS[1]
     changes = {"group": 9}, {"prompt_ids": first.prompt_ids[::-1]}, {"routes": (first.routes + 1) % 8}
-    prompts = [len(MicroBatch.pack([first, replace(first, **own)], None, True).continuations) for own in ({}, *changes)]
+    prompts = [
+        len(MicroBatch.pack([first, replace(first, **change)], None, True).continuations) for change in ({}, *changes)
+    ]
     assert prompts == [1, 2, 2, 2]
 
 
@@ -112,7 +114,7 @@ def test_shared_batches_read_back_as_their_sequences_within_the_budget(seed):
     rng = random.Random(seed)
     lengths = [[rng.choice([1, 2, 30]) for _ in range(rng.randint(1, 8))] for _ in range(rng.randint(1, 6))]
     sequences, ranks, budget = grouped_sequences(*lengths), rng.choice([1, 2, 4]), rng.choice([50, 100, 10_000])
-    batches = [own for share in divide_update(sequences, ranks, budget, True) for own in share.micro_batches]
+    batches = [batch for share in divide_update(sequences, ranks, budget, True) for batch in share.micro_batches]
     assert sorted(slot for batch in batches for slot in batch.slots.tolist()) == list(range(len(sequences)))
     for batch in (batch for batch in batches if not batch.is_filler):
         plain = MicroBatch.pack([sequences[slot] for slot in batch.slots])
@@ -140,7 +142,9 @@ def test_counted_work_is_what_torch_counts_in_transformers(ranks, tiny_model, fr
     def counted():
         trainer = make_trainer(tiny_model(), make_recipe(model={"freeze": freeze}))
         batch = MicroBatch.pack([TokenSequence([0], list(range(1, tokens + 1)))], share_prompts=True)
-        trainer.backward([batch, MicroBatch.pack([])], [RouterInputs()] * 2, 1.0, lambda _, own: own.logprobs.sum())
+        trainer.backward(
+            [batch, MicroBatch.pack([])], [RouterInputs()] * 2, 1.0, lambda _, scores: scores.logprobs.sum()
+        )
         return trainer.work, trainer.spec.arch
 
     ((work, arch),) = ranks(1).run(counted)

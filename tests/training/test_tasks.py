@@ -24,7 +24,7 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None):
 """
 TRL_REWARD = """
 def reward_func(completions, parity, **kwargs):
-    return [float(len(completion[0]["content"]) % 2 == own) for completion, own in zip(completions, parity)]
+    return [float(len(completion[0]["content"]) % 2 == wanted) for completion, wanted in zip(completions, parity)]
 """
 
 
@@ -81,8 +81,10 @@ def test_turns_through_vllm_and_a_teacher_match_transformers(tiny_job, tiny_mode
 
     student, teacher, kls = Oracle(tiny_model()), Oracle(tiny_model("granite")), []
     for row in job.rollouts(1):
-        own = torch.tensor(row["response_mask"]).bool()
-        p, q = (model.distribution(row["prompt_ids"], row["response_ids"])[own].exp() for model in (student, teacher))
+        is_sampled = torch.tensor(row["response_mask"]).bool()
+        p, q = (
+            model.distribution(row["prompt_ids"], row["response_ids"])[is_sampled].exp() for model in (student, teacher)
+        )
         p, q = (each.gather(1, q.topk(5).indices) for each in (p, q))
         p, q = (torch.column_stack([each, 1 - each.sum(1)]) for each in (p, q))
         kls.append((p * (p / q).log()).sum(1))

@@ -89,7 +89,7 @@ def syncs(command, folder, recipe, sleeps):
         model = get_model_loader(config.load_config).load_model(config, config.model_config)
         get_aux_output_connector(model, config)
         link, worker = _Link(config, model), SimpleNamespace(vllm_config=config, get_model=lambda: model)
-        addresses = {name: own.data_ptr() for name, own in model.named_parameters()}
+        addresses = {name: parameter.data_ptr() for name, parameter in model.named_parameters()}
 
         def expected():
             rounding = fp8.round_rows if recipe.rollout.quantization else None
@@ -117,9 +117,11 @@ def syncs(command, folder, recipe, sleeps):
         parameters = dict(model.named_parameters())
         return facts | {
             "second": fault(second),
-            "moved": [name for name, own in parameters.items() if addresses.get(name) != own.data_ptr()],
-            "not_finite": [name for name, own in fingerprints(parameters.items()).items() if sum(own) * 0 != 0],
-            "rounded": [name for name, own in parameters.items() if own.dtype == torch.float8_e4m3fn],
+            "moved": [name for name, parameter in parameters.items() if addresses.get(name) != parameter.data_ptr()],
+            "not_finite": [
+                name for name, fingerprint in fingerprints(parameters.items()).items() if sum(fingerprint) * 0 != 0
+            ],
+            "rounded": [name for name, parameter in parameters.items() if parameter.dtype == torch.float8_e4m3fn],
             "latent_errors": _latent_errors(model, spec, weights),
             "activation_scales": _activation_scales(model),
             "kernels": _kernels(model),
@@ -186,7 +188,7 @@ def _activation_scales(model):
             by_token.add(method.fp8_linear.config.activation_quant_key.scale.group_shape.is_per_token())
         elif getattr(experts := getattr(method, "moe_quant_config", None), "use_fp8_w8a8", False):
             by_token.add(experts.per_act_token_quant)
-    return {"token" if own else "batch" for own in by_token}
+    return {"token" if is_by_token else "batch" for is_by_token in by_token}
 
 
 def _kernels(model):
@@ -199,7 +201,7 @@ def _kernels(model):
             getattr(method, "fp8_linear", None),
             getattr(getattr(method, "moe_kernel", None), "fused_experts", None),
         ]
-        kernels |= {type(own).__name__ for own in chosen if own is not None}
+        kernels |= {type(kernel).__name__ for kernel in chosen if kernel is not None}
         if getattr(module, "use_flashinfer", False):
             kernels.add(f"FlashInfer in {type(module).__name__}")
     return kernels
