@@ -1,4 +1,4 @@
-"""Seeded random input for overrides, readers and answer extraction. Packing's is in training/test_packing.py."""
+"""Seeded random input for overrides, readers and answer extraction. Packing's is in test_batch.py."""
 
 import csv
 import gzip

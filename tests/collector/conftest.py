@@ -1,5 +1,3 @@
-import functools
-from contextlib import ExitStack
 from datetime import datetime
 
 import pytest
@@ -9,23 +7,7 @@ from moerl.collector.episodes import open_renderer
 from moerl.data.dataset import Dataset
 from moerl.data.problem import Problem
 from moerl.models.spec import ModelSpec
-from moerl.supervisor.processes import Children
-from tests.support.servers import SERVED, start_server
 from tests.support.training import make_recipe
-
-
-@pytest.fixture(scope="package")
-def served(tiny_model, tmp_path_factory):
-    """served(variant) is a real server, its model's spec and its log."""
-
-    @functools.cache
-    def start(variant):
-        spec, scratch = ModelSpec.read(tiny_model(variant)), tmp_path_factory.mktemp("vllm")
-        server = start_server(spec, SERVED[variant], stack.enter_context(Children(scratch)), scratch)
-        return server, spec, scratch / "vllm.log"
-
-    with ExitStack() as stack:
-        yield start
 
 
 @pytest.fixture
