@@ -108,7 +108,7 @@ def test_a_checkpoint_from_one_back_end_loads_in_the_other(ranks, tiny_model, tm
 
 
 def test_the_te_back_end_is_never_built_from_megatrons_mocks():
-    with pytest.raises(RuntimeError, match=r"needs moerl\.vendors\.load"):
+    with pytest.raises(RuntimeError, match=r"needs moerl\.runtime\.vendors\.load"):
         kernels_of("te")
 
 

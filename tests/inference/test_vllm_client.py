@@ -258,7 +258,7 @@ def test_each_chunk_is_one_nccl_broadcast_that_vllm_unpacks(stand_ins, monkeypat
     received = {}
     for info, (src, packed) in zip(updates, sent, strict=True):
         unpacker = _Unpacker(invitation.packed_buffer_size_bytes, views=True)
-        unpacker.client(info.names, [(shape, dtype) for dtype, shape in described(info).values()])
+        unpacker.feed(info.names, [(shape, dtype) for dtype, shape in described(info).values()])
         (layout,) = unpacker.layout
         assert (src, packed.shape) == (info.src, (layout.nbytes,)) and packed.is_contiguous()
         received |= unpacker.unpack(packed, layout.pieces)

@@ -8,7 +8,6 @@ from moerl.config.loading import load_recipe
 from moerl.inference.vllm_command import server_command
 from moerl.planning.plan import GIB, H100_BYTES, Machine, make_plan
 from moerl.planning.search import workload_of
-from moerl.runtime import machine
 from moerl.runtime.machine import memory_limit
 from tests.support.published import GPU_RECIPES, save_config
 
@@ -90,5 +89,5 @@ def test_the_tightest_control_group_limits_the_host(tmp_path, groups, files, lim
 
 
 def test_the_plan_has_the_control_groups_limit(monkeypatch):
-    monkeypatch.setattr(machine, "memory_limit", lambda: GIB)
+    monkeypatch.setattr("moerl.planning.plan.memory_limit", lambda: GIB)
     assert Machine.here().host_bytes == GIB
