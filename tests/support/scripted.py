@@ -1,8 +1,16 @@
-"""A sampler that says exactly what a test wants."""
+"""A sampler that says exactly what a test wants, and a collector around it."""
+
+from datetime import datetime
 
 import numpy as np
 
+from moerl.collector.collector import Collector
+from moerl.collector.episodes import open_renderer
+from moerl.data.dataset import Dataset
+from moerl.data.problem import Problem
 from moerl.inference.engine import Completion, Engine
+from moerl.models.spec import ModelSpec
+from tests.support.training import make_recipe
 
 
 class Scripted(Engine):
@@ -21,3 +29,14 @@ class Scripted(Engine):
         return Completion(
             ids, -0.25 * np.arange(len(ids), dtype=np.float32), routes, finish, np.full(len(ids), self.version)
         )
+
+
+def make_collector(model, folder, pool, engine, max_new_tokens=4, **sections):
+    """A real collector that writes to `folder`. Every group has the same problem, whose answer is 12."""
+    rollout = {"prompts_per_step": 4, "group_size": len(engine.responses), "max_new_tokens": max_new_tokens}
+    rollout |= sections.pop("rollout", {})
+    recipe = make_recipe(run_dir=str(folder), rollout=rollout, **{"reward": {"correctness": "exact"}} | sections)
+    problems = [Problem("p:1", "p", "6+6", "12", {"level": 3}, recipe.reward.correctness)]
+    renderer, arch = open_renderer(model, recipe, datetime.now()), ModelSpec.read(model).arch
+    (folder / "manifest.json").write_text('{"format_version": 1}')
+    return Collector(recipe, arch, Dataset([problems], {"held": problems}), renderer, engine, pool)

@@ -1,7 +1,17 @@
 import re
 
+from moerl.batch import divide_update
+from moerl.collector.teacher import Teacher
 from moerl.config.loading import KEYS, SECTIONS
+from moerl.inference.vllm_http import GENERATE
+from moerl.models.spec import ModelSpec
+from moerl.runs.directory import Progress
+from tests.support.gradients import train_step
 from tests.support.jobs import EVERY_FEATURE, ONE_RANK, ROOT
+from tests.support.models import EOS, make_tokenizer
+from tests.support.scripted import Scripted, make_collector
+from tests.support.servers import StandIn, client
+from tests.support.training import make_recipe, make_trainer
 from tools import config_reference
 
 
@@ -9,19 +19,38 @@ def test_the_configuration_page_is_current():
     assert config_reference.PAGE.read_text() == config_reference.render(), "run tools/config_reference.py"
 
 
-def test_the_metrics_page_lists_exactly_the_metrics_that_a_run_writes(ranks, tiny_job, tiny_model):
+def metrics_of_runs(ranks, tiny_job, model):
+    """Of an RL run with every feature of the in-process engine, and of an SFT run."""
     job, supervised = tiny_job(), tiny_job()
     data = job.folder / "data.jsonl"
     task = [f"data.train=[{data}, {data}]", "reward.correctness=f1", "reward.auxiliary.format.weight=1"]
-    task += job.make_talkative(tiny_model())
+    task += job.make_talkative(model)
     job.train_on(
         ranks(1), "train.steps=1", ONE_RANK, "warm_start.max_updates=1", "eval.samples=2", *task, *EVERY_FEATURE
     )
     supervised.train_on(ranks(1), "train.steps=1", ONE_RANK, task="sft")
-    keys = {key for finished in (job, supervised) for row in finished.run.read_metrics() for key in row} - {"step"}
+    return {key for finished in (job, supervised) for row in finished.run.read_metrics() for key in row} - {"step"}
+
+
+def metrics_of_a_step_with_servers(model, folder, pool):
+    """Of an asynchronous step with a teacher and a right answer. Stand-ins save starting two vLLM servers."""
+    sections = {"rollout": {"max_staleness": 1}, "distill": {"teacher": "a/b"}}
+    engine = Scripted([[make_tokenizer().convert_tokens_to_ids("12"), EOS], [20, EOS]])
+    rollouts = make_collector(model, folder, pool, engine, **sections).collect(Progress())
+    recipe, spec = make_recipe(model, **sections), ModelSpec.read(model)
+    likeliest = {"20": {"logprob": -1.0}}
+    with StandIn() as sampler, StandIn("teacher") as teacher:
+        teacher.answers[GENERATE] = lambda body: (200, {"prompt_logprobs": [likeliest] * len(body["token_ids"])})
+        annotated = Teacher(teacher.server, recipe.distill.top_k, spec.arch.vocab, 60).annotate(rollouts.groups[0])
+        of_sampler = client([sampler.server], spec, recipe, folder).take_metrics()
+    of_update = train_step(make_trainer(model, recipe), divide_update(annotated, 1, 64), recipe, [0.0])
+    return {*rollouts.metrics, *of_sampler, *of_update}
+
+
+def test_the_metrics_page_lists_exactly_the_metrics_that_a_run_writes(ranks, tiny_job, tiny_model, tmp_path, pool):
+    keys = metrics_of_runs(ranks, tiny_job, tiny_model())
+    keys |= ranks(1).run(metrics_of_a_step_with_servers, tiny_model(), tmp_path, pool)[0]
     written = {re.sub("held|format|[12]/data.jsonl", "NAME", key) for key in keys}
-    written |= {"distill/kl", "staleness/mean", "staleness/max", "time/sampler_idle"}  # these need a server
-    written |= {"response/length_right"}  # a random model never is
     assert set(re.findall(r"^\| `(\w+/[\w/]+)` \|", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)) == written
 
 

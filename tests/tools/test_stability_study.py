@@ -35,7 +35,8 @@ def test_the_page_marks_only_differences_that_hold_across_paired_seeds(tmp_path)
         "default": {arm: [run(gain, seed) for seed, gain in enumerate(by_seed)] for arm, by_seed in gains.items()}
     }
     page = tmp_path / "page.md"
-    page.write_text((ROOT / "docs/stability.md").read_text())
+    (published,) = (text for path in ROOT.glob("docs/*.md") if summary._BEGIN in (text := path.read_text()))
+    page.write_text(published)
     summary.rewrite_page(page, results, {1e-4: -0.1})
     summary.draw(tmp_path / "figure.png", results)
 
