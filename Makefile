@@ -2,7 +2,7 @@ BIN := .venv/bin
 # Each test worker keeps ranks and servers of its own. WORKERS=0 halves the memory.
 WORKERS ?= 2
 
-.PHONY: install bubblewrap chromium quickstart lint test test-slow lock
+.PHONY: install bubblewrap chromium quickstart lint test-unit test test-slow lock
 
 install: .venv/installed
 
@@ -26,7 +26,11 @@ bubblewrap chromium:
 	  || echo "Some tests will be skipped. To run them: sudo apt install $@"
 
 # Caching what the tests import is minutes quicker than compiling everything installed.
-test: export PYTHONDONTWRITEBYTECODE =
+test-unit test: export PYTHONDONTWRITEBYTECODE =
+
+test-unit: install
+	$(BIN)/pytest -m "not slow and not integration" -n $(WORKERS) --dist loadfile $(ARGS)
+
 test: lint bubblewrap chromium
 	$(BIN)/pytest -m "not slow" -n $(WORKERS) --dist loadfile --no-loadscope-reorder $(ARGS)
 	$(BIN)/pytest -m "not slow" --simulated-gpu -n $(WORKERS) --dist loadfile $(ARGS) || [ $$? = 5 ]  # 5: ARGS chose no GPU test

@@ -10,6 +10,9 @@ import simulated_h100
 
 pytest.register_assert_rewrite("tests.support.loss_terms")
 
+# A test that uses one of these, even through another fixture, is left out of `make test-unit`.
+INTEGRATION_FIXTURES = {"ranks", "served", "tiny_job", "bubblewrap"}
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the tests marked gpu, and only those, on the GPU")
@@ -36,6 +39,13 @@ def _simulate_gpus():
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         os.environ.update(simulation.environment())
         simulation.install()
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") or not INTEGRATION_FIXTURES.isdisjoint(item.fixturenames):
+            item.add_marker(pytest.mark.integration)
 
 
 def pytest_runtest_setup(item):

@@ -38,6 +38,7 @@ def noise(rng, pieces, most):
     return "".join(rng.choices(pieces, k=rng.randint(0, most)))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("seed", range(4))
 def test_any_override_is_refused_or_survives_being_stored(tmp_path, seed):
     rng, accepted = random.Random(seed), 0

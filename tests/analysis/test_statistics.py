@@ -43,6 +43,7 @@ def test_unbounded_scores_and_seeds_get_students_and_welchs():
         assert (ours.p_value, *ours.interval) == pytest.approx((theirs.pvalue, *theirs.confidence_interval()))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("problems", "samples"), [(30, 1), (30, 16), (100, 4), (500, 1), (500, 8)])
 @pytest.mark.parametrize("accuracy", [0.2, 0.45, 0.85])
 def test_intervals_of_accuracy_cover_93_to_97_percent(problems, samples, accuracy):
@@ -73,6 +74,7 @@ def test_intervals_of_pass_at_k_cover_93_to_97_percent():
     assert 0.93 <= np.mean([covers(mean_over_problems(trial).interval, truth) for trial in scores]) <= 0.97
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(("problems", "samples"), [(30, 1), (30, 8), (100, 1), (500, 1), (500, 4)])
 @pytest.mark.parametrize("mended", [0, 0.2])
 def test_paired_intervals_cover_and_equal_models_seldom_differ(problems, samples, mended):

@@ -122,6 +122,7 @@ def test_each_rank_reads_only_its_own_experts(ranks, tiny_model):
     assert ranks(2).run(_experts_read, tiny_model()) == [{0, 1, 2, 3}, {4, 5, 6, 7}]
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_conversion_round_trips_bit_for_bit(tiny_model, tmp_path, variant):
     source = tiny_model(variant)

@@ -14,6 +14,8 @@ import pytest
 from tests.support.jobs import TinyJob
 from tests.support.ranks import process_context
 
+pytestmark = pytest.mark.integration
+
 MEMORY_BYTES, SECONDS = 3 * 2**30, 60
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 12))
 MERGE_BOMB = "a0: &a0 {x: 1}\n" + "".join(f"a{n}: &a{n} {{<<: [*a{n - 1}, *a{n - 1}]}}\n" for n in range(1, 40))

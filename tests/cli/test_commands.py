@@ -24,6 +24,7 @@ def test_the_version_needs_no_command(moerl):
     assert moerl("--version")[:2] == (0, f"moerl {__version__}\n")
 
 
+@pytest.mark.integration
 def test_a_dry_run_prints_the_resolved_recipe_and_writes_nothing(moerl, tmp_path):
     settings = [f"run_dir={tmp_path}/run", "--dry-run", "optimizer.lr=3e-5", "sandbox.timeout=3"]
     status, out, err = moerl("train", "quickstart", *settings)

@@ -2,7 +2,11 @@ import json
 import re
 import shlex
 
+import pytest
+
 from moerl.runs import files
+
+pytestmark = pytest.mark.integration
 
 MATH = ["quickstart", "reward.correctness=math"]
 

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 
 from moerl.inference import vllm_command
@@ -11,6 +12,8 @@ from moerl.runtime.fingerprints import fingerprints, served_fingerprints
 from moerl.training.verification import check_weights
 from tests.support.models import stored_tensors
 from tests.support.training import make_recipe
+
+pytestmark = pytest.mark.integration
 
 
 def flags_on_one_gpu(folder, **sections):

@@ -17,6 +17,7 @@ from tests.support.mocked_vllm import COMPILER, Launch, MockedVllm
 from tests.support.published import GPU_RECIPES, save_config
 
 pytestmark = [
+    pytest.mark.integration,
     pytest.mark.skipif(COMPILER is None, reason="the mocked H100 needs a C compiler, to build a false driver"),
     pytest.mark.skipif(util.find_spec("vllm") is None, reason="it needs vLLM"),
 ]

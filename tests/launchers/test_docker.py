@@ -12,6 +12,8 @@ import pytest
 from moerl.launchers import lifeline
 from tests.support.jobs import ONE_RANK, ROOT, assert_all_end
 
+pytestmark = pytest.mark.integration
+
 LAUNCH = [sys.executable, "-m", "tests.support.docker_engine", "launch"]
 TOKENS = {"HF_TOKEN": "hf_planted", "WANDB_API_KEY": "wandb_planted"}
 # Stands in for the job: it says what it was given, and takes TERM as a request to save.

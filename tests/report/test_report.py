@@ -30,6 +30,7 @@ def browse(tmp_path):
     return open_page
 
 
+@pytest.mark.integration
 def test_two_runs_are_drawn_with_no_console_error_and_model_text_stays_text(moerl, browse, tmp_path):
     broken, sound = made_up_run(tmp_path / "broken", SYMPTOMS["reward hacking"][0]), tmp_path / "sound"
     add_records(broken, 60, HOSTILE + "\ud800")
@@ -52,12 +53,14 @@ def test_two_runs_are_drawn_with_no_console_error_and_model_text_stays_text(moer
     assert "Content Security Policy" in browse(page)[1][0], "no other script may run, and the console would show it"
 
 
+@pytest.mark.integration
 def test_a_run_that_has_only_just_begun_has_a_page_too(moerl, browse, tmp_path):
     assert moerl("report", made_up_run(tmp_path / "new", steps=0).path, "--output", tmp_path / "new.html")[0] == 0
     dom, console = browse(tmp_path / "new.html")
     assert console == [] and "no alarm" in dom[dom.index("<header>") :]
 
 
+@pytest.mark.integration
 def test_ten_thousand_steps_of_a_large_model_fit_in_10_mb_and_a_spike_survives(moerl, tmp_path):
     run = made_up_run(tmp_path, {"optim/grad_norm": 777}, onset=5003, end=5003, steps=10_000)
     add_records(run, 10_000, "<思考> " * 2000, groups=8, layers=48, experts=128)

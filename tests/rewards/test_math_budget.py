@@ -4,7 +4,11 @@ import os
 import signal
 import time
 
+import pytest
+
 from moerl.isolation.pool import Budget, Fault, OverBudget, WorkerPool
+
+pytestmark = pytest.mark.integration
 
 _BUDGET = Budget(cpu_seconds=0.3, memory_mib=64)
 

@@ -116,6 +116,7 @@ def changes(gold):
         yield changed
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("name", GOLDS)
 def test_a_benchmarks_answers_pass_and_none_does_once_changed(grade, shared_file, name):
     rows = map(json.loads, shared_file(f"data/benchmarks/{name}.jsonl").read_text().splitlines())

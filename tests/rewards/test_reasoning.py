@@ -169,6 +169,7 @@ def score(moerl, tmp_path):
     return run
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("name", "variables", "begins_inside"),
     [

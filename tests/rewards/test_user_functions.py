@@ -76,6 +76,7 @@ def test_a_fault_is_never_a_zero_and_spares_the_rest_of_its_group(grade, user_fi
         )
 
 
+@pytest.mark.integration
 def test_a_thousand_right_answers_pass_beside_a_hang_and_a_crash(grade, user_file, tmp_path):
     """From a thread, where signals cannot keep time. Together they queue for longer than the limit on one."""
     function = user_file(f"""

@@ -13,6 +13,8 @@ from moerl.runtime import machine, vendors
 from moerl.supervisor.preflight import require_software
 from tests.support.jobs import MOERL, ONE_RANK, ROOT
 
+pytestmark = pytest.mark.integration
+
 # What Transformer Engine 2.21 raises beside torch's own cuBLAS.
 OLD_CUBLAS = "raise OSError('libtransformer_engine.so: undefined symbol: cublasLtGroupedMatrixLayoutInit_internal')"
 WORKING = {"transformer_engine": "", "transformer_engine/pytorch": "", "transformer_engine_torch": ""}

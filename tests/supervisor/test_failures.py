@@ -7,6 +7,8 @@ from moerl.runs.directory import RunDirectory
 from moerl.supervisor.failures import first_error
 from moerl.supervisor.processes import Children
 
+pytestmark = pytest.mark.integration
+
 VLLM_LOG = """\
 (APIServer pid=1) WARNING 01-01 00:00:00 [base.py:4] Traceback (most recent call last):
 (APIServer pid=1) WARNING 01-01 00:00:00 [base.py:4] ValueError: harmless

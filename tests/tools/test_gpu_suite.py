@@ -58,6 +58,7 @@ def test_each_stage_of_the_full_suite_fills_its_gpus_and_uses_the_transport_that
     assert ('"ipc"' in command) == name.startswith(("CUDA IPC", "colocation", "te"))
 
 
+@pytest.mark.integration
 def test_without_a_gpu_it_does_not_quietly_use_the_cpu(tmp_path):
     process = subprocess.run(SUITE, cwd=tmp_path, capture_output=True, text=True)
     assert process.returncode == 2 and "no GPU is visible" in process.stderr
@@ -104,6 +105,7 @@ def assert_planted_results_are_kept(folder):
     return report
 
 
+@pytest.mark.integration
 def test_a_stage_that_runs_out_of_time_keeps_its_figures_and_output_and_leaves_no_process(planted, monkeypatch, capsys):
     folder, strays = planted.parent, []
 
@@ -123,6 +125,7 @@ def test_a_stage_that_runs_out_of_time_keeps_its_figures_and_output_and_leaves_n
     assert_all_end(strays)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_suite_has_shown_and_written_all_that_it_knew(planted, number):
     folder = planted.parent
@@ -142,6 +145,7 @@ def test_a_killed_suite_has_shown_and_written_all_that_it_knew(planted, number):
     assert list(report["stages"]) == ["tests: devices"] and "learning, which was not reached" in report["skipped"]
 
 
+@pytest.mark.integration
 def test_a_failed_job_keeps_the_figures_of_its_steps_and_shows_its_logs(tmp_path, monkeypatch):
     (tmp_path / "moerl.py").write_text(
         """

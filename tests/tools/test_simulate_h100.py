@@ -12,7 +12,10 @@ from moerl.config.loading import load_recipe
 from tests.support.jobs import ROOT
 from tests.support.published import GPU_RECIPES, save_config
 
-pytestmark = pytest.mark.skipif(bool(simulated_h100.obstacle()), reason=simulated_h100.obstacle() or "")
+pytestmark = [
+    pytest.mark.integration,
+    pytest.mark.skipif(bool(simulated_h100.obstacle()), reason=simulated_h100.obstacle() or ""),
+]
 
 
 def simulate(folder, recipe, *arguments):

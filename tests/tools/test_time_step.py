@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.jobs import ROOT
 
+pytestmark = pytest.mark.integration
+
 
 @pytest.mark.slow
 def test_it_times_each_phase_of_a_time_shared_step(tiny_model):
