@@ -1,4 +1,4 @@
-"""Seeded random input for overrides, readers and answer extraction. Packing's is in training/test_packing.py."""
+"""Seeded random input for overrides, readers and answer extraction. Packing's is in test_batch.py."""
 
 import csv
 import gzip
@@ -38,6 +38,7 @@ def noise(rng, pieces, most):
     return "".join(rng.choices(pieces, k=rng.randint(0, most)))
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("seed", range(4))
 def test_any_override_is_refused_or_survives_being_stored(tmp_path, seed):
     rng, accepted = random.Random(seed), 0
@@ -90,13 +91,15 @@ def test_a_reader_gives_back_what_was_saved_and_only_refuses_a_damaged_file(tmp_
     for _ in range(40):
         rows = [{"prompt": "q" + noise(rng, TEXT_PIECES, 12), "answer": f"n{n}"} for n in range(rng.randint(1, 5))]
         save(rows, path, rng)
-        assert [{"prompt": own.prompt, "answer": own.answer} for own in read_problems(Source(path=str(path)))] == rows
+        assert [
+            {"prompt": problem.prompt, "answer": problem.answer} for problem in read_problems(Source(path=str(path)))
+        ] == rows
         whole = path.read_bytes()
         for _ in range(8):
             at = rng.randrange(len(whole))
             path.write_bytes(whole[:at] + rng.randbytes(rng.randint(0, 2)) + whole[at + rng.choice([0, 1, 9, 9999]) :])
             with suppress(InputError):
-                assert all(own.prompt for own in read_problems(Source(path=str(path))))
+                assert all(problem.prompt for problem in read_problems(Source(path=str(path))))
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -13,6 +13,7 @@ from moerl.batch import MicroBatch, divide_step, divide_update
 from moerl.routing import RouterInputs
 from moerl.runtime.job import Layout
 from moerl.training.supervised import supervised_update
+from tests.support.gradients import actual_gradients, expected_gradients, train_step
 from tests.support.models import ARCH, assert_identical
 from tests.support.oracle import Oracle, assert_close_by_tensor
 from tests.support.training import (
@@ -24,7 +25,6 @@ from tests.support.training import (
     score_packed,
     whole_weights,
 )
-from tests.training.test_gradients import actual_gradients, expected_gradients, train_step
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +106,9 @@ def test_experts_without_tokens_still_give_a_gradient_to_all_that_other_ranks_wa
     tokens, gates = _bfloat16(0, 64, device=parallel.device()), torch.ones(0, device=parallel.device()).requires_grad_()
     output, _ = experts(tokens, torch.zeros(8, dtype=torch.long), gates)
     gradients = torch.autograd.grad(output.sum(), [tokens, gates, *experts.parameters()])
-    assert (output.shape, output.dtype) == (tokens.shape, tokens.dtype) and not any(own.any() for own in gradients)
+    assert (output.shape, output.dtype) == (tokens.shape, tokens.dtype) and not any(
+        gradient.any() for gradient in gradients
+    )
 
 
 def _two_gradient_norms(folder, groups):

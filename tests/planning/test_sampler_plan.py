@@ -1,4 +1,4 @@
-"""What the plan decides for the sampler: turns, concurrency and its part of the GPU."""
+"""What the plan decides for the sampler: time-sharing, concurrency and its part of the GPU."""
 
 import math
 
@@ -8,7 +8,6 @@ from moerl.config.loading import load_recipe
 from moerl.inference.vllm_command import server_command
 from moerl.planning.plan import GIB, H100_BYTES, Machine, make_plan
 from moerl.planning.search import workload_of
-from moerl.runtime import machine
 from moerl.runtime.machine import memory_limit
 from tests.support.published import GPU_RECIPES, save_config
 
@@ -34,7 +33,7 @@ def planned(tmp_path):
     ("name", "gib", "time_shared"),
     [("granite-gsm8k", 79, False), ("granite-gsm8k", 32, True), ("qwen3-30b-lora-1gpu", 79, True)],
 )
-def test_auto_takes_turns_only_if_both_sides_do_not_fit(planned, name, gib, time_shared):
+def test_auto_time_shares_only_if_both_sides_do_not_fit(planned, name, gib, time_shared):
     plan, options = planned(name, "offload.trainer=auto", gpu_bytes=gib * GIB)
     assert not plan.overfull and ("--enable-sleep-mode" in options) == time_shared
     assert bool(planned(name, "offload.trainer=false", gpu_bytes=gib * GIB)[0].overfull) == time_shared
@@ -90,5 +89,5 @@ def test_the_tightest_control_group_limits_the_host(tmp_path, groups, files, lim
 
 
 def test_the_plan_has_the_control_groups_limit(monkeypatch):
-    monkeypatch.setattr(machine, "memory_limit", lambda: GIB)
+    monkeypatch.setattr("moerl.planning.plan.memory_limit", lambda: GIB)
     assert Machine.here().host_bytes == GIB

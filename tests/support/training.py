@@ -15,6 +15,13 @@ from moerl.runtime.job import Layout
 from moerl.training.supervised import supervised_update
 from tests.support.models import EXPERTS, LAYERS, TOP_K, VOCAB
 
+ALL_TERMS = {
+    "router": {"jitter": 0.01, "balance_coef": 0.1, "z_coef": 0.1, "kl_coef": 1, "shift_coef": 1},
+    "entropy": {"clip_cov_fraction": 0.1, "bonus_target": 9.0},
+    "objective": {"kl_coef": 0.1, "kl_in": "reward"},
+    "train": {"recompute": True, "updates_per_step": 2},
+}
+
 
 def make_recipe(folder="unused", **sections):
     base = {"run_dir": "unused", "model": {"path": str(folder)}, "data": {"train": "builtin:addition"}}
@@ -92,7 +99,7 @@ def optimizer_view(trainer, pick):
     for shard in trainer.weights.shards.values():
         if span := spans.get(shard.values):
             pieces.append((shard.entry, shard.part, span.elements, pick(span).detach().cpu().clone()))
-    for entry, part, elements, values in (piece for own in parallel.from_all(pieces) for piece in own):
+    for entry, part, elements, values in (piece for of_rank in parallel.from_all(pieces) for piece in of_rank):
         place = part.of(entries.setdefault(entry.name, (entry, torch.full(entry.shape, torch.nan)))[1])
         flat = place.flatten().clone()
         assert (flat[elements].isnan() | (flat[elements] == values)).all(), f"copies of {entry.name} differ"

@@ -19,7 +19,7 @@ SUITE = [sys.executable, ROOT / "tools/gpu_suite.py"]
 
 
 @pytest.mark.slow
-def test_the_cpu_rehearsal_tests_learns_benchmarks_and_says_what_it_skipped(tmp_path, monkeypatch):
+def test_the_dry_run_on_a_cpu_tests_learns_benchmarks_and_says_what_it_skipped(tmp_path, monkeypatch):
     monkeypatch.setenv("MOERL_TEST_DATA", str(tmp_path))
     process = subprocess.run([*SUITE, "--cpu"], cwd=tmp_path, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
@@ -34,7 +34,7 @@ def test_the_cpu_rehearsal_tests_learns_benchmarks_and_says_what_it_skipped(tmp_
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_the_full_rehearsal_verifies_learns_and_times_colocation(tmp_path):
+def test_the_full_dry_run_verifies_learns_and_times_colocation(tmp_path):
     command = [*SUITE, "--cpu", "--full", "--only=colocation"]
     process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
@@ -58,6 +58,7 @@ def test_each_stage_of_the_full_suite_fills_its_gpus_and_uses_the_transport_that
     assert ('"ipc"' in command) == name.startswith(("CUDA IPC", "colocation", "te"))
 
 
+@pytest.mark.integration
 def test_without_a_gpu_it_does_not_quietly_use_the_cpu(tmp_path):
     process = subprocess.run(SUITE, cwd=tmp_path, capture_output=True, text=True)
     assert process.returncode == 2 and "no GPU is visible" in process.stderr
@@ -104,6 +105,7 @@ def assert_planted_results_are_kept(folder):
     return report
 
 
+@pytest.mark.integration
 def test_a_stage_that_runs_out_of_time_keeps_its_figures_and_output_and_leaves_no_process(planted, monkeypatch, capsys):
     folder, strays = planted.parent, []
 
@@ -123,6 +125,7 @@ def test_a_stage_that_runs_out_of_time_keeps_its_figures_and_output_and_leaves_n
     assert_all_end(strays)
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_suite_has_shown_and_written_all_that_it_knew(planted, number):
     folder = planted.parent
@@ -135,13 +138,14 @@ def test_a_killed_suite_has_shown_and_written_all_that_it_knew(planted, number):
         descendants = psutil.Process(process.pid).children(recursive=True)
         process.send_signal(number)
         process.communicate()
-    for own in descendants if number == signal.SIGKILL else ():
-        own.kill()
+    for descendant in descendants if number == signal.SIGKILL else ():
+        descendant.kill()
     assert_all_end(descendants)
     report = assert_planted_results_are_kept(folder)
     assert list(report["stages"]) == ["tests: devices"] and "learning, which was not reached" in report["skipped"]
 
 
+@pytest.mark.integration
 def test_a_failed_job_keeps_the_figures_of_its_steps_and_shows_its_logs(tmp_path, monkeypatch):
     (tmp_path / "moerl.py").write_text(
         """

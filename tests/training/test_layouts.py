@@ -13,13 +13,9 @@ from moerl.routing import RouterInputs
 from moerl.runtime.job import Layout
 from moerl.training.probe import inspect_sequences
 from moerl.training.supervised import supervised_update
-from tests.support.marks import slow
-from tests.support.models import TOP_K
-from tests.support.oracle import Oracle, assert_close_by_tensor
-from tests.support.ranks import Pool
-from tests.support.training import make_recipe, make_trainer, optimizer_view, random_sequences, whole_weights
-from tests.training.test_gradients import actual_gradients, expected_gradients
-from tests.training.test_regularisers import (
+from tests.support.gradients import actual_gradients, expected_gradients
+from tests.support.layouts import PP, PP_EP, TP, TP_EP, TP_PP
+from tests.support.loss_terms import (
     EVERYTHING,
     THE_OTHERS,
     assert_matches_the_formulas,
@@ -27,9 +23,11 @@ from tests.training.test_regularisers import (
     recipe_with,
     second_update,
 )
-
-TP, PP = Layout(2, 1, tensor=2), Layout(2, 1, pipeline=2)
-TP_EP, PP_EP, TP_PP = Layout(4, 2, tensor=2), Layout(4, 2, pipeline=2), Layout(4, 2, 2, 2)
+from tests.support.marks import slow
+from tests.support.models import TOP_K
+from tests.support.oracle import Oracle, assert_close_by_tensor
+from tests.support.ranks import Pool
+from tests.support.training import make_recipe, make_trainer, optimizer_view, random_sequences, whole_weights
 
 
 @pytest.fixture(scope="module")
@@ -89,14 +87,14 @@ def _dispatched(folder, sequences, layout):
         layer.mlp.router.register_forward_hook(lambda module, inputs, outputs: masks.append(outputs))
     batch = MicroBatch.pack(sequences)
     trainer.score([batch], [RouterInputs(batch.routes)], 1.0, lambda *_: True)
-    return [torch.stack(own, dim=1) for own in zip(*masks, strict=True)]
+    return [torch.stack(by_layer, dim=1) for by_layer in zip(*masks, strict=True)]
 
 
 def test_real_tokens_replay_after_a_dense_layer_and_padding_has_distinct_experts(ranks, tiny_model):
     sequences = random_sequences((1, 1))
     routes = MicroBatch.pack(sequences).routes
     by_rank = ranks(4).run(_dispatched, tiny_model("deepseek"), sequences, Layout(4, 2, tensor=4))
-    gates, used = (torch.cat(own) for own in zip(*by_rank, strict=True))
+    gates, used = (torch.cat(parts) for parts in zip(*by_rank, strict=True))
     assert (len(routes), len(used)) == (5, 8) and (used.sum(-1) == TOP_K).all() and not gates[5:].any()
     assert torch.equal(used[:5].nonzero()[:, 2].view(routes.shape), routes.sort().values.long())
 
@@ -118,9 +116,11 @@ def _clipped_updates(folder, layout):
 def test_the_norm_counts_each_weight_once_and_every_copy_takes_the_same_step(ranks, tiny_model, variant, layout):
     oracle, folder = Oracle(tiny_model(variant)), tiny_model(variant)
     logprobs = torch.cat([oracle.logprobs(each.prompt_ids, each.response_ids) for each in random_sequences()])
-    first_norm = torch.cat([own.flatten() for own in oracle.gradients(-logprobs.mean()).values()]).norm().item()
+    first_norm = (
+        torch.cat([gradient.flatten() for gradient in oracle.gradients(-logprobs.mean()).values()]).norm().item()
+    )
     (expected_norms, expected), (norms, weights) = (
-        ranks(own.ranks).run(_clipped_updates, folder, own)[0] for own in (Layout(), layout)
+        ranks(tried.ranks).run(_clipped_updates, folder, tried)[0] for tried in (Layout(), layout)
     )
     assert norms[0] == pytest.approx(first_norm, rel=1e-4) and norms == pytest.approx(expected_norms, rel=1e-4)
     assert_close_by_tensor(weights, expected, 1e-4)
