@@ -7,10 +7,10 @@ waiting for it, so the processes of a job share one file, whose time stamp is th
 
 import os
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from time import monotonic
 
 import psutil
 
@@ -31,7 +31,7 @@ def start(file: Path) -> None:
 def beat() -> None:
     """Report progress, from any thread. It is cheap enough to call for every token."""
     global _next_beat
-    if _file is not None and (now := time.monotonic()) >= _next_beat:
+    if _file is not None and (now := monotonic()) >= _next_beat:
         _next_beat = now + _INTERVAL_SECONDS
         touch(_file)
 

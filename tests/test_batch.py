@@ -40,7 +40,7 @@ def test_an_update_holds_the_same_whole_groups_under_any_layout(ranks, max_token
         held = [int(group) for share in shares for batch in share.micro_batches for group in batch.advantages]
         assert sorted(held) == [2 * update] * 2 + [2 * update + 1] * 2
         assert len({len(share.micro_batches) for share in shares}) == 1
-        assert {(share.whole.sequences, share.whole.response_tokens) for share in shares} == {(4, 66)}
+        assert {(share.totals.sequences, share.totals.response_tokens) for share in shares} == {(4, 66)}
 
 
 @pytest.mark.parametrize(

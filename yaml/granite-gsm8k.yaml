@@ -10,7 +10,7 @@ reward: {correctness: math}
 
 rollout: {prompts_per_step: 64, group_size: 8, max_new_tokens: 512}
 objective: {name: gspo}
-# docs/stability.md gives the evidence, and the alternative: freeze_after: null with kl_coef: 1.
+# docs/results.md gives the evidence, and the alternative: freeze_after: null with kl_coef: 1.
 router: {replay: rollout, freeze_after: 0}
 # Adam's first updates move this model far, so the rate starts low.
 optimizer: {lr: 1e-6, warmup_steps: 10}

@@ -95,7 +95,7 @@ def _train(folder, layout, lora, leaves):
     for seed in range(2):
         supervised_update(trainer, random_sequences(seed=seed), 1e-2, 64)
         if leaves:
-            trainer.offload(before_return=lambda: returns.append(_bytes_held(trainer)))
+            trainer.offload(before_onload=lambda: returns.append(_bytes_held(trainer)))
             assert _bytes_held(trainer) == 0
     assert returns == [0] * leaves, "the GPU is asked for while it is still free"
     return whole_weights(trainer)
@@ -125,7 +125,7 @@ def _save_frozen_experts(folder, checkpoint, leaves):
     held = memory.held
     supervised_update(trainer, random_sequences(seed=1), 1e-2, 64)
     if leaves:
-        trainer.offload(before_return=lambda: None)
+        trainer.offload(before_onload=lambda: None)
     write()
     loaded = make_trainer(folder, recipe)
     for values in loaded.parameters.values():

@@ -14,9 +14,9 @@ from moerl.models.sources import open_model
 from moerl.routing import RouterInputs
 from moerl.runs.directory import Progress
 from moerl.runtime.job import Layout
-from moerl.training.metrics import local_rank_batch
 from moerl.training.step import Learner
 from moerl.training.supervised import supervised_update
+from moerl.training.update import local_rank_batch
 from tests.support.marks import ON_SIMULATED_GPU
 from tests.support.models import LAYERS, assert_identical
 from tests.support.training import (

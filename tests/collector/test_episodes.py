@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from moerl.config.task import EnvironmentConfig, SandboxConfig
-from moerl.environments import Environment, Turn
+from moerl.environments import EnvironmentRunner, Turn
 from moerl.errors import InputError, RunError
 from moerl.runs.directory import Progress
 from tests.support.models import END_OF_TURN, make_tokenizer
@@ -106,7 +106,7 @@ def test_a_broken_environment_is_a_fault(collector, environment):
 
 
 def ask(reply, **config):
-    return Environment(EnvironmentConfig(**config), SandboxConfig(timeout=2))(Turn(reply, [], None, {}, {}))[0]
+    return EnvironmentRunner(EnvironmentConfig(**config), SandboxConfig(timeout=2))(Turn(reply, [], None, {}, {}))[0]
 
 
 def test_the_python_tool_shows_what_was_printed_or_what_went_wrong(bubblewrap):

@@ -10,7 +10,7 @@ from moerl.config.section import Section, Trait
 from moerl.errors import InputError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
-from moerl.runs.resuming import find_earlier
+from moerl.runs.resuming import find_resumable
 from tools import config_reference
 
 
@@ -68,7 +68,7 @@ def test_the_manual_says_what_resuming_does(tmp_path, override, column, resumes,
     def accepts(*overrides):
         recipe = load_recipe("quickstart", overrides)
         try:
-            return find_earlier(run, recipe, "train") is not None
+            return find_resumable(run, recipe, "train") is not None
         except InputError as error:
             assert "holds a different run" in str(error)
             return False

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from moerl.data.dataset import Dataset, Stored, Stream
+from moerl.data.dataset import Dataset, StoredSequence, Stream
 
 
 def test_each_epoch_is_a_new_order_and_any_position_can_be_resumed():
@@ -15,7 +15,7 @@ def test_each_epoch_is_a_new_order_and_any_position_can_be_resumed():
 
 def test_a_mixture_keeps_its_shares_in_every_batch_and_skips_nothing(tmp_path):
     sizes, weights = {"a": 50, "b": 3, "c": 20}, [0.5, 0.3, 0.2]
-    sources = [Stored.write(tmp_path / name, ((name, n) for n in range(size))) for name, size in sizes.items()]
+    sources = [StoredSequence.write(tmp_path / name, ((name, n) for n in range(size))) for name, size in sizes.items()]
     dataset = Dataset.load(Dataset(sources, {}, weights).save(tmp_path / "dataset"))
     stream = dataset.stream(0)
     drawn = [stream[position] for position in range(100)]

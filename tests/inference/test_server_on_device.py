@@ -17,12 +17,12 @@ from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
 from moerl.planning.placement import place
 from moerl.routing import checked_routes
-from moerl.supervisor.node import monitor_server
 from moerl.supervisor.processes import Children, free_ports, interface_variables
+from moerl.supervisor.servers import monitor_server
 from tests.support.jobs import assert_all_end
 from tests.support.models import EXPERTS, LAYERS, TOP_K
 from tests.support.oracle import Oracle
-from tests.support.servers import PROMPTS, SECRET, client, shake, tend_until
+from tests.support.servers import PROMPTS, SECRET, client, poll_until, shake
 from tests.support.training import make_recipe
 
 pytestmark = [
@@ -48,7 +48,7 @@ class Colocated:
         vllm_plugin.advertise(scratch)
         settings = placement.servers[0], 500, scratch, interface_variables("127.0.0.1")
         monitor = monitor_server(children, server, spec, RECIPE, placement, *settings)
-        tend_until(monitor, lambda: monitor.has_been_up)
+        poll_until(monitor, lambda: monitor.has_been_up)
         self.child, self.engine, self.version = children["vllm"], client([server], spec, RECIPE, scratch, gpus), 0
 
     def load(self, weights):

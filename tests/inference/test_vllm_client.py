@@ -170,7 +170,7 @@ def sync_while_time_shared(job, spec, notes):
     def gather_weights(only):
         return ((entry, torch.ones(entry.shape)) for entry in only if parallel.rank() == 0)
 
-    trainer = SimpleNamespace(spec=spec, offload=lambda before_return: None, gather_weights=gather_weights)
+    trainer = SimpleNamespace(spec=spec, offload=lambda before_onload: None, gather_weights=gather_weights)
     with (
         patch.object(rollout_client, "_connect"),
         patch.object(rollout_client, "_exchange"),
@@ -249,15 +249,15 @@ def test_each_chunk_is_one_nccl_broadcast_that_vllm_unpacks(stand_ins, monkeypat
     weights[rest[0]] = weights[rest[0]].float()
     chunks = [{first: weights[first]}, *map(dict, in_chunks([dict([*weights.items()][1:])], 50_000))]
     engine.load_weights(chunks, version=1)
-    (invitation,) = (
+    (init_info,) = (
         Receiver.init_info_cls(**body["init_info"]) for body in server.bodies("/init_weight_transfer_engine")
     )
-    assert (invitation.rank_offset, invitation.world_size, invitation.packed) == (1, 3, True)
-    assert joined.call_args.args[:3] == (invitation.nccl_unique_id_bytes, 0, 3)
+    assert (init_info.rank_offset, init_info.world_size, init_info.packed) == (1, 3, True)
+    assert joined.call_args.args[:3] == (init_info.nccl_unique_id_bytes, 0, 3)
     updates = [Receiver.update_info_cls(**body["update_info"]) for body in server.bodies("/update_weights")]
     received = {}
     for info, (src, packed) in zip(updates, sent, strict=True):
-        unpacker = _Unpacker(invitation.packed_buffer_size_bytes, views=True)
+        unpacker = _Unpacker(init_info.packed_buffer_size_bytes, views=True)
         unpacker.feed(info.names, [(shape, dtype) for dtype, shape in described(info).values()])
         (layout,) = unpacker.layout
         assert (src, packed.shape) == (info.src, (layout.nbytes,)) and packed.is_contiguous()

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from moerl.backend.checkpoints import convert
 from moerl.errors import InputError
-from moerl.runs.manifest import CHECKSUMS, seal
+from moerl.runs.manifest import CHECKSUMS, write_checksums
 from tests.support.training import make_trainer
 
 V1 = Path(__file__).parents[1] / "formats/v1"
@@ -65,7 +65,7 @@ def test_a_checkpoint_with_code_in_it_is_refused(ranks, tmp_path, monkeypatch, p
     checkpoint = shutil.copytree(V1 / "full/checkpoints/step_000004", tmp_path / "checkpoint")
     plant(checkpoint, Marker(tmp_path / "ran"))
     (checkpoint / CHECKSUMS).unlink()
-    seal(checkpoint)
+    write_checksums(checkpoint)
 
     with pytest.raises(InputError, match="checkpoint holds something other than tensors"):
         ranks(1).run(lambda: make_trainer(V1 / "base").load(checkpoint))

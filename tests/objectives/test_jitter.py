@@ -10,7 +10,7 @@ SEQUENCES = [TokenSequence([1] * 20, [2] * 31, group=group) for group in (0, 0, 
 def noise(slots, seed=0, layer=0, device="cpu"):
     batch = MicroBatch.pack([SEQUENCES[slot] for slot in slots], slots)
     share = RankBatch([batch], UpdateTotals.of(SEQUENCES)).to(device)
-    return Jitter(share.micro_batches[0], share.whole, seed, 512, 0.5)(layer).view(len(slots), 50, 512).cpu()
+    return Jitter(share.micro_batches[0], share.totals, seed, 512, 0.5)(layer).view(len(slots), 50, 512).cpu()
 
 
 def test_a_groups_prompt_has_one_noise_and_each_response_its_own():

@@ -8,7 +8,7 @@ import pytest
 from moerl.config.task import Source
 from moerl.data.problem import Problem
 from moerl.data.readers import read_problems
-from moerl.data.replies import final_answers, gold_in
+from moerl.data.replies import final_answers, gold_answer_in
 from moerl.rewards import built_in
 
 
@@ -122,7 +122,7 @@ def test_answer_lines_as_models_write_them(reply, answers):
     ],
 )
 def test_the_gold_answer_of_a_worked_solution(solution, gold):
-    assert gold_in(solution) == gold
+    assert gold_answer_in(solution) == gold
 
 
 @pytest.mark.parametrize(

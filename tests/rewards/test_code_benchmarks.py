@@ -25,6 +25,11 @@ def marks(bubblewrap):
     return run
 
 
+def test_a_test_reads_the_solutions_docstring(marks):
+    row = {"tests": "assert add.__doc__\nassert add.__doc__ == 'Adds.' and add(1, 2) == 3"}
+    assert marks(row, "def add(a, b):\n    'Adds.'\n    return a + b", "def add(a, b):\n    return a + b") == [1, 0]
+
+
 @pytest.mark.parametrize("name", ["call_based_pairs", "leetcode_typing", "plain_python", "setup_column"])
 def test_the_shared_cases(bubblewrap, moerl, shared_file, name):
     file = shared_file(f"cases/code_{name}.jsonl")

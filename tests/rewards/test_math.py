@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from moerl.data.problem import Problem
-from moerl.data.replies import gold_in
+from moerl.data.replies import gold_answer_in
 from moerl.rewards import mathematics
 from moerl.rewards.sample import Sample
 
@@ -35,7 +35,7 @@ def test_verdicts(grade, kind):
 )
 def test_the_reported_cases(grade, shared_file, name):
     for row in map(json.loads, shared_file(f"cases/math_{name}.jsonl").read_text().splitlines()):
-        (result,) = grade("math", [row["response"]], gold_in(row.get("answer") or row["solution"]))
+        (result,) = grade("math", [row["response"]], gold_answer_in(row.get("answer") or row["solution"]))
         assert result.correctness == row["expected"], row
 
 

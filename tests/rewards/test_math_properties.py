@@ -8,7 +8,7 @@ from fractions import Fraction
 
 import pytest
 
-from moerl.data.replies import gold_in
+from moerl.data.replies import gold_answer_in
 
 MARKS = [r"So \boxed{{{}}}.", r"$$\boxed{{ {} }}$$", "<answer>{}</answer>", "**Final Answer:** \\({}\\)"]
 MARKS += ["Hence the answer is ${}$."]
@@ -101,7 +101,7 @@ def test_respelling_keeps_the_grade_and_another_value_loses_it(grade, kind):
 GOLDS = {
     "aime24": lambda row: row["answer"],
     "asdiv": lambda row: row["answer"],
-    "minerva_math": lambda row: gold_in(row["solution"]),
+    "minerva_math": lambda row: gold_answer_in(row["solution"]),
     "mmlu_stem": lambda row: "ABCD"[row["answer"]],
     "olympiadbench": lambda row: row["final_answer"][0],
 }

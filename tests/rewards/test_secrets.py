@@ -4,7 +4,7 @@ import pytest
 
 from moerl.config.redaction import redact
 from moerl.config.task import EnvironmentConfig, SandboxConfig
-from moerl.environments import Environment, Turn
+from moerl.environments import EnvironmentRunner, Turn
 from moerl.errors import InputError
 from moerl.isolation.pool import WorkerPool
 from moerl.objectives.policy import UserLoss
@@ -82,7 +82,7 @@ def test_a_rewards_faults_and_output_hold_none(grade, user_file, capfd):
 
 def test_an_environment_does_not_pass_one_to_the_model(user_file):
     function = user_file("import os\nf = lambda: f\"Error: {os.environ['JUDGE_API_KEY']} at https://a.example/?q=1\"")
-    output, _ = Environment(EnvironmentConfig(name=function), SandboxConfig())(Turn("", [], None, {}, {}))
+    output, _ = EnvironmentRunner(EnvironmentConfig(name=function), SandboxConfig())(Turn("", [], None, {}, {}))
     assert output == "Error: [$JUDGE_API_KEY] at https://a.example/?q=1"
 
 

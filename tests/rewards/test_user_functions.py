@@ -7,7 +7,7 @@ import pytest
 
 from moerl.config.task import EnvironmentConfig, SandboxConfig
 from moerl.config.user_code import file_of
-from moerl.environments import Environment, Turn
+from moerl.environments import EnvironmentRunner, Turn
 from moerl.errors import InputError
 from moerl.isolation.pool import WorkerPool
 from moerl.objectives.policy import UserLoss
@@ -136,7 +136,7 @@ def test_environments_and_losses_load_in_the_same_ways(tmp_path, monkeypatch):
     (tmp_path / "my_task/main.py").write_text("from .parts import loss, step")
     monkeypatch.syspath_prepend(tmp_path)
     for place in ("my_task.main", tmp_path / "my_task/main.py"):
-        environment = Environment(EnvironmentConfig(name=f"{place}:step"), SandboxConfig())
+        environment = EnvironmentRunner(EnvironmentConfig(name=f"{place}:step"), SandboxConfig())
         assert environment(Turn("a", [], None, {}, {}))[0] == "aa"
         loss = UserLoss(f"{place}:loss")
         loss.dry_run()

@@ -9,7 +9,7 @@ import pytest
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError, RunError
 from moerl.runs.manifest import CHECKSUMS
-from moerl.runs.resuming import find_earlier
+from moerl.runs.resuming import find_resumable
 from tests.support.jobs import ONE_RANK, TinyJob
 from tests.support.models import assert_identical, edit_tensors, stored_tensors
 
@@ -35,7 +35,7 @@ def job(finished):
 
 
 def earlier(job, *overrides):
-    return find_earlier(job.run, load_recipe(job.recipe, [*SETTINGS, *overrides]), "train")
+    return find_resumable(job.run, load_recipe(job.recipe, [*SETTINGS, *overrides]), "train")
 
 
 def flip_a_bit(path):

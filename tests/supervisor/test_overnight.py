@@ -21,9 +21,14 @@ import os, time
 if os.environ.get("RANK") == "1":
     from moerl.objectives import loss
 
+    def busy():
+        time.sleep(0.3)
+
     def planted_hang(*args, **kwargs):
-        while True:
-            time.sleep(0.01)
+        while True:  # it keeps entering other functions, and reading files
+            busy()
+            open(loss.torch._C.__file__, "rb").read()
+            busy()
 
     loss.preset_loss = planted_hang
 """

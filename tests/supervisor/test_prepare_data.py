@@ -9,6 +9,7 @@ from moerl.config.loading import load_recipe
 from moerl.errors import InputError
 from moerl.runs import files
 from moerl.supervisor.preflight import preflight
+from moerl.tasks import SFT, TRAIN
 
 PLAIN, WITH_CONTEXT = {"question": "q", "answer": 1}, {"context": "c", "question": "q", "answer": 1}
 
@@ -18,7 +19,7 @@ def prepare(tiny_job, monkeypatch):
     job = tiny_job()
     monkeypatch.chdir(job.folder)
 
-    def prepare(*overrides, task="train", **sources):
+    def prepare(*overrides, task=TRAIN, **sources):
         for name, rows in sources.items():
             files.write_jsonl(job.folder / f"{name}.jsonl", rows)
         return preflight(load_recipe(job.recipe, overrides), job.folder, task, download=False).prepared
@@ -73,5 +74,5 @@ def test_a_template_that_no_source_would_take_is_refused(prepare):
 
 def test_conversations_that_begin_alike_are_counted_one_by_one(prepare):
     rows = [{"prompt": "hi", "response": str(number)} for number in range(4)]
-    prepared = prepare("data.eval.held=held.jsonl", "eval.max_problems=2", task="sft", held=rows)
+    prepared = prepare("data.eval.held=held.jsonl", "eval.max_problems=2", task=SFT, held=rows)
     assert len(prepared.dataset.held_out["held"]) == 2

@@ -13,7 +13,7 @@ from moerl.errors import RunError
 from moerl.supervisor.processes import Children
 from moerl.supervisor.servers import ServerMonitor
 from tests.support.jobs import ROOT, assert_all_end
-from tests.support.servers import StandIn, tend_until
+from tests.support.servers import StandIn, poll_until
 
 # Deaf to SIGTERM, with a grandchild that has left its session and its parent.
 STUBBORN = "trap '' TERM; (setsid sleep 600 &); sleep 600 & echo ready; wait"
@@ -68,15 +68,15 @@ def monitored(tmp_path, monkeypatch):
 
 def test_a_dead_or_hung_server_is_restarted_a_bounded_number_of_times(monitored):
     monitor, stand_in, starts = monitored
-    tend_until(monitor, lambda: monitor.has_been_up)
+    poll_until(monitor, lambda: monitor.has_been_up)
     stand_in.is_dead = True
-    tend_until(monitor, lambda: starts[0].process.poll() == -signal.SIGKILL, may_start=False)
-    monitor.tend(may_start=False)
+    poll_until(monitor, lambda: starts[0].process.poll() == -signal.SIGKILL, may_start=False)
+    monitor.poll(may_start=False)
     assert len(starts) == 1, "the trainer has the GPUs"
-    monitor.tend()
+    monitor.poll()
     starts[1].kill()
     with pytest.raises(RunError, match=r"(?s)vllm was killed by signal 9.*used up rollout.max_restarts=1"):
-        tend_until(monitor, lambda: len(starts) > 2)
+        poll_until(monitor, lambda: len(starts) > 2)
 
 
 def test_a_server_that_never_came_up_is_not_restarted(monitored):
@@ -84,4 +84,4 @@ def test_a_server_that_never_came_up_is_not_restarted(monitored):
     starts[0].kill()
     starts[0].process.wait()
     with pytest.raises(RunError, match="killed by signal 9"):
-        monitor.tend()
+        monitor.poll()

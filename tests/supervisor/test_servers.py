@@ -68,7 +68,7 @@ def test_a_colocated_job_outlives_a_hang_of_its_only_server(tiny_job):
     process_with(processes, "EngineCore").suspend()
     job.unpause()
     status, output = job.finish()
-    assert status == 0 and "taking turns" in output and "vllm gave no sign of life" in output, output
+    assert status == 0 and "time-shared" in output and "vllm gave no sign of life" in output, output
     assert all(row["mismatch/max_abs"] < 1e-3 and row["optim/grad_norm"] > 0 for row in job.run.read_metrics()[1:])
     assert_all_end(processes)
 

@@ -41,10 +41,10 @@ def actual_gradients(folder, shares, ep=1, dtype=torch.float32, **sections):
     update.score_old()
     update.old = [
         replace(snapshot, logprobs=snapshot.logprobs - planted_log_ratio(batch.advantages)[batch.sequence])
-        for batch, snapshot in zip(update.share.micro_batches, update.old, strict=True)
+        for batch, snapshot in zip(update.rank_batch.micro_batches, update.old, strict=True)
     ]
     # Training goes in another order, so that any routes left over from the scoring pass would be the wrong ones.
-    update.share.micro_batches.reverse()
+    update.rank_batch.micro_batches.reverse()
     update.old.reverse()
     update.compute_gradient(Objective(recipe), entropy_bonus=0.0)
     return raw_gradients(trainer)

@@ -1,6 +1,7 @@
 """Whole jobs on a tiny model, run as users run them."""
 
 import json
+import pkgutil
 import shutil
 import signal
 import subprocess
@@ -16,8 +17,7 @@ from moerl.config.loading import load_recipe
 from moerl.runs.directory import RunDirectory
 from moerl.supervisor.main import supervising
 from moerl.supervisor.processes import free_ports
-from moerl.tasks.rl import train
-from moerl.tasks.sft import sft
+from moerl.tasks import TASKS
 
 ROOT = Path(__file__).parents[2]
 MOERL = [sys.executable, "-m", "moerl"]
@@ -81,8 +81,8 @@ class TinyJob:
 
     def train_on(self, pool, *overrides, task="train"):
         """The real loop on ranks that are already running, which saves starting them."""
-        with supervising(load_recipe(self.recipe, overrides), task=task) as supervisor:
-            pool.run({"train": train, "sft": sft}[task], supervisor.job)
+        with supervising(load_recipe(self.recipe, overrides), task=TASKS[task]) as supervisor:
+            pool.run(pkgutil.resolve_name(TASKS[task].entry), supervisor.job)
 
     def make_talkative(self, model):
         """Overrides for several turns: a third of all tokens end a turn, and the environment always replies."""

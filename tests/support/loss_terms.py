@@ -14,7 +14,7 @@ import torch
 from moerl.backend import parallel
 from moerl.batch import MicroBatch, UpdateTotals, divide_update
 from moerl.models.sources import open_model
-from moerl.objectives.loss import Objective
+from moerl.objectives.loss import Objective, needs_reference, skips_tied_groups
 from moerl.objectives.router import Jitter
 from moerl.runtime.seeds import derive_seed
 from moerl.training.metrics import MetricAccumulator, summarise_step
@@ -76,11 +76,13 @@ def make_policies(model, tmp_path_factory):
 def second_update(policies, recipe, max_tokens=64, ep=1, sequences=SEQUENCES, dtype=torch.float32):
     trainer = make_trainer(policies[0], recipe, ep, dtype)
     old, initial = (trainer.weights.read_changing(open_model(folder, recipe)[1]) for folder in policies[1:])
-    shares = divide_update(sequences, parallel.layout().data, max_tokens, recipe.shares_prompts, recipe.skips_tied)
+    shares = divide_update(
+        sequences, parallel.layout().data, max_tokens, recipe.shares_prompts, skips_tied_groups(recipe)
+    )
     share, accumulator = shares[parallel.data_rank()], MetricAccumulator()
     share.micro_batches.append(MicroBatch.pack([]))
-    with trainer.using(old):
-        _, update = Learner(trainer, recipe, initial if recipe.needs_reference else None).prepare(
+    with trainer.swapped_weights(old):
+        _, update = Learner(trainer, recipe, initial if needs_reference(recipe) else None).prepare(
             [share] * 2, 1, accumulator
         )
     if recipe.objective.kl_in == "reward":

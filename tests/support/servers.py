@@ -13,8 +13,8 @@ from moerl.inference.engine import Prompt
 from moerl.inference.vllm_engine import VllmEngine
 from moerl.inference.vllm_http import Server
 from moerl.planning.placement import place
-from moerl.supervisor.node import monitor_server
 from moerl.supervisor.processes import free_ports, interface_variables
+from moerl.supervisor.servers import monitor_server
 from tests.support.training import make_recipe
 
 SECRET = "a secret for the tests"
@@ -32,7 +32,7 @@ def start_server(spec, recipe, children, scratch):
     settings = placement.servers[0], 500, scratch, interface_variables("127.0.0.1")
     monitor = monitor_server(children, server, spec, recipe, placement, *settings)
     while not monitor.has_been_up:
-        monitor.tend()
+        monitor.poll()
         time.sleep(0.1)
     return server
 
@@ -88,9 +88,9 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_POST
 
 
-def tend_until(monitor, is_done, **options):
+def poll_until(monitor, is_done, **options):
     while not is_done():
-        monitor.tend(**options)
+        monitor.poll(**options)
         time.sleep(0.02)
 
 

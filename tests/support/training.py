@@ -99,7 +99,9 @@ def optimizer_view(trainer, pick):
     for shard in trainer.weights.shards.values():
         if span := spans.get(shard.values):
             pieces.append((shard.entry, shard.part, span.elements, pick(span).detach().cpu().clone()))
-    for entry, part, elements, values in (piece for of_rank in parallel.from_all(pieces) for piece in of_rank):
+    for entry, part, elements, values in (
+        piece for of_rank in parallel.all_gather_objects(pieces) for piece in of_rank
+    ):
         place = part.of(entries.setdefault(entry.name, (entry, torch.full(entry.shape, torch.nan)))[1])
         flat = place.flatten().clone()
         assert (flat[elements].isnan() | (flat[elements] == values)).all(), f"copies of {entry.name} differ"

@@ -14,7 +14,7 @@ from moerl.config.loading import load_recipe
 from moerl.errors import GradingError, RunError, StoppedError
 from moerl.inference.transformers_engine import TransformersEngine
 from moerl.supervisor.main import supervising
-from moerl.tasks import sft
+from moerl.tasks import SFT, sft
 from moerl.tasks.rl import train
 from moerl.training.metrics import MetricsLogger
 from tests.support.jobs import MOERL, ONE_RANK, TinyJob
@@ -162,7 +162,7 @@ def test_supervised_training_makes_up_an_evaluation_that_a_stop_cut_short(ranks,
         return mean_loss(*arguments)
 
     monkeypatch.setattr(sft, "mean_loss", stop_in_the_second_evaluation)
-    with pytest.raises(StoppedError), supervising(load_recipe(job.recipe, overrides), task="sft") as supervisor:
+    with pytest.raises(StoppedError), supervising(load_recipe(job.recipe, overrides), task=SFT) as supervisor:
         ranks(1).run(sft.sft, supervisor.job)
     assert job.run.checkpoint_steps() == [2] and "eval/held/loss" not in job.run.read_metrics()[-1]
     for each in (job, other):

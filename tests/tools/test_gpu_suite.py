@@ -9,7 +9,7 @@ import pytest
 
 from moerl.config.loading import load_recipe
 from moerl.inference.vllm_command import server_command
-from moerl.models.sources import describe_tiny_moe
+from moerl.models.sources import write_tiny_moe
 from moerl.models.spec import ModelSpec
 from moerl.planning.placement import place
 from tests.support.jobs import ROOT, assert_all_end
@@ -48,7 +48,7 @@ def test_the_full_dry_run_verifies_learns_and_times_colocation(tmp_path):
 def test_each_stage_of_the_full_suite_fills_its_gpus_and_uses_the_transport_that_it_names(name, tmp_path):
     gpus, overrides = (gpu_suite.VERIFIED | gpu_suite.LEARNT)[name]
     recipe = load_recipe("quickstart", [f"cluster.max_gpus={gpus}", *overrides])
-    describe_tiny_moe(tmp_path)
+    write_tiny_moe(tmp_path)
     spec = ModelSpec.read(tmp_path)
     placement = place(recipe, spec.arch, visible_gpus=8)
     command = " ".join(server_command(spec, recipe, placement, placement.servers[0], "http://127.0.0.1:1", 100))

@@ -112,7 +112,9 @@ def test_an_allocation_that_does_not_fit():
 
 def test_log_sums_in_the_wrong_layout(trainer, monkeypatch):
     forward = flash_forward
-    monkeypatch.setattr(attention, "forward", lambda *given: (lambda output, sums: (output, sums.T))(*forward(*given)))
+    monkeypatch.setattr(
+        attention, "flash_forward", lambda *given: (lambda output, sums: (output, sums.T))(*forward(*given))
+    )
     with pytest.raises(RuntimeError, match="log-sums"):
         update(trainer)
 

@@ -98,7 +98,7 @@ def test_the_reference_is_the_base_with_adapters_off(ranks, tiny_model):
         supervised_update(trainer, random_sequences(), 0.05, 64)
         reference = trainer.weights.read_changing(open_model(tiny_model(), recipe)[1])
         assert len(reference) == 4 and all(".layers.3.mlp.experts." in name for name in reference)
-        with trainer.using(reference):
+        with trainer.swapped_weights(reference):
             assert torch.equal(score_packed(trainer, random_sequences()).logprobs, base)
         assert not torch.equal(score_packed(trainer, random_sequences()).logprobs, base)
 

@@ -10,6 +10,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from moerl.batch import MicroBatch, TokenSequence, divide_update
+from moerl.objectives import loss
+from moerl.objectives.loss import skips_tied_groups
 from moerl.routing import RouterInputs
 from moerl.runtime.job import Layout
 from tests.support.gradients import actual_gradients, expected_gradients, with_tool_output
@@ -81,23 +83,34 @@ def test_skipping_ties_keeps_every_objectives_denominator(ranks, policies, name)
 @pytest.mark.parametrize("name", TERMS)
 def test_ties_are_skipped_only_if_no_term_needs_them(ranks, policies, name):
     recipe = recipe_with([name])
-    assert recipe.skips_tied == (name in ("jitter", "router shift"))
+    assert skips_tied_groups(recipe) == (name in ("jitter", "router shift"))
     whole = recipe_with([name], train={"skip_tied": False})
     gradients = (ranks(1).run(second_update, policies(), tried, 64, 1, WITH_TIES)[0][0] for tried in (recipe, whole))
     assert_close_by_tensor(*gradients, 1e-4)
 
 
-@pytest.mark.parametrize(
-    "sections",
-    [{"distill": {"teacher": "a/b"}}, {"objective": {"name": "loss.py:mine"}}, {"router": {"bias_update": 1e-3}}],
-)
+TESTED_ELSEWHERE = [
+    {"distill": {"teacher": "a/b"}},
+    {"objective": {"name": "loss.py:mine"}},
+    {"router": {"bias_update": 1e-3}},
+]
+
+
+def test_every_loss_term_has_a_case_that_checks_what_it_declares():
+    recipes = [recipe_with([name]) for name in TERMS] + [make_recipe(**sections) for sections in TESTED_ELSEWHERE]
+    untested = [name for name, term in loss.TERMS.items() if not any(map(term.is_on, recipes))]
+    assert not untested, "add each, with its formula, to tests/support/loss_terms.py"
+    assert not loss.active_terms(make_recipe())
+
+
+@pytest.mark.parametrize("sections", TESTED_ELSEWHERE)
 def test_a_teacher_a_users_loss_and_the_bias_update_see_every_response(sections):
-    assert not make_recipe(**sections).skips_tied
+    assert not skips_tied_groups(make_recipe(**sections))
 
 
 def test_an_update_of_nothing_but_ties_keeps_one_group_for_its_metrics():
     (share,) = divide_update([replace(each, advantage=0.0) for each in GROUPS], 1, 1000, skip_tied=True)
-    assert [batch.slots.tolist() for batch in share.micro_batches] == [[0, 1, 2]] and share.whole.sequences == 6
+    assert [batch.slots.tolist() for batch in share.micro_batches] == [[0, 1, 2]] and share.totals.sequences == 6
 
 
 def test_a_prompt_is_shared_only_with_the_same_group_tokens_and_routes():
@@ -145,7 +158,7 @@ def test_counted_work_is_what_torch_counts_in_transformers(ranks, tiny_model, fr
         trainer.backward(
             [batch, MicroBatch.pack([])], [RouterInputs()] * 2, 1.0, lambda _, scores: scores.logprobs.sum()
         )
-        return trainer.work, trainer.spec.arch
+        return trainer.flop_counter, trainer.spec.arch
 
     ((work, arch),) = ranks(1).run(counted)
     unseen = 3 * 4 * arch.layers * arch.heads * arch.head_dim * np.arange(tokens).sum()

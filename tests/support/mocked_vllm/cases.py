@@ -33,7 +33,7 @@ from moerl.models.weight_map import in_chunks
 from moerl.runtime.fingerprints import fingerprints
 from moerl.training.verification import check_weights, expected_fingerprints
 from moerl.vllm_plugin import broadcaster
-from moerl.vllm_plugin.worker import Inspection
+from moerl.vllm_plugin.worker import WorkerExtension
 
 _CPU = torch.device("cpu")
 _CHUNK_BYTES = 2**21
@@ -62,7 +62,7 @@ def settings(command):
         "scoring": getattr(model.hf_config, "scoring_func", None),
         "api_key": envs.VLLM_API_KEY,
         "rust_frontend": envs.VLLM_USE_RUST_FRONTEND,
-        "told": Inspection.moerl_settings(SimpleNamespace(vllm_config=config))
+        "told": WorkerExtension.moerl_settings(SimpleNamespace(vllm_config=config))
         if config.weight_transfer_config
         else None,
     }
@@ -96,7 +96,7 @@ def syncs(command, folder, recipe, sleeps):
             return expected_fingerprints(spec, ((entry, weights[entry.name]) for entry in spec.weights), rounding)
 
         def fault(wanted, earlier=None):
-            held = json.loads(Inspection.moerl_fingerprints(worker))
+            held = json.loads(WorkerExtension.moerl_fingerprints(worker))
             return check_weights("now", "vLLM", held, wanted, earlier).fault
 
         weights = {
@@ -143,8 +143,8 @@ class _Link:
             mock.patch.object(nccl_engine, "worker_init_process_group", return_value=group),
         ):
             library().ncclGetUniqueId().internal = bytes(128)
-            invitation = json.loads(json.dumps(broadcaster.Broadcaster(1).invitation))
-            self._receiver.init_transfer_engine(self._receiver.parse_init_info(invitation))
+            init_info = json.loads(json.dumps(broadcaster.Broadcaster(1).init_info))
+            self._receiver.init_transfer_engine(self._receiver.parse_init_info(init_info))
 
     def send(self, entries, weights):
         self._receiver.start_weight_update()

@@ -1,0 +1,57 @@
+import os
+import sys
+import threading
+from itertools import count
+
+import pytest
+
+from moerl import heartbeat
+from tests.support.jobs import ONE_RANK
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.setattr(heartbeat, "_file", None)
+    monkeypatch.setattr(heartbeat, "_next_beat", 0.0)
+    return tmp_path / "heartbeat"
+
+
+def test_beats_reach_the_file_once_started_and_at_most_once_a_second(file, monkeypatch):
+    heartbeat.beat()
+    assert heartbeat.last_beat(file) is None
+    heartbeat.start(file)
+    monkeypatch.setattr(heartbeat, "monotonic", count(1, 0.4).__next__)
+    was_touched = []
+    for _ in range(5):
+        os.utime(file, ns=(0, 0))
+        heartbeat.beat()
+        was_touched.append(heartbeat.last_beat(file) > 0)
+    assert was_touched == [True, False, False, True, False]
+
+
+def test_a_long_read_beats_and_a_wait_does_not(file, monkeypatch):
+    file.write_bytes(bytes(2**23))
+    has_beaten = threading.Event()
+    monkeypatch.setattr(heartbeat, "beat", has_beaten.set)
+    monkeypatch.setattr(heartbeat, "_INTERVAL_SECONDS", 0.01)
+    with heartbeat.while_reading():
+        assert not has_beaten.wait(0.1)
+        assert any(file.read_bytes() and has_beaten.wait(0.05) for _ in range(200))
+
+
+def test_every_phase_that_grows_with_the_model_or_the_batch_beats(ranks, tiny_job, monkeypatch):
+    callers = set()
+    monkeypatch.setattr(heartbeat, "beat", lambda: callers.add(sys._getframe(1).f_code.co_qualname))
+    tiny_job().train_on(ranks(1), ONE_RANK, "train.steps=1", "offload.optimizer=true")
+    phases = {
+        "loading": "Weights._read",
+        "syncing and exporting": "Weights.gather",
+        "sampling": "TransformersEngine.",
+        "grading": "Collector.",
+        "training": "Trainer.",
+        "Adam on the host": "HostAdam.",
+        "writing a checkpoint": "_InPlacePlanner.",
+        "its checksums": "_checksums",
+        "flushing it": "publish_folder",
+    }
+    assert [phase for phase, name in phases.items() if not any(caller.startswith(name) for caller in callers)] == []
