@@ -28,7 +28,7 @@ def test_the_documented_names_are_the_exported_ones_and_need_no_torch():
     ("protocol", "offered"),
     [
         (moerl.Reward, list(user_function._VERL)),
-        (moerl.EnvironmentRunner, [field.name for field in fields(Turn)]),
+        (moerl.Environment, [field.name for field in fields(Turn)]),
         (moerl.Loss, [field.name for field in fields(Tokens)]),
     ],
 )

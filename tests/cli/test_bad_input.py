@@ -99,6 +99,7 @@ CASES = {
     f"train {JOB} parallel.expert=3": "layouts for 2 trainer ranks:\n  parallel.expert=2 ",
     f"train {JOB} cluster.trainer_ranks=1000000000000": "cluster.trainer_ranks",
     f"train {JOB} rollout.prompts_per_step=1000000000000": "It does not fit",
+    f"train {JOB} lora.rank=2 warm_start.max_updates=1 objective.kl_coef=1": "would move the policy from its reference",
     f"train {JOB} rollout.kv_cache_gib=1e-9": "to hold one sequence",
     f"train {JOB} rollout.quantization=fp8": "no vLLM kernels on a CPU",
     f"train {JOB} data.train=absent.jsonl": "absent.jsonl: No such file",

@@ -147,7 +147,8 @@ def test_entropy_control_and_router_shift_compose_with_gspo_outside_its_ratio(to
     fixed = {"clip_cov": dropped, "kl_cov": held, "router_shift": shift, "entropy_bonus": 0.3}
     sections = {
         "objective": {"clip_low": 0.05, "clip_high": 0.05},
-        "entropy": {"kl_cov_fraction": 0.2, "kl_cov_coef": 0.5},
+        "entropy": {"clip_cov_fraction": 0.2, "kl_cov_fraction": 0.2, "kl_cov_coef": 0.5, "bonus_target": 1.0},
+        "router": {"shift_coef": 1.0},
     }
     assert_same_value_and_gradient(term(live, old, LENGTHS, ADVANTAGES, None, fixed, **sections).loss, expected, live)
 
