@@ -263,6 +263,7 @@ class Trainer:
             hidden = model(packed.tokens[None], None, None, packed_seq_params=packed, output_processor=_hidden_states)
             if not self.model.post_process:
                 return packed.send(hidden), None
+            # Given a token count, even 0, Megatron leaves the loss undivided under `calculate_per_token_loss`.
             return loss(index, self._scores(hidden, batch, packed, temperature)), lambda term: (term, 0, None)
 
         get_forward_backward_func()(

@@ -39,7 +39,7 @@ class Trait(Enum):
     """
 
     FREE_ON_RESUME = auto()
-    """The key decides how long, where or how fast a run goes, not what it learns, so it may differ on resuming."""
+    """The key decides how long, where or how fast a run goes, not what it aims for, so it may differ on resuming."""
     DEFINES_WEIGHTS = auto()
     """A checkpoint's weights and optimizer state depend on the key, so it can never change in a run or its branches."""
     DEFINES_ROWS = auto()

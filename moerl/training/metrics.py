@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -39,11 +39,19 @@ class MetricAccumulator:
         self.sums: dict[str, Tensor] = {}
         self.peaks: dict[str, Tensor] = {}
         self._counts: Counter[str] = Counter()
+        self._totals: dict[str, Literal["loss", "count"]] = {}
 
     def add(self, name: str, value: Tensor) -> None:
+        """Add to one of `sums`. It is no metric by itself, but `summarise_step` may make some of it."""
         _fold(self.sums, name, value.detach().double(), torch.add)
 
+    def total(self, name: str, value: Tensor, kind: Literal["loss", "count"]) -> None:
+        """Add to a metric. A loss is logged as its mean over the step's updates, and a count as the step's sum."""
+        self.add(name, value)
+        self._totals[name] = kind
+
     def average(self, name: str, values: Tensor) -> None:
+        """Add to a metric that is the mean of all such values."""
         self.add(name, values.detach().double().sum())
         self._counts[name] += values.numel()
 
@@ -53,17 +61,24 @@ class MetricAccumulator:
     def means(self) -> dict[str, float]:
         return {name: self.sums[name].item() / count for name, count in self._counts.items()}
 
+    def metrics(self, updates: int) -> dict[str, float]:
+        metrics = self.means() | {name: value.item() for name, value in self.peaks.items()}
+        for name, kind in self._totals.items():
+            metrics[name] = self.sums[name].item() / updates if kind == "loss" else int(self.sums[name])
+        return metrics
+
     def over_ranks(self) -> "MetricAccumulator":
         """The figures of all ranks together, on the host. All ranks call it."""
         sums, peaks = ({name: value.cpu() for name, value in kind.items()} for kind in (self.sums, self.peaks))
-        by_rank, merged = parallel.all_gather_objects((sums, peaks, self._counts)), MetricAccumulator()
+        by_rank, merged = parallel.all_gather_objects((sums, peaks, self._counts, self._totals)), MetricAccumulator()
         # Tensor-parallel ranks repeat each other. Pipeline stages do not.
-        for sums, peaks, counts in by_rank[:: parallel.layout().tensor]:
+        for sums, peaks, counts, totals in by_rank[:: parallel.layout().tensor]:
             for name, value in sums.items():
                 merged.add(name, value)
             for name, value in peaks.items():
                 merged.peak(name, value)
             merged._counts.update(counts)
+            merged._totals.update(totals)
         return merged
 
 
@@ -107,9 +122,7 @@ def observe_movement(accumulator: MetricAccumulator, batch: MicroBatch, old_rout
 
 def summarise_step(merged: MetricAccumulator, updates: int) -> tuple[dict[str, float], dict[str, Tensor]]:
     """The metrics, and the router statistics by layer, from what all ranks have accumulated."""
-    metrics = merged.means() | {name: value.item() for name, value in merged.peaks.items()}
-    metrics |= {name: total.item() / updates for name, total in merged.sums.items() if name.endswith("loss")}
-    metrics |= {name: int(count) for name, count in merged.sums.items() if name.startswith("entropy/")}
+    metrics = merged.metrics(updates)
     weight, squared = metrics.pop("weight"), metrics.pop("squared weight")
     metrics["mismatch/ess"] = weight * weight / squared if squared else 0.0
 

@@ -65,7 +65,7 @@ class RolloutClient:
         self.close: Callable[[], None] = lambda: None
         if job.endpoints is not None:
             self._ask = functools.partial(self._ask_collector, _connect(job.endpoints.collector, job.secret))
-            self._engine = self._vllm = VllmEngine.of(job, trainer.spec)
+            self._engine = self._vllm = VllmEngine.of(job, trainer.spec)  # for weights; the collector samples
         elif parallel.rank() == 0:
             from moerl.inference.transformers_engine import TransformersEngine  # slow to import
 

@@ -93,7 +93,7 @@ class Update:
                 **{name: selected[rows] for name, selected in selections.items()},
             )
             result = objective(scores.logprobs, scores.entropy, batch, self.rank_batch.totals, inputs)
-            accumulator.add("policy/loss", result.policy_loss)
+            accumulator.total("policy/loss", result.policy_loss, "loss")
             accumulator.average("policy/clip_fraction", result.clipped)
             for name, values in result.metrics.items():
                 accumulator.average(name, values)
@@ -107,7 +107,7 @@ class Update:
         for router_loss in (inputs.loss for inputs in router_inputs):
             if isinstance(router_loss, RouterLoss):
                 for (name, _), value in router_loss.values.items():
-                    accumulator.add(f"router/{name}_loss", value)
+                    accumulator.total(f"router/{name}_loss", value, "loss")
 
     def _router_inputs(self) -> list[RouterInputs]:
         config, hidden = self._recipe.router, self._trainer.spec.arch.hidden
@@ -181,8 +181,8 @@ class Update:
                 selections["kl_cov"] = select_kl_cov(cov, config)
         if parallel.rank() == 0:
             for name, selected in selections.items():
-                self._accumulator.add(f"entropy/{name}_tokens", selected.sum())
-                self._accumulator.add(f"entropy/{name}_positive", (selected & (advantages > 0)).sum())
+                self._accumulator.total(f"entropy/{name}_tokens", selected.sum(), "count")
+                self._accumulator.total(f"entropy/{name}_positive", (selected & (advantages > 0)).sum(), "count")
         return selections
 
     def _shift_weights(self, index: int, scores: Scores, router_inputs: RouterInputs) -> Tensor | None:
