@@ -56,7 +56,7 @@ class TokenSequence:
         return len(self.prompt_ids) + len(self.response_ids) - 1
 
     def has_prompt_of(self, other: "TokenSequence") -> bool:
-        """Whether one computation of the prompt serves both. Router noise goes by the group."""
+        """Whether one computation of the prompt serves both. They must be of one group, which has one router jitter."""
         if self.group != other.group or self.prompt_ids != other.prompt_ids:
             return False
         if self.routes is None or other.routes is None:
@@ -85,7 +85,7 @@ class MicroBatch:
     reads: Tensor
     """[U], each sequence's input tokens in turn, as places among the T. Router terms and statistics count these."""
     reader: Tensor
-    """[U], that sequence."""
+    """[U], the sequence that reads each of those."""
     tokens: Tensor
     """[T]"""
     positions: Tensor

@@ -73,8 +73,8 @@ class RouterInputs:
 class RouterTrace:
     """What the routers report about one micro-batch, without gradients."""
 
-    logits: Tensor
-    """[T, L, E], whose softmax is each expert's share of the scores. A sigmoid router's are its log-sigmoids."""
+    log_scores: Tensor
+    """[T, L, E], whose softmax is each expert's share of the scores: the logits, or a sigmoid router's log-sigmoids."""
     preferred: Tensor
     """[T, L, K], the routers' own choice, even where another was replayed."""
     margin: Tensor

@@ -142,7 +142,7 @@ class Evaluation:
 
     @property
     def samples(self) -> int:
-        """The fewest responses to any problem. If repeated rows raised it, pass@k would describe only those."""
+        """The k of avg@k: the fewest responses that any problem has, and no more than were graded for some problem."""
         responses = Counter(self.problem_of[str(row["problem_id"])] for row in self.rows)
         return min(min(responses.values()), max(map(len, self.grades.values())))
 

@@ -40,8 +40,8 @@ from moerl.runs import files
 from moerl.runs.directory import MANIFEST
 from moerl.runs.manifest import require_whole, write_checksums
 
-# torch's switches. The first overrides the `weights_only=False` with which it reads a checkpoint's byte objects. Many
-# training images set the second, which would undo its default for a `common.pt`.
+# torch reads a checkpoint's byte objects with `weights_only=False`, unless forced not to. Many training images set
+# TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD, which would undo its safe default for a `common.pt`.
 _WEIGHTS_ONLY = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
 
 _SHAPES_FILE = "hf_tensors.json"

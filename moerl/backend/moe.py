@@ -76,7 +76,7 @@ class ReplayRouter(Router):
             ranked = routing.biased_scores(ranked, self.selection_bias, rule.groups, rule.top_groups)
         best, ranking = ranked.topk(arch.top_k + 1)
         preferred, log_scores = ranking[:, :-1], routing.log_scores(logits, rule.sigmoid)
-        packed.trace.logits[:, layer], packed.trace.preferred[:, layer] = log_scores.detach(), preferred
+        packed.trace.log_scores[:, layer], packed.trace.preferred[:, layer] = log_scores.detach(), preferred
         packed.trace.margin[:, layer] = best[:, -2] - best[:, -1]
         chosen = preferred if router_inputs.replayed is None else router_inputs.replayed[:, layer].long()
         used = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, chosen, True)

@@ -88,7 +88,7 @@ class Packed(PackedSeqParams):
         Without `sum_gradients`, all those ranks must compute the same thing from the result.
         """
         whole = gather_from_sequence_parallel_region(local, tensor_parallel_output_grad=sum_gradients)
-        return whole.squeeze(1)[: len(self.trace.logits)]
+        return whole.squeeze(1)[: len(self.trace.log_scores)]
 
     def local_tokens(self, whole: Tensor, filler: Tensor) -> Tensor:
         """This rank's [t, n] of [T, n]. Padding tokens get the [n] `filler`."""

@@ -142,8 +142,8 @@ class Weights:
             values.requires_grad_(entry.name in trained)
             if values.requires_grad:  # DDP moves these into one buffer, and the GPU need not hold both
                 values.data = values.new_zeros(()).expand(values.shape)
-            # Megatron reads these attributes. Experts have an optimizer of their own at any EP size, and a TP rank
-            # sees only its own tokens' or heads' gradient of a weight that all TP ranks hold.
+            # Megatron reads these. `allreduce=False` gives experts a separate optimizer at any EP size. The sum is for
+            # a weight that all TP ranks hold, of which each sees only its tokens' or heads' gradient.
             vars(values).update(allreduce=not entry.by_expert, sum_gradients_across_tp_domain=entry.split is None)
         torch.cuda.empty_cache()
 
@@ -202,7 +202,7 @@ def _find_shards(model: Any, spec: ModelSpec) -> dict[str, Shard]:
     entries = {entry.name: entry for entry in spec.weights}
     if spec.arch.tied_embeddings:
         entries[HEAD] = entries[EMBEDDING]  # the last stage's copy
-    first = 2 * parallel.layout().stage_layers(parallel.stage(), spec.arch.layers).start
+    first = 2 * parallel.layout().stage_layers(parallel.stage(), spec.arch.layers).start  # two Megatron layers each
     shards = {}
     for local_name, values in model.named_parameters():
         name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda number: str(int(number[0]) + first), local_name)

@@ -1,6 +1,7 @@
 """`moerl verify`: check that transformers, the trainer and the sampler compute the same model.
 
-supervisor/main.py starts the ranks, tasks/verify.py is what they run, and training/verification.py judges.
+supervisor/main.py starts the ranks, and tasks/verify.py is what they run. training/sampler_check.py gathers the
+evidence, and training/verification.py judges it.
 """
 
 from __future__ import annotations

@@ -104,7 +104,7 @@ class EpisodeRunner:
                 yield from _if_over(groups, index)
 
             requests = []
-            for index, episode, output in sorted(waiting, key=lambda item: item[1].seed):  # whatever finished first
+            for index, episode, output in sorted(waiting, key=lambda item: item[1].seed):  # not as they finished
                 heartbeat.beat()
                 sampling.interrupt()
                 if prompt := self._add_output(episode, output.result()[0], sampling.max_new_tokens):

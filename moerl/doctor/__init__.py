@@ -6,7 +6,8 @@ To add a detector:
    `@detects("its symptom")`. `grading_faults` is a short example, and `findings.Detector` has the decorator's options.
 2. List it in `diagnosis.DETECTORS`, after its causes and before its effects.
 3. Give it a section, `### Its symptom`, in docs/troubleshooting.md.
-4. Add made-up curves that raise it to `SYMPTOMS` in tests/doctor/test_symptoms.py.
+4. Add made-up curves that raise it to `SYMPTOMS` in tests/support/histories.py. One that only gives notes
+   gets a test in tests/doctor/test_symptoms.py instead, and goes in its `NOTES`.
 
-`pytest tests/doctor/test_detectors.py` fails if the decorator, the listing or the section is missing.
+`make test-unit` fails if a step is missing, or if a detector names a metric or a key that does not exist.
 """

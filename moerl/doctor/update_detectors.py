@@ -92,14 +92,17 @@ def never_clips(history: History) -> Finding | None:
 
 @detects("gradient without advantage")
 def gradient_without_advantage(history: History) -> Finding | None:
-    """Steps in which every group was tied had a gradient, and the recipe has no term that is meant to give one."""
+    """Steps in which every group was tied had a gradient, and only a balance loss or z-loss accounts for it."""
     recipe, tied, norm = history.recipe, history["reward/tied_groups"], history["optim/grad_norm"]
     steps = np.intersect1d(tied.steps[tied.values == 1], norm.steps[norm.values > 0])
     has_kl_term = recipe.objective.kl_coef or recipe.router.kl_coef or recipe.entropy.kl_cov_fraction
     has_other_term = recipe.objective.is_user_loss or recipe.distill.teacher or recipe.entropy.bonus_target
-    if len(steps) < 3 or has_kl_term or has_other_term:
-        return None
     terms = [f"router.{key}" for key in ("balance_coef", "z_coef") if getattr(recipe.router, key)]
+    had_router_loss = (
+        terms or history["router/balance_loss"] or history["router/z_loss"]
+    )  # a branch may have dropped it
+    if len(steps) < 3 or not had_router_loss or has_kl_term or has_other_term:
+        return None
     return Finding(
         "warning",
         int(steps[0]),

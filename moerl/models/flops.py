@@ -38,7 +38,7 @@ class FlopCounter:
         if batch.is_filler:
             return
         pairs = sum(length * (length + 1) // 2 for length in batch.lengths)
-        pairs += sum(map(math.prod, zip(batch.continuations, batch.lengths, strict=False)))
+        pairs += sum(map(math.prod, zip(batch.continuations, batch.lengths, strict=False)))  # prompts come first
         sizes = len(batch.tokens), len(batch.scored), pairs
         for size, forward, weight_gradients in zip(sizes, self._forward, self._weight_gradients, strict=True):
             self.flops += 2 * size * (2 * forward + weight_gradients if with_gradients else forward)

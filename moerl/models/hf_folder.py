@@ -131,7 +131,7 @@ def write_export(
 def write_weights(
     folder: Path, groups: Iterable[dict[str, Tensor]], shard_bytes: float = _SHARD_BYTES, stem: str = "model"
 ) -> None:
-    """Write tensors as safetensors shards of at most `shard_bytes`, with an index if there are several."""
+    """Write tensors as safetensors shards of about `shard_bytes`, with an index if there are several."""
     shards: list[list[str]] = []
     total_bytes = 0
     for shard in in_chunks(groups, shard_bytes):

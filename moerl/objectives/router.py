@@ -1,7 +1,8 @@
 """The router regularisers: auxiliary losses, bias updates, router-shift weights and jitter.
 
-Each loss is a mean over layers and over a whole update's input tokens, prompts included. A shared prompt counts once
-for each sequence that reads it. `moerl.objectives.loss.TERMS` says when each is on.
+Each loss is a mean over layers and over a whole update's input tokens, or for sequence balance its sequences. Prompts
+are included, and a shared one counts once for each sequence that reads it.
+`moerl.objectives.loss.TERMS` says when each is on.
 """
 
 from collections.abc import Callable
@@ -48,7 +49,7 @@ class RouterLoss:
     layers: int
     global_load: Tensor | None = None
     """[L, E], each expert's share of the whole update's assignments."""
-    anchor_logits: Tensor | None = None
+    anchor_log_scores: Tensor | None = None
     """[T, L, E], on any device. None while the live routers are their own anchor."""
     values: dict[tuple[str, int], Tensor] = field(default_factory=dict)
     """Each term's value by its name and layer, before its coefficient."""
@@ -70,7 +71,8 @@ def balance_loss(loss: RouterLoss, layer: RouterLayer) -> tuple[str, float, Tens
     sequence = loss.batch.reader
     counts = probs.new_zeros(len(loss.batch.slots), experts).index_add(0, sequence, used.to(probs.dtype))
     choices = counts.sum(-1, keepdim=True)
-    load, lengths = counts / choices, choices / used[0].sum()
+    top_k = used[0].sum()
+    load, lengths = counts / choices, choices / top_k
     return "balance", coef, experts * ((load / lengths)[sequence] * probs).sum() / loss.totals.sequences
 
 
@@ -83,8 +85,8 @@ def z_loss(loss: RouterLoss, layer: RouterLayer) -> tuple[str, float, Tensor]:
 def anchor_kl(loss: RouterLoss, layer: RouterLayer) -> tuple[str, float, Tensor]:
     """The KL from the anchor's distribution over experts to the live router's."""
     anchor = layer.log_scores.detach()
-    if loss.anchor_logits is not None:
-        anchor = loss.anchor_logits[:, layer.number].to(layer.logits, non_blocking=True)
+    if loss.anchor_log_scores is not None:
+        anchor = loss.anchor_log_scores[:, layer.number].to(layer.logits, non_blocking=True)
     kl = _kl(anchor.log_softmax(-1)[loss.batch.reads], layer.log_probs)
     return "kl", loss.config.kl_coef, kl.sum() / loss.totals.input_tokens
 

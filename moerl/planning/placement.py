@@ -57,7 +57,8 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
         per_node = min(visible_gpus, cluster.max_gpus or visible_gpus)
         gpus = per_node * cluster.nodes
         if recipe.distill.teacher and gpus > 1:  # the teacher has the last GPU to itself
-            teacher_gpu = gpus = gpus - 1
+            gpus -= 1
+            teacher_gpu = gpus
         colocated = (gpus == 1 or recipe.offload.trainer is True) if cluster.colocate == "auto" else cluster.colocate
         colocated |= not starts_servers
         ranks = _trainer_gpus(recipe, arch, gpus, requested, reserved=0 if colocated else asked or tensor)

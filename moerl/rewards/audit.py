@@ -1,4 +1,4 @@
-"""The checks of `moerl audit`: whether a reward is sound, and whether the model can learn from it.
+"""Whether a reward is sound, and whether the model can learn from it. cli/audit.py adds the data and the verdict.
 
 `probe_reward` tries the reward on made-up responses: the gold answer, and several that deserve nothing.
 `judge_rollouts` tells how the model fares before any RL, from one batch of its rollouts.

@@ -105,7 +105,7 @@ class _Loop:
         """The next step's batch, or None if the job is to end, with the step before saved."""
         with self.metrics_log.timed("collect"), self.checkpointer.shutting_down_on_failure():
             return self.client.collect(progress)
-        self.checkpointer.save_to_end(progress)
+        self.checkpointer.save_to_end(progress)  # the block has swallowed a failure
         return None
 
     def _conclude(
@@ -131,7 +131,7 @@ class _Loop:
 
 
 def audit(job: Job) -> None:
-    """Sample and grade a run's first batch, and do not train on it."""
+    """Sample and grade a run's first batch, after any warm start, and do not train on it."""
     trainer = load_trainer(job)
     if job.recipe.warm_start.max_updates:
         warm_start(job, trainer)

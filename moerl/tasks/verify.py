@@ -114,7 +114,8 @@ def _compare_with_transformers(job: Job, trainer: Trainer, sequences: list[Token
 
 def _update_visibly(stage: str, job: Job, trainer: Trainer, sequences: list[TokenSequence]) -> Check:
     """Train under the recipe's objective, at rising rates, until a sampler left behind would fail on its log-probs."""
-    recipe, budget = job.recipe, job.recipe.train.max_tokens_per_microbatch
+    recipe = job.recipe.with_changes(distill={"teacher": None})  # none is started here
+    budget = recipe.train.max_tokens_per_microbatch
     rewards = zip(sequences, itertools.cycle([0, 1]), strict=False)
     graded = [replace(sequence, reward=reward, advantage=1.0 if reward else -1.0) for sequence, reward in rewards]
     longest = max(sequence.input_length for sequence in sequences)

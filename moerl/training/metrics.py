@@ -103,11 +103,11 @@ def observe_old_policy(accumulator: MetricAccumulator, batch: MicroBatch, scores
     accumulator.average("weight", weights)
     accumulator.average("squared weight", weights.square())
     accumulator.peak("mismatch/max_abs", log_rho.abs().max())
-    if not routers.logits.numel():  # a dense model
+    if not routers.log_scores.numel():  # a dense model
         return
 
     preferred = routers.preferred[batch.reads]
-    accumulator.add("load", routing.expert_load(preferred, routers.logits.shape[-1]))
+    accumulator.add("load", routing.expert_load(preferred, routers.log_scores.shape[-1]))
     accumulator.add("flips", routing.count_flips(batch.routes[batch.reads], preferred))
     accumulator.add("margins", routing.margin_histogram(routers.margin[batch.reads]))
     if recipe.router.jitter:

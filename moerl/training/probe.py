@@ -55,7 +55,7 @@ def inspect_sequences(
     router_inputs = [RouterInputs(batch.routes if replay else None) for batch in rank_batch.micro_batches]
 
     def keep(index: int, scores: Scores) -> list[Tensor]:
-        by_input = [scores.routers.logits, scores.routers.preferred]
+        by_input = [scores.routers.log_scores, scores.routers.preferred]
         if scores.layer_outputs is not None:
             by_input.append(scores.layer_outputs)
         return [

@@ -81,7 +81,7 @@ def check_sample(stage: str, job: Job, trainer: Trainer, sample: ProbeSample, ve
         inspect_sequences(trainer, sample.sequences, recipe.train.max_tokens_per_microbatch, temperature, replay)
         for replay in (True, False)
     )
-    logits, arch = trainer.log_distribution(replayed.hidden[:_FITTED_TOKENS], 1.0), trainer.spec.arch
+    logprobs, arch = trainer.log_distribution(replayed.hidden[:_FITTED_TOKENS], 1.0), trainer.spec.arch
 
     def judge() -> list[Check]:
         batch = MicroBatch.pack(sample.sequences)
@@ -90,7 +90,7 @@ def check_sample(stage: str, job: Job, trainer: Trainer, sample: ProbeSample, ve
         flips = flip_rate(batch.routes[batch.scored], replayed.preferred_routes.cpu())
         gaps = Gap.between(replayed.logprobs, sampler), Gap.between(free.logprobs, sampler)
         checks = [check_routes(stage, batch, free.preferred_routes.cpu(), flips, arch)] if arch.experts else []
-        checks.append(check_temperature(stage, logits, batch, temperature))
+        checks.append(check_temperature(stage, logprobs, batch, temperature))
         checks += check_gaps(stage, *gaps, flips, arch, Limits.for_sampler(job), recipe.router.replay != "rollout")
         if sample.policy_version != version:
             stale = Check(stage, "version", f"sampled from version {sample.policy_version} instead of {version}")

@@ -132,8 +132,8 @@ class Update:
                 observe_old_policy(self._accumulator, batch, scores, self._recipe)
                 if config.shift_coef:
                     routes = _used(router_inputs[index], routers.preferred)
-                    chosen = chosen_logprobs(routers.logits[batch.scored], routes[batch.scored])
-            logits = _on_host_by_layer(routers.logits) if config.anchored_to(policy) else None
+                    chosen = chosen_logprobs(routers.log_scores[batch.scored], routes[batch.scored])
+            logits = _on_host_by_layer(routers.log_scores) if config.anchored_to(policy) else None
             return Snapshot(scores.logprobs, routers.preferred, logits, chosen)
 
         return self._trainer.score(batches, router_inputs, self._recipe.rollout.temperature, keep)
@@ -190,7 +190,7 @@ class Update:
             return None
         scored = self.rank_batch.micro_batches[index].scored
         routes = _used(router_inputs, self.old[index].preferred_routes)[scored]
-        weights = shift_weights(chosen_logprobs(scores.routers.logits[scored], routes), before, self._recipe.router)
+        weights = shift_weights(chosen_logprobs(scores.routers.log_scores[scored], routes), before, self._recipe.router)
         self._accumulator.average("router/shift_weight", weights)
         return weights
 

@@ -192,7 +192,7 @@ class Limits:
     def for_sampler(cls, job: Job) -> Self:
         rollout, placement, max_kl = job.recipe.rollout, job.placement, job.recipe.mismatch.max_kl
         settings = {
-            "dtype": placement.dtype == "float32" != placement.sampler_dtype,
+            "dtype": placement.dtype == "float32" and placement.sampler_dtype != "float32",
             "quantization": rollout.quantization is not None,
             "kv_cache_dtype": rollout.kv_cache_dtype != "auto",
         }

@@ -1,9 +1,12 @@
 """A key's traits, and what follows from them."""
 
+import re
+from pathlib import Path
 from typing import Annotated, get_args
 
 import pytest
 
+import moerl
 from moerl.config.loading import KEYS, SECTIONS, dump_recipe, load_recipe, unused_by_sft
 from moerl.config.schema import Recipe
 from moerl.config.section import Section, Trait
@@ -86,3 +89,10 @@ def test_sft_warns_only_of_keys_that_it_does_not_read(tmp_path):
     recipe = load_recipe(path, ["checkpoint.every_minutes=5", "checkpoint.keep_rollouts=5", "optimizer.lr=0.1"])
     (caution,) = unused_by_sft(recipe)
     assert caution.endswith("here: checkpoint.keep_rollouts.")
+
+
+def test_some_code_names_every_key():
+    """A key that nothing reads would be accepted and ignored."""
+    source = "".join(path.read_text() for path in Path(moerl.__file__).parent.rglob("*.py"))
+    read = set(re.findall(r'[."](\w+)', source))
+    assert not [key for key in KEYS if key.rpartition(".")[2] not in read]

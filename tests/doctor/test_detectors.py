@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from moerl import doctor
+from moerl.config.loading import KEYS, SECTIONS
 from moerl.doctor.diagnosis import DETECTORS
 from moerl.doctor.findings import MANUAL, Detector, Finding, detects
 
@@ -39,6 +40,16 @@ def test_every_detector_has_a_section_in_the_manual():
     headings = re.findall(r"^### (.+)", (Path(__file__).parents[2] / MANUAL).read_text().lower(), re.MULTILINE)
     missing = [detector.symptom for detector in DETECTORS if detector.symptom.lower() not in headings]
     assert not missing, f"Give each a section, `### Its symptom`, in {MANUAL}."
+
+
+def test_the_doctor_names_only_metrics_and_keys_that_exist():
+    """An unknown metric reads as an empty series, so its detector would never fire."""
+    source = "".join(path.read_text() for path in Path(doctor.__file__).parent.glob("*.py"))
+    page = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    metrics, read = set(re.findall(r"`([\w/]+)`", page)), set(re.findall(r'"(\w+/\w+)"', source))
+    assert len(read) > 20 and not read - metrics
+    advised = set(re.findall(rf"\b((?:{'|'.join(SECTIONS)})\.\w+)=", source))
+    assert len(advised) > 10 and not advised - set(KEYS)
 
 
 def test_a_detector_explains_only_the_symptoms_of_others():

@@ -21,6 +21,9 @@ def findings_of(run):
     return diagnose(History.read(run.path))
 
 
+NOTES = ("low entropy", "never clips", "unproven gain")  # these raise no alarm, and have tests below
+
+
 @pytest.mark.parametrize("symptom", SYMPTOMS)
 def test_each_symptom_is_the_only_alarm_and_comes_with_a_command_that_loads(tmp_path, symptom):
     changes, onset, settings = SYMPTOMS[symptom]
@@ -29,8 +32,10 @@ def test_each_symptom_is_the_only_alarm_and_comes_with_a_command_that_loads(tmp_
     for step in (20, 30, 40):
         run.checkpoint(step).mkdir(parents=True)
     history = History.read(run.path)
-    (alarm,) = (finding for finding in diagnose(history) if finding.is_alarm)
-    assert alarm.symptom == symptom and "nan" not in alarm.evidence
+    alarms = [finding for finding in diagnose(history) if finding.is_alarm]
+    assert [alarm.symptom for alarm in alarms] == [symptom], "its curves must raise this alarm, and no other"
+    (alarm,) = alarms
+    assert "nan" not in alarm.evidence
     if symptom not in ("policy drift", "falling evaluation"):  # which begin after the best of several noisy scores
         assert (alarm.onset_step, alarm.checkpoint_step) == (onset, 30 if onset > 30 else None)
     assert fatal_finding(history) == (alarm if alarm.severity == "fatal" else None)
@@ -41,7 +46,8 @@ def test_each_symptom_is_the_only_alarm_and_comes_with_a_command_that_loads(tmp_
 
 def test_the_manual_has_a_section_for_exactly_the_symptoms():
     headings = re.findall(r"^### (.+)", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
-    assert set(map(str.lower, headings)) == {*map(str.lower, SYMPTOMS), "low entropy", "never clips", "unproven gain"}
+    tested = {*map(str.lower, SYMPTOMS), *NOTES}
+    assert set(map(str.lower, headings)) == tested, "each needs a section, and curves in tests/support/histories.py"
 
 
 @pytest.mark.parametrize("scale", [0.05, 1, 8])

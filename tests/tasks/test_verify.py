@@ -44,7 +44,7 @@ def figures(report, stage, name):
         slow(2, "granite", ["model.dtype=bfloat16"]),
         slow(2, "deepseek", ["parallel.pipeline=2", "lora.rank=4", "objective.kl_coef=0.1"]),
         slow(2, "olmoe", ["parallel.tensor=2"]),
-        (1, "dense", []),
+        (1, "dense", ["distill.teacher=a/b"]),
         (1, "granite", ["model.init=random", "model.freeze=['*.experts.*']", "rollout.max_new_tokens=1"]),
     ],
 )

@@ -51,7 +51,8 @@ def test_the_metrics_page_lists_exactly_the_metrics_that_a_run_writes(ranks, tin
     keys = metrics_of_runs(ranks, tiny_job, tiny_model())
     keys |= ranks(1).run(metrics_of_a_step_with_servers, tiny_model(), tmp_path, pool)[0]
     written = {re.sub("held|format|[12]/data.jsonl", "NAME", key) for key in keys}
-    assert set(re.findall(r"^\| `(\w+/[\w/]+)` \|", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE)) == written
+    listed = set(re.findall(r"^\| `(\w+/[\w/]+)` \|", (ROOT / "docs/metrics.md").read_text(), re.MULTILINE))
+    assert listed == written, "a metric needs a row, and its key must be on in EVERY_FEATURE, in tests/support/jobs.py"
 
 
 def pages():

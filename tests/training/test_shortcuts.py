@@ -10,10 +10,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from moerl.batch import MicroBatch, TokenSequence, divide_update
+from moerl.models.sources import open_model
 from moerl.objectives import loss
 from moerl.objectives.loss import skips_tied_groups
 from moerl.routing import RouterInputs
+from moerl.runs.directory import Progress
 from moerl.runtime.job import Layout
+from moerl.training.step import Learner
 from tests.support.gradients import actual_gradients, expected_gradients, with_tool_output
 from tests.support.layouts import PP_EP, TP_EP, TP_PP
 from tests.support.loss_terms import (
@@ -82,11 +85,29 @@ def test_skipping_ties_keeps_every_objectives_denominator(ranks, policies, name)
 
 @pytest.mark.parametrize("name", TERMS)
 def test_ties_are_skipped_only_if_no_term_needs_them(ranks, policies, name):
+    """If the gradients differ, the term learns from tied groups, and must declare `needs_tied_groups`."""
     recipe = recipe_with([name])
-    assert skips_tied_groups(recipe) == (name in ("jitter", "router shift"))
     whole = recipe_with([name], train={"skip_tied": False})
     gradients = (ranks(1).run(second_update, policies(), tried, 64, 1, WITH_TIES)[0][0] for tried in (recipe, whole))
     assert_close_by_tensor(*gradients, 1e-4)
+
+
+def test_terms_that_learn_nothing_from_ties_leave_them_skipped():
+    assert skips_tied_groups(recipe_with(["jitter", "router shift"]))
+
+
+def _whole_step(policies, recipe):
+    trainer = make_trainer(policies[0], recipe)
+    initial = (
+        trainer.weights.read_changing(open_model(policies[2], recipe)[1]) if loss.needs_reference(recipe) else None
+    )
+    return Learner(trainer, recipe, initial).step(divide_update(GROUPS, 1, 1000), Progress(step=1), [0.0]).metrics
+
+
+@pytest.mark.parametrize("name", TERMS)
+def test_a_term_has_what_it_needs_in_a_steps_first_update(ranks, policies, name):
+    """If this fails for want of the old policy's scores, the term must declare `needs_old_pass`."""
+    assert ranks(1).run(_whole_step, policies(), recipe_with([name]))[0]["optim/grad_norm"] > 0
 
 
 TESTED_ELSEWHERE = [
