@@ -38,7 +38,7 @@ class Node:
         self._start_servers()
         if job.endpoints is not None and index == 0:
             environment = job.to_environment() | {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
-            children.start("collector", [sys.executable, "-m", "moerl.collector.main"], environment)
+            children.start("collector", [sys.executable, "-m", "moerl.collector"], environment)
 
     def start_trainer(self) -> None:
         """Start this node's ranks under torchrun. A node that only has servers starts nothing."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
 from moerl.batch import RankBatch
-from moerl.collector.main import StepBatch
+from moerl.collector.service import StepBatch
 from moerl.objectives.loss import stores_reference
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.job import Job

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.collector.collector import ProbeSample
-from moerl.collector.main import CollectorService, NeedsWeights, Request, StepBatch
+from moerl.collector.service import CollectorService, NeedsWeights, Request, StepBatch
 from moerl.errors import JobEndingError, MoerlError, PeerLostError, RunError
 from moerl.inference.engine import Engine
 from moerl.inference.vllm_engine import VllmEngine

@@ -87,7 +87,7 @@ def test_moerl_train_reports_vllms_death_and_torchrun_resumes_the_run_exactly(ra
 def test_torchrun_shows_a_dead_collector_and_a_broken_reward_and_moerl_train_finishes_the_run(tiny_job):
     job = tiny_job("vllm", "granite")
     processes = job.start_and_pause_in_step_5(*torchrun(job.recipe, "train.recompute=true"))
-    process_with(processes, "moerl.collector.main").kill()
+    process_with(processes, "moerl.collector").kill()
     status, output = job.finish()
     assert status == 1 and "error: collector was killed by signal 9" in output and "Step 4 is saved" in output, output
     assert_all_end(processes)

@@ -246,8 +246,8 @@ def test_term_to_every_process_ends_vllm_and_still_saves(ranks, tiny_job, undist
 @pytest.mark.parametrize(
     ("victim", "number", "overrides", "message"),
     [
-        ("moerl.collector.main", signal.SIGKILL, TIME_SHARED, "error: collector was killed by signal 9"),
-        ("moerl.collector.main", signal.SIGSTOP, ["cluster.hang_seconds=15"], "error: No trainer rank has moved"),
+        ("moerl.collector", signal.SIGKILL, TIME_SHARED, "error: collector was killed by signal 9"),
+        ("moerl.collector", signal.SIGSTOP, ["cluster.hang_seconds=15"], "error: No trainer rank has moved"),
         ("EngineCore", signal.SIGSTOP, [*TIME_SHARED, "rollout.hang_seconds=15"], "error: vllm gave no sign of life"),
     ],
     ids=["dead-collector", "hung-collector", "hung-server"],

@@ -22,7 +22,7 @@ def server_named(job, name):
 def kill_while_it_samples(job, name):
     server = server_named(job, name)
     port = int(next(part for part in server.cmdline() if part.startswith("--port=")).removeprefix("--port="))
-    collector = process_with(job.processes(), "moerl.collector.main")
+    collector = process_with(job.processes(), "moerl.collector")
     while True:
         server.suspend()
         if any(connection.raddr and connection.raddr.port == port for connection in collector.net_connections()):

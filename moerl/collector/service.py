@@ -1,22 +1,15 @@
-"""The collector's process, and the service in it that answers each of rank 0's requests with a reply for each rank.
+"""The collector's service, which answers each of rank 0's requests with a reply for each rank.
 
-With vLLM it is a process apart, so that HTTP, route decoding and rewards never hold up a trainer rank. With the in-
-process engine, rank 0 holds the service itself.
+With vLLM it runs in a separate process. With the in-process engine, rank 0 holds it.
 """
 
-import pickle
 import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import wait
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, Listener
 from typing import Any, Literal
 
 from torch import Tensor
 
-from moerl import heartbeat
 from moerl.batch import RankBatch, divide_step
 from moerl.collector.collector import Collector
 from moerl.collector.episodes import open_renderer
@@ -24,16 +17,15 @@ from moerl.collector.teacher import Teacher
 from moerl.data.dataset import Dataset
 from moerl.errors import JobEndingError
 from moerl.inference.engine import Completion, Engine, Prompt, Sampling
-from moerl.inference.vllm_engine import VllmEngine
 from moerl.inference.vllm_http import POLL_SECONDS, Server
 from moerl.models.spec import ModelSpec
 from moerl.objectives.loss import skips_tied_groups
 from moerl.rewards.grader import open_pool
-from moerl.runs.directory import Progress, RunDirectory
+from moerl.runs.directory import Progress
 from moerl.runtime.background import in_thread
 from moerl.runtime.fingerprints import Fingerprints
 from moerl.runtime.job import Job, raise_if_shutting_down
-from moerl.runtime.reporting import as_moerl_error, reporting
+from moerl.runtime.reporting import as_moerl_error
 
 Request = tuple[Literal["ready", "collect", "evaluate", "probe"], Any]
 """What to do, and its argument."""
@@ -130,36 +122,3 @@ class CollectorService:
         while not self._closed.wait(POLL_SECONDS):
             if self._job.shutting_down.exists():
                 self.close()
-
-
-def serve(job: Job) -> None:
-    """Take rank 0's requests until it hangs up."""
-    assert job.endpoints is not None
-    engine = VllmEngine.of(job, ModelSpec.read(job.model_folder))
-    ranks: dict[int, Connection] = {}
-    count = job.placement.layout.ranks
-    with Listener(job.endpoints.collector, backlog=count, authkey=job.secret.encode()) as door:
-        service = CollectorService(job, engine)
-        while len(ranks) < count:
-            with suppress(AuthenticationError, EOFError, OSError):  # a stranger
-                connection = door.accept()
-                ranks[connection.recv()] = connection
-    while True:
-        try:
-            request = ranks[0].recv()
-        except (EOFError, ConnectionError):
-            service.close()
-            return
-        if request is not None:
-            answer = in_thread(service.answer, request)
-        while wait([answer], POLL_SECONDS).not_done and not engine.dispatcher.needs_weights:
-            heartbeat.touch(job.heartbeat)  # servers and rewards have time limits of their own
-        for rank, reply in enumerate(answer.result() if answer.done() else [NeedsWeights()] * count):
-            with suppress(ConnectionError):  # a dead rank is torchrun's to report
-                ranks[rank].send_bytes(pickle.dumps(reply))  # `send` would put tensors in shared memory
-
-
-if __name__ == "__main__":
-    _job = Job.from_environment()
-    with reporting(RunDirectory(_job.recipe.run_dir), "collector"):
-        serve(_job)
