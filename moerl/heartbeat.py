@@ -6,6 +6,7 @@ waiting for it, so the processes of a job share one file, whose time stamp is th
 """
 
 import os
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -21,11 +22,24 @@ _file: Path | None = None
 _next_beat = 0.0
 
 
+class _BeatOnImport:
+    """An import hook that finds nothing. Importing torch and Megatron from a network disk can take minutes."""
+
+    def __init__(self) -> None:
+        self._seen: set[str] = set()
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        if name not in self._seen:  # a loop may retry a missing module for ever
+            self._seen.add(name)
+            beat()
+
+
 def start(file: Path) -> None:
     """Send this process's beats to `file`. Until then, as in a tool that has no supervisor, `beat` does nothing."""
     global _file
     _file = file
     touch(file)
+    sys.meta_path.insert(0, _BeatOnImport())
 
 
 def beat() -> None:

@@ -1,6 +1,7 @@
 import os
 import sys
 import threading
+from importlib.util import find_spec
 from itertools import count
 
 import pytest
@@ -13,6 +14,7 @@ from tests.support.jobs import ONE_RANK
 def file(tmp_path, monkeypatch):
     monkeypatch.setattr(heartbeat, "_file", None)
     monkeypatch.setattr(heartbeat, "_next_beat", 0.0)
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
     return tmp_path / "heartbeat"
 
 
@@ -27,6 +29,15 @@ def test_beats_reach_the_file_once_started_and_at_most_once_a_second(file, monke
         heartbeat.beat()
         was_touched.append(heartbeat.last_beat(file) > 0)
     assert was_touched == [True, False, False, True, False]
+
+
+def test_each_new_import_beats_once(file, monkeypatch):
+    beats = []
+    heartbeat.start(file)
+    monkeypatch.setattr(heartbeat, "beat", lambda: beats.append(1))
+    for name in ("absent_one", "absent_one", "absent_two"):
+        assert find_spec(name) is None
+    assert len(beats) == 2
 
 
 def test_a_long_read_beats_and_a_wait_does_not(file, monkeypatch):

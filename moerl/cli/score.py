@@ -134,6 +134,6 @@ def _print_grades(samples: Sequence[Sample], grades: Sequence[Grade]) -> None:
             fmean(getattr(grade, key) for grade in graded) for key in ("accuracy", "correctness", "reward")
         )
         typer.echo(
-            f"Over {len(graded):,} rows, accuracy is {accuracy:.3f}, mean correctness is {correctness:.3f} "
-            f"and mean reward {reward:.3f}."
+            f"Over {len(graded):,} {'row' if len(graded) == 1 else 'rows'}, accuracy is {accuracy:.3f}, "
+            f"mean correctness is {correctness:.3f} and mean reward {reward:.3f}."
         )

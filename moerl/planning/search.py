@@ -63,7 +63,7 @@ def require_fit(plan: Plan, recipe: Recipe, work: Workload, machine: Machine, re
             raise InputError(
                 f"{message}\n`moerl plan` shows why. To start all the same, set cluster.require_fit=false."
             )
-        log.warning(message)
+        log.warning(f"Warning about training this recipe here. {message}")
     free = shutil.disk_usage(next(folder for folder in (run, *run.parents) if folder.exists())).free
     used = sum(path.stat().st_size for path in run.glob("checkpoints/*/*"))
     if free + used < plan.disk_bytes:
