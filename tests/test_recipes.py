@@ -1,4 +1,9 @@
-"""The shipped recipes, whole. Run with `-s` to see their figures."""
+"""The shipped recipes, whole. Run with `-s` to see their figures.
+
+Rounding differs between machines and changes a run as much as another seed does, so learning is judged by a mean over
+seeds. A threshold is the measured mean less three standard errors of the test's mean, rounded down: m - 3 s / sqrt(n),
+for a standard deviation s and the test's n seeds. After changing a recipe, measure m and s again.
+"""
 
 import json
 import subprocess
@@ -40,8 +45,8 @@ def default_threads(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
 
 
-def test_the_quickstart_learns_and_does_as_well_on_two_servers_at_staleness_2(tmp_path):
-    synchronous, overlapped = [], []
+def test_the_quickstart_learns_and_does_nearly_as_well_on_two_servers_at_staleness_2(tmp_path):
+    synchronous, asynchronous = [], []
     for seed in range(3):
         rows, _ = train("quickstart", tmp_path / f"{seed}", f"seed={seed}")
         mismatch = max(row["mismatch/max_abs"] for row in rows[1:])
@@ -50,7 +55,7 @@ def test_the_quickstart_learns_and_does_as_well_on_two_servers_at_staleness_2(tm
         synchronous.append(gain(rows))
 
         run, ahead = RunDirectory(tmp_path / f"{seed}-ahead"), ["cluster.rollout_ranks=2", "rollout.max_staleness=2"]
-        overlapped.append(gain(train("quickstart", run.path, f"seed={seed}", *ahead)[0]))
+        asynchronous.append(gain(train("quickstart", run.path, f"seed={seed}", *ahead)[0]))
         lags = [
             step - 1 - version
             for step in range(1, 151)
@@ -59,8 +64,10 @@ def test_the_quickstart_learns_and_does_as_well_on_two_servers_at_staleness_2(tm
         ]
         print(f"mean staleness {fmean(lags):.2f}")
         assert min(lags) == 0 and max(lags) == 2
-    assert min(synchronous) >= 0.15
-    assert fmean(overlapped) > fmean(synchronous) - 0.04  # two standard errors of a difference on 1,482 sums
+    # 12 runs, 3 with vLLM and 9 with the in-process engine, gained m = 0.264, s = 0.080.
+    assert fmean(synchronous) > 0.12
+    # In 3 pairs from the same warm start, staleness changed the gain by m = -0.030, s = 0.016.
+    assert fmean(asynchronous) - fmean(synchronous) > -0.06
 
 
 def gain(rows):
@@ -76,18 +83,29 @@ def accuracies(rows):
 
 
 def test_an_ungated_reward_gets_hacked_and_a_gated_one_does_not(tmp_path):
-    hacked, gated = (train(name, tmp_path / name)[0] for name in ("reward-hacked", "reward-gated"))
-    assert accuracies(hacked)[1] < 0.1 and hacked[-1]["reward/mean"] > hacked[1]["reward/mean"] + 2
-    before, after = accuracies(gated)
-    assert after > before + 0.05
+    hacked, gated = (
+        [train(name, tmp_path / f"{name}-{seed}", f"seed={seed}")[0] for seed in range(3)]
+        for name in ("reward-hacked", "reward-gated")
+    )
+    # 3 seeds all fell from at least 0.35 to 0, as their reward rose by about 5 to its ceiling. With no spread to apply
+    # the rule to, these bounds lie between that and no change.
+    assert fmean(accuracies(rows)[1] for rows in hacked) < 0.1
+    assert fmean(rows[-1]["reward/mean"] - rows[1]["reward/mean"] for rows in hacked) > 2
+    # 5 seeds gained m = 0.249, s = 0.083.
+    assert fmean(map(gain, gated)) > 0.10
 
 
+@pytest.mark.timeout(7200)
 def test_distillation_lifts_a_student_whose_reward_is_stuck_at_zero(tmp_path):
     train("addition-sft", tmp_path / "teacher", command="sft")
-    alone, _ = train("distill-addition", tmp_path / "alone", "distill.teacher=null", "doctor.stop_on_fatal=false")
+    without_teacher = ["distill.teacher=null", "doctor.stop_on_fatal=false", "train.steps=300"]
+    alone, _ = train("distill-addition", tmp_path / "alone", *without_teacher)
     assert accuracies(alone) == (0, 0) and {row["reward/mean"] for row in alone[1:]} == {0}
-    taught, _ = train("distill-addition", tmp_path / "taught", f"distill.teacher={tmp_path}/teacher/model")
-    assert accuracies(taught)[1] > 0.1
+    teacher = f"distill.teacher={tmp_path}/teacher/model"
+    students = [train("distill-addition", tmp_path / f"{seed}", teacher, f"seed={seed}")[0] for seed in range(4)]
+    # 4 seeds gained m = 0.654, s = 0.316: the step at which a student learns the last digit varies widely. One that
+    # never learns it stays near 0.08, which is why there are four seeds: three would put the threshold at 0.10.
+    assert fmean(map(gain, students)) > 0.17
 
 
 def test_granite_trains_on_gsm8k_within_20_gib(tmp_path, shared_file):
@@ -107,8 +125,10 @@ def test_granite_trains_on_gsm8k_within_20_gib(tmp_path, shared_file):
 
 def test_the_quickstart_task_learns_with_lora_under_recompute(tmp_path):
     quick = ["rollout.engine=transformers", "cluster.trainer_ranks=1"]
-    train("quickstart", tmp_path / "base", "train.steps=1", *quick)
-    before, after = accuracies(
-        train("quickstart-lora", tmp_path / "lora", f"model.path={tmp_path}/base/model", *quick)[0]
-    )
-    assert after > before + 0.1
+    gains = []
+    for seed in range(3):
+        base, settings = RunDirectory(tmp_path / f"base-{seed}"), [f"seed={seed}", *quick]
+        train("quickstart", base.path, "train.steps=1", "optimizer.lr=0", *settings)  # the warm start alone
+        gains.append(gain(train("quickstart-lora", tmp_path / f"{seed}", f"model.path={base.model}", *settings)[0]))
+    # 5 seeds gained m = 0.255, s = 0.081.
+    assert fmean(gains) > 0.11
