@@ -126,8 +126,8 @@ def test_they_cannot_be_loaded_after_megatron():
 
 @pytest.mark.slow
 def test_broken_ones_touch_no_default_job_or_conversion_and_stop_a_te_job_with_one_message(plant, tiny_job, tmp_path):
+    job = tiny_job()  # first, or this process would import the broken ones as it builds the model
     plant(dict.fromkeys(["transformer_engine", "apex", "amp_C", "flash_attn"], OLD_CUBLAS))
-    job = tiny_job()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-conf=store_type=file"]
     torchrun += ["--local-addr=127.0.0.1", f"--rdzv-endpoint={tmp_path}/store", "launchers/train.py", job.recipe]
     variables = ["env", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1"]
