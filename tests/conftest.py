@@ -1,5 +1,6 @@
 import functools
 import gc
+import logging
 import os
 import signal
 import sys
@@ -94,6 +95,10 @@ def moerl(monkeypatch, capsys):
     from moerl.cli import main
 
     monkeypatch.setattr("signal.signal", lambda *_: None)
+    # A nemo-run experiment in an earlier test leaves a handler that prints every library's log to stdout.
+    monkeypatch.setattr(
+        logging.root, "handlers", [kept for kept in logging.root.handlers if "rich" not in type(kept).__module__]
+    )
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["moerl", *map(str, arguments)])
