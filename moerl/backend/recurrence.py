@@ -1,102 +1,205 @@
-"""The operators under recurrent layers, over packed spans: a short convolution, the gated delta rule and Mamba-2's scan.
+"""The operators under recurrent layers, over packed spans: a short convolution, the delta rule and Mamba-2's scan.
 
 Each has a memory, which stops at a span's edge. A response to a shared prompt starts from that prompt's memory instead.
+So a scan runs in two waves: the prompts, and then the responses. `ops.plain_recurrence` says what each pass computes.
 """
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-CHUNK = 64
+from moerl.backend.ops import plain_recurrence
+from moerl.backend.ops.plain_recurrence import CHUNK
+
+
+@dataclass(frozen=True)
+class Wave:
+    """Spans that one call of a scan takes, because none of them continues another."""
+
+    lengths: tuple[int, ...]
+    device: torch.device
+
+    @cached_property
+    def bounds(self) -> Tensor:
+        """[spans + 1], the kernels' `cu_seqlens`."""
+        return _sent([0, *itertools.accumulate(self.lengths)], self.device)
+
+    @cached_property
+    def chunks(self) -> Tensor:
+        """[chunks, 2], each chunk's span and its number there. fla would wait for the GPU to work these out."""
+        return _sent(np.stack(_chunks_of(self.lengths), 1), self.device)
 
 
 @dataclass(frozen=True)
 class Lineage:
-    """A micro-batch's spans, end to end, and which shared prompt each continues. No span is empty."""
+    """A micro-batch's spans, end to end, and which shared prompt each continues. No span is empty.
+
+    The responses come after all prompts, in their prompts' order, and only padding follows them. Make one for each
+    micro-batch: it keeps the indices that every layer's kernels read.
+    """
 
     lengths: tuple[int, ...]
     parents: tuple[int, ...]
     """For each span, the index of the shared prompt that it continues, or -1."""
     device: torch.device
 
+    def __post_init__(self) -> None:
+        assert len(self.lengths) == len(self.parents) and min(self.lengths) > 0
+        assert max(self.parents) < self._prompts and self._sources == sorted(self._sources), "spans out of order"
+
     @cached_property
-    def previous(self) -> Tensor:
-        """[T + 1], where the token before each lies. T stands for none, and leads to itself."""
+    def waves(self) -> tuple[Wave, ...]:
+        """The spans before the first response, and then any others."""
+        parts = self.lengths[: self._prompts], self.lengths[self._prompts :]
+        return tuple(Wave(lengths, self.device) for lengths in parts if lengths)
+
+    @cached_property
+    def sources(self) -> Tensor:
+        """For each span of the second wave, its prompt. Padding has the number after the last prompt's."""
+        return _sent(self._sources, self.device)
+
+    @cached_property
+    def families(self) -> Tensor:
+        """[prompts + 1], where each prompt's responses begin among the spans of the second wave."""
+        return _sent(np.searchsorted(self._sources, np.arange(self._prompts + 1)), self.device)
+
+    @cached_property
+    def blocks(self) -> Tensor:
+        """[chunks, 5], each chunk's first token, its span's start and end, and its prompt's, which are 0 if none."""
         ends, parents = np.cumsum(self.lengths), np.array(self.parents)
-        previous = np.arange(-1, ends[-1])
-        previous[ends - self.lengths] = np.where(parents < 0, ends[-1], ends[parents] - 1)
-        previous[-1] = ends[-1]
-        return torch.from_numpy(previous).to(self.device)
+        edges, (spans, numbers) = np.stack([ends - self.lengths, ends], 1), _chunks_of(self.lengths)
+        of_prompts = np.where(parents[:, None] < 0, 0, edges[parents])
+        return _sent(np.column_stack([edges[spans, 0] + numbers * CHUNK, edges[spans], of_prompts[spans]]), self.device)
+
+    @cached_property
+    def _prompts(self) -> int:
+        return next((span for span, parent in enumerate(self.parents) if parent >= 0), len(self.parents))
+
+    @cached_property
+    def _sources(self) -> list[int]:
+        return [self._prompts if parent < 0 else parent for parent in self.parents[self._prompts :]]
+
+
+@cache
+def kernels() -> ModuleType:
+    """The passes for this machine. A GPU's are imported at first use, since fla takes seconds to import."""
+    if not torch.cuda.is_available():
+        return plain_recurrence
+    from moerl.backend.ops import fused_recurrence
+
+    return fused_recurrence
 
 
 def convolve(x: Tensor, taps: Tensor, bias: Tensor | None, lineage: Lineage) -> Tensor:
-    """The SiLU of a causal depthwise convolution of the [T, C] `x` by the [C, W] `taps`."""
-    padded, rows = F.pad(x, (0, 0, 0, 1)), torch.arange(len(x), device=x.device)
-    total = x.new_zeros((), dtype=torch.float32) if bias is None else bias.float()
-    for tap in reversed(taps.float().unbind(1)):
-        total, rows = total + padded[rows] * tap, lineage.previous[rows]
-    return F.silu(total).to(x.dtype)
+    """The SiLU of a causal depthwise convolution of the [T, C] `x` by the [C, W] `taps`, plus a [C] `bias`."""
+    return _Convolve.apply(x, taps, bias, lineage)
 
 
 def delta_rule(query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, lineage: Lineage) -> Tensor:
-    """The gated delta rule: S = exp(log_decay) S, then S += k (beta (v - S'k))', and the output is S'q."""
-    query, key = (own.float() * (own.float().square().sum(-1, keepdim=True) + 1e-6).rsqrt() for own in (query, key))
-    return _scan(_delta_chunk, (query * query.shape[-1] ** -0.5, key, value, log_decay, beta), lineage)
+    """The gated delta rule: S = exp(log_decay) S, then S += k (beta (v - S'k))', and the output is S'q / sqrt(K).
+
+    `query` and `key` are [T, Hk, K], and are brought to unit length here. `value` is [T, H, V], where H is a multiple
+    of Hk. `log_decay`, in float32, and `beta` are [T, H].
+    """
+    passes = kernels().delta_rule, kernels().delta_rule_backward
+    return _Scan.apply(*passes, lineage, _Normalise.apply(query), _Normalise.apply(key), value, log_decay, beta)
 
 
 def selective_scan(x: Tensor, b: Tensor, c: Tensor, log_decay: Tensor, lineage: Lineage) -> Tensor:
-    """Mamba-2's scan: S = exp(log_decay) S + b x', and the output is S'c."""
-    return _scan(_linear_chunk, (c, b, x, log_decay), lineage)
+    """Mamba-2's scan: S = exp(log_decay) S + b x', and the output is S'c.
+
+    `x` is [T, H, P]. `b` and `c` are [T, G, N], where H is a multiple of G. `log_decay` is [T, H], in float32.
+    """
+    return _Scan.apply(kernels().selective_scan, kernels().selective_scan_backward, lineage, c, b, x, log_decay)
 
 
-def _scan(step: Callable[..., tuple[Tensor, Tensor]], inputs: tuple[Tensor, ...], lineage: Lineage) -> Tensor:
-    _, key, value, *_ = inputs
-    lengths, parents, tokens = np.array(lineage.lengths), np.array(lineage.parents), len(value)
-    starts, counts = lengths.cumsum() - lengths, -(-lengths // CHUNK)
-    padded = [torch.cat([own, torch.zeros_like(own[:1])]).float() for own in inputs]
-    finals = value.new_zeros(1, value.shape[1], key.shape[2], value.shape[2], dtype=torch.float32)
-    places, outputs, sources = [], [], np.zeros(len(lengths) + 1, dtype=np.int64)
-    for wave in filter(len, (np.flatnonzero(parents < 0), np.flatnonzero(parents >= 0))):
-        spans = wave[np.argsort(-counts[wave], kind="stable")]
-        depths, owners = np.nonzero(np.arange(counts[spans[0]])[:, None] < counts[spans])
-        offsets = depths[:, None] * CHUNK + np.arange(CHUNK)
-        rows = np.where(offsets < lengths[spans][owners, None], starts[spans][owners, None] + offsets, tokens)
-        chunks = (own[torch.from_numpy(rows)].transpose(1, 2).split(np.bincount(depths).tolist()) for own in padded)
-        states, ended = finals[torch.from_numpy(sources[parents[spans]])], []
-        for chunk in zip(*chunks, strict=True):
-            states, done = states.split([len(chunk[0]), len(states) - len(chunk[0])])
-            heads = (own.repeat_interleave(value.shape[1] // key.shape[1], 1) for own in chunk[:2])
-            output, states = step(*heads, *chunk[2:], states)
-            outputs.append(output.transpose(1, 2).flatten(0, 1))
-            ended.append(done)
-        finals, sources[spans] = torch.cat([states, *reversed(ended)]), np.arange(len(spans))
-        places.append(rows.ravel())
-    order = np.argsort(np.concatenate(places), kind="stable")[:tokens]
-    return torch.cat(outputs)[torch.from_numpy(order)].to(value.dtype)
+class _Convolve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, taps: Tensor, bias: Tensor | None, lineage: Lineage) -> Tensor:
+        ctx.save_for_backward(x, taps, bias)
+        ctx.lineage = lineage
+        return kernels().convolve(x, taps, bias, lineage)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return *kernels().convolve_backward(grad, *ctx.saved_tensors, ctx.lineage), None
 
 
-def _decays(log_decay: Tensor) -> tuple[Tensor, Tensor]:
-    total = log_decay.cumsum(-1)
-    later = torch.ones(CHUNK, CHUNK, dtype=torch.bool, device=total.device).triu(1)
-    return total.exp()[..., None], (total[..., :, None] - total[..., None, :]).masked_fill(later, -torch.inf).exp()
+class _Normalise(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor) -> Tensor:
+        units, inverse_lengths = kernels().normalise(heads)
+        ctx.save_for_backward(units, inverse_lengths)
+        return units
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return kernels().normalise_backward(grad, *ctx.saved_tensors)
 
 
-def _linear_chunk(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-    from_start, kept = _decays(log_decay)
-    output = from_start * (q @ state) + (kept * (q @ k.mT)) @ v
-    return output, from_start[..., -1:, :] * state + (k * kept[..., -1, :, None]).mT @ v
+class _Scan(torch.autograd.Function):
+    """A scan in waves. It saves each prompt's last state once, and not the copy that each response starts from."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, scan: Callable[..., Any], scan_backward: Callable[..., Any], lineage: Lineage, *inputs: Tensor
+    ) -> Tensor:
+        inputs = tuple(own.contiguous() for own in inputs)
+        (prompts, *responses), parts = lineage.waves, _by_wave(inputs, lineage)
+        output, finals, kept = scan(parts[0], None, prompts, bool(responses))
+        if responses:
+            others, _, more = scan(parts[1], _starts(finals, lineage), responses[0], False)
+            output, kept = torch.cat([output, others]), (*kept, *more)
+        ctx.save_for_backward(finals, *inputs, *kept)
+        ctx.scan_backward, ctx.lineage, ctx.count = scan_backward, lineage, len(inputs)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        lineage, (finals, *saved) = ctx.lineage, ctx.saved_tensors
+        parts, kept = _by_wave([grad.contiguous(), *saved[: ctx.count]], lineage), saved[ctx.count :]
+
+        def of_wave(number: int, starts: Tensor | None, grad_finals: Tensor | None) -> Any:
+            (own_grad, *inputs), each = parts[number], len(kept) // len(parts)
+            own_kept = kept[number * each : (number + 1) * each]
+            return ctx.scan_backward(own_grad, grad_finals, inputs, starts, lineage.waves[number], own_kept)
+
+        if finals is None:
+            return None, None, None, *of_wave(0, None, None)[0]
+        of_responses, of_states = of_wave(1, _starts(finals, lineage), None)
+        # In a fixed order, which `index_add` would not keep on a GPU. Checking the offsets would wait for it.
+        of_states = torch.segment_reduce(of_states, "sum", offsets=lineage.families, unsafe=True, initial=0)
+        of_prompts, _ = of_wave(0, None, of_states)
+        return None, None, None, *map(torch.cat, zip(of_prompts, of_responses, strict=True))
 
 
-def _delta_chunk(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor]:
-    (from_start, kept), beta = _decays(log_decay), beta[..., None]
-    written = torch.linalg.solve_triangular(
-        beta * kept * (k @ k.mT), beta * (v - from_start * (k @ state)), upper=False, unitriangular=True
-    )
-    return _linear_chunk(q, k, written, log_decay, state)
+def _by_wave(tensors: Sequence[Tensor], lineage: Lineage) -> list[tuple[Tensor, ...]]:
+    """For each wave, views of its tokens in all the `tensors`."""
+    sizes = [sum(wave.lengths) for wave in lineage.waves]
+    return list(zip(*(own.split(sizes) for own in tensors), strict=True))
+
+
+def _starts(finals: Tensor, lineage: Lineage) -> Tensor:
+    """The second wave's first states, from the first wave's last. Padding starts from zero."""
+    if lineage.parents[-1] < 0:
+        finals = F.pad(finals, (0, 0, 0, 0, 0, 0, 0, 1))
+    return finals.index_select(0, lineage.sources)
+
+
+def _chunks_of(lengths: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Each chunk's span, and its number within that span."""
+    counts = -(-np.array(lengths) // CHUNK)
+    spans = np.arange(len(counts)).repeat(counts)
+    return spans, np.arange(len(spans)) - (counts.cumsum() - counts)[spans]
+
+
+def _sent(indices: Any, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(indices, dtype=np.int64)).to(device, non_blocking=True)

@@ -1,9 +1,10 @@
-"""Checks of this machine: its driver, its GPUs' compute mode, Triton's compiler, and its memory limit."""
+"""Checks of this machine: its driver, its GPUs' compute mode, Triton's compiler and release, and its memory limit."""
 
 import ctypes
 import logging
 import math
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -23,6 +24,8 @@ log = logging.getLogger(__name__)
 
 _FIRST_DRIVER = {12: 525, 13: 580}
 """The oldest NVIDIA driver for each major version of CUDA."""
+_MISCOMPILING_TRITONS = (3, 4, 0), (3, 7, 1)
+"""The first Triton that miscompiles fla's gradients for Hopper GPUs, and the first that mends it."""
 _OR_CPU = "To run on the CPU instead, set CUDA_VISIBLE_DEVICES to an empty string."
 _CGROUP_FILES = {"": ("", "memory.max"), "memory": ("memory", "memory.limit_in_bytes")}
 """The hierarchy's folder and the memory limit's file, by controller, which is blank in cgroup v2."""
@@ -58,6 +61,26 @@ def require_triton_compiler() -> None:
         raise InputError(
             f"Triton's GPU kernels need a C compiler, and {compiler} cannot build a Python extension. Install the C "
             f"library's headers (apt install libc6-dev), or set CC to another. It said:\n{built.stderr[-1000:]}"
+        )
+
+
+def require_sound_triton() -> None:
+    """Raise if this machine's Triton would give a Gated DeltaNet or Mamba-2 layer wrong gradients.
+
+    The fault is in `dot(trans(ds), q)` at 64 key columns, and spoils the keys' and the decays' gradients (fla's issue
+    640). Both kinds' backward kernels have that product, though fla refuses only Mamba-2's. Forward passes are sound.
+    """
+    if not torch.cuda.is_available():
+        return
+    import triton  # only a machine with a GPU needs to have it
+
+    (first, mended), release = _MISCOMPILING_TRITONS, tuple(map(int, re.findall(r"\d+", triton.__version__)[:3]))
+    gpus = range(torch.cuda.device_count())
+    if first <= release < mended and any(torch.cuda.get_device_properties(gpu).major == 9 for gpu in gpus):
+        raise InputError(
+            f"This model has recurrent layers, and Triton {triton.__version__} computes wrong gradients for them on "
+            "Hopper GPUs, such as the H100 and H200. Install a torch that brings Triton "
+            f"{'.'.join(map(str, mended))} or later, as torch 2.14 does."
         )
 
 

@@ -2,20 +2,24 @@
 
 Megatron takes each kernel library that is installed, and dies of one that is broken. Here it finds none, unless `load`
 was called before `moerl.backend` was imported. Every other importer, such as a user's loss, finds them as usual.
+Only moerl's own recurrent layers use fla: transformers' keep to their PyTorch code.
 
 `python -m moerl.runtime.vendors` says whether Transformer Engine and apex load.
 """
 
 import importlib
 import importlib.util
+import logging
 import os
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.abc import MetaPathFinder
 from pathlib import Path
 from types import FrameType, ModuleType
+from typing import Any
 
 from moerl.errors import InputError
 
@@ -34,9 +38,11 @@ _FOR_TE = {
 # These serve parts of Megatron that no back end uses. FlashInfer comes with vLLM, and would double a rank's start-up.
 _UNUSED = {
     "flash_attn", "flash_attn_3", "flashattn_hopper", "flash_mla", "flashinfer", "fast_hadamard_transform",
-    "deep_ep", "torch_memory_saver", "nvidia_resiliency_ext", "multistorageclient", "nemo",
+    "deep_ep", "torch_memory_saver", "nvidia_resiliency_ext", "multistorageclient", "nemo", "fla",
 }  # fmt: skip
 _hidden = _FOR_TE | _UNUSED
+# fla would run these in place of its Triton kernels. TileLang comes with vLLM, and takes seconds to import.
+_FLA_BACK_ENDS = {"tilelang", "flash_qla"}
 
 
 def require_extra(extra: str, otherwise: str) -> None:
@@ -82,7 +88,7 @@ def require_loadable() -> None:
 @contextmanager
 def hidden_from_megatron() -> Iterator[None]:
     """The context in which to import Megatron. The libraries stay hidden afterwards, since its functions look too."""
-    sys.meta_path.insert(0, _HidingFinder())
+    sys.meta_path.insert(0, _HidingFinder(_hidden, "Megatron"))
     # No finder is asked about a module that is imported already.
     imported = {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] in _hidden}
     try:
@@ -91,12 +97,47 @@ def hidden_from_megatron() -> Iterator[None]:
         sys.modules.update(imported)
 
 
+@contextmanager
+def importing_fla() -> Iterator[None]:
+    """The context in which to import fla, so that it runs its Triton kernels and starts quietly."""
+    sys.meta_path.insert(0, _HidingFinder(_FLA_BACK_ENDS, "fla"))
+    os.environ["FLA_DISABLE_BACKEND_DISPATCH"] = "1"  # for those that are imported already
+    # Each rank would advise a newer Triton than torch brings. `machine.require_sound_triton` refuses the faulty ones.
+    logging.getLogger("fla.utils.env").addFilter(lambda record: "or newer is recommended" not in record.getMessage())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Triton is not supported on current platform")  # under its interpreter
+        yield
+
+
+def keep_transformers_on_pytorch() -> None:
+    """Have the recurrent layers of the transformers models that are imported from now on use their PyTorch code.
+
+    They are the reference that the trainer is held to. They would import fla, which takes seconds and warns on a CPU,
+    and older releases would then hand it host tensors. An import hook would not do, once a rank has imported fla.
+    """
+    from transformers import integrations
+    from transformers.integrations import hub_kernels
+
+    with_fallback = hub_kernels.use_kernel_func_from_hub_with_fallback
+
+    def without_package(function: str, package: str, *others: Any, **options: Any) -> Any:
+        return with_fallback(function, f"{package}, which moerl hides", *others, **options)
+
+    for module in (integrations, hub_kernels):
+        vars(module)["use_kernel_func_from_hub_with_fallback"] = without_package
+    # Its advice to install the package would be of no use.
+    hub_kernels.logger.addFilter(lambda record: "which moerl hides" not in record.getMessage())
+
+
 class _HidingFinder(MetaPathFinder):
-    """An import hook that refuses the hidden libraries to Megatron, and to no one else."""
+    """An import hook that refuses some libraries to one package, and to no one else."""
+
+    def __init__(self, libraries: set[str], importer: str) -> None:
+        self._libraries, self._importer = libraries, importer
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
-        if name in _hidden and _importer(sys._getframe(1)) == "megatron":
-            raise ModuleNotFoundError(f"moerl hides {name} from Megatron", name=name)
+        if name in self._libraries and _importer(sys._getframe(1)) == self._importer.lower():
+            raise ModuleNotFoundError(f"moerl hides {name} from {self._importer}", name=name)
 
 
 def _importer(frame: FrameType | None) -> str | None:

@@ -53,6 +53,7 @@ class Simulation:
             raise ImportError("The simulated H100 must be installed before torch loads the real CUDA runtime.")
         sys.meta_path.insert(0, _OnImport("torch", self._around_torch))
         sys.meta_path.insert(0, _OnImport("moerl.backend.ops", self._around_ops))
+        sys.meta_path.insert(0, _OnImport("moerl.backend.recurrence", self._around_recurrence))
 
     def _around_torch(self, load: Callable[[], None]) -> None:
         os.environ["TRITON_INTERPRET"] = "0" if self.hollow else "1"
@@ -73,10 +74,17 @@ class Simulation:
 
             triton_kernels.compute_with_plain_kernels()
 
+    def _around_recurrence(self, load: Callable[[], None]) -> None:
+        load()
+        if not self.hollow:
+            from simulated_h100 import triton_kernels
+
+            triton_kernels.compute_with_plain_recurrence()
+
 
 def is_active() -> bool:
     """Whether this process's GPUs are simulated."""
-    return "simulated_h100.device" in sys.modules
+    return getattr(sys.modules.get("simulated_h100.device"), "is_installed", False)  # a test may merely import it
 
 
 def obstacle() -> str | None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 HOST = torch.device("cpu")
 _LARGE = 2**20
-_LIBRARIES = ("simulated_h100", "torch", "triton", "contextlib", "einops")
+_LIBRARIES = ("simulated_h100", "torch", "triton", "contextlib", "einops", "fla.")
 
 
 @dataclass
@@ -36,6 +36,7 @@ class Counts:
 
 
 counts = Counts()
+is_installed = False
 is_hollow = False
 _runtime: Any = None
 _copies: deque[tuple[int, Callable[[], None]]] = deque()
@@ -49,8 +50,8 @@ faults: list[str] = []
 
 def install(runtime: ctypes.CDLL, hollow: bool) -> None:
     """Connect to the loaded runtime.c, so that its synchronisations finish the queued copies."""
-    global is_hollow, _runtime
-    is_hollow, _runtime = hollow, runtime
+    global is_installed, is_hollow, _runtime
+    is_installed, is_hollow, _runtime = True, hollow, runtime
     _runtime.callback = ctypes.CFUNCTYPE(None, ctypes.c_uint64)(lambda copies: wait("synchronize", copies))
     ctypes.c_void_p.in_dll(runtime, "host_waited").value = ctypes.cast(_runtime.callback, ctypes.c_void_p).value
 
