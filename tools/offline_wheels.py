@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 WHEELS = (
     "megatron-core",
     "einops",
+    "fla-core",
     "nvidia-ml-py",
     "psutil",
     "scipy",
