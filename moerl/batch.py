@@ -152,6 +152,13 @@ class MicroBatch:
     def is_filler(self) -> bool:
         return len(self.advantages) == 0
 
+    @property
+    def parents(self) -> tuple[int, ...]:
+        """For each span, the shared prompt that it continues, or -1."""
+        prompts = len(self.continuations) or len(self.lengths)
+        owners = np.searchsorted(np.cumsum(self.continuations), np.cumsum(self.lengths[prompts:]))
+        return (-1,) * prompts + tuple(owners.tolist())
+
     def sum_by_sequence(self, values: Tensor) -> Tensor:
         """[R] -> [S]"""
         return values.new_zeros(len(self.advantages)).index_add(0, self.sequence, values)

@@ -37,7 +37,7 @@ def with_layers(recipe: Recipe, layers: int | None, scratch: Path) -> Recipe:
     spec = ModelSpec.read(sources.locate_description(recipe.model.path, scratch).folder)
     config = json.loads((spec.folder / "config.json").read_bytes())
     if layers is not None:
-        leading_dense = spec.arch.dense_layers if spec.arch.experts else 0
+        leading_dense = min(spec.arch.moe_layer_numbers, default=0)
         if not leading_dense < layers <= spec.arch.layers:
             raise InputError(f"--layers must reach a layer with experts, and the model has {spec.arch.layers}.")
         config["num_hidden_layers"] = layers

@@ -1,8 +1,8 @@
 """The model and its optimizer on Megatron-core. This is the only package that imports Megatron.
 
-Begin with `trainer`, which the rest of moerl computes through. `build` assembles the model from `attention`, `moe` and
-`layers`, and `head` turns its output into log-probs. `weights`, `optimizer`, `offload` and `checkpoints` look after its
-state, and `parallel` sets up the process groups.
+Begin with `trainer`, which the rest of moerl computes through. `build` assembles the model from `attention`,
+`recurrent`, `moe` and `layers`, and `head` turns its output into log-probs. `weights`, `optimizer`, `offload` and
+`checkpoints` look after its state, and `parallel` sets up the process groups.
 
 In shapes, T is a micro-batch's tokens, t a tensor-parallel (TP) rank's part of them, and R those that are scored. L is
 the MoE layers, E the experts of a layer, and K the experts of a token.

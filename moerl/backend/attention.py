@@ -1,125 +1,70 @@
-"""Attention over packed sequences, with rope, shared prompts and multi-head latent attention (MLA).
+"""The attention blocks' modules, over packed sequences with shared prompts: grouped-query attention, and MLA.
 
-Queries, keys and values are [tokens, heads, head_dim]. Log-sums, the log-sum-exp of each softmax, are [tokens, heads],
-and let two attention calls be joined. PyTorch's public functions give no gradient through a log-sum, so `flash_forward`
-and `flash_backward` call the fused operators beneath them.
+Megatron's own need Transformer Engine for packed input, and their rope ignores explicit positions.
 """
 
-import itertools
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from einops import rearrange
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
-from megatron.core.transformer.enums import AttnMaskType
 from torch import Tensor
 
 from moerl.backend import ops
-from moerl.backend.layers import RMSNorm, column_linear, row_linear
-from moerl.models.architecture import Architecture
-
-if TYPE_CHECKING:
-    from moerl.backend.packed import Packed  # which imports `Spans` from here
-
-_aten = torch.ops.aten
-_LATENT_EPS = 1e-6  # transformers and DeepSeek's own code use it, whatever rms_norm_eps is
+from moerl.backend.flash import Spans, flash_backward, flash_forward
+from moerl.backend.layers import Place, RMSNorm, RMSNormOverRanks, local_groups, local_heads, local_share
+from moerl.backend.packed import Packed, SharedPrompts
+from moerl.models import blocks
+from moerl.models.blocks.attention import LATENT_EPS
 
 
-@dataclass(frozen=True)
-class Spans:
-    """The runs of queries and of keys, end to end, in one attention call.
+class Attention(torch.nn.Module):
+    """Grouped-query attention. With more tensor-parallel (TP) ranks than KV heads, several ranks share one."""
 
-    Each run of queries attends to the run of keys with the same number. No run is empty.
-    """
-
-    query_lengths: tuple[int, ...]
-    key_lengths: tuple[int, ...]
-    is_causal: bool
-    device: torch.device
-
-    @cached_property
-    def bounds(self) -> tuple[Tensor, Tensor, int, int]:
-        """The variable-length kernel's `cu_seqlens` of the queries and of the keys, and then their `max_seqlen`."""
-        queries, keys = (
-            torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32).to(self.device, non_blocking=True)
-            for lengths in (self.query_lengths, self.key_lengths)
-        )
-        # Told that the longest span has one query, the GPU's kernel regroups the heads, and the log-sums with them.
-        return queries, keys, max(2, *self.query_lengths), max(self.key_lengths)
-
-    @cached_property
-    def by_shape(self) -> tuple["_Batches", "_Batches"]:
-        """The queries' and the keys' spans, batched by shape for a CPU, which has no variable-length kernel."""
-        shapes = sorted(Counter(zip(self.query_lengths, self.key_lengths, strict=True)).items())
-        order = np.lexsort((self.key_lengths, self.query_lengths))
-        queries, keys = (
-            _Batches.of(np.array(lengths), order, [(count, shape[side]) for shape, count in shapes])
-            for side, lengths in enumerate((self.query_lengths, self.key_lengths))
-        )
-        return queries, keys
-
-
-class PackedAttention(torch.nn.Module):
-    """Causal attention within each packed sequence.
-
-    It applies rope itself, because Megatron's packed rope ignores explicit positions.
-    """
-
-    def __init__(self, softmax_scale: float | None = None, **_: Any) -> None:
+    def __init__(self, block: blocks.Attention, place: Place) -> None:
         super().__init__()
-        self.scale = softmax_scale
+        self._block, width = block, block.heads * block.head_dim
+        self.linear_qkv = place.column_linear(place.arch.hidden, block.projected_rows, block.qkv_bias)
+        self.q_layernorm, self.k_layernorm = (_qk_norm(block, place, heads) for heads in (block.heads, block.kv_heads))
+        self.sinks = place.parameter(block.heads) if block.sinks else None
+        self.core_attention = place.kernels.attention(place, block.scale, block.window)
+        self.linear_proj = place.row_linear(width, place.arch.hidden, block.output_bias)
 
-    def forward(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: None, *, packed_seq_params: "Packed", **_: Any
-    ) -> Tensor:
-        packed = packed_seq_params
-        return _Attend.apply(rotate(query, packed), rotate(key, packed), value.contiguous(), packed, self.scale)
+    def forward(self, hidden: Tensor, packed: Packed) -> Tensor:
+        block, size = self._block, self._block.head_dim
+        grouped = local_groups(self.linear_qkv(hidden)[0], block.kv_heads)
+        query, key, value = grouped.split([block.query_rows // block.kv_heads, size, size], dim=-1)
+        query = local_heads(query, block.kv_heads, block.query_rows // block.heads)
+        if block.gated:
+            query, gate = query.chunk(2, dim=-1)
+        sinks = None if self.sinks is None else local_share(self.sinks)
+        attended = self.core_attention(self.q_layernorm(query), self.k_layernorm(key), value, packed, sinks)
+        if block.gated:
+            attended = attended * gate.sigmoid()
+        return self.linear_proj(rearrange(attended, "t h d -> t 1 (h d)"))[0]
 
 
 class LatentAttention(torch.nn.Module):
-    """Multi-head latent attention (MLA), expanded to ordinary heads.
+    """Multi-head latent attention (MLA), expanded to ordinary heads."""
 
-    Megatron's own MLA needs Transformer Engine, and applies its own rope.
-    """
-
-    def __init__(
-        self, config: Any, layer_number: int, arch: Architecture, core: Callable[..., torch.nn.Module], **others: Any
-    ) -> None:
+    def __init__(self, block: blocks.LatentAttention, place: Place) -> None:
         super().__init__()
-        assert arch.latent is not None
-        self._arch, self._latent = arch, arch.latent
-        query_rank, kv_rank = arch.latent.query_rank, arch.latent.key_value_rank
-        value_width = arch.heads * arch.latent.value_dim
+        self._block, hidden = block, place.arch.hidden
+        query_rank, kv_rank, value_width = block.query_rank, block.key_value_rank, block.heads * block.value_dim
+        self.q_down = place.linear(hidden, query_rank) if query_rank else torch.nn.Identity()
+        self.q_norm = RMSNorm(place.config, query_rank, LATENT_EPS) if query_rank else torch.nn.Identity()
+        self.q_up = place.column_linear(query_rank or hidden, block.heads * block.head_dim)
+        self.kv_down = place.linear(hidden, kv_rank + block.rope_dim)
+        self.kv_norm = RMSNorm(place.config, kv_rank, LATENT_EPS)
+        self.kv_up = place.column_linear(kv_rank, block.heads * (block.head_dim - block.rope_dim) + value_width)
+        self.core_attention = place.kernels.attention(place, block.scale, None)
+        self.linear_proj = place.row_linear(value_width, hidden)
 
-        def down_projection(outputs: int) -> torch.nn.Linear:
-            return torch.nn.Linear(arch.hidden, outputs, bias=False, dtype=config.params_dtype)
-
-        self.q_down = down_projection(query_rank) if query_rank else torch.nn.Identity()
-        self.q_norm = RMSNorm(config, query_rank, _LATENT_EPS) if query_rank else torch.nn.Identity()
-        self.q_up = column_linear(query_rank or arch.hidden, arch.heads * arch.head_dim, config)
-        self.kv_down = down_projection(kv_rank + arch.rope_dim)
-        self.kv_norm = RMSNorm(config, kv_rank, _LATENT_EPS)
-        self.kv_up = column_linear(kv_rank, arch.heads * (arch.head_dim - arch.rope_dim) + value_width, config)
-        self.core_attention = core(
-            config=config,
-            layer_number=layer_number,
-            attn_mask_type=AttnMaskType.causal,
-            attention_type="self",
-            softmax_scale=arch.attention_scale,
-            pg_collection=others["pg_collection"],
-        )
-        self.linear_proj = row_linear(value_width, arch.hidden, config)
-
-    def forward(self, hidden: Tensor, *, packed_seq_params: "Packed", **_: Any) -> Any:
-        head_dim, rope_dim, value_dim = self._arch.head_dim, self._arch.rope_dim, self._latent.value_dim
+    def forward(self, hidden: Tensor, packed: Packed) -> Tensor:
+        head_dim, rope_dim, value_dim = self._block.head_dim, self._block.rope_dim, self._block.value_dim
         query = rearrange(self.q_up(self.q_norm(self.q_down(hidden)))[0], "t 1 (h d) -> t h d", d=head_dim)
-        latent, shared_key = self.kv_down(hidden).split([self._latent.key_value_rank, rope_dim], dim=-1)
+        latent, shared_key = self.kv_down(hidden).split([self._block.key_value_rank, rope_dim], dim=-1)
         expanded = rearrange(self.kv_up(self.kv_norm(latent))[0], "t 1 (h d) -> t h d", h=query.shape[1])
         key, value = expanded.split([head_dim - rope_dim, value_dim], dim=-1)
         shared_key = gather_from_sequence_parallel_region(shared_key.contiguous()).expand(-1, key.shape[1], -1)
@@ -128,60 +73,30 @@ class LatentAttention(torch.nn.Module):
             _rope_dims_first(*query.split([head_dim - rope_dim, rope_dim], dim=-1)),
             _rope_dims_first(key, shared_key),
             F.pad(value, (0, head_dim - value_dim)),  # the fused kernels take one head size
-            None,
-            attn_mask_type=AttnMaskType.causal,
-            packed_seq_params=packed_seq_params,
+            packed,
         )
-        return self.linear_proj(rearrange(attended.view(query.shape)[..., :value_dim], "t h d -> t 1 (h d)"))
+        return self.linear_proj(rearrange(attended[..., :value_dim], "t h d -> t 1 (h d)"))[0]
 
 
-def rotate(heads: Tensor, packed: "Packed") -> Tensor:
-    """Apply rope to queries or keys, at the micro-batch's positions."""
-    return _Rotate.apply(heads, packed.cos, packed.sin)
+class PackedAttention(torch.nn.Module):
+    """Rope, and then causal attention within each packed sequence, on [tokens, heads, head_dim] tensors."""
+
+    def __init__(self, scale: float | None, window: int | None = None) -> None:
+        super().__init__()
+        self.scale, self.window = scale, window
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor, packed: Packed, sinks: Tensor | None = None) -> Tensor:
+        query, key, spans, shared = rotate(query, packed), rotate(key, packed), packed.spans, packed.shared
+        if self.window:
+            (spans, rows), shared = packed.windowed(self.window), None
+            if rows is not None:
+                key, value = key.index_select(0, rows), value.index_select(0, rows)
+        return _Attend.apply(query, key, value.contiguous(), sinks, spans, shared, self.scale)
 
 
-def flash_forward(
-    query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None
-) -> tuple[Tensor, Tensor]:
-    """Run fused attention over `spans`, and return its output and log-sums."""
-    if query.is_cpu:
-        kernel = partial(_aten._scaled_dot_product_flash_attention_for_cpu, is_causal=spans.is_causal, scale=scale)
-        queries, keys = spans.by_shape
-        output, log_sums = _run_batches(kernel, queries.split(query), keys.split(key), keys.split(value))
-        return queries.join(output), queries.join(log_sums)
-    output, log_sums, *_ = _aten._flash_attention_forward(
-        query, key, value, *spans.bounds, 0.0, spans.is_causal, False, scale=scale
-    )
-    return output, log_sums.T
-
-
-def flash_backward(
-    grad: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    output: Tensor,
-    log_sums: Tensor,
-    spans: Spans,
-    scale: float | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """These keys' part of the gradients of `query`, `key` and `value`.
-
-    `output` and `log_sums` are over all keys that the queries see.
-    """
-    if query.is_cpu:
-        kernel = _aten._scaled_dot_product_flash_attention_for_cpu_backward
-        queries, keys = spans.by_shape
-        by_query, by_key, by_value = _run_batches(
-            partial(kernel, dropout_p=0.0, is_causal=spans.is_causal, scale=scale),
-            *map(queries.split, (grad, query)),
-            *map(keys.split, (key, value)),
-            *map(queries.split, (output, log_sums)),
-        )
-        return queries.join(by_query), keys.join(by_key), keys.join(by_value)
-    dropout_state = torch.zeros(2, dtype=torch.uint64, device=query.device), query.new_empty(0)
-    tensors = grad.contiguous(), query, key, value, output, log_sums.T.contiguous()
-    return _aten._flash_attention_backward(*tensors, *spans.bounds, 0.0, spans.is_causal, *dropout_state, scale=scale)
+def rotate(heads: Tensor, packed: Packed) -> Tensor:
+    """Apply rope to queries or keys, at the micro-batch's positions, if the model has any."""
+    return _Rotate.apply(heads, packed.cos, packed.sin) if packed.cos.shape[-1] else heads.contiguous()
 
 
 class _Rotate(torch.autograd.Function):
@@ -200,23 +115,39 @@ class _Attend(torch.autograd.Function):
     """Attention with shared prompts, in two calls.
 
     Every span attends to itself. Then all responses to a shared prompt attend to it together, as one span. The two
-    softmaxes are joined by their log-sums, so a prompt's keys and values are never copied for its responses.
+    softmaxes are joined by their log-sums, so a prompt's keys and values are never copied for its responses. A sink
+    joins in the same way, so the kernels need not know of it.
     """
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, packed: "Packed", scale: float | None) -> Tensor:
-        output, log_sums = flash_forward(query, key, value, packed.spans, scale)
-        if shared := packed.shared:
-            spans, rows, prompts = shared
-            others = flash_forward(query[rows], key[prompts], value[prompts], spans, scale)
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        spans: Spans,
+        shared: SharedPrompts | None,
+        scale: float | None,
+    ) -> Tensor:
+        output, log_sums = flash_forward(query, key, value, spans, scale)
+        if shared:
+            rows, prompts = shared.responses, shared.prompts
+            others = flash_forward(query[rows], key[prompts], value[prompts], shared.spans, scale)
             ops.active.join_attention(output[rows], log_sums[rows], *others)
-        ctx.save_for_backward(query, key, value, output, log_sums)
-        ctx.spans, ctx.shared, ctx.scale = packed.spans, packed.shared, scale
+        if sinks is not None:
+            output.mul_((log_sums - sinks).sigmoid_()[..., None])
+            log_sums = log_sums.logaddexp(sinks.float())
+        ctx.save_for_backward(query, key, value, sinks, output, log_sums)
+        ctx.spans, ctx.shared, ctx.scale = spans, shared, scale
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, log_sums = ctx.saved_tensors
+        query, key, value, sinks, output, log_sums = ctx.saved_tensors
+        grad_sinks = None
+        if ctx.needs_input_grad[3]:
+            grad_sinks = -((sinks - log_sums).exp_() * (grad * output).sum(-1, dtype=torch.float32)).sum(0)
         grads = flash_backward(grad, query, key, value, output, log_sums, ctx.spans, ctx.scale)
         if ctx.shared:
             spans, rows, prompts = ctx.shared
@@ -224,37 +155,13 @@ class _Attend(torch.autograd.Function):
             others = flash_backward(grad[rows], *inputs, output[rows], log_sums[rows], spans, ctx.scale)
             for total, place, other in zip(grads, (rows, prompts, prompts), others, strict=True):
                 total[place].add_(other)
-        return *grads, None, None
+        return *grads, grad_sinks, None, None, None
 
 
-@dataclass(frozen=True)
-class _Batches:
-    """Spans grouped by shape, so that each group makes one batched call of the CPU's kernel."""
-
-    rows: Tensor
-    """The tokens' indices, in the batches' order."""
-    shapes: list[tuple[int, int]]
-    """For each batch, the number of its spans and their length."""
-
-    @classmethod
-    def of(cls, lengths: np.ndarray, order: np.ndarray, shapes: list[tuple[int, int]]) -> "_Batches":
-        shifts = lengths.cumsum()[order] - lengths[order].cumsum()
-        return cls(torch.from_numpy(np.arange(lengths.sum()) + shifts.repeat(lengths[order])), shapes)
-
-    def split(self, tokens: Tensor) -> list[Tensor]:
-        """Split packed tokens into one [spans, heads, length, ...] tensor for each batch."""
-        parts = tokens.index_select(0, self.rows).split([count * length for count, length in self.shapes])
-        return [part.unflatten(0, shape).transpose(1, 2) for part, shape in zip(parts, self.shapes, strict=True)]
-
-    def join(self, parts: tuple[Tensor, ...]) -> Tensor:
-        """Put what `split` made back into packed order."""
-        joined = torch.cat([part.transpose(1, 2).flatten(0, 1) for part in parts])
-        return torch.empty_like(joined).index_copy_(0, self.rows, joined)
-
-
-def _run_batches(kernel: Callable[..., Any], *batches: list[Tensor]) -> Iterator[tuple[Tensor, ...]]:
-    """Call `kernel` on each batch, and group the results by the kernel's output."""
-    return zip(*map(kernel, *batches), strict=True)
+def _qk_norm(block: blocks.Attention, place: Place, heads: int) -> torch.nn.Module:
+    if block.qk_norm == "all heads":
+        return RMSNormOverRanks(place.config, heads * block.head_dim, place.arch.norm_eps)
+    return place.norm(block.head_dim) if block.qk_norm else torch.nn.Identity()
 
 
 def _rope_dims_first(still: Tensor, rotating: Tensor) -> Tensor:

@@ -194,7 +194,7 @@ def _spans(part: Any, weights: Weights) -> Iterator[Span]:
             owned = part._get_model_param_range_map(shard.values)["param"]
             master = part.optimizer.param_groups[group]["params"][index]
             copies = len(weights.holders.of(shard)) // part.data_parallel_group.size()
-            decays = bool(part.optimizer.param_groups[group]["wd_mult"])  # Megatron's mark, which the norms lack
+            decays = shard.entry.is_matrix
             yield Span(shard.values, slice(owned.start, owned.end), master, part.optimizer, decays, copies)
 
 

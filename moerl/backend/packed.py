@@ -1,9 +1,10 @@
 """A packed micro-batch as the layers see it: what they need to know about it, and what they record about it."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.core.packed_seq_params import PackedSeqParams
@@ -11,7 +12,8 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
 from moerl.backend import parallel
-from moerl.backend.attention import Spans
+from moerl.backend.flash import Spans
+from moerl.backend.recurrence import Lineage
 from moerl.batch import MicroBatch
 from moerl.models.architecture import Architecture
 from moerl.routing import RouterInputs, RouterTrace
@@ -38,14 +40,16 @@ class SharedPrompts(NamedTuple):
 class Packed(PackedSeqParams):
     """Megatron's `PackedSeqParams` for one micro-batch, extended with rope's angles and the routers' inputs and trace.
 
-    Megatron hands it to every attention and router call, and again when it recomputes that call. So routes stay with
-    their tokens: there is no queue to fall out of step and no state to clear.
+    Megatron hands it to every block, and again when it recomputes that block. So routes stay with their tokens:
+    there is no queue to fall out of step and no state to clear.
     """
 
     tokens: Tensor
     """The token ids, padded with one more span so that TP ranks can divide them. All else sees only the real T."""
     spans: Spans
     shared: SharedPrompts | None
+    lineage: Lineage
+    """Which span continues which prompt."""
     cos: Tensor
     """[padded T, 1, rope_dim / 2], the cosines of rope's angles."""
     sin: Tensor
@@ -54,6 +58,7 @@ class Packed(PackedSeqParams):
     """The routers' decisions, which each layer's router fills in."""
     layer_outputs: Tensor | None = None
     """[T, layers, hidden]. If it is set, each layer records its output here."""
+    _windows: dict[int, tuple[Spans, Tensor | None]] = field(default_factory=dict)
 
     @classmethod
     def describe(
@@ -69,10 +74,12 @@ class Packed(PackedSeqParams):
         padding = -len(batch.tokens) % parallel.layout().tensor
         angles = F.pad(batch.positions, (0, padding))[:, None, None].float() * frequencies
         lengths = (*batch.lengths, padding) if padding else batch.lengths
+        parents = (*batch.parents, -1) if padding else batch.parents
         packed = cls(
             tokens=F.pad(batch.tokens, (0, padding)),
             spans=Spans(lengths, lengths, True, batch.tokens.device),
             shared=SharedPrompts.of(batch),
+            lineage=Lineage(lengths, parents, batch.tokens.device),
             cos=(angles.cos() * scale).to(dtype),
             sin=(angles.sin() * scale).to(dtype),
             router_inputs=router_inputs,
@@ -81,6 +88,22 @@ class Packed(PackedSeqParams):
         packed.qkv_format = "thd"
         packed.cu_seqlens_q, packed.cu_seqlens_kv, packed.max_seqlen_q, packed.max_seqlen_kv = packed.spans.bounds
         return packed
+
+    def windowed(self, window: int) -> tuple[Spans, Tensor | None]:
+        """The spans for attention within a window, and the tokens that are their keys, unless that is each once.
+
+        Responses stand at different distances from their prompt, so they cannot attend to it as one span. Each gets a
+        copy of the end of its prompt's keys instead.
+        """
+        if window not in self._windows:
+            lengths, parents = np.array(self.lineage.lengths), np.array(self.lineage.parents)
+            ends, copied = lengths.cumsum(), np.where(parents < 0, 0, np.minimum(window - 1, lengths[parents]))
+            sizes = np.column_stack([copied, lengths]).flatten()
+            shifts = np.column_stack([ends[parents], ends]).flatten() - sizes.cumsum()
+            rows = torch.from_numpy(np.arange(sizes.sum()) + shifts.repeat(sizes))
+            spans = Spans(self.lineage.lengths, tuple((copied + lengths).tolist()), True, self.tokens.device, window)
+            self._windows[window] = spans, rows.to(self.tokens.device, non_blocking=True) if copied.any() else None
+        return self._windows[window]
 
     def all_tokens(self, local: Tensor, sum_gradients: bool = False) -> Tensor:
         """Gather [T, n] from each tensor-parallel (TP) rank's [t, 1, n].

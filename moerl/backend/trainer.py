@@ -70,7 +70,7 @@ class Trainer:
         frequencies, rope_scale = spec.rope()
         self._rope = frequencies.to(self.device), rope_scale
 
-        self.model = build_model(spec, dtype, recipe.train.recompute, recipe.model.backend)
+        self.model = build_model(spec.arch, dtype, recipe.train.recompute, recipe.model.backend)
         self.weights = Weights(self.model, spec, recipe, dtype)
         self.parameters = {name: shard.values for name, shard in self.weights.shards.items()}
         settings = DistributedDataParallelConfig(
@@ -148,7 +148,7 @@ class Trainer:
         """Add the [L, E] `change` to the routers' selection biases."""
         for shard in self.weights.shards.values():
             if shard.entry.is_selection_bias and shard.entry.layer is not None:
-                shard.values.data += change[shard.entry.layer - self.spec.arch.dense_layers].to(shard.values)
+                shard.values.data += change[self.spec.arch.moe_layer_numbers.index(shard.entry.layer)].to(shard.values)
 
     @contextmanager
     def swapped_weights(self, weights: dict[str, Tensor]) -> Iterator[None]:

@@ -20,11 +20,11 @@ from moerl import heartbeat
 from moerl.backend import parallel
 from moerl.backend.offload import pinned_copy
 from moerl.config.schema import Recipe
-from moerl.models.adapters import DOWN, UP, adapters_of, initial_values, merged
+from moerl.models.adapters import adapters_of, initial_values, merged
 from moerl.models.decoder import EMBEDDING, HEAD
 from moerl.models.sources import WeightSource, require_finite
 from moerl.models.spec import ModelSpec
-from moerl.models.weight_map import Weight
+from moerl.models.weight_map import Role, Weight
 
 # Transformer Engine has a parameter for each expert.
 _ONE_EXPERT = re.compile(r"(.*\.experts\.)linear_(fc[12])\.weight(\d+)")
@@ -193,7 +193,7 @@ class Weights:
 
     def _read(self, shard: Shard, source: WeightSource) -> Tensor:
         heartbeat.beat()
-        is_adapter = shard.entry.name.endswith((DOWN, UP))
+        is_adapter = shard.entry.role is Role.ADAPTER
         return shard.read(partial(initial_values, seed=self._recipe.seed) if is_adapter else source)
 
 
@@ -202,7 +202,7 @@ def _find_shards(model: Any, spec: ModelSpec) -> dict[str, Shard]:
     entries = {entry.name: entry for entry in spec.weights}
     if spec.arch.tied_embeddings:
         entries[HEAD] = entries[EMBEDDING]  # the last stage's copy
-    first = 2 * parallel.layout().stage_layers(parallel.stage(), spec.arch.layers).start  # two Megatron layers each
+    first = spec.arch.blocks_in(parallel.layout().stage_layers(parallel.stage(), spec.arch.layers)).start
     shards = {}
     for local_name, values in model.named_parameters():
         name = re.sub(r"(?<=^decoder\.layers\.)\d+", lambda number: str(int(number[0]) + first), local_name)

@@ -108,5 +108,5 @@ def _locate(finding: Finding, alarms: list[Finding], history: History) -> Findin
     """Number a finding's layers as the weights' names do, and name the checkpoint to go back to."""
     wrecks = [alarm.onset_step for alarm in alarms if _DETECTOR_OF[alarm.symptom].wrecks_policy]
     earlier = [step for step in history.run.checkpoint_steps() if step < min([finding.onset_step, *wrecks])]
-    layers = [history.dense_layers + row for row in finding.layers]
+    layers = history.layer_numbers(finding.layers)
     return replace(finding, layers=layers, checkpoint_step=max(earlier, default=None))

@@ -223,10 +223,12 @@ class History:
             changes.append(EvalChange(name, steps, (before, after), noise, previous))
         return changes
 
-    @property
-    def dense_layers(self) -> int:
-        """How many layers come before the first that has router statistics."""
-        return self.run.read_manifest().get("dense_layers", 0) if self.run.manifest.is_file() else 0
+    def layer_numbers(self, rows: Iterable[int]) -> list[int]:
+        """The model's layers for these rows of the router statistics, which cover only layers with experts."""
+        manifest = self.run.read_manifest() if self.run.manifest.is_file() else {}
+        if "moe_layers" in manifest:
+            return [manifest["moe_layers"][row] for row in rows]
+        return [manifest.get("dense_layers", 0) + row for row in rows]  # format version 1 lists none
 
     def rollouts(self, step: int) -> list[Row]:
         """A step's stored responses, or none if they have been removed."""

@@ -13,6 +13,7 @@ from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.inference.weight_sync import resent_weights
 from moerl.models.architecture import Architecture
+from moerl.models.blocks import LatentAttention
 from moerl.models.families import deepseek_v3
 from moerl.models.spec import ModelSpec, TeacherSize
 from moerl.runtime.job import Placement
@@ -38,11 +39,12 @@ def require_servable(arch: Architecture, recipe: Recipe, placement: Placement, m
             "rollout.quantization and rollout.kv_cache_dtype have no vLLM kernels on a CPU. "
             "Set rollout.engine=transformers, which imitates their rounding."
         )
-    if placement.device == "cpu" and (arch.head_dim not in _CPU_HEAD_SIZES or arch.hidden % 32):
-        raise InputError(
-            f"On a CPU, vLLM needs a head size in {_CPU_HEAD_SIZES} and a hidden size that is a multiple of 32, "
-            f"but this model has {arch.head_dim} and {arch.hidden}. Set rollout.engine=transformers."
-        )
+    for head_dim in (block.head_dim for block in arch.attentions if placement.device == "cpu"):
+        if head_dim not in _CPU_HEAD_SIZES or arch.hidden % 32:
+            raise InputError(
+                f"On a CPU, vLLM needs a head size in {_CPU_HEAD_SIZES} and a hidden size that is a multiple of 32, "
+                f"but this model has {head_dim} and {arch.hidden}. Set rollout.engine=transformers."
+            )
 
 
 def server_command(
@@ -63,7 +65,9 @@ def server_command(
         "logprobs-mode": "processed_logprobs",  # the default ignores temperature
         "worker-extension-cls": f"{vllm_plugin.__name__}.worker.WorkerExtension",
         "kv-cache-dtype": rollout.kv_cache_dtype,
-        "hf-overrides": json.dumps(_FLOAT32_LOGITS | (deepseek_v3.ROUTING if spec.arch.latent else {})),
+        "hf-overrides": json.dumps(
+            _FLOAT32_LOGITS | (deepseek_v3.ROUTING if spec.arch.of_kind(LatentAttention) else {})
+        ),
     }
     if rollout.quantization:
         # Plain `fp8` is for checkpoints that are stored in it. `fp8_per_tensor` gives a whole batch's activations one
@@ -127,12 +131,11 @@ def base_environment(placement: Placement, gpus: tuple[int, ...], scratch: Path)
 
 def sequence_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int:
     """The bytes of KV cache that one sequence of `max_length` takes on each of a server's GPUs."""
-    values = 2 * arch.kv_heads * arch.head_dim // recipe.cluster.rollout_tensor
-    if arch.latent and placement.device == "cuda":
-        values = arch.latent.key_value_rank + arch.rope_dim
+    caches = [block.cache(recipe.cluster.rollout_tensor, placement.device == "cuda") for block in arch.blocks]
     value_bytes = 1 if recipe.rollout.kv_cache_dtype == "fp8" else getattr(torch, placement.sampler_dtype).itemsize
     # With a part-filled block, and vLLM's reserved one.
-    return (max_length + 2 * _BLOCK_TOKENS) * arch.layers * values * value_bytes
+    values = (max_length + 2 * _BLOCK_TOKENS) * sum(cache.per_token for cache in caches)
+    return values * value_bytes + 4 * sum(cache.history + cache.state for cache in caches)
 
 
 def kv_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int | None:

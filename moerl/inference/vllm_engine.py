@@ -229,6 +229,6 @@ def _completion(choice: dict[str, Any], arch: Architecture, server: str) -> Comp
     if (logprobs <= _NOT_FINITE).any():
         raise RunError(f"The logits of {server} are not finite: the weights are damaged or have diverged.")
     routes = None
-    if arch.experts:  # vLLM gives the dense layers rows of zeros
-        routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))[:, arch.dense_layers :]
+    if arch.experts:  # vLLM gives the other layers rows of zeros
+        routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))[:, arch.moe_layer_numbers]
     return Completion(choice["token_ids"], logprobs, routes, choice["finish_reason"], versions)

@@ -1,5 +1,6 @@
 """What moerl knows about a model without running it: its shape, its weights' names, and its files.
 
-Begin with `spec.ModelSpec`. A module in `families` translates transformers' config into an `Architecture`, from which
-`decoder` lists every weight as a `weight_map.Weight`. `sources` finds a model, and `hf_folder` reads and writes it.
+Begin with `spec.ModelSpec`. A module in `families` translates transformers' config into an `Architecture`, which is a
+list of `blocks`. From that, `decoder` lists every weight as a `weight_map.Weight`. `sources` finds a model, and
+`hf_folder` reads and writes it.
 """

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from moerl.config.resources import LoraConfig
 from moerl.errors import InputError
-from moerl.models.weight_map import Weight, weight
+from moerl.models.weight_map import LORA_TARGETS, Role, Weight, weight
 from moerl.runtime.seeds import derive_seed
 
 DOWN, UP = ".lora_down", ".lora_up"
@@ -21,11 +21,11 @@ def adapters_of(weights: list[Weight], config: LoraConfig) -> dict[str, tuple[We
     """
     if not config.rank:
         return {}
-    present = set(filter(None, map(_target, weights)))
+    present = {LORA_TARGETS[entry.role] for entry in weights if entry.is_projection}
     targets = present if config.targets == "all" else set(config.targets)
     if missing := targets - present:
         raise InputError(f"lora.targets names {min(missing)}, but this model has only {' and '.join(sorted(present))}.")
-    return {entry.name: _pair(entry, config.rank) for entry in weights if _target(entry) in targets}
+    return {entry.name: _pair(entry, config.rank) for entry in weights if LORA_TARGETS.get(entry.role) in targets}
 
 
 def initial_values(entry: Weight, rows: slice, seed: int) -> Tensor:
@@ -51,21 +51,12 @@ def merged(base: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
     return add_product(base, up, down, alpha=scale)
 
 
-def _target(entry: Weight) -> str | None:
-    """The name in `lora.targets` that covers a weight, or None if it is never adapted."""
-    if entry.layer is None or len(entry.shape) == 1 or entry.is_router:
-        return None
-    if entry.by_expert:
-        return "experts"
-    return "attention" if ".self_attention." in entry.name else "mlp"
-
-
 def _pair(entry: Weight, rank: int) -> tuple[Weight, Weight]:
     """A weight's (down, up) adapter. Under TP, only the matrix that has the divided axis is divided."""
     *experts, rows, columns = entry.shape
     down_name, up_name = entry.name + DOWN, entry.name + UP
     down_split = None if entry.split == "rows" else entry.split
     up_split = None if entry.split == "columns" else entry.split
-    down = weight(down_name, (*experts, rank, columns), down_name, split=down_split, layer=entry.layer)
-    up = weight(up_name, (*experts, rows, rank), up_name, split=up_split, layer=entry.layer)
+    down = weight(down_name, Role.ADAPTER, (*experts, rank, columns), down_name, split=down_split, layer=entry.layer)
+    up = weight(up_name, Role.ADAPTER, (*experts, rows, rank), up_name, split=up_split, layer=entry.layer)
     return down, up

@@ -1,137 +1,122 @@
-"""A decoder's architecture: the sizes and switches that tell one supported model from another.
+"""A decoder's architecture: its blocks in order, and the few settings that hold for all of them."""
 
-The fields of these dataclasses are hashed into stored runs, so their names and defaults must not change.
-"""
-
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from functools import cached_property
+from typing import Any, Self
 
 from moerl.errors import InputError
+from moerl.models.blocks import Attention, Block, LatentAttention, Moe, require_feature
 
-_ROPE_TYPES = ("default", "linear", "yarn")
+_ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 """The RoPE types with fixed frequencies. Those of `dynamic` and `longrope` change with the length of the input."""
 
 
 @dataclass(frozen=True)
-class Gating:
-    """A router's gating rule: how its logits become a choice of experts, and their gates."""
-
-    normalise: bool = True
-    """Whether the chosen experts' scores are made to sum to 1."""
-    sigmoid: bool = False
-    """Whether scores are sigmoids, not a softmax. A selection bias, which has no gradient, then joins in the choice."""
-    scale: float = 1.0
-    """The factor on the chosen experts' gates."""
-    groups: int = 1
-    """The number of equal groups that the experts form, for group-limited routing."""
-    top_groups: int = 1
-    """A token's experts all come from this many of the `groups`."""
-
-
-@dataclass(frozen=True)
-class Latent:
-    """The sizes of multi-head latent attention (MLA), whose keys, values and perhaps queries are low-rank."""
-
-    query_rank: int | None
-    """None if the queries are projected at full rank."""
-    key_value_rank: int
-    value_dim: int
-
-
-@dataclass(frozen=True)
 class Architecture:
-    """A decoder's sizes and switches, in the same terms for every model family."""
+    """A decoder, in the same terms for every model family. Its fields are hashed into stored runs."""
 
-    layers: int
+    stack: tuple[tuple[Block, ...], ...]
+    """The blocks of each layer, as Hugging Face counts layers. All MoE blocks route alike."""
     hidden: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    rope_dim: int
-    """How many of a head's dimensions RoPE rotates."""
     vocab: int
     max_positions: int
     norm_eps: float
     tied_embeddings: bool
-    experts: int = 0
-    """The routed experts of each MoE layer, or 0 in a dense model."""
-    top_k: int = 0
-    expert_hidden: int = 0
-    gating: Gating = Gating()
-    shared_hidden: int = 0
-    """The width of the shared expert, which every token uses, or 0 if there is none."""
-    dense_layers: int = 0
-    """How many of the first layers have a dense MLP, `dense_hidden` wide, instead of experts."""
-    dense_hidden: int = 0
-    qk_norm: Literal["each head", "all heads"] | None = None
-    """What one RMS norm of the queries, and one of the keys, spans."""
-    qkv_bias: bool = False
-    latent: Latent | None = None
-    """The sizes of MLA, or None for ordinary attention."""
-    attention_scale: float | None = None
-    """The factor on attention scores, or None for 1 / sqrt(head_dim)."""
+    padding_token: int | None = None
+    """The token whose embedding gets no gradient from being looked up."""
+    centred_norms: bool = False
+    """Whether the norms of the residual stream, queries and keys multiply by 1 + weight."""
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
 
+    @classmethod
+    def from_config(cls, config: Any, stack: Iterable[Iterable[Block]], **specifics: Any) -> Self:
+        """Read the settings that transformers names alike in every family. `specifics` are the family's own fields."""
+        require_feature("hidden_act", getattr(config, "hidden_act", "silu"), ("silu",))
+        require_feature("quantization_config", getattr(config, "quantization_config", None), (None,))
+        padding = config.pad_token_id
+        common = {
+            "hidden": config.hidden_size,
+            "vocab": config.vocab_size,
+            "max_positions": config.max_position_embeddings,
+            "norm_eps": getattr(config, "rms_norm_eps", None),
+            "tied_embeddings": config.tie_word_embeddings,
+            "padding_token": padding + config.vocab_size if padding is not None and padding < 0 else padding,
+        }
+        architecture = cls(tuple(map(tuple, stack)), **common | specifics)
+        if not architecture.layers:
+            raise InputError("the model has no layers.")
+        if architecture.rope_dim:
+            require_feature("rope_type", config.rope_parameters["rope_type"], _ROPE_TYPES)
+        return architecture
+
+    @cached_property
+    def blocks(self) -> tuple[Block, ...]:
+        """All blocks in order. Megatron counts each as a layer."""
+        return tuple(block for layer in self.stack for block in layer)
+
+    @property
+    def layers(self) -> int:
+        return len(self.stack)
+
+    def blocks_in(self, layers: range) -> range:
+        """The places in `blocks` of these layers' blocks."""
+        return range(*(sum(map(len, self.stack[:end])) for end in (layers.start, layers.stop)))
+
+    def layer_of(self, block: int) -> int:
+        """The layer of the block at this place in `blocks`."""
+        return [number for number, layer in enumerate(self.stack) for _ in layer][block]
+
+    def of_kind[T](self, *kinds: type[T]) -> list[T]:
+        """The distinct blocks of these kinds."""
+        return [block for block in dict.fromkeys(self.blocks) if isinstance(block, kinds)]
+
+    @cached_property
+    def attentions(self) -> list[Attention | LatentAttention]:
+        return [*self.of_kind(Attention), *self.of_kind(LatentAttention)]
+
+    @property
+    def rope_dim(self) -> int:
+        """How many of an attention head's dimensions RoPE rotates."""
+        return max((block.rope_dim for block in self.attentions), default=0)
+
+    @cached_property
+    def moe(self) -> Moe | None:
+        """The MoE block, or None in a dense model."""
+        return next(iter(self.of_kind(Moe)), None)
+
+    @cached_property
+    def moe_layer_numbers(self) -> list[int]:
+        """The layers that have experts. Routes and router statistics have a row for each, in this order."""
+        return [number for number, layer in enumerate(self.stack) if any(isinstance(block, Moe) for block in layer)]
+
     @property
     def moe_layers(self) -> int:
-        return self.layers - self.dense_layers
+        return len(self.moe_layer_numbers)
+
+    @property
+    def experts(self) -> int:
+        """The routed experts of each MoE block, or 0 in a dense model."""
+        return self.moe.experts if self.moe else 0
+
+    @property
+    def top_k(self) -> int:
+        return self.moe.top_k if self.moe else 0
 
     @property
     def padded_vocab(self) -> int:
         """The rows of the trainer's embedding: aligned for matmuls, and the same under every parallel layout."""
         return -(-self.vocab // 128) * 128
 
-    @classmethod
-    def from_config(cls, config: Any, **specifics: Any) -> Self:
-        """Read the settings that transformers names alike in every family. `specifics` are the family's own fields."""
-        rope = config.rope_parameters
-        require_feature("hidden_act", config.hidden_act, ("silu",))
-        require_feature("sliding_window", getattr(config, "sliding_window", None), (None,))
-        require_feature("quantization_config", getattr(config, "quantization_config", None), (None,))
-        require_feature("rope_type", rope["rope_type"], _ROPE_TYPES)
-        if "qkv_bias" not in specifics:
-            require_feature("attention_bias", getattr(config, "attention_bias", False), (False,))
-        if "rope_dim" not in specifics:
-            require_feature("partial_rotary_factor", rope.get("partial_rotary_factor", 1.0), (1.0,))
-        common = {
-            "layers": config.num_hidden_layers,
-            "hidden": config.hidden_size,
-            "heads": config.num_attention_heads,
-            "kv_heads": config.num_key_value_heads,
-            "head_dim": head_size(config),
-            "rope_dim": head_size(config),
-            "top_k": config.num_experts_per_tok if "experts" in specifics else 0,
-            "vocab": config.vocab_size,
-            "max_positions": config.max_position_embeddings,
-            "norm_eps": config.rms_norm_eps,
-            "tied_embeddings": config.tie_word_embeddings,
-        }
-        architecture = cls(**common | specifics)
-        if "experts" in specifics:
-            architecture._require_routable()
-        return architecture
+    def why_indivisible(self, tensor: int) -> str | None:
+        """What a TP size must do for the blocks and `tensor` does not, as in "must divide ...". None if it suits."""
+        return next(filter(None, (block.why_indivisible(tensor) for block in dict.fromkeys(self.blocks))), None)
 
-    def _require_routable(self) -> None:
-        gating = self.gating
-        if self.moe_layers < 1:
-            raise InputError("first_k_dense_replace leaves no layer with experts.")
-        if self.hidden % 8 or self.expert_hidden % 8:
-            raise InputError("grouped matmuls need the hidden size and the experts' width to be multiples of 8.")
-        if not 1 <= self.top_k < self.experts:
-            raise InputError(f"num_experts_per_tok must be between 1 and {self.experts - 1}.")
-        per_group, rest = divmod(self.experts, gating.groups)
-        if rest or per_group < 2 or not self.top_k <= gating.top_groups * per_group <= self.experts:
-            raise InputError("n_group must make equal groups, and topk_group of them must hold num_experts_per_tok.")
-
-
-def head_size(config: Any) -> int:
-    """The dimension of an attention head, which not every config states."""
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-
-
-def require_feature(key: str, value: Any, supported: tuple[Any, ...]) -> None:
-    """Refuse a config whose `key` has a value that moerl does not implement."""
-    if value not in supported:
-        raise InputError(f"{key}={value!r} is not supported; moerl needs {' or '.join(map(repr, supported))}.")
+    @property
+    def beyond_transformer_engine(self) -> str | None:
+        """What the model needs that the `te` back end lacks, if anything."""
+        if self.centred_norms:
+            return "norms that multiply by 1 + weight"
+        return next(filter(None, (block.beyond_transformer_engine for block in self.blocks)), None)

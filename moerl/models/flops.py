@@ -1,6 +1,7 @@
 """The count of FLOPs from which the trainer's model FLOPs utilisation (MFU) is computed."""
 
 import math
+from collections import Counter
 
 from moerl.batch import MicroBatch
 from moerl.config.schema import Recipe
@@ -12,8 +13,8 @@ from moerl.models.weight_map import Weight
 class FlopCounter:
     """A running count of FLOPs and trained tokens for the whole model, however ranks divide it.
 
-    Only matmuls on tokens that are really computed count: no padding, recomputation or adapter, and of attention
-    only the pairs that are visible.
+    Only products on tokens that are really computed count: no padding, recomputation or adapter. Of attention only the
+    visible pairs count, and of a recurrent block only what a scan by single tokens would do.
     """
 
     def __init__(self, spec: ModelSpec, recipe: Recipe) -> None:
@@ -23,23 +24,27 @@ class FlopCounter:
         def active_elements(entry: Weight) -> float:
             return math.prod(entry.shape) * (arch.top_k / arch.experts if entry.by_expert else 1)
 
-        matrices = [entry for entry in spec.weights if len(entry.shape) > 1 and entry.layer is not None]
-        value_dim = arch.latent.value_dim if arch.latent else arch.head_dim
-        head, attention = arch.vocab * arch.hidden, arch.layers * arch.heads * (arch.head_dim + value_dim)
-        # Multiply-adds for a token, for a scored token, and for a query with a key.
-        self._forward = sum(map(active_elements, matrices)), head, attention
+        matrices = [entry for entry in spec.weights if entry.is_matrix and entry.layer is not None]
+        head, self._blocks = arch.vocab * arch.hidden, Counter(arch.blocks)
+        # Multiply-adds for a token, for a scored token, and for each that mixes tokens.
+        self._forward = sum(map(active_elements, matrices)), head, 1
         # The backward pass repeats them for the inputs' gradients, and again for those of trained weights.
         trained_elements = sum(active_elements(entry) for entry in matrices if entry.name in trained)
         head_name = EMBEDDING if arch.tied_embeddings else HEAD
-        self._weight_gradients = trained_elements, head if head_name in trained else 0, attention
+        self._weight_gradients = trained_elements, head if head_name in trained else 0, 1
 
     def count(self, batch: MicroBatch, with_gradients: bool) -> None:
         """Add a forward pass over `batch`, and `with_gradients` its backward pass too."""
         if batch.is_filler:
             return
-        pairs = sum(length * (length + 1) // 2 for length in batch.lengths)
-        pairs += sum(map(math.prod, zip(batch.continuations, batch.lengths, strict=False)))  # prompts come first
-        sizes = len(batch.tokens), len(batch.scored), pairs
+        earlier = (0 if parent < 0 else batch.lengths[parent] for parent in batch.parents)
+        spans = Counter(zip(batch.lengths, earlier, strict=True))
+        mixing = sum(
+            copies * repeats * block.mixing_flops(*span)
+            for block, copies in self._blocks.items()
+            for span, repeats in spans.items()
+        )
+        sizes = len(batch.tokens), len(batch.scored), mixing
         for size, forward, weight_gradients in zip(sizes, self._forward, self._weight_gradients, strict=True):
             self.flops += 2 * size * (2 * forward + weight_gradients if with_gradients else forward)
         if with_gradients:

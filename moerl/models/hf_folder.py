@@ -22,7 +22,8 @@ from torch import Tensor
 
 from moerl.errors import InputError
 from moerl.models.spec import PREDICTION_KEYS, ModelSpec
-from moerl.models.weight_map import Shape, Weight, in_chunks
+from moerl.models.tensor_layouts import Shape
+from moerl.models.weight_map import Weight, in_chunks
 
 log = logging.getLogger(__name__)
 

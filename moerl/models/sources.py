@@ -22,7 +22,7 @@ from moerl.config.section import BUILTIN
 from moerl.errors import InputError
 from moerl.models.hf_folder import DESCRIPTION_FILES, LICENCE_FILES, MODEL_CARD, TensorFiles, has_weights, weight_files
 from moerl.models.spec import ModelSpec
-from moerl.models.weight_map import Weight
+from moerl.models.weight_map import Role, Weight
 from moerl.runs.directory import RunDirectory
 from moerl.runtime.seeds import derive_seed
 
@@ -146,8 +146,8 @@ def _random_values(entry: Weight, rows: slice, seed: int, std: float) -> Tensor:
     def normal(shape: tuple[int, ...], *key: str | int) -> Tensor:
         return torch.empty(shape).normal_(0, std, generator=torch.Generator().manual_seed(derive_seed(seed, *key)))
 
-    if len(entry.shape) == 1:
-        return torch.full(entry.shape, 0.0 if entry.name.endswith("bias") else 1.0)[rows]
+    if not entry.is_matrix:
+        return torch.full(entry.shape, 1.0 if entry.role is Role.SCALE else 0.0)[rows]
     if entry.by_expert:
         return torch.stack([normal(entry.shape[1:], entry.name, expert) for expert in range(entry.shape[0])[rows]])
     return entry.in_memory.join(lambda name: normal(entry.in_memory.shapes[name], name), rows)

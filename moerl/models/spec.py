@@ -17,10 +17,12 @@ from moerl.config.schema import Recipe
 from moerl.data.rendering import load_tokenizer
 from moerl.errors import InputError
 from moerl.models.adapters import DOWN, adapters_of
-from moerl.models.architecture import Architecture, head_size
+from moerl.models.architecture import Architecture
+from moerl.models.blocks.attention import head_size
 from moerl.models.decoder import decoder_weights
-from moerl.models.families import FAMILIES
-from moerl.models.weight_map import Shape, Weight, match_stored, select
+from moerl.models.families import FAMILIES, REFUSED
+from moerl.models.tensor_layouts import Shape
+from moerl.models.weight_map import Role, Weight, match_stored, select
 
 PREDICTION_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
 """A config's two names for its number of multi-token-prediction (MTP) layers."""
@@ -32,7 +34,7 @@ class ModelSpec:
 
     folder: Path
     config: Any
-    """transformers' config object."""
+    """transformers' config object. For a multimodal wrapper, it is the text model's."""
     arch: Architecture
     weights: list[Weight]
     has_prediction_layers: bool = False
@@ -48,11 +50,14 @@ class ModelSpec:
             model_type = json.loads(path.read_text()).get("model_type")
         except (OSError, ValueError, AttributeError, RecursionError) as error:
             raise InputError(f"{path} is missing or not a JSON object ({error}).") from None
+        for beginning, reason in REFUSED.items():
+            if str(model_type).startswith(beginning):
+                raise InputError(f"{path}: model_type '{model_type}' is not supported, because {reason}.")
         if not isinstance(model_type, str) or model_type not in FAMILIES:
             raise InputError(f"{path}: model_type '{model_type}' is not supported; use one of {', '.join(FAMILIES)}.")
         family = FAMILIES[model_type]
         try:
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            config = _text_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
             arch = family.architecture(config)
         except Exception as error:  # transformers' validators raise many kinds
             raise InputError(f"{path}: {error}") from None
@@ -91,12 +96,11 @@ class ModelSpec:
 
     def router_names(self) -> list[str]:
         """transformers' name for each MoE layer's router matrix."""
-        return [name for entry in self.weights if entry.is_router for name in entry.in_memory.shapes]
+        return [name for entry in self.weights if entry.role is Role.ROUTER for name in entry.in_memory.shapes]
 
     def quantised_names(self) -> set[str]:
-        """transformers' names for what `rollout.quantization` rounds: the layers' matrices, but not the routers."""
-        matrices = [entry for entry in self.weights if entry.layer is not None and len(entry.shape) > 1]
-        return {name for entry in matrices if not entry.is_router for name in entry.in_memory.shapes}
+        """transformers' names for what `rollout.quantization` rounds: the blocks' large matrices."""
+        return {name for entry in self.weights if entry.is_projection for name in entry.in_memory.shapes}
 
     def trained(self, recipe: Recipe) -> list[Weight]:
         """The weights that the optimizer steps: those that are not frozen, or under LoRA their adapters."""
@@ -121,7 +125,9 @@ class ModelSpec:
         """Refuse a recipe whose freeze, LoRA or router settings do not suit this model."""
         self.trained(recipe)
         router, kind = recipe.router, self.config.model_type
-        if router.bias_update and not self.arch.gating.sigmoid:
+        if recipe.model.backend == "te" and (lacking := self.arch.beyond_transformer_engine):
+            raise InputError(f"model.backend=te has no {lacking}, which {kind} needs. Set it to torch.")
+        if router.bias_update and not any(entry.is_selection_bias for entry in self.weights):
             raise InputError(f"router.bias_update needs a selection bias, and {kind} has none. Set it to 0.")
         if self.arch.experts:
             return
@@ -132,6 +138,8 @@ class ModelSpec:
 
     def rope(self) -> tuple[Tensor, float]:
         """RoPE's [rope_dim / 2] angular frequencies, and the factor on their sines and cosines."""
+        if not self.arch.rope_dim:
+            return torch.zeros(0), 1.0
         parameters = self.config.rope_parameters
         if parameters["rope_type"] == "default":
             exponents = torch.arange(0, self.arch.rope_dim, 2, dtype=torch.float32) / self.arch.rope_dim
@@ -142,7 +150,9 @@ class ModelSpec:
 
     def _is_unused(self, name: str) -> bool:
         """Whether no sampled token depends on a stored tensor, as with MTP layers and RoPE's frequencies."""
-        return name.endswith("rotary_emb.inv_freq") or name.startswith(self._prediction_prefixes())
+        return name.endswith("rotary_emb.inv_freq") or name.startswith(
+            ("model.visual.", "mtp.", *self._prediction_prefixes())
+        )
 
     def _prediction_prefixes(self) -> tuple[str, ...]:
         return tuple(f"model.layers.{self.arch.layers + index}." for index in range(self.claimed_prediction_layers))
@@ -194,6 +204,16 @@ class TeacherSpec:
                 f"{max_length} tokens. Lower rollout.max_new_tokens."
             )
         return cls(folder, TeacherSize.read(folder))
+
+
+def _text_config(config: Any) -> Any:
+    """The config of the text model, which is all that is trained of a multimodal wrapper."""
+    text = config.get_text_config()
+    if text.tie_word_embeddings != config.tie_word_embeddings:
+        raise InputError("tie_word_embeddings differs between the model and its text_config. Make them agree.")
+    if hasattr(config, "quantization_config"):
+        text.quantization_config = config.quantization_config
+    return text
 
 
 def _teacher_config(folder: Path) -> Any:

@@ -1,132 +1,54 @@
 """The map between the trainer's parameters and Hugging Face's tensors.
 
-A `Weight` describes one parameter, and its `TensorLayout`s convert it to and from Hugging Face tensors. Import,
+A `Weight` describes one parameter, and its `tensor_layouts` convert it to and from Hugging Face tensors. Import,
 export, conversion and weight sync all read this one map.
 """
 
 import fnmatch
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from enum import Enum, auto
+from typing import Literal
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from moerl.errors import InputError
+from moerl.models.tensor_layouts import SameTensor, Shape, TensorLayout
 
-SELECTION_BIAS = "selection_bias"
-"""The name of a router's bias that takes part in choosing experts. No gradient reaches it."""
-
-Shape = tuple[int, ...]
-Read = Callable[[str], Tensor]
-"""A function that returns a tensor by name, memory-mapped: only the parts that are then copied leave the disk."""
 Split = Literal["experts", "rows", "columns"] | None
 
 
-class TensorLayout(Protocol):
-    """A way in which Hugging Face tensors hold one trainer parameter. It converts in both directions."""
+class Role(Enum):
+    """What a weight is for. LoRA, quantisation, weight decay, FLOPs and initial values go by this, never by shape."""
 
-    @property
-    def shapes(self) -> dict[str, Shape]:
-        """The shape of each Hugging Face tensor, by name."""
-
-    def join(self, read: Read, rows: slice) -> Tensor:
-        """Assemble `rows` of the trainer's parameter from the Hugging Face tensors."""
-
-    def split(self, parameter: Tensor) -> dict[str, Tensor]:
-        """Turn the whole parameter into Hugging Face tensors."""
-
-
-@dataclass(frozen=True)
-class SameTensor:
-    """The layout in which one Hugging Face tensor is the parameter, unchanged."""
-
-    name: str
-    shape: Shape
-
-    @property
-    def shapes(self) -> dict[str, Shape]:
-        return {self.name: self.shape}
-
-    def join(self, read: Read, rows: slice) -> Tensor:
-        return read(self.name)[rows]
-
-    def split(self, parameter: Tensor) -> dict[str, Tensor]:
-        return {self.name: parameter}
+    VOCABULARY = auto()
+    """The embedding or the output head."""
+    ATTENTION = auto()
+    """A projection of a block that mixes tokens: attention or a recurrent block."""
+    MLP = auto()
+    """A matrix of a dense MLP or a shared expert, or a projection around the experts."""
+    EXPERTS = auto()
+    """One matrix of every routed expert."""
+    GATE = auto()
+    """A narrow matrix that gives gates or decay rates. It is neither adapted nor quantised."""
+    ROUTER = auto()
+    ROUTER_BIAS = auto()
+    """A bias on a router's logits."""
+    SELECTION_BIAS = auto()
+    """A router's bias that only takes part in choosing experts. No gradient reaches it."""
+    CONVOLUTION = auto()
+    SCALE = auto()
+    """Factors that start at 1: a norm's weight, or Mamba's skip connection."""
+    BIAS = auto()
+    """Terms that start at 0: a bias, attention sinks, or the weight of a norm that multiplies by 1 + weight."""
+    DECAY = auto()
+    """The logarithms of a recurrent block's decay rates."""
+    ADAPTER = auto()
 
 
-@dataclass(frozen=True)
-class PaddedVocabulary:
-    """The layout of an embedding or a head, to which the trainer appends rows of zeros.
-
-    Several `names` are copies of a tied matrix, as some checkpoints store it.
-    """
-
-    names: tuple[str, ...]
-    shape: Shape
-    padded_rows: int
-
-    @property
-    def shapes(self) -> dict[str, Shape]:
-        return dict.fromkeys(self.names, self.shape)
-
-    def join(self, read: Read, rows: slice) -> Tensor:
-        matrix = read(self.names[0])
-        for name in self.names[1:]:
-            if not torch.equal(matrix, read(name)):
-                raise InputError(
-                    f"{name} differs from {self.names[0]}. Set tie_word_embeddings to false in config.json."
-                )
-        real = matrix[rows]
-        return torch.nn.functional.pad(real, (0, 0, 0, len(range(self.padded_rows)[rows]) - len(real)))
-
-    def split(self, parameter: Tensor) -> dict[str, Tensor]:
-        matrix = parameter[: self.shape[0]]
-        return {self.names[0]: matrix} | {name: matrix.clone() for name in self.names[1:]}
-
-
-@dataclass(frozen=True)
-class Interleaved:
-    """The layout of a fused parameter, which interleaves several tensors' rows in `groups`.
-
-    Rows that work together lie together, such as a KV group's queries, key and value, so that TP can divide them.
-    """
-
-    shapes: dict[str, Shape]
-    groups: int
-
-    def join(self, read: Read, rows: slice) -> Tensor:
-        parts = [rearrange(read(name), "(g r) ... -> g r ...", g=self.groups) for name in self.shapes]
-        return rearrange(torch.cat(parts, dim=1), "g r ... -> (g r) ...")[rows]
-
-    def split(self, parameter: Tensor) -> dict[str, Tensor]:
-        sizes = [shape[0] // self.groups for shape in self.shapes.values()]
-        parts = rearrange(parameter, "(g r) ... -> g r ...", g=self.groups).split(sizes, dim=1)
-        return {name: part.flatten(0, 1) for name, part in zip(self.shapes, parts, strict=True)}
-
-
-@dataclass(frozen=True)
-class PerExpert:
-    """The layout with one tensor for each expert and projection. `templates` hold `{}` for the expert's number."""
-
-    templates: tuple[str, ...]
-    fused_shape: Shape
-
-    @property
-    def shapes(self) -> dict[str, Shape]:
-        experts, rows, columns = self.fused_shape
-        names = [template.format(expert) for expert in range(experts) for template in self.templates]
-        return dict.fromkeys(names, (rows // len(self.templates), columns))
-
-    def join(self, read: Read, rows: slice) -> Tensor:
-        experts = range(self.fused_shape[0])[rows]
-        parts = [read(template.format(expert)) for expert in experts for template in self.templates]
-        return rearrange(torch.cat(parts), "(e r) c -> e r c", e=len(experts))
-
-    def split(self, parameter: Tensor) -> dict[str, Tensor]:
-        parts = rearrange(parameter, "e (p r) c -> (e p) r c", p=len(self.templates))
-        return dict(zip(self.shapes, parts, strict=True))
+LORA_TARGETS = {Role.ATTENTION: "attention", Role.MLP: "mlp", Role.EXPERTS: "experts"}
+"""The roles of the blocks' large matrices, with their names in `lora.targets`."""
 
 
 @dataclass(frozen=True)
@@ -135,6 +57,7 @@ class Weight:
 
     name: str
     """Its name in the Megatron model, with layers counted over all PP stages."""
+    role: Role
     shape: Shape
     """Its whole shape, before ranks divide it."""
     in_memory: TensorLayout
@@ -149,6 +72,8 @@ class Weight:
     """How ranks divide it: EP by `experts`, which are its first axis, and TP by `rows` or `columns`."""
     layer: int | None
     """Its layer as Hugging Face counts them, or None for the embedding, the final norm and the head."""
+    block: int | None = None
+    """Its block's place in `Architecture.blocks`, or None where `layer` is."""
 
     @property
     def by_expert(self) -> bool:
@@ -157,11 +82,22 @@ class Weight:
 
     @property
     def is_router(self) -> bool:
-        return self.name.endswith(".router.weight")
+        """Whether it is a router's matrix or bias, which are frozen together."""
+        return self.role in (Role.ROUTER, Role.ROUTER_BIAS)
 
     @property
     def is_selection_bias(self) -> bool:
-        return self.name.endswith(SELECTION_BIAS)
+        return self.role is Role.SELECTION_BIAS
+
+    @property
+    def is_projection(self) -> bool:
+        """Whether it is one of a block's large matrices, which LoRA adapts and a sampler may quantise."""
+        return self.role in LORA_TARGETS
+
+    @property
+    def is_matrix(self) -> bool:
+        """Whether activations are multiplied by it. These start random, and weight decay applies to them alone."""
+        return self.role not in (Role.ROUTER_BIAS, Role.SELECTION_BIAS, Role.SCALE, Role.BIAS, Role.DECAY)
 
     def dtype(self, model_dtype: torch.dtype) -> torch.dtype:
         """The weight's dtype: the model's, but float32 for selection biases, which bfloat16 could not tell apart."""
@@ -170,6 +106,7 @@ class Weight:
 
 def weight(
     name: str,
+    role: Role,
     shape: Shape,
     in_memory: TensorLayout | str,
     *alternatives: TensorLayout,
@@ -180,7 +117,7 @@ def weight(
     """Make a `Weight`. A string stands for a `SameTensor`, and `for_vllm` indexes the layouts as they are given."""
     layout = SameTensor(in_memory, shape) if isinstance(in_memory, str) else in_memory
     served = (layout, *alternatives)[for_vllm]  # also how a model without files is exported
-    return Weight(name, shape, layout, served, served, alternatives, split, layer)
+    return Weight(name, role, shape, layout, served, served, alternatives, split, layer)
 
 
 def match_stored(weights: list[Weight], found: Mapping[str, Shape], origin: str) -> list[Weight]:

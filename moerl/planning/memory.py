@@ -4,15 +4,16 @@
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import torch
 
 from moerl.config.schema import Recipe
 from moerl.models.adapters import UP
+from moerl.models.blocks.base import Activations, Load
 from moerl.models.decoder import EMBEDDING, HEAD
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
@@ -28,16 +29,6 @@ _MOST_CONCURRENT = 1024  # beyond which vLLM's CUDA graphs and logits grow, and 
 _OVERBOOKING = 16
 """Responses decoded at once for each longest one that the cache holds. Most are far shorter; vLLM preempts safely."""
 _FLOAT32 = 4
-_SPAN_PADDING = 128  # tokens that flash attention's backward kernel adds to each span
-
-
-class _Block(NamedTuple):
-    """The activation memory of an attention or an MLP, with its norm."""
-
-    saved: float
-    """Bytes kept from its forward pass until its backward pass."""
-    scratch: float
-    """Bytes needed only while it runs."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +77,7 @@ class RankMemory:
     def activations(self) -> float:
         """The bytes of activations at the peak of an update."""
         arch, layout = self.spec.arch, self.placement.layout
-        blocks = [block for layer in self._layers for block in (self._attention(layer), self._feed_forward(layer))]
+        blocks = [self._block(number) for number in arch.blocks_in(self._layers)]
         trace = self.tokens * arch.moe_layers * (_FLOAT32 * (arch.experts + 2) + 2 * arch.top_k)
         stream = self._local_tokens * arch.hidden * self._itemsize
         if self.recipe.train.recompute:
@@ -138,58 +129,30 @@ class RankMemory:
         shards = {"experts": layout.expert, "rows": layout.tensor, "columns": layout.tensor, None: 1}
         return sum(math.prod(entry.shape) / shards[entry.split] for entry in weights)
 
-    def _norm_saved(self, elements: float) -> float:
-        """The bytes that a norm saves, without its output. A CPU has no fused kernel, and keeps two float32 steps."""
-        return elements * (self._itemsize if self.placement.device == "cuda" else 2 * _FLOAT32)
-
-    def _attention(self, layer: int) -> _Block:
-        arch = self.spec.arch
-        queries, keys = (self._local_tokens * heads * arch.head_dim for heads in (arch.heads, arch.kv_heads))
-        if latent := arch.latent:  # MLA
-            low_rank = self._local_tokens * ((latent.query_rank or 0) + latent.key_value_rank)
-            elements = low_rank + queries * (4 + latent.value_dim / arch.head_dim)
-            saved = self._norm_saved(low_rank) + elements * self._itemsize
-        else:
-            norms = self._norm_saved(queries + keys) if arch.qk_norm else 0
-            saved = (4 * queries + 3 * keys) * self._itemsize + norms
-        return self._block(2 * layer, saved, 2 * (queries + keys) * self._itemsize + self._flash_scratch)
-
-    @property
-    def _flash_scratch(self) -> float:
-        """The scratch bytes of flash attention's backward kernel on a GPU.
-
-        It adds up in float32, pads each span, and repeats the keys for every query head.
-        """
-        if self.placement.device != "cuda":
-            return 0
-        arch = self.spec.arch
-        width = arch.heads * arch.head_dim / self.placement.layout.tensor
+    @cached_property
+    def _load(self) -> Load:
+        layout, on_gpu = self.placement.layout, self.placement.device == "cuda"
         spans = min(self.tokens, self.sequences + math.ceil(self.sequences / self.recipe.rollout.group_size))
-        repeated = 2 * self.tokens * width * self._itemsize if arch.heads > arch.kv_heads else 0
-        return (self.tokens + _SPAN_PADDING * spans) * width * _FLOAT32 + repeated
+        return Load(self.tokens, spans, self.spec.arch.hidden, self._itemsize, layout.tensor, layout.expert, on_gpu)
 
-    def _feed_forward(self, layer: int) -> _Block:
-        arch, is_dense = self.spec.arch, layer < self.spec.arch.dense_layers
-        dense = self._local_tokens * (arch.dense_hidden if is_dense else arch.shared_hidden) * self._itemsize
-        routed = 0 if is_dense else self._local_tokens * arch.top_k * self._itemsize
-        routing = 0 if is_dense else self.tokens * arch.experts * 4 * _FLOAT32
-        copies = 1 if self.placement.layout.expert == 1 else 3  # the all-to-all's, and sorting what it brings
-        return self._block(
-            2 * layer + 1,
-            4 * dense + routed * (arch.hidden + 3 * arch.expert_hidden) + routing,
-            max(2 * dense, routed * copies * arch.hidden, routed * 2 * arch.expert_hidden),
-        )
-
-    def _block(self, number: int, saved: float, scratch: float) -> _Block:
-        """Add what all blocks have: a norm, any matrices merged with LoRA, and one matrix's gradient on its way out."""
-        prefix, stream = f"decoder.layers.{number}.", self._local_tokens * self.spec.arch.hidden
-        matrices = [size for name, size in self._gradient_elements.items() if name.startswith(prefix)]
+    def _block(self, number: int) -> Activations:
+        """A block's activations, with what all have: a norm, matrices merged with LoRA, and one matrix's gradient."""
+        saved, scratch = self.spec.arch.blocks[number].activations(self._load)
+        stream, matrices = self._local_tokens * self.spec.arch.hidden, self._gradients_by_block[number]
         gathered = stream * self.placement.layout.tensor if self.placement.layout.tensor > 1 else 0
         merged = sum(matrices) if self.recipe.lora.rank else 0
-        return _Block(
-            saved + self._norm_saved(stream) + (stream + merged) * self._itemsize,
+        normed = stream if self.spec.arch.centred_norms else 0  # kept between the norm and its weight
+        return Activations(
+            saved + self._load.norm_saved(stream) + (stream + normed + merged) * self._itemsize,
             max(scratch, 2 * gathered * self._itemsize) + (2 * stream + max(matrices, default=0)) * self._itemsize,
         )
+
+    @cached_property
+    def _gradients_by_block(self) -> dict[int | None, list[float]]:
+        by_block = defaultdict(list)
+        for entry in self.spec.weights:
+            by_block[entry.block].append(self._gradient_elements.get(entry.name, 0))
+        return by_block
 
     @cached_property
     def _gradient_elements(self) -> dict[str, float]:
@@ -205,7 +168,9 @@ class RankMemory:
         rounded = self._itemsize if self._itemsize < _FLOAT32 else 0
         entropy = _FLOAT32 if self.recipe.entropy.bonus_target else 0
         backward = logits * (_FLOAT32 + rounded + entropy)
-        hidden = self._norm_saved(self._local_tokens * arch.hidden) + 2 * self.tokens * arch.hidden * self._itemsize
+        hidden = (
+            self._load.norm_saved(self._local_tokens * arch.hidden) + 2 * self.tokens * arch.hidden * self._itemsize
+        )
         return hidden + max(2 * logits * _FLOAT32, backward + matrix + 2 * self.tokens * arch.hidden * _FLOAT32)
 
     @property

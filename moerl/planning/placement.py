@@ -12,6 +12,8 @@ from moerl.config.resources import RolloutConfig
 from moerl.config.schema import DistillConfig, Recipe
 from moerl.errors import InputError
 from moerl.models.architecture import Architecture
+from moerl.models.blocks import Attention
+from moerl.models.blocks.base import must_divide
 from moerl.runtime.job import Job, Layout, Placement
 
 _CPU_RANKS = 2
@@ -52,8 +54,9 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
     else:
         if recipe.model.dtype == "float32":
             raise InputError("model.dtype=float32 has no attention or grouped-matmul kernel on a GPU. Set it to auto.")
-        if arch.head_dim % 8 or arch.head_dim > 256:
-            raise InputError(f"On a GPU the head size must be a multiple of 8 up to 256, not {arch.head_dim}.")
+        for head_dim in (block.head_dim for block in arch.attentions):
+            if head_dim % 8 or head_dim > 256:
+                raise InputError(f"On a GPU the head size must be a multiple of 8 up to 256, not {head_dim}.")
         per_node = min(visible_gpus, cluster.max_gpus or visible_gpus)
         gpus = per_node * cluster.nodes
         if recipe.distill.teacher and gpus > 1:  # the teacher has the last GPU to itself
@@ -104,8 +107,11 @@ def require_valid_rollout_tp(arch: Architecture, tensor: int) -> None:
 
     vLLM would replicate them, and then no fingerprint of the weights would add up.
     """
-    if arch.kv_heads % tensor:
-        raise InputError(f"cluster.rollout_tensor={tensor} must divide the number of KV heads, {arch.kv_heads}.")
+    for block in arch.of_kind(Attention):
+        if block.kv_heads % tensor:
+            raise InputError(f"cluster.rollout_tensor={tensor} must divide the number of KV heads, {block.kv_heads}.")
+    if reason := arch.why_indivisible(tensor):
+        raise InputError(f"cluster.rollout_tensor={tensor} {reason}.")
 
 
 def valid_layouts(arch: Architecture, ranks: int) -> list[Layout]:
@@ -220,15 +226,8 @@ def _layout(recipe: Recipe, arch: Architecture, ranks: int) -> Layout:
 def _why_invalid(layout: Layout, arch: Architecture) -> str | None:
     """The reason why the model cannot be trained in `layout`, or None if it can."""
     tensor, stages, expert = layout.tensor, layout.pipeline, layout.expert
-    divided = {
-        "the number of KV heads": arch.kv_heads,
-        "the padded vocabulary": arch.padded_vocab,
-        "the dense layers' width": arch.dense_hidden if arch.dense_layers else 0,
-        "the shared expert's width": arch.shared_hidden,
-    }
-    for what, size in divided.items():
-        if size % tensor:
-            return f"parallel.tensor={tensor} must divide {what}, {size}"
+    if reason := arch.why_indivisible(tensor) or must_divide(tensor, {"the padded vocabulary": arch.padded_vocab}):
+        return f"parallel.tensor={tensor} {reason}"
     if stages > arch.layers:
         return f"parallel.pipeline={stages} is more than the model's {arch.layers} layers"
     if layout.ranks % (tensor * stages):

@@ -123,7 +123,7 @@ def _expert_load(history: History, cells: int) -> dict[str, Any] | None:
     load = np.stack([history.router_statistics(step)["load"] for step in steps], axis=-1)  # [layers, experts, steps]
     octaves = np.log2(np.clip(load / np.maximum(load.mean(1, keepdims=True), 1e-9), 1 / 8, 8))
     shades = np.round((octaves + 3) / 6 * 255).astype(np.uint8)
-    layers = [history.dense_layers + row for row in range(len(load))]
+    layers = history.layer_numbers(range(len(load)))
     return {"steps": steps, "layers": layers, "experts": load.shape[1], "shades": base64.b64encode(shades).decode()}
 
 

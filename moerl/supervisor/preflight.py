@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import platform
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from pathlib import Path
@@ -25,6 +25,7 @@ from moerl.errors import InputError
 from moerl.inference.vllm_command import require_servable
 from moerl.models import sources
 from moerl.models.hf_folder import TensorFiles
+from moerl.models.identity import describe_architecture
 from moerl.models.spec import ModelSpec, TeacherSpec
 from moerl.objectives.loss import needs_reference, stores_reference
 from moerl.objectives.policy import UserLoss
@@ -130,7 +131,8 @@ def preflight(
         sources.open_model(model.folder, recipe)
         hashes["base_weights"] = TensorFiles(model.folder).digest()
     described = manifest.build_manifest(task.name, created, _hardware(), model.revision, hashes)
-    described["dense_layers"] = spec.arch.dense_layers
+    described["moe_layers"] = spec.arch.moe_layer_numbers
+    described["dense_layers"] = min(spec.arch.moe_layer_numbers, default=spec.arch.layers)
     if task.samples:
         described |= manifest.describe_evaluation(recipe, placement.sampler_dtype, _held_out(prepared))
     if earlier:
@@ -269,20 +271,12 @@ def _check_teacher(recipe: Recipe, student: ModelSpec, max_length: int, download
 def _hashes(spec: ModelSpec, renderer: Renderer, code: _CodeFiles) -> dict[str, str]:
     """The manifest's hashes of the architecture, the tokenizer, the chat template and the user's code."""
     contents: dict[str, str | bytes] = {
-        "model_architecture": json.dumps(_without_defaults(spec.arch), sort_keys=True),
+        "model_architecture": describe_architecture(spec),
         "tokenizer": json.dumps(sorted(renderer.tokenizer.get_vocab().items())),
         "chat_template": renderer.template or "",
     }
     contents |= {name: b"".join(path.read_bytes() for path in paths) for name, paths in code.items()}
     return {name: manifest.sha256(content) for name, content in contents.items()}
-
-
-def _without_defaults(value: Any) -> Any:
-    """A dataclass as a dict without its default values, so that a field added later leaves earlier hashes alone."""
-    if not is_dataclass(value):
-        return value
-    pairs = ((field, getattr(value, field.name)) for field in fields(value))
-    return {field.name: _without_defaults(inner) for field, inner in pairs if inner != field.default}
 
 
 def _held_out(prepared: PreparedData) -> dict[str, dict[str, str]]:

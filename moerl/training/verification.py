@@ -125,7 +125,7 @@ def check_routes(stage: str, batch: MicroBatch, free: Tensor, flips: Tensor, arc
     `free` is the trainer's [R, L, K] choice without replay, and `flips` its disagreement by layer with replay.
     """
     assert batch.routes is not None
-    routes, worst, is_new = batch.routes, arch.dense_layers + int(flips.argmax()), is_new_context(batch)
+    routes, worst, is_new = batch.routes, arch.moe_layer_numbers[int(flips.argmax())], is_new_context(batch)
     if is_new.sum() < _CONTEXTS_FOR_A_VERDICT:
         return Check(stage, "routes", "not measured: too few distinct contexts")
     lengths = torch.tensor(batch.lengths)[batch.sequence]
@@ -261,7 +261,7 @@ def check_gaps(
         else:
             fault += "Suspect its attention, its kernels or a stale cache"
             if flips.any():
-                fault += f"; its routes differ from layer {arch.dense_layers + first_rise(flips)}"
+                fault += f"; its routes differ from layer {arch.moe_layer_numbers[first_rise(flips)]}"
     free_fault = None
     if trains_free and not free.kl <= limits.max_kl:
         free_fault = f"without replay the gap is too wide ({free}; limit {limits.max_kl:g}). Set router.replay=rollout"

@@ -49,27 +49,35 @@ def _values_and_gradients(outputs, inputs):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("share_prompts", [False, True])
-def test_attention_is_causal_and_stays_within_each_sequence(share_prompts):
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (None, True), (6, True)])
+def test_attention_is_causal_and_stays_within_each_sequence_and_window(share_prompts, window, has_sinks):
     torch.manual_seed(0)
     device = parallel.device()
     batch, packed = _packed(device, share_prompts)
     inputs = [_bfloat16(len(batch.tokens), heads, 64, device=device) for heads in (4, 2, 2)]
-    actual = attention.PackedAttention(0.1)(*inputs, None, packed_seq_params=packed)
+    sinks = _bfloat16(4, device=device) if has_sinks else None
+    actual = attention.PackedAttention(0.1, window)(*inputs, packed, sinks)
 
     q, k, v = (heads.double().repeat_interleave(4 // heads.shape[1], dim=1) for heads in inputs)
     visible = torch.zeros(len(q), len(q), dtype=torch.bool, device=device)
     earlier, later = (batch.reader[:, None] == batch.reader).triu().nonzero().T
     visible[batch.reads[later], batch.reads[earlier]] = True
-    weights = (0.1 * torch.einsum("qhd,khd->hqk", q, k)).masked_fill(~visible, -torch.inf).softmax(-1)
-    expected = torch.einsum("hqk,khd->qhd", weights, v)
+    if window:
+        visible &= batch.positions[:, None] - batch.positions < window
+    scores = (0.1 * torch.einsum("qhd,khd->hqk", q, k)).masked_fill(~visible, -torch.inf)
+    if has_sinks:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(-1, len(q), 1)], dim=-1)
+        inputs.append(sinks)
+    expected = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., : len(q)], v)
     assert_close_by_tensor(_values_and_gradients([actual], inputs), _values_and_gradients([expected], inputs), 0.02)
 
 
-def test_the_variable_length_calls_fit_the_installed_torch():
+@pytest.mark.parametrize("window", [None, 6])
+def test_the_variable_length_calls_fit_the_installed_torch(window):
     """Meta tensors run torch's own argument checks and shape rules without the CUDA kernel."""
     batch, packed = _packed("meta", share_prompts=True)
     inputs = [_bfloat16(len(batch.tokens), heads, 64, device="meta") for heads in (4, 2, 2)]
-    output = attention.PackedAttention(0.1)(*inputs, None, packed_seq_params=packed)
+    output = attention.PackedAttention(0.1, window)(*inputs, packed)
     gradients = torch.autograd.grad(output.sum(), inputs)
     assert [tensor.shape for tensor in (output, *gradients)] == [tensor.shape for tensor in (inputs[0], *inputs)]
 

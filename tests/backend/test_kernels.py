@@ -22,6 +22,7 @@ from moerl.runtime import vendors
 from moerl.runtime.job import Layout
 from tests.support.gradients import actual_gradients, expected_gradients
 from tests.support.jobs import ROOT
+from tests.support.models import ARCH
 from tests.support.oracle import assert_close_by_tensor
 from tests.support.training import (
     make_recipe,
@@ -51,7 +52,7 @@ class _Attention(torch.nn.Module):
 
     def forward(self, *tensors, **options):
         _attention_signature("forward")(self, *tensors, **options)
-        return _Attend.apply(*tensors[:3], options["packed_seq_params"], self.scale).flatten(1)
+        return _Attend.apply(*tensors[:3], None, options["packed_seq_params"].spans, None, self.scale).flatten(1)
 
 
 class _GroupedLinear(torch.nn.Module):
@@ -109,7 +110,7 @@ def test_a_checkpoint_from_one_back_end_loads_in_the_other(ranks, tiny_model, tm
 
 def test_the_te_back_end_is_never_built_from_megatrons_mocks():
     with pytest.raises(RuntimeError, match=r"needs moerl\.runtime\.vendors\.load"):
-        kernels_of("te")
+        kernels_of("te", ARCH)
 
 
 def check_real_gradients(*folders):

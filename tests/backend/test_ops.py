@@ -64,8 +64,9 @@ def test_the_experts_passes(rows, dtype, width):
     places = torch.randperm(rows * 3, device=parallel.device()).view(rows, 3)
     assert_alike("sum_rows", random(rows * 3, width, dtype=dtype), places)
     gate_up, weights = random(rows, 2 * width, dtype=dtype) * 4, random(rows)
-    assert_alike("swiglu", gate_up, weights)
-    assert_alike("swiglu_backward", random(rows, width, dtype=dtype), gate_up, weights)
+    for kind, inner in (("swiglu", gate_up), ("clamped swiglu", gate_up), ("squared relu", gate_up[:, :width])):
+        assert_alike("activate", inner, weights, kind)
+        assert_alike("activate_backward", random(rows, width, dtype=dtype), inner, weights, kind)
 
 
 @ROWS

@@ -7,20 +7,32 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     DeepseekV3Config,
     Glm4MoeConfig,
+    Glm4MoeLiteConfig,
+    GptOssConfig,
     GraniteMoeConfig,
+    GraniteMoeHybridConfig,
+    LlamaConfig,
     MixtralConfig,
+    NemotronHConfig,
     OlmoeConfig,
     PreTrainedTokenizerFast,
+    Qwen2Config,
+    Qwen3_5Config,
+    Qwen3_5MoeConfig,
+    Qwen3_5MoeTextConfig,
     Qwen3Config,
     Qwen3MoeConfig,
+    Qwen3NextConfig,
 )
 
 from moerl.models.architecture import Architecture
+from moerl.models.blocks import Attention, Moe
 
 VOCAB, LAYERS, EXPERTS, TOP_K = 131, 2, 8, 2
-ARCH = Architecture(4, 64, 8, 4, 32, 32, VOCAB, 512, 1e-6, False, experts=32, top_k=TOP_K, expert_hidden=32)
+ARCH = Architecture(((Attention(8, 4, 32, 32), Moe(32, TOP_K, 32)),) * 4, 64, VOCAB, 512, 1e-6, False)
 EOS, BOS, END_OF_TURN = 0, 1, 2
 TEMPLATE = (
     "{{ bos_token }}{% if dated %}{{ strftime_now('%Y-%m-%d') }}{% endif %}"
@@ -89,6 +101,68 @@ _DENSE = {key: value for key, value in _COMMON.items() if key != "num_experts_pe
     "intermediate_size": 96,
     "tie_word_embeddings": True,
 }
+_LLAMA_ROPE = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 64}
+_LLAMA = _DENSE | {
+    "attention_bias": True,
+    "rope_parameters": _LLAMA_ROPE | {"low_freq_factor": 1, "high_freq_factor": 4},
+}
+_GLM_FLASH = _DEEPSEEK | {"v_head_dim": 32, "n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-3}
+_PARTIAL_ROPE = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
+_DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+    "rope_parameters": _PARTIAL_ROPE | {"mrope_section": [3, 3, 2], "mrope_interleaved": True},
+}
+_QWEN35 = _QWEN | _DELTA | {"shared_expert_intermediate_size": 48}
+_QWEN_NEXT = _QWEN35 | {"rope_parameters": _PARTIAL_ROPE, "norm_topk_prob": False, "linear_conv_kernel_dim": 3}
+_QWEN_NEXT |= {"num_key_value_heads": 1, "layer_types": ["full_attention", "linear_attention"]}
+_WRAPPER = {
+    "vision_config": {"depth": 1, "hidden_size": 64, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 64},
+    "image_token_id": 121,
+    "video_token_id": 122,
+    "vision_start_token_id": 123,
+    "vision_end_token_id": 124,
+}
+_WRAPPER["vision_config"] |= {"patch_size": 4, "num_position_embeddings": 16}
+_GPT_OSS = _COMMON | {
+    "hidden_size": 64,
+    "head_dim": 32,
+    "intermediate_size": 32,
+    "num_local_experts": EXPERTS,
+    "sliding_window": 6,
+    "rope_parameters": YARN | {"beta_fast": 32.0, "beta_slow": 1.0, "truncate": False},
+}
+_NEMOTRON = {key: value for key, value in _SIGMOID.items() if key not in ("rope_parameters", "first_k_dense_replace")}
+_NEMOTRON |= {
+    "num_hidden_layers": 6,
+    "hybrid_override_pattern": "ME*-ME",
+    "head_dim": 32,
+    "n_shared_experts": 1,
+    "moe_shared_expert_intermediate_size": 48,
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "n_groups": 2,
+    "ssm_state_size": 16,
+    "chunk_size": 32,
+    "rescale_prenorm_residual": False,
+}
+_GRANITE_HYBRID = _GRANITE | {
+    "layer_types": ["mamba", "attention"],
+    "shared_intermediate_size": 48,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 16,
+    "mamba_chunk_size": 32,
+    "position_embedding_type": "nope",
+}
+_GRANITE_HYBRID_DENSE = _GRANITE_HYBRID | {
+    "num_local_experts": 0,
+    "num_experts_per_tok": 0,
+    "position_embedding_type": "rope",
+    "mamba_conv_bias": False,
+}
 # Config class, its arguments, and how the files are then laid out.
 VARIANTS = {
     "qwen": (Qwen3MoeConfig, _QWEN, ()),
@@ -111,7 +185,21 @@ VARIANTS = {
     "deepseek-yarn": (DeepseekV3Config, _DEEPSEEK | {"rope_parameters": _DEEPSEEK_YARN}, ("fused",)),
     "moonlight": (DeepseekV3Config, _MOONLIGHT, ()),
     "dense": (Qwen3Config, _DENSE, ()),
+    "glm-flash": (Glm4MoeLiteConfig, _GLM_FLASH, ()),
+    "qwen35": (Qwen3_5MoeConfig, _WRAPPER | {"text_config": _QWEN35}, ("fused",)),
+    "qwen35-text": (Qwen3_5MoeTextConfig, _QWEN35, ()),
+    "qwen35-dense": (Qwen3_5Config, _WRAPPER | {"text_config": _DENSE | _DELTA, "tie_word_embeddings": True}, ()),
+    "qwen-next": (Qwen3NextConfig, _QWEN_NEXT, ()),
+    "gpt-oss": (GptOssConfig, _GPT_OSS, ()),
+    "nemotron": (NemotronHConfig, _NEMOTRON, ()),
+    "nemotron-latent": (NemotronHConfig, _NEMOTRON | {"moe_latent_size": 32, "n_groups": 4}, ()),
+    "granite-hybrid": (GraniteMoeHybridConfig, _GRANITE_HYBRID, ()),
+    "granite-hybrid-dense": (GraniteMoeHybridConfig, _GRANITE_HYBRID_DENSE, ()),
+    "llama": (LlamaConfig, _LLAMA, ()),
+    "qwen2": (Qwen2Config, _DENSE | {"hidden_size": 128, "tie_word_embeddings": False}, ()),
 }
+DENSE = ("dense", "qwen35-dense", "granite-hybrid-dense", "llama", "qwen2")
+"""The variants without experts."""
 
 
 def make_tokenizer(template=TEMPLATE):
@@ -132,10 +220,21 @@ def make_tokenizer(template=TEMPLATE):
 def save_variant(name, folder):
     config_class, arguments, layout = VARIANTS[name]
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config_class(**json.loads(json.dumps(arguments))))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:
+    model_class = AutoModelForImageTextToText if "vision_config" in arguments else AutoModelForCausalLM
+    model = model_class.from_config(config_class(**json.loads(json.dumps(arguments))))
+    for key, parameter in model.named_parameters():
+        if key.endswith("A_log"):  # transformers' own start forgets within a token or two, and would hide a lost state
+            parameter.data.uniform_(-5, -2)
+        elif key.endswith(("conv1d.weight", "conv1d.bias", "dt_bias", "proj_bias", "o_proj.bias", "router.bias")):
+            parameter.data.normal_(0, 0.4)
+        elif parameter.ndim == 1:
             parameter.data.uniform_(0.5, 1.5)
+            if key.endswith("norm.weight") and config_class.model_type.startswith(("qwen3_5", "qwen3_next")):
+                parameter.data -= 0 if "linear_attn" in key else 1  # the others multiply by 1 + weight
+        elif config_class is GptOssConfig and key.endswith("gate_up_proj"):  # large enough to reach the clamps at 7
+            parameter.data *= 5
+        elif config_class is GptOssConfig and key.endswith("down_proj"):
+            parameter.data /= 20
     for name, buffer in model.named_buffers():
         if name.endswith("correction_bias"):
             buffer.uniform_(0.9, 1.1)

@@ -13,7 +13,7 @@ class Oracle:
         assert not report["missing_keys"] and not report["unexpected_keys"] and not report["mismatched_keys"]
         self._normalise = getattr(self.model.config, "norm_topk_prob", True)
         for name, module in self.model.named_modules():
-            if name.endswith(("mlp.gate", "moe.router")):
+            if name.endswith(("mlp.gate", "moe.router", "mlp.router", "mixer.gate")):
                 module.register_forward_hook(self._route)
 
     def _route(self, router, inputs, outputs):
@@ -21,7 +21,7 @@ class Oracle:
         (experts,) = (output for output in outputs if not output.is_floating_point())
         layer, hidden = len(self._chosen), inputs[0].reshape(len(experts), -1)
         hidden = hidden if self._noise is None else hidden + self._noise[layer]
-        logits = hidden @ router.weight.T
+        logits = torch.nn.functional.linear(hidden, router.weight, getattr(router, "bias", None))
         (chosen,) = (output for output in router.forward(hidden) if not output.is_floating_point())
         self._chosen.append(chosen.numpy())
         self._logits.append(logits.double())

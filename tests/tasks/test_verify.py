@@ -96,12 +96,14 @@ def test_experts_swapped_on_import_are_named_though_the_sampler_agrees(run_verif
 
 
 def test_a_wrong_layer_in_the_trainer_is_named(run_verify, monkeypatch):
-    real = attention.PackedAttention.__init__
+    real = attention.Attention.__init__
 
-    def with_wrong_scale(self, layer_number, **options):
-        real(self, **(options | {"softmax_scale": 1.0} if layer_number == 3 else options))
+    def with_wrong_scale(self, block, place):
+        real(self, block, place)
+        if place.layer == 1:
+            self.core_attention.scale = 1.0
 
-    monkeypatch.setattr(attention.PackedAttention, "__init__", with_wrong_scale)
+    monkeypatch.setattr(attention.Attention, "__init__", with_wrong_scale)
     status, out = run_verify()
     assert status == 1 and "the trainer computes another model" in out and "begins in layer 1" in out
 

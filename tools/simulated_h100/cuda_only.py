@@ -78,18 +78,18 @@ def _grouped_mm(
     return product
 
 
-def _rms_norm(scratch: list[int], values: Tensor, shape: list[int], weight: Tensor, eps: float) -> tuple[Tensor, ...]:
+def _rms_norm(scratch: list[int], values: Tensor, shape: list[int], weight: Any, eps: float) -> tuple[Tensor, ...]:
     if not values.is_contiguous():
         scratch.append(values.nbytes)
     inverse = (values.float().square().mean(-1, keepdim=True) + eps).rsqrt()
-    return (values * inverse * weight).to(values.dtype).contiguous(), inverse
+    return (values * inverse * (1 if weight is None else weight)).to(values.dtype).contiguous(), inverse
 
 
 def _rms_norm_backward(
-    scratch: list[int], grad: Tensor, values: Tensor, shape: list[int], inverse: Tensor, weight: Tensor, wanted: Any
+    scratch: list[int], grad: Tensor, values: Tensor, shape: list[int], inverse: Tensor, weight: Any, wanted: Any
 ) -> tuple[Tensor | None, ...]:
     scratch += [tensor.nbytes for tensor in (grad, values) if not tensor.is_contiguous()]
-    normed, of_normed = values * inverse, grad.float() * weight
+    normed, of_normed = values * inverse, grad.float() * (1 if weight is None else weight)
     of_values = inverse * (of_normed - normed * (of_normed * normed).mean(-1, keepdim=True))
     of_weight = (grad * normed).reshape(-1, *shape).sum(0)
     grads = (tensor.to(values.dtype).contiguous() for tensor in (of_values, of_weight))
@@ -97,7 +97,7 @@ def _rms_norm_backward(
 
 
 def _attention_scores(
-    query: Tensor, key: Tensor, value: Tensor, bounds: list[Any], is_causal: bool, scale: float
+    query: Tensor, key: Tensor, value: Tensor, bounds: list[Any], is_causal: bool, scale: float, window: dict[str, int]
 ) -> Iterator[tuple[slice, slice, Tensor]]:
     """Each span's queries and keys, and its [heads, queries, keys] scores, after the checks of flash_api.cpp."""
     query_bounds, key_bounds, most_queries, most_keys = bounds
@@ -119,6 +119,12 @@ def _attention_scores(
         require(rows <= most_queries and columns <= most_keys, "a span is longer than max_seqlen")
         if is_causal:
             scores.masked_fill_(torch.ones(rows, columns, dtype=torch.bool).triu(1 + columns - rows), -math.inf)
+        if window:
+            require(is_causal and window["window_size_right"] == 0, "the simulation has only causal windows")
+            too_early = torch.ones(rows, columns, dtype=torch.bool).tril(
+                columns - rows - window["window_size_left"] - 1
+            )
+            scores.masked_fill_(too_early, -math.inf)
         yield queries, keys, scores
 
 
@@ -128,12 +134,18 @@ def _by_head(tokens: Tensor, query: Tensor) -> Tensor:
 
 
 def _flash(
-    scratch: list[int], query: Tensor, key: Tensor, value: Tensor, *options: Any, scale: float | None = None
+    scratch: list[int],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *options: Any,
+    scale: float | None = None,
+    **window: int,
 ) -> tuple[Tensor, ...]:
     (tokens, heads, size), (*bounds, dropout, is_causal, _debug) = query.shape, options
     require(not dropout, "the simulation has no model of attention's dropout")
     output, log_sums = torch.empty_like(query), query.new_empty(heads, tokens, dtype=torch.float32)
-    for queries, keys, scores in _attention_scores(query, key, value, bounds, is_causal, scale or size**-0.5):
+    for queries, keys, scores in _attention_scores(query, key, value, bounds, is_causal, scale or size**-0.5, window):
         log_sums[:, queries] = scores.logsumexp(-1)
         output[queries] = (scores.softmax(-1).to(query.dtype).float() @ _by_head(value[keys], query)).transpose(0, 1)
     seed, offset = (query.new_zeros(shape, dtype=torch.long) for shape in ((2,), ()))
@@ -141,7 +153,14 @@ def _flash(
 
 
 def _flash_backward(
-    scratch: list[int], grad: Tensor, query: Tensor, key: Tensor, value: Tensor, *options: Any, scale: Any = None
+    scratch: list[int],
+    grad: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    *options: Any,
+    scale: Any = None,
+    **window: int,
 ) -> tuple[Tensor, ...]:
     (tokens, heads, size), (output, log_sums, *bounds, _dropout, is_causal, _seed, _offset) = query.shape, options
     require(log_sums.shape == (heads, tokens) and log_sums.is_contiguous(), "the kernel reads [heads, tokens] log-sums")
@@ -154,7 +173,7 @@ def _flash_backward(
     if key.shape[1] != heads:
         scratch += [len(key) * heads * size * key.itemsize] * 2
     of_query, of_key, of_value = (torch.empty_like(tensor) for tensor in (query, key, value))
-    for queries, keys, scores in _attention_scores(query, key, value, bounds, is_causal, scale):
+    for queries, keys, scores in _attention_scores(query, key, value, bounds, is_causal, scale, window):
         weights, of_output = (scores - log_sums[:, queries, None]).exp(), _by_head(grad[queries], query)
         baseline = (of_output * _by_head(output[queries], query)).sum(-1, keepdim=True)
         of_scores = weights * (of_output @ _by_head(value[keys], query).mT - baseline) * scale

@@ -12,8 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from moerl.backend.ops.plain import AdamStep
+from moerl.models.blocks.feed_forward import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation, inputs_of
 
 _WIDEST_BLOCK = 2048
+_LIMIT, _SLOPE = tl.constexpr(SWIGLU_LIMIT), tl.constexpr(SWIGLU_SLOPE)
 
 
 def _block(width: int) -> int:
@@ -119,49 +121,83 @@ def _sum_rows(
     tl.store(sums + _row() * WIDTH + column, total, column < WIDTH)
 
 
-def swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
-    width = gate_up.shape[1] // 2
-    inner = gate_up.new_empty(len(gate_up), width)
-    _swiglu[(len(inner),)](gate_up.contiguous(), weights.contiguous(), inner, width, _block(width), num_warps=2)
-    return inner
+def activate(inner: Tensor, weights: Tensor, kind: Activation) -> Tensor:
+    width = inner.shape[1] // inputs_of(kind)
+    outputs = inner.new_empty(len(inner), width)
+    _activate[(len(inner),)](inner.contiguous(), weights.contiguous(), outputs, kind, width, _block(width), num_warps=2)
+    return outputs
 
 
 @triton.jit
-def _swiglu(gate_up: tl.tensor, weights: tl.tensor, inner: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _activation(inner: tl.tensor, column: tl.tensor, KIND: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """A row's activations at these columns, and their slopes by the gate and by the up. A ReLU has only an up."""
+    mask = column < WIDTH
+    if KIND == "squared relu":
+        up = tl.maximum(_load(inner + _row() * WIDTH + column, mask), 0, tl.PropagateNan.ALL)
+        value, by_gate, by_up = up * up, up, 2 * up
+    else:
+        places = _row() * 2 * WIDTH + column
+        gate, up = _load(inner + places, mask), _load(inner + places + WIDTH, mask)
+        if KIND == "clamped swiglu":
+            gate_is_free, up_is_free = gate <= _LIMIT, tl.abs(up) <= _LIMIT
+            gate = tl.where(gate > _LIMIT, _LIMIT, gate)
+            up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up)) + 1
+            sigmoid = tl.sigmoid(_SLOPE * gate)
+            by_gate = tl.where(gate_is_free, up * sigmoid * (1 + _SLOPE * gate * (1 - sigmoid)), 0)
+            by_up = tl.where(up_is_free, gate * sigmoid, 0)
+        else:
+            sigmoid = tl.sigmoid(gate)
+            by_gate, by_up = up * sigmoid * (1 + gate * (1 - sigmoid)), gate * sigmoid
+        value = gate * sigmoid * up
+    return value, by_gate, by_up
+
+
+@triton.jit
+def _activate(
+    inner: tl.tensor,
+    weights: tl.tensor,
+    outputs: tl.tensor,
+    KIND: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     weight = tl.load(weights + _row()).to(tl.float32)
     for start in range(0, WIDTH, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        places, mask = _row() * 2 * WIDTH + column, column < WIDTH
-        gate, up = _load(gate_up + places, mask), _load(gate_up + places + WIDTH, mask)
-        tl.store(inner + _row() * WIDTH + column, gate * tl.sigmoid(gate) * up * weight, mask)
+        value, _by_gate, _by_up = _activation(inner, column, KIND, WIDTH)
+        tl.store(outputs + _row() * WIDTH + column, value * weight, column < WIDTH)
 
 
-def swiglu_backward(grad: Tensor, gate_up: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    (rows, width), inputs = grad.shape, (grad.contiguous(), gate_up.contiguous(), weights.contiguous())
-    grads = gate_up.new_empty(gate_up.shape), weights.new_empty(rows)
-    _swiglu_backward[(rows,)](*inputs, *grads, width, _block(width), num_warps=2)
+def activate_backward(grad: Tensor, inner: Tensor, weights: Tensor, kind: Activation) -> tuple[Tensor, Tensor]:
+    (rows, width), inputs = grad.shape, (grad.contiguous(), inner.contiguous(), weights.contiguous())
+    grads = inner.new_empty(inner.shape), weights.new_empty(rows)
+    _activate_backward[(rows,)](*inputs, *grads, kind, width, _block(width), num_warps=2)
     return grads
 
 
 @triton.jit
-def _swiglu_backward(
-    grad_inner: tl.tensor,
-    gate_up: tl.tensor,
+def _activate_backward(
+    grad_outputs: tl.tensor,
+    inner: tl.tensor,
     weights: tl.tensor,
-    grad_gate_up: tl.tensor,
+    grad_inner: tl.tensor,
     grad_weights: tl.tensor,
+    KIND: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     weight, grad_weight = tl.load(weights + _row()).to(tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in range(0, WIDTH, BLOCK):
         column = start + tl.arange(0, BLOCK)
-        places, mask = _row() * 2 * WIDTH + column, column < WIDTH
-        gate, up = _load(gate_up + places, mask), _load(gate_up + places + WIDTH, mask)
-        grad, sigmoid = _load(grad_inner + _row() * WIDTH + column, mask), tl.sigmoid(gate)
-        tl.store(grad_gate_up + places, grad * weight * up * sigmoid * (1 + gate * (1 - sigmoid)), mask)
-        tl.store(grad_gate_up + places + WIDTH, grad * weight * gate * sigmoid, mask)
-        grad_weight += grad * gate * sigmoid * up
+        value, by_gate, by_up = _activation(inner, column, KIND, WIDTH)
+        mask = column < WIDTH
+        grad = _load(grad_outputs + _row() * WIDTH + column, mask)
+        if KIND == "squared relu":
+            tl.store(grad_inner + _row() * WIDTH + column, grad * weight * by_up, mask)
+        else:
+            tl.store(grad_inner + _row() * 2 * WIDTH + column, grad * weight * by_gate, mask)
+            tl.store(grad_inner + _row() * 2 * WIDTH + WIDTH + column, grad * weight * by_up, mask)
+        grad_weight += grad * value
     tl.store(grad_weights + _row(), tl.sum(grad_weight))
 
 

@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adamw import adamw as torch_adamw
 
+from moerl.models.blocks.feed_forward import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation
+
 
 class AdamStep(NamedTuple):
     """The hyperparameters of one AdamW update."""
@@ -50,14 +52,42 @@ def sum_rows(rows: Tensor, places: Tensor) -> Tensor:
     return F.embedding_bag(places, rows.detach().contiguous(), mode="sum")
 
 
-def swiglu(gate_up: Tensor, weights: Tensor) -> Tensor:
-    """silu(gate) * up * weight, from the [N, 2 n] `gate_up` and the [N] `weights`."""
-    gate, up = gate_up.chunk(2, dim=-1)
+def activate(inner: Tensor, weights: Tensor, kind: Activation) -> Tensor:
+    """The [N, n] activations of the experts, times the [N] `weights`. A SwiGLU's `inner` is gates, then ups."""
+    if kind == "squared relu":
+        return inner.relu().square_().mul_(weights[:, None])
+    gate, up = inner.chunk(2, dim=-1)
+    if kind == "clamped swiglu":
+        gate, up = _clamped(gate, up)
+        return gate.mul_((gate * SWIGLU_SLOPE).sigmoid_()).mul_(up).mul_(weights[:, None])
     return F.silu(gate).mul_(up).mul_(weights[:, None])
 
 
-def swiglu_backward(grad: Tensor, gate_up: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of `swiglu`'s two inputs."""
+def activate_backward(grad: Tensor, inner: Tensor, weights: Tensor, kind: Activation) -> tuple[Tensor, Tensor]:
+    """The gradients of `activate`'s two inputs."""
+    if kind == "swiglu":
+        return _swiglu_backward(grad, inner, weights)
+    if kind == "squared relu":
+        grad_inner = inner.relu().mul_(grad)
+        grad_weights = (grad_inner * inner).sum(-1, dtype=weights.dtype)
+        return grad_inner.mul_(2 * weights[:, None]), grad_weights
+    raw_gate, raw_up = inner.chunk(2, dim=-1)
+    gate, up = _clamped(raw_gate, raw_up)
+    # x sigmoid(a x) is silu(a x) / a.
+    clamped, weighted = torch.cat([gate.mul_(SWIGLU_SLOPE), up], dim=-1), weights / SWIGLU_SLOPE
+    grad_inner, grad_weights = _swiglu_backward(grad, clamped, weighted)
+    grad_gate, grad_up = grad_inner.chunk(2, dim=-1)
+    grad_gate.mul_(SWIGLU_SLOPE).mul_(raw_gate <= SWIGLU_LIMIT)
+    grad_up.mul_(raw_up.abs() <= SWIGLU_LIMIT)
+    return grad_inner, grad_weights / SWIGLU_SLOPE
+
+
+def _clamped(gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """The clamped SwiGLU's gate, and the factor that its up becomes."""
+    return gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT).add_(1)
+
+
+def _swiglu_backward(grad: Tensor, gate_up: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     grad_gate_up = torch.empty_like(gate_up)
     (gate, up), (grad_gate, grad_up) = gate_up.chunk(2, dim=-1), grad_gate_up.chunk(2, dim=-1)
     scratch = F.silu(gate).mul_(grad)

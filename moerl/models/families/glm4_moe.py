@@ -2,17 +2,18 @@
 
 from typing import Any
 
-from moerl.models.architecture import Architecture, head_size
+from moerl.models.architecture import Architecture
+from moerl.models.blocks.attention import Attention, partial_rope_dim
 from moerl.models.families import deepseek_v3
 
 NAMES = deepseek_v3.NAMES
 
 
 def architecture(config: Any) -> Architecture:
-    return Architecture.from_config(
+    attention = Attention.from_config(
         config,
-        rope_dim=int(head_size(config) * config.rope_parameters.get("partial_rotary_factor", 1.0)),
+        rope_dim=partial_rope_dim(config),
         qkv_bias=config.attention_bias,
         qk_norm="each head" if config.use_qk_norm else None,
-        **deepseek_v3.moe_fields(config),
     )
+    return Architecture.from_config(config, deepseek_v3.layers(config, attention, config.first_k_dense_replace))

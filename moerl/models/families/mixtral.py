@@ -3,12 +3,12 @@
 from typing import Any
 
 from moerl.models.architecture import Architecture
-from moerl.models.decoder import MoeNames
+from moerl.models.blocks import Attention, Moe, Names
 
 _EXPERT = "block_sparse_moe.experts.{}."
 
-NAMES = MoeNames(
-    router=("mlp.gate.weight", "block_sparse_moe.gate.weight"),
+NAMES = Names(
+    router=("mlp.gate.", "block_sparse_moe.gate."),
     gate_up=("mlp.experts.gate_up_proj", (f"{_EXPERT}w1.weight", f"{_EXPERT}w3.weight")),
     down=("mlp.experts.down_proj", (f"{_EXPERT}w2.weight",)),
     for_vllm=1,
@@ -16,4 +16,5 @@ NAMES = MoeNames(
 
 
 def architecture(config: Any) -> Architecture:
-    return Architecture.from_config(config, experts=config.num_local_experts, expert_hidden=config.intermediate_size)
+    moe = Moe(config.num_local_experts, config.num_experts_per_tok, config.intermediate_size)
+    return Architecture.from_config(config, [(Attention.from_config(config), moe)] * config.num_hidden_layers)

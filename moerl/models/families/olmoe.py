@@ -2,18 +2,14 @@
 
 from typing import Any
 
-from moerl.models.architecture import Architecture, Gating, require_feature
-from moerl.models.families import qwen3_moe
+from moerl.models.architecture import Architecture
+from moerl.models.blocks import Attention, Gating, Moe, Names, require_feature
 
-NAMES = qwen3_moe.NAMES
+NAMES = Names()
 
 
 def architecture(config: Any) -> Architecture:
     require_feature("clip_qkv", config.clip_qkv, (None,))
-    return Architecture.from_config(
-        config,
-        experts=config.num_experts,
-        expert_hidden=config.intermediate_size,
-        qk_norm="all heads",
-        gating=Gating(normalise=config.norm_topk_prob),
-    )
+    attention = Attention.from_config(config, qk_norm="all heads")
+    moe = Moe(config.num_experts, config.num_experts_per_tok, config.intermediate_size, Gating(config.norm_topk_prob))
+    return Architecture.from_config(config, [(attention, moe)] * config.num_hidden_layers)

@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from moerl.models.architecture import Architecture, require_feature
+from moerl.models.architecture import Architecture
+from moerl.models.blocks import Attention, Mlp, Names, require_feature
 
-NAMES = None
+NAMES = Names()
 
 
 def architecture(config: Any) -> Architecture:
     require_feature("use_sliding_window", config.use_sliding_window, (False,))
-    return Architecture.from_config(
-        config, dense_layers=config.num_hidden_layers, dense_hidden=config.intermediate_size, qk_norm="each head"
-    )
+    layer = Attention.from_config(config, qk_norm="each head"), Mlp(config.intermediate_size)
+    return Architecture.from_config(config, [layer] * config.num_hidden_layers)

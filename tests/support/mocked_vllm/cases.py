@@ -175,7 +175,8 @@ def _latent_errors(model, spec, weights):
     held = [module.W_UV.float() for module in model.modules() if hasattr(module, "W_UV")]
     errors = []
     for whole, copy in zip(sent, held, strict=True):
-        values = whole.unflatten(0, (spec.arch.heads, -1))[:, -spec.arch.latent.value_dim :].mT
+        (latent,) = spec.arch.attentions
+        values = whole.unflatten(0, (latent.heads, -1))[:, -latent.value_dim :].mT
         errors.append(float((copy - values).norm() / values.norm()))
     return errors
 
