@@ -23,6 +23,9 @@ from moerl.models.decoder import decoder_weights
 from moerl.models.families import FAMILIES, REFUSED
 from moerl.models.tensor_layouts import Shape
 from moerl.models.weight_map import Role, Weight, match_stored, select
+from moerl.runtime import vendors
+
+vendors.keep_transformers_on_pytorch()  # here, since whatever builds one of its models reads a spec first
 
 PREDICTION_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
 """A config's two names for its number of multi-token-prediction (MTP) layers."""

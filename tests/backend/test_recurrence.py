@@ -20,9 +20,8 @@ from moerl.backend import recurrence
 from moerl.backend.ops import plain_recurrence
 from moerl.backend.recurrence import Lineage
 from moerl.errors import InputError
-from moerl.runtime import machine
 from tests.support.jobs import ROOT
-from tests.support.marks import ON_SIMULATED_GPU
+from tests.support.marks import ON_SIMULATED_GPU, skip_if_triton_miscompiles, slow
 from tests.support.oracle import assert_close_by_tensor
 
 OPERATORS = pytest.mark.parametrize("name", ["convolve", "delta_rule", "selective_scan"])
@@ -168,11 +167,10 @@ def _range_of_tensors(*bounds):
     return (tl.full((), number, tl.int32) for number in builtins.range(*bounds))
 
 
-def skip_if_gradients_are_miscompiled():
-    try:
-        machine.require_sound_triton()
-    except InputError as error:
-        pytest.skip(str(error))
+@pytest.mark.integration
+def test_the_first_step_tunes_few_configurations_of_a_kernel(fused):
+    states = sys.modules["fla.ops.common.chunk_h"]
+    assert [len(kernel.fn.configs) for kernel in (states.chunk_fwd_kernel_h, states.chunk_bwd_kernel_dh)] == [4, 4]
 
 
 @pytest.mark.gpu
@@ -186,10 +184,18 @@ def test_the_convolutions_kernels(fused, spans, width, has_bias):
 
 @pytest.mark.integration
 @pytest.mark.filterwarnings("ignore:overflow encountered", "ignore:Triton is not supported")  # in what is masked off
-@pytest.mark.parametrize("name", ["delta_rule", "selective_scan"])
-def test_the_gpus_scans_under_tritons_interpreter(fused, name):
-    # Two groups of two heads would show a wrong grouping too, but each head costs the interpreter a second or two.
-    spans, sizes = FEW, (2, 4, 16, 32) if name == "selective_scan" else (1, 2, 16, 32)
+@pytest.mark.parametrize(
+    ("name", "sizes", "spans"),
+    [
+        ("delta_rule", (1, 2, 16, 32), FEW),  # each head takes the interpreter seconds
+        ("selective_scan", (2, 4, 16, 32), FEW),
+        slow("delta_rule", (2, 4, 16, 32), SHARED),
+        slow("delta_rule", (2, 2, 32, 16), APART),
+        slow("selective_scan", (1, 3, 32, 16), SHARED),
+        slow("selective_scan", (2, 2, 16, 16), APART),
+    ],
+)
+def test_the_gpus_scans_under_tritons_interpreter(fused, name, sizes, spans):
     inputs = make_inputs(name, sizes, sum(spans[0]))
     actual = outcome(getattr(recurrence, name), inputs, spans, fused)
     assert_close_by_tensor(actual, reference(name, inputs, spans), 1e-4)
@@ -201,7 +207,7 @@ def test_the_gpus_scans_under_tritons_interpreter(fused, name):
 @pytest.mark.parametrize(("name", "sizes"), REAL)
 def test_the_kernels_in_bfloat16_at_real_sizes(name, sizes, backward):
     if backward and name != "convolve":
-        skip_if_gradients_are_miscompiled()
+        skip_if_triton_miscompiles()
     for spans in (SHARED, APART):
         inputs = make_inputs(name, sizes, sum(spans[0]), torch.bfloat16)
         actual = outcome(getattr(recurrence, name), inputs, spans, torch.device("cuda"), backward)
@@ -231,6 +237,15 @@ class TestOnTheSimulatedGpu:
                 assert not counts.waits and not counts.to_host and bool(counts.to_gpu) == is_first_layer
             launches.add(counts.launches.total())
         assert len(launches) == 1
+
+    @pytest.mark.parametrize("name", ["delta_rule", "selective_scan"])
+    def test_a_triton_that_miscompiles_gives_values_and_no_gradients(self, name, monkeypatch):
+        inputs = make_inputs(name, TINY[name], sum(FEW[0]), torch.bfloat16)
+        outcome(getattr(recurrence, name), inputs, FEW, torch.device("cuda"), backward=False)  # and fla is imported
+        monkeypatch.setattr("triton.__version__", "3.6.0")
+        outcome(getattr(recurrence, name), inputs, FEW, torch.device("cuda"), backward=False)
+        with pytest.raises(InputError, match="wrong gradients"):
+            outcome(getattr(recurrence, name), inputs, FEW, torch.device("cuda"))
 
 
 def print_variants():

@@ -3,7 +3,9 @@
 import ctypes
 import shutil
 import subprocess
+import sys
 import sysconfig
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pynvml
@@ -150,6 +152,30 @@ def test_a_gpu_job_needs_a_compiler_that_works(driver, monkeypatch, tmp_path, va
         monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match=message):
         machine.require_usable_machine()
+
+
+@pytest.mark.parametrize(
+    ("release", "majors", "is_refused"),
+    [
+        ("3.3.1", [9], False),
+        ("3.4.0", [9], True),
+        ("3.6.0+git9844da95", [8, 9], True),
+        ("3.7.0", [9], True),
+        ("3.7.1", [9], False),
+        ("3.10.0", [9], False),
+        ("3.6.0", [8, 10], False),
+        ("3.6.0", [], False),
+    ],
+)
+def test_a_triton_that_miscompiles_recurrent_layers_is_refused_on_hopper_alone(
+    monkeypatch, release, majors, is_refused
+):
+    gpus = [SimpleNamespace(major=major) for major in majors]
+    cuda = SimpleNamespace(is_available=gpus.__len__, device_count=gpus.__len__, get_device_properties=gpus.__getitem__)
+    monkeypatch.setattr(machine, "torch", SimpleNamespace(cuda=cuda))
+    monkeypatch.setitem(sys.modules, "triton", SimpleNamespace(__version__=release))
+    with pytest.raises(InputError, match=r"wrong gradients.*Triton 3\.7\.1 or later") if is_refused else nullcontext():
+        machine.require_sound_triton()
 
 
 def test_a_gpu_job_needs_pythons_headers(monkeypatch, tmp_path):

@@ -1,8 +1,12 @@
 """Vendors' libraries that are installed, and mostly broken: planted packages, which come first on the path."""
 
+import importlib.util
+import inspect
+import logging
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -115,6 +119,27 @@ os.environ["RANK"], rank.heartbeat = "0", mock.Mock()
 rank.run_rank(mock.Mock(recipe=load_recipe("quickstart", ["model.backend=te", "run_dir={tmp_path}"])))
 """)
     assert process.returncode == 2 and process.stderr.startswith("error: model.backend=te: Transformer Engine does not")
+
+
+def test_transformers_takes_nothing_from_fla_even_once_a_rank_has_imported_it_and_says_nothing(monkeypatch, caplog):
+    import moerl.models.spec  # noqa: F401
+
+    monkeypatch.setitem(sys.modules, "fla", fla := mock.Mock(spec=["ops"]))
+    fla.ops.gated_delta_rule.chunk_gated_delta_rule = lambda *_, **__: None
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    spec = importlib.util.find_spec("transformers.models.qwen3_5.modeling_qwen3_5")
+    monkeypatch.setitem(sys.modules, spec.name, modeling := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(modeling)  # afresh: it chooses its kernels as it is imported
+
+    function, heads, gates = modeling.torch_chunk_gated_delta_rule, torch.ones(1, 3, 2, 4), torch.zeros(1, 3, 2)
+    assert inspect.getclosurevars(function).nonlocals["implementation"] is function.__wrapped__
+    assert function(heads, heads, heads, g=gates, beta=gates)[0].shape == heads.shape and not caplog.records
+
+
+def test_fla_finds_no_other_back_end_than_triton(plant):
+    plant({"torch": "", "tilelang": "", "fla": "import importlib.util; importlib.util.find_spec('tilelang')"})
+    process = python("from moerl.runtime import vendors\nwith vendors.importing_fla(): import fla")
+    assert process.stderr.endswith("moerl hides tilelang from fla\n")
 
 
 def test_they_cannot_be_loaded_after_megatron():

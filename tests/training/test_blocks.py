@@ -11,7 +11,7 @@ from moerl.routing import RouterInputs
 from moerl.runtime.job import Layout
 from tests.support.gradients import actual_gradients, expected_gradients
 from tests.support.layouts import PP, TP
-from tests.support.marks import slow
+from tests.support.marks import skip_if_triton_miscompiles, slow
 from tests.support.models import DENSE, VOCAB
 from tests.support.oracle import Oracle, assert_close_by_tensor
 from tests.support.training import grouped_sequences, make_trainer
@@ -121,6 +121,8 @@ def test_a_response_that_starts_afresh_is_far_from_transformers(ranks, tiny_mode
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", ["glm-flash", "qwen35", "gpt-oss", "nemotron-latent", "granite-hybrid", "llama"])
 def test_bfloat16_gradients_are_near_transformers(ranks, tiny_model, variant):
+    if variant in ("qwen35", "nemotron-latent", "granite-hybrid"):
+        skip_if_triton_miscompiles()
     sequences, folder = _sequences(), tiny_model(variant)
     shares = divide_update(sequences, 1, 128, share_prompts=True)
     (actual,) = ranks(1).run(actual_gradients, folder, shares, 1, torch.bfloat16, train={"recompute": True})

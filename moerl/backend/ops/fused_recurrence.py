@@ -18,8 +18,8 @@ from moerl.backend.ops.plain_recurrence import CHUNK, NORM_EPS, Gradients, Scann
 from moerl.runtime import machine, vendors
 
 with vendors.importing_fla():
-    from fla.modules.norm.l2norm import l2norm_bwd, l2norm_fwd
-    from fla.ops.common.chunk_h import chunk_bwd_dh, chunk_fwd_h
+    from fla.modules.norm.l2norm import l2norm_bwd, l2norm_bwd_kernel, l2norm_fwd, l2norm_fwd_kernel
+    from fla.ops.common import chunk_delta_h, chunk_h
     from fla.ops.common.chunk_o import chunk_bwd_dqkwg, chunk_bwd_dv, chunk_fwd_o
     from fla.ops.gated_delta_rule.chunk_bwd import chunk_gated_delta_rule_bwd
     from fla.ops.gated_delta_rule.chunk_fwd import chunk_gated_delta_rule_fwd
@@ -30,6 +30,28 @@ if TYPE_CHECKING:
 
 _CHANNELS = 64
 """How many of the convolution's channels a program takes, for one chunk of tokens."""
+
+
+def _narrow_tuning() -> None:
+    """Have the kernels with the most configurations try only their tile sizes, at Triton's default warps and stages.
+
+    The autotuner compiles them all for each kind of wave: hundreds of kernels, and many minutes, in the first step.
+    """
+    tuners = (
+        l2norm_fwd_kernel,
+        l2norm_bwd_kernel,
+        chunk_h.chunk_fwd_kernel_h.fn,
+        chunk_h.chunk_bwd_kernel_dh.fn,
+        chunk_delta_h.chunk_gated_delta_rule_fwd_kernel_h_blockdim64.fn,
+        chunk_delta_h.chunk_gated_delta_rule_bwd_kernel_dhu_blockdim64.fn,
+    )
+    for tuner in tuners:
+        # A GPU with little shared memory needs one stage, and fla rules out four warps on some.
+        usual = [config for config in tuner.configs if config.num_warps == 4 and config.num_stages in (1, 3)]
+        tuner.configs = usual or tuner.configs
+
+
+_narrow_tuning()
 
 
 def convolve(x: Tensor, taps: Tensor, bias: Tensor | None, lineage: "Lineage") -> Tensor:
@@ -199,7 +221,7 @@ def delta_rule_backward(
 def selective_scan(inputs: Sequence[Tensor], starts: Tensor | None, wave: "Wave", needs_finals: bool) -> Scanned:
     (query, key, value, log_decay), spans = (own[None] for own in inputs), _spans(wave)
     decays = chunk_local_cumsum(log_decay, scale=1 / math.log(2), **spans)  # the kernels raise 2 to these
-    states, finals = chunk_fwd_h(
+    states, finals = chunk_h.chunk_fwd_h(
         _for_each_head(key, value), value, g=decays, h0=starts, output_final_state=needs_finals, **spans
     )
     return chunk_fwd_o(query, key, value, states, g=decays, scale=1.0, **spans)[0], finals, (decays,)
@@ -217,9 +239,9 @@ def selective_scan_backward(
     (query, key, value, _), grad, spans = (own[None] for own in inputs), grad[None], _spans(wave)
     options = {"g": kept[0], **spans}
     # The decay's gradient is a difference of products of these two, so fla keeps them in float32.
-    states, _ = chunk_fwd_h(_for_each_head(key, value), value, h0=starts, states_in_fp32=True, **options)
+    states, _ = chunk_h.chunk_fwd_h(_for_each_head(key, value), value, h0=starts, states_in_fp32=True, **options)
     queries = _for_each_head(query, value)  # it also stands in for the keys, of which only the shape is read
-    of_states, of_starts = chunk_bwd_dh(
+    of_states, of_starts = chunk_h.chunk_bwd_dh(
         queries, queries, value, grad, starts, grad_finals, 1.0, states_in_fp32=True, **options
     )
     del queries
