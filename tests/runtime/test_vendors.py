@@ -1,12 +1,11 @@
 """Vendors' libraries that are installed, and mostly broken: planted packages, which come first on the path."""
 
 import importlib.util
-import inspect
 import logging
 import os
 import subprocess
 import sys
-from unittest import mock
+from types import ModuleType
 
 import pytest
 import torch
@@ -124,15 +123,16 @@ rank.run_rank(mock.Mock(recipe=load_recipe("quickstart", ["model.backend=te", "r
 def test_transformers_takes_nothing_from_fla_even_once_a_rank_has_imported_it_and_says_nothing(monkeypatch, caplog):
     import moerl.models.spec  # noqa: F401
 
-    monkeypatch.setitem(sys.modules, "fla", fla := mock.Mock(spec=["ops"]))
-    fla.ops.gated_delta_rule.chunk_gated_delta_rule = lambda *_, **__: None
+    monkeypatch.setitem(sys.modules, "fla", fla := ModuleType("fla"))
+    taken = []
+    fla.__getattr__ = lambda name: taken.append(name) or getattr(object, name)
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     spec = importlib.util.find_spec("transformers.models.qwen3_5.modeling_qwen3_5")
     monkeypatch.setitem(sys.modules, spec.name, modeling := importlib.util.module_from_spec(spec))
     spec.loader.exec_module(modeling)  # afresh: it chooses its kernels as it is imported
 
     function, heads, gates = modeling.torch_chunk_gated_delta_rule, torch.ones(1, 3, 2, 4), torch.zeros(1, 3, 2)
-    assert inspect.getclosurevars(function).nonlocals["implementation"] is function.__wrapped__
+    assert "ops" not in taken
     assert function(heads, heads, heads, g=gates, beta=gates)[0].shape == heads.shape and not caplog.records
 
 
