@@ -35,5 +35,10 @@ def round_activations(model: torch.nn.Module, matrices: Iterable[str]) -> None:
     for name in {name.rpartition(".")[0] for name in matrices}:
         module: Any = model.get_submodule(name)
         module.register_forward_pre_hook(lambda _, inputs: (round_rows(inputs[0]), *inputs[1:]))
-        if not isinstance(module, torch.nn.Linear):  # experts, whose second matrix takes the gate's output
+        if isinstance(module, torch.nn.Linear):
+            continue
+        # These are experts, whose second matrix takes the activation's output.
+        if module.has_gate:
             module._apply_gate = lambda gate_up, gate=module._apply_gate: round_rows(gate(gate_up))
+        else:
+            module.act_fn.register_forward_hook(lambda _, inputs, output: round_rows(output))

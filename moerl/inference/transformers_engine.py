@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import AutoModelForCausalLM
-from transformers.cache_utils import Cache, DynamicLayer
+from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 from transformers.initialization import no_init_weights
 
 from moerl import heartbeat
@@ -91,7 +91,7 @@ class TransformersEngine(Engine):
         inputs = self._tensor([(0,) * (width - len(ids)) + ids for ids in prompts])
         mask = torch.arange(width, device=self._device) >= self._tensor([width - len(ids) for ids in prompts])[:, None]
         most_tokens = width + sampling.max_new_tokens - 1
-        cache = Cache(layer_class_to_replicate=partial(_CacheLayer, self._has_fp8_cache, most_tokens))
+        cache = _Cache(self._model.config, self._has_fp8_cache, most_tokens)
         logits, prompt_routes = self._forward(inputs, mask, cache)
 
         draws = np.stack([uniform_draws(row, sampling.max_new_tokens) for row in rows])
@@ -112,7 +112,7 @@ class TransformersEngine(Engine):
                 break
             if step == 0 or running.mean() <= _WORTH_DROPPING:
                 live, kept = live[running], self._tensor(cache_rows[running])
-                cache.batch_select_indices(kept)
+                cache.reorder_cache(kept)
                 mask, cache_rows = mask[kept], np.arange(len(live))
             mask = F.pad(mask, (0, 1), value=True)
             logits, routes[live, step : step + 1] = self._forward(self._tensor(tokens[live, step, None]), mask, cache)
@@ -172,17 +172,32 @@ def _sample(logprobs: Tensor, uniform: Tensor) -> Tensor:
     return torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
 
 
+class _Cache(DynamicCache):
+    """transformers' cache for a model's kinds of layer: recurrent states, windows, and `_CacheLayer`s for the rest."""
+
+    def __init__(self, config: Any, is_fp8: bool, most_tokens: int) -> None:
+        super().__init__(config=config)
+        self._is_fp8 = is_fp8
+        layers: list[Any] = self.layers
+        layers[:] = [_CacheLayer(most_tokens) if type(layer) is DynamicLayer else layer for layer in layers]
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+        if self._is_fp8:
+            keys, values = fp8.round_unscaled(keys), fp8.round_unscaled(values)
+        return super().update(keys, values, *args, **kwargs)
+
+
 class _CacheLayer(DynamicLayer):
     """One layer's KV cache, with spare room to grow into. transformers' own copies all of itself for every token."""
 
-    def __init__(self, is_fp8: bool, most_tokens: int) -> None:
+    def __init__(self, most_tokens: int) -> None:
         super().__init__()
-        self._is_fp8, self._most_tokens, self._length = is_fp8, most_tokens, 0
+        self._most_tokens, self._length = most_tokens, 0
         self._kv: list[Tensor] = []
         """The buffers of the keys and of the values, each [rows, heads, tokens, head_dim]."""
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
-        new = [fp8.round_unscaled(states) if self._is_fp8 else states for states in (keys, values)]
+        new = [keys, values]
         start, self._length = self._length, self._length + keys.shape[2]
         if not self._kv:
             self._kv, self.is_initialized = new, True
@@ -197,5 +212,5 @@ class _CacheLayer(DynamicLayer):
     def get_seq_length(self) -> int:
         return self._length
 
-    def batch_select_indices(self, indices: Tensor) -> None:
+    def reorder_cache(self, indices: Tensor) -> None:
         self._kv = [buffer.index_select(0, indices) for buffer in self._kv]

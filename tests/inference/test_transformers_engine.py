@@ -40,6 +40,17 @@ def loaded(folder, dtype, **rollout):
     return engine, oracle.weights()
 
 
+@pytest.mark.parametrize("variant", ["glm-flash", "qwen35", "qwen-next", "gpt-oss", "nemotron", "granite-hybrid"])
+def test_states_and_windows_follow_their_rows_through_padding_and_dropping(tiny_model, variant):
+    (engine, _), oracle = loaded(tiny_model(variant), torch.float32), Oracle(tiny_model(variant))
+    prompts = [Prompt([5, 6], 0, 3), Prompt(list(range(3, 50)), 10, 12), Prompt([9], 20, 9)]
+    for prompt, group in zip(prompts, engine.generate(prompts, Sampling(2, 12, 1.0, ())), strict=True):
+        for completion in group:
+            expected = oracle.logprobs(prompt.ids, completion.ids).detach()
+            np.testing.assert_allclose(completion.logprobs, expected, atol=1e-4)
+            assert np.array_equal(np.sort(completion.routes), np.sort(oracle.routes))
+
+
 @pytest.mark.parametrize("temperature", [0.0, 1.0], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("damage", [torch.nan, torch.inf])
 def test_one_logit_that_is_not_finite_is_an_error(tiny_model, temperature, damage):
