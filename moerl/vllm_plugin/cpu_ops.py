@@ -1,7 +1,7 @@
 """PyTorch kernels for vLLM's CPU runner: batch bookkeeping, sampling, paged attention and experts.
 
 Each public function stands in for the `torch.ops._C` op of its name and follows that op's contract in vLLM
-(Apache-2.0), for the requests that moerl sends and for causal, unquantised models with SwiGLU experts.
+(Apache-2.0), for the requests that moerl sends and for causal, unquantised models of text.
 
 `requests` maps a batch row to its slot in the per-request state, and `starts` holds each row's first token in the flat
 batch. Caches are [blocks, kv_heads, block_size, head_dim].
@@ -17,6 +17,8 @@ from torch import Tensor
 
 # Rows are attended together until their gathered keys reach this many elements, which keeps them in the CPU's cache.
 _GATHER_ELEMENTS = 2**20
+# gpt-oss's clamped SwiGLU. vLLM has them built in, and passes neither.
+_SWIGLU_LIMIT, _SWIGLU_SLOPE = 7.0, 1.702
 
 
 def init_cpu_memory_env(numa_nodes: list[int]) -> None:
@@ -72,6 +74,21 @@ def prepare_pos_seq_lens_cpu(
     positions[: len(owners)] = computed[owners] + offsets
     lengths.zero_()
     lengths[: len(requests)] = computed[requests] + starts[: len(requests) + 1].diff()
+
+
+def prepare_mrope_positions_cpu(
+    positions: Tensor,
+    prefill_positions: Tensor,
+    shifts: Tensor,
+    requests: Tensor,
+    starts: Tensor,
+    prefill_lengths: Tensor,
+    computed: Tensor,
+) -> None:
+    """Write multimodal RoPE's [axes, tokens] positions. In text alone, every axis counts tokens."""
+    owners, offsets = _token_owners(requests, starts)
+    assert not shifts[owners].any(), "images and videos are not supported"
+    positions[:, : len(owners)] = computed[owners] + offsets
 
 
 def combine_sampled_and_draft_tokens_cpu(
@@ -183,22 +200,30 @@ def cpu_attention_with_kv_cache(
     sinks: Tensor | None,
     *_: Any,
 ) -> None:
-    assert causal and alibi_slopes is None and window == -1 and not softcap and sinks is None
+    """`window` counts the token itself, and is -1 where there is none. A sink is a head's logit for a value of zero."""
+    assert causal and alibi_slopes is None and not softcap
     kv_heads, block_size, head_dim = key_cache.shape[1:]
-    query_counts = starts.diff()[: len(lengths)]
+    query_counts, ends = starts.diff()[: len(lengths)], lengths.long()
+    reach = window if window > 0 else int(ends.max())
+    firsts = (ends - query_counts - reach + 1).clamp(min=0)
     for count in query_counts[query_counts > 0].unique().tolist():
         alike = (query_counts == count).nonzero()[:, 0]
-        rows_at_once = max(1, _GATHER_ELEMENTS // (int(lengths[alike].max()) * kv_heads * head_dim))
+        rows_at_once = max(1, _GATHER_ELEMENTS // (int((ends - firsts)[alike].max()) * kv_heads * head_dim))
         for rows in alike.split(rows_at_once):
-            row_lengths = lengths[rows, None].long()
-            key_positions = torch.arange(int(row_lengths.max()))
-            written = key_positions.minimum(row_lengths - 1)  # a masked NaN from an unwritten slot would still spread
+            # A masked NaN would still spread, so gather no slot that is unwritten, or given back behind the window.
+            key_positions = firsts[rows, None] + torch.arange(int((ends - firsts)[rows].max()))
+            written = key_positions.minimum(ends[rows, None] - 1)
             blocks, offsets = block_table[rows].long().gather(1, written // block_size), written % block_size
             tokens = starts[rows, None] + torch.arange(count)
-            visible = key_positions <= (row_lengths - count + torch.arange(count))[..., None]
+            behind = (ends[rows, None] - count + torch.arange(count))[..., None] - key_positions[:, None]
             gathered = (query[tokens], key_cache[blocks, :, offsets], value_cache[blocks, :, offsets])
             q, k, v = (rearrange(heads, "b t h d -> b h t d").float() for heads in gathered)
-            attended = F.scaled_dot_product_attention(q, k, v, visible[:, None], scale=scale, enable_gqa=True)
+            mask = ((behind >= 0) & (behind < reach))[:, None]
+            if sinks is not None:  # one more key, of zeros, whose logit comes from the mask
+                k, v = (F.pad(heads, (0, 0, 0, 1)) for heads in (k, v))
+                logits = torch.where(mask, 0.0, -torch.inf).expand(-1, len(sinks), -1, -1)
+                mask = torch.cat([logits, sinks.float()[:, None, None].expand(len(rows), -1, count, 1)], -1)
+            attended = F.scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True)
             out[tokens] = rearrange(attended, "b h t d -> b t h d").to(out.dtype)
 
 
@@ -220,17 +245,34 @@ def cpu_fused_moe(
     activation: str,
     isa: str,
 ) -> None:
-    assert activation == "silu" and gate_up_bias is None and down_bias is None and not gates_already_applied
+    def project(weights: Tensor, biases: Tensor | None, expert: int, columns: Tensor) -> Tensor:
+        # Weights on the left: for the few tokens that an expert gets in decoding, that is about twice as fast.
+        product = weights[expert] @ columns
+        return product if biases is None else product + biases[expert, :, None]
+
+    assert not gates_already_applied
     by_expert = experts.flatten().argsort(stable=True)
     sources = by_expert // experts.shape[1]
     outputs = []
     for expert, routed in enumerate(tokens[sources].split(experts.flatten().bincount().tolist())):
         if len(routed):
-            # Weights on the left: for the few tokens that an expert gets in decoding, that is about twice as fast.
-            gate, up = (gate_up[expert] @ routed.T).chunk(2)
-            outputs.append((down[expert] @ (F.silu(gate) * up).T.contiguous().T).T)
+            inner = _activate(project(gate_up, gate_up_bias, expert, routed.T), activation)
+            outputs.append(project(down, down_bias, expert, inner.T.contiguous().T).T)
     weighted = torch.cat(outputs).float() * gates.flatten()[by_expert, None]
     out.copy_(weighted.new_zeros(out.shape).index_add_(0, sources, weighted))
+
+
+def _activate(projected: Tensor, activation: str) -> Tensor:
+    """An expert's activation, by vLLM's name for it, of [features, tokens]."""
+    if activation == "silu":
+        gate, up = projected.chunk(2)
+        return F.silu(gate) * up
+    if activation == "swigluoai":  # the gate's rows and the other's alternate
+        gate, up = projected[::2].clamp(max=_SWIGLU_LIMIT), projected[1::2].clamp(-_SWIGLU_LIMIT, _SWIGLU_LIMIT)
+        return gate * (_SWIGLU_SLOPE * gate).sigmoid() * (up + 1)
+    if activation == "relu2_no_mul":
+        return projected.relu().square()
+    raise NotImplementedError(f"Experts with the activation {activation} have no CPU kernel.")
 
 
 def _token_owners(requests: Tensor, starts: Tensor) -> tuple[Tensor, Tensor]:
