@@ -1,17 +1,22 @@
 """What runs inside vLLM's workers: moerl's back ends for the weight-transfer API, and its inspection calls."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file
 from vllm import envs
+from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.distributed.weight_transfer.base import WeightTransferEngine, WeightTransferInitInfo, WeightTransferUpdateInfo
 from vllm.distributed.weight_transfer.nccl_engine import NCCLWeightTransferEngine
+from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
-from moerl.runtime.fingerprints import served_fingerprints
+from moerl.runtime.fingerprints import RowCopies, served_fingerprints
+
+_HEAD_VECTORS = ("A", "A_log", "D", "dt_bias", "sinks")
 
 
 class WorkerExtension:
@@ -21,8 +26,12 @@ class WorkerExtension:
         """The fingerprints of the weights that this worker holds, as JSON."""
         # vLLM's own checksums depend on its layouts, so the trainer could not compute what they should be.
         # As text, because the route refuses NaN.
-        model = self.vllm_config.model_config
-        return json.dumps(served_fingerprints(dict(self.get_model().named_parameters()), model.hf_config, model.dtype))
+        model, config = self.get_model(), self.vllm_config.model_config
+        parameters = dict(model.named_parameters())
+        if self.vllm_config.parallel_config.tensor_parallel_size > 1:
+            parameters |= {name: tensor_model_parallel_all_gather(parameters[name].data) for name in _by_head(model)}
+        copies = dict(_row_copies(model))
+        return json.dumps(served_fingerprints(parameters, config.hf_text_config, config.dtype, copies))
 
     def moerl_settings(self: Any) -> dict[str, Any]:
         """The settings that this server runs with, for a job to check against its own."""
@@ -41,6 +50,35 @@ class WorkerExtension:
             "ranks": config.parallel_config.world_size,
             "takes_parts": envs.VLLM_RELOAD_MODE == "layerwise",
         }
+
+
+def _by_head(model: Any) -> Iterator[str]:
+    """The names of the vectors that are divided by head, and that a new model fills with one value.
+
+    Equal parts would pass for copies, so every rank fingerprints the whole.
+    """
+    for name, _ in model.named_parameters():
+        owner, _, own = name.rpartition(".")
+        if own in _HEAD_VECTORS or type(model.get_submodule(owner)).__name__ == "Mixer2RMSNormGated":
+            yield name
+
+
+def _row_copies(model: Any) -> Iterator[tuple[str, RowCopies]]:
+    """The parameters that have both rows of their own and copied ones.
+
+    With more ranks than KV heads, or than Mamba-2's groups, vLLM gives each of those to several ranks.
+    """
+    for prefix, module in model.named_modules():
+        layers: dict[str, RowCopies] = {}
+        if isinstance(module, QKVParallelLinear) and module.num_kv_head_replicas > 1:
+            queries, *shared = module.output_partition_sizes
+            layers[prefix] = [(queries, 1), (sum(shared), module.num_kv_head_replicas)]
+        elif type(module).__name__ == "MambaMixer2" and module.n_groups > module.model_n_groups:
+            width, heads = module.tped_intermediate_size, module.tped_dt_size
+            groups = module.tped_conv_size - width, module.n_groups // module.model_n_groups
+            layers[f"{prefix}.conv1d"] = [(width, 1), groups]
+            layers[f"{prefix}.in_proj"] = [(2 * width, 1), groups, (heads, 1)]
+        yield from ((f"{layer}.{kind}", runs) for layer, runs in layers.items() for kind in ("weight", "bias"))
 
 
 @dataclass
