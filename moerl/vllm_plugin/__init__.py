@@ -1,7 +1,7 @@
 """moerl's plugin for vLLM, and the only code that imports vLLM.
 
 Begin at worker.py, which receives weights inside a server; broadcaster.py is the trainer's end. guard.py protects the
-server's routes, and the cpu_* modules run the official wheel on a CPU.
+server's routes, model_fixes.py corrects its models, and the cpu_* modules run the official wheel on a CPU.
 
 vLLM loads this module very early in each of its processes, so it stays light.
 """
@@ -43,9 +43,12 @@ def platform() -> str | None:
 
 
 def register() -> None:
-    """Register moerl's weight-transfer back ends with vLLM."""
+    """Register moerl's weight-transfer back ends with vLLM, and its corrections to vLLM's models."""
     from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory as Factory
 
+    from moerl.vllm_plugin import model_fixes
+
+    model_fixes.install()
     for backend, receiver in ((TRANSFER_BACKEND, "FileReceiver"), (RESIDENT_NCCL_BACKEND, "ResidentNcclReceiver")):
         if backend not in Factory._registry:  # a forked worker inherits the registration
             Factory.register_engine(backend, f"{__name__}.worker", receiver)

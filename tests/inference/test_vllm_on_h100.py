@@ -2,9 +2,11 @@
 
 import math
 from importlib import util
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 
 from moerl.cli import serve
 from moerl.config.loading import load_recipe
@@ -163,3 +165,38 @@ def test_packed_syncs_reach_the_cuda_model_and_the_check_sees_one_that_is_skippe
     counts = facts["counts"]
     assert counts["loads"] == counts["chunks"] < counts["tensors"]
     assert bool(counts["emptied"]) == (TURNS[1] in overrides), "a trainer that stays would take the memory"
+
+
+def built(vllm, folder, family, sent, *flags, **settings):
+    """What `cases.built` finds in a small model of a `family` of transformers'."""
+    sizes = {"vocab_size": 272, "hidden_size": 64, "intermediate_size": 64, "eos_token_id": 0, "bos_token_id": 0}
+    config = getattr(transformers, f"{family}Config")(**sizes, **settings, architectures=[f"{family}ForCausalLM"])
+    config.save_pretrained(folder)
+    command = ["serve", str(folder), "--tokens-only", "--load-format=dummy", "--moe-backend=triton", *flags]
+    environment = vllm_command.base_environment(SimpleNamespace(device="cuda", gpus_per_node=1), (0,), vllm.scratch)
+    return vllm.run("built", Launch([*command, "--dtype=bfloat16", "--max-model-len=64"], environment), sent)
+
+
+@pytest.mark.parametrize("family", ["DeepseekV3", "Glm4MoeLite"])
+def test_only_latent_attentions_norms_ignore_the_configs_epsilon(vllm, tmp_path, family):
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "q_lora_rank": 32, "first_k_dense_replace": 1}
+    sizes = {"num_hidden_layers": 2, "n_routed_experts": 16, "moe_intermediate_size": 32}
+    epsilons, _ = built(vllm, tmp_path, family, {}, **heads, **sizes, rms_norm_eps=1e-3)
+    assert {(name.rpartition(".")[2], epsilon) for name, epsilon in epsilons.items()} == {
+        *((name, 1e-6) for name in ("q_a_layernorm", "kv_a_layernorm")),
+        *((name, 1e-3) for name in ("input_layernorm", "post_attention_layernorm", "norm")),
+    }
+
+
+def test_mambas_decay_rates_are_rounded_correctly(vllm, tmp_path):
+    a_log = torch.linspace(-5, 3, 1024)
+    sizes = {"hybrid_override_pattern": "M*", "mamba_num_heads": len(a_log), "mamba_head_dim": 2}
+    _, vectors = built(vllm, tmp_path, "NemotronH", {"backbone.layers.0.mixer.A_log": a_log}, **sizes)
+    assert vectors["model.layers.0.mixer.A"] == torch.tensor([-math.exp(value) for value in a_log.tolist()]).tolist()
+
+
+def test_gpt_oss_takes_plain_weights_once_its_quantisation_is_overridden(vllm, tmp_path):
+    settings = {"num_hidden_layers": 2, "num_local_experts": 8, "quantization_config": {"quant_method": "mxfp4"}}
+    sent, override = {"model.norm.weight": torch.full((64,), 3.0)}, '--hf-overrides={"quantization_config": null}'
+    _, vectors = built(vllm, tmp_path, "GptOss", sent, override, **settings)
+    assert vectors["model.norm.weight"] == [3.0] * 64

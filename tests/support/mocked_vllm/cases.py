@@ -130,6 +130,17 @@ def syncs(command, folder, recipe, sleeps):
         }
 
 
+def built(command, sent):
+    """Builds the model and loads the tensors `sent`. Returns the epsilon of each norm, and each vector's values."""
+    config = _config(command)
+    with _on_the_cpu(config), torch.no_grad():
+        model = get_model_loader(config.load_config).load_model(config, config.model_config)
+        model.load_weights(sent.items())
+    norms = {name: module for name, module in model.named_modules() if hasattr(module, "variance_epsilon")}
+    vectors = {name: parameter.tolist() for name, parameter in model.named_parameters() if parameter.ndim == 1}
+    return {name: norm.variance_epsilon for name, norm in norms.items()}, vectors
+
+
 class _Link:
     """moerl's sending end and the server's receiver, with a queue in place of NCCL."""
 

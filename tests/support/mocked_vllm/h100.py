@@ -17,6 +17,7 @@ _NAME, _BYTES, _CAPABILITY = "NVIDIA H100 80GB HBM3", 81559 * 2**20, (9, 0)
 def pretend(driver):
     with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):
         torch.cuda.is_available()  # torch remembers that there is none, and so never calls the false driver
+        import vllm.triton_utils  # noqa: F401  # with a GPU in sight and no driver it disables Triton, which Mamba-2 imports
     ctypes.CDLL(driver, mode=ctypes.RTLD_GLOBAL)
     properties = SimpleNamespace(
         name=_NAME,
