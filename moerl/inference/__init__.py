@@ -2,5 +2,5 @@
 
 Begin with `engine`, the interface. `transformers_engine` implements it in this process, and `vllm_engine` as a client
 of vLLM servers. For those, `vllm_command` builds the command line, `vllm_http` makes the requests, and `weight_sync`
-sends the weights and handles sleep and wake.
+sends the weights and handles sleep and wake. `kv_cache` sizes either engine's cache.
 """

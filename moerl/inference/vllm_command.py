@@ -1,4 +1,4 @@
-"""The command line, environment and KV cache size of moerl's vLLM servers."""
+"""The command line and environment of moerl's vLLM servers."""
 
 import json
 import os
@@ -6,11 +6,10 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import torch
-
 from moerl import vllm_plugin
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
+from moerl.inference.kv_cache import CPU_BLOCK_TOKENS, is_crowded, kv_cache_bytes, teacher_cache_bytes
 from moerl.inference.weight_sync import resent_weights
 from moerl.models.architecture import Architecture
 from moerl.models.blocks import LatentAttention
@@ -20,9 +19,6 @@ from moerl.runtime.job import Placement
 
 TEACHER_SHARE = 0.85
 """A teacher's `gpu-memory-utilization` on a GPU that it has to itself. The rest is for a long prompt's log-probs."""
-_GIB = 2**30
-_BLOCK_TOKENS = 32
-_TEACHER_SEQUENCES = 16
 _SHARE_BESIDE_OTHERS = 0.1  # with the cache's size given, this is only what must be free at start-up
 _CPU_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
 _FLOAT32_LOGITS = {"head_dtype": "float32"}  # as the trainer's are
@@ -78,7 +74,7 @@ def server_command(
         options["kv-cache-memory-bytes"] = cache_bytes
     if placement.time_shared and placement.device == "cuda":  # on a CPU it frees nothing when it sleeps
         flags.append("--enable-sleep-mode")
-    share = _SHARE_BESIDE_OTHERS if _is_crowded(recipe, placement) else placement.vllm_share
+    share = _SHARE_BESIDE_OTHERS if is_crowded(recipe, placement) else placement.vllm_share
     return [*_command(spec.folder, url, options, placement, share), *flags]
 
 
@@ -100,8 +96,7 @@ def teacher_command(folder: Path, top_k: int, placement: Placement, url: str, ma
     options["hf-overrides"] = json.dumps(_FLOAT32_LOGITS)
     is_shared = placement.device == "cpu" or placement.teacher_gpu == 0
     if is_shared:
-        cached_values = TeacherSize.read(folder).cached_values
-        options["kv-cache-memory-bytes"] = teacher_cache_bytes(cached_values, placement, max_length)
+        options["kv-cache-memory-bytes"] = teacher_cache_bytes(TeacherSize.read(folder), placement, max_length)
     return _command(folder, url, options, placement, _SHARE_BESIDE_OTHERS if is_shared else TEACHER_SHARE)
 
 
@@ -129,39 +124,6 @@ def base_environment(placement: Placement, gpus: tuple[int, ...], scratch: Path)
     return environment | {"CUDA_VISIBLE_DEVICES": ",".join(names)} | _WITHOUT_NVCC
 
 
-def sequence_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int:
-    """The bytes of KV cache that one sequence of `max_length` takes on each of a server's GPUs."""
-    caches = [block.cache(recipe.cluster.rollout_tensor, placement.device == "cuda") for block in arch.blocks]
-    value_bytes = 1 if recipe.rollout.kv_cache_dtype == "fp8" else getattr(torch, placement.sampler_dtype).itemsize
-    # With a part-filled block, and vLLM's reserved one.
-    values = (max_length + 2 * _BLOCK_TOKENS) * sum(cache.per_token for cache in caches)
-    return values * value_bytes + 4 * sum(cache.history + cache.state for cache in caches)
-
-
-def kv_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int | None:
-    """The size of a sampling server's KV cache, or None where vLLM fills what is left of its share of the GPU."""
-    rollout, sequence_bytes = recipe.rollout, sequence_cache_bytes(arch, recipe, placement, max_length)
-    if rollout.kv_cache_gib is not None:
-        if rollout.kv_cache_gib * _GIB < sequence_bytes:
-            raise InputError(f"rollout.kv_cache_gib must be at least {sequence_bytes / _GIB:.2g} to hold one sequence.")
-        return int(rollout.kv_cache_gib * _GIB)
-    if placement.device == "cuda" and not _is_crowded(recipe, placement):
-        return None
-    return max(sequence_bytes, min(placement.concurrency * sequence_bytes, placement.max_kv_cache_bytes))
-
-
-def teacher_cache_bytes(cached_values: int, placement: Placement, max_length: int) -> int:
-    """The size of a teacher's KV cache on a shared GPU. It only prefills, so a few sequences keep it busy."""
-    token_bytes = cached_values * getattr(torch, placement.dtype).itemsize
-    return _TEACHER_SEQUENCES * (max_length + 2 * _BLOCK_TOKENS) * token_bytes
-
-
-def _is_crowded(recipe: Recipe, placement: Placement) -> bool:
-    """Whether a trainer or a teacher stays on vLLM's GPU while it samples. vLLM's own sizing cannot allow for those."""
-    has_teacher = recipe.distill.teacher is not None and placement.teacher_gpu == 0
-    return placement.sampler_shares_device and (has_teacher or not placement.time_shared)
-
-
 def _transport(recipe: Recipe, placement: Placement, gpus: tuple[int, ...]) -> str:
     """The name of the weight-transfer back end for the server on `gpus`."""
     if placement.device == "cpu" or recipe.rollout.transport == "files":
@@ -182,7 +144,7 @@ def _command(folder: Path, url: str, options: dict[str, object], placement: Plac
     }
     flags = ["tokens-only", "enable-prefix-caching", "disable-uvicorn-access-log"]
     if placement.device == "cpu":
-        options["block-size"] = _BLOCK_TOKENS
+        options["block-size"] = CPU_BLOCK_TOKENS
         flags.append("enforce-eager")
     else:
         options["gpu-memory-utilization"] = share

@@ -11,7 +11,7 @@ import psutil
 import torch
 
 from moerl.config.schema import Recipe
-from moerl.inference import vllm_command
+from moerl.inference import kv_cache, vllm_command
 from moerl.models.spec import ModelSpec, TeacherSize
 from moerl.objectives.loss import needs_reference, stores_reference
 from moerl.planning import memory
@@ -144,7 +144,7 @@ class _Planner:
         # Host memory is the first node's, which is the fullest.
         self._local_ranks = placement.ranks_on(0)
         self._local_servers = [gpus for gpus in placement.servers if placement.node_of(gpus[0]) == 0]
-        self._sequence_bytes = vllm_command.sequence_cache_bytes(work.spec.arch, recipe, placement, work.max_length)
+        self._sequence_bytes = kv_cache.sequence_cache_bytes(work.spec.arch, recipe, placement, work.max_length)
 
     def plan(self) -> Plan:
         if self._on_gpu and self._samples_here:
@@ -336,7 +336,7 @@ class _Planner:
 
     def _vllm_cache(self) -> int | None:
         """The bytes of vLLM's KV cache, or None where vLLM sizes that itself."""
-        return vllm_command.kv_cache_bytes(self._work.spec.arch, self._recipe, self._placement, self._work.max_length)
+        return kv_cache.kv_cache_bytes(self._work.spec.arch, self._recipe, self._placement, self._work.max_length)
 
     def _sampler(self, is_sampling: bool) -> Rows:
         """What the sampler holds on one of its GPUs."""
@@ -352,7 +352,7 @@ class _Planner:
     def _teacher(self) -> Rows:
         if (teacher := self._work.teacher) is None:
             return {}
-        cache = vllm_command.teacher_cache_bytes(teacher.cached_values, self._placement, self._work.max_length)
+        cache = kv_cache.teacher_cache_bytes(teacher, self._placement, self._work.max_length)
         weights = teacher.parameters * self._itemsize
         return {"teacher": weights + cache, "overhead": _VLLM_WORKSPACE if self._on_gpu else 0}
 
