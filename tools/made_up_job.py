@@ -24,6 +24,8 @@ from moerl.planning.plan import Workload
 from moerl.runtime.job import Placement
 
 PROBE = [TokenSequence([number] * 100, [1] * 16) for number in range(16)]  # as large as a run's gets
+_BY_LAYER = ("layer_types", "layers_block_type", "mlp_layer_types", "hybrid_override_pattern")
+"""The keys of a config that have an entry for each layer."""
 _ROUTE_PATTERNS = 6
 _SKEW = 0.35
 """The spread of the logarithm of an expert's popularity. The busiest of 64 then gets about twice its share."""
@@ -40,8 +42,8 @@ def with_layers(recipe: Recipe, layers: int | None, scratch: Path) -> Recipe:
         leading_dense = min(spec.arch.moe_layer_numbers, default=0)
         if not leading_dense < layers <= spec.arch.layers:
             raise InputError(f"--layers must reach a layer with experts, and the model has {spec.arch.layers}.")
-        config["num_hidden_layers"] = layers
-        config.pop("layer_types", None)
+        text = config.get("text_config", config)
+        text |= {key: text[key][:layers] for key in _BY_LAYER if text.get(key)} | {"num_hidden_layers": layers}
     (scratch / "config.json").write_text(json.dumps(config))
     return recipe.with_changes(model={"path": str(scratch)})
 

@@ -85,6 +85,7 @@ def serve(
 
 def _place(recipe: Recipe, spec: ModelSpec, machine: Machine) -> Placement:
     """The placement of one server that has its GPUs to itself."""
+    from moerl.inference.kv_cache import sampler_paging
     from moerl.planning import memory
     from moerl.planning.placement import default_concurrency
 
@@ -106,4 +107,9 @@ def _place(recipe: Recipe, spec: ModelSpec, machine: Machine) -> Placement:
     if not gpus:
         return placement
     share = memory.vllm_share(machine.gpu_bytes, memory.receiving_bytes(spec, recipe, placement))
-    return placement.model_copy(update={"vllm_share": share})
+    concurrency, paging = placement.concurrency, sampler_paging(spec.arch, recipe, placement, max_length=1)
+    if recipe.rollout.max_concurrent == "auto":  # vLLM refuses more sequences than it has room for the states of
+        left = share * machine.gpu_bytes - memory.sampler_weight_bytes(spec, recipe, placement) - memory.VLLM_WORKSPACE
+        cache = recipe.rollout.kv_cache_gib * memory.GIB if recipe.rollout.kv_cache_gib else left
+        concurrency = max(recipe.min_concurrency, min(concurrency, paging.shortest_in(cache)))
+    return placement.model_copy(update={"vllm_share": share, "concurrency": concurrency})

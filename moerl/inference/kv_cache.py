@@ -1,43 +1,137 @@
-"""The size of the cache in which a sampler keeps its sequences' keys, values and recurrent states."""
+"""The size of the cache in which a sampler keeps its sequences' keys, values and recurrent states.
+
+`Paging` follows vLLM's own arithmetic, which only a running server could be asked for.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Self
 
 import torch
 
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.models.architecture import Architecture
+from moerl.models.blocks.base import FLOAT32, Block, Cache
 from moerl.models.spec import TeacherSize
 from moerl.runtime.job import Placement
 
 CPU_BLOCK_TOKENS = 32
+TEACHER_CONCURRENCY = 64
+"""A teacher's `max_num_seqs`. It only prefills, and vLLM's default is more than a hybrid's cache has blocks."""
+_GPU_BLOCK_TOKENS = 16
 _GIB = 2**30
 _TEACHER_SEQUENCES = 16
+_STATES, _PREFILL_STATES = 2, 3
+"""The blocks of a recurrent group: the state, and the one before it. A prefill saves a third for the prefix cache."""
 
 
-def sequence_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int:
-    """The bytes of KV cache that one sequence of `max_length` takes on each of a server's GPUs."""
-    caches = [block.cache(recipe.cluster.rollout_tensor, placement.device == "cuda") for block in arch.blocks]
-    value_bytes = 1 if recipe.rollout.kv_cache_dtype == "fp8" else getattr(torch, placement.sampler_dtype).itemsize
-    # With a part-filled block, and vLLM's reserved one.
-    values = (max_length + 2 * CPU_BLOCK_TOKENS) * sum(cache.per_token for cache in caches)
-    return values * value_bytes + 4 * sum(cache.history + cache.state for cache in caches)
+@dataclass(frozen=True)
+class Paging:
+    """How vLLM divides the cache on each of a server's GPUs.
+
+    Layers that keep the same things form groups of equal size, and every group draws its blocks from one pool. A
+    recurrent state fills a block, so a hybrid model's blocks hold as many tokens as take that much memory.
+    """
+
+    block_tokens: int
+    block_bytes: int
+    groups: int
+    sequence_blocks: int
+    """What one of the longest sequences holds while it is decoded."""
+    admission_blocks: int
+    """What such a sequence may hold while it is prefilled."""
+    has_states: bool
+
+    @classmethod
+    def of(cls, blocks: Iterable[Block], tensor: int, on_gpu: bool, dtype: str, is_fp8: bool, max_length: int) -> Self:
+        """The paging of a model with these `blocks`, on a server of `tensor` ranks that computes in `dtype`."""
+        layers = Counter(block.cache(tensor, keeps_latents=on_gpu) for block in blocks)
+        del layers[Cache()]
+        itemsize = getattr(torch, dtype).itemsize
+        token_bytes = max(cache.per_token for cache in layers) * (1 if is_fp8 else itemsize)
+        state_bytes = max(cache.history * itemsize + cache.state * FLOAT32 for cache in layers)
+        unit = math.lcm(_GPU_BLOCK_TOKENS if on_gpu else CPU_BLOCK_TOKENS, *(cache.alignment for cache in layers))
+        tokens = unit * max(1, math.ceil(state_bytes / (unit * token_bytes))) if token_bytes else unit
+        fewest, most = min(layers.values()), max(layers.values())
+        group_size = most if most < 1.5 * fewest else fewest
+        groups = [cache for cache, count in layers.items() for _ in range(math.ceil(count / group_size))]
+        whole = math.ceil(max_length / tokens)
+
+        def held(cache: Cache, is_prefill: bool) -> int:
+            if cache.state:
+                return _PREFILL_STATES if is_prefill else _STATES
+            if cache.window:  # which need not begin where a block does. A prefill frees nothing until it is done.
+                return 1 + (whole if is_prefill else math.ceil(min(cache.window, max_length) / tokens))
+            return whole
+
+        decoding, prefilling = (sum(held(cache, is_prefill) for cache in groups) for is_prefill in (False, True))
+        block_bytes = group_size * max(tokens * token_bytes, state_bytes)
+        return cls(tokens, block_bytes, len(groups), decoding, prefilling, state_bytes > 0)
+
+    def bytes_for(self, sequences: int, concurrency: int = 1) -> int:
+        """The smallest cache that holds so many of the longest `sequences`, and lets vLLM start with `concurrency`.
+
+        vLLM holds one block back. With recurrent states, it refuses to decode more sequences than it has blocks.
+        """
+        blocks = max(self.admission_blocks, sequences * self.sequence_blocks, concurrency if self.has_states else 0)
+        return (blocks + 1) * self.block_bytes
+
+    def longest_in(self, cache_bytes: float) -> int:
+        """How many of the longest sequences a cache holds."""
+        return max(0, int(cache_bytes // self.block_bytes) - 1) // self.sequence_blocks
+
+    def shortest_in(self, cache_bytes: float) -> int:
+        """How many sequences a cache holds however short they are, since each has a block in every group."""
+        return max(0, int(cache_bytes // self.block_bytes) - 1) // self.groups
+
+
+def sampler_paging(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> Paging:
+    tensor, on_gpu = recipe.cluster.rollout_tensor, placement.device == "cuda"
+    is_fp8 = recipe.rollout.kv_cache_dtype == "fp8"
+    return Paging.of(arch.blocks, tensor, on_gpu, placement.sampler_dtype, is_fp8, max_length)
+
+
+def least_cache_bytes(paging: Paging, recipe: Recipe, placement: Placement) -> int:
+    """The smallest cache with which a sampling server starts. Only CUDA graphs need a block for each sequence."""
+    asked = recipe.rollout.max_concurrent
+    concurrency = recipe.min_concurrency if asked == "auto" else asked
+    return paging.bytes_for(1, concurrency if placement.device == "cuda" else 1)
 
 
 def kv_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int | None:
     """The size of a sampling server's KV cache, or None where vLLM fills what is left of its share of the GPU."""
-    rollout, sequence_bytes = recipe.rollout, sequence_cache_bytes(arch, recipe, placement, max_length)
-    if rollout.kv_cache_gib is not None:
-        if rollout.kv_cache_gib * _GIB < sequence_bytes:
-            raise InputError(f"rollout.kv_cache_gib must be at least {sequence_bytes / _GIB:.2g} to hold one sequence.")
-        return int(rollout.kv_cache_gib * _GIB)
+    asked, paging = recipe.rollout.kv_cache_gib, sampler_paging(arch, recipe, placement, max_length)
+    least = least_cache_bytes(paging, recipe, placement)
+    if asked is not None:
+        if asked * _GIB < least:
+            states = ", and a recurrent state for each concurrent response" if least > paging.bytes_for(1) else ""
+            gib = math.ceil(1000 * least / _GIB) / 1000
+            raise InputError(f"rollout.kv_cache_gib must be at least {gib:g} to hold one sequence{states}.")
+        return int(asked * _GIB)
     if placement.device == "cuda" and not is_crowded(recipe, placement):
         return None
-    return max(sequence_bytes, min(placement.concurrency * sequence_bytes, placement.max_kv_cache_bytes))
+    return max(least, min(paging.bytes_for(placement.concurrency), placement.max_kv_cache_bytes))
 
 
 def teacher_cache_bytes(teacher: TeacherSize, placement: Placement, max_length: int) -> int:
     """The size of a teacher's KV cache on a shared GPU. It only prefills, so a few sequences keep it busy."""
-    token_bytes = teacher.cached_values * getattr(torch, placement.dtype).itemsize
-    return _TEACHER_SEQUENCES * (max_length + 2 * CPU_BLOCK_TOKENS) * token_bytes
+    paging = Paging.of(teacher.blocks, 1, placement.device == "cuda", placement.dtype, False, max_length + 1)
+    return paging.bytes_for(_TEACHER_SEQUENCES, TEACHER_CONCURRENCY)
+
+
+def in_process_row_bytes(arch: Architecture, placement: Placement, max_length: int) -> int:
+    """The bytes that the in-process engine holds for each row of its batch.
+
+    It keeps every token even where there is a window, and only imitates 8 bits. The running layer copies its own part
+    as that grows, or expands its latents to whole heads and then joins their parts.
+    """
+    caches = [block.cache(1, keeps_latents=True) for block in arch.blocks]
+    running = 2 * max((block.cache(1, keeps_latents=False).per_token for block in arch.attentions), default=0)
+    values = max_length * running + sum(max_length * cache.per_token + cache.history for cache in caches)
+    return values * getattr(torch, placement.sampler_dtype).itemsize + FLOAT32 * sum(cache.state for cache in caches)
 
 
 def is_crowded(recipe: Recipe, placement: Placement) -> bool:

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from moerl import vllm_plugin
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
-from moerl.inference.kv_cache import CPU_BLOCK_TOKENS, is_crowded, kv_cache_bytes, teacher_cache_bytes
+from moerl.inference.kv_cache import CPU_BLOCK_TOKENS, TEACHER_CONCURRENCY, is_crowded, kv_cache_bytes, teacher_cache_bytes
 from moerl.inference.weight_sync import resent_weights
 from moerl.models.architecture import Architecture
 from moerl.models.blocks import LatentAttention
@@ -94,6 +94,7 @@ def teacher_command(folder: Path, top_k: int, placement: Placement, url: str, ma
     """The command that starts the server of a distillation teacher."""
     options: dict[str, object] = {"dtype": placement.dtype, "max-model-len": max_length + 1, "max-logprobs": top_k}
     options["hf-overrides"] = json.dumps(_FLOAT32_LOGITS)
+    options["max-num-seqs"] = TEACHER_CONCURRENCY
     is_shared = placement.device == "cpu" or placement.teacher_gpu == 0
     if is_shared:
         options["kv-cache-memory-bytes"] = teacher_cache_bytes(TeacherSize.read(folder), placement, max_length)

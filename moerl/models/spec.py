@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
@@ -18,6 +19,7 @@ from moerl.data.rendering import load_tokenizer
 from moerl.errors import InputError
 from moerl.models.adapters import DOWN, adapters_of
 from moerl.models.architecture import Architecture
+from moerl.models.blocks import Attention, Block
 from moerl.models.blocks.attention import head_size
 from moerl.models.decoder import decoder_weights
 from moerl.models.families import FAMILIES, REFUSED
@@ -163,16 +165,22 @@ class TeacherSize:
     """The size of a distillation teacher, from which its memory is planned."""
 
     parameters: int
-    cached_values: int
-    """The number of values in the KV cache for one token."""
+    """Those of its text model."""
+    blocks: tuple[Block, ...]
+    """Its blocks, or for a model that moerl could not train, full attention in every layer."""
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         config = _teacher_config(folder)
         with torch.device("meta"):
             parameters = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
-        kv_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-        return cls(parameters, 2 * config.num_hidden_layers * kv_heads * head_size(config))
+        config.quantization_config = None  # which does not change the cache
+        if config.model_type in FAMILIES:
+            with suppress(InputError):
+                return cls(parameters, FAMILIES[config.model_type].architecture(config).blocks)
+        heads = config.num_attention_heads
+        attention = Attention(heads, getattr(config, "num_key_value_heads", heads), head_size(config), rope_dim=0)
+        return cls(parameters, (attention,) * config.num_hidden_layers)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from functools import cached_property
 import torch
 
 from moerl.config.schema import Recipe
+from moerl.inference.kv_cache import Paging
 from moerl.models.adapters import UP
 from moerl.models.blocks.base import Activations, Load
 from moerl.models.decoder import EMBEDDING, HEAD
@@ -24,6 +25,8 @@ FULLEST = 0.95
 """The largest fraction of a GPU that a plan fills by choice. The rest is for what its allowances miss."""
 LEAST_RESIDENT_CACHE = 8 * GIB
 """The smallest KV cache that is worth keeping beside the trainer. With less, vLLM is better off time-shared."""
+VLLM_WORKSPACE = 3 * GIB
+"""An unmeasured allowance for what vLLM holds within its share, beside its weights and its cache."""
 _VLLM_CONTEXT = 2 * GIB  # what vLLM holds outside its share
 _MOST_CONCURRENT = 1024  # beyond which vLLM's CUDA graphs and logits grow, and decoding gets no faster
 _OVERBOOKING = 16
@@ -194,14 +197,12 @@ def vllm_share(gpu_bytes: float, others: float) -> float:
     return max(0.01, min(FULLEST, math.floor(100 * (1 - (others + _VLLM_CONTEXT) / gpu_bytes)) / 100))
 
 
-def vllm_concurrency(recipe: Recipe, placement: Placement, cached_sequences: int) -> int:
-    """vLLM's `max_num_seqs`: a server's whole part of a step, as far as its KV cache can keep that many going.
-
-    `cached_sequences` is how many of the longest sequences the cache holds.
-    """
+def vllm_concurrency(recipe: Recipe, placement: Placement, paging: Paging, cache_bytes: float) -> int:
+    """vLLM's `max_num_seqs`: a server's whole part of a step, as far as its KV cache can keep that many going."""
     rollout = recipe.rollout
     responses = math.ceil(rollout.prompts_per_step / len(placement.servers)) * rollout.group_size
-    wanted = min(_MOST_CONCURRENT, max(placement.concurrency, responses), _OVERBOOKING * cached_sequences)
+    room = min(_OVERBOOKING * paging.longest_in(cache_bytes), paging.shortest_in(cache_bytes))
+    wanted = min(_MOST_CONCURRENT, max(placement.concurrency, responses), room)
     return max(wanted, recipe.min_concurrency)
 
 

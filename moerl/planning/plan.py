@@ -15,7 +15,7 @@ from moerl.inference import kv_cache, vllm_command
 from moerl.models.spec import ModelSpec, TeacherSize
 from moerl.objectives.loss import needs_reference, stores_reference
 from moerl.planning import memory
-from moerl.planning.memory import FULLEST, GIB, RankMemory
+from moerl.planning.memory import FULLEST, GIB, VLLM_WORKSPACE, RankMemory
 from moerl.planning.placement import place, without_servers
 from moerl.runtime.job import Placement
 from moerl.runtime.machine import memory_limit
@@ -23,7 +23,7 @@ from moerl.runtime.machine import memory_limit
 H100_BYTES = 79 * GIB
 """What CUDA can allocate of an 80 GB H100, rounded down."""
 # Allowances for what is not a tensor of a known shape. Those for a GPU are unmeasured.
-_CUDA_PROCESS, _VLLM_WORKSPACE = 2 * GIB, 3 * GIB
+_CUDA_PROCESS = 2 * GIB
 _HOST_PROCESS = {"cpu": GIB * 3 // 4, "cuda": 3 * GIB}
 _RANK_CONTEXT: dict[str, float] = {"overhead": _CUDA_PROCESS}
 """What a rank holds of its GPU outside torch's allocator."""
@@ -144,13 +144,15 @@ class _Planner:
         # Host memory is the first node's, which is the fullest.
         self._local_ranks = placement.ranks_on(0)
         self._local_servers = [gpus for gpus in placement.servers if placement.node_of(gpus[0]) == 0]
-        self._sequence_bytes = kv_cache.sequence_cache_bytes(work.spec.arch, recipe, placement, work.max_length)
+        self._paging = kv_cache.sampler_paging(work.spec.arch, recipe, placement, work.max_length)
+        self._row_bytes = kv_cache.in_process_row_bytes(work.spec.arch, placement, work.max_length)
 
     def plan(self) -> Plan:
         if self._on_gpu and self._samples_here:
             self._size_sampler()
         phases = [*self._gpu_phases(), *self._host_phases()] if self._on_gpu else self._cpu_phases()
-        cached = self._cached_sequences() * len(self._placement.servers) if self._placement.servers else None
+        servers = len(self._placement.servers)
+        cached = self._paging.longest_in(self._cache_bytes()) * servers if servers else None
         return Plan(self._placement, phases, self._disk(), cached, self._trainer_peak() if self._on_gpu else 0.0)
 
     def _decide(self, **settings: Any) -> None:
@@ -162,7 +164,7 @@ class _Planner:
         recipe, spec, is_auto = self._recipe, self._work.spec, self._recipe.rollout.max_concurrent == "auto"
         if self._engine != "vllm":
             if is_auto:
-                room = (self._sampler(is_sampling=True)["KV cache"] + self._cache_headroom()) // self._sequence_bytes
+                room = (self._sampler(is_sampling=True)["KV cache"] + self._cache_headroom()) // self._row_bytes
                 self._decide(concurrency=max(recipe.min_concurrency, min(self._placement.concurrency, int(room))))
             return
         receiving = memory.receiving_bytes(spec, recipe, self._placement)
@@ -174,22 +176,22 @@ class _Planner:
             )
         elif self._placement.time_shared and recipe.lora.rank and not self._work.only_samples:
             state = max(map(self._optimizer_on_device, self._stages))
-            if 0 < state <= _RESIDENT_OPTIMIZER_SHARE * self._cached_sequences() * self._sequence_bytes:
+            if 0 < state <= _RESIDENT_OPTIMIZER_SHARE * self._cache_bytes():
                 share = memory.vllm_share(self._machine.gpu_bytes, _CUDA_PROCESS + state)
                 self._decide(optimizer_stays=True, vllm_share=share)
         if is_auto:
-            self._decide(concurrency=memory.vllm_concurrency(recipe, self._placement, self._cached_sequences()))
+            self._decide(concurrency=memory.vllm_concurrency(recipe, self._placement, self._paging, self._cache_bytes()))
 
     def _cache_headroom(self) -> float:
         """The bytes by which the KV cache could grow."""
         return min(FULLEST * phase.limit - phase.total for phase in self._gpu_phases() if "KV cache" in phase.rows)
 
-    def _cached_sequences(self) -> int:
-        """How many of the longest sequences one server's KV cache holds."""
+    def _cache_bytes(self) -> float:
+        """The size of one server's KV cache: what it is given, or what it is expected to take."""
         if (cache := self._vllm_cache()) is not None:
-            return cache // self._sequence_bytes
+            return cache
         sampling = self._sampling_phase()
-        return max(0, 1 + int((sampling.limit - sampling.total) // self._sequence_bytes))
+        return sampling.rows["KV cache"] + sampling.limit - sampling.total
 
     def _gpu_phases(self) -> list[Phase]:
         phases = [self._trainer_phase("training", self._training)]
@@ -345,16 +347,16 @@ class _Planner:
         weights = memory.sampler_weight_bytes(self._work.spec, self._recipe, self._placement)
         if self._engine != "vllm":
             sequences = min(self._placement.concurrency, self._step_tokens // self._work.max_length)
-            return {"sampler weights": weights, "KV cache": sequences * self._sequence_bytes if is_sampling else 0}
-        cache = self._vllm_cache() or self._sequence_bytes
-        return {"sampler weights": weights, "KV cache": cache, "overhead": _VLLM_WORKSPACE if self._on_gpu else 0}
+            return {"sampler weights": weights, "KV cache": sequences * self._row_bytes if is_sampling else 0}
+        cache = self._vllm_cache() or kv_cache.least_cache_bytes(self._paging, self._recipe, self._placement)
+        return {"sampler weights": weights, "KV cache": cache, "overhead": VLLM_WORKSPACE if self._on_gpu else 0}
 
     def _teacher(self) -> Rows:
         if (teacher := self._work.teacher) is None:
             return {}
         cache = kv_cache.teacher_cache_bytes(teacher, self._placement, self._work.max_length)
         weights = teacher.parameters * self._itemsize
-        return {"teacher": weights + cache, "overhead": _VLLM_WORKSPACE if self._on_gpu else 0}
+        return {"teacher": weights + cache, "overhead": VLLM_WORKSPACE if self._on_gpu else 0}
 
     def _always_on_host(self) -> Rows:
         """What host memory holds in every phase."""

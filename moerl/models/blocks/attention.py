@@ -109,7 +109,7 @@ class Attention(Block):
     def mixing_flops(self, tokens: int, earlier: int) -> float:
         return _visible_pairs(tokens, earlier, self.window) * self.heads * 2 * self.head_dim
 
-    def cache(self, tensor: int, on_gpu: bool) -> Cache:
+    def cache(self, tensor: int, keeps_latents: bool) -> Cache:
         return Cache(2 * max(1, self.kv_heads // tensor) * self.head_dim, self.window)
 
     @property
@@ -159,10 +159,10 @@ class LatentAttention(Block):
     def mixing_flops(self, tokens: int, earlier: int) -> float:
         return _visible_pairs(tokens, earlier, None) * self.heads * (self.head_dim + self.value_dim)
 
-    def cache(self, tensor: int, on_gpu: bool) -> Cache:
-        if on_gpu:
-            return Cache(self.key_value_rank + self.rope_dim)
-        return Cache(2 * self.heads * self.head_dim // tensor)  # a CPU runs it as ordinary heads
+    def cache(self, tensor: int, keeps_latents: bool) -> Cache:
+        if keeps_latents:  # FlashMLA's blocks are the largest of those that vLLM may choose
+            return Cache(self.key_value_rank + self.rope_dim, alignment=64)
+        return Cache(2 * self.heads * self.head_dim // tensor)
 
 
 def head_size(config: Any) -> int:

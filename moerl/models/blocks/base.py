@@ -103,6 +103,8 @@ class Cache(NamedTuple):
     """A convolution's last inputs."""
     state: int = 0
     """A recurrent state, which is float32."""
+    alignment: int = 1
+    """What the tokens of one of vLLM's blocks must be a multiple of, for this block's kernels."""
 
 
 class Block(ABC):
@@ -128,8 +130,8 @@ class Block(ABC):
         """Multiply-adds, beyond those with its weights, for a run of `tokens` that follows `earlier` ones."""
         return 0
 
-    def cache(self, tensor: int, on_gpu: bool) -> Cache:
-        """What a vLLM server of `tensor` ranks keeps for it."""
+    def cache(self, tensor: int, keeps_latents: bool) -> Cache:
+        """What a sampler of `tensor` ranks keeps for it. Without `keeps_latents`, it expands any to whole heads."""
         return Cache()
 
     @property

@@ -11,6 +11,8 @@ from moerl.models.blocks.base import FLOAT32, Activations, Block, Cache, Load, S
 from moerl.models.tensor_layouts import Interleaved
 from moerl.models.weight_map import Role, Weight, weight
 
+_CHUNK = 64  # the tokens between two of the states that a scan computes, in the trainer and in vLLM
+
 
 @dataclass(frozen=True)
 class DeltaNet(Block):
@@ -59,8 +61,9 @@ class DeltaNet(Block):
     def mixing_flops(self, tokens: int, earlier: int) -> float:
         return 3 * tokens * self.width * self.key_dim  # the state is read by the key, written, and read by the query
 
-    def cache(self, tensor: int, on_gpu: bool) -> Cache:
-        return Cache(history=sum(self.convolved) * (self.taps - 1) // tensor, state=self.width * self.key_dim // tensor)
+    def cache(self, tensor: int, keeps_latents: bool) -> Cache:
+        history, state = sum(self.convolved) * (self.taps - 1), self.width * self.key_dim
+        return Cache(history=history // tensor, state=state // tensor, alignment=_CHUNK)
 
 
 @dataclass(frozen=True)
@@ -115,7 +118,7 @@ class Mamba(Block):
     def mixing_flops(self, tokens: int, earlier: int) -> float:
         return 2 * tokens * self.width * self.state_dim  # the state is written, and read
 
-    def cache(self, tensor: int, on_gpu: bool) -> Cache:
+    def cache(self, tensor: int, keeps_latents: bool) -> Cache:
         channels = self.width // tensor + 2 * max(1, self.groups // tensor) * self.state_dim
         return Cache(history=channels * (self.taps - 1), state=self.width * self.state_dim // tensor)
 

@@ -1,0 +1,6 @@
+# Qwen3.5-35B-A3B with LoRA on one H100, with room to think for 8,192 tokens. The trainer and vLLM take turns on the GPU.
+# Needs: 1 GPU, 85 GiB of host RAM, 130 GiB of disk. It has never run on a GPU.
+extends: qwen3-30b-lora-1gpu
+run_dir: runs/qwen3.5-35b-lora-1gpu
+model: {path: Qwen/Qwen3.5-35B-A3B}
+data: {chat_template_kwargs: {enable_thinking: true}}
