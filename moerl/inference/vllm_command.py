@@ -3,16 +3,24 @@
 import json
 import os
 import sys
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from moerl import vllm_plugin
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
-from moerl.inference.kv_cache import CPU_BLOCK_TOKENS, TEACHER_CONCURRENCY, is_crowded, kv_cache_bytes, teacher_cache_bytes
+from moerl.inference.kv_cache import (
+    CPU_BLOCK_TOKENS,
+    TEACHER_CONCURRENCY,
+    is_crowded,
+    kv_cache_bytes,
+    teacher_cache_bytes,
+)
 from moerl.inference.weight_sync import resent_weights
 from moerl.models.architecture import Architecture
-from moerl.models.blocks import LatentAttention
+from moerl.models.blocks import Block, DeltaNet, Mamba
 from moerl.models.families import deepseek_v3
 from moerl.models.spec import ModelSpec, TeacherSize
 from moerl.runtime.job import Placement
@@ -61,10 +69,9 @@ def server_command(
         "logprobs-mode": "processed_logprobs",  # the default ignores temperature
         "worker-extension-cls": f"{vllm_plugin.__name__}.worker.WorkerExtension",
         "kv-cache-dtype": rollout.kv_cache_dtype,
-        "hf-overrides": json.dumps(
-            _FLOAT32_LOGITS | (deepseek_v3.ROUTING if spec.arch.of_kind(LatentAttention) else {})
-        ),
+        "hf-overrides": json.dumps(_config_overrides(spec)),
     }
+    options |= _recurrent_options(spec.arch.blocks, placement)
     if rollout.quantization:
         # Plain `fp8` is for checkpoints that are stored in it. `fp8_per_tensor` gives a whole batch's activations one
         # scale, so that a response's log-probs depend on its neighbours.
@@ -95,9 +102,11 @@ def teacher_command(folder: Path, top_k: int, placement: Placement, url: str, ma
     options: dict[str, object] = {"dtype": placement.dtype, "max-model-len": max_length + 1, "max-logprobs": top_k}
     options["hf-overrides"] = json.dumps(_FLOAT32_LOGITS)
     options["max-num-seqs"] = TEACHER_CONCURRENCY
+    teacher = TeacherSize.read(folder)
+    options |= _recurrent_options(teacher.blocks, placement)
     is_shared = placement.device == "cpu" or placement.teacher_gpu == 0
     if is_shared:
-        options["kv-cache-memory-bytes"] = teacher_cache_bytes(TeacherSize.read(folder), placement, max_length)
+        options["kv-cache-memory-bytes"] = teacher_cache_bytes(teacher, placement, max_length)
     return _command(folder, url, options, placement, _SHARE_BESIDE_OTHERS if is_shared else TEACHER_SHARE)
 
 
@@ -125,6 +134,41 @@ def base_environment(placement: Placement, gpus: tuple[int, ...], scratch: Path)
     return environment | {"CUDA_VISIBLE_DEVICES": ",".join(names)} | _WITHOUT_NVCC
 
 
+def _stored_config(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / "config.json").read_bytes())
+
+
+def _config_overrides(spec: ModelSpec) -> dict[str, Any]:
+    """What a sampler must read differently in the model's config.json."""
+    overrides: dict[str, Any] = _FLOAT32_LOGITS | (
+        deepseek_v3.ROUTING if spec.config.model_type == "deepseek_v3" else {}
+    )
+    # Whatever the files hold, the trainer sends plain weights.
+    stored, plain = _stored_config(spec.folder), {"quantization_config": None}
+    if "quantization_config" in stored:
+        overrides |= plain
+    if "quantization_config" in stored.get("text_config", {}):
+        overrides["text_config"] = plain
+    return overrides
+
+
+def _recurrent_options(blocks: Iterable[Block], placement: Placement) -> dict[str, object]:
+    """The options for a model's recurrent blocks, which vLLM refuses for a model without any."""
+    kinds = set(map(type, blocks))
+    if not kinds & {DeltaNet, Mamba}:
+        return {}
+    options: dict[str, object] = {
+        "mamba-ssm-cache-dtype": "float32",  # as the trainer's state is
+        # A cache block can be over 1,000 tokens, and without this a shorter prompt is prefilled for every response.
+        "prefix-match-unit": CPU_BLOCK_TOKENS,
+    }
+    if placement.device == "cuda":
+        options["prefix-match-unit"] = 64 if DeltaNet in kinds else 16  # the grid on which the kernels save states
+        if DeltaNet in kinds:
+            options["gdn-prefill-backend"] = "triton"  # FlashInfer's would be compiled at its first use
+    return options
+
+
 def _transport(recipe: Recipe, placement: Placement, gpus: tuple[int, ...]) -> str:
     """The name of the weight-transfer back end for the server on `gpus`."""
     if placement.device == "cpu" or recipe.rollout.transport == "files":
@@ -144,6 +188,8 @@ def _command(folder: Path, url: str, options: dict[str, object], placement: Plac
         "generation-config": "vllm",  # or the checkpoint's own top-p applies unasked
     }
     flags = ["tokens-only", "enable-prefix-caching", "disable-uvicorn-access-log"]
+    if "vision_config" in _stored_config(folder):
+        flags.append("language-model-only")
     if placement.device == "cpu":
         options["block-size"] = CPU_BLOCK_TOKENS
         flags.append("enforce-eager")

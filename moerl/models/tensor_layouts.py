@@ -152,6 +152,24 @@ class Rearranged:
 
 
 @dataclass(frozen=True)
+class Unstacked:
+    """A layout of all experts' tensor, with each expert's part as a tensor of its own, as in `experts.3.down_proj`."""
+
+    layout: Rearranged
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        (experts, *shape), (module, _, tensor) = self.layout.shape, self.layout.name.rpartition(".")
+        return {f"{module}.{expert}.{tensor}": tuple(shape) for expert in range(experts)}
+
+    def join(self, read: Read, rows: slice) -> Tensor:
+        return self.layout.join(lambda _: torch.stack(list(map(read, list(self.shapes)[rows]))), slice(None))
+
+    def split(self, parameter: Tensor) -> dict[str, Tensor]:
+        return dict(zip(self.shapes, self.layout.split(parameter)[self.layout.name], strict=True))
+
+
+@dataclass(frozen=True)
 class Renamed:
     """Another layout, with `root` in place of the `model.` that begins its names."""
 

@@ -12,7 +12,6 @@ from moerl.config.resources import RolloutConfig
 from moerl.config.schema import DistillConfig, Recipe
 from moerl.errors import InputError
 from moerl.models.architecture import Architecture
-from moerl.models.blocks import Attention
 from moerl.models.blocks.base import must_divide
 from moerl.runtime.job import Job, Layout, Placement
 
@@ -103,15 +102,10 @@ def without_servers(recipe: Recipe) -> Recipe:
 
 
 def require_valid_rollout_tp(arch: Architecture, tensor: int) -> None:
-    """Refuse a TP size for vLLM that does not divide the KV heads.
-
-    vLLM would replicate them, and then no fingerprint of the weights would add up.
-    """
-    for block in arch.of_kind(Attention):
-        if block.kv_heads % tensor:
-            raise InputError(f"cluster.rollout_tensor={tensor} must divide the number of KV heads, {block.kv_heads}.")
-    if reason := arch.why_indivisible(tensor):
-        raise InputError(f"cluster.rollout_tensor={tensor} {reason}.")
+    """Refuse a TP size with which vLLM cannot serve the model."""
+    for block in arch.blocks:
+        if reason := block.why_unservable(tensor):
+            raise InputError(f"cluster.rollout_tensor={tensor} {reason}.")
 
 
 def valid_layouts(arch: Architecture, ranks: int) -> list[Layout]:

@@ -78,7 +78,7 @@ def test_the_quickstart_spreads_its_experts_over_two_ranks_if_it_can(gpus, ranks
         ({"parallel": {"tensor": 2}, "cluster": {"trainer_ranks": 3}}, 0, None, "must divide cluster.trainer_ranks"),
         ({"parallel": {"pipeline": 2, "expert": 2}}, 0, None, "ranks of a pipeline stage"),
         ({"parallel": {"tensor": 2}}, 2, None, "needs 2 GPUs and vLLM 1 more"),
-        ({"cluster": {"rollout_tensor": 8}}, 0, None, "must divide the number of KV heads"),
+        ({"cluster": {"rollout_tensor": 16}}, 0, None, "must divide the number of attention heads"),
         ({"cluster": {"nodes": 2, "rollout_tensor": 4}}, 3, None, "with 4 on one node"),
         ({"cluster": {"nodes": 3}}, 0, None, "fill only 2"),
         ({"model": {"backend": "te"}}, 0, None, "needs a GPU"),

@@ -8,9 +8,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from moerl.backend import attention
+from moerl.config.loading import load_recipe
 from moerl.errors import InputError, RunError
 from moerl.inference.transformers_engine import TransformersEngine
+from moerl.inference.weight_sync import resent_weights
 from moerl.models.hf_folder import TensorFiles
+from moerl.models.spec import ModelSpec
 from moerl.supervisor.main import Supervisor
 from moerl.tasks.verify import verify
 from tests.support.faults import FAULTS, plant
@@ -44,6 +47,8 @@ def figures(report, stage, name):
         slow(2, "granite", ["model.dtype=bfloat16"]),
         slow(2, "deepseek", ["parallel.pipeline=2", "lora.rank=4", "objective.kl_coef=0.1"]),
         slow(2, "olmoe", ["parallel.tensor=2"]),
+        (1, "gpt-oss", ["lora.rank=4", "router.jitter=0.1"]),
+        (1, "nemotron", ["model.init=random", "router.bias_update=0.01"]),
         (1, "dense", ["distill.teacher=a/b"]),
         (1, "granite", ["model.init=random", "model.freeze=['*.experts.*']", "rollout.max_new_tokens=1"]),
     ],
@@ -197,6 +202,45 @@ def test_the_other_families_pass_against_vllm(tiny_job, variant):
     job = tiny_job("vllm", variant)
     status, output = job.execute(*MOERL, "verify", job.recipe, "cluster.trainer_ranks=1")
     assert status == 0 and "PASSED" in output.splitlines()[-1], output
+
+
+NEWER = ["glm-flash", "qwen35", "qwen35-text", "qwen35-dense", "qwen-next", "gpt-oss", "nemotron", "nemotron-latent"]
+NEWER += ["granite-hybrid", "granite-hybrid-dense", "llama", "qwen2"]
+
+
+def _assert_passes_against_vllm(job, *overrides):
+    status, output = job.execute(*MOERL, "verify", job.recipe, "cluster.trainer_ranks=1", *overrides)
+    assert status == 0 and "PASSED" in output.splitlines()[-1], output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", NEWER)
+def test_the_newer_families_pass_against_vllm(tiny_job, variant):
+    _assert_passes_against_vllm(tiny_job("vllm", variant))
+
+
+@pytest.mark.parametrize("variant", [name if name == "qwen35" else slow(name) for name in NEWER])
+def test_they_pass_with_frozen_weights_left_out_of_the_sync(tiny_job, tiny_model, variant):
+    """The first half of the layers is frozen, and the rest is reloaded layer by layer."""
+    spec, job = ModelSpec.read(tiny_model(variant)), tiny_job("vllm", variant)
+    frozen = f"model.freeze={[f'*.layers.{layer}.*' for layer in range(spec.arch.layers // 2)]}"
+    assert resent_weights(spec, load_recipe(job.recipe, [frozen])) != spec.weights
+    _assert_passes_against_vllm(job, frozen)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("variant", "overrides"),
+    [
+        ("qwen-next", ["cluster.rollout_tensor=2"]),  # with one KV head
+        ("granite-hybrid", ["cluster.rollout_tensor=2"]),  # with one Mamba group
+        ("gpt-oss", ["cluster.rollout_tensor=2", "model.freeze=['*.experts.*']"]),
+        ("qwen35", ["model.dtype=bfloat16", "model.freeze=['*.experts.*']", "lora.rank=4"]),
+        ("nemotron", ["model.dtype=bfloat16", "offload.trainer=true", "lora.rank=4"]),
+    ],
+)
+def test_they_pass_over_tensor_ranks_with_lora_and_asleep(tiny_job, variant, overrides):
+    _assert_passes_against_vllm(tiny_job("vllm", variant), *overrides)
 
 
 @pytest.mark.slow

@@ -42,8 +42,10 @@ def policies(tiny_model, tmp_path_factory):
         ("qwen", EVERYTHING, "rollout", True),
         ("deepseek", THE_OTHERS, "trainer", False),
         ("glm", EVERYTHING, "none", True),
+        ("gpt-oss", EVERYTHING, "rollout", False),
+        ("nemotron", EVERYTHING, "trainer", True),
     ],
-    ids=["qwen", "deepseek", "glm"],
+    ids=["qwen", "deepseek", "glm", "gpt-oss", "nemotron"],
 )
 def test_no_layout_changes_a_gradient_or_a_metric(ranks, policies, layout, variant, names, replay, recompute):
     recipe = recipe_with(names, router={"replay": replay}, train={"recompute": recompute})

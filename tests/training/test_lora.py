@@ -1,5 +1,6 @@
 """LoRA against transformers with the merged weights, and the chain rule."""
 
+import re
 import shutil
 
 import pytest
@@ -49,7 +50,15 @@ def _trained_once(folder, exported, layout):
 
 @pytest.mark.parametrize(
     ("variant", "layout"),
-    [("qwen", Layout()), ("granite", Layout(4, 2, tensor=2)), ("deepseek", Layout(4, 2, 2, 2)), ("dense", Layout(2))],
+    [
+        ("qwen", Layout()),
+        ("granite", Layout(4, 2, tensor=2)),
+        ("deepseek", Layout(4, 2, 2, 2)),
+        ("dense", Layout(2)),
+        ("qwen35", Layout(2, 2, tensor=2)),
+        ("gpt-oss", Layout(2, 2)),
+        ("nemotron-latent", Layout(2, 1, pipeline=2)),
+    ],
     ids=str,
 )
 def test_the_export_is_base_plus_product_and_gradients_follow_the_chain_rule(
@@ -61,7 +70,8 @@ def test_the_export_is_base_plus_product_and_gradients_follow_the_chain_rule(
     views = Oracle(tiny_model(variant)).weights(), oracle.weights(), oracle.gradients(-logprobs.mean())
     for entry in entries:
         base, merged = (entry.in_memory.join(view.get, slice(None)) for view in views[:2])
-        is_adapted = entry.layer is not None and base.ndim > 1 and not entry.is_router
+        name = next(iter(entry.in_memory.shapes))
+        is_adapted = bool(re.search(r"(proj|linear|_proj_qkv|_with_mqa)(\.weight)?$", name))
         assert torch.equal(base, merged) != is_adapted, entry.name
         if is_adapted:
             down, up = adapters[entry.name + DOWN], adapters[entry.name + UP]

@@ -106,6 +106,11 @@ class Attention(Block):
         sizes = {"the number of attention heads": self.heads, "attention's projected width": self.projected_rows}
         return must_divide_or_share(tensor, "the number of KV heads", self.kv_heads) or must_divide(tensor, sizes)
 
+    def why_unservable(self, tensor: int) -> str | None:
+        if self.sinks:  # vLLM's gpt-oss does not copy KV heads
+            return must_divide(tensor, {"the number of KV heads": self.kv_heads})
+        return self.why_indivisible(tensor)
+
     def mixing_flops(self, tokens: int, earlier: int) -> float:
         return _visible_pairs(tokens, earlier, self.window) * self.heads * 2 * self.head_dim
 

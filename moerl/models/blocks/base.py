@@ -126,6 +126,10 @@ class Block(ABC):
     def why_indivisible(self, tensor: int) -> str | None:
         """What a TP size must do for this block and `tensor` does not, as in "must divide ...". None if it suits."""
 
+    def why_unservable(self, tensor: int) -> str | None:
+        """The same for the TP size of a vLLM server."""
+        return self.why_indivisible(tensor)
+
     def mixing_flops(self, tokens: int, earlier: int) -> float:
         """Multiply-adds, beyond those with its weights, for a run of `tokens` that follows `earlier` ones."""
         return 0

@@ -1,12 +1,12 @@
 """The blocks that work on each token alone: the dense MLP, and the mixture of experts (MoE)."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from moerl.errors import InputError
 from moerl.models.blocks.base import FLOAT32, Activations, Block, Load, Option, Site, must_divide
-from moerl.models.tensor_layouts import Interleaved, PerExpert, Rearranged, SameTensor, Shape, TensorLayout
+from moerl.models.tensor_layouts import Interleaved, PerExpert, Rearranged, SameTensor, Shape, TensorLayout, Unstacked
 from moerl.models.weight_map import Role, Weight, weight
 
 Activation = Literal["swiglu", "clamped swiglu", "squared relu"]
@@ -126,6 +126,9 @@ class Moe(_FeedForward):
     def why_indivisible(self, tensor: int) -> str | None:
         return must_divide(tensor, {"the shared expert's width": self.shared.width if self.shared else 0})
 
+    def why_unservable(self, tensor: int) -> str | None:
+        return must_divide(tensor, {"the experts' width": self.width}) or self.why_indivisible(tensor)
+
     @property
     def beyond_transformer_engine(self) -> str | None:
         is_plain = self.activation == "swiglu" and not self.biases and not self.latent
@@ -143,12 +146,17 @@ class Moe(_FeedForward):
             megatron, hf, shape = f"experts.{name}_proj", f"{site.hf}{options[0]}", (self.experts, rows, columns)
             if names.transposes_experts:
                 layout = Rearranged(hf, (self.experts, columns, rows), "e c (r p)", "e (p r) c", {"p": parts})
-                yield weight(site.megatron + megatron, Role.EXPERTS, shape, layout, split="experts")
+                yield _served_by_expert(site.megatron + megatron, Role.EXPERTS, shape, layout)
             else:
                 yield _from_options(site, megatron, Role.EXPERTS, shape, options)
             if self.biases:
                 layout = Rearranged(f"{hf}_bias", shape[:2], "e (r p)", "e (p r)", {"p": parts})
-                yield weight(f"{site.megatron}{megatron}_bias", Role.BIAS, shape[:2], layout, split="experts")
+                yield _served_by_expert(f"{site.megatron}{megatron}_bias", Role.BIAS, shape[:2], layout)
+
+
+def _served_by_expert(name: str, role: Role, shape: Shape, layout: Rearranged) -> Weight:
+    """A weight of gpt-oss's experts. Reloading layer by layer, vLLM silently drops one that holds all experts."""
+    return replace(weight(name, role, shape, layout, split="experts"), for_vllm=Unstacked(layout))
 
 
 def _from_options(site: Site, name: str, role: Role, shape: Shape, options: tuple[Option, ...]) -> Weight:

@@ -115,6 +115,10 @@ class Mamba(Block):
         sizes = {"the number of Mamba's heads": self.heads, "Mamba's projected width": sum(self.projected)}
         return must_divide_or_share(tensor, "the number of Mamba's groups", self.groups) or must_divide(tensor, sizes)
 
+    def why_unservable(self, tensor: int) -> str | None:
+        groups = 0 if self.groups == 1 else self.groups  # vLLM copies a single group, but not several
+        return must_divide(tensor, {"the number of Mamba's heads": self.heads, "the number of Mamba's groups": groups})
+
     def mixing_flops(self, tokens: int, earlier: int) -> float:
         return 2 * tokens * self.width * self.state_dim  # the state is written, and read
 

@@ -20,7 +20,6 @@ NAMES = Names(
     router=("mixer.gate.",),
     gate_up=("mixer.experts.up_proj", ("mixer.experts.{}.up_proj.weight",)),
     down=("mixer.experts.down_proj", ("mixer.experts.{}.down_proj.weight",)),
-    for_vllm=1,
 )
 
 

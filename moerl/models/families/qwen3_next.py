@@ -6,7 +6,7 @@ from moerl.models.architecture import Architecture
 from moerl.models.blocks import Attention, Block, DeltaNet, Gating, Mlp, Moe, Names, require_feature
 from moerl.models.blocks.attention import partial_rope_dim
 
-NAMES = Names(fuses_delta_inputs=True, shared_expert="mlp.shared_expert.", for_vllm=1)
+NAMES = Names(fuses_delta_inputs=True, shared_expert="mlp.shared_expert.")
 
 
 def architecture(config: Any) -> Architecture:
