@@ -126,7 +126,8 @@ class LoraConfig(Section):
     alpha: PositiveFloat = 32.0
     """An adapter's product is scaled by `alpha / rank`."""
     targets: Annotated[list[Literal["attention", "experts", "mlp"]], Field(min_length=1)] | Literal["all"] = "all"
-    """The matrices to adapt: `all`, or a list of `attention`, `experts` and `mlp` (dense layers and shared experts)."""
+    """The matrices to adapt: `all`, or a list of `attention` (recurrent blocks' projections too), `experts` and `mlp`
+    (dense layers and shared experts)."""
 
     @property
     def scale(self) -> float:
