@@ -41,6 +41,8 @@ class Source(Section):
     """The data set's split. The default is `train`, and for evaluation `test` or else `validation`."""
     decimal_mark: Literal[".", ","] | None = None
     """This replaces `data.decimal_mark` for the source's file."""
+    choices_from: Literal[0, 1] | None = None
+    """This replaces `data.choices_from` for the source's rows."""
     options: dict[str, Any] = {}
     """The settings of a generated task."""
 
@@ -86,6 +88,9 @@ class DataConfig(Section):
     prompts."""
     decimal_mark: Annotated[Literal[".", ","] | None, Trait.DEFINES_ROWS, Trait.QUOTABLE] = None
     """The decimal mark of CSV and TSV files. It is needed only if an answer such as `1,5` leaves that in doubt."""
+    choices_from: Annotated[Literal[0, 1] | None, Trait.DEFINES_ROWS] = None
+    """The position of the first option in multiple choice. It is needed only if answers are positions, and no row shows
+    whether they count from 0 or from 1."""
     max_prompt_tokens: Annotated[PositiveInt | None, Trait.DEFINES_ROWS] = None
     """A prompt with more tokens is overlong. So is one that leaves no room for its response in the model's context or
     in a micro-batch."""
@@ -119,7 +124,9 @@ class DataConfig(Section):
         first, *others = self.train_sources
         if others or first.is_generated:
             return self._with_shared_keys(path)
-        source = Source(path=path, columns=first.columns, prompt_template=first.prompt_template)
+        source = Source(
+            path=path, columns=first.columns, prompt_template=first.prompt_template, choices_from=first.choices_from
+        )
         mark = first.decimal_mark if source.suffix in DELIMITED else None
         return self._with_shared_keys(source.model_copy(update={"decimal_mark": mark}))
 
@@ -131,6 +138,7 @@ class DataConfig(Section):
             "columns": self.columns | source.columns,
             "prompt_template": source.prompt_template or self.prompt_template,
             "decimal_mark": source.decimal_mark or (self.decimal_mark if source.suffix in DELIMITED else None),
+            "choices_from": self.choices_from if source.choices_from is None else source.choices_from,
         }
         return source.model_copy(update=shared)
 

@@ -1,7 +1,6 @@
 """Multiple choice: a row's options under their letters, and the letter that its answer stands for."""
 
 import functools
-import logging
 import re
 import string
 from collections.abc import Iterable
@@ -10,13 +9,10 @@ from typing import Any
 from moerl.data.columns import RowError, as_structure, as_text, is_blank
 from moerl.data.problem import plain_name
 
-log = logging.getLogger(__name__)
-
 NAMES = ("choices", "options", "answer_choices", "answer_options", "choice_list", "endings", "candidates")
 """The names of a column that holds all of a row's options."""
 # One column for each option: A, option_a, opa (MedMCQA), answerA (SIQA), sol1 (PIQA), ending0 (SWAG).
 _ONE_OPTION = re.compile(r"(|(?:option|choice|answer|ending|sol)_?|op)([a-j])|((?:option|choice|ending|sol)_?)(\d)")
-_COUNTED_FROM_0 = frozenset(("choices", "endings", "ending0"))
 _LABEL = re.compile(r"\(?([A-Za-z]|\d{1,2})[).:]?")
 _AS_LABEL, _AS_TEXT = "a label", "an option's text"
 _FROM_0, _FROM_1 = "a position counted from 0", "a position counted from 1"
@@ -103,19 +99,17 @@ class AnswerKey:
     One row seldom settles that, but all must agree.
     """
 
-    def __init__(self, place: str, rows: Iterable[tuple[Any, Options]], columns: Iterable[str]) -> None:
-        self._ways = {_AS_LABEL, _AS_TEXT, _FROM_0, _FROM_1}
+    def __init__(self, rows: Iterable[tuple[Any, Options]], choices_from: int | None) -> None:
+        """`choices_from` is the first option's position, if the recipe gives it."""
+        positions = {_FROM_0, _FROM_1} if choices_from is None else {(_FROM_0, _FROM_1)[choices_from]}
+        self._ways = {_AS_LABEL, _AS_TEXT, *positions}
         for answer, options in rows:
             for alternative in _as_list(answer):
                 self._ways = self._ways.intersection(readings(alternative, options)) or self._ways
             if len(self._ways) == 1:
                 break
-        if self._ways == {_FROM_0, _FROM_1} and not _COUNTED_FROM_0.isdisjoint(map(plain_name, columns)):
-            log.warning(
-                f"{place}: the answers are taken as positions counted from 0, as in MMLU's and HellaSwag's layout, "
-                "though none is 0. If they count from 1, give each as its option's letter."
-            )
-            self._ways = {_FROM_0}
+        if choices_from is not None and positions <= self._ways:
+            self._ways = positions
 
     def answer(self, answer: Any, options: Options, keeps_text: bool) -> Any:
         """The label of the option that `answer` points at.
@@ -142,7 +136,12 @@ class AnswerKey:
         if len(set(fitting.values())) != 1:
             doubt = ", or ".join(f"{label} as {way}" for way, label in found.items())
             cause = "and the other rows do not settle it" if fitting else "which does not fit the other rows"
-            raise RowError(f"the answer {text} may be {doubt}, {cause}. Give each answer as its option's letter")
+            advice = "Give each answer as its option's letter"
+            if fitting.keys() & {_FROM_0, _FROM_1}:
+                advice += ", or say where positions start with data.choices_from=0 or data.choices_from=1"
+            if keeps_text:
+                advice += '. To keep each answer as it is stored, set data.prompt_template="{prompt}"'
+            raise RowError(f"the answer {text} may be {doubt}, {cause}. {advice}")
         label = next(iter(fitting.values()))
         if list(fitting) != [_AS_TEXT] or _AS_LABEL in found:
             return label

@@ -131,7 +131,7 @@ class _Reader:
                 return answer
             if self._answer_key is None:
                 rows = self.builder.options_and_answers(self._stored_answer)
-                self._answer_key = choices.AnswerKey(self._source.path, rows, row)
+                self._answer_key = choices.AnswerKey(rows, self._source.choices_from)
             return self._answer_key.answer(answer, options, keeps_text=came_lettered)
         except RowError:
             if is_needed or "answer" in self._source.columns:

@@ -42,7 +42,7 @@ def printed_overrides(source, **options):
 
 def with_override(source, override):
     (read,) = load_recipe("quickstart", [f"data.train={source.path}", override]).data.train_sources
-    return read.model_copy(update={"columns": source.columns})
+    return read.model_copy(update={"columns": source.columns, "choices_from": source.choices_from})
 
 
 def as_told(source, **options):
@@ -53,7 +53,6 @@ def as_told(source, **options):
     ("name", "prompt", "answer"),
     [
         ("data_prompt_in_two_columns.jsonl", "Ana has 9 pears and eats 2.\n\nHow many are left?", "7"),
-        ("files/mmlu.jsonl", PRIME, "C"),
         (
             "files/context.jsonl",
             [said("system", "Answer in French"), said("user", "Tom has 3 cats.\n\nHow many cats has Tom?")],
@@ -263,14 +262,31 @@ FOUR = ["4", "6", "7", "9"]
     ],
 )
 def test_options_in_any_shape_are_lettered(saved, row, answer):
-    assert as_told(saved({"question": "Which is prime?"} | row)) == [(PRIME, answer)]
+    assert as_told(saved({"question": "Which is prime?"} | row, choices_from=0)) == [(PRIME, answer)]
+
+
+def test_positions_that_may_count_from_0_or_1_are_refused_with_the_ways_on(shared_file, saved):
+    source = Source(path=str(shared_file("cases/files/mmlu.jsonl")))
+    with pytest.raises(InputError, match="C as a position counted from 0, or B as") as refusal:
+        as_told(source)
+    for override, letter in zip(re.findall(r"data\.choices_from=\d", str(refusal.value)), "CB", strict=True):
+        recipe = load_recipe("quickstart", [f"data.train={source.path}", printed_overrides(source)[0], override])
+        assert pairs(recipe.data.train_sources[0]) == [(PRIME, letter)]
+
+    lettered = saved({"prompt": PRIME, "choices": FOUR, "answer": 2})
+    with pytest.raises(InputError, match="do not settle it") as refusal:
+        pairs(lettered)
+    (as_the_release_read_it,) = shlex.split(re.search(r'data\.prompt_template="[^"]*"', str(refusal.value))[0])
+    assert pairs(with_override(lettered, as_the_release_read_it)) == [(PRIME, "2")]
+    with pytest.raises(InputError, match="does not fit"):
+        pairs(saved({"prompt": PRIME, "choices": FOUR, "answer": 0}, choices_from=1))
 
 
 def test_an_index_becomes_the_letter_that_the_prompt_shows_already(saved):
-    assert pairs(saved({"prompt": PRIME, "choices": FOUR, "answer": 2})) == [(PRIME, "C")]
+    assert pairs(saved({"prompt": PRIME, "choices": FOUR, "answer": 2}, choices_from=0)) == [(PRIME, "C")]
     assert pairs(saved({"prompt": PRIME, "choices": FOUR, "answer": 7})) == [(PRIME, "7")]
     mentioned = {"question": "Is 4 or 6 larger?", "choices": [4, 6], "answer": 1}
-    assert as_told(saved(mentioned)) == [("Is 4 or 6 larger?\n\nA. 4\nB. 6", "B")]
+    assert as_told(saved(mentioned, choices_from=0)) == [("Is 4 or 6 larger?\n\nA. 4\nB. 6", "B")]
 
 
 @pytest.mark.parametrize(
@@ -307,7 +323,9 @@ def test_columns_numbered_from_1_do_not_say_how_the_answers_count(saved):
 
 def test_a_demonstration_of_a_choice_writes_its_letter(saved):
     source = saved(
-        {"question": "Which is prime?", "choices": FOUR, "answer": 2}, prompt_template=r"{question}\n\n{choices}"
+        {"question": "Which is prime?", "choices": FOUR, "answer": 2},
+        prompt_template=r"{question}\n\n{choices}",
+        choices_from=0,
     )
     assert [(problem.prompt, response) for problem, response in read_demonstrations(source)] == [(PRIME, "C")]
 
