@@ -174,7 +174,8 @@ def _gold_as(form: str, problem: Problem) -> str:
 def _judge_gold(subject: str, problems: list[Problem], grades: list[Grade], form: str) -> AuditCheck:
     """Check that the gold answers, written in `form`, earn full marks."""
     missed = [problem.id for problem, grade in zip(problems, grades, strict=True) if (grade.accuracy or 0) < 1]
-    summary = f"{len(grades) - len(missed)} of {len(grades)} earn full marks, written as {form.format('X')!r}"
+    shown = form.format("X").replace("\n", r"\n")
+    summary = f"{len(grades) - len(missed)} of {len(grades)} earn full marks, written as '{shown}'"
     if missed:
         summary += f"; the first that does not is {missed[0]}"
     if len(missed) == len(grades):
