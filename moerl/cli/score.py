@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from statistics import fmean
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -72,11 +72,20 @@ def _score_file(recipe: Recipe, file: str) -> list[tuple[Sample, Grade]]:
                 raise InputError(f"{problem.id}: {flaw}.")
             turns = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
             turns = [replies.inlined(turn) for turn in turns]
-            text = "".join(turn["content"] for turn in turns)
-            ids = renderer.encode_response(text) if renderer and needs.token_ids else []
+            ids = renderer.encode_response(_text_of(turns)) if renderer and needs.token_ids else []
+            turns = [_as_decoded(turn, renderer) if turn["role"] == "assistant" else turn for turn in turns]
+            text = _text_of(turns)
             samples.append(Sample(problem, text, turns, ids, seed, _openings(renderer, problem, turns)))
         pending = [grader.submit([sample]) for sample in samples]
         return [(sample, wait()[0]) for sample, wait in zip(samples, pending, strict=True)]
+
+
+def _text_of(turns: Messages) -> str:
+    return "".join(turn["content"] for turn in turns)
+
+
+def _as_decoded(reply: dict[str, Any], renderer: Renderer | None) -> dict[str, Any]:
+    return reply | {"content": replies.as_decoded(reply["content"], bool(renderer and renderer.has_channels))}
 
 
 def _needs_template(recipe: Recipe, reward: str) -> bool:

@@ -40,7 +40,7 @@ class ChatTemplate:
         self.source: str = tokenizer.get_chat_template()
         self._tokenizer, self._system_prompt = tokenizer, system_prompt
         self._variables = variables | {"chat_template": _with_date(self.source, today)}
-        self._channels_as_tags = replies.CHANNELS_AS_TAGS if replies.ANALYSIS_CHANNEL in self.source else {}
+        self.has_channels = replies.ANALYSIS_CHANNEL in self.source
         self._reads_tools = bool(re.search(r"\btools\b", self.source))
         self._warned: set[str] = set()
         self._checked_shapes: set[tuple[tuple[str, bool, int], ...]] = set()
@@ -57,7 +57,8 @@ class ChatTemplate:
                 after = self._probe([_assistant(_REPLY), {"role": role, "content": _OTHER}]).partition(_REPLY)[2]
                 if _OTHER in after and (marker := added.match(after.lstrip())):
                     self._role_markers[role] = marker[0]
-        self.stops = list(dict.fromkeys(filter(None, [*eos, self._end_of_turn, *self._role_markers.values()])))
+        ends = [self._end_of_turn, *self._role_markers.values(), replies.END_OF_CALL if self.has_channels else None]
+        self.stops = list(dict.fromkeys(filter(None, [*eos, *ends])))
         self._stop = any_of(self.stops)
 
     def prompt(self, problem: Problem) -> str:
@@ -105,20 +106,9 @@ class ChatTemplate:
             so_far, context = context + reply, later
         return passages
 
-    @property
-    def reasoning_marks(self) -> str:
-        """The marks around reasoning, joined. Their tokens must survive decoding, even if they are special."""
-        return "".join([replies.OPEN, replies.CLOSE, *self._channels_as_tags])
-
-    def with_think_tags(self, reply: str) -> str:
-        """The reply with gpt-oss's channel marks replaced by <think> and </think>."""
-        for mark, tag in self._channels_as_tags.items():
-            reply = reply.replace(mark, tag)
-        return reply
-
     def _reply(self, problem: Problem, history: Messages, context: str, message: Message) -> str:
         """The text that follows `context` for this message. It may run past the end of the turn, or lack that end."""
-        if self._channels_as_tags:  # a final reply would wipe the reasoning of the tool calls before it
+        if self.has_channels:  # a final reply would wipe the reasoning of the tool calls before it
             history, context = _PROBE.messages, self._render(problem, _PROBE.messages)
         generation_prompt = self._generation_prompt(problem, history) if "think>" in context else ""
         opening, is_closed = replies.opening_in(generation_prompt), generation_prompt.rstrip().endswith(replies.CLOSE)
@@ -139,7 +129,9 @@ class ChatTemplate:
 
         whole = self._render(problem, history + self._adapted(problem, [message]), prompts_reply=False)
         reply = whole.removeprefix(context)
-        shown, _ = replies.split_reasoning(self.with_think_tags(reply))
+        shown, _ = replies.split_reasoning(reply)
+        if self.has_channels:
+            shown = reply.partition(replies.ANALYSIS_CHANNEL)[2]
         is_complete = reasoning in shown and answer.strip() in reply and bool(shown or not opening)
         if whole.startswith(context) and is_complete and not (is_closed and shown):
             return reply

@@ -18,6 +18,7 @@ from moerl.data.problem import Messages, Problem
 from moerl.errors import InputError
 
 _OUTPUT = "\ue000output\ue000"  # a placeholder, by which the template's text around an output is found
+_SPELT_MARK = re.compile(f"<({'|'.join(re.escape(mark[1:]) for mark in replies.CHANNEL_MARKS)})")
 _CUT_MARK = "\n[cut short]"
 _NEEDS_TEMPLATE = "a list of messages needs a chat template; this tokenizer has none."
 _CONTEXT_CHARACTERS = 64  # more than a token has
@@ -52,11 +53,14 @@ class Renderer:
             self._chat = ChatTemplate(
                 tokenizer, data.chat_template_kwargs, data.system_prompt or instructions, today, eos
             )
-            self.template, marks = self._chat.source, self._chat.reasoning_marks
+            self.template = self._chat.source
             self.stop_ids += tuple(added[text] for text in self._chat.stops if text not in eos)
+        self.has_channels = bool(self._chat and self._chat.has_channels)
+        self._channel_ids = {added[mark] for mark in replies.CHANNEL_MARKS if self.has_channels and mark in added}
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         special |= set(tokenizer.all_special_tokens)
         self._hidden_ids = {tokenizer.convert_tokens_to_ids(text) for text in special if text not in marks}
+        self._hidden_ids -= self._channel_ids
         self._special = any_of(special)
         # DeepSeek's role markers are single tokens without being special. Tags like <tool_response> open no turn.
         in_template = (text for text in added.keys() - special if text in (self.template or ""))
@@ -90,7 +94,8 @@ class Renderer:
 
     def encode_response(self, text: str) -> list[int]:
         """The ids of the text as it stands, without the template, and an EOS. For a reward that counts tokens."""
-        return [*self._encode(text), self.stop_ids[0]]
+        ids = self._encode(text)
+        return ids if ids and ids[-1] in self.stop_ids else [*ids, self.stop_ids[0]]
 
     def encode_answer(self, problem: Problem) -> list[int]:
         """The ids of the problem's gold response, as the model would write it."""
@@ -125,12 +130,19 @@ class Renderer:
         return self.tokenizer.decode(ids)
 
     def decode_response(self, ids: list[int], keep_special: bool = False) -> str:
-        """A reply's text, without its stop token. The marks of reasoning are kept even without `keep_special`."""
+        """A reply's text, without its stop token. Without `keep_special`, reasoning is always marked by tags."""
         ids = ids[:-1] if ids[-1] in self.stop_ids else ids
         if keep_special:
             return self.tokenizer.decode(ids)
-        text = self.tokenizer.decode([token for token in ids if token not in self._hidden_ids])
-        return self._chat.with_think_tags(text) if self._chat else text
+        ids = [token for token in ids if token not in self._hidden_ids]
+        if not self.has_channels:
+            return self.tokenizer.decode(ids)
+        # A mark that is spelt out in ordinary tokens changes no channel, so it is broken up.
+        text = ""
+        for is_mark, run in itertools.groupby(ids, self._channel_ids.__contains__):
+            piece = self.tokenizer.decode(list(run))
+            text += piece if is_mark else _SPELT_MARK.sub(r"< \1", piece)
+        return replies.channels_as_tags(text)
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

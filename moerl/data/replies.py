@@ -8,12 +8,19 @@ import itertools
 import re
 from typing import Any, NamedTuple
 
+from moerl.data.qualifiers import Marked, in_context
+
 OPEN, CLOSE = "<think>", "</think>"
 # Where a message may hold its reasoning apart from its content. Each template reads one of them at most.
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-# gpt-oss marks channels instead.
-ANALYSIS_CHANNEL = "<|channel|>analysis<|message|>"
-CHANNELS_AS_TAGS = {ANALYSIS_CHANNEL: OPEN, "<|end|><|start|>assistant": CLOSE, "<|channel|>final<|message|>": ""}
+# gpt-oss writes a reply as messages, each on a channel. This is the harmony format.
+ANALYSIS_CHANNEL, END_OF_CALL = "<|channel|>analysis<|message|>", "<|call|>"
+CHANNEL_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|return|>", END_OF_CALL)
+_CALL = "<call to="  # what a message to a tool begins with, once its marks are tags
+_MESSAGE_END = re.compile(r"<\|(?:end|return|call)\|>|(?=<\|start\|>)")
+_FIRST_HEADER = re.compile(r"\s*(?:<\|start\|>)?(?:assistant)?(?: ?to=[^\s<]+ ?)?<\|channel\|>")
+# What is left of the marks after a decoder has skipped special tokens.
+_SKIPPED_MARKS = re.compile(r"(?:assistant)?analysis(.*?)(?:assistantfinal(.*))?", re.DOTALL)
 
 _EMPTY_REASONING = re.compile(rf"\A\s*(?:{OPEN})?\s*{CLOSE}\s*")
 _LEADING_REASONING = re.compile(rf"\s*(?:{OPEN}\s*)?(.*?{CLOSE}\s*)", re.DOTALL)
@@ -24,9 +31,7 @@ _BOX_PARTS = re.compile(
 _TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)</answer>", re.DOTALL)
 
 _CUT_OFF = re.compile(r"(?:\\boxed\{([^{}\n]+)|<answer>([^<\n]+))\Z")
-# What changes a box's value by touching it, or denies it. A unit or a factor such as pi may belong to the question.
-_BEFORE_BOX = re.compile(r"(?:(?<![^\s$=(])-|\d|\bnot )\Z|\bnot (?=\$\Z)")
-_AFTER_BOX = re.compile(r"/\d+|\^\d|\^\{\d+\}|\$? is (?:wrong|incorrect)\b")
+_MOST_IN_CONTEXT = 64  # marks, since a reply that repeats itself may have thousands
 
 _KIND = r"(?:(?:final|correct|best) )?"
 # "Answer:" opens a line, after any Markdown or emoji. "Final answer:" may also follow a sentence.
@@ -59,20 +64,30 @@ _FURTHER_VALUE = re.compile(
 
 
 class _Box(NamedTuple):
-    r"""A `\boxed{}`, and where it lies in the text."""
+    r"""A `\boxed{}` or a pair of answer tags, and where it lies in the text."""
 
     content: str
     start: int
     end: int
 
 
-def final_answers(reply: str) -> list[str]:
-    """A reply's distinct answers under the clearest kind of mark that it uses, and any value marked after those."""
+def marked_answers(reply: str) -> list[Marked]:
+    """A reply's answers under the clearest kind of mark that it uses, and any value marked after those."""
     reply = without_reasoning(reply)
-    for find in (_boxed, _tagged, _labelled, _stated):
-        if found := list(filter(None, find(reply))):
-            return list(dict.fromkeys([*found, *_afterthoughts(reply, found)]))
-    return []
+    tags = [_Box(tag[1].strip(), *tag.span()) for tag in _TAGGED.finditer(reply) if tag[1].strip()]
+    if marks := _boxes(reply) or tags:
+        earlier, last = marks[:-_MOST_IN_CONTEXT], marks[-_MOST_IN_CONTEXT:]
+        found = [Marked(mark.content) for mark in earlier]
+        found += [in_context(content, reply[:start], reply[end:]) for content, start, end in last]
+    else:
+        found = list(map(Marked, list(filter(None, _labelled(reply))) or filter(None, _stated(reply))))
+    later = _afterthoughts(reply, [answer.value for answer in found]) if found else []
+    return list(dict.fromkeys([*found, *map(Marked, later)]))
+
+
+def final_answers(reply: str) -> list[str]:
+    """The distinct texts of a reply's marked answers."""
+    return list(dict.fromkeys(answer.text for answer in marked_answers(reply)))
 
 
 def gold_answer_in(text: str) -> str:
@@ -123,8 +138,46 @@ def opening_without_template(prompt: str, turns: list[dict[str, Any]]) -> str:
 
 
 def with_opening(opening: str, reply: str) -> str:
-    """The reply as it would read if the model had opened its reasoning itself."""
+    """The reply as it would read if the model had opened its reasoning itself, with a tag."""
+    if not opening and _FIRST_HEADER.match(reply):
+        return channels_as_tags(reply)
     return reply if reply.lstrip().startswith(OPEN) else opening + reply
+
+
+def channels_as_tags(reply: str) -> str:
+    """A gpt-oss reply with all but its final channel between <think> and </think>.
+
+    Reasoning stays open unless the last message is on the final channel. Tags that the model wrote mean nothing here.
+    """
+    text, is_open = "", False
+    for message in filter(str.strip, _MESSAGE_END.split(reply)):
+        header, has_body, body = message.replace(OPEN, "[think]").replace(CLOSE, "[/think]").partition("<|message|>")
+        recipient, is_others = re.search(r"\bto=([^\s<]+)", header), re.match(r"<\|start\|>(?!assistant)", header)
+        is_final = not recipient and re.findall(r"<\|channel\|>\s*(\w*)", header) == ["final"]
+        is_shown = bool(has_body and (is_final or is_others)) and not (is_final and "<|channel|>" in body)
+        if is_shown == is_open:
+            text, is_open = text + (CLOSE if is_open else OPEN), not is_open
+        elif text:
+            text += "\n"
+        if recipient and has_body and not is_others:
+            text += f"{_CALL}{recipient[1]}>"
+        text += body if has_body else re.sub(r"<\|\w+\|>", " ", header)
+    return text if text else OPEN
+
+
+def as_decoded(response: str, has_channels: bool) -> str:
+    """A ready-made response as the sampler's ids for it would be decoded. `has_channels` is true for gpt-oss."""
+    if _FIRST_HEADER.match(response):
+        return channels_as_tags(response)
+    if (skipped := _SKIPPED_MARKS.fullmatch(response)) and (has_channels or skipped[2] is not None):
+        final = "" if skipped[2] is None else f"<|end|><|channel|>final<|message|>{skipped[2]}"
+        return channels_as_tags(ANALYSIS_CHANNEL + skipped[1] + final)
+    return response
+
+
+def may_call_a_tool(reply: str) -> bool:
+    """Whether a turn got as far as a call. gpt-oss makes its own calls before its final channel."""
+    return not has_open_reasoning(reply) or _CALL in reply
 
 
 def without_empty_reasoning(reply: str) -> str:
@@ -187,16 +240,6 @@ def _boxes(text: str) -> list[_Box]:
             if not depth:
                 boxes.append(_Box(text[inside : part.start()].strip(), start, part.end()))
     return [box for box in boxes if box.content]
-
-
-def _boxed(text: str) -> list[str]:
-    """Each box's content, with any text beside it that changes or denies its value."""
-    answers = []
-    for box in _boxes(text):
-        before = _BEFORE_BOX.search(text, max(0, box.start - 8), box.start)
-        after = _AFTER_BOX.match(text, box.end)
-        answers.append("".join((before[0] if before else "", box.content, after[0] if after else "")))
-    return answers
 
 
 def _after_marker(marker: re.Pattern[str], text: str) -> list[str]:

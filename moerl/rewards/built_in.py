@@ -20,7 +20,13 @@ from typing import Any
 
 from moerl.config.task import GYM, SandboxConfig
 from moerl.data.problem import Problem
-from moerl.data.replies import final_answers, has_open_reasoning, without_reasoning, without_text_command
+from moerl.data.replies import (
+    final_answers,
+    has_open_reasoning,
+    may_call_a_tool,
+    without_reasoning,
+    without_text_command,
+)
 from moerl.isolation.sandbox import Sandbox
 from moerl.rewards import mathematics
 from moerl.rewards.code import code_flaw, score_code
@@ -77,7 +83,7 @@ def load_auxiliary(name: str, pattern: str | None, max_tokens: int) -> _Scorer:
     return _Scorer(scores[name], Needs(answer=False, token_ids=name == "brevity"), seeks_answer=False)
 
 
-def flaw(problem: Problem, needs_answer: bool) -> str | None:
+def flaw(problem: Problem, needs_answer: bool, is_held_out: bool = False) -> str | None:
     """Return why no response to this problem could be graded, if that can be known beforehand."""
     if problem.reward not in CORRECTNESS:  # verl's own schema may leave the answer empty
         is_empty = needs_answer and problem.answer is None and "reward_model" not in problem.row
@@ -85,6 +91,9 @@ def flaw(problem: Problem, needs_answer: bool) -> str | None:
         is_empty = needs_answer and not gold_texts(problem.answer)
     if is_empty:
         return f"the answer must be a number or non-empty text, but is {problem.answer!r:.60}"
+    # A benchmark keeps its size: `math` compares as text what it cannot parse.
+    if is_held_out and problem.reward == "math":
+        return mathematics.unclear_date(problem)
     return _FLAWS[problem.reward](problem) if problem.reward in _FLAWS else None
 
 
@@ -229,7 +238,7 @@ def _score_tool_use(sample: Sample) -> Score:
 
     A second call earns no more, so there is nothing to farm.
     """
-    return Score(float(any(not has_open_reasoning(reply) for reply in sample.replies[:-1])))
+    return Score(float(any(map(may_call_a_tool, sample.replies[:-1]))))
 
 
 _SCORES: dict[str, Callable[[Sample], Score]] = {

@@ -24,7 +24,6 @@ from moerl.errors import InputError
 from moerl.models.architecture import Architecture
 from moerl.rewards import built_in
 from moerl.rewards.grader import Grader, reward_of
-from moerl.rewards.sample import gold_texts
 
 _ENCODED_AT_ONCE = 512
 
@@ -147,9 +146,7 @@ def prepare_problems(
             problems = [replace(problem, id=id_prefix + problem.id, reward=reward) for problem in batch]
             for problem, prompt in zip(problems, renderer.encode_prompts(problems), strict=True):
                 answer = renderer.encode_answer(problem) if warm_starts(held_out) else []
-                # A benchmark keeps its size: `math` compares as text what it cannot parse.
-                is_exempt = held_out and reward == "math" and gold_texts(problem.answer)
-                flaw = None if is_exempt else built_in.flaw(problem, is_needed)
+                flaw = built_in.flaw(problem, is_needed, held_out)
                 response_room = max(recipe.rollout.max_new_tokens, len(answer))
                 yield _Candidate(problem, prompt, answer, response_room, flaw, problem)
 

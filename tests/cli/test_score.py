@@ -2,8 +2,11 @@ import json
 import re
 import shlex
 
+import pandas
 import pytest
 
+from moerl.data.problem import Problem
+from moerl.rewards import built_in
 from moerl.runs import files
 
 pytestmark = pytest.mark.integration
@@ -85,3 +88,15 @@ def test_a_dotted_path_is_refused_with_its_right_spelling(moerl, tmp_path):
     for key in ("reward.correctness", "environment.name", "objective.name"):
         status, _, err = score(moerl, tmp_path / "a.jsonl", "quickstart", f"{key}=pkg.sub.r.pm")
         assert status == 2 and "pkg.sub.r:pm" in err
+
+
+@pytest.mark.parametrize("gold", ["03/04/2021", "3-4-2021", ["$03.04.2021$"]])
+def test_a_date_in_either_order_is_refused_in_every_format(moerl, tmp_path, gold):
+    table = pandas.DataFrame([{"prompt": "When?", "answer": gold, "response": "Answer: March 4, 2021"}])
+    table.to_csv(tmp_path / "a.csv", index=False)
+    table.to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    table.to_parquet(tmp_path / "a.parquet")
+    for name in ("a.csv", "a.jsonl", "a.parquet"):
+        status, _, err = score(moerl, tmp_path / name, *MATH)
+        assert status == 2 and "may have its day or its month first" in " ".join(err.split())
+    assert built_in.flaw(Problem("p:1", "s", "When?", gold, {}, "math"), needs_answer=True, is_held_out=True)

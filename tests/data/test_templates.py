@@ -293,3 +293,11 @@ def test_no_part_of_a_prompt_is_dropped_in_silence(model, caplog):
         olmoe.encode_prompts([Problem("p:1", "p", "Hi", "1", {"tools": [{"name": "add"}]})] * 2)
         olmoe.encode_conversation(PROBLEM, [said("assistant", "b", reasoning_content="a")])
     assert caplog.text.count("no place for 'tools'") == 1 and "no place for reasoning" in caplog.text
+
+
+def test_gpt_oss_is_told_the_day_on_which_the_run_began(tmp_path):
+    save_model(tmp_path, "gptoss")
+    first, later = (Renderer(tmp_path, DataConfig(train="unused"), datetime(2020, 1, day)) for day in (2, 3))
+    assert "Current date: 2020-01-02" in first.decode_prompt(first.encode_prompt(PROBLEM))
+    assert first.template == later.template  # which a run hashes
+    assert trained(first, CHAT)[0] == "<|channel|>final<|message|>Hello<|return|>"

@@ -211,3 +211,19 @@ def test_a_gym_task_is_graded_by_its_own_checker(grade):
     problem = next(read_problems(Source(path="gym:leg_counting", options={"size": 1})))
     responses = [f"<answer>{problem.answer}</answer>", "<answer>-</answer>"]
     assert [graded.correctness for graded in grade("gym", responses, row=problem.row, source=problem.source)] == [1, 0]
+
+
+def test_exact_reads_what_adjoins_a_box_too(grade):
+    responses = [r"\boxed{42} apples.", r"\boxed{42} million", r"\boxed{42} or 43", r"\frac{\boxed{42}}{5}"]
+    assert [graded.correctness for graded in grade("exact", responses, "42")] == [1, 0, 0, 0]
+
+
+def test_gsm8ks_closing_sentences_keep_their_reward(grade, shared_file):
+    lost, tried = [], 0
+    for row in map(json.loads, shared_file("data/gsm8k/test.jsonl").read_text().splitlines()[:400]):
+        *_, sentence, final = row["answer"].split("\n")
+        gold = gold_answer_in(final)
+        boxed, count = re.subn(rf"<<[^<]*>>{re.escape(gold)}(?![.,]?\d)(?!.*<<)", rf"\\boxed{{{gold}}}", sentence)
+        tried += count
+        lost += [boxed] if count and not grade("math", [boxed], gold, row["question"])[0].correctness else []
+    assert tried > 300 and not lost

@@ -1,6 +1,7 @@
 """The `math` reward, type by type."""
 
 import json
+import random
 import re
 from pathlib import Path
 
@@ -122,3 +123,92 @@ def test_only_a_gold_answer_that_no_box_could_match_is_a_flaw(gold, is_flawed):
 def test_a_gold_answer_that_cannot_be_parsed_is_compared_as_text(grade):
     responses = [r"Answer: \frac{1}{", r"Answer: $\dfrac{1} {$", r"Answer: \frac{2}{"]
     assert [result.correctness for result in grade("math", responses, r"\frac{1}{")] == [1, 1, 0]
+
+
+def paid(response, gold="42", prompt="q"):
+    """The score of a response in which @ stands for the boxed 42."""
+    problem = Problem("p:1", "s", prompt, gold, {}, "math")
+    return mathematics.score(Sample.of(problem, response.replace("@", r"\boxed{42}"), [])).value
+
+
+CHANGED = r"""
+-@ ¦ $- @$ ¦ @/4 ¦ @\pi ¦ @ \times 10^3 ¦ @ + 1 ¦ 1 + @ ¦ 2@ ¦ \frac{@}{2} ¦ \sqrt{@} ¦ 2^{@} ¦ @^{-1} ¦ $@!$ ¦ @.5 ¦ @x
+@ \pm 1 ¦ (@+1)/2 ¦ (@, 4) ¦ \sin @ ¦ @ 1/2 cups ¦ @:5 ¦ @\% ¦ @ percent ¦ @ million ¦ $@$ million dollars ¦ @万
+@\text{ lakh} ¦ @ (in millions) ¦ @ squared ¦ @ dozen eggs ¦ @ halves ¦ @ and a half ¦ @ plus one ¦ @ to the power of 2
+@ hours and 20 minutes ¦ negative @ ¦ half of @ ¦ more than @ ¦ x \neq @ ¦ it isn't @ ¦ @, which is incorrect ¦ @ or 43
+@ or maybe 43 ¦ @ \quad\text{or}\quad 43 ¦ @. Or maybe 43. ¦ @, but it could be 43 ¦ @ apples or 43 apples ¦ 43 or @
+@ (or 43) ¦ @, 43 ¦ @ or more ¦ @ apples or so ¦ @ at least ¦ @-ish ¦ @ or something else ¦ <answer>42</answer> or 43
+"""
+UNCHANGED = r"""
+@ apples in total. ¦ @. Check: 6*7=42 ¦ $@$ dollars ¦ **@** ¦ (@) ¦ 6 \times 7 = @ ¦ @ = 6 \times 7 ¦ 1. @ ¦ Step 3: @
+The answer - @ ¦ @ - a multiple of 7 ¦ It is @! ¦ @, which is 6 times 7. ¦ @ (6 \times 7) ¦ @ is not divisible by 5.
+@ ways to pick a red or blue ball ¦ @ students scored 5 or more. ¦ @ 3-digit numbers ¦ @ third graders ¦ @ times a day
+@ out of 50 students ¦ @ to 2 decimal places ¦ @ to the store ¦ @ m ¦ @\text{ cm}^2 ¦ @\ \Omega ¦ \$@ per day ¦ @/day
+@ \quad \blacksquare ¦ \therefore @ ¦ \mathbf{@} ¦ \begin{align} x &= @ \end{align} ¦ @ \pmod{100} ¦ 答案是@个
+In 2020 @ people came ¦ She needs at least @ boxes. ¦ @ or 84/2 ¦ @ minutes, or 0.7 hours ¦ 30 + 12 or @ ¦ @ doctors
+10 doctors = @ ¦ @ pounds 2 years ago ¦ @. Wait, let me check: 6*7=42. ¦ @, 6 for each of 7 days ¦ @g of flour
+"""
+
+
+def test_what_adjoins_a_box_counts_if_it_changes_the_value_or_hedges():
+    changed, unchanged = (re.split(" ¦ |\n", texts.strip()) for texts in (CHANGED, UNCHANGED))
+    assert [text for text in changed + unchanged if paid(text)] == unchanged
+
+
+@pytest.mark.parametrize(
+    ("gold", "right", "wrong"),
+    [
+        (r"42\pi", r"@\pi", "@"),
+        ("42000000", "@ million", "@ billion"),
+        ("0.42", r"@\%", "@"),
+        ("42 (apples)", "@ red apples in the basket", "@ oranges"),
+        ("42 hours", "@ hours a week", "@ minutes"),
+        ("42 (cents)", "@ cents", r"\$@"),
+        ("42 km/h", "@ km per hour on the way back", "@ mph"),
+        ("1/3", r"\boxed{\frac13}, or about 0.33", r"\boxed{\frac13}, or about 0.43"),
+        ("3/4", r"\frac{\boxed{3}}{\boxed{4}}", r"\frac{\boxed{4}}{\boxed{3}}"),
+        ("2x+2", r"2\boxed{x+1}", r"2\boxed{x+2}"),
+        ("B", r"\boxed{B} 40. A is wrong.", r"\boxed{B} or C"),
+    ],
+)
+def test_a_box_is_read_together_with_what_adjoins_it(gold, right, wrong):
+    assert (paid(right, gold), paid(wrong, gold)) == (1, 0)
+
+
+@pytest.mark.parametrize(
+    ("response", "asking", "not_asking"),
+    [
+        ("@ dozen eggs", "How many dozens of eggs?", "She buys 3 dozen. How many eggs?"),
+        (r"\boxed{42 million}", "Give it in millions.", "There are 84 million. What is half?"),
+        (r"@\%", "What percentage is left?", "How many are left?"),
+        (r"@\pi", r"The area is $k\pi$. Find $k$.", r"The radius is $2\pi$."),
+        (r"\boxed{42 quarters}", "How many quarters has he?", "How much has he?"),
+        (r"\boxed{42 less}", "How much less has he?", "He has 3 less than 45. How many?"),
+        (r"\boxed{42 broccoli}", "How much broccoli?", "How much?"),
+        ("@ at most", "What is the greatest number?", "How many?"),
+    ],
+)
+def test_the_problem_may_supply_what_follows_the_number(response, asking, not_asking):
+    assert (paid(response, prompt=asking), paid(response, prompt=not_asking)) == (1, 0)
+
+
+def test_no_made_up_word_passes_for_a_unit_unless_it_is_a_plural_or_the_problems():
+    rng = random.Random(0)
+    for _ in range(100):
+        word = "".join(rng.choice("bdfgklprvz") + rng.choice("aeiou") for _ in range(3)) + rng.choice("bdgkpt")
+        assert not paid(rf"\boxed{{42 \text{{ {word}}}}}") and not paid(f"Answer: 42 apples {word}")
+        assert paid(rf"\boxed{{42 {word}s}}") and paid(rf"\boxed{{42 {word}}}", prompt=f"How much {word}?")
+
+
+@pytest.mark.parametrize(("order", "day"), [("DD/MM/YYYY", "April 3, 2021"), ("MM/DD/YYYY", "March 4, 2021")])
+def test_the_problem_may_say_in_which_order_a_date_is(order, day):
+    days, prompt = ["April 3, 2021", "March 4, 2021"], f"When, as {order}?"
+    assert [text for text in days if paid(f"Answer: {text}", "03/04/2021", prompt)] == [day]
+    assert [text for text in days if paid("Answer: 03/04/2021", text, prompt)] == [day]
+    assert not mathematics.flaw(Problem("p:1", "s", prompt, "03/04/2021", {}, "math"))
+
+
+@pytest.mark.parametrize(("prompt", "is_flawed"), [("On what date did it open?", True), ("How many came?", False)])
+@pytest.mark.parametrize("serial", ["44289", "1617408000000"])
+def test_a_date_that_was_saved_as_a_number_is_a_flaw(prompt, serial, is_flawed):
+    assert bool(mathematics.flaw(Problem("p:1", "s", prompt, serial, {}, "math"))) == is_flawed

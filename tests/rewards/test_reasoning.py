@@ -103,11 +103,50 @@ def test_in_training_and_evaluation_even_if_the_tags_are_special_tokens(play, tm
     assert [row["correctness"] for row in files.read_jsonl(tmp_path / "eval/held/step_000000.jsonl")] == [0, 1]
 
 
-def test_gpt_oss_reasons_in_its_analysis_channel(play):
-    analysis = "<|channel|>analysis<|message|>\\boxed{7}"
-    final = "<|end|><|start|>assistant<|channel|>final<|message|>7"
-    group, *_ = play("gptoss", [f"{analysis}<|return|>"], [f"{analysis}{final}<|return|>"])
-    assert [sequence.reward for sequence in group] == [0, 1]
+def harmony(*messages, end="<|return|>"):
+    """gpt-oss's reply of these (channel, text) messages."""
+    return "<|end|><|start|>assistant".join(f"<|channel|>{name}<|message|>{text}" for name, text in messages) + end
+
+
+SEVEN = "\\boxed{7}"
+FINISHED = [
+    harmony(("analysis", "\\boxed{8}?"), ("final", SEVEN)),
+    harmony(("final", SEVEN)),
+    harmony(("analysis", "<think>"), ("commentary", "\\boxed{8}"), ("final <|constrain|>json", SEVEN)),
+]
+UNFINISHED = [
+    harmony(("analysis", SEVEN)),
+    harmony(("analysis", f"</think>{SEVEN}")),
+    harmony(("analysis", "Hm."), ("commentary", SEVEN)),
+    harmony(("analysis", "Hm."), ("commentary to=functions.add json", SEVEN), end="<|call|>"),
+    harmony(("analysis", SEVEN), end="<|end|><|start|>assistant<|return|>"),
+    harmony(("final", SEVEN), ("analysis", "Or not.")),
+]
+
+
+def test_only_gpt_osss_final_channel_is_its_answer(play, tmp_path):
+    scripts = [[text] for text in [*FINISHED, *UNFINISHED, f"{SEVEN}<|return|>", "<|return|>"]]
+    reward = {"auxiliary": {"format": UNGATED, "brevity": UNGATED}}
+    group, _, collector = play("gptoss", *scripts, reward=reward)
+    assert all(each.reward > 2 for each in group[:3]) and not any(each.reward for each in group[3:])
+    *_, collector = play("gptoss", FINISHED[:1], UNFINISHED[2:3])
+    collector.evaluate(0)
+    assert [row["correctness"] for row in files.read_jsonl(tmp_path / "eval/held/step_000000.jsonl")] == [1, 0]
+
+
+def test_gpt_oss_changes_channel_only_by_its_special_tokens(tmp_path):
+    tokenizer = save_model(tmp_path, "gptoss", stops=["<|endoftext|>"])
+    renderer = open_renderer(tmp_path, make_recipe(), datetime.now())
+    assert renderer.decode_prompt(renderer.stop_ids) == "<|endoftext|><|return|><|call|>"
+    spelt = tokenizer.encode(f"<|end|><|channel|>final<|message|>{SEVEN}", split_special_tokens=True)
+    assert "</think>" not in renderer.decode_response(tokenizer.encode("<|channel|>analysis<|message|>") + spelt)
+
+
+def test_gpt_osss_own_call_is_a_use_of_a_tool(play, asking_again):
+    call = harmony(("analysis", "Ask."), ("commentary to=functions.add json", "?"), end="<|call|>")
+    environment, reward = asking_again | {"role": "user"}, {"auxiliary": {"tool_use": {"weight": 0.5}}}
+    group, *_ = play("gptoss", [call, FINISHED[1]], FINISHED[1:2], environment=environment, reward=reward)
+    assert [sequence.reward for sequence in group] == [1.5, 1]
 
 
 @pytest.mark.parametrize(("name", "end"), [("glm4_7", "<|observation|>"), ("qwen3_thinking_2507", "<|im_end|>")])
@@ -196,6 +235,16 @@ def test_score_follows_the_models_generation_prompt(score, shared_file, tmp_path
     assert grades == [0 if begins_inside else 1] * 2 + [1, 1]
 
 
+@pytest.mark.parametrize("has_template", [True, False])
+def test_score_reads_gpt_osss_channels(score, tmp_path, has_template):
+    save_model(tmp_path / "model", "gptoss")
+    finished = [*FINISHED, f"analysis\\boxed{{8}}?assistantfinal{SEVEN}", SEVEN]
+    unfinished = UNFINISHED + [f"analysisIt is {SEVEN}"] * has_template
+    rows = [{"prompt": "3 + 4?", "answer": "7", "response": text} for text in finished + unfinished]
+    grades, _ = score(rows, *[f"model.path={tmp_path}/model"] * has_template)
+    assert grades == [1] * len(finished) + [0] * len(unfinished)
+
+
 def test_without_a_template_only_a_tag_at_the_end_opens_reasoning(score):
     prompts = ["Use <think> and </think>. Assistant: <think>\n", "Begin with <think>, then answer."]
     assert score([{"prompt": prompt, "answer": "7", "response": "7"} for prompt in prompts])[0] == [0, 1]
@@ -219,3 +268,5 @@ def test_the_audit_tries_responses_after_the_reasoning_and_inside_it(pool, tmp_p
     assert set(audit("exact").values()) == {"ok"} and "unfinished response" in audit("exact")
     careless = user_file("def f(solution_str): return solution_str.count('boxed') == 1 and '{7}' in solution_str")
     assert [name for name, result in audit(careless).items() if result != "ok"] == ["unfinished response"]
+    gold, *_ = probe_reward("it", [Problem("p:1", "p", "3 + 4?", "7", {}, "math")], grader, renderer)
+    assert gold.summary.endswith(r"written as '\boxed{X}'")

@@ -6,6 +6,7 @@ Like is compared with like. `same` and its helpers list each case in which value
 import itertools
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import is_dataclass, replace
 from fractions import Fraction
 
 from moerl.rewards.mathematics import formulas, notation
@@ -28,7 +29,10 @@ from moerl.rewards.mathematics.values import (
     Text,
     Time,
     Tuple,
+    Unit,
     Value,
+    leading_unit,
+    stem,
 )
 
 _ROUNDED_PLACES, _ROUNDED_DIGITS, _FLOAT_DIGITS = 6, 5, 15
@@ -54,6 +58,47 @@ def has_wrong_scale(gold: Value, answer: Value, asks_for_percent: bool) -> bool:
     if abs(gold.value) < 1:
         return is_as_written and not asks_for_percent
     return not is_as_written and asks_for_percent and abs(gold.value) > 1
+
+
+def unproven_words(value: object) -> set[str]:
+    """Return the `Unit.unproven` stems of all the units in a value."""
+    if isinstance(value, Unit):
+        return set(value.unproven)
+    parts = vars(value).values() if is_dataclass(value) else value if isinstance(value, tuple) else ()
+    return set[str]().union(*map(unproven_words, parts))
+
+
+def with_unit_after(gold: Value, answer: Value, clause: str, is_about_percent: bool) -> Value:
+    """Return a boxed number with the unit that follows the box, where that makes a difference.
+
+    Prose says more than a unit does, so the gold answer's noun may come anywhere in the `clause`.
+    """
+    gold, bare = (value.value if isinstance(value, Named) else value for value in (gold, answer))
+    unit = leading_unit(clause) if isinstance(bare, Number | Formula) else None
+    if unit is None or unit.is_required:
+        return answer
+    if not isinstance(gold, Quantity):
+        is_changed = unit.is_percent and not (is_about_percent and same(gold, bare))
+        return scaled(bare, Fraction(1, 100)) if is_changed and isinstance(bare, Number | Formula) else answer
+    if gold.unit.measures and unit.measures:
+        is_rate = unit.measures < gold.unit.measures and re.search(r"\b(?:an?|each|every|per)\b", clause)
+        is_gold_unit = is_rate or gold.unit.measures == {pair for pair in unit.measures if pair[1] > 0}
+        return answer if is_gold_unit else Quantity(bare, replace(unit, nouns=unit.nouns & {"°c", "°f"}))
+    named = gold.unit.nouns | {stem(name) for name, _ in gold.unit.measures}
+    is_other = (unit.nouns or unit.measures) and named.isdisjoint(map(stem, re.findall(r"[^\W\d_]+", clause)))
+    return Quantity(bare, unit) if is_other else answer
+
+
+def restates(answer: Value, rival: Value) -> bool:
+    """Whether what follows an answer's "or" is that answer again: respelt, rounded, or in another unit of measure."""
+    answer, rival = (value.usual if isinstance(value, Either) else value for value in (answer, rival))
+    if isinstance(answer, Quantity) and isinstance(rival, Quantity) and answer.unit.measures and rival.unit.measures:
+        is_converted = answer.unit.measures != rival.unit.measures and not same(answer.amount, rival.amount)
+        if is_converted:
+            return True
+    amount = rival.amount if isinstance(rival, Quantity) else rival
+    is_rounded = isinstance(amount, Number) and amount.last_place is not None and _is_near(answer, rival)
+    return is_rounded or _agree([answer, rival])
 
 
 def is_hedge(answers: list[Value]) -> bool:

@@ -30,6 +30,11 @@ VARIABLE = (
     rf"|{_SYMBOL}(?:\({_ARGUMENT}(?:,{_ARGUMENT})*\))?"
 )
 """A pattern for one unknown: a letter with its marks, a derivative, an angle, or a function's value such as u(t)."""
+AMBIGUOUS_DATE = re.compile(
+    r"(?<![\d./-])0?(?P<first>[1-9]|1[0-2])(?P<mark>[-/.])(?!0?(?P=first)(?P=mark))0?(?P<second>[1-9]|1[0-2])(?P=mark)"
+    r"(?P<year>\d{4}|(?<=/)\d\d)(?![\d/])"
+)
+"""A date in figures that is one day if its month comes first, and another if its day does."""
 
 _CHARACTERS = str.maketrans(
     dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{HYPHEN}\N{NON-BREAKING HYPHEN}", "-")

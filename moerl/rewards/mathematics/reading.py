@@ -13,11 +13,11 @@ import re
 from dataclasses import replace
 from fractions import Fraction
 
+from moerl.data.qualifiers import NUMBER_WORDS
 from moerl.rewards.mathematics import notation
 from moerl.rewards.mathematics.notation import UPRIGHT, plain, split
 from moerl.rewards.mathematics.values import (
     CURRENCIES,
-    NUMBER_WORDS,
     Chain,
     Choice,
     Date,
@@ -63,10 +63,11 @@ _DAY, _MONTH, _YEAR = r"(?P<day>\d\d?)(?:st|nd|rd|th)?", r"(?P<month>[a-z]{3,})\
 _DATES = [
     re.compile(pattern)
     for pattern in (
-        r"(?P<year>\d{4})([-/])(?P<month>\d\d?)\2(?P<day>\d\d?)",
-        r"(?P<month>\d\d?)([-/])(?P<day>\d\d?)\2(?P<year>\d{4})",
+        r"(?P<year>\d{4})([-/])(?P<month>\d\d?)\2(?P<day>\d\d?)(?:[ t]00:00(?::00(?:\.0+)?)?z?)?",
+        r"(?P<month>\d\d?)([-/.])(?P<day>\d\d?)\2(?P<year>\d{4})",
         r"(?P<month>\d\d?)/(?P<day>\d\d?)/(?P<year>\d\d)",
         r"(?P<day>\d\d?)([-/.])(?P<month>\d\d?)\2(?P<year>\d{4})",
+        r"(?P<day>\d\d?)/(?P<month>\d\d?)/(?P<year>\d\d)",
         rf"{_MONTH} (?:the )?{_DAY}{_YEAR}",
         rf"(?:the )?{_DAY} (?:of )?{_MONTH}{_YEAR}",
     )
@@ -211,13 +212,14 @@ def _read_time(text: str) -> Value | None:
 
 
 def _read_date(text: str) -> Date | None:
-    """Read a date. In figures, the month comes before the day unless it cannot."""
+    """Read a date. One whose figures could be in either order equals only the same figures."""
     for found in filter(None, (pattern.fullmatch(text.lower()) for pattern in _DATES)):
         name, day = found["month"], int(found["day"])
         by_name = next((place for place, month in enumerate(_MONTHS, 1) if month.startswith(name)), 0)
         month = int(name) if name.isdigit() else by_name
         if 1 <= month <= 12 and 1 <= day <= 31:
-            return Date(int(found["year"]) if found["year"] else None, month, day)
+            is_ambiguous = bool(notation.AMBIGUOUS_DATE.fullmatch(text))
+            return Date(int(found["year"]) if found["year"] else None, month, day, is_ambiguous)
     return None
 
 
@@ -466,6 +468,9 @@ def _with_unit(text: str, position: int, unit: Unit) -> Value | None:
             unit = replace(unit, may_be_variables=True, is_required=True)
     elif not isinstance(amount, Number) and (unit.scale > 1 or not isinstance(amount, Tuple | Region | Time)):
         return None
+    is_singular = isinstance(amount, Number) and 0 < amount.value <= 1 and unit.scale == 1
+    if is_singular and re.fullmatch(r"(?!(?:more|less|fewer)$)[a-z]+(?<!ly)(?<!ed)", plain(tail).strip("() ")):
+        unit = replace(unit, unproven=frozenset())  # one of a thing has no plural's ending to show
     if unit.scale > 1 and isinstance(amount, Number | Formula):
         amount, unit = scaled(amount, Fraction(unit.scale)), replace(unit, scale=1)
     if unit.may_be_variables:

@@ -1,30 +1,22 @@
 """The types that an answer is read into (`Value` is any of them), and the reader of units.
 
-A unit is whatever may follow an amount: scale words, a unit of measure, and the things that were counted.
+A unit is whatever may follow an amount: scale words, a unit of measure, and the things that were counted. Those are
+told by grammar, since no list could hold them: a plural and its adjectives. Any other word is `unproven`.
 """
 
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Literal
 
+from moerl.data.qualifiers import DOUBTS, MULTIPLES, NUMBER_WORDS, OPERATIONS, PARTS, SCALES
 from moerl.rewards.mathematics import notation
 from moerl.rewards.mathematics.notation import UPRIGHT
 
-NUMBER_WORDS = {
-    word: value
-    for words, values in (
-        ("zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen", range(15)),
-        ("fifteen sixteen seventeen eighteen nineteen", range(15, 20)),
-        ("twenty thirty forty fifty sixty seventy eighty ninety", range(20, 100, 10)),
-    )
-    for word, value in zip(words.split(), values, strict=True)
-}
 CURRENCIES = {"$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹": "rupee", "Rs": "rupee"}
 
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "lakh": 10**5, "million": 10**6, "crore": 10**7}
-_SCALES |= {"billion": 10**9, "trillion": 10**12, "quadrillion": 10**15, "万": 10**4, "亿": 10**8}
 _PREFIXES = {"": "", "n": "nano", "μ": "micro", "m": "milli", "c": "centi", "d": "deci", "k": "kilo", "M": "mega"}
 _PREFIXES |= {"G": "giga"}
 # Commas separate the units. Each has its symbol, its name, and any other spellings.
@@ -58,17 +50,33 @@ _NEVER_VARIABLES = re.compile(
 )
 _POWERS = {"square": 2, "sq": 2, "cubic": 3, "cu": 3}
 _POWERS_AFTER = {"squared": 2, "cubed": 3}
-_FILLERS = re.compile("of|the|in|on|for|total|all|altogether|only|exactly")
-_PARTS = re.compile(r"half|halves|(?:quarter|third|(?:four|fif|six|seven|eigh|nin|ten|hundred|thousand|million)th)s?")
+_LINKS = re.compile("of|the|in|on|for|at|from|with|by")
+# What may close a quantity without saying what was counted.
+_CLOSERS = re.compile(
+    "total|all|altogether|overall|combined|together|only|exactly|left|remaining|remains?|apiece|them|today|away|apart"
+    "|old|older|younger|long|longer|shorter|tall|taller|wide|high|deep|thick|heavier|lighter|faster|slower|farther"
+    "|ago|later|earlier|daily|weekly|monthly|yearly|annually|hourly|average|respectively|needed|required|sold|saved|spent"
+)
+_PLURAL = re.compile(r"[a-z]+(?<![sui])(?<!ward)s|[a-z]*(?:men|children|people|fish)|menus|[a-z]*(?:sk|ax|iw|ham)is")
+# The nouns that count without a plural's ending, and the units that are never compared with another spelling.
+_UNMARKED_NOUNS = re.compile(
+    "teeth|mice|geese|dice|oxen|sheep|deer|moose|cattle|bison|salmon|trout|shrimp|squid|swine|fruit|candy|staff|police"
+    "|[a-z]*craft|offspring|cacti|fungi|radii|foci|loci|nuclei|alumni|larvae|bacteria|criteria|[a-z]+hedra|pence|change"
+    "|cash|profit|interest|won|baht|rand|renminbi|rmb|gbp|inr|jpy|cny|cad|aud|chf|celsius|centigrade|fahrenheit|grade"
+    "|place|floor|term|db|psi|bar|mbar|torr|mmhg|au|[kmg]?pc|ly|[kmg]yr|[mμ]?jy|mag|arcsec|arcmin|sr|dyne?|gauss|amu"
+    "|k?da|ppm|ppb|btu|hp|wb|bq|sv|gy|nm|ns|[kmgt]b|[kmg]?bps|bpm|mpg|fps|tsp|tbsp|qt|pt|fl|henry|horsepower|stone"
+    "|[个只本人元角分天名条张块件次种岁年月日米克吨度倍辆棵页位台支朵头匹颗根把箱袋瓶秒周].{0,4}"
+    "|[千厘毫分]米|千克|公[里斤顷]|小时|分钟|[平立]方.+"
+)
 _NEVER_UNITS = re.compile(
-    r"n?or|and|not?|never|nope|is|isn|are|was|be|it|if|but|unless|except|either|else|otherwise|instead|maybe|perhaps"
+    r"n?or|and|not?|never|nope|is|isn|are|was|be|it|if|but|unless|except|either|else|otherwise|instead|as|yes|its|this"
     r"|\w+(?:ab|ib|ke|ent|ual)ly|might|may|[cw]ould|should|can|cannot|will|must|does|did|has|seems|fails|wait|sorry"
-    r"|think|guess|unsure|wrong|incorrect|false|invalid|ish|least|most"
-    r"|max|maximum|minimum|excluded|reversed|million\w+|milliard\w*|tausend|тысяч\w*|миллион\w*|.*(?:以[上下内]|的).*"
-    r"|than|to|up|over|under|above|below|onwards?|etc|plus|minus|negative|divided|multiplied|doubled|tripled|halved"
-    r"|twice|squared|cubed|factorial|root|power|inverse|reciprocal|repeating|recurring|mod|modulo|base|binary|octal"
-    rf"|hex|hexadecimal|[a-z]+illions?|[mb]n|mil|mille|tens|grand|μ|.*[十百千万亿半或不].*"
-    rf"|{notation.GREEK}|(?:{'|'.join(NUMBER_WORDS)})+"
+    r"|think|guess|unsure|wrong|incorrect|false|invalid|least|most|tops|oops|sometimes|always|besides|whereas|too"
+    r"|max|maximum|minimum|excluded|million\w+|milliard\w*|hälften?|.*(?:以[上下内]|的|左右).*"
+    r"|than|to|up|over|under|above|below|onwards?|etc|plus|minus|negative|divided|multiplied|twice|thrice|gross|fold"
+    r"|root|power|inverse|reciprocal|mod|modulo|base|binary|octal|hex|hexadecimal|grand|μ|.*[十百千万亿半或不].*"
+    r"|doubles|triples|negatives|reciprocals|inverses|exceeds|differs|大概|可能|也许"
+    rf"|{DOUBTS}|{MULTIPLES}|{OPERATIONS}|{notation.GREEK}|(?:{'|'.join(NUMBER_WORDS)})+"
 )
 _TOKEN = re.compile(rf"({UPRIGHT}?)([^\W\d_]+|[°%$€£¥₹¢/])\.?(?: ?\^ ?(?:\{{ ?(-?\d) ?\}}|(-?\d)))?(?:-(?=\w\w)|[ *]*)")
 _MOST_TOKENS = 7
@@ -112,6 +120,8 @@ class Unit:
     """Whether the same letters could be a product of variables, as in 5mg."""
     is_required: bool = False
     """Whether the amount means something else without it, as with "thirds"."""
+    unproven: frozenset[str] = field(default=frozenset(), compare=False)
+    """The stems of words that could mean anything. An answer may have one only if the problem or the gold one does."""
 
     @property
     def is_percent(self) -> bool:
@@ -166,6 +176,8 @@ class Date:
     year: int | None
     month: int
     day: int
+    is_ambiguous: bool = False
+    """Whether the day and the month could be each other, as in 03/04/2021. They are then kept in the written order."""
 
 
 @dataclass(frozen=True)
@@ -273,7 +285,7 @@ def read_unit(text: str) -> Unit | None:
     if not tokens:
         return None
     scale = 1
-    while tokens and (factor := _SCALES.get(tokens[0][0].lower().removesuffix("s"))):
+    while tokens and (factor := SCALES.get(tokens[0][0].lower().removesuffix("s"))):
         scale, tokens = scale * factor, tokens[1:]
 
     # In 5t km and 3m \text{ meters}, the unit starts after the variable.
@@ -295,23 +307,74 @@ def read_unit(text: str) -> Unit | None:
             measures[last_measure] *= _POWERS_AFTER[lower]
         elif last_measure == "degree" and lower in ("c", "f", "celsius", "centigrade", "fahrenheit"):
             nouns.add(f"°{lower[0]}")
-        elif (name := _measure(word)) and (lower != "in" or is_last or not _FILLERS.fullmatch(tokens[index + 1][0])):
+        elif (name := _measure(word)) and (lower != "in" or is_last or not _is_filler(tokens[index + 1][0])):
             measures[name] += power_sign * next_power * power
             next_power, last_measure = 1, name
             is_certain = is_certain or not _may_be_variables(word, is_upright)
-        elif _NEVER_UNITS.fullmatch(lower) or lower.removesuffix("s") in _SCALES or power != 1:
+        elif _NEVER_UNITS.fullmatch(lower) or lower.removesuffix("s") in SCALES or power != 1:
             return None
         elif _is_noun(word, is_upright or is_certain, tokens[-1][0]):
             is_certain = True
-            if not _FILLERS.fullmatch(lower):
-                nouns.add(re.sub("(?:ies|es|s|y|e)$", "", lower))
-        elif not _FILLERS.fullmatch(lower) or is_last:
+            if not _is_filler(lower):
+                nouns.add(stem(word))
+        elif not _is_filler(lower) or is_last:
             return None
     if tokens and tokens[-1][0] == "/":
         return None
     is_certain = is_certain or ([word for word, _, _ in tokens] == ["m", "/", "s"])
-    is_part = not is_label and any(_PARTS.fullmatch(word.lower()) for word, _, _ in tokens[:1])
-    return Unit(frozenset(measures.items()), frozenset(nouns), scale, not is_certain, is_part or not is_certain)
+    words = [word for word, _, _ in tokens]
+    is_part = not is_label and any(re.fullmatch(PARTS, word.lower()) for word in words[:1])
+    unproven = frozenset(_unproven(words)).intersection(nouns)
+    return Unit(
+        frozenset(measures.items()), frozenset(nouns), scale, not is_certain, is_part or not is_certain, unproven
+    )
+
+
+def leading_unit(clause: str) -> Unit | None:
+    """Return the unit with which prose begins, such as the "km per hour" of "km per hour on the way back"."""
+    text = notation.normalise(re.sub(r"^\((.*?)\).*", r"\1", clause))
+    words = re.sub(r"(?<![^\s/])(?=[A-Za-z])", UPRIGHT, text).split()[:_MOST_TOKENS]
+    for at, word in enumerate(map(notation.plain, words)):
+        if _LINKS.fullmatch(word) or word in ("a", "A"):
+            words = words[:at]
+            break
+    units = (read_unit(" ".join(words[:count])) for count in range(len(words), 0, -1))
+    return next((unit for unit in units if unit and not unit.unproven), None)
+
+
+def stem(word: str) -> str:
+    """Return a noun without the ending in which its singular and plural differ."""
+    return re.sub("(?:ies|es|s|ie|y|e)$", "", word.lower())
+
+
+def _is_filler(word: str) -> bool:
+    return bool(_LINKS.fullmatch(word) or _CLOSERS.fullmatch(word))
+
+
+def _is_head(word: str) -> bool:
+    """Whether a word's form shows that it names what was counted or measured."""
+    is_german_noun = word.istitle() and not word.isascii() and word[-1].isascii()
+    lower = word.lower()
+    return bool(_measure(word) or _PLURAL.fullmatch(lower) or _UNMARKED_NOUNS.fullmatch(lower) or is_german_noun)
+
+
+def _unproven(words: list[str]) -> Iterator[str]:
+    """Yield the stems of the words that are not a counted noun, its adjectives, or what follows its "of" or "per"."""
+    waiting, is_counted, free = list[str](), False, 0  # `free` is how many more words may be any noun
+    for word in words:
+        lower = word.lower()
+        if lower in ("/", "per", "each") or (is_counted and lower in ("of", "a", "an", "the")):
+            free = 2 if lower == "of" else 1
+        elif _is_head(word):
+            waiting, is_counted, free = [], True, int(_measure(word) == "ordinal")
+        elif free and not _is_filler(lower) and not lower.endswith("ly"):
+            free -= 1
+        elif not _CLOSERS.fullmatch(lower):
+            waiting.append(stem(word))
+        if _LINKS.fullmatch(lower) or lower in ("/", "per", "each"):  # no later noun has these as its adjectives
+            yield from waiting
+            waiting = []
+    yield from waiting
 
 
 def _tokens(text: str) -> list[tuple[str, bool, int]] | None:
