@@ -10,6 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from moerl.models.tensor_layouts import Rearranged
+from moerl.models.weight_map import Weight
+
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
 _SMALLEST_SCALE = 1 / (_LARGEST * 512)
 
@@ -28,6 +31,12 @@ def round_rows(values: Tensor) -> Tensor:
     largest = values.new_full((), _LARGEST, dtype=torch.float32)
     scales = (values.abs().amax(-1, keepdim=True).float() / largest).clamp(min=_SMALLEST_SCALE)
     return (round_unscaled(values / scales) * scales).to(values.dtype)
+
+
+def round_weight_(entry: Weight, tensor: Tensor) -> None:
+    """Round one of transformers' tensors for `entry` in place, with one scale for each output."""
+    by_output = tensor.mT if isinstance(entry.in_memory, Rearranged) else tensor  # gpt-oss's experts are transposed
+    by_output.copy_(round_rows(by_output))
 
 
 def round_activations(model: torch.nn.Module, matrices: Iterable[str]) -> None:

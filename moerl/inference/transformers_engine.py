@@ -42,7 +42,8 @@ class TransformersEngine(Engine):
         self._model.tie_weights()
         self._tensors = spec.tensors_in(self._model)
         self._device, self._concurrency = device, concurrency
-        self._quantised = spec.quantised_names() if config.quantization else set()
+        rounded = [entry for entry in spec.weights if entry.is_projection and config.quantization]
+        self._quantised = {name: entry for entry in rounded for name in entry.in_memory.shapes}
         fp8.round_activations(self._model, self._quantised)
         if dtype != torch.float32:
             self._model.lm_head.forward = partial(_float32_logits, self._model.lm_head.weight)
@@ -59,7 +60,7 @@ class TransformersEngine(Engine):
             for name, tensor in chunk.items():
                 weight = pending.pop(name).copy_(tensor)
                 if name in self._quantised:  # from the sampler's precision, as vLLM does
-                    weight.copy_(fp8.round_rows(weight))
+                    fp8.round_weight_(self._quantised[name], weight)
         if pending:
             raise RunError(f"The weight sync left out {len(pending)} tensors, such as {min(pending)}.")
         self._version = version

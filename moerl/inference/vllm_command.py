@@ -30,6 +30,8 @@ TEACHER_SHARE = 0.85
 _SHARE_BESIDE_OTHERS = 0.1  # with the cache's size given, this is only what must be free at start-up
 _CPU_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 192, 256)
 _FLOAT32_LOGITS = {"head_dtype": "float32"}  # as the trainer's are
+_UNROUNDED = ["*.mlp.gate", "*.in_proj_ba", "*.in_proj_b", "*.in_proj_a"]
+"""The routers and Gated DeltaNet's narrow projections, which vLLM would otherwise quantise with the large matrices."""
 # These would compile with nvcc as a server starts. The plugin hides FlashInfer from the uses that have no switch.
 _WITHOUT_NVCC = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_ALLREDUCE_USE_FLASHINFER": "0", "VLLM_USE_DEEP_GEMM": "0"}
 
@@ -76,7 +78,7 @@ def server_command(
         # Plain `fp8` is for checkpoints that are stored in it. `fp8_per_tensor` gives a whole batch's activations one
         # scale, so that a response's log-probs depend on its neighbours.
         options["quantization"] = "fp8_per_channel"
-        options["quantization-config"] = json.dumps({"ignore": ["*.mlp.gate"]})  # or Qwen3's routers are rounded too
+        options["quantization-config"] = json.dumps({"ignore": _UNROUNDED})
     if (cache_bytes := kv_cache_bytes(spec.arch, recipe, placement, max_length)) is not None:
         options["kv-cache-memory-bytes"] = cache_bytes
     if placement.time_shared and placement.device == "cuda":  # on a CPU it frees nothing when it sleeps

@@ -58,7 +58,7 @@ def expected_in_sampler(
     """On rank 0, a fingerprint for each parameter, rounded as the sampler rounds it."""
     dtype = getattr(torch, job.placement.sampler_dtype)
     weights = ((entry, alter(whole).to(entry.dtype(dtype))) for entry, whole in trainer.gather_weights())
-    return expected_fingerprints(trainer.spec, weights, fp8.round_rows if job.recipe.rollout.quantization else None)
+    return expected_fingerprints(weights, fp8.round_rows if job.recipe.rollout.quantization else None)
 
 
 def check_sampler_weights(

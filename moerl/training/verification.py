@@ -14,7 +14,6 @@ from torch import Tensor
 
 from moerl.batch import MicroBatch
 from moerl.models.architecture import Architecture
-from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
 from moerl.objectives.mismatch import token_kl
 from moerl.routing import flip_rate
@@ -61,14 +60,16 @@ def is_new_context(batch: MicroBatch) -> Tensor:
 
 
 def expected_fingerprints(
-    spec: ModelSpec, weights: Iterable[tuple[Weight, Tensor]], rounding: Callable[[Tensor], Tensor] | None
+    weights: Iterable[tuple[Weight, Tensor]], rounding: Callable[[Tensor], Tensor] | None
 ) -> list[Fingerprints]:
     """The fingerprints of a sampler that has been sent these weights. A quantised one applies `rounding` to some."""
-    rounded = spec.quantised_names()
+
+    def tensors(entry: Weight, whole: Tensor) -> dict[str, Tensor]:
+        # The experts' one tensor may be transposed. That changes no fingerprint, but rounding goes by the outputs.
+        return dict.fromkeys(entry.in_memory.shapes, whole) if entry.by_expert else entry.in_memory.split(whole)
+
     return [
-        fingerprints(
-            entry.in_memory.split(whole).items(), None if rounded.isdisjoint(entry.in_memory.shapes) else rounding
-        )
+        fingerprints(tensors(entry, whole).items(), rounding if entry.is_projection else None)
         for entry, whole in weights
     ]
 

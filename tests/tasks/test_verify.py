@@ -72,6 +72,12 @@ def test_each_fault_in_the_sampler_is_named(run_verify, monkeypatch, fault, dtyp
     assert status == 1 and FAULTS[fault][1] in out.splitlines()[-1], out
 
 
+@pytest.mark.parametrize("variant", ["gpt-oss", slow("nemotron"), slow("qwen35")])
+def test_an_fp8_sampler_holds_the_weights_as_the_trainer_rounds_them(run_verify, variant):
+    status, out = run_verify("rollout.quantization=fp8", "mismatch.max_kl=1", variant=variant)
+    assert status == 0, out
+
+
 def test_a_skipped_sync_is_named_when_only_quantised_weights_train(run_verify, monkeypatch):
     plant("skipped sync", TransformersEngine, monkeypatch.setattr)
     status, out = run_verify("rollout.quantization=fp8", "lora.rank=4")

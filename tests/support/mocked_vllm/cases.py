@@ -93,7 +93,7 @@ def syncs(command, folder, recipe, sleeps):
 
         def expected():
             rounding = fp8.round_rows if recipe.rollout.quantization else None
-            return expected_fingerprints(spec, ((entry, weights[entry.name]) for entry in spec.weights), rounding)
+            return expected_fingerprints(((entry, weights[entry.name]) for entry in spec.weights), rounding)
 
         def fault(wanted, earlier=None):
             held = json.loads(WorkerExtension.moerl_fingerprints(worker))
