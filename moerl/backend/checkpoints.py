@@ -14,7 +14,6 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +46,11 @@ _WEIGHTS_ONLY = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_O
 _SHAPES_FILE = "hf_tensors.json"
 _ADAPTERS_FILE = "adapters.json"
 _UNTRAINED_STEM = "untrained"
-"""Names the files of the multi-token prediction layers, which moerl carries along but does not train."""
+"""Names the files of the tensors that moerl carries along but does not train.
+
+Each full checkpoint has its own copy, which adds a percent or two. With hard links, one damaged file would spoil the
+earlier checkpoints too, which are there to fall back on.
+"""
 
 
 def stage(state: dict[str, Any], folder: Path) -> Callable[[], None]:
@@ -63,10 +66,9 @@ def stage(state: dict[str, Any], folder: Path) -> Callable[[], None]:
 def finish_checkpoint(spec: ModelSpec, checkpoint: Path, recipe: Recipe | None = None) -> None:
     """Add what converting a checkpoint to Hugging Face's layout needs, and the checksums. Call it last."""
     copy_base_description(spec, checkpoint)
-    if spec.has_prediction_layers and not (recipe and recipe.lora.rank):  # adapters need their base in any case
+    if spec.has_carried_tensors and not (recipe and recipe.lora.rank):  # adapters need their base in any case
         base = TensorFiles(spec.folder)
-        untrained = base.each(chain(*spec.prediction_layers(base.shapes)))
-        hf_folder.write_weights(checkpoint, untrained, stem=_UNTRAINED_STEM)
+        hf_folder.write_weights(checkpoint, base.each(spec.carried.among(base.shapes)), stem=_UNTRAINED_STEM)
     files.write_json(checkpoint / _SHAPES_FILE, spec.stored_shapes())
     write_checksums(checkpoint)  # before the adapters' file, which users may have to edit
     if recipe and recipe.lora.rank:
@@ -166,6 +168,7 @@ def _to_megatron(source: Path, folder: Path) -> None:
     spec = ModelSpec.read(source)
     tensors = TensorFiles(source)
     spec = spec.stored_as(tensors.shapes)
+    tensors.report_dequantisation()
     # Megatron's loader wants this beside the tensors, although it is empty.
     placeholders: dict[str, Any] = {ShardedObject("common_state", None, (1,), (0,)).unique_key: [{}]}
     for entry in spec.weights:
@@ -211,29 +214,34 @@ def _to_hugging_face(source: Path, folder: Path) -> None:
     base, scale = _base_of(source) if (source / _ADAPTERS_FILE).is_file() else (None, 0.0)
     dtype_source = next(name for name in saved if name.endswith(UP)) if base else spec.weights[0].name
     dtype = saved[dtype_source].properties.dtype
+    frozen = TensorFiles(base, dtype=dtype) if base else None  # dequantised as the trainer had it
 
     def whole(entry: Weight) -> Tensor:
-        if base is None or entry.name in saved:
+        if frozen is None or entry.name in saved:
             return read(entry.name)
-        values = base.read(entry, slice(None)).to(entry.dtype(dtype))
+        values = frozen.read(entry, slice(None)).to(entry.dtype(dtype))
         is_adapted = entry.name + UP in saved
         return merged(values, read(entry.name + DOWN), read(entry.name + UP), scale) if is_adapted else values
 
-    untrained = TensorFiles(source, _UNTRAINED_STEM) if hf_folder.has_weights(source, _UNTRAINED_STEM) else base
+    untrained = TensorFiles(base) if base else None
+    if untrained:
+        untrained.report_dequantisation()
+    elif hf_folder.has_weights(source, _UNTRAINED_STEM):
+        untrained = TensorFiles(source, _UNTRAINED_STEM)
     write_export(folder, spec, (entry.stored.split(whole(entry)) for entry in spec.weights), dtype, untrained)
     if (source / MANIFEST).is_file():  # a run's checkpoint. A model that was only converted comes back as it was
         correct_export_config(spec, folder)
 
 
-def _base_of(checkpoint: Path) -> tuple[TensorFiles, float]:
-    """The model that a checkpoint's adapters belong to, and their scale."""
+def _base_of(checkpoint: Path) -> tuple[Path, float]:
+    """The folder of the model that a checkpoint's adapters belong to, and their scale."""
     record = files.read_json(checkpoint / _ADAPTERS_FILE)
     if record["digest"] is None:
         raise InputError(f"{checkpoint} holds adapters for random weights. The finished run's model/ has them merged.")
     folder = Path(record["base"])
-    if not hf_folder.has_weights(folder) or (base := TensorFiles(folder)).digest() != record["digest"]:
+    if not hf_folder.has_weights(folder) or TensorFiles(folder).digest() != record["digest"]:
         raise InputError(
             f"{checkpoint} holds only adapters, and their base model is no longer in {folder}. If it has moved, "
             f"correct `base` in {checkpoint / _ADAPTERS_FILE}."
         )
-    return base, record["scale"]
+    return folder, record["scale"]

@@ -35,7 +35,7 @@ class Architecture:
     def from_config(cls, config: Any, stack: Iterable[Iterable[Block]], **specifics: Any) -> Self:
         """Read the settings that transformers names alike in every family. `specifics` are the family's own fields."""
         require_feature("hidden_act", getattr(config, "hidden_act", "silu"), ("silu",))
-        require_feature("quantization_config", getattr(config, "quantization_config", None), (None,))
+        require_feature("is_causal", getattr(config, "is_causal", True), (True,))
         padding = config.pad_token_id
         common = {
             "hidden": config.hidden_size,

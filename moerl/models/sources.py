@@ -10,9 +10,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from time import monotonic
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast, Qwen3MoeConfig
@@ -21,6 +24,7 @@ from moerl.config.schema import Recipe
 from moerl.config.section import BUILTIN
 from moerl.errors import InputError
 from moerl.models.hf_folder import DESCRIPTION_FILES, LICENCE_FILES, MODEL_CARD, TensorFiles, has_weights, weight_files
+from moerl.models.quantised import MODELOPT_FILE
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Role, Weight
 from moerl.runs.directory import RunDirectory
@@ -30,6 +34,7 @@ log = logging.getLogger(__name__)
 
 WeightSource = Callable[[Weight, slice], Tensor]
 """A function that returns the initial values of a weight, for the given rows of its first axis."""
+_QUIET_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -54,14 +59,14 @@ def locate(path: str, with_weights: bool, revision: str | None = None) -> ModelL
     hint = f" Did you mean the folder {similar[0]}?" if similar else ""
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
         raise InputError(f"The model '{path}' is neither a folder nor a hub name such as owner/model.{hint}")
-    patterns = list(DESCRIPTION_FILES)
-    if with_weights:
+    patterns = [*DESCRIPTION_FILES, MODELOPT_FILE]
+    if with_weights:  # these match no other copy in a subfolder, such as gpt-oss's original/
         patterns += ["model*.safetensors", "model.safetensors.index.json"]
     try:
-        folder = Path(snapshot_download(path, revision=revision, allow_patterns=patterns))
+        folder = _download(path, revision, patterns)
         listed = weight_files(folder) if with_weights and has_weights(folder) else []
         if absent := [file.name for file in listed if not file.exists()]:  # such as GLM's mtp.safetensors
-            snapshot_download(path, revision=folder.name, allow_patterns=absent)
+            _download(path, folder.name, absent)
     except Exception as error:
         reason = str(error).strip().splitlines()[0]
         raise InputError(
@@ -83,12 +88,15 @@ def locate_description(path: str, scratch: Path, revision: str | None = None) ->
     return ModelLocation(scratch / "model")
 
 
-def open_model(folder: Path, recipe: Recipe) -> tuple[ModelSpec, WeightSource]:
-    """Return a model's spec and the source of its initial weights: its files, or the recipe's seed."""
+def open_model(folder: Path, recipe: Recipe, dtype: torch.dtype = torch.float32) -> tuple[ModelSpec, WeightSource]:
+    """Return a model's spec and the source of its initial weights: its files, or the recipe's seed.
+
+    Quantised weights come in `dtype`, which saves memory and gives what rounding float32 would. Others come as stored.
+    """
     spec = ModelSpec.read(folder)
     if recipe.model.starts_random:
         return spec, partial(_random_values, seed=recipe.seed, std=spec.config.initializer_range)
-    files = TensorFiles(folder)
+    files = TensorFiles(folder, dtype=dtype)
     return spec.stored_as(files.shapes), files.read
 
 
@@ -132,10 +140,25 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", pad_token="<eos>")
 
 
+class _PatientBar(tqdm):
+    """A progress bar that shows only once a download has taken a while, and so not when everything is cached."""
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        self._shown_from = monotonic() + _QUIET_SECONDS
+        super().__init__(*arguments, **options | {"delay": _QUIET_SECONDS})
+
+    def display(self, *arguments: Any, **options: Any) -> Any:  # the hub redraws its bars whatever their `delay` is
+        return monotonic() >= self._shown_from and super().display(*arguments, **options)
+
+
+def _download(name: str, revision: str | None, patterns: list[str]) -> Path:
+    return Path(snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=_PatientBar))
+
+
 def _download_licence(name: str, revision: str) -> None:
     """Download the licence and model card in a call of their own, so that a cache that lacks them works offline."""
     try:
-        snapshot_download(name, revision=revision, allow_patterns=[*LICENCE_FILES, MODEL_CARD])
+        _download(name, revision, [*LICENCE_FILES, MODEL_CARD])
     except OSError:
         log.warning(f"The hub did not supply the licence of {name}. Copy it into any export that you pass on.")
 

@@ -2,9 +2,7 @@
 
 import json
 import math
-from collections.abc import Collection
 from dataclasses import dataclass, replace
-from itertools import takewhile
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,13 +17,12 @@ from moerl.errors import InputError
 from moerl.models.adapters import DOWN, adapters_of
 from moerl.models.architecture import Architecture
 from moerl.models.blocks.attention import head_size
+from moerl.models.carried import Carried
 from moerl.models.decoder import decoder_weights
 from moerl.models.families import FAMILIES, REFUSED
+from moerl.models.quantised import CONFIG_KEY, Quantisation, declared_quantisation
 from moerl.models.tensor_layouts import Shape
 from moerl.models.weight_map import Role, Weight, match_stored, select
-
-PREDICTION_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
-"""A config's two names for its number of multi-token-prediction (MTP) layers."""
 
 
 @dataclass(frozen=True)
@@ -34,11 +31,15 @@ class ModelSpec:
 
     folder: Path
     config: Any
-    """transformers' config object. For a multimodal wrapper, it is the text model's."""
+    """transformers' config object. For a multimodal wrapper, it is the text model's. It never has a quantisation."""
     arch: Architecture
     weights: list[Weight]
-    has_prediction_layers: bool = False
-    """Whether `folder` stores MTP layers, which are not trained but belong in an export."""
+    carried: Carried
+    """Where its files keep what is not trained but belongs in an export."""
+    quantisation: Quantisation | None = None
+    """The format of the quantised tensors in `folder`, which are dequantised as they are read."""
+    has_carried_tensors: bool = False
+    """Whether exports have any tensors to take from `folder`. They have none if the weights start random."""
     stop_ids: tuple[int, ...] = ()
     """The tokens that the model is trained to stop at, which an export must declare."""
 
@@ -47,7 +48,8 @@ class ModelSpec:
         """Read a folder's config.json, and refuse a model that moerl does not support."""
         path = folder / "config.json"
         try:
-            model_type = json.loads(path.read_text()).get("model_type")
+            settings = json.loads(path.read_text())
+            model_type = settings.get("model_type")
         except (OSError, ValueError, AttributeError, RecursionError) as error:
             raise InputError(f"{path} is missing or not a JSON object ({error}).") from None
         for beginning, reason in REFUSED.items():
@@ -55,13 +57,14 @@ class ModelSpec:
                 raise InputError(f"{path}: model_type '{model_type}' is not supported, because {reason}.")
         if not isinstance(model_type, str) or model_type not in FAMILIES:
             raise InputError(f"{path}: model_type '{model_type}' is not supported; use one of {', '.join(FAMILIES)}.")
-        family = FAMILIES[model_type]
+        family, quantisation = FAMILIES[model_type], declared_quantisation(settings, folder)
         try:
             config = _text_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
             arch = family.architecture(config)
+            carried = getattr(family, "carried", Carried.after_last_layer)(config)
         except Exception as error:  # transformers' validators raise many kinds
             raise InputError(f"{path}: {error}") from None
-        return cls(folder, config, arch, decoder_weights(arch, family.NAMES))
+        return cls(folder, config, arch, decoder_weights(arch, family.NAMES), carried, quantisation)
 
     @property
     def parameters(self) -> int:
@@ -73,17 +76,15 @@ class ModelSpec:
         """Check the stored tensors' `shapes`, and return a spec that reads and exports under their names."""
         used = {name: shape for name, shape in shapes.items() if not self._is_unused(name)}
         weights = match_stored(self.weights, used, str(self.folder))
-        return replace(self, weights=weights, has_prediction_layers=bool(self.prediction_layers(shapes)))
+        return replace(self, weights=weights, has_carried_tensors=bool(self.carried.among(shapes)))
 
-    @property
-    def claimed_prediction_layers(self) -> int:
-        """The number of MTP layers according to the config. The files may hold fewer."""
-        return getattr(self.config, PREDICTION_KEYS[0], 0) or 0
-
-    def prediction_layers(self, names: Collection[str]) -> list[list[str]]:
-        """The tensors among `names` that belong to each MTP layer, up to the first layer that has none."""
-        layers = ([name for name in names if name.startswith(prefix)] for prefix in self._prediction_prefixes())
-        return list(takewhile(bool, layers))
+    def plain_overrides(self) -> dict[str, Any]:
+        """The overrides of config.json with which a server builds the model unquantised, as it is sent the weights."""
+        settings = json.loads((self.folder / "config.json").read_text())
+        overrides: dict[str, Any] = {CONFIG_KEY: None} if settings.get(CONFIG_KEY) else {}
+        if (settings.get("text_config") or {}).get(CONFIG_KEY):
+            overrides["text_config"] = {CONFIG_KEY: None}
+        return overrides
 
     def stored_shapes(self) -> dict[str, Shape]:
         """The shape of each of the weights' tensors, by its name in the model's files."""
@@ -149,13 +150,8 @@ class ModelSpec:
         return ROPE_INIT_FUNCTIONS[parameters["rope_type"]](self.config)
 
     def _is_unused(self, name: str) -> bool:
-        """Whether no sampled token depends on a stored tensor, as with MTP layers and RoPE's frequencies."""
-        return name.endswith("rotary_emb.inv_freq") or name.startswith(
-            ("model.visual.", "mtp.", *self._prediction_prefixes())
-        )
-
-    def _prediction_prefixes(self) -> tuple[str, ...]:
-        return tuple(f"model.layers.{self.arch.layers + index}." for index in range(self.claimed_prediction_layers))
+        """Whether no sampled token depends on a stored tensor, as with those that are carried and RoPE's angles."""
+        return name.endswith("rotary_emb.inv_freq") or self.carried.covers(name)
 
 
 @dataclass(frozen=True)
@@ -211,8 +207,7 @@ def _text_config(config: Any) -> Any:
     text = config.get_text_config()
     if text.tie_word_embeddings != config.tie_word_embeddings:
         raise InputError("tie_word_embeddings differs between the model and its text_config. Make them agree.")
-    if hasattr(config, "quantization_config"):
-        text.quantization_config = config.quantization_config
+    vars(text).pop(CONFIG_KEY, None)  # whatever is built from this config is given plain weights
     return text
 
 

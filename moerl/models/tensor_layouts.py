@@ -11,8 +11,16 @@ from torch import Tensor
 from moerl.errors import InputError
 
 Shape = tuple[int, ...]
-Read = Callable[[str], Tensor]
-"""A function that returns a tensor by name, memory-mapped: only the parts that are then copied leave the disk."""
+
+
+class Rows(Protocol):
+    """A tensor that may be memory-mapped or quantised. Only the rows that are taken leave the disk."""
+
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
+
+
+Read = Callable[[str], Rows]
+"""A function that returns a Hugging Face tensor by name."""
 
 
 class TensorLayout(Protocol):
@@ -63,13 +71,12 @@ class PaddedVocabulary:
         return dict.fromkeys(self.names, self.shape)
 
     def join(self, read: Read, rows: slice) -> Tensor:
-        matrix = read(self.names[0])
+        real = read(self.names[0])[rows]
         for name in self.names[1:]:
-            if not torch.equal(matrix, read(name)):
+            if not torch.equal(real, read(name)[rows]):
                 raise InputError(
                     f"{name} differs from {self.names[0]}. Set tie_word_embeddings to false in config.json."
                 )
-        real = matrix[rows]
         return torch.nn.functional.pad(real, (0, 0, 0, len(range(self.padded_rows)[rows]) - len(real)))
 
     def split(self, parameter: Tensor) -> dict[str, Tensor]:
@@ -90,9 +97,18 @@ class Interleaved:
     """For a tensor that is itself several matrices end to end, the rows of each."""
 
     def join(self, read: Read, rows: slice) -> Tensor:
-        parts = [part for name in self.shapes for part in read(name).split(self._sections(name))]
-        grouped = torch.cat([part.unflatten(0, (self.groups, -1)) for part in parts], dim=1)
-        return grouped.flatten(0, 1)[rows]
+        group_rows = sum(shape[0] for shape in self.shapes.values()) // self.groups
+        wanted = range(self.groups * group_rows)[rows]
+        first, end = wanted.start // group_rows, -(-wanted.stop // group_rows)
+        parts = []
+        for name in self.shapes:
+            tensor, start = read(name), 0
+            for section in self._sections(name):
+                size = section // self.groups
+                parts.append(tensor[start + first * size : start + end * size].unflatten(0, (end - first, size)))
+                start += section
+        skipped = wanted.start - first * group_rows
+        return torch.cat(parts, dim=1).flatten(0, 1)[skipped : skipped + len(wanted)]
 
     def split(self, parameter: Tensor) -> dict[str, Tensor]:
         sizes = [rows // self.groups for name in self.shapes for rows in self._sections(name)]
@@ -119,7 +135,7 @@ class PerExpert:
 
     def join(self, read: Read, rows: slice) -> Tensor:
         experts = range(self.fused_shape[0])[rows]
-        parts = [read(template.format(expert)) for expert in experts for template in self.templates]
+        parts = [read(template.format(expert))[:] for expert in experts for template in self.templates]
         return rearrange(torch.cat(parts), "(e r) c -> e r c", e=len(experts))
 
     def split(self, parameter: Tensor) -> dict[str, Tensor]:

@@ -129,7 +129,9 @@ def preflight(
     if not recipe.model.starts_random and (download or model.revision is None):
         sources.locate(recipe.model.path, with_weights=True, revision=model.revision)
         sources.open_model(model.folder, recipe)
-        hashes["base_weights"] = TensorFiles(model.folder).digest()
+        stored = TensorFiles(model.folder)
+        stored.report_dequantisation()
+        hashes["base_weights"] = stored.digest()
     described = manifest.build_manifest(task.name, created, _hardware(), model.revision, hashes)
     described["moe_layers"] = spec.arch.moe_layer_numbers
     described["dense_layers"] = min(spec.arch.moe_layer_numbers, default=spec.arch.layers)

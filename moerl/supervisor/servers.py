@@ -22,7 +22,9 @@ from moerl.config.schema import Recipe
 from moerl.errors import InputError, RunError, SamplerError
 from moerl.inference import vllm_command
 from moerl.inference.vllm_http import Server
-from moerl.models.spec import PREDICTION_KEYS, ModelSpec
+from moerl.models.carried import PREDICTION_KEYS
+from moerl.models.quantised import CONFIG_KEY
+from moerl.models.spec import ModelSpec
 from moerl.runtime.background import on_loop
 from moerl.runtime.job import SECRET_VARIABLE, Placement
 from moerl.supervisor.failures import describe_exit
@@ -125,9 +127,8 @@ def secret_from_environment() -> str:
 def require_suitable_server(url: str, spec: ModelSpec, recipe: Recipe, placement: Placement, max_length: int) -> None:
     """Raise unless the user's server at `url` has the model and the settings that this job needs."""
     served, rollout = _settings_of(Server(url, url, secret_from_environment())), recipe.rollout
-    config = json.loads((spec.folder / "config.json").read_text())
-    keys = sorted((config.keys() | served["model"].keys()) - _COSMETIC)
-    pairs = {f"a model with {key}": (served["model"].get(key), config.get(key)) for key in keys}
+    ours, theirs = _essentials(json.loads((spec.folder / "config.json").read_text())), _essentials(served["model"])
+    pairs = {f"a model with {key}": (theirs.get(key), ours.get(key)) for key in sorted(ours.keys() | theirs.keys())}
     wanted = {
         "dtype": placement.sampler_dtype,
         "logits_dtype": "float32",
@@ -161,6 +162,13 @@ def claim_server(url: str) -> AbstractContextManager[Any]:
         raise InputError(
             f"rollout.servers: another job is using {url}. Wait for it to end, or start another server."
         ) from None
+
+
+def _essentials(config: dict[str, Any]) -> dict[str, Any]:
+    """The settings of a config.json that a server must share. It is sent plain weights, however they are stored."""
+    inner = {f"text_config.{key}": value for key, value in (config.get("text_config") or {}).items()}
+    ignored = {*_COSMETIC, CONFIG_KEY, "text_config"}
+    return {key: value for key, value in (config | inner).items() if key.removeprefix("text_config.") not in ignored}
 
 
 def _settings_of(server: Server) -> dict[str, Any]:

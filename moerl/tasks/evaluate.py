@@ -24,8 +24,8 @@ class _StoredPolicy:
     is_on_gpu = False
 
     def __init__(self, job: Job) -> None:
-        self.spec, self._read = open_model(job.model_folder, job.recipe)
         self.device, self._dtype = parallel.device(), getattr(torch, job.placement.dtype)
+        self.spec, self._read = open_model(job.model_folder, job.recipe, self._dtype)
 
     def offload(self, before_onload: Callable[[], None]) -> None:
         """Do nothing, since it keeps no weights on a GPU."""

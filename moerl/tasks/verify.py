@@ -18,6 +18,7 @@ from moerl.backend.trainer import Trainer
 from moerl.batch import MicroBatch, TokenSequence
 from moerl.models.sources import open_model
 from moerl.models.spec import ModelSpec
+from moerl.models.stock import load_with_transformers
 from moerl.objectives.loss import needs_reference
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
@@ -120,7 +121,7 @@ def _update_visibly(stage: str, job: Job, trainer: Trainer, sequences: list[Toke
     graded = [replace(sequence, reward=reward, advantage=1.0 if reward else -1.0) for sequence, reward in rewards]
     longest = max(sequence.input_length for sequence in sequences)
     rank_batch = local_rank_batch(graded, max(budget, longest), trainer.shares_prompts)
-    source = open_model(job.model_folder, recipe)[1]
+    source = open_model(job.model_folder, recipe, trainer.dtype)[1]
     learner = Learner(trainer, recipe, trainer.weights.read_changing(source) if needs_reference(recipe) else None)
 
     def logprobs() -> Tensor:
@@ -173,7 +174,7 @@ def _score_with_transformers(
     disable_progress_bar()
     if drawn is None:
         with register_module_parameter_registration_hook(lambda *_: heartbeat.beat()):  # for each weight that it loads
-            model = AutoModelForCausalLM.from_pretrained(spec.folder, dtype=dtype, trust_remote_code=False)
+            model = load_with_transformers(spec, dtype)
     else:
         model = AutoModelForCausalLM.from_config(spec.config, dtype=dtype).eval()
         for name, tensor in spec.tensors_in(model).items():

@@ -35,11 +35,12 @@ from moerl.training.rollout_client import take_gpus
 def load_trainer(job: Job) -> Trainer:
     """This rank's trainer, with the weights at `model.path`."""
     parallel.set_layout(job.placement.layout)
-    spec, source = open_model(job.model_folder, job.recipe)
+    dtype = getattr(torch, job.placement.dtype)
+    spec, source = open_model(job.model_folder, job.recipe, dtype)
     spec = replace(spec, stop_ids=job.stop_ids)
     if job.placement.time_shared:  # vLLM starts with the GPUs to itself
         take_gpus(job, VllmEngine.of(job, spec))
-    return Trainer(spec, source, job.recipe, getattr(torch, job.placement.dtype), job.placement.optimizer_stays)
+    return Trainer(spec, source, job.recipe, dtype, job.placement.optimizer_stays)
 
 
 class Checkpointer:
@@ -195,7 +196,7 @@ def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destin
     tensors = (entry.stored.split(whole.cpu()) for entry, whole in trainer.gather_weights())
     if parallel.rank() == 0:
         with files.building_folder(destination) as folder:
-            base = hf_folder.TensorFiles(trainer.spec.folder) if trainer.spec.has_prediction_layers else None
+            base = hf_folder.TensorFiles(trainer.spec.folder) if trainer.spec.has_carried_tensors else None
             write_export(folder, trainer.spec, tensors, trainer.dtype, base)
             correct_export_config(trainer.spec, folder)
             run.stamp(folder, progress)
@@ -208,6 +209,6 @@ def load_reference(job: Job, trainer: Trainer, run: RunDirectory) -> dict[str, T
     """This rank's part of the initial policy in host memory, if a loss term needs it."""
     if not needs_reference(job.recipe):
         return None
-    stored = stores_reference(job.recipe)
-    source = hf_folder.TensorFiles(run.reference).read if stored else open_model(job.model_folder, job.recipe)[1]
-    return trainer.weights.read_changing(source)
+    if stores_reference(job.recipe):
+        return trainer.weights.read_changing(hf_folder.TensorFiles(run.reference).read)
+    return trainer.weights.read_changing(open_model(job.model_folder, job.recipe, trainer.dtype)[1])

@@ -1,7 +1,8 @@
 """The supported model families, one module each. `qwen3_moe` is a good one to read first.
 
 A family's module has `architecture(config)`, which translates transformers' config into blocks and refuses what moerl
-does not implement, and `NAMES`, which says what its tensors are called.
+does not implement, and `NAMES`, which says what its tensors are called. If its files hold untrained parts other than
+DeepSeek-V3's kind of multi-token-prediction layers, `carried(config)` says where.
 """
 
 from moerl.models.families import (

@@ -21,6 +21,9 @@ def architecture(config: Any) -> Architecture:
     require_feature("swiglu_alpha", getattr(config, "swiglu_alpha", SWIGLU_SLOPE), (SWIGLU_SLOPE,))
     require_feature("attention_bias", config.attention_bias, (True,))
     require_feature("rope_type", config.rope_parameters["rope_type"], ("yarn",))
+    for key in ("attention_factor", "mscale", "mscale_all_dim"):
+        require_feature(key, config.rope_parameters.get(key), (None,))
+    require_feature("tie_word_embeddings", config.tie_word_embeddings, (False,))
     windows = [None if layer % 2 else config.sliding_window for layer in range(config.num_hidden_layers)]
     if config.layer_types != ["sliding_attention" if window else "full_attention" for window in windows]:
         raise InputError("layer_types must alternate between sliding_attention and full_attention, as in vLLM.")

@@ -10,5 +10,7 @@ NAMES = Names()
 
 def architecture(config: Any) -> Architecture:
     require_feature("mlp_bias", config.mlp_bias, (False,))
+    for key, value in {"bias": False, "qkv_bias": config.attention_bias, "logit_scale": 1.0}.items():
+        require_feature(key, getattr(config, key, value), (value,))  # vLLM reads these, and transformers does not
     attention = Attention.from_config(config, qkv_bias=config.attention_bias, output_bias=config.attention_bias)
     return Architecture.from_config(config, [(attention, Mlp(config.intermediate_size))] * config.num_hidden_layers)

@@ -5,6 +5,7 @@ from typing import Any
 
 from moerl.models.architecture import Architecture
 from moerl.models.blocks import Attention, Block, Mamba, Mlp, Moe, Names, require_feature
+from moerl.models.carried import Carried
 from moerl.models.families import deepseek_v3
 
 NAMES = Names(
@@ -30,8 +31,13 @@ def architecture(config: Any) -> Architecture:
     require_feature("time_step_limit", tuple(config.time_step_limit), ((0.0, math.inf),))
     for key in ("use_bias", "mamba_proj_bias", "mlp_bias", "residual_in_fp32"):
         require_feature(key, getattr(config, key), (False,))
+    require_feature("tie_word_embeddings", config.tie_word_embeddings, (False,))  # vLLM never ties them
     layers = [[_block(config, kind)] for kind in config.layers_block_type]
     return Architecture.from_config(config, layers, norm_eps=config.layer_norm_epsilon, padding_token=None)
+
+
+def carried(config: Any) -> Carried:
+    return Carried.in_modules(config, entries_per_layer=len(config.mtp_layers_block_type))
 
 
 def _block(config: Any, kind: str) -> Block:
