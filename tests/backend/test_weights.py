@@ -24,7 +24,7 @@ from moerl.runtime.job import Layout
 from moerl.training.checkpointing import export_model
 from moerl.training.supervised import supervised_update
 from tests.support.marks import slow
-from tests.support.models import VARIANTS, assert_identical, edit_config, edit_tensors, stored_tensors
+from tests.support.models import DENSE, VARIANTS, assert_identical, edit_config, edit_tensors, stored_tensors
 from tests.support.oracle import Oracle, assert_close_by_tensor
 from tests.support.training import (
     make_recipe,
@@ -124,7 +124,8 @@ def test_each_rank_reads_only_its_own_experts(ranks, tiny_model):
 
 @pytest.mark.integration
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_conversion_round_trips_bit_for_bit(tiny_model, tmp_path, variant):
+def test_conversion_round_trips_bit_for_bit(tiny_model, tmp_path, monkeypatch, variant):
+    monkeypatch.setattr("os.fsync", lambda _: None)  # it takes seconds on a busy disk
     source = tiny_model(variant)
     assert convert(source, tmp_path / "megatron") == "Megatron"
     assert convert(tmp_path / "megatron", tmp_path / "back") == "Hugging Face"
@@ -197,6 +198,24 @@ def test_every_element_survives_tensor_and_pipeline_parallelism(ranks, tiny_mode
     edit_tensors(source, _number_every_element)
     ranks(layout.ranks).run(_import_and_export, source, tmp_path, layout)
     assert_identical(stored_tensors(tmp_path), stored_tensors(source))
+
+
+def _newer_families_in_every_layout():
+    """Each variant's experts and heads are divided in CI. A pipeline moves whole layers, so there a few suffice."""
+    for variant in list(VARIANTS)[list(VARIANTS).index("glm-flash") :]:
+        expert, stages = 1 if variant in DENSE else 2, Layout(2, 1, pipeline=2)
+        yield variant, Layout(2, expert, tensor=2)
+        yield (variant, stages) if variant in ("qwen35-dense", "nemotron") else slow(variant, stages)
+        yield slow(variant, Layout(2, expert))
+
+
+@pytest.mark.parametrize(("variant", "layout"), list(_newer_families_in_every_layout()), ids=str)
+def test_every_element_of_a_newer_family_returns_to_its_place(ranks, tiny_model, tmp_path, variant, layout):
+    source = shutil.copytree(tiny_model(variant), tmp_path / "source")
+    edit_tensors(source, _number_every_element)
+    ranks(2).run(_import_and_export, source, tmp_path, layout)
+    text_model = {name: values for name, values in stored_tensors(source).items() if ".visual." not in name}
+    assert_identical(stored_tensors(tmp_path), text_model)
 
 
 def test_the_trainer_leaves_out_layers_for_multi_token_prediction_and_nothing_else(ranks, tiny_model, tmp_path):

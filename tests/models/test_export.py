@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -9,16 +10,29 @@ from huggingface_hub import metadata_load
 from huggingface_hub.errors import LocalEntryNotFoundError
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import save_file
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, AutoModelForImageTextToText, GenerationConfig
 
 from moerl.backend.checkpoints import convert
 from moerl.models import sources
+from moerl.models.hf_folder import TensorFiles
+from moerl.models.spec import ModelSpec
 from moerl.runs import files
+from moerl.runs.directory import Progress, RunDirectory
+from moerl.training.checkpointing import export_model
+from tests.models.published import PROCESSOR, add_prediction_layers, publish_wrapper
 from tests.support.jobs import ONE_RANK, TinyJob
-from tests.support.models import END_OF_TURN, EOS, assert_identical, edit_config, stored_tensors
+from tests.support.models import END_OF_TURN, EOS, assert_identical, edit_config, edit_tensors, stored_tensors
+from tests.support.oracle import Oracle
+from tests.support.training import make_recipe, make_trainer, whole_weights
 
+pytestmark = pytest.mark.usefixtures("without_fsync")
 ONE_STEP = [ONE_RANK, "train.steps=1", "train.updates_per_step=1", "rollout.max_new_tokens=2", "data.eval={}"]
-LICENCES = {"LICENSE-MODEL": "terms", "MODEL_LICENSE.md": "more terms", "licence.txt": "yet more", "Notice.txt": "us"}
+LICENCES = {"USAGE_POLICY": "be kind"} | {
+    "LICENSE-MODEL": "terms",
+    "MODEL_LICENSE.md": "more terms",
+    "licence.txt": "yet more",
+    "Notice.txt": "us",
+}
 CARD = "---\nlicense: other\nlicense_name: terms\ntags: [base]\n---\nIt scores 99 on everything.\n"
 
 
@@ -68,8 +82,10 @@ def hub(base, tmp_path, monkeypatch):
     """It has `base` as owner/model, and supplies only the files that are asked for."""
     (snapshot := tmp_path / "snapshot").mkdir()
 
-    def download(name, revision, allow_patterns):
-        for file in filter_repo_objects([path.name for path in base.iterdir()], allow_patterns=allow_patterns):
+    def download(name, revision, allow_patterns, tqdm_class):
+        listed = [str(path.relative_to(base)) for path in base.rglob("*") if path.is_file()]
+        for file in filter_repo_objects(listed, allow_patterns=allow_patterns):
+            assert "/" not in file, "a repository's other copies of the weights are in subfolders"
             shutil.copy(base / file, snapshot)
         return str(snapshot)
 
@@ -78,19 +94,37 @@ def hub(base, tmp_path, monkeypatch):
 
 
 def test_a_hub_model_survives_conversion_there_and_back(moerl, base, hub, tmp_path):
+    for copy in ("original/model.safetensors", "original/config.json", "metal/model.bin"):  # as gpt-oss has them
+        files.write_text(base / copy, "unwanted")
     assert moerl("convert", "owner/model", tmp_path / "megatron")[0] == 0
     assert moerl("convert", tmp_path / "megatron", tmp_path / "back")[0] == 0
     assert_takes_over(tmp_path / "back", base)
     assert not (hub / "pytorch_model.bin").exists()
 
 
+def test_a_quantisation_that_only_a_file_of_its_own_declares_is_refused_before_the_weights(moerl, base, hub, tmp_path):
+    files.write_json(base / "hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}})
+    status, _, error = moerl("convert", "owner/model", tmp_path / "megatron")
+    assert status and "quantised with ModelOpt (NVFP4" in error and not list(hub.glob("*.safetensors"))
+
+
+@pytest.mark.parametrize("quiet_seconds", [0, 1000])
+def test_only_a_download_that_takes_a_while_shows_a_bar(monkeypatch, capsys, quiet_seconds):
+    monkeypatch.setattr(sys.modules["huggingface_hub.utils.tqdm"], "are_progress_bars_disabled", lambda name: False)
+    monkeypatch.setattr(sources, "_QUIET_SECONDS", quiet_seconds)
+    with sources._PatientBar(total=1, desc="Fetching") as bar:
+        bar.update()
+        bar.set_description("Download complete")
+    assert bool(capsys.readouterr().err) == (not quiet_seconds)
+
+
 def test_a_cache_without_the_licence_still_serves_a_machine_without_the_hub(hub, monkeypatch, caplog):
     download = sources.snapshot_download
 
-    def offline(name, revision, allow_patterns):
+    def offline(name, revision, allow_patterns, tqdm_class):
         if "README.md" in allow_patterns:
             raise LocalEntryNotFoundError("offline")
-        return download(name, revision, allow_patterns)
+        return download(name, revision, allow_patterns, tqdm_class)
 
     monkeypatch.setattr(sources, "snapshot_download", offline)
     assert sources.locate("owner/model", with_weights=True).folder == hub
@@ -112,3 +146,87 @@ def test_a_config_claims_no_prediction_layer_that_its_base_lacked(ranks, tiny_mo
     for export in (job.run.model, tmp_path / "converted"):
         assert AutoConfig.from_pretrained(export).num_mtp_layers == (1 if claim else 0)
         assert stored_tensors(export).keys() == stored_tensors(source).keys()
+
+
+@pytest.fixture
+def wrapper(tiny_model, tmp_path):
+    return publish_wrapper(shutil.copytree(tiny_model("qwen35"), tmp_path / "wrapper"))
+
+
+def untrained(folder):
+    return {name: v for name, v in stored_tensors(folder).items() if name.startswith(("model.visual.", "mtp."))}
+
+
+@pytest.mark.parametrize("lora_rank", [0, 4])
+def test_a_wrappers_exports_are_whole_multimodal_models(ranks, wrapper, tmp_path, lora_rank):
+    job = TinyJob(tmp_path / "job", wrapper, "transformers")
+    job.train_on(ranks(1), *ONE_STEP, f"lora.rank={lora_rank}", "sft.batch_size=2", task="sft")
+    if lora_rank:
+        assert not list(job.run.checkpoint(1).glob("*.safetensors"))
+    else:
+        wrapper = wrapper.rename(tmp_path / "moved")
+    convert(job.run.checkpoint(1), tmp_path / "converted")
+    for export in (job.run.model, tmp_path / "converted"):
+        assert stored_tensors(export).keys() == stored_tensors(wrapper).keys()
+        assert_identical(untrained(export), untrained(wrapper))
+        assert {name: (export / name).read_text() for name in PROCESSOR} == PROCESSOR
+        config = files.read_json(export / "config.json")
+        assert config["dtype"] == config["text_config"]["dtype"] == "float32"
+        assert config["text_config"]["mtp_num_hidden_layers"] == 1
+    report = AutoModelForImageTextToText.from_pretrained(job.run.model, output_loading_info=True)[1]
+    assert not any(report.values()), report
+
+
+def test_a_wrapper_in_mixed_dtypes_loads_and_converts_bit_for_bit(ranks, wrapper, tmp_path):
+    convert(wrapper, tmp_path / "megatron")
+    convert(tmp_path / "megatron", tmp_path / "back")
+    assert_identical(stored_tensors(tmp_path / "back"), stored_tensors(wrapper))
+    for name in ("config.json", *PROCESSOR):
+        assert (tmp_path / "back" / name).read_text() == (wrapper / name).read_text()
+    assert_identical(ranks(1).run(lambda: whole_weights(make_trainer(wrapper)))[0], Oracle(wrapper).weights())
+
+
+def export_untrained(ranks, source, tmp_path, init="auto"):
+    """Returns the export's config, once transformers has read the trainer's weights from it."""
+    run = RunDirectory(tmp_path)
+    run.manifest.write_text('{"format_version": 1}')
+
+    def export():
+        trainer = make_trainer(source, make_recipe(model={"init": init}))
+        export_model(trainer, run, Progress(), run.model)
+        stored = TensorFiles(run.model)  # as a stored reference is read
+        assert all(stored.read(entry, slice(None)).equal(whole) for entry, whole in trainer.gather_weights())
+        return whole_weights(trainer)
+
+    assert_identical(ranks(1).run(export)[0], Oracle(run.model).weights())
+    return files.read_json(run.model / "config.json")
+
+
+@pytest.mark.parametrize("init", ["random", "auto"])
+def test_a_wrapper_without_a_vision_tower_is_exported_as_its_text_model(ranks, wrapper, tmp_path, init):
+    if init == "auto":
+        edit_tensors(wrapper, lambda tensors: [tensors.pop(name) for name in list(tensors) if ".visual." in name])
+    config = export_untrained(ranks, wrapper, tmp_path, init)
+    assert (config["model_type"], config["architectures"]) == ("qwen3_5_moe_text", ["Qwen3_5MoeForCausalLM"])
+    assert config["mtp_num_hidden_layers"] == (init == "auto") and "vision_config" not in config
+    assert not list((tmp_path / "model").glob("*processor*"))
+    assert ModelSpec.read(tmp_path / "model").arch == ModelSpec.read(wrapper).arch
+
+
+@pytest.mark.parametrize("variant", ["gpt-oss", "nemotron", "qwen-next", "granite-hybrid", "qwen35-dense"])
+def test_an_export_of_random_weights_loads_in_transformers(ranks, tiny_model, tmp_path, variant):
+    export_untrained(ranks, tiny_model(variant), tmp_path, "random")
+
+
+@pytest.mark.parametrize(
+    ("variant", "claimed", "entries", "held"),
+    [("qwen-next", None, 1, None), ("nemotron", 1, 2, 1), ("nemotron", 2, 2, 1), ("nemotron", 1, 0, 0)],
+)
+def test_a_prediction_module_is_carried_and_counted(ranks, tiny_model, tmp_path, variant, claimed, entries, held):
+    """Qwen3-Next's config claims none. Each of Nemotron's takes two entries: attention and experts."""
+    source = shutil.copytree(tiny_model(variant), tmp_path / "source")
+    add_prediction_layers(source, *(f"mtp.layers.{entry}." for entry in range(entries)))
+    if claimed:
+        edit_config(source, num_nextn_predict_layers=claimed)
+    assert export_untrained(ranks, source, tmp_path).get("num_nextn_predict_layers") == held
+    assert_identical(untrained(tmp_path / "model"), untrained(source))

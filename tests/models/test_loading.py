@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -7,7 +8,7 @@ from moerl.errors import InputError
 from moerl.models.sources import locate, open_model
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
-from tests.support.models import edit_config, edit_tensors
+from tests.support.models import VARIANTS, edit_config, edit_tensors
 from tests.support.training import make_recipe
 
 EXPERT = "model.layers.1.mlp.experts.5.up_proj.weight"
@@ -29,7 +30,7 @@ def folder(tiny_model, tmp_path):
         ({"use_sliding_window": True}, "use_sliding_window=True"),
         ({"mlp_only_layers": [0]}, "mlp_only_layers"),
         ({"decoder_sparse_step": 2}, "decoder_sparse_step=2"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"is_causal": False}, "is_causal=False"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "rope_type='dynamic'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"moe_intermediate_size": 30}, "multiples of 8"),
@@ -41,6 +42,49 @@ def test_an_unsupported_config_is_refused_by_name(folder, changes, message):
     edit_config(folder, **changes)
     with pytest.raises(InputError, match=message):
         open_model(folder, make_recipe())
+
+
+@pytest.mark.parametrize(
+    ("variant", "key", "value"),
+    [
+        ("qwen35-text", "attn_output_gate", False),
+        ("qwen35-text", "output_gate_type", "sigmoid"),
+        ("qwen35-text", "linear_allow_neg_eigval", True),
+        ("qwen35-text", "layer_scale", True),
+        ("qwen35-text", "norm_topk_prob", False),
+        ("qwen35-text", "layer_types", ["linear_attention", "sliding_attention"]),
+        ("qwen35-text", "linear_num_value_heads", 6),
+        ("qwen-next", "qkv_bias", True),
+        ("qwen-next", "mlp_only_layers", [0]),
+        ("qwen-next", "shared_expert_intermediate_size", 0),
+        ("gpt-oss", "swiglu_limit", 5.0),
+        ("gpt-oss", "layer_types", ["full_attention", "sliding_attention"]),
+        ("gpt-oss", "rope_parameters", VARIANTS["gpt-oss"][1]["rope_parameters"] | {"attention_factor": 2.0}),
+        ("gpt-oss", "tie_word_embeddings", True),
+        ("glm-flash", "index_topk", 64),
+        ("glm-flash", "mlp_layer_types", ["sparse", "dense", "sparse"]),
+        ("nemotron", "mlp_hidden_act", "silu"),
+        ("nemotron", "time_step_limit", [0.01, 1.0]),
+        ("nemotron", "sliding_window", 8),
+        ("nemotron", "n_shared_experts", 2),
+        ("nemotron", "tie_word_embeddings", True),
+        ("granite-hybrid", "mamba_proj_bias", True),
+        ("granite-hybrid", "time_step_limit", None),
+        ("granite-hybrid", "shared_intermediate_size", 0),
+        ("llama", "mlp_bias", True),
+        ("llama", "logit_scale", 0.5),
+        ("llama", "qkv_bias", False),
+        ("qwen2", "use_sliding_window", True),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_setting_that_a_family_does_not_implement_is_refused(tmp_path, variant, key, value):
+    config_class, arguments, _ = VARIANTS[variant]
+    (tmp_path / "config.json").write_text(json.dumps(arguments | {"model_type": config_class.model_type}))
+    ModelSpec.read(tmp_path)
+    edit_config(tmp_path, **{key: value})
+    with pytest.raises(InputError, match=rf"json: {key.replace('rope_parameters', 'attention_factor')}(=| must)"):
+        ModelSpec.read(tmp_path)
 
 
 @pytest.mark.parametrize(
