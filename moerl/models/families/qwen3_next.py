@@ -8,7 +8,7 @@ from moerl.models.blocks import Attention, Block, DeltaNet, Gating, Mlp, Moe, Na
 from moerl.models.blocks.attention import partial_rope_dim
 from moerl.models.carried import Carried
 
-NAMES = Names(fuses_delta_inputs=True, shared_expert="mlp.shared_expert.", for_vllm=1)
+NAMES = Names(fuses_delta_inputs=True, shared_expert="mlp.shared_expert.")
 
 
 def architecture(config: Any) -> Architecture:
