@@ -80,14 +80,6 @@ class ModelSpec:
         weights = match_stored(self.weights, used, str(self.folder))
         return replace(self, weights=weights, has_carried_tensors=bool(self.carried.among(shapes)))
 
-    def plain_overrides(self) -> dict[str, Any]:
-        """The overrides of config.json with which a server builds the model unquantised, as it is sent the weights."""
-        settings = json.loads((self.folder / "config.json").read_text())
-        overrides: dict[str, Any] = {CONFIG_KEY: None} if settings.get(CONFIG_KEY) else {}
-        if (settings.get("text_config") or {}).get(CONFIG_KEY):
-            overrides["text_config"] = {CONFIG_KEY: None}
-        return overrides
-
     def stored_shapes(self) -> dict[str, Shape]:
         """The shape of each of the weights' tensors, by its name in the model's files."""
         return {name: shape for entry in self.weights for name, shape in entry.stored.shapes.items()}

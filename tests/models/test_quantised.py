@@ -95,7 +95,7 @@ def loaded(folder, dtype):
 def test_a_checkpoint_loads_as_transformers_dequantises_it(publish, monkeypatch, variant, dtype):
     monkeypatch.setattr("transformers.quantizers.quantizer_finegrained_fp8.is_accelerate_available", lambda: False)
     spec = ModelSpec.read(publish(variant)[0])
-    assert not hasattr(spec.config, "quantization_config") and spec.plain_overrides() == {"quantization_config": None}
+    assert not hasattr(spec.config, "quantization_config")
     theirs = spec.tensors_in(load_with_transformers(spec, dtype))
     assert_identical(loaded(spec.folder, dtype), {name: values.to(dtype) for name, values in theirs.items()})
 
@@ -176,7 +176,6 @@ def test_a_wrappers_text_config_may_declare_the_quantisation(moerl, publish, tmp
     text = config["text_config"] | {"quantization_config": config["quantization_config"]}
     edit_config(folder, text_config=text, quantization_config=None)
     spec = ModelSpec.read(folder)
-    assert spec.plain_overrides() == {"text_config": {"quantization_config": None}}
     assert not hasattr(spec.config, "quantization_config")
     moerl("convert", folder, tmp_path / "megatron")
     moerl("convert", tmp_path / "megatron", tmp_path / "back")
