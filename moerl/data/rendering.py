@@ -207,9 +207,11 @@ def _require_text(problem: Problem, text: str) -> None:
 def _declared_stop_ids(folder: Path, tokenizer: Any) -> tuple[int, ...]:
     """Every EOS id that the model declares, the tokenizer's first."""
     has_generation_config = (folder / "generation_config.json").is_file()
-    declared = GenerationConfig.from_pretrained(
+    settings = GenerationConfig.from_pretrained(
         folder, config_file_name="generation_config.json" if has_generation_config else "config.json"
-    ).eos_token_id
+    )
+    # A multimodal wrapper's config.json declares them for its text model.
+    declared = getattr(settings, "text_config", {}).get("eos_token_id", settings.eos_token_id)
     candidates = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
     ids = tuple(dict.fromkeys(token for token in candidates if token is not None))
     if not ids:

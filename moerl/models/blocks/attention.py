@@ -54,7 +54,7 @@ class Attention(Block):
             require_feature("attention_bias", getattr(config, "attention_bias", False), (False,))
         if "rope_dim" not in specifics:
             require_feature("partial_rotary_factor", _rotated_share(config), (1.0,))
-        fields = {"rope_dim": head_size(config)} | specifics
+        fields: dict[str, Any] = {"rope_dim": head_size(config)} | specifics
         return cls(config.num_attention_heads, config.num_key_value_heads, head_size(config), **fields)
 
     @property

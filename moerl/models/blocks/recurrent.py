@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from moerl.models.blocks.base import FLOAT32, Activations, Block, Cache, Load, Site, must_divide, must_divide_or_share
-from moerl.models.tensor_layouts import Interleaved
+from moerl.models.tensor_layouts import Interleaved, Shape
 from moerl.models.weight_map import Role, Weight, weight
 
 _CHUNK = 64  # the tokens between two of the states that a scan computes, in the trainer and in vLLM
@@ -40,7 +40,7 @@ class DeltaNet(Block):
         channels, heads = sum(self.convolved), self.value_heads
 
         def projection(name: str, role: Role, rows: dict[str, int]) -> Weight:
-            shapes = {f"{hf}in_proj_{part}.weight": (size, hidden) for part, size in rows.items()}
+            shapes: dict[str, Shape] = {f"{hf}in_proj_{part}.weight": (size, hidden) for part, size in rows.items()}
             layout = Interleaved(shapes, self.key_heads, {f"{hf}in_proj_qkv.weight": self.convolved})
             fused = f"{hf}in_proj_{''.join(rows)}.weight" if site.names.fuses_delta_inputs else None
             return weight(f"{megatron}{name}.weight", role, (sum(rows.values()), hidden), fused or layout, split="rows")
