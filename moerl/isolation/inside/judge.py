@@ -4,19 +4,19 @@ import ast
 import builtins
 import re
 import sys
-from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import ModuleType
 from typing import Any
 
 from . import FAILED, PASSED, UNUSABLE, frameworks, nodes
-from .remote import Exchange, Remote, SolutionClient, exit_with, is_plain_class
+from .flow import Flow, Stack
+from .inputs import InputGuard
+from .objects import ObjectGuard
+from .remote import Remote, SolutionClient, exit_with, is_plain_class
 
 _NOTE, _NOTE_CAUGHT, _NOT_EMPTY = "_moerl_note", "_moerl_note_caught", "_moerl_not_empty"
 _BROADCASTING = re.compile(r"(np|numpy)\.isclose|(.*\.)?(allclose|assert_(allclose|\w*equal))")
 _NODE_HELPERS = {"list_node", "tree_node", "is_same_list", "is_same_tree"}
-_COMPARER = re.compile(r"assert\w*(Equal|_equal|close)|(is|all)close|array_equal|is_same_\w+")
-_PLACES = (ast.Name, ast.Attribute, ast.Subscript)
 # What tests use without importing it, by the module that has it.
 OFFERED = {
     **dict.fromkeys(("inf", "nan", "pi", "isclose"), "math"),
@@ -67,7 +67,8 @@ class _Judge:
         self._shared = set(self._names)
         fetched = self._bind_names()
         self._offer_solution_module()
-        self._rewrite(fetched)
+        objects = self._guard(fetched)
+        self._rewrite()
         try:
             exec(compile(ast.fix_missing_locations(self._tree), "tests", "exec"), self._names)
         except SystemExit as stop:  # the tests' own: the solution cannot raise it
@@ -82,16 +83,24 @@ class _Judge:
             exit_with(UNUSABLE, "none of their asserts ever runs")
         if not self._solution.uses and not any(self._names.get(name) is fetched[name] for name in fetched):
             exit_with(UNUSABLE, "they never use the solution")
+        objects.probe()
 
-    def _rewrite(self, fetched: dict[str, Any]) -> None:
-        """Close the ways by which a wrong program would get through the tests as they are written."""
+    def _guard(self, fetched: dict[str, Any]) -> ObjectGuard:
+        """Keep the program from steering the expected values, through its inputs or through its own classes."""
         judge_names = (self._names.keys() | vars(builtins).keys()) - fetched.keys() - {"candidate"}
         for node in self._nodes:
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 judge_names.add(node.name)
             elif isinstance(node, ast.Import | ast.ImportFrom) and "solution" not in ast.unparse(node).split():
                 judge_names |= {alias.asname or alias.name for alias in node.names}
-        _InputGuard(self._names, judge_names.__contains__).protect(self._tree)
+        flow, stack = Flow(self._tree, judge_names.__contains__), Stack()
+        inputs, objects = InputGuard(flow, stack), ObjectGuard(self._solution, flow, stack)
+        inputs.protect(self._tree, self._names)
+        self._solution.on_reply, self._solution.on_result = inputs.observe, objects.observe
+        return objects
+
+    def _rewrite(self) -> None:
+        """Close the other ways by which a wrong program would get through the tests as they are written."""
         optional = {inner for node in self._nodes if _has_alternative(node) for inner in _in_body(node)}
         for node in self._nodes:
             if isinstance(node, ast.Assert):
@@ -203,117 +212,6 @@ class _Judge:
             frameworks.run_function(defined, self._names)
 
 
-class _InputGuard:
-    """A rewrite of the tests that computes an expected value from an input as it was before the program had it.
-
-    Otherwise a program that empties `a` and returns `[]` would pass `assert f(a) == sorted(a)`. That becomes
-    `f(keep(0, a)) == sorted(recall(0, a))`. Everywhere else, the tests see the program's changes, as problems that are
-    solved in place need.
-    """
-
-    def __init__(self, names: dict[str, Any], is_judge_name: Callable[[str], bool]) -> None:
-        names.update(_moerl_keep=self._keep, _moerl_recall=self._recall)
-        self._is_judge_name = is_judge_name
-        self._kept: dict[int, tuple[Any, dict[Any, Any], list[Any]]] = {}
-        self._wrappers: dict[ast.AST, tuple[str, int]] = {}
-
-    def protect(self, tree: ast.Module) -> None:
-        """Rewrite the tests' tree in place."""
-        for node in ast.walk(tree):
-            if len(sides := _sides(node)) == 2:
-                self._link(*sides)
-            for field in ("body", "orelse"):
-                if not isinstance(block := getattr(node, field, None), list):
-                    continue
-                for index, statement in enumerate(block):
-                    if isinstance(statement, ast.Assign) and any(self._arguments(statement.value)):
-                        self._link_later(statement, block[index + 1 :])
-        if self._wrappers:
-            _Wrap(self._wrappers).visit(tree)
-
-    def _keep(self, number: int, value: Any) -> Any:
-        held: dict[Any, Any] = {}
-        self._kept[number] = value, held, _Snapshot(held).pack(value)
-        return value
-
-    def _recall(self, number: int, value: Any) -> Any:
-        original, held, before = self._kept.get(number, (None, {}, []))
-        if original is not value or not before or _Snapshot(held).pack(value) == before:
-            return value
-        return _Snapshot(held).unpack(before)
-
-    def _arguments(self, expression: ast.AST) -> Iterator[ast.AST]:
-        """The variables, and parts of them, that an expression passes to the program."""
-        for call in (node for node in ast.walk(expression) if isinstance(node, ast.Call)):
-            root = next((node.id for node in ast.walk(call.func) if isinstance(node, ast.Name)), None)
-            if root and not self._is_judge_name(root):
-                yield from (place for argument in (*call.args, *call.keywords) for place in _places(argument))
-
-    def _link(self, result: ast.AST, expected: ast.AST) -> None:
-        """Mark the inputs of `result` to be kept, and their uses in `expected` to be recalled."""
-        for argument in self._arguments(result):
-            text, passed_on = ast.unparse(argument), set(self._arguments(expected))
-            for node in ast.walk(expected):
-                # On its own, the input is compared as it is now: `assert sort(a) == a` asks for an edit in place.
-                is_operand = isinstance(node, _PLACES) and node is not expected and node not in passed_on
-                if is_operand and isinstance(getattr(node, "ctx", None), ast.Load) and ast.unparse(node) == text:
-                    self._wrappers[argument], self._wrappers[node] = ("keep", id(argument)), ("recall", id(argument))
-
-    def _link_later(self, call: ast.Assign, following: list[ast.stmt]) -> None:
-        """Link across statements: `got = f(a)`, perhaps `wanted = sorted(a)`, and then `assert got == wanted`."""
-        results, assigned = set().union(*map(_names, call.targets)), dict[str, ast.AST]()
-        inputs = set().union(*map(_names, self._arguments(call.value))) - {"self"}
-        for statement in following:
-            if isinstance(statement, ast.Assign) and isinstance(target := statement.targets[0], ast.Name):
-                if target.id in results or inputs & set().union(*map(_names, self._arguments(statement))):
-                    return
-                assigned[target.id] = statement.value
-            elif inputs & _names(statement) and not re.match(r"[\w.]*assert|print\(", ast.unparse(statement)):
-                return  # the tests may change it themselves
-            for sides in filter(None, map(_sides, ast.walk(statement))):
-                for one, other in (sides, sides[::-1]):
-                    expected = assigned.get(getattr(other, "id", ""), other)
-                    if results & _names(one) and not results & _names(expected) and not _reads_state(one, expected):
-                        self._link(call.value, expected)
-
-
-class _Snapshot(Exchange):
-    """A copy of a value within the judge, by an exchange's encoding. What is not data is held by reference."""
-
-    def __init__(self, held: dict[Any, Any]) -> None:
-        super().__init__()
-        self._held = held
-
-    def is_record(self, value: Any) -> bool:
-        kind = type(value)
-        if kind.__module__ in ("__main__", nodes.__name__) and is_plain_class(kind):
-            self._held[kind.__name__] = kind
-        return self._held.get(kind.__name__) is kind
-
-    def record_class(self, name: str) -> type:
-        return self._held[name]
-
-    def encode_other(self, value: Any) -> list[Any]:
-        self._held[id(value)] = value
-        return ["held", id(value)]
-
-    def decode_other(self, kind: str, parts: list[Any]) -> Any:
-        return self._held[parts[0]]
-
-
-class _Wrap(ast.NodeTransformer):
-    """The transformer that wraps the marked nodes in calls of `keep` and `recall`."""
-
-    def __init__(self, wrappers: dict[ast.AST, tuple[str, int]]) -> None:
-        self._wrappers = wrappers
-
-    def visit(self, node: Any) -> Any:
-        if node not in self._wrappers:
-            return self.generic_visit(node)
-        function, number = self._wrappers[node]
-        return ast.Call(ast.Name(f"_moerl_{function}", ast.Load()), [ast.Constant(number), node], [])
-
-
 def _has_alternative(node: ast.AST) -> bool:
     """Whether the node is a `try` that answers a failed assert with another."""
     handlers = node.handlers if isinstance(node, ast.Try) else []
@@ -382,40 +280,3 @@ def _in_body(node: Any) -> list[ast.AST]:
 
 def _is_defined_here(value: Any) -> bool:
     return type(value) is type and value.__module__ == "__main__"
-
-
-def _sides(node: ast.AST) -> list[ast.expr]:
-    """The two values that a node tests for being equal or close, if it does."""
-    match node:
-        case ast.Compare(left=left, ops=[ast.Eq()], comparators=[right]):
-            return [left, right]
-        case ast.Call(func=function, args=[ast.BinOp(op=ast.Sub()) as gap]) if ast.unparse(function).endswith("abs"):
-            return [gap.left, gap.right]
-        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=[left, right, *_]):
-            return [left, right] if _COMPARER.fullmatch(name) else []
-    return []
-
-
-def _places(argument: ast.AST) -> Iterator[ast.AST]:
-    """The variables, attributes and items that an argument consists of."""
-    if isinstance(argument, _PLACES):
-        yield argument
-    elif isinstance(argument, ast.Starred | ast.keyword | ast.List | ast.Tuple | ast.Dict):
-        yield from (place for part in ast.iter_child_nodes(argument) for place in _places(part))
-
-
-def _reads_state(result: ast.AST, expected: ast.AST) -> bool:
-    """Whether `expected` is about what the program left in its input, as in `k == len(a)` or `k == a[0]`.
-
-    Such tests follow a call like `k = remove(a)`.
-    """
-    match expected:
-        case ast.Call(func=ast.Name(id="len"), args=[ast.Name()]) | ast.Attribute():
-            return isinstance(result, ast.Name)
-        case ast.Subscript(value=ast.Name()):
-            return not isinstance(expected.slice, ast.Slice)
-    return False
-
-
-def _names(node: ast.AST) -> set[str]:
-    return {inner.id for inner in ast.walk(node) if isinstance(inner, ast.Name)}

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
-from typing import IO, Any, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn
 
 from . import FAILED, UNUSABLE
 
@@ -65,7 +65,7 @@ class Exchange:
     """
 
     def __init__(self) -> None:
-        self._objects: list[Any] = []
+        self.objects: list[Any] = []
         self._numbers: dict[int, int] = {}
 
     def is_record(self, value: Any) -> bool:
@@ -84,22 +84,22 @@ class Exchange:
     def pack(self, value: Any) -> list[Any]:
         """Encode a value as a message, with the contents of every numbered object."""
         body = self._encode(value)
-        return [body, [self._describe(mutable) for mutable in self._objects]]  # the list grows as it is read
+        return [body, [self._describe(mutable) for mutable in self.objects]]  # the list grows as it is read
 
     def unpack(self, message: list[Any]) -> Any:
         """Decode a message, and refill the numbered objects in place."""
         body, descriptions = message
-        for kind, detail, _ in descriptions[len(self._objects) :]:
+        for kind, detail, _ in descriptions[len(self.objects) :]:
             self._number(self._empty(kind, detail))
-        pairs = zip(self._objects, descriptions, strict=True)
+        pairs = zip(self.objects, descriptions, strict=True)
         for mutable, (*_, parts) in sorted(pairs, key=lambda pair: pair[1][0] != "record"):  # a set may hash records
             self._fill(mutable, list(map(self._decode, parts)))
         return self._decode(body)
 
     def _number(self, mutable: Any) -> int:
         if id(mutable) not in self._numbers:
-            self._numbers[id(mutable)] = len(self._objects)
-            self._objects.append(mutable)
+            self._numbers[id(mutable)] = len(self.objects)
+            self.objects.append(mutable)
         return self._numbers[id(mutable)]
 
     def _encode(self, value: Any) -> Any:
@@ -129,7 +129,7 @@ class Exchange:
             return encoded
         kind, *parts = encoded
         if kind == "mutable":
-            return self._objects[parts[0]]
+            return self.objects[parts[0]]
         parts = list(map(self._decode, parts))
         if kind == "array":
             import numpy
@@ -174,6 +174,17 @@ class Exchange:
                     object.__setattr__(mutable, name, value)
 
 
+class Answer(NamedTuple):
+    """An action that the solution has performed, with the messages that passed."""
+
+    action: str
+    arguments: tuple[Any, ...]
+    result: Any
+    exchange: "Question"
+    question: list[Any]
+    reply: list[Any]
+
+
 class SolutionClient:
     """The judge's connection to the solution's sandbox."""
 
@@ -183,28 +194,50 @@ class SolutionClient:
         """The solution's objects and exception classes, by number."""
         self.uses = 0
         """How often the tests have used the solution, other than to look up a name."""
+        self.on_reply: Callable[[Answer], None] = lambda _: None
+        """What is told of each reply, even of an error."""
+        self.on_result: Callable[[Answer], None] = lambda _: None
+        """What is told of each action that succeeded."""
 
     def ask(self, action: str, *arguments: Any) -> Any:
         """Have the solution perform an action, and return or raise what it did. A garbled reply fails the solution."""
-        exchange = _Question(self, self._record_classes())
+        answer, error, printed = self._exchange(action, arguments)
+        try:
+            sys.stdout.write(printed)
+            self.on_reply(answer)
+            if error is None:
+                self.on_result(answer)
+        except BaseException:
+            exit_with(FAILED)
+        if action not in ("name", "entry_point"):
+            self.uses += 1
+        if error is None:
+            return answer.result
+        if isinstance(error, StopIteration | StopAsyncIteration) and action != "next" and not self._expects_a_stop():
+            raise RuntimeError("the program raised StopIteration")  # it would end the tests' own `map` or `zip` early
+        raise error
+
+    def ask_aside(self, action: str, *arguments: Any) -> Any:
+        """Ask a question of the judge's own, which is no use by the tests, and of which they see no output."""
+        answer, error, _ = self._exchange(action, arguments)
+        if error is not None:
+            raise error
+        return answer.result
+
+    def _exchange(self, action: str, arguments: tuple[Any, ...]) -> tuple[Answer, Exception | None, str]:
+        """Send a question, and return the answer, the error that the solution raised, and what it printed."""
+        exchange, error = Question(self, self._record_classes()), None
         question = exchange.pack((action, *arguments))
         try:
             self._channel.send([list(exchange.records), question])
-            raised, result, printed = exchange.unpack(self._channel.receive())
-            sys.stdout.write(printed)
+            raised, result, printed = exchange.unpack(reply := self._channel.receive())
             if raised is not None:
                 kind = _error_class(raised)
                 error = kind.__new__(kind)
                 error.args = result
         except BaseException:
             exit_with(FAILED)
-        if action not in ("name", "entry_point"):
-            self.uses += 1
-        if raised is None:
-            return result
-        if isinstance(error, StopIteration | StopAsyncIteration) and action != "next" and not self._expects_a_stop():
-            raise RuntimeError("the program raised StopIteration")  # it would end the tests' own `map` or `zip` early
-        raise error
+        return Answer(action, arguments, result, exchange, question, reply), error, printed
 
 
 def _forwarded(action: str) -> Callable[..., Any]:
@@ -285,15 +318,17 @@ def is_plain_class(kind: type) -> bool:
     return all(base.__module__ == kind.__module__ for base in kind.__mro__[:-1]) and not _has_public_methods(kind)
 
 
-class _Question(Exchange):
+class Question(Exchange):
     """The judge's side of an exchange. An object that stays with the solution arrives as a `Remote`."""
 
     def __init__(self, solution: SolutionClient, records: dict[str, type]) -> None:
         super().__init__()
-        self._solution, self.records = solution, records
+        self.solution, self.records = solution, records
 
     def is_record(self, value: Any) -> bool:
         kind = type(value)
+        if "__edited__" in vars(kind):  # a copy that `inputs` made
+            kind = kind.__mro__[1]
         if kind.__module__ == "__main__" and is_plain_class(kind):  # perhaps defined within a test
             self.records[kind.__name__] = kind
         return self.records.get(kind.__name__) is kind
@@ -304,18 +339,18 @@ class _Question(Exchange):
     def encode_other(self, value: Any) -> list[Any]:
         if isinstance(value, Remote):
             return ["held", value._number]
-        if any(value is known for known in self._solution.known.values()):  # it returned an exception's class
+        if any(value is known for known in self.solution.known.values()):  # it returned an exception's class
             exit_with(FAILED)
         exit_with(UNUSABLE, f"they pass the solution a {type(value).__name__}, and only plain data can reach it")
 
     def decode_other(self, kind: str, parts: list[Any]) -> Any:
-        known, number = self._solution.known, int(parts[0])
+        known, number = self.solution.known, int(parts[0])
         if number in known:
             return known[number]
         if kind == "error":  # always a new class, so that an `except` for it cannot catch a failing assert
             known[number] = type(parts[1], (_error_class(parts[2]),), {})
         else:
-            known[number] = Remote(self._solution, number)
+            known[number] = Remote(self.solution, number)
         return known[number]
 
 

@@ -53,6 +53,8 @@ class _Program:
                 return function(*args, **kwargs)
             case "compared":
                 return _compared(*arguments)
+            case "has":
+                return hasattr(type(arguments[0]), arguments[1])
         return (getattr(operator, action, None) or getattr(builtins, action))(*arguments)
 
 
