@@ -11,7 +11,8 @@ import pytest
 
 from moerl.data.problem import Problem
 from moerl.rewards import code
-from moerl.rewards.code import code_flaw, has_rounded_numbers, reference_program, same_output, score_code
+from moerl.rewards.code import code_flaw, reference_program, score_code
+from moerl.rewards.code_outputs import has_rounded_numbers, same_output
 from moerl.rewards.sample import Sample
 
 
