@@ -383,8 +383,8 @@ class Flow:
         pairs += [(*pair, False) for pair in itertools.product(operands, self._conditions[-_DEEPEST:])]
         for result, other, is_equal in pairs:
             for (read, use), call in itertools.product(other.reads, result.calls):
-                if call.time < read.time and call.inputs and call not in read.calls:
-                    calls = self._repeats(call) if is_equal and use is Use.COMPUTED else [call]
+                if call.time < read.time and call not in read.calls:
+                    calls = self._repeats(call) if call.inputs and is_equal and use is Use.COMPUTED else [call]
                     self.meetings.update(Meeting(read, each, use, is_equal) for each in calls)
 
     def _repeats(self, call: Call) -> list[Call]:
