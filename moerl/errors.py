@@ -25,6 +25,10 @@ class GradingError(RunError):
     """Too many responses could not be graded. The trainer is unharmed."""
 
 
+class DoctorStopError(RunError):
+    """The doctor stopped the run on purpose, after a fatal finding. No process is at fault."""
+
+
 class JobEndingError(RunError):
     """Sampling was given up because the job is ending. The trainer is unharmed."""
 

@@ -17,7 +17,7 @@ from threading import Event
 from typing import Literal
 
 from moerl.config.redaction import redact
-from moerl.errors import InputError, MoerlError, PeerLostError, RunError, SamplerError, StoppedError
+from moerl.errors import DoctorStopError, InputError, MoerlError, PeerLostError, RunError, SamplerError, StoppedError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 
@@ -36,8 +36,8 @@ class Failure:
     time: float
     message: str
     exit_status: int
-    origin: Literal["here", "sampler", "peer"] = "here"
-    """Where the cause lies. `peer` only echoes another process's death."""
+    origin: Literal["here", "sampler", "peer", "doctor"] = "here"
+    """Where the cause lies. `peer` only echoes another process's death, and `doctor` is a deliberate stop."""
 
 
 def events_path(run: RunDirectory) -> Path:
@@ -124,6 +124,8 @@ def _logging_to(handler: logging.Handler) -> Iterator[None]:
 def _describe(process: str, error: BaseException) -> Failure:
     shown = as_moerl_error(error)
     failure = Failure(process, time.time(), str(shown), shown.exit_status)
+    if isinstance(error, DoctorStopError):
+        return replace(failure, origin="doctor")
     if isinstance(error, SamplerError):
         return replace(failure, origin="sampler")
     lost_rank = isinstance(error, RuntimeError) and _LOST_RANK.search(str(error))

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 import psutil
 
-from moerl.errors import InputError, MoerlError, RunError
+from moerl.errors import DoctorStopError, InputError, MoerlError, RunError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 from moerl.runtime.job import Job
@@ -31,6 +31,8 @@ def first_error(run: RunDirectory, children: Children, elsewhere: Sequence[Moerl
         return RunError(full)
     failures = read_failures(run)
     if cause := next((failure for failure in failures if failure.origin != "peer"), None):
+        if cause.origin == "doctor":
+            return DoctorStopError(cause.message)
         message = with_server_log(cause.message, children) if cause.origin == "sampler" else cause.message
         message = f"{cause.process} failed: {message}"
         return InputError(message) if cause.exit_status == InputError.exit_status else RunError(message)
@@ -60,7 +62,8 @@ def with_server_log(message: str, children: Children) -> str:
 
 def has_internal_fault(run: RunDirectory) -> bool:
     """Whether the job failed by itself, as opposed to its processes having been ended from outside."""
-    return bool(files.full_disk(run.path)) or any(failure.origin == "here" for failure in read_failures(run))
+    origins = {failure.origin for failure in read_failures(run)}
+    return bool(files.full_disk(run.path) or origins & {"here", "doctor"})
 
 
 def describe_exit(child: Child) -> str:

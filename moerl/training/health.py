@@ -13,7 +13,7 @@ from moerl.batch import RankBatch
 from moerl.doctor.diagnosis import fatal_finding
 from moerl.doctor.findings import describe_finding
 from moerl.doctor.history import History, Row
-from moerl.errors import JobEndingError, RunError, SamplerError
+from moerl.errors import DoctorStopError, JobEndingError, SamplerError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 from moerl.runtime.job import Job
@@ -87,12 +87,13 @@ class HealthMonitor:
             assert finding is not None
             shutil.copy(self._run.rollouts(step), folder / "rollouts.jsonl")
             files.write_json(folder / "finding.json", asdict(finding))
-            return describe_finding(finding, self._history)
+            return (
+                f"The doctor stopped the run after step {step}: {finding.symptom}. Its state is in "
+                f"{self._run.checkpoint(step)}, and its last batch in {folder}.\n"
+                f"{describe_finding(finding, self._history)}"
+            )
 
-        raise RunError(
-            f"The run has stopped after step {step}. Its state is in {self._run.checkpoint(step)}, and its last batch "
-            f"in {folder}.\n{parallel.on_first_rank(record)}"
-        )
+        raise DoctorStopError(parallel.on_first_rank(record))
 
     def _is_check_due(self, step: int, kl: float) -> bool:
         checks = self._history["mismatch/wrong_weights"]

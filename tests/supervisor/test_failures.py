@@ -35,6 +35,7 @@ GLOO = "RuntimeError('an echo: Connection closed by peer')"
         ([GLOO, "KeyError('the cause')", "KeyError('an echo')"], False, "process 1 failed: Traceback"),
         (["PeerLostError('an echo')", GLOO], True, "vllm exited with status 0"),
         (["SamplerError('vllm answered 500')", GLOO], True, "process 0 failed: vllm answered 500"),
+        (["DoctorStopError('The doctor found the cause')", GLOO], False, "The doctor found the cause"),
     ],
 )
 def test_the_cause_is_shown_and_its_echoes_are_not(tmp_path, errors, vllm_exits, expected):

@@ -40,7 +40,7 @@ def test_gradients_that_stay_broken_stop_the_run(moerl, ranks, tiny_job):
     job = tiny_job()
     code = "def loss(logprobs): return logprobs * (1 if len(logprobs) == 5 else float('nan'))"  # 5: the trial batch
     (job.folder / "mine.py").write_text(code)
-    with pytest.raises(RunError, match="No gradient has been finite for 3 steps"):
+    with pytest.raises(RunError, match=r"(?s)doctor stopped the run after step 3: NaN gradient.*finite for 3 steps"):
         job.train_on(ranks(1), *QUICK, f"objective.name={job.folder}/mine.py:loss")
     assert assert_stopped(moerl, job, "NaN gradient", 3)["onset_step"] == 1
 
