@@ -35,10 +35,12 @@ def advertise(folder: Path) -> None:
 
 
 def platform() -> str | None:
-    """Name the CPU platform if it is asked for, and hide FlashInfer. vLLM calls this before it looks for kernels."""
+    """Name the CPU platform if it is asked for, and hide two kernel libraries before vLLM looks for them."""
     # FlashInfer compiles its kernels with nvcc on first use. vLLM takes them wherever it finds the package, for
     # some with no switch, such as DeepSeek's rope. Without the package it uses kernels of its own.
     sys.modules.setdefault("flashinfer", None)  # type: ignore[arg-type]
+    # On a GPU every rotary embedding imports flash-attn, and dies of a broken one, although only ROCm uses it.
+    sys.modules.setdefault("flash_attn", None)  # type: ignore[arg-type]
     return f"{__name__}.cpu_platform.TorchCpuPlatform" if os.environ.get(CPU_VARIABLE) == "1" else None
 
 

@@ -53,6 +53,10 @@ def plant(tmp_path, monkeypatch):
         for name, code in packages.items():
             (tmp_path / "site" / name).mkdir(parents=True)
             (tmp_path / "site" / name / "__init__.py").write_text(code)
+            if "/" not in name:  # as pip leaves it: transformers imports a package that has none, to learn its version
+                (info := tmp_path / "site" / f"{name}-2.8.3.dist-info").mkdir()
+                (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 2.8.3\n")
+                (info / "top_level.txt").write_text(f"{name}\n")
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path / "site"), str(ROOT)]))
         monkeypatch.syspath_prepend(tmp_path / "site")
 
@@ -67,6 +71,18 @@ def test_by_default_megatron_takes_none_of_them(plant):
     broken = dict.fromkeys(["transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda"], OLD_CUBLAS)
     plant(broken | {"flash_attn": "flash_attn_varlen_func = flash_attn_with_kvcache = 1", "deep_ep": ""})
     assert (process := python(DEFAULT_JOB)).returncode == 0, process.stderr
+
+
+def test_a_broken_flash_attn_is_hidden_from_vllm(plant):
+    plant({"flash_attn": "raise ImportError('undefined symbol')"})
+    process = python("""
+import contextlib, importlib
+from moerl import vllm_plugin
+vllm_plugin.platform()
+with contextlib.suppress(ModuleNotFoundError):  # as vLLM's rotary embedding does on a GPU
+    importlib.import_module("flash_attn.ops.triton.rotary")
+""")
+    assert process.returncode == 0, process.stderr
 
 
 def test_once_they_are_loaded_megatron_finds_those_of_the_te_back_end_and_no_others(plant):
