@@ -32,6 +32,8 @@ with warnings.catch_warnings():
     import nemo_run
 
 log = logging.getLogger(__name__)
+for _client in ("httpx", "httpx2"):  # nemo-run sends every library's INFO to stdout, and these log each hub request
+    logging.getLogger(_client).setLevel(logging.WARNING)
 
 ExecutorName = Literal["local", "docker", "slurm"]
 

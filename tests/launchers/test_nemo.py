@@ -27,6 +27,18 @@ def test_the_slurm_script_has_one_supervisor_on_each_node_and_none_of_nemo_runs_
     subprocess.run(["bash", "-n"], input=out, text=True, check=True)
 
 
+def test_nemo_runs_logging_does_not_print_the_hubs_requests():
+    code = """
+import logging, moerl.launchers.nemo
+from nemo_run.core.frontend.console.api import configure_logging
+configure_logging("INFO")  # as each experiment does
+for name in ("httpx", "httpx2", "other"):
+    logging.getLogger(name).info(f"from {name}")
+"""
+    printed = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "from other" in printed and "httpx" not in printed
+
+
 def _memory_flags(moerl, *arguments):
     status, out, error = moerl("launch", *arguments, "--executor=slurm", "--dry-run")
     assert status == 0, error
