@@ -31,6 +31,7 @@ Stage = Callable[[], None]
 # The tests of these files have stages of their own, and run in this order.
 DEVICE_TESTS = ["tests/backend/test_devices.py", "tests/backend/test_ops.py"]
 MEMORY_TESTS = ["tests/planning/test_plan.py"]
+BLOCK_TESTS = ["tests/training/test_blocks.py", "tests/backend/test_recurrence.py"]
 _POLL_SECONDS, _TRACEBACK_SECONDS, _KEPT_CHARACTERS = 0.5, 5, 8000
 
 TIME_SHARED = "offload.trainer=true"
@@ -229,7 +230,7 @@ class Suite:
 
     def basic_stages(self) -> dict[str, Stage]:
         """The stages that always run, the most telling first. The first three's limits add up to nine minutes."""
-        others = [file for file in files_with_gpu_tests() if file not in (*DEVICE_TESTS, *MEMORY_TESTS)]
+        others = [file for file in files_with_gpu_tests() if file not in (*DEVICE_TESTS, *MEMORY_TESTS, *BLOCK_TESTS)]
         sizes = ["tiny"] if self.cpu else ["granite-1b", "olmoe"]
         return {
             "tests: devices": partial(self.tests, DEVICE_TESTS, seconds=200),
@@ -237,6 +238,8 @@ class Suite:
             "tests: memory": partial(self.tests, MEMORY_TESTS, seconds=150),
             # Some of these tests start a vLLM server, if vLLM is installed.
             "tests: others": partial(self.tests, others, seconds=840 if util.find_spec("vllm") else 280),
+            # fla compiles and times dozens of variants of its kernels.
+            "tests: blocks": partial(self.tests, BLOCK_TESTS, seconds=1800 if util.find_spec("vllm") else 580),
             **{f"benchmark: {size}": partial(self.benchmark, size) for size in sizes},
         }
 

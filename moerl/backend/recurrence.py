@@ -152,7 +152,7 @@ class _Scan(torch.autograd.Function):
     def forward(
         ctx: Any, scan: Callable[..., Any], scan_backward: Callable[..., Any], lineage: Lineage, *inputs: Tensor
     ) -> Tensor:
-        inputs = tuple(own.contiguous() for own in inputs)
+        inputs = tuple(tensor.contiguous() for tensor in inputs)
         (prompts, *responses), parts = lineage.waves, _by_wave(inputs, lineage)
         output, finals, kept = scan(parts[0], None, prompts, bool(responses))
         if responses:
@@ -168,9 +168,9 @@ class _Scan(torch.autograd.Function):
         parts, kept = _by_wave([grad.contiguous(), *saved[: ctx.count]], lineage), saved[ctx.count :]
 
         def of_wave(number: int, starts: Tensor | None, grad_finals: Tensor | None) -> Any:
-            (own_grad, *inputs), each = parts[number], len(kept) // len(parts)
-            own_kept = kept[number * each : (number + 1) * each]
-            return ctx.scan_backward(own_grad, grad_finals, inputs, starts, lineage.waves[number], own_kept)
+            (wave_grad, *inputs), each = parts[number], len(kept) // len(parts)
+            wave_kept = kept[number * each : (number + 1) * each]
+            return ctx.scan_backward(wave_grad, grad_finals, inputs, starts, lineage.waves[number], wave_kept)
 
         if finals is None:
             return None, None, None, *of_wave(0, None, None)[0]
@@ -184,7 +184,7 @@ class _Scan(torch.autograd.Function):
 def _by_wave(tensors: Sequence[Tensor], lineage: Lineage) -> list[tuple[Tensor, ...]]:
     """For each wave, views of its tokens in all the `tensors`."""
     sizes = [sum(wave.lengths) for wave in lineage.waves]
-    return list(zip(*(own.split(sizes) for own in tensors), strict=True))
+    return list(zip(*(tensor.split(sizes) for tensor in tensors), strict=True))
 
 
 def _starts(finals: Tensor, lineage: Lineage) -> Tensor:

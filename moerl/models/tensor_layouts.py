@@ -179,7 +179,8 @@ class Unstacked:
         return {f"{module}.{expert}.{tensor}": tuple(shape) for expert in range(experts)}
 
     def join(self, read: Read, rows: slice) -> Tensor:
-        return self.layout.join(lambda _: torch.stack(list(map(read, list(self.shapes)[rows]))), slice(None))
+        stacked = torch.stack([read(name)[:] for name in list(self.shapes)[rows]])
+        return self.layout.join(lambda _: stacked, slice(None))
 
     def split(self, parameter: Tensor) -> dict[str, Tensor]:
         return dict(zip(self.shapes, self.layout.split(parameter)[self.layout.name], strict=True))

@@ -67,8 +67,8 @@ def require_triton_compiler() -> None:
 def require_sound_triton() -> None:
     """Raise if this machine's Triton would give a Gated DeltaNet or Mamba-2 layer wrong gradients.
 
-    The fault is in `dot(trans(ds), q)` at 64 key columns, and spoils the keys' and the decays' gradients (fla's issue
-    640). Both kinds' backward kernels have that product, though fla refuses only Mamba-2's. Forward passes are sound.
+    The fault is in `dot(trans(ds), q)` at 64 key columns, and spoils the keys' and the decays' gradients.
+    Both kinds' backward kernels have that product, though fla refuses only Mamba-2's. Forward passes are sound.
     """
     if not torch.cuda.is_available():
         return

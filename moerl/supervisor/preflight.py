@@ -24,6 +24,7 @@ from moerl.environments import EnvironmentRunner
 from moerl.errors import InputError
 from moerl.inference.vllm_command import require_servable
 from moerl.models import sources
+from moerl.models.blocks import DeltaNet, Mamba
 from moerl.models.hf_folder import TensorFiles
 from moerl.models.identity import describe_architecture
 from moerl.models.spec import ModelSpec, TeacherSpec
@@ -98,6 +99,8 @@ def preflight(
     model = sources.locate_description(recipe.model.path, scratch, revision)
     spec = ModelSpec.read(model.folder)
     spec.require_usable_by(recipe)
+    if runs_here and task.builds_trainer and spec.arch.of_kind(DeltaNet, Mamba):
+        machine.require_sound_triton()
     recipe_to_place = recipe if engine else without_servers(recipe)
     target = Machine.here() if gpus_elsewhere is None else Machine(gpus_elsewhere, H100_BYTES, math.inf)
     placement = place(recipe_to_place, spec.arch, target.gpus, launched_ranks)

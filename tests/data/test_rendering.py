@@ -8,7 +8,7 @@ from moerl.config.task import DataConfig, EnvironmentConfig
 from moerl.data.problem import Problem
 from moerl.data.rendering import Renderer
 from moerl.errors import InputError
-from tests.support.models import BOS, END_OF_TURN, EOS, make_tokenizer
+from tests.support.models import BOS, END_OF_TURN, EOS, edit_config, make_tokenizer
 
 USER = {"role": "user", "content": "12+3"}
 
@@ -59,6 +59,13 @@ def test_without_a_template_text_stands_as_it_is(untemplated):
 def test_a_template_variable_that_nothing_reads_is_refused(tiny_model):
     with pytest.raises(InputError, match="reads 'enable_thinking'"):
         renderer(tiny_model(), chat_template_kwargs={"enable_thinking": False})
+
+
+def test_a_wrapper_without_a_generation_config_stops_where_its_text_model_does(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("qwen35"), tmp_path / "model")
+    (folder / "generation_config.json").unlink()
+    edit_config(folder, text_config={"model_type": "qwen3_5_moe_text", "eos_token_id": 7})
+    assert 7 in renderer(folder).stop_ids
 
 
 def test_every_declared_eos_stops_and_ids_beyond_the_tokenizer_decode(tiny_model):

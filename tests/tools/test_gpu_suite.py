@@ -194,10 +194,14 @@ def run_suite(tmp_path, monkeypatch, capsys):
 
 def test_stages_can_be_split_over_calls_and_only_those_that_passed_are_not_repeated(run_suite, tmp_path):
     assert run_suite("--only=learning", "--only=devices")[:2] == (1, ["tests: devices", "learning"])
-    assert run_suite("--resume", "--only=tests")[:2] == (0, ["tests: memory", "tests: others"])
+    assert run_suite("--resume", "--only=tests")[:2] == (0, ["tests: memory", "tests: others", "tests: blocks"])
     assert run_suite("--resume")[:2] == (1, ["learning", "benchmark: tiny"])
     assert len(json.loads((tmp_path / "gpu_suite.json").read_text())["stages"]) == 5
-    assert run_suite("--list", "--only=tests") == (0, [], "tests: devices\ntests: memory\ntests: others\n")
+    assert run_suite("--list", "--only=tests") == (
+        0,
+        [],
+        "tests: devices\ntests: memory\ntests: others\ntests: blocks\n",
+    )
 
 
 @pytest.mark.parametrize(
@@ -215,4 +219,6 @@ def test_bad_options_are_refused_before_any_stage(run_suite, tmp_path, arguments
 
 
 def test_the_files_with_stages_of_their_own_have_gpu_tests():
-    assert {*gpu_suite.DEVICE_TESTS, *gpu_suite.MEMORY_TESTS} < set(gpu_suite.files_with_gpu_tests())
+    assert {*gpu_suite.DEVICE_TESTS, *gpu_suite.MEMORY_TESTS, *gpu_suite.BLOCK_TESTS} < set(
+        gpu_suite.files_with_gpu_tests()
+    )

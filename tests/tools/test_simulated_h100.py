@@ -39,7 +39,7 @@ def test_a_batch_left_on_the_host(trainer, monkeypatch):
 
 def test_a_host_tensor_in_a_triton_kernel():
     with pytest.raises(RuntimeError, match="cannot be accessed from Triton"):
-        ops.active.swiglu(torch.ones(2, 8, device="cuda"), torch.ones(2))
+        ops.active.activate(torch.ones(2, 8, device="cuda"), torch.ones(2), "swiglu")
 
 
 def test_a_host_tensor_in_a_collective():

@@ -1,15 +1,18 @@
 """Every kind of block against transformers, in each layout, and what packing and shared prompts must not leak."""
 
 from dataclasses import replace
+from importlib import util
 from unittest import mock
 
 import pytest
+import simulated_h100
 import torch
 
 from moerl.batch import MicroBatch, divide_update
 from moerl.routing import RouterInputs
 from moerl.runtime.job import Layout
 from tests.support.gradients import actual_gradients, expected_gradients
+from tests.support.jobs import MOERL
 from tests.support.layouts import PP, TP
 from tests.support.marks import skip_if_triton_miscompiles, slow
 from tests.support.models import DENSE, VOCAB
@@ -127,3 +130,16 @@ def test_bfloat16_gradients_are_near_transformers(ranks, tiny_model, variant):
     shares = divide_update(sequences, 1, 128, share_prompts=True)
     (actual,) = ranks(1).run(actual_gradients, folder, shares, 1, torch.bfloat16, train={"recompute": True})
     assert_close_by_tensor(actual, expected_gradients(folder, sequences), 0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.skipif(util.find_spec("vllm") is None or simulated_h100.is_active(), reason="it needs vLLM's kernels")
+@pytest.mark.parametrize("variant", ["qwen35", "gpt-oss", "nemotron"])
+def test_vllm_agrees_in_bfloat16_on_this_device(tiny_job, variant):
+    """On a GPU, vLLM has other code for these than on a CPU."""
+    if variant != "gpt-oss":
+        skip_if_triton_miscompiles()
+    job = tiny_job("vllm", variant)
+    status, output = job.execute(*MOERL, "verify", job.recipe, "cluster.trainer_ranks=1", "model.dtype=bfloat16")
+    assert status == 0, output

@@ -142,8 +142,8 @@ def _activation(inner: tl.tensor, column: tl.tensor, KIND: tl.constexpr, WIDTH: 
             gate_is_free, up_is_free = gate <= _LIMIT, tl.abs(up) <= _LIMIT
             gate = tl.where(gate > _LIMIT, _LIMIT, gate)
             up = tl.where(up > _LIMIT, _LIMIT, tl.where(up < -_LIMIT, -_LIMIT, up)) + 1
-            sigmoid = tl.sigmoid(_SLOPE * gate)
-            by_gate = tl.where(gate_is_free, up * sigmoid * (1 + _SLOPE * gate * (1 - sigmoid)), 0)
+            sigmoid = tl.sigmoid(gate * _SLOPE)
+            by_gate = tl.where(gate_is_free, up * sigmoid * (1 + gate * _SLOPE * (1 - sigmoid)), 0)
             by_up = tl.where(up_is_free, gate * sigmoid, 0)
         else:
             sigmoid = tl.sigmoid(gate)

@@ -194,7 +194,7 @@ def normalise_backward(grad: Tensor, units: Tensor, factors: Tensor) -> Tensor:
 
 
 def delta_rule(inputs: Sequence[Tensor], starts: Tensor | None, wave: "Wave", needs_finals: bool) -> Scanned:
-    query, *others = (own[None] for own in inputs)
+    query, *others = (part[None] for part in inputs)
     decays, output, inverses, finals, *_ = chunk_gated_delta_rule_fwd(
         query, *others, query.shape[-1] ** -0.5, starts, needs_finals, **_spans(wave)
     )
@@ -210,16 +210,16 @@ def delta_rule_backward(
     kept: Sequence[Tensor],
 ) -> Gradients:
     machine.require_sound_triton()  # fla does not check for this kernel
-    (query, key, value, _, beta), (decays, inverses) = (own[None] for own in inputs), kept
+    (query, key, value, _, beta), (decays, inverses) = (part[None] for part in inputs), kept
     tensors, scale = (query, key, value, decays, beta, inverses), query.shape[-1] ** -0.5
     *of_heads, of_beta, of_decay, of_starts, _, _ = chunk_gated_delta_rule_bwd(
         *tensors, scale, starts, grad[None], grad_finals, **_spans(wave)
     )
-    return tuple(own[0] for own in (*of_heads, of_decay, of_beta)), of_starts
+    return tuple(part[0] for part in (*of_heads, of_decay, of_beta)), of_starts
 
 
 def selective_scan(inputs: Sequence[Tensor], starts: Tensor | None, wave: "Wave", needs_finals: bool) -> Scanned:
-    (query, key, value, log_decay), spans = (own[None] for own in inputs), _spans(wave)
+    (query, key, value, log_decay), spans = (part[None] for part in inputs), _spans(wave)
     decays = chunk_local_cumsum(log_decay, scale=1 / math.log(2), **spans)  # the kernels raise 2 to these
     states, finals = chunk_h.chunk_fwd_h(
         _for_each_head(key, value), value, g=decays, h0=starts, output_final_state=needs_finals, **spans
@@ -236,7 +236,7 @@ def selective_scan_backward(
     kept: Sequence[Tensor],
 ) -> Gradients:
     machine.require_sound_triton()
-    (query, key, value, _), grad, spans = (own[None] for own in inputs), grad[None], _spans(wave)
+    (query, key, value, _), grad, spans = (part[None] for part in inputs), grad[None], _spans(wave)
     options = {"g": kept[0], **spans}
     # The decay's gradient is a difference of products of these two, so fla keeps them in float32.
     states, _ = chunk_h.chunk_fwd_h(_for_each_head(key, value), value, h0=starts, states_in_fp32=True, **options)

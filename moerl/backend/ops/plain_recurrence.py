@@ -122,15 +122,15 @@ def _scan(step: _Step, inputs: Sequence[Tensor], starts: Tensor | None, wave: "W
     depths, places = np.nonzero(np.arange(0, lengths.max(), CHUNK)[:, None] < lengths[order])
     rows = ((ends - lengths)[order[places]] + depths * CHUNK)[:, None] + np.arange(CHUNK)
     rows = torch.from_numpy(np.where(rows < ends[order[places], None], rows, tokens))
-    padded = (torch.cat([own, torch.zeros_like(own[:1])])[rows] for own in inputs)
-    by_depth = zip(*(own.transpose(1, 2).split(np.bincount(depths).tolist()) for own in padded), strict=True)
+    padded = (torch.cat([part, torch.zeros_like(part[:1])])[rows] for part in inputs)
+    by_depth = zip(*(part.transpose(1, 2).split(np.bincount(depths).tolist()) for part in padded), strict=True)
 
     states = torch.zeros(len(lengths), heads, key_size, size) if starts is None else starts[order]
     outputs, finals = [], []
     for query, key, *others in by_depth:
         finals.append(states[len(query) :].clone())  # a view would keep every step's states
-        query, key = (own.float().repeat_interleave(heads // groups, 1) for own in (query, key))
-        output, states = step(states[: len(query)], query, key, *(own.float() for own in others))
+        query, key = (part.float().repeat_interleave(heads // groups, 1) for part in (query, key))
+        output, states = step(states[: len(query)], query, key, *(part.float() for part in others))
         outputs.append(output.transpose(1, 2).to(inputs[2].dtype))
     output = torch.cat(outputs).flatten(0, 1)[rows.flatten().argsort()[:tokens]]
     return output, torch.cat([states, *reversed(finals)])[order.argsort()]
@@ -144,7 +144,7 @@ def _scan_backward(
     starts: Tensor | None,
     wave: "Wave",
 ) -> Gradients:
-    leaves = [own.detach().requires_grad_() for own in (*inputs, starts) if own is not None]
+    leaves = [part.detach().requires_grad_() for part in (*inputs, starts) if part is not None]
     with torch.enable_grad():
         output, finals = _scan(step, leaves[: len(inputs)], None if starts is None else leaves[-1], wave)
     if grad_finals is None:
