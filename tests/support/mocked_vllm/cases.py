@@ -5,6 +5,7 @@ import json
 import sys
 from collections import deque
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from types import SimpleNamespace
 from unittest import mock
 
@@ -226,7 +227,8 @@ def _parser():
 
 
 def _config(command):
-    arguments = _parser().parse_args(command[command.index("serve") :])
+    # A copy, since vLLM writes into the parser's defaults, and the next command would inherit route capture.
+    arguments = deepcopy(_parser().parse_args(command[command.index("serve") :]))
     ServeSubcommand().validate(arguments)
     arguments.model = arguments.model_tag
     return AsyncEngineArgs.from_cli_args(arguments).create_engine_config(UsageContext.OPENAI_API_SERVER)
