@@ -61,6 +61,8 @@ class TorchCpuWorker(CPUWorker):
                 setattr(torch.ops._C, name, function)
         # Our experts need no padding, and vLLM would not pad them again when it reloads layer by layer.
         CPUUnquantizedExperts._pad_moe_intermediate = lambda self, layer: None
+        # Nor do they need widths in multiples of 32, which a rank's part of gpt-oss's unpadded experts may not have.
+        CPUUnquantizedExperts._supports_grouped_gemm = staticmethod(lambda config: (True, None))
         _supply_recurrent_layers()
         super().__init__(*args, **kwargs)
         if self.vllm_config.aux_output_config.enabled:  # a teacher reports no routes
