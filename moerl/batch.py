@@ -39,6 +39,8 @@ class TokenSequence:
     """[R, k], a teacher's likeliest tokens."""
     teacher_logprobs: np.ndarray | None = None
     """[R, k]"""
+    is_segment: bool = False
+    """Whether it is a further segment of the episode of the sequence before it. They share an advantage and a reward."""
 
     @property
     def is_scored(self) -> np.ndarray:

@@ -21,6 +21,58 @@ _AUXILIARIES = ("format", "brevity", "variety", "tool_use")
 Columns = dict[Literal["prompt", "answer", "response", "system"], Text | None]
 
 
+class EnvironmentConfig(Section):
+    """What the model acts in, over several turns: function tools, an agent of yours, or a step function."""
+
+    tools: list[Text] = []
+    """Functions that the model may call, each as `FILE.py:FUNCTION`. The chat template shows them in its own format."""
+    agent: Text | None = None
+    """Your own loop, as `FILE.py:FUNCTION`. It reaches the model through an OpenAI-compatible endpoint."""
+    name: Annotated[Text | None, Trait.READ_BY_SFT] = None
+    """A step function that answers each of the model's turns: `python`, `search` or `FILE.py:FUNCTION`. Without this,
+    `tools` or `agent`, an episode is a single turn."""
+    max_turns: PositiveInt = 4
+    """The most replies that the model may give in one episode."""
+    max_segments: PositiveInt = 8
+    """The most sequences that an `agent` may make of one episode, by forking or by rewriting its history."""
+    max_concurrent: Annotated[PositiveInt, Trait.FREE_ON_RESUME] = 256
+    """The most episodes in flight, and the most calls of each async reward."""
+    max_output_tokens: PositiveInt = 256
+    """The output of a tool or a step function is cut after this many tokens, with a mark that says so."""
+    role: Text = "tool"
+    """The role under which the chat template shows that output."""
+    corpus: Text | None = None
+    """The data file that `search` looks in. It has a `text` column, and may have a `title` column."""
+
+    @property
+    def is_on(self) -> bool:
+        """Whether episodes can have several turns."""
+        return bool(self.tools or self.agent or self.name)
+
+    @property
+    def user_functions(self) -> list[str]:
+        """The user's functions that it names."""
+        return [name for name in (*self.tools, self.agent, self.name) if name and name not in TOOLS]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if len(chosen := [key for key in ("tools", "agent", "name") if getattr(self, key)]) > 1:
+            raise ValueError(f"environment.{chosen[0]} and environment.{chosen[1]} exclude each other. Keep one")
+        if self.name is not None and self.name not in TOOLS and not is_user_function(self.name):
+            raise ValueError(f"environment.name is '{self.name}'. Use {', '.join(TOOLS)} or {how_to_name(self.name)}")
+        for key, function in [("agent", self.agent), *(("tools", tool) for tool in self.tools)]:
+            if function is not None and not is_user_function(function):
+                raise ValueError(f"environment.{key} has '{function}'. Write {how_to_name(function)}")
+        if not self.is_on:
+            self.refuse_unused("environment", "name", "max_turns")
+        if not self.tools:
+            self.refuse_unused("environment", "name", "max_output_tokens", "role")
+        self.refuse_unused("environment", "agent", "max_segments")
+        if (self.corpus is None) == (self.name == "search"):
+            raise ValueError("environment.corpus must be a file for environment.name=search, and null otherwise")
+        return self
+
+
 class Source(Section):
     """One file, data set or generated task, and how to read it."""
 
@@ -43,6 +95,8 @@ class Source(Section):
     """This replaces `data.decimal_mark` for the source's file."""
     choices_from: Literal[0, 1] | None = None
     """This replaces `data.choices_from` for the source's rows."""
+    environment: EnvironmentConfig | None = None
+    """This replaces the whole `environment` section for the source's problems. `{}` gives them a single turn."""
     options: dict[str, Any] = {}
     """The settings of a generated task."""
 
@@ -209,31 +263,6 @@ class RewardConfig(Section):
                     re.compile(auxiliary.pattern)
                 except re.error as error:
                     raise ValueError(f"{key}.pattern is not a regular expression: {error}") from None
-        return self
-
-
-class EnvironmentConfig(Section):
-    """The environment of a multi-turn episode, such as a tool that the model calls."""
-
-    name: Annotated[Text | None, Trait.READ_BY_SFT] = None
-    """The environment that answers the model between its turns: `python`, `search` or `FILE.py:FUNCTION`. With `null`,
-    an episode is a single turn."""
-    max_turns: Annotated[int, Field(ge=2)] = 4
-    """The most replies that the model may give in one episode."""
-    max_output_tokens: PositiveInt = 256
-    """The environment's output is cut after this many tokens, with a mark that says so."""
-    role: Text = "tool"
-    """The role under which the chat template shows the environment's output."""
-    corpus: Text | None = None
-    """The data file that `search` looks in. It has a `text` column, and may have a `title` column."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.name is not None and self.name not in TOOLS and not is_user_function(self.name):
-            raise ValueError(f"environment.name is '{self.name}'. Use {', '.join(TOOLS)} or {how_to_name(self.name)}")
-        self.refuse_unused("environment", "name", "max_turns", "max_output_tokens", "role")
-        if (self.corpus is None) == (self.name == "search"):
-            raise ValueError("environment.corpus must be a file for environment.name=search, and null otherwise")
         return self
 
 

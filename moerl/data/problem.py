@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moerl.config.section import BUILTIN, NESTING
+from moerl.config.task import EnvironmentConfig
 
 Messages = list[dict[str, Any]]
 
@@ -23,6 +24,10 @@ class Problem:
     """The row's columns as they were stored, except one named `prompt`."""
     reward: str = ""
     """The name of the reward that grades the problem."""
+    environment: EnvironmentConfig | None = None
+    """What its episodes are played in, or None if they have a single turn."""
+    tools: list[dict[str, Any]] | None = None
+    """The JSON schemas of `environment.tools`. The prompt shows them in place of any `tools` column."""
 
     @property
     def messages(self) -> Messages:

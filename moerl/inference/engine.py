@@ -41,6 +41,8 @@ class Prompt:
     max_new_tokens: int | None = None
     """A lower limit than `Sampling.max_new_tokens`, for a turn that has only part of that budget left."""
     affinity: ServerAffinity = field(default_factory=ServerAffinity, compare=False)
+    known_routes: int = 0
+    """How many of the first tokens' routes the caller has from an earlier turn. The engine leaves those out."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Completion:
     logprobs: np.ndarray
     """The log-probs of `ids`, at the sampling temperature."""
     routes: np.ndarray | None
-    """[prompt + response - 1, L, K], each token's experts, for routing replay (R3). None for a dense model."""
+    """[prompt + response - 1 - known_routes, L, K], each token's experts, for replay (R3). None in a dense model."""
     finish: Literal["stop", "length"]
     versions: np.ndarray
     """For each of `ids`, the steps completed by the weights that produced it."""

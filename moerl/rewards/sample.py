@@ -26,6 +26,8 @@ class Sample:
     """The rendered prompt. A response that the model did not sample may lack this and `prompt_ids`."""
     prompt_ids: list[int] = field(default_factory=list)
     is_truncated: bool = False
+    score: "Score | None" = None
+    """What the episode's agent returned, which stands in place of the correctness reward."""
 
     @classmethod
     def of(cls, problem: Problem, response: str, ids: list[int], seed: int = 0, opening: str = "") -> "Sample":
