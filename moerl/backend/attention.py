@@ -38,8 +38,10 @@ class Attention(torch.nn.Module):
         query = local_heads(query, block.kv_heads, block.query_rows // block.heads)
         if block.gated:
             query, gate = query.chunk(2, dim=-1)
+        if block.qk_norm:  # its kernel copies a view anyway, and saving one would keep the whole projection
+            query, key = self.q_layernorm(query.contiguous()), self.k_layernorm(key.contiguous())
         sinks = None if self.sinks is None else local_share(self.sinks)
-        attended = self.core_attention(self.q_layernorm(query), self.k_layernorm(key), value, packed, sinks)
+        attended = self.core_attention(query, key, value, packed, sinks)
         if block.gated:
             attended = attended * gate.sigmoid()
         return self.linear_proj(rearrange(attended, "t h d -> t 1 (h d)"))[0]

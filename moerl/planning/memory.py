@@ -80,7 +80,7 @@ class RankMemory:
     def activations(self) -> float:
         """The bytes of activations at the peak of an update."""
         arch, layout = self.spec.arch, self.placement.layout
-        blocks = [self._block(number) for number in arch.blocks_in(self._layers)]
+        blocks = [self.block(number) for number in arch.blocks_in(self._layers)]
         trace = self.tokens * arch.moe_layers * (_FLOAT32 * (arch.experts + 2) + 2 * arch.top_k)
         stream = self._local_tokens * arch.hidden * self._itemsize
         if self.recipe.train.recompute:
@@ -136,17 +136,18 @@ class RankMemory:
     def _load(self) -> Load:
         layout, on_gpu = self.placement.layout, self.placement.device == "cuda"
         spans = min(self.tokens, self.sequences + math.ceil(self.sequences / self.recipe.rollout.group_size))
-        return Load(self.tokens, spans, self.spec.arch.hidden, self._itemsize, layout.tensor, layout.expert, on_gpu)
+        arch, ranks = self.spec.arch, (layout.tensor, layout.expert)
+        trains_norms = not self.recipe.lora.rank
+        return Load(self.tokens, spans, arch.hidden, self._itemsize, *ranks, on_gpu, arch.centred_norms, trains_norms)
 
-    def _block(self, number: int) -> Activations:
+    def block(self, number: int) -> Activations:
         """A block's activations, with what all have: a norm, matrices merged with LoRA, and one matrix's gradient."""
         saved, scratch = self.spec.arch.blocks[number].activations(self._load)
         stream, matrices = self._local_tokens * self.spec.arch.hidden, self._gradients_by_block[number]
         gathered = stream * self.placement.layout.tensor if self.placement.layout.tensor > 1 else 0
         merged = sum(matrices) if self.recipe.lora.rank else 0
-        normed = stream if self.spec.arch.centred_norms else 0  # kept between the norm and its weight
         return Activations(
-            saved + self._load.norm_saved(stream) + (stream + normed + merged) * self._itemsize,
+            saved + self._load.own_norm_saved(stream) + (stream + merged) * self._itemsize,
             max(scratch, 2 * gathered * self._itemsize) + (2 * stream + max(matrices, default=0)) * self._itemsize,
         )
 
@@ -172,7 +173,7 @@ class RankMemory:
         entropy = _FLOAT32 if self.recipe.entropy.bonus_target else 0
         backward = logits * (_FLOAT32 + rounded + entropy)
         hidden = (
-            self._load.norm_saved(self._local_tokens * arch.hidden) + 2 * self.tokens * arch.hidden * self._itemsize
+            self._load.own_norm_saved(self._local_tokens * arch.hidden) + 2 * self.tokens * arch.hidden * self._itemsize
         )
         return hidden + max(2 * logits * _FLOAT32, backward + matrix + 2 * self.tokens * arch.hidden * _FLOAT32)
 

@@ -19,6 +19,7 @@ from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.models import sources
 from moerl.models.spec import ModelSpec, TeacherSize
+from moerl.models.weight_map import LORA_TARGETS
 from moerl.planning.placement import valid_layouts
 from moerl.planning.plan import GIB, Machine, Plan, Workload, make_plan
 from moerl.runs.files import scratch_folder
@@ -91,8 +92,7 @@ def fitting_overrides(recipe: Recipe, work: Workload, machine: Machine) -> list[
     offloads: list[_Option] = [(0, {}), (4, {"offload.optimizer": True})]
     offloads += [(cost + 0.25, offload | {"checkpoint.background": False}) for cost, offload in offloads]
     _, leanest = activations[-1]
-    lora_choices: list[_Changes] = [{}] if recipe.lora.rank else [{}, {"lora.rank": _LORA_RANK}]
-    for lora in lora_choices:
+    for lora in _lora_options(recipe, work):
         # Most placements fail even with the fewest activations, which rules them out at once.
         placements = [
             (cost, placed)
@@ -103,8 +103,24 @@ def fitting_overrides(recipe: Recipe, work: Workload, machine: Machine) -> list[
         for chosen in sorted(combinations, key=lambda options: sum(cost for cost, _ in options)):
             merged = {key: value for _, changes in chosen for key, value in changes.items()} | lora
             if _fits(recipe, merged, work, machine):
-                return [f"{key}={json.dumps(value)}" for key, value in merged.items() if value != current[key]]
+                return [f"{key}={_as_override(value)}" for key, value in merged.items() if value != current[key]]
     return None
+
+
+def _as_override(value: Any) -> str:
+    """A value as a command line gives it. A list has no spaces or quotes for a shell to take."""
+    return f"[{','.join(value)}]" if isinstance(value, list) else json.dumps(value)
+
+
+def _lora_options(recipe: Recipe, work: Workload) -> list[_Changes]:
+    """What to train, from most to least: what the recipe says, then LoRA, and then LoRA without the routed experts."""
+    lora: _Changes = {} if recipe.lora.rank else {"lora.rank": _LORA_RANK}
+    options = [{}, lora] if lora else [lora]
+    present = {LORA_TARGETS[entry.role] for entry in work.spec.weights if entry.is_projection}
+    targets = present if recipe.lora.targets == "all" else set(recipe.lora.targets)
+    if targets > {"experts"}:
+        options.append(lora | {"lora.targets": sorted(targets - {"experts"})})
+    return options
 
 
 def _activation_options(recipe: Recipe, work: Workload) -> list[_Option]:

@@ -90,15 +90,14 @@ class Attention(Block):
 
     def activations(self, load: Load) -> Activations:
         queries = load.local_tokens * self.heads * self.head_dim
-        keys = load.tokens * max(1, self.kv_heads // load.tensor) * self.head_dim
-        elements = 4 * queries + 3 * keys
-        if self.gated:  # the gate as projected, its sigmoid, and the gated output
-            elements += 3 * queries
-        if load.tensor > self.kv_heads:  # every rank gathers the whole projection
-            elements += load.tokens * self.projected_rows
-        norms = load.norm_saved(queries + keys) if self.qk_norm else 0
+        copied = load.spans * min(self.window or 0, load.tokens)  # each response gets the end of its prompt's keys
+        keys = (load.tokens + copied) * max(1, self.kv_heads // load.tensor) * self.head_dim
+        # The kernel's inputs and output, and any gate's sigmoid and product.
+        saved = (2 * keys + (4 if self.gated else 2) * queries) * load.itemsize
+        if self.qk_norm:
+            saved += load.own_norm_saved(queries + keys)
         scratch = 2 * (queries + keys) * load.itemsize + _flash_scratch(load, self.heads, self.kv_heads, self.head_dim)
-        return Activations(elements * load.itemsize + norms, scratch)
+        return Activations(saved, max(scratch, load.gathering(self.projected_rows, self.kv_heads)))
 
     def why_indivisible(self, tensor: int) -> str | None:
         if self.qk_norm == "all heads":
@@ -149,8 +148,9 @@ class LatentAttention(Block):
     def activations(self, load: Load) -> Activations:
         queries = load.local_tokens * self.heads * self.head_dim
         low_rank = load.local_tokens * ((self.query_rank or 0) + self.key_value_rank)
-        elements = low_rank + queries * (4 + self.value_dim / self.head_dim)
-        scratch = 4 * queries * load.itemsize + _flash_scratch(load, self.heads, self.heads, self.head_dim)
+        unpadded = self.value_dim / self.head_dim if self.value_dim < self.head_dim else 0  # a copy of the output
+        elements = low_rank + queries * (4 + unpadded)
+        scratch = 5 * queries * load.itemsize + _flash_scratch(load, self.heads, self.heads, self.head_dim)
         return Activations(load.norm_saved(low_rank) + elements * load.itemsize, scratch)
 
     def why_indivisible(self, tensor: int) -> str | None:
@@ -195,12 +195,13 @@ def _visible_pairs(tokens: int, earlier: int, window: int | None) -> int:
 
 
 def _flash_scratch(load: Load, heads: int, kv_heads: int, head_dim: int) -> float:
-    """The scratch bytes of flash attention's backward kernel on a GPU.
+    """The scratch bytes of flash attention's backward pass.
 
-    It adds up in float32, pads each span, and repeats the keys for every query head.
+    A GPU's kernel adds up in float32, pads each span, and repeats the keys for every query head. For a CPU's, the
+    inputs and the gradients are copied into batches of equal spans.
     """
-    if not load.on_gpu:
-        return 0
     width = heads * head_dim / load.tensor
+    if not load.on_gpu:
+        return load.tokens * (4 * width + 3 * max(1, kv_heads // load.tensor) * head_dim) * load.itemsize
     repeated = 2 * load.tokens * width * load.itemsize if heads > kv_heads else 0
     return (load.tokens + _SPAN_PADDING * load.spans) * width * FLOAT32 + repeated

@@ -73,15 +73,29 @@ class Load:
     tensor: int
     expert: int
     on_gpu: bool
+    centred_norms: bool
+    trains_norms: bool
 
     @property
     def local_tokens(self) -> float:
         """The tokens that fall to one TP rank. It also holds that share of each token's heads."""
         return self.tokens / self.tensor
 
-    def norm_saved(self, elements: float) -> float:
-        """The bytes that a norm saves, without its output. A CPU has no fused kernel, and keeps two float32 steps."""
-        return elements * (self.itemsize if self.on_gpu else 2 * FLOAT32)
+    def norm_saved(self, elements: float, is_fused: bool = True) -> float:
+        """The bytes that a norm saves, without its output.
+
+        That is its input, and if a trained weight is applied apart, as it always is on a CPU, the normalised values.
+        """
+        copies = 2 if self.trains_norms and not (is_fused and self.on_gpu) else 1
+        return copies * elements * (self.itemsize if self.on_gpu else FLOAT32)
+
+    def own_norm_saved(self, elements: float) -> float:
+        """As `norm_saved`, for the model's own kind of norm, which the residual stream, queries and keys have."""
+        return self.norm_saved(elements, is_fused=not self.centred_norms)
+
+    def gathering(self, rows: int, groups: int) -> float:
+        """The scratch bytes where TP ranks share a projection's `groups`: all its `rows`, whole and in parts."""
+        return 2 * self.tokens * rows * self.itemsize if self.tensor > groups else 0
 
 
 class Activations(NamedTuple):

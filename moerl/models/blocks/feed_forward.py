@@ -13,6 +13,8 @@ Activation = Literal["swiglu", "clamped swiglu", "squared relu"]
 """What stands between an MLP's two matrices. The clamped SwiGLU is gpt-oss's, and the squared ReLU has no gate."""
 SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
 """The clamped SwiGLU's bound on its inputs, and the factor inside its sigmoid."""
+_UNFUSED_COPIES: dict[Activation, int] = {"swiglu": 3, "clamped swiglu": 7, "squared relu": 2}
+"""How many more tensors of its output's size the experts' activation needs in a CPU's backward pass."""
 
 
 def inputs_of(activation: Activation) -> int:
@@ -120,8 +122,13 @@ class Moe(_FeedForward):
         inner = inputs_of(self.activation) * self.width
         saved = shared.saved + routed * (outer + inner + self.width) + load.tokens * self.experts * 4 * FLOAT32
         saved += load.local_tokens * load.itemsize * (self.gates_shared * load.hidden + (self.latent or 0))
+        if self.biases:  # each row's expert, one-hot, with and without its gate
+            saved += 2 * routed * self.experts / load.expert
         copies = 1 if load.expert == 1 else 3  # the all-to-all's, and sorting what it brings
-        return Activations(saved, max(shared.scratch, routed * copies * outer, routed * inner))
+        activating = inner if load.on_gpu else _UNFUSED_COPIES[self.activation] * self.width
+        # The shared expert's backward pass comes first, and frees what it saved.
+        backward = routed * max(outer + self.width, activating) - shared.saved
+        return Activations(saved, max(shared.scratch, routed * copies * outer, backward))
 
     def why_indivisible(self, tensor: int) -> str | None:
         return must_divide(tensor, {"the shared expert's width": self.shared.width if self.shared else 0})

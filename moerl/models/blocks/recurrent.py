@@ -51,9 +51,16 @@ class DeltaNet(Block):
         yield from _common_weights(site, channels, self.taps, heads, self.width)
 
     def activations(self, load: Load) -> Activations:
-        channels, width = (load.local_tokens * size for size in (sum(self.convolved), self.width))
-        saved = (3 * channels + 5 * width) * load.itemsize + load.norm_saved(width)
-        return Activations(saved, 2 * channels * FLOAT32)
+        heads, key, value = self.value_heads / load.tensor, self.key_dim, self.value_dim
+        channels, width = (load.local_tokens * size * load.itemsize for size in (sum(self.convolved), self.width))
+        # The projection, of which the gate is a view; the norm; and the two factors of the output, and their product.
+        gating = channels + width + load.norm_saved(width / load.itemsize) + 3 * width
+        inverses = load.tokens * heads * _CHUNK * load.itemsize if load.on_gpu else 0
+        saved = gating + 2 * channels + inverses + _small_saved(load, heads)  # the convolution's input, and the scan's
+        per_head = 3 * key + 4 * value if load.on_gpu else 6 * key + 7 * value + 8 * _CHUNK
+        keys = self.key_heads * key / load.tensor
+        scan = _scan_scratch(load, heads * per_head + keys, heads * key * value, load.itemsize)
+        return Activations(saved, max(2 * channels, scan + 2 * width - gating))
 
     def why_indivisible(self, tensor: int) -> str | None:
         return must_divide(tensor, {"the number of Gated DeltaNet's key heads": self.key_heads})
@@ -105,11 +112,21 @@ class Mamba(Block):
         yield from _common_weights(site, channels, self.taps, self.heads, self.width)
 
     def activations(self, load: Load) -> Activations:
-        width = load.local_tokens * self.width
-        channels = width + 2 * load.tokens * max(1, self.groups // load.tensor) * self.state_dim
-        gathered = load.tokens * sum(self.projected) if load.tensor > self.groups else 0
-        saved = (3 * channels + 6 * width + gathered) * load.itemsize + load.norm_saved(width)
-        return Activations(saved, 2 * channels * FLOAT32)
+        heads, keys = self.heads / load.tensor, max(1, self.groups // load.tensor) * self.state_dim
+        elements = load.local_tokens * self.width
+        width, channels = elements * load.itemsize, (elements + 2 * load.tokens * keys) * load.itemsize
+        if self.groups > load.tensor:  # the gate is a copy
+            gating = width + load.norm_saved(elements, is_fused=False)
+        elif self.groups == load.tensor:  # the gate is a view of the projection
+            gating = load.local_tokens * sum(self.projected) * load.itemsize + load.norm_saved(elements)
+        else:  # it is a view of what was gathered, and the norm works in float32
+            gating = load.tokens * sum(self.projected) * load.itemsize + 2 * elements * FLOAT32
+        gating += 3 * width  # the two factors of the norm's input, and its output
+        saved = gating + 3 * channels + _small_saved(load, heads)  # the convolution's input and output, and the scan's
+        per_head = 2 * self.state_dim if load.on_gpu else 4 * self.state_dim + 6 * self.head_dim + 4 * _CHUNK
+        scan = _scan_scratch(load, heads * per_head + keys, heads * self.state_dim * self.head_dim, FLOAT32)
+        gathering = load.gathering(sum(self.projected), self.groups)
+        return Activations(saved, max(2 * channels, gathering, scan + 3 * width - gating))
 
     def why_indivisible(self, tensor: int) -> str | None:
         sizes = {"the number of Mamba's heads": self.heads, "Mamba's projected width": sum(self.projected)}
@@ -121,6 +138,22 @@ class Mamba(Block):
     def cache(self, tensor: int, keeps_latents: bool) -> Cache:
         channels = self.width // tensor + 2 * max(1, self.groups // tensor) * self.state_dim
         return Cache(history=channels * (self.taps - 1), state=self.width * self.state_dim // tensor)
+
+
+def _small_saved(load: Load, heads: float) -> float:
+    """The bytes that a block saves of each head's step, decay and the like."""
+    return 6 * load.tokens * heads * FLOAT32
+
+
+def _scan_scratch(load: Load, per_token: float, state: float, state_itemsize: int) -> float:
+    """The scratch bytes of a scan's backward pass, which needs `per_token` values, and a `state` for each chunk and span.
+
+    A GPU holds each of those states with its gradient. A CPU pads each span to whole chunks, and works in float32.
+    """
+    chunks = load.tokens / _CHUNK + load.spans
+    if load.on_gpu:
+        return load.tokens * per_token * load.itemsize + 2 * state * (chunks * state_itemsize + load.spans * FLOAT32)
+    return (chunks * (_CHUNK * per_token + state) + 5 * load.spans * state) * FLOAT32
 
 
 def _common_weights(site: Site, channels: int, taps: int, heads: int, width: int) -> Iterator[Weight]:
