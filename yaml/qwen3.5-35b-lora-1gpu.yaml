@@ -4,3 +4,6 @@ extends: qwen3-30b-lora-1gpu
 run_dir: runs/qwen3.5-35b-lora-1gpu
 model: {path: Qwen/Qwen3.5-35B-A3B}
 data: {chat_template_kwargs: {enable_thinking: true}}
+# The weights take 65 GiB, which leaves no room to adapt the routed experts. For those, give it a second GPU:
+# lora.targets=all cluster.max_gpus=2 cluster.rollout_tensor=2
+lora: {rank: 16, targets: [attention, mlp]}  # attention includes Gated DeltaNet, and mlp is the shared experts

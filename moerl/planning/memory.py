@@ -91,7 +91,8 @@ class RankMemory:
             kept, scratch = kept + 2 * trace + stream, scratch + stream + trace
         embedding = self._gradient_elements.get(EMBEDDING, 0) * self._itemsize + self._tied_gradient
         scratch = max(scratch + self._tied_gradient, self._head_scratch if self._is_last_stage else 0, embedding)
-        return (layout.pipeline - self.stage) * (kept + trace) + scratch  # earlier stages run further ahead
+        buffer = layout.tensor * stream if layout.tensor > 1 else 0  # Megatron gathers every block's input into one
+        return (layout.pipeline - self.stage) * (kept + trace) + scratch + buffer  # earlier stages run further ahead
 
     @property
     def _itemsize(self) -> int:

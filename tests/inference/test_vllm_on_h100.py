@@ -10,14 +10,14 @@ import transformers
 
 from moerl.cli import serve
 from moerl.config.loading import load_recipe
-from moerl.inference import vllm_command
+from moerl.inference import kv_cache, vllm_command
 from moerl.models.blocks import LatentAttention
 from moerl.models.spec import ModelSpec
 from moerl.planning.placement import place
 from moerl.planning.plan import Machine, Workload, make_plan
 from tests.support.marks import slow
 from tests.support.mocked_vllm import COMPILER, Launch, MockedVllm
-from tests.support.published import GPU_RECIPES, save_config
+from tests.support.published import GLM_FLASH, GPT_OSS, GPU_RECIPES, NEMOTRON, QWEN35, save_config
 
 pytestmark = [
     pytest.mark.integration,
@@ -49,6 +49,10 @@ MODELS = {
         MOONLIGHT,
         FEW_ROUTED | {"model_type": "glm4_moe", "architectures": ["Glm4MoeForCausalLM"], "head_dim": 128},
     ),
+    "glm-flash": (GLM_FLASH, FEW_ROUTED),
+    "qwen35": (QWEN35, {"num_experts": 16, "moe_intermediate_size": 128, "full_attention_interval": 2}),
+    "gpt-oss": (GPT_OSS, {"num_local_experts": 16, "pad_token_id": 0}),
+    "nemotron": (NEMOTRON, FEW_ROUTED | {"hybrid_override_pattern": "ME*", "num_hidden_layers": 3}),
 }
 
 
@@ -80,10 +84,10 @@ def launch(vllm, spec, recipe, placement, gpus, max_length=600):
     return Launch(command, vllm_command.server_environment(spec, recipe, placement, gpus, vllm.scratch))
 
 
-def assert_sound(settings):
+def assert_sound(settings, compilation="VLLM_COMPILE"):
     assert settings["needs_nvcc"] == [] and settings["logits"] == torch.float32
     assert not settings["api_key"] and not settings["rust_frontend"]
-    assert (settings["compilation"], settings["graphs"]) == ("VLLM_COMPILE", "FULL_AND_PIECEWISE")
+    assert (settings["compilation"], settings["graphs"]) == (compilation, "FULL_AND_PIECEWISE")
     assert settings["async_scheduling"] and settings["prefix_caching"]
 
 
@@ -104,12 +108,45 @@ def test_vllm_accepts_each_shipped_recipes_servers(vllm, tmp_path, name, overrid
     placement = make_plan(recipe, Workload(spec, length), machine).placement
     for gpus in {placement.servers[0], placement.servers[-1]}:  # one has CUDA IPC, and the others NCCL
         settings = vllm.run("settings", launch(vllm, spec, recipe, placement, gpus, length))
-        assert_sound(settings)
+        assert_sound(settings, "NONE" if recipe.model.path == QWEN35 else "VLLM_COMPILE")  # its kernels come fused
         told = settings["told"]
         assert told["returns_routes"] and told["logprobs_mode"] == "processed_logprobs"
         assert (told["ranks"], told["max_length"], told["logits_dtype"]) == (len(gpus), length, "float32")
         assert settings["sleeps"] == placement.time_shared
         assert settings["scoring"] == ("sigmoid" if spec.arch.of_kind(LatentAttention) else None)
+
+
+@pytest.mark.parametrize(
+    ("name", "overrides"),
+    [
+        ("qwen3.5-35b-lora-1gpu", []),
+        ("gpt-oss-20b-lora-1gpu", []),
+        ("nemotron-3-nano-lora-2gpu", []),
+        slow("qwen3.5-35b-8gpu", FP8_CACHE),
+        slow("qwen3.5-35b-8gpu", ["cluster.rollout_tensor=4"]),
+        slow("glm-4.7-flash-lora-1gpu", FP8_CACHE),
+        slow("qwen3-30b-lora-4gpu", []),
+    ],
+)
+def test_the_smallest_cache_that_moerl_allows_is_paged_as_vllm_pages_it(vllm, tmp_path, name, overrides):
+    recipe = load_recipe(name, [*overrides, "rollout.max_concurrent=40"])
+    spec, length = ModelSpec.read(save_config(recipe.model.path, tmp_path)), recipe.rollout.max_new_tokens + 260
+    placement = place(recipe, spec.arch, recipe.cluster.max_gpus)
+    paging = kv_cache.sampler_paging(spec.arch, recipe, placement, length)
+    least = kv_cache.least_cache_bytes(paging, recipe, placement)
+    recipe = recipe.with_changes(rollout={"kv_cache_gib": least / 2**30})
+    real = vllm.run("paging", launch(vllm, spec, recipe, placement, placement.servers[0], length))
+    needed = max(real.pop("admission_blocks"), real.pop("sequences") * paging.has_states)
+    assert real.pop("blocks") == needed + 1 and real.items() <= vars(paging).items()
+
+
+@pytest.mark.slow
+def test_a_hybrid_teachers_cache_has_a_block_for_each_of_its_sequences(vllm, tmp_path):
+    spec = ModelSpec.read(save_config(QWEN35, tmp_path))
+    placement = place(load_recipe("granite-gsm8k"), spec.arch, 1)
+    command = vllm_command.teacher_command(spec.folder, 16, placement, URL, 600)
+    real = vllm.run("paging", Launch(command, vllm_command.base_environment(placement, (0,), vllm.scratch)))
+    assert real["blocks"] >= real["sequences"]
 
 
 def test_vllm_accepts_a_teacher_and_moerl_serve(vllm, tmp_path):
@@ -141,6 +178,9 @@ QUICK = [
     ("qwen", TURNS),
     ("qwen", RESIDENT + FP8 + ATTENTION_LORA),
     ("moonlight", TURNS),
+    ("qwen35", TURNS),
+    ("gpt-oss", RESIDENT + ATTENTION_LORA),
+    ("nemotron", TURNS),
     ("deepseek", TURNS + FP8 + FP8_CACHE),
 ]
 VARIANTS = [TURNS, TURNS + FP8, TURNS + FP8_CACHE, RESIDENT + ATTENTION_LORA, RESIDENT + FP8 + ATTENTION_LORA]

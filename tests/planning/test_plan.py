@@ -11,7 +11,7 @@ from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
 from moerl.batch import TokenSequence
 from moerl.config.loading import SHIPPED, load_recipe
-from moerl.models.spec import ModelSpec
+from moerl.models.spec import ModelSpec, TeacherSize
 from moerl.planning.memory import RankMemory
 from moerl.planning.placement import place
 from moerl.planning.plan import GIB, Machine
@@ -19,6 +19,7 @@ from moerl.runtime.job import Layout, Placement
 from moerl.training.supervised import supervised_update
 from tests.support.memory import TensorMemory
 from tests.support.models import VARIANTS, edit_config
+from tests.support.published import GLM_FLASH, GPT_OSS, NEMOTRON, QWEN35, save_config
 from tests.support.training import make_recipe, make_trainer
 
 H100 = ["--gpu-memory", 79]
@@ -28,7 +29,13 @@ REAL = sorted(path.stem for path in SHIPPED.glob("*.yaml") if re.search(r"\dgpu$
 
 @pytest.fixture
 def shapes(shared_file):
-    return json.loads(shared_file("reference/model_shapes.json").read_text())
+    """The published models that moerl supports, each with its config and the parameters of its text model."""
+    older, newer = (json.loads(shared_file(f"reference/{age}model_shapes.json").read_text()) for age in ("", "newer_"))
+    return older | {
+        name: {"config": model["config"], "parameters": model["parameters"]["text"]}
+        for name, model in newer.items()
+        if "parameters" in model and "gemma" not in name
+    }
 
 
 @pytest.fixture
@@ -49,6 +56,12 @@ def test_parameter_counts_are_the_references(shapes, tmp_path):
         assert ModelSpec.read(tmp_path).parameters == model["parameters"]
 
 
+@pytest.mark.parametrize("hub_name", [QWEN35, GPT_OSS, GLM_FLASH, NEMOTRON])
+def test_the_sizes_that_tests_use_without_a_hub_are_the_published_ones(shapes, tmp_path, hub_name):
+    (tmp_path / "config.json").write_text(json.dumps(shapes[hub_name]["config"]))
+    assert ModelSpec.read(save_config(hub_name, tmp_path / "ours")).arch == ModelSpec.read(tmp_path).arch
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_parameter_counts_are_transformers(tiny_model, variant):
     spec = ModelSpec.read(tiny_model(variant))
@@ -63,7 +76,7 @@ def test_each_recipe_fits_the_machine_that_it_names_and_says_what_it_needs(plan,
     status, made = plan(recipe, "--gpus", gpus, *H100, "--host-memory", host, "--json")
     assert status == 0 and made["fits"] and made["gpu_gib"] <= 79 and made["layout"]["ranks"] == gpus, made
     assert 0.8 * host < made["host_gib"] <= host and 0.8 * disk < made["disk_gib"] <= disk
-    assert f"{gpus}gpu" in recipe and len(text.splitlines()) < 50 and len(REAL) == 6
+    assert f"{gpus}gpu" in recipe and len(text.splitlines()) < 50 and len(REAL) == 11
 
 
 @pytest.mark.parametrize("recipe", ["quickstart", "reward-hacked", "reward-gated", "addition-sft"])
@@ -78,6 +91,7 @@ def test_the_tiny_recipes_fit_a_laptop(moerl, recipe):
         ("qwen3-30b-lora-1gpu", 1, ["train.recompute=false"], {"train.recompute"}),
         ("qwen3-30b-lora-1gpu", 1, ["lora.rank=0"], {"lora.rank"}),
         ("qwen3-30b-lora-1gpu", 1, ["offload.trainer=false"], {"offload.trainer"}),
+        ("qwen3.5-35b-lora-1gpu", 1, ["lora.targets=all"], {"lora.targets"}),
         ("olmoe-1gpu", 1, ["offload.optimizer=false"], {"offload.optimizer"}),
         ("qwen3-30b-8gpu", 8, ["cluster.trainer_ranks=2"], {"cluster.trainer_ranks"}),
     ],
@@ -101,6 +115,23 @@ def test_a_reference_model_and_a_teacher_are_counted(plan, tmp_path):
     training = plan("olmoe-1gpu", *more, "--gpus", 1, *H100, "--json")[1]["phases"][0]["gib"]
     assert training["reference model"] == pytest.approx(6_919_161_856 * 2 / GIB, rel=1e-3)
     assert training["reference model"] < training["teacher"] < 1.5 * training["reference model"]
+
+
+def test_a_wrappers_vision_tower_takes_no_room_as_a_teacher_or_a_sampler(plan, tmp_path):
+    teacher = f"distill.teacher={tmp_path}"
+    phases = plan("qwen3.5-35b-8gpu", teacher, "--gpus", 8, *H100, "--host-memory", 9999, "--json")[1]["phases"]
+    sampling, text = next(phase["gib"] for phase in phases if "sampling" in phase["title"]), 34_660_610_688
+    assert sampling["sampler weights"] == pytest.approx(text / GIB, rel=1e-4)  # two bytes each, on two GPUs
+    assert TeacherSize.read(tmp_path) == TeacherSize(text, ModelSpec.read(tmp_path).arch.blocks)
+
+
+@pytest.mark.slow
+def test_every_published_model_fits_eight_gpus_with_the_overrides_that_it_is_given(moerl, shapes, tmp_path):
+    for model in shapes.values():
+        (tmp_path / "config.json").write_text(json.dumps(model["config"]))
+        job = ["plan", "granite-gsm8k", f"model.path={tmp_path}", "cluster.max_gpus=8", "router.replay=none"]
+        job += ["router.freeze_after=null", "--gpus", 8, *H100, "--host-memory", 2000, "--json"]
+        assert moerl(*job, *json.loads(moerl(*job)[1])["overrides"])[0] == 0
 
 
 def test_a_response_that_the_models_positions_cannot_hold_is_refused(moerl, tiny_model):

@@ -202,6 +202,6 @@ def _flash_scratch(load: Load, heads: int, kv_heads: int, head_dim: int) -> floa
     """
     width = heads * head_dim / load.tensor
     if not load.on_gpu:
-        return load.tokens * (4 * width + 3 * max(1, kv_heads // load.tensor) * head_dim) * load.itemsize
+        return load.tokens * (3 * width + 2 * max(1, kv_heads // load.tensor) * head_dim) * load.itemsize
     repeated = 2 * load.tokens * width * load.itemsize if heads > kv_heads else 0
     return (load.tokens + _SPAN_PADDING * load.spans) * width * FLOAT32 + repeated

@@ -64,7 +64,7 @@ class Mlp(_FeedForward):
 
     def activations(self, load: Load) -> Activations:
         inner = load.local_tokens * self.width * load.itemsize
-        return Activations(2 * inputs_of(self.activation) * inner, 2 * inner)
+        return Activations(2 * inputs_of(self.activation) * inner, (2 if self.activation == "swiglu" else 3) * inner)
 
     def why_indivisible(self, tensor: int) -> str | None:
         return must_divide(tensor, {"the dense layers' width": self.width})

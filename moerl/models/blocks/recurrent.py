@@ -150,7 +150,7 @@ def _scan_scratch(load: Load, per_token: float, state: float, state_itemsize: in
 
     A GPU holds each of those states with its gradient. A CPU pads each span to whole chunks, and works in float32.
     """
-    chunks = load.tokens / _CHUNK + load.spans
+    chunks = load.tokens / _CHUNK + load.spans / 2  # a span's last chunk is half empty on average
     if load.on_gpu:
         return load.tokens * per_token * load.itemsize + 2 * state * (chunks * state_itemsize + load.spans * FLOAT32)
     return (chunks * (_CHUNK * per_token + state) + 5 * load.spans * state) * FLOAT32

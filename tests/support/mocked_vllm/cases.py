@@ -20,11 +20,15 @@ from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.cli.serve import ServeSubcommand
 from vllm.model_executor.layers.quantization.online.fp8 import _fp8_channel_scale, _fp8_quant_per_channel
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.utils.deep_gemm import is_deep_gemm_supported
 from vllm.utils.flashinfer import has_flashinfer
+from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.core import kv_cache_planning
+from vllm.v1.worker.gpu.attn_utils import get_kv_cache_layer_configs
 
 from moerl.inference import fp8
 from moerl.inference.weight_sync import Nccl, resent_weights
@@ -65,6 +69,29 @@ def settings(command):
         "told": WorkerExtension.moerl_settings(SimpleNamespace(vllm_config=config))
         if config.weight_transfer_config
         else None,
+    }
+
+
+def paging(command):
+    """How vLLM divides its cache, by the steps that its engine takes. The model has one rank's shapes and no values."""
+    config = _config(command)
+    ranks = config.parallel_config.tensor_parallel_size
+    with _on_the_cpu(config), mock.patch.object(parallel_state.get_tp_group(), "world_size", ranks):
+        with set_default_torch_dtype(config.model_config.dtype), torch.device("meta"):
+            initialize_model(config)
+        current_platform.update_block_size_for_backend(config)
+        layers = get_kv_cache_layer_configs(config)
+        config.cache_config.kv_cache_layout = "LBNHC"
+        groups = kv_cache_planning.get_global_kv_cache_groups(config, [layers])
+        size = config.cache_config.kv_cache_memory_bytes or 2**35
+        planned, _ = kv_cache_planning.plan_kv_cache(config, [layers], [size], groups)  # refuses too small a cache
+    return {
+        "block_tokens": config.cache_config.block_size,
+        "block_bytes": planned.pipeline_stages[0].bytes_per_block,
+        "groups": len(groups),
+        "admission_blocks": sum(group.max_allocated_blocks_per_request(config) for group in groups),
+        "blocks": planned.num_blocks,
+        "sequences": config.scheduler_config.max_num_seqs,
     }
 
 
