@@ -21,7 +21,7 @@ from moerl.runtime.job import Placement
 CPU_BLOCK_TOKENS = 32
 TEACHER_CONCURRENCY = 64
 """A teacher's `max_num_seqs`. It only prefills, and vLLM's default is more than a hybrid's cache has blocks."""
-_GPU_BLOCK_TOKENS = 16
+_GPU_BLOCK_TOKENS = 64  # vLLM's default
 _GIB = 2**30
 _TEACHER_SEQUENCES = 16
 _STATES, _PREFILL_STATES = 2, 3
@@ -53,7 +53,7 @@ class Paging:
         itemsize = getattr(torch, dtype).itemsize
         token_bytes = max(cache.per_token for cache in layers) * (1 if is_fp8 else itemsize)
         state_bytes = max(cache.history * itemsize + cache.state * FLOAT32 for cache in layers)
-        unit = math.lcm(_GPU_BLOCK_TOKENS if on_gpu else CPU_BLOCK_TOKENS, *(cache.alignment for cache in layers))
+        unit = _GPU_BLOCK_TOKENS if on_gpu else CPU_BLOCK_TOKENS
         tokens = unit * max(1, math.ceil(state_bytes / (unit * token_bytes))) if token_bytes else unit
         fewest, most = min(layers.values()), max(layers.values())
         group_size = most if most < 1.5 * fewest else fewest

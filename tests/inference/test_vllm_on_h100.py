@@ -11,7 +11,6 @@ import transformers
 from moerl.cli import serve
 from moerl.config.loading import load_recipe
 from moerl.inference import kv_cache, vllm_command
-from moerl.models.blocks import LatentAttention
 from moerl.models.spec import ModelSpec
 from moerl.planning.placement import place
 from moerl.planning.plan import Machine, Workload, make_plan
@@ -113,7 +112,7 @@ def test_vllm_accepts_each_shipped_recipes_servers(vllm, tmp_path, name, overrid
         assert told["returns_routes"] and told["logprobs_mode"] == "processed_logprobs"
         assert (told["ranks"], told["max_length"], told["logits_dtype"]) == (len(gpus), length, "float32")
         assert settings["sleeps"] == placement.time_shared
-        assert settings["scoring"] == ("sigmoid" if spec.arch.of_kind(LatentAttention) else None)
+        assert settings["scoring"] == ("sigmoid" if spec.config.model_type == "deepseek_v3" else None)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,6 @@ if __name__ == "__main__":
 
 import numpy as np
 import torch
-from megatron.core.parallel_state import get_global_memory_buffer
 
 from moerl.backend import parallel
 from moerl.backend.packed import Packed
@@ -60,6 +59,8 @@ def planned_over_measured(folder, layout, prompt, response, **sections):
 
 def _measure(trainer, layer, packed):
     """The bytes that `layer` saves, with its output in its input's place, and the most with their gradients."""
+    from megatron.core.parallel_state import get_global_memory_buffer  # only after moerl.backend has prepared for it
+
     shape = len(packed.tokens) // parallel.layout().tensor, 1, trainer.spec.arch.hidden
     hidden = torch.ones(shape, dtype=trainer.dtype, device=trainer.device, requires_grad=True)
     gathered = get_global_memory_buffer().get_tensor((len(packed.tokens), shape[2]), trainer.dtype, "mpu")  # all share it

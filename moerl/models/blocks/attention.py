@@ -165,8 +165,8 @@ class LatentAttention(Block):
         return _visible_pairs(tokens, earlier, None) * self.heads * (self.head_dim + self.value_dim)
 
     def cache(self, tensor: int, keeps_latents: bool) -> Cache:
-        if keeps_latents:  # FlashMLA's blocks are the largest of those that vLLM may choose
-            return Cache(self.key_value_rank + self.rope_dim, alignment=64)
+        if keeps_latents:
+            return Cache(self.key_value_rank + self.rope_dim)
         return Cache(2 * self.heads * self.head_dim // tensor)
 
 

@@ -117,8 +117,6 @@ class Cache(NamedTuple):
     """A convolution's last inputs."""
     state: int = 0
     """A recurrent state, which is float32."""
-    alignment: int = 1
-    """What the tokens of one of vLLM's blocks must be a multiple of, for this block's kernels."""
 
 
 class Block(ABC):

@@ -11,7 +11,7 @@ from moerl.models.blocks.base import FLOAT32, Activations, Block, Cache, Load, S
 from moerl.models.tensor_layouts import Interleaved
 from moerl.models.weight_map import Role, Weight, weight
 
-_CHUNK = 64  # the tokens between two of the states that a scan computes, in the trainer and in vLLM
+_CHUNK = 64  # the tokens between two of the states that a scan computes
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class DeltaNet(Block):
 
     def cache(self, tensor: int, keeps_latents: bool) -> Cache:
         history, state = sum(self.convolved) * (self.taps - 1), self.width * self.key_dim
-        return Cache(history=history // tensor, state=state // tensor, alignment=_CHUNK)
+        return Cache(history=history // tensor, state=state // tensor)
 
 
 @dataclass(frozen=True)
