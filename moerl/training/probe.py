@@ -21,6 +21,7 @@ from moerl.training.metrics import summarise_layers
 from moerl.training.update import assemble, local_rank_batch
 
 _PARTS = ("prompt", "response")
+_KL_ROWS = 32  # at a time, or the KL's float64 copies of a large vocabulary take gigabytes
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,8 @@ class Probe:
         """The drift so far: its metrics, and its router statistics by layer."""
         now = _view(self._trainer, self._recipe, self._sequences, self._initial["temperature"].item())
         initial = {name: self._initial[name].to(self._trainer.device, non_blocking=True) for name in now}
-        metrics = {"policy/drift_kl": forward_kl(initial["logprobs"], now["logprobs"]).mean().item()}
+        parts = zip(*(view["logprobs"].split(_KL_ROWS) for view in (initial, now)), strict=True)
+        metrics = {"policy/drift_kl": torch.cat([forward_kl(*part) for part in parts]).mean().item()}
         if not self._trainer.spec.arch.experts:
             return metrics, {}
         layers = {

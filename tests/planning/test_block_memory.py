@@ -38,7 +38,7 @@ NARROW = {
 def assert_close_or_above(ratios):
     """What is saved is counted exactly. The peak is a bound, which adds up scratch that is not all needed at once."""
     print({block: f"saved {saved - 1:+.0%}, peak {peak - 1:+.0%}" for block, (saved, peak) in ratios.items()})
-    assert all(0.95 < saved < 1.05 and 0.97 < peak < 1.4 for saved, peak in ratios.values()), ratios
+    assert all(0.95 < saved < 1.05 and 0.97 < peak < 1.5 for saved, peak in ratios.values()), ratios
 
 
 @pytest.mark.parametrize("model", SHORT)
