@@ -25,6 +25,9 @@ from moerl.models.families import FAMILIES, REFUSED
 from moerl.models.quantised import CONFIG_KEY, Quantisation, declared_quantisation
 from moerl.models.tensor_layouts import Shape
 from moerl.models.weight_map import Role, Weight, match_stored, select
+from moerl.runtime import vendors
+
+vendors.keep_transformers_on_pytorch()  # here, since whatever builds one of its models reads a spec first
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,11 @@
 """Vendors' libraries that are installed, and mostly broken: planted packages, which come first on the path."""
 
+import importlib.util
+import logging
 import os
 import subprocess
 import sys
+from types import ModuleType
 
 import pytest
 import torch
@@ -53,6 +56,10 @@ def plant(tmp_path, monkeypatch):
         for name, code in packages.items():
             (tmp_path / "site" / name).mkdir(parents=True)
             (tmp_path / "site" / name / "__init__.py").write_text(code)
+            if "/" not in name:  # as pip leaves it: transformers imports a package that has none, to learn its version
+                (info := tmp_path / "site" / f"{name}-2.8.3.dist-info").mkdir()
+                (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 2.8.3\n")
+                (info / "top_level.txt").write_text(f"{name}\n")
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path / "site"), str(ROOT)]))
         monkeypatch.syspath_prepend(tmp_path / "site")
 
@@ -67,6 +74,18 @@ def test_by_default_megatron_takes_none_of_them(plant):
     broken = dict.fromkeys(["transformer_engine", "apex", "amp_C", "fused_weight_gradient_mlp_cuda"], OLD_CUBLAS)
     plant(broken | {"flash_attn": "flash_attn_varlen_func = flash_attn_with_kvcache = 1", "deep_ep": ""})
     assert (process := python(DEFAULT_JOB)).returncode == 0, process.stderr
+
+
+def test_a_broken_flash_attn_is_hidden_from_vllm(plant):
+    plant({"flash_attn": "raise ImportError('undefined symbol')"})
+    process = python("""
+import contextlib, importlib
+from moerl import vllm_plugin
+vllm_plugin.platform()
+with contextlib.suppress(ModuleNotFoundError):  # as vLLM's rotary embedding does on a GPU
+    importlib.import_module("flash_attn.ops.triton.rotary")
+""")
+    assert process.returncode == 0, process.stderr
 
 
 def test_once_they_are_loaded_megatron_finds_those_of_the_te_back_end_and_no_others(plant):
@@ -115,6 +134,28 @@ os.environ["RANK"], rank.heartbeat = "0", mock.Mock()
 rank.run_rank(mock.Mock(recipe=load_recipe("quickstart", ["model.backend=te", "run_dir={tmp_path}"])))
 """)
     assert process.returncode == 2 and process.stderr.startswith("error: model.backend=te: Transformer Engine does not")
+
+
+def test_transformers_takes_nothing_from_fla_even_once_a_rank_has_imported_it_and_says_nothing(monkeypatch, caplog):
+    import moerl.models.spec  # noqa: F401
+
+    monkeypatch.setitem(sys.modules, "fla", fla := ModuleType("fla"))
+    taken = []
+    fla.__getattr__ = lambda name: taken.append(name) or getattr(object, name)
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    spec = importlib.util.find_spec("transformers.models.qwen3_5.modeling_qwen3_5")
+    monkeypatch.setitem(sys.modules, spec.name, modeling := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(modeling)  # afresh: it chooses its kernels as it is imported
+
+    function, heads, gates = modeling.torch_chunk_gated_delta_rule, torch.ones(1, 3, 2, 4), torch.zeros(1, 3, 2)
+    assert "ops" not in taken
+    assert function(heads, heads, heads, g=gates, beta=gates)[0].shape == heads.shape and not caplog.records
+
+
+def test_fla_finds_no_other_back_end_than_triton(plant):
+    plant({"torch": "", "tilelang": "", "fla": "import importlib.util; importlib.util.find_spec('tilelang')"})
+    process = python("from moerl.runtime import vendors\nwith vendors.importing_fla(): import fla")
+    assert process.stderr.endswith("moerl hides tilelang from fla\n")
 
 
 def test_they_cannot_be_loaded_after_megatron():

@@ -1,17 +1,20 @@
 """Every kind of block against transformers, in each layout, and what packing and shared prompts must not leak."""
 
 from dataclasses import replace
+from importlib import util
 from unittest import mock
 
 import pytest
+import simulated_h100
 import torch
 
 from moerl.batch import MicroBatch, divide_update
 from moerl.routing import RouterInputs
 from moerl.runtime.job import Layout
 from tests.support.gradients import actual_gradients, expected_gradients
+from tests.support.jobs import MOERL
 from tests.support.layouts import PP, TP
-from tests.support.marks import slow
+from tests.support.marks import skip_if_triton_miscompiles, slow
 from tests.support.models import DENSE, VOCAB
 from tests.support.oracle import Oracle, assert_close_by_tensor
 from tests.support.training import grouped_sequences, make_trainer
@@ -121,7 +124,22 @@ def test_a_response_that_starts_afresh_is_far_from_transformers(ranks, tiny_mode
 @pytest.mark.gpu
 @pytest.mark.parametrize("variant", ["glm-flash", "qwen35", "gpt-oss", "nemotron-latent", "granite-hybrid", "llama"])
 def test_bfloat16_gradients_are_near_transformers(ranks, tiny_model, variant):
+    if variant in ("qwen35", "nemotron-latent", "granite-hybrid"):
+        skip_if_triton_miscompiles()
     sequences, folder = _sequences(), tiny_model(variant)
     shares = divide_update(sequences, 1, 128, share_prompts=True)
     (actual,) = ranks(1).run(actual_gradients, folder, shares, 1, torch.bfloat16, train={"recompute": True})
     assert_close_by_tensor(actual, expected_gradients(folder, sequences), 0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.skipif(util.find_spec("vllm") is None or simulated_h100.is_active(), reason="it needs vLLM's kernels")
+@pytest.mark.parametrize("variant", ["qwen35", "gpt-oss", "nemotron"])
+def test_vllm_agrees_in_bfloat16_on_this_device(tiny_job, variant):
+    """On a GPU, vLLM has other code for these than on a CPU."""
+    if variant != "gpt-oss":
+        skip_if_triton_miscompiles()
+    job = tiny_job("vllm", variant)
+    status, output = job.execute(*MOERL, "verify", job.recipe, "cluster.trainer_ranks=1", "model.dtype=bfloat16")
+    assert status == 0, output
