@@ -180,7 +180,9 @@ class _Planner:
                 share = memory.vllm_share(self._machine.gpu_bytes, _CUDA_PROCESS + state)
                 self._decide(optimizer_stays=True, vllm_share=share)
         if is_auto:
-            self._decide(concurrency=memory.vllm_concurrency(recipe, self._placement, self._paging, self._cache_bytes()))
+            self._decide(
+                concurrency=memory.vllm_concurrency(recipe, self._placement, self._paging, self._cache_bytes())
+            )
 
     def _cache_headroom(self) -> float:
         """The bytes by which the KV cache could grow."""

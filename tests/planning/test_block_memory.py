@@ -22,7 +22,10 @@ SHORT = {
     "gpt-oss": (GPT_OSS, {"num_hidden_layers": 2, "num_local_experts": 8}),
     "glm": (GLM_FLASH, {"num_hidden_layers": 2, "n_routed_experts": 8}),
     "nemotron": (NEMOTRON, {"hybrid_override_pattern": "ME*-", "n_routed_experts": 8}),
-    "latent": (NEMOTRON, {"hybrid_override_pattern": "ME", "n_routed_experts": 8, "moe_latent_size": 1024, "n_groups": 1}),
+    "latent": (
+        NEMOTRON,
+        {"hybrid_override_pattern": "ME", "n_routed_experts": 8, "moe_latent_size": 1024, "n_groups": 1},
+    ),
 }
 _NEMOTRON = {"mamba_num_heads": 8, "moe_intermediate_size": 128, "moe_shared_expert_intermediate_size": 256}
 NARROW = {

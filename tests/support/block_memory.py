@@ -1,6 +1,6 @@
 """Measuring one block's activations, on a CPU or on a hollow simulated H100.
 
-    python -m tests.support.block_memory RANKS FOLDER...   # on simulated H100s, under TP and EP of RANKS; prints JSON
+python -m tests.support.block_memory RANKS FOLDER...   # on simulated H100s, under TP and EP of RANKS; prints JSON
 """
 
 import json
@@ -63,7 +63,8 @@ def _measure(trainer, layer, packed):
 
     shape = len(packed.tokens) // parallel.layout().tensor, 1, trainer.spec.arch.hidden
     hidden = torch.ones(shape, dtype=trainer.dtype, device=trainer.device, requires_grad=True)
-    gathered = get_global_memory_buffer().get_tensor((len(packed.tokens), shape[2]), trainer.dtype, "mpu")  # all share it
+    # All blocks share this buffer.
+    gathered = get_global_memory_buffer().get_tensor((len(packed.tokens), shape[2]), trainer.dtype, "mpu")
     if hidden.is_cuda:  # its allocator also sees the kernels' own scratch
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

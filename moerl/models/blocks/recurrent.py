@@ -150,7 +150,7 @@ def _small_saved(load: Load, heads: float) -> float:
 
 
 def _scan_scratch(load: Load, per_token: float, state: float, state_itemsize: int) -> float:
-    """The scratch bytes of a scan's backward pass, which needs `per_token` values, and a `state` for each chunk and span.
+    """The scratch bytes of a scan's backward pass: `per_token` values, and a `state` for each chunk and span.
 
     A GPU holds each of those states with its gradient. A CPU pads each span to whole chunks, and works in float32.
     """
