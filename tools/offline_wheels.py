@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 WHEELS = (
     "megatron-core",
+    "docstring-parser",
     "einops",
     "fla-core",
     "nvidia-ml-py",

@@ -1,5 +1,6 @@
 """Making a step's batch: from problems to graded sequences, with their records in the run directory."""
 
+import functools
 import itertools
 import logging
 import math
@@ -14,16 +15,10 @@ import numpy as np
 
 from moerl import heartbeat
 from moerl.analysis.evaluation import Evaluation
-from moerl.batch import TokenSequence
-from moerl.collector.episodes import (
-    Episode,
-    EpisodeRunner,
-    Row,
-    as_row,
-    rollout_metrics,
-    routes_of,
-    staleness_metrics,
-)
+from moerl.batch import TokenSequence, share_prefixes
+from moerl.collector.episodes import Episode, Segment, routes_of
+from moerl.collector.rows import Row, as_row, rollout_metrics, staleness_metrics
+from moerl.collector.runner import EpisodeRunner
 from moerl.collector.teacher import Teacher
 from moerl.config.schema import Recipe
 from moerl.data.dataset import Dataset
@@ -35,7 +30,6 @@ from moerl.models.architecture import Architecture
 from moerl.objectives.advantages import group_advantages
 from moerl.rewards.grader import Grade, Grader, require_few_faults
 from moerl.rewards.sample import Sample
-from moerl.routing import share_prompt_routes
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.background import in_thread
@@ -66,7 +60,8 @@ class ProbeSample:
 
 @dataclass(frozen=True)
 class _GradedGroup:
-    episodes: list[Episode]
+    segments: list[list[Segment]]
+    """Each episode's."""
     rows: list[Row]
 
     def is_tied(self, field: str) -> bool:
@@ -98,9 +93,11 @@ class Collector:
         engine: Engine,
         pool: WorkerPool,
         teacher: Teacher | None = None,
+        interrupt: Callable[[], None] = lambda: None,
     ) -> None:
+        """`interrupt` is called often while a batch or an evaluation is sampled, and what it raises ends that."""
         self._recipe, self._arch, self._dataset, self._renderer = recipe, arch, dataset, renderer
-        self._engine, self._teacher = engine, teacher
+        self._engine, self._teacher, self._interrupt = engine, teacher, interrupt
         self._stream = dataset.stream(recipe.seed)
         self._runner, self._grader = EpisodeRunner(recipe, arch, renderer, engine, pool), Grader(recipe, pool)
         self._run = RunDirectory(recipe.run_dir)
@@ -131,7 +128,8 @@ class Collector:
         stream = self._dataset.held_out_stream(seed)
         encoded = self._renderer.encode_prompts([stream[index] for index in range(responses)])
         prompts = [Prompt(ids, seed + index) for index, ids in enumerate(encoded)]
-        sampling = Sampling(1, min(max_new_tokens, config.max_new_tokens), config.temperature, self._renderer.stop_ids)
+        tokens, stop_ids = min(max_new_tokens, config.max_new_tokens), self._renderer.stop_ids
+        sampling = Sampling(1, tokens, config.temperature, stop_ids, stop=tuple(config.stop))
         completions = [completion for (completion,) in self._engine.generate(prompts, sampling)]
         sequences = [
             TokenSequence(ids, reply.ids, 0.0, reply.logprobs, routes_of(reply, len(ids) + len(reply.ids), self._arch))
@@ -141,9 +139,8 @@ class Collector:
 
     def evaluate(self, step: int, interrupt: Callable[[], None] = lambda: None) -> dict[str, float]:
         """Sample, grade and record the held-out sets. `interrupt` is called often, and what it raises ends this."""
-        recipe, metrics, stop_ids = self._recipe, dict[str, float](), self._renderer.stop_ids
-        tokens, temperature = recipe.rollout.max_new_tokens, recipe.eval_temperature
-        sampling = Sampling(recipe.eval.samples, tokens, temperature, stop_ids, interrupt)
+        recipe, metrics = self._recipe, dict[str, float]()
+        sampling = self._sampling(recipe.eval.samples, recipe.eval_temperature, interrupt)
         for name, problems in self._dataset.held_out.items():
             seeded = [(problem, derive_seed(recipe.seed, "eval", problem.id)) for problem in problems]
             graded = self._play_and_grade(seeded, sampling, range(step, step + 1), name)
@@ -153,6 +150,14 @@ class Collector:
             self._run.copy_manifest(path.parent)
             metrics |= Evaluation(rows).metrics(name)
         return metrics
+
+    def _sampling(self, count: int, temperature: float, interrupt: Callable[[], None] = lambda: None) -> Sampling:
+        def either() -> None:
+            self._interrupt()
+            interrupt()
+
+        config, stop_ids = self._recipe.rollout, self._renderer.stop_ids
+        return Sampling(count, config.max_new_tokens, temperature, stop_ids, either, stop=tuple(config.stop))
 
     def _make_batch(self, step: int, positions: list[int]) -> _Batch:
         config, objective = self._recipe.rollout, self._recipe.objective
@@ -173,7 +178,7 @@ class Collector:
         seen, rows = ([row for group in groups for row in group.rows] for groups in (sampled, kept))
         metrics = rollout_metrics(seen, by_source=len(self._dataset.train) > 1)
         metrics["reward/tied_groups"] = tied
-        logprobs = [turn for group in sampled for episode in group.episodes for turn in episode.logprobs]
+        logprobs = [segment.logprobs for group in sampled for episode in group.segments for segment in episode]
         metrics["policy/sampled_entropy"] = -float(np.concatenate(logprobs).mean(dtype=np.float64))
         if self._arch.experts:
             metrics["router/prompt_disagreement"] = fmean(disagreements)
@@ -181,7 +186,8 @@ class Collector:
             metrics["reward/dropped_groups"] = 1 - len(kept) / len(sampled)
         if config.max_staleness:
             metrics |= staleness_metrics(rows, step - 1)
-        groups = list(map(list, itertools.batched(sequences, config.group_size)))
+        in_order = iter(sequences)
+        groups = [list(itertools.islice(in_order, len(group))) for group in by_group]
         return _Batch(groups, rows, metrics, positions[: len(sampled)])
 
     def _fill_batch(self, step: int, positions: list[int]) -> tuple[list[_GradedGroup], list[_GradedGroup]]:
@@ -190,7 +196,7 @@ class Collector:
         They differ under dynamic sampling, which adds its further draws to `positions`.
         """
         config, rounds = self._recipe.rollout, self._recipe.objective.dynamic_sampling_rounds
-        sampling = Sampling(config.group_size, config.max_new_tokens, config.temperature, self._renderer.stop_ids)
+        sampling = self._sampling(config.group_size, config.temperature)
         size, versions = config.prompts_per_step, range(max(0, step - 1 - config.max_staleness), step)
         signal = "reward" if self._recipe.reward.control else "correctness"  # a control must not see correctness
         sampled: list[_GradedGroup] = []
@@ -220,62 +226,94 @@ class Collector:
         """A graded group for each problem. Each is graded while the later ones are still being sampled."""
         spoke = monotonic()
         what = f"data.eval.{held_out}" if held_out else f"step {versions.stop}"
-        started: dict[int, tuple[list[Episode], list[Sample], Callable[[], list[Grade]]]] = {}
+        started: dict[int, Callable[[], tuple[_GradedGroup, list[Grade]]]] = {}
         for index, episodes in self._runner.play(seeded, sampling, versions):
-            prompt = self._renderer.decode_prompt(episodes[0].prompt_ids)
-            samples = [self._sample(episode, prompt) for episode in episodes]
-            started[index] = episodes, samples, self._grader.submit(samples, only_correctness=held_out is not None)
+            started[index] = self._start_grading(episodes, only_correctness=held_out is not None)
             if monotonic() > spoke + _QUIET_SECONDS:
                 log.info(f"Sampled {len(started):,} of {len(seeded):,} problems for {what}.")
                 spoke = monotonic()
 
         groups, every_grade = [], []
-        for episodes, samples, wait in (started[index] for index in range(len(seeded))):
+        for index in range(len(seeded)):
             heartbeat.beat()
             sampling.interrupt()
-            grades = [Grade(fault=e.fault) if e.fault else grade for e, grade in zip(episodes, wait(), strict=True)]
-            rows = [
-                as_row(episode, sample.prompt_text or "", sample.response, grade, self._recipe)
-                for episode, sample, grade in zip(episodes, samples, grades, strict=True)
-            ]
-            groups.append(_GradedGroup(episodes, rows))
+            group, grades = started.pop(index)()
+            groups.append(group)
             every_grade += grades
         require_few_faults(every_grade, self._recipe.reward, what)
         return groups
 
-    def _sample(self, episode: Episode, prompt: str) -> Sample:
-        turns = episode.turns
-        response = turns[0]["content"] if len(turns) == 1 else self._renderer.decode_response(episode.ids)
+    def _start_grading(
+        self, episodes: list[Episode], only_correctness: bool
+    ) -> Callable[[], tuple[_GradedGroup, list[Grade]]]:
+        """Start grading a group. Call the result to wait for it."""
+        segments = [episode.segments() for episode in episodes]
+        decode_prompt = functools.cache(lambda ids: self._renderer.decode_prompt(list(ids)))
+        samples = [self._sample(*pair, decode_prompt) for pair in zip(episodes, segments, strict=True)]
+        whole = [sample for episode, sample in zip(episodes, samples, strict=True) if not episode.fault]
+        wait = self._grader.submit(whole, only_correctness) if whole else list[Grade]
+
+        def finish() -> tuple[_GradedGroup, list[Grade]]:
+            given = iter(wait())
+            grades = [Grade(fault=episode.fault) if episode.fault else next(given) for episode in episodes]
+            lowest = min((grade.correctness for grade in grades if grade.correctness is not None), default=0.0)
+            has_control = bool(self._recipe.reward.control) and not only_correctness
+            grades = [
+                _lowered(grade, lowest, has_control) if episode.is_forfeit else grade
+                for episode, grade in zip(episodes, grades, strict=True)
+            ]
+            parts = zip(episodes, segments, samples, grades, strict=True)
+            return _GradedGroup(segments, [as_row(*part, self._recipe) for part in parts]), grades
+
+        return finish
+
+    def _sample(
+        self, episode: Episode, segments: list[Segment], decode_prompt: Callable[[tuple[int, ...]], str]
+    ) -> Sample:
+        """An episode as rewards get it: all its turns in order, and the text of the segment that has the last."""
+        turns = [message for turn in episode.turns for message in turn.messages]
+        prompt_ids, ids, response = episode.prompt_ids, list[int](), ""
+        if last := episode.last_of(segments):
+            prompt_ids, ids = last.prompt_ids, last.ids
+            response = turns[-1]["content"] if len(last.turns) == 1 else self._renderer.decode_response(ids)
         return Sample(
             episode.problem,
             response,
             turns,
-            episode.ids,
+            ids,
             episode.seed,
-            openings=tuple(episode.openings),
-            prompt_text=prompt,
-            prompt_ids=episode.prompt_ids,
-            is_truncated=episode.finish == "length",
+            openings=tuple(turn.opening for turn in episode.turns),
+            prompt_text=decode_prompt(tuple(prompt_ids)),
+            prompt_ids=prompt_ids,
+            is_truncated=episode.is_truncated,
+            score=episode.score,
         )
 
     def _sequences(self, group: _GradedGroup) -> tuple[list[TokenSequence], float]:
-        """A group's sequences, and the share of its prompt's routes on which its members differed."""
-        prompt_ids = group.episodes[0].prompt_ids
-        routes, disagreement = share_prompt_routes([np.concatenate(e.routes) for e in group.episodes], len(prompt_ids))
+        """A group's sequences, and the share of their common tokens' routes on which they differed."""
         sequences = [
             TokenSequence(
-                prompt_ids,
-                episode.ids,
+                segment.prompt_ids,
+                segment.ids,
                 advantage=row["advantage"],
-                sampler_logprobs=np.concatenate(episode.logprobs),
-                routes=routed,
+                sampler_logprobs=segment.logprobs,
+                routes=segment.routes(),
                 group=row["group"],
                 reward=reward,
-                response_mask=None if all(episode.is_sampled) else np.array(episode.is_sampled),
+                response_mask=None if all(segment.is_sampled) else np.array(segment.is_sampled),
+                is_segment=number > 0,
             )
-            for episode, row, routed, reward in zip(group.episodes, group.rows, routes, group.rewards, strict=True)
+            for segments, row, reward in zip(group.segments, group.rows, group.rewards, strict=True)
+            for number, segment in enumerate(segments)
         ]
-        return sequences, disagreement
+        return share_prefixes(sequences)
+
+
+def _lowered(grade: Grade, lowest: float, has_control: bool) -> Grade:
+    """A forfeited episode's grade, whose 0 is lowered to its group's worst. Under a ±1 reward, 0 would be a prize."""
+    if grade.reward is None:
+        return grade
+    return replace(grade, correctness=lowest, reward=grade.reward if has_control else grade.reward + lowest)
 
 
 class ProblemQueue:

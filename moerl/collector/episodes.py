@@ -1,172 +1,171 @@
-"""Episodes: playing them, and turning them into rows of the run directory and those into metrics.
+"""An episode as the model saw it: a tree of turns, and the segments that are trained on.
 
-An episode is one turn of the model's, or several with an environment's between them.
+A turn continues its parent's tokens, and a root begins afresh. Each path from a root to a leaf is a segment. Where
+paths share turns, the first scores them and the others have them as their prompt, so each token is trained on once.
 """
 
-import itertools
 from collections import defaultdict
-from collections.abc import Iterator
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from datetime import datetime
-from functools import partial
 from pathlib import Path
-from statistics import fmean
-from typing import Any
+from typing import Any, Literal, Self
 
 import numpy as np
 
-from moerl import heartbeat
-from moerl.analysis.evaluation import row_accuracy
 from moerl.config.schema import Recipe
-from moerl.config.task import TOOLS
 from moerl.data.problem import Messages, Problem
 from moerl.data.rendering import Renderer
-from moerl.data.replies import has_open_reasoning, with_opening, without_reasoning
-from moerl.environments import INSTRUCTIONS, EnvironmentRunner, Turn
+from moerl.environments import INSTRUCTIONS
 from moerl.errors import SamplerError
-from moerl.inference.engine import Completion, Engine, Prompt, Sampling, ServerAffinity
-from moerl.isolation.pool import Fault, WorkerPool
+from moerl.inference.engine import Completion
 from moerl.models.architecture import Architecture
-from moerl.rewards.grader import Grade
+from moerl.rewards.sample import Score
 from moerl.routing import checked_routes
-from moerl.runtime.seeds import derive_seed
 
-Row = dict[str, Any]
+Limit = Literal["turns", "tokens", "segments"]
 
 
 def open_renderer(model_folder: Path, recipe: Recipe, today: datetime) -> Renderer:
-    """The renderer of a recipe's prompts, with its built-in environment's instructions."""
-    instructions = INSTRUCTIONS.get(recipe.environment.name or "")
-    return Renderer(model_folder, recipe.data, today, instructions, recipe.model.trust_tokenizer_code)
+    """The renderer of a recipe's prompts, with the built-in environments' instructions."""
+    return Renderer(model_folder, recipe.data, today, INSTRUCTIONS, recipe.model.trust_tokenizer_code)
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """The tokens that a reply is sampled after."""
+
+    read: list[int]
+    """Those after the parent's reply, or all of them."""
+    parent: "Turn | None" = None
+    replaces_stop: bool = False
+    """Whether the parent's last token is left out, as the template ends such a turn with another."""
+
+    @property
+    def earlier(self) -> list["Turn"]:
+        """The turns before it, from the root on."""
+        turns, turn = [], self.parent
+        while turn is not None:
+            turns.append(turn)
+            turn = turn.context.parent
+        return turns[::-1]
+
+    def ids(self) -> list[int]:
+        ids: list[int] = []
+        for turn in self.earlier:
+            turn.context.extend(ids)
+            ids += turn.completion.ids
+        self.extend(ids)
+        return ids
+
+    def extend(self, ids: list[int]) -> None:
+        """Add its own tokens to a list that ends with the parent's reply."""
+        ids[len(ids) - self.replaces_stop :] = self.read
+
+
+@dataclass(frozen=True, eq=False)
+class Turn:
+    """One of the model's replies."""
+
+    context: Context
+    completion: Completion
+    """Its routes begin where the parent's end, so each token keeps those that its own log-prob came from."""
+    length: int
+    """The tokens of the context and the reply."""
+    messages: Messages
+    """What the model has newly read, and then its reply, as rewards get them."""
+    opening: str
+    """The text before the reply that had opened its reasoning, if any had."""
+
+
+@dataclass(frozen=True)
+class Segment:
+    """One sequence of an episode. It begins and ends its response with a turn of the model's."""
+
+    turns: list[Turn]
+    prompt_ids: list[int]
+    ids: list[int]
+    is_sampled: list[bool]
+    logprobs: np.ndarray
+    """One for each sampled token, as in `versions`."""
+    versions: np.ndarray
+
+    @classmethod
+    def of(cls, turns: list[Turn]) -> Self:
+        ids, is_sampled, logprobs, versions = list[int](), list[bool](), [], []
+        for turn, following in zip(turns, [*turns[1:], None], strict=True):
+            reply = turn.completion
+            kept = len(reply.ids) - (following is not None and following.context.replaces_stop)
+            read = following.context.read if following else []
+            ids += reply.ids[:kept] + read
+            is_sampled += [True] * kept + [False] * len(read)
+            logprobs.append(reply.logprobs[:kept])
+            versions.append(reply.versions[:kept])
+        first = turns[0].context
+        prompt_ids = first.ids() if first.parent else first.read  # a group holds its prompt once
+        return cls(turns, prompt_ids, ids, is_sampled, np.concatenate(logprobs), np.concatenate(versions))
+
+    def routes(self) -> np.ndarray:
+        path = [*self.turns[0].context.earlier, *self.turns]
+        return np.concatenate([turn.completion.routes for turn in path if turn.completion.routes is not None])
+
+    def as_fields(self) -> dict[str, Any]:
+        mask = list(map(int, self.is_sampled))
+        return {"prompt_ids": self.prompt_ids, "response_ids": self.ids, "response_mask": mask}
 
 
 @dataclass
 class Episode:
-    """One attempt at a problem, as it grows turn by turn."""
+    """One attempt at a problem."""
 
     problem: Problem
     prompt_ids: list[int]
+    """The problem's own prompt, which an agent need not send."""
     seed: int
-    affinity: ServerAffinity
-    openings: list[str]
-    """For each of the model's turns, the text before it that had opened its reasoning, if any had."""
-    ids: list[int] = field(default_factory=list)
-    """All that follows the prompt. It ends with a sampled token, and no token changes once it has been read."""
-    is_sampled: list[bool] = field(default_factory=list)
-    logprobs: list[np.ndarray] = field(default_factory=list)
-    """One array for each of the model's turns, as in `versions` and `routes`."""
-    versions: list[np.ndarray] = field(default_factory=list)
-    routes: list[np.ndarray] = field(default_factory=list)
-    turns: Messages = field(default_factory=list)
-    state: dict[str, Any] = field(default_factory=dict)
-    finish: str = "stop"
-    is_over: bool = False
+    turns: list[Turn] = field(default_factory=list)
+    """In the order in which they were finished. Only an episode with a fault may have none."""
+    tool_calls: int = 0
+    malformed_calls: int = 0
+    tool_errors: int = 0
+    limit: Limit | None = None
+    """The limit that refused or cut its last request."""
+    score: Score | None = None
+    """What its agent returned."""
+    is_forfeit: bool = False
+    """Whether its agent was ended by a limit, before it could return anything."""
     fault: str | None = None
 
-    def drop_stop_token(self) -> None:
-        """Remove the last token. Nothing has read it yet, so it has no route."""
-        del self.ids[-1], self.is_sampled[-1]
-        self.logprobs[-1], self.versions[-1] = self.logprobs[-1][:-1], self.versions[-1][:-1]
+    @property
+    def is_truncated(self) -> bool:
+        return self.limit == "tokens" or bool(self.turns and self.turns[-1].completion.finish == "length")
+
+    def segments(self) -> list[Segment]:
+        """Its segments, depth first, so that neighbours have the longest prefixes in common."""
+        children = defaultdict[Turn | None, list[Turn]](list)
+        for turn in self.turns:
+            children[turn.context.parent].append(turn)
+        segments, pending = [], children[None][::-1]
+        while pending:
+            run = [pending.pop()]
+            while later := children[run[-1]]:
+                run.append(later[0])
+                pending += reversed(later[1:])
+            segments.append(Segment.of(run))
+        return segments
+
+    def last_of(self, segments: list[Segment]) -> Segment | None:
+        """The one of its segments that ends with its last reply."""
+        return next((segment for segment in segments if segment.turns[-1] is self.turns[-1]), None)
 
 
-class EpisodeRunner:
-    """The loop that alternates between the sampler and the environment until each episode is over."""
+def checked_completion(completion: Completion, new_tokens: int, arch: Architecture, versions: range) -> Completion:
+    """The completion with compact routes. `new_tokens` are its prompt's, less those whose routes were known.
 
-    def __init__(
-        self, recipe: Recipe, arch: Architecture, renderer: Renderer, engine: Engine, pool: WorkerPool
-    ) -> None:
-        self._config, self._arch, self._renderer = recipe.environment, arch, renderer
-        self._engine, self._pool = engine, pool
-        self._environment = partial(EnvironmentRunner, recipe.environment, recipe.sandbox)
-
-    def play(
-        self, seeded: list[tuple[Problem, int]], sampling: Sampling, versions: range
-    ) -> Iterator[tuple[int, list[Episode]]]:
-        """Each problem's index and group, as soon as that is over. The environment works while others are sampled.
-
-        A token from weights outside `versions` is an error.
-        """
-        encoded = self._renderer.encode_prompts([problem for problem, _ in seeded])
-        firsts = [Prompt(ids, seed) for (_, seed), ids in zip(seeded, encoded, strict=True)]
-        groups = {
-            index: self._begin(problem, first, sampling.count)
-            for index, ((problem, _), first) in enumerate(zip(seeded, firsts, strict=True))
-        }
-        requests = [(index, group, firsts[index]) for index, group in groups.items()]
-        while requests:
-            waiting: list[tuple[int, Episode, Future[list[Any]]]] = []
-            for position, completions in self._engine.stream([prompt for *_, prompt in requests], sampling):
-                index, episodes, _ = requests[position]
-                for episode, completion in zip(episodes, completions, strict=True):
-                    if turn := self._add_reply(episode, completion, versions):
-                        waiting.append((index, episode, self._pool.submit(self._environment, [turn])))
-                yield from _if_over(groups, index)
-
-            requests = []
-            for index, episode, output in sorted(waiting, key=lambda item: item[1].seed):  # not as they finished
-                heartbeat.beat()
-                sampling.interrupt()
-                if prompt := self._add_output(episode, output.result()[0], sampling.max_new_tokens):
-                    requests.append((index, [episode], prompt))
-                yield from _if_over(groups, index)
-            sampling = replace(sampling, count=1)
-
-    def _begin(self, problem: Problem, first: Prompt, count: int) -> list[Episode]:
-        opening = self._renderer.opening(problem)
-        return [Episode(problem, first.ids, first.seed + member, first.affinity, [opening]) for member in range(count)]
-
-    def _add_reply(self, episode: Episode, completion: Completion, versions: range) -> Turn | None:
-        """Append the model's turn. Returns what to ask the environment, unless the episode is over."""
-        if wrong := set(completion.versions.tolist()).difference(versions):
-            allowed = f"step {versions[0]}" if len(versions) == 1 else f"steps {versions[0]} to {versions[-1]}"
-            raise SamplerError(f"The sampler used the weights of step {min(wrong)}, not those of {allowed}.")
-        episode.versions.append(completion.versions)
-        episode.ids += completion.ids
-        episode.is_sampled += [True] * len(completion.ids)
-        episode.logprobs.append(completion.logprobs)
-        # Earlier tokens keep the routes that their own log-probs came from, even if the sampler computed them again.
-        routes = routes_of(completion, len(episode.prompt_ids) + len(episode.ids), self._arch)
-        episode.routes.append(routes[sum(map(len, episode.routes)) :])
-        episode.turns.append({"role": "assistant", "content": self._renderer.decode_response(completion.ids)})
-        episode.finish = completion.finish
-        is_last = self._config.name is None or len(episode.logprobs) == self._config.max_turns
-        episode.is_over = is_last or completion.finish == "length"
-        if episode.is_over:
-            return None
-        reply, problem = self._renderer.decode_response(completion.ids, keep_special=True), episode.problem
-        if self._config.name in TOOLS:  # a call inside reasoning is only a draft
-            whole = with_opening(episode.openings[-1], episode.turns[-1]["content"])
-            reply = "" if has_open_reasoning(whole) else without_reasoning(whole)
-        return Turn(reply, problem.messages + episode.turns, problem.answer, problem.row, episode.state)
-
-    def _add_output(self, episode: Episode, result: Any, max_tokens: int) -> Prompt | None:
-        """Append the environment's turn. Returns the prompt of the next one, unless the episode is over."""
-        episode.is_over = True
-        if isinstance(result, Fault):
-            episode.fault = f"the environment {self._config.name} failed on {episode.problem.id}: {result.cause}"
-            return None
-        output, episode.state = result
-        if output is None:
-            return None
-        ids = self._renderer.encode_output(episode.problem, output, self._config)
-        # The model may have stopped on another token than the one with which the template ends such a turn.
-        has_template = self._renderer.template is not None
-        kept = len(episode.ids) - 1 if has_template else len(episode.ids)
-        if (room := max_tokens - kept - len(ids)) < 1:
-            episode.finish = "length"
-            return None
-        if has_template and ids[0] == episode.ids[-1]:
-            ids = ids[1:]
-        elif has_template:
-            episode.drop_stop_token()
-        episode.is_over = False
-        episode.ids += ids
-        episode.is_sampled += [False] * len(ids)
-        episode.turns.append({"role": self._config.role, "content": output})
-        episode.openings.append(self._renderer.opening(episode.problem, episode.turns))
-        seed = derive_seed(episode.seed, "turn", len(episode.turns))
-        return Prompt(episode.prompt_ids + episode.ids, seed, room, episode.affinity)
+    A token from weights outside `versions` is an error.
+    """
+    if wrong := set(completion.versions.tolist()).difference(versions):
+        allowed = f"step {versions[0]}" if len(versions) == 1 else f"steps {versions[0]} to {versions[-1]}"
+        raise SamplerError(f"The sampler used the weights of step {min(wrong)}, not those of {allowed}.")
+    return replace(completion, routes=routes_of(completion, new_tokens + len(completion.ids), arch))
 
 
 def routes_of(completion: Completion, tokens: int, arch: Architecture) -> np.ndarray:
@@ -174,69 +173,3 @@ def routes_of(completion: Completion, tokens: int, arch: Architecture) -> np.nda
     shape = (tokens - 1, arch.moe_layers, arch.top_k)
     routes = np.zeros((tokens - 1, 0, 0), np.uint8) if completion.routes is None else completion.routes
     return checked_routes(routes, shape, arch.experts)
-
-
-def _if_over(groups: dict[int, list[Episode]], index: int) -> Iterator[tuple[int, list[Episode]]]:
-    if all(episode.is_over for episode in groups[index]):
-        yield index, groups[index]
-
-
-def as_row(episode: Episode, prompt: str, response: str, grade: Grade, recipe: Recipe) -> Row:
-    """A graded episode as a row of the run's rollouts."""
-    versions = [version for turn in episode.versions for version in turn.tolist()]
-    row = {
-        "problem_id": episode.problem.id,
-        "prompt": prompt,
-        "response": response,
-        "answer": None if episode.problem.answer is None else str(episode.problem.answer),
-        **grade.as_fields(),
-        "finish": episode.finish,
-        "policy_version": min(versions),
-        "prompt_ids": episode.prompt_ids,
-        "response_ids": episode.ids,
-    }
-    if recipe.rollout.max_staleness:
-        row["token_versions"] = [[version, len(list(tokens))] for version, tokens in itertools.groupby(versions)]
-    if recipe.environment.name:
-        mask = list(map(int, episode.is_sampled))
-        row |= {"response_mask": mask, "turns": len(episode.logprobs), "tool_calls": len(episode.turns) // 2}
-    return row
-
-
-def rollout_metrics(rows: list[Row], by_source: bool) -> dict[str, float]:
-    """The means over a step's rows. A response with a fault counts in no reward but the share of faults."""
-    values = defaultdict[str, list[float]](list)
-    for row in rows:
-        length = sum(row["response_mask"]) if "turns" in row else len(row["response_ids"])
-        values["reward/faults"].append("fault" in row)
-        values["response/length"].append(length)
-        if (accuracy := row_accuracy(row)) is not None:
-            values["reward/accuracy"].append(accuracy)
-            values["response/length_right" if accuracy == 1 else "response/length_wrong"].append(length)
-        values["response/truncated"].append(row["finish"] == "length")
-        for key, metric in (
-            ("reward", "reward/mean"),
-            ("correctness", "reward/correctness"),
-            ("extracted", "reward/extracted"),
-            ("overlong_penalty", "reward/overlong_penalty"),
-            ("turns", "response/turns"),
-            ("tool_calls", "response/tool_calls"),
-        ):
-            if row.get(key) is not None:
-                values[metric].append(row[key])
-        for name, value in row.get("auxiliary", {}).items():
-            values[f"reward/auxiliary/{name}"].append(value)
-        for name, value in row.get("extras", {}).items():
-            values[f"reward/extra/{name}"].append(value)
-        if by_source and "fault" not in row:
-            values[f"reward/source/{row['problem_id'].rpartition(':')[0]}"].append(row["correctness"])
-    if values.get("reward/accuracy") == values.get("reward/correctness"):
-        values.pop("reward/accuracy", None)
-    return {name: fmean(column) for name, column in values.items()}
-
-
-def staleness_metrics(rows: list[Row], version: int) -> dict[str, float]:
-    """How far the tokens' weights lag `version`, which trains on them."""
-    runs = [run for row in rows for run in row["token_versions"]]
-    lags, tokens = [version - sampled_by for sampled_by, _ in runs], [count for _, count in runs]
-    return {"staleness/mean": fmean(lags, tokens), "staleness/max": max(lags)}

@@ -4,11 +4,9 @@ With vLLM it runs in a separate process. With the in-process engine, rank 0 hold
 """
 
 import threading
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
-
-from torch import Tensor
 
 from moerl.batch import RankBatch, divide_step
 from moerl.collector.collector import Collector
@@ -16,14 +14,13 @@ from moerl.collector.episodes import open_renderer
 from moerl.collector.teacher import Teacher
 from moerl.data.dataset import Dataset
 from moerl.errors import JobEndingError
-from moerl.inference.engine import Completion, Engine, Prompt, Sampling
+from moerl.inference.engine import Engine
 from moerl.inference.vllm_http import POLL_SECONDS, Server
 from moerl.models.spec import ModelSpec
 from moerl.objectives.loss import skips_tied_groups
 from moerl.rewards.grader import open_pool
 from moerl.runs.directory import Progress
 from moerl.runtime.background import in_thread
-from moerl.runtime.fingerprints import Fingerprints
 from moerl.runtime.job import Job, raise_if_shutting_down
 from moerl.runtime.reporting import as_moerl_error
 
@@ -44,31 +41,6 @@ class NeedsWeights:
     """An interim reply: a server has restarted, and the request may not finish until the ranks have filled it."""
 
 
-@dataclass(frozen=True)
-class _Interruptible(Engine):
-    """An engine whose sampling ends once the job shuts down."""
-
-    job: Job
-    engine: Engine
-
-    def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
-        def interrupt() -> None:
-            raise_if_shutting_down(self.job)
-            sampling.interrupt()
-
-        return self.engine.stream(prompts, replace(sampling, interrupt=interrupt))
-
-    def generate(self, prompts: list[Prompt], sampling: Sampling) -> list[list[Completion]]:
-        """Sample for a probe, which comes before the first step and so before any shutdown."""
-        return self.engine.generate(prompts, sampling)
-
-    def load_weights(self, chunks: Iterable[dict[str, Tensor]], version: int) -> None:
-        self.engine.load_weights(chunks, version)
-
-    def fingerprints(self) -> dict[str, Fingerprints]:
-        return self.engine.fingerprints()
-
-
 class CollectorService:
     """A job's `Collector` with its reward workers, behind the requests that `RolloutClient` sends."""
 
@@ -80,8 +52,8 @@ class CollectorService:
         if job.teacher_url:
             server = Server("teacher", job.teacher_url, job.secret)
             teacher = Teacher(server, recipe.distill.top_k, arch.vocab, recipe.rollout.hang_seconds)
-        sampler = _Interruptible(job, engine)
-        self._collector = Collector(recipe, arch, Dataset.load(job.data), renderer, sampler, self._pool, teacher)
+        dataset, interrupt = Dataset.load(job.data), partial(raise_if_shutting_down, job)
+        self._collector = Collector(recipe, arch, dataset, renderer, engine, self._pool, teacher, interrupt)
         self._closed = threading.Event()
         in_thread(self._close_on_shutdown)
 

@@ -1,24 +1,25 @@
-"""Environments for multi-turn episodes: the runner of a user's function, and two built-in examples.
+"""The agent behind `environment.name`, and the two built-in step functions.
 
-An environment is a function of the episode so far. It returns what the model reads next, or None to end the episode.
-Any worker may run it, so what must last goes in `state`.
+A step function answers one reply. It returns what the model reads next, or else ends the episode.
 """
 
 import asyncio
-import inspect
+import copy
 import re
 import sqlite3
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from moerl.config.redaction import redact_known
 from moerl.config.task import EnvironmentConfig, SandboxConfig, Source
 from moerl.config.user_code import describe_result, import_function, wanted_arguments
-from moerl.data.problem import Messages, plain_name
+from moerl.data.problem import plain_name
 from moerl.data.tables import read_rows
+from moerl.environments.agent import EpisodeHandle, Outcome
+from moerl.environments.client import Chat
 from moerl.errors import InputError, RunError
+from moerl.isolation.coroutines import call
 from moerl.isolation.sandbox import Sandbox
+from moerl.rewards.user_function import as_score
 
 INSTRUCTIONS = {
     "python": "To run Python, write it between <python> and </python>, and end your turn. You will see what it prints.",
@@ -26,47 +27,54 @@ INSTRUCTIONS = {
 }
 """The system prompt of each built-in environment, for a recipe that has none."""
 _SEARCH_RESULTS = 3
+_OFFERED = ("reply", "messages", "answer", "row", "state")
 
 
-@dataclass(frozen=True)
-class Turn:
-    """An episode after one of the model's replies. An environment's function asks for these fields by name."""
-
-    reply: str
-    """The model's latest reply, with any special tokens but the one that ended it."""
-    messages: Messages
-    """The prompt and all turns so far."""
-    answer: Any
-    """The problem's answer, as the reward gets it."""
-    row: dict[str, Any]
-    """The problem's columns."""
-    state: dict[str, Any]
-    """What the function keeps between the turns of an episode. It changes this in place."""
-
-
-class EnvironmentRunner:
-    """The runner of a recipe's environment: it loads the user's function or a built-in one, and calls it each turn."""
+class StepAgent:
+    """The loop that gives each of the model's replies to a step function, and its output back to the model."""
 
     def __init__(self, config: EnvironmentConfig, sandbox: SandboxConfig) -> None:
         assert config.name is not None
+        self._config = config
         self._step: Callable[..., Any]
         if config.name == "python":
-            self._step = _PythonTool(Sandbox(sandbox))
+            self._step = _in_turns(_PythonTool(Sandbox(sandbox)))
         elif config.corpus is not None:
-            self._step = _SearchTool(config.corpus)
+            self._step = _in_turns(_SearchTool(config.corpus))
         else:
             self._step = import_function("environment.name", config.name)
-        offered = [field.name for field in fields(Turn)]
-        self._wanted = wanted_arguments("environment.name", config.name, self._step, offered)
-        self._loop = asyncio.Runner()
+        self._wanted = wanted_arguments("environment.name", config.name, self._step, _OFFERED)
 
-    def __call__(self, turn: Turn) -> tuple[str | None, dict[str, Any]]:
-        """Return what the model reads next, or None if the episode is over; and the new state."""
-        output = self._step(**{name: getattr(turn, name) for name in self._wanted})
-        output = self._loop.run(output) if inspect.iscoroutine(output) else output
-        if not isinstance(output, str | None):
-            raise RunError(f"it returned {describe_result(output)}, instead of text or None")
-        return output and redact_known(output), turn.state  # tools often pass an exception's text on to the model
+    async def __call__(self, episode: EpisodeHandle) -> Outcome:
+        messages = copy.deepcopy(episode.messages)
+        offered = {"answer": episode.answer, "row": episode.row, "state": {}}
+        async with Chat(episode, self._config, tool_choice="none") as chat:
+            while choice := await chat.reply():
+                messages.append({"role": "assistant", "content": choice["text"]})
+                # To a built-in tool, a call inside reasoning is only a draft.
+                reply = choice["text_with_special"] if self._config.user_functions else choice["message"]["content"]
+                offered |= {"reply": reply, "messages": list(map(dict, messages))}
+                output = await call(self._step, **{name: offered[name] for name in self._wanted})
+                if output is None:
+                    break
+                if isinstance(output, Mapping):
+                    return Outcome(as_score(output))
+                if not isinstance(output, str):
+                    raise RunError(f"it returned {describe_result(output)}, instead of text, None or {{'score': ...}}")
+                messages.append({"role": self._config.role, "content": output})
+                chat.add_output(output)
+        return Outcome()
+
+
+def _in_turns(tool: Callable[[str], str | None]) -> Callable[..., Any]:
+    """The tool with one call at a time in each worker. Hundreds of programs at once would all run out of time."""
+    lock = asyncio.Lock()
+
+    async def step(reply: str) -> str | None:
+        async with lock:
+            return await call(tool, reply)
+
+    return step
 
 
 class _PythonTool:
@@ -87,7 +95,7 @@ class _SearchTool:
     """The `search` environment, which answers a reply's query by BM25 over a local corpus."""
 
     def __init__(self, corpus: str) -> None:
-        self._index = sqlite3.connect("")  # spills to a temporary file
+        self._index = sqlite3.connect("", check_same_thread=False)  # spills to a temporary file
         self._index.execute("create virtual table passages using fts5(title, text, tokenize='porter unicode61')")
         for line, stored in read_rows(Source(path=corpus), ("text", "title")):
             row = {plain_name(name): value for name, value in stored.items()}
