@@ -1,10 +1,11 @@
 """Batches: from a step's sequences to each rank's packed micro-batches.
 
-The collector makes a `TokenSequence` of each episode. `divide_step` splits those into updates, each update into a
+The collector makes a `TokenSequence` of each segment of an episode, and most episodes have one. `share_prefixes` marks
+what a group's sequences can compute together. `divide_step` splits the groups into updates, each update into a
 `RankBatch` for each data-parallel rank, and that into `MicroBatch`es.
 
 Shapes: T input tokens, R response tokens, S sequences, L layers with experts, E experts, K experts per token. A whole
-update has B sequences and M response tokens. U is T with a shared prompt counted once for each sequence.
+update has B episodes, N sequences and M response tokens. U is T with a shared prefix counted once for each sequence.
 """
 
 import heapq
@@ -17,6 +18,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
+
+from moerl.errors import RunError
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,9 @@ class TokenSequence:
     teacher_logprobs: np.ndarray | None = None
     """[R, k]"""
     is_segment: bool = False
-    """Whether it is a further segment of the episode of the sequence before it. They share an advantage and a reward."""
+    """Whether it belongs to the same episode as the sequence before it, whose advantage and reward it then has."""
+    shared_length: int | None = None
+    """How many input tokens it has in common with its neighbours, if `share_prefixes` found any."""
 
     @property
     def is_scored(self) -> np.ndarray:
@@ -57,20 +62,82 @@ class TokenSequence:
         """The tokens that the model reads. The last one is only predicted, so it has no route and is not among them."""
         return len(self.prompt_ids) + len(self.response_ids) - 1
 
-    def has_prompt_of(self, other: "TokenSequence") -> bool:
-        """Whether one computation of the prompt serves both. They must be of one group, which has one router jitter."""
-        if self.group != other.group or self.prompt_ids != other.prompt_ids:
+    @property
+    def input_ids(self) -> list[int]:
+        return self.prompt_ids + self.response_ids[:-1]
+
+    @property
+    def prefix_length(self) -> int:
+        """The input tokens that may be computed once for several sequences. As a rule they are the prompt."""
+        return self.shared_length or len(self.prompt_ids)
+
+    def has_prefix_of(self, other: "TokenSequence") -> bool:
+        """Whether one computation of the prefix serves both. They must be of one group, which has one router jitter."""
+        length = self.prefix_length
+        if self.group != other.group or self.input_ids[:length] != other.input_ids[: other.prefix_length]:
             return False
         if self.routes is None or other.routes is None:
             return self.routes is other.routes
-        return np.array_equal(self.routes[: len(self.prompt_ids)], other.routes[: len(self.prompt_ids)])
+        return np.array_equal(self.routes[:length], other.routes[:length])
+
+
+def share_prefixes(group: list[TokenSequence]) -> tuple[list[TokenSequence], float]:
+    """A group with its shared prefixes marked, and the share of their routing decisions that sharing changed.
+
+    Each run of neighbours that shares a prefix takes the first one's routes for it. The prefix may reach into that
+    one's response, as at a fork, but never past another's prompt. So of the positions that a sequence scores, only the
+    last of its prompt can get routes that were not sampled with it.
+    """
+    shared, changed, decisions = list(group), 0, 0
+    for run, length in _cheapest_runs([_common_length(*pair) for pair in itertools.pairwise(group)]):
+        first = group[run[0]].routes
+        for index in run:
+            routes = group[index].routes
+            if first is not None and routes is not None:
+                differs = (np.sort(routes[:length]) != np.sort(first[:length])).any(-1)
+                changed, decisions = changed + int(differs.sum()), decisions + differs.size
+                routes = np.concatenate([first[:length], routes[length:]])
+            shared[index] = replace(group[index], routes=routes, shared_length=length)
+    return shared, changed / decisions if decisions else 0.0
+
+
+def _common_length(earlier: TokenSequence, later: TokenSequence) -> int:
+    """How many of the later one's prompt tokens the earlier one also begins with."""
+    most = min(earlier.input_length, len(later.prompt_ids))
+    differs = np.not_equal(earlier.input_ids[:most], later.prompt_ids[:most])
+    return int(differs.argmax()) if differs.any() else most
+
+
+def _cheapest_runs(common: list[int]) -> Iterator[tuple[range, int]]:
+    """The runs of two or more neighbours that save the most tokens, each with the length of its prefix.
+
+    Sequences i and i + 1 have `common[i]` tokens in common. The trainer shares only one level, so a run that takes in
+    more sequences may have to make do with a shorter prefix.
+    """
+    count, lengths = len(common) + 1, np.array(common)
+    saved = np.zeros(count + 1, np.int64)  # the most that can be saved among the first so many sequences
+    last_runs = {}
+    for stop in range(2, count + 1):
+        prefixes = np.minimum.accumulate(lengths[stop - 2 :: -1])[::-1]  # by the run's start
+        savings = saved[: stop - 1] + np.arange(stop - 1, 0, -1) * prefixes
+        start = int(savings.argmax())
+        saved[stop] = max(savings[start], saved[stop - 1])
+        if saved[stop] > saved[stop - 1]:
+            last_runs[stop] = range(start, stop), int(prefixes[start])
+    stop = count
+    while stop:
+        if stop in last_runs:
+            yield last_runs[stop]
+            stop = last_runs[stop][0].start
+        else:
+            stop -= 1
 
 
 def shared_prompt_groups(sequences: list[TokenSequence]) -> list[list[int]]:
-    """The indices of each run of neighbouring sequences that can share a prompt."""
+    """The indices of each run of neighbouring sequences that can share a prefix."""
     runs: list[list[int]] = []
     for index, sequence in enumerate(sequences):
-        if not (runs and sequence.has_prompt_of(sequences[index - 1])):
+        if not (runs and sequence.has_prefix_of(sequences[index - 1])):
             runs.append([])
         runs[-1].append(index)
     return runs
@@ -78,7 +145,10 @@ def shared_prompt_groups(sequences: list[TokenSequence]) -> list[list[int]]:
 
 @dataclass(frozen=True)
 class MicroBatch:
-    """The sequences of one forward pass, packed end to end with no padding. Shared prompts come first, once each."""
+    """The sequences of one forward pass, packed end to end with no padding. Shared prompts come first, once each.
+
+    A shared prompt here is a sequence's whole prefix, and its response is the rest. Either can have scored tokens.
+    """
 
     lengths: tuple[int, ...]
     """Input tokens of each attention span: a whole sequence, a shared prompt, or a response to one."""
@@ -108,7 +178,7 @@ class MicroBatch:
     """[R, k]"""
     advantages: Tensor
     """[S]"""
-    prompt_lengths: Tensor
+    prefix_lengths: Tensor
     """[S]"""
     response_lengths: Tensor
     """[S]"""
@@ -120,7 +190,7 @@ class MicroBatch:
         """Pack these. With none, it makes a filler: one unscored token, with which a rank joins the collectives."""
         lengths = [sequence.input_length for sequence in sequences] or [1]
         response_lengths = np.array([sequence.scored_length for sequence in sequences], dtype=np.int64)
-        inputs = [token for sequence in sequences for token in sequence.prompt_ids + sequence.response_ids[:-1]]
+        inputs = [token for sequence in sequences for token in sequence.input_ids]
         following = [token for sequence in sequences for token in sequence.prompt_ids[1:] + sequence.response_ids]
         scored = np.flatnonzero(np.concatenate([sequence.is_scored for sequence in sequences] or [np.zeros(0)]))
         reader, reads = np.repeat(np.arange(len(lengths)), lengths), np.arange(sum(lengths))
@@ -144,7 +214,7 @@ class MicroBatch:
             sampler_logprobs=_concatenate([sequence.sampler_logprobs for sequence in sequences]),
             teacher_ids=_concatenate([sequence.teacher_ids for sequence in sequences]),
             teacher_logprobs=_concatenate([sequence.teacher_logprobs for sequence in sequences]),
-            prompt_lengths=_long([len(sequence.prompt_ids) for sequence in sequences]),
+            prefix_lengths=_long([sequence.prefix_length for sequence in sequences]),
             advantages=torch.tensor([sequence.advantage for sequence in sequences], dtype=torch.float32),
             response_lengths=_long(response_lengths),
             slots=_long(np.arange(len(sequences)) if slots is None else slots),
@@ -177,25 +247,41 @@ class UpdateTotals:
     """[B]"""
     rewards: Tensor
     """[B]"""
+    episode: Tensor
+    """[N], the episode that each sequence is a segment of."""
     response_lengths: Tensor
-    """[B]"""
+    """[N]"""
+    episode_response_tokens: Tensor
+    """[N], the response tokens of all segments of each sequence's episode."""
+    episode_input_tokens: Tensor
+    """[N], and their input tokens."""
     response_tokens: int
     input_tokens: int
 
     @classmethod
     def of(cls, sequences: list[TokenSequence]) -> Self:
         lengths = [sequence.scored_length for sequence in sequences]
+        input_lengths = [sequence.input_length for sequence in sequences]
+        firsts = [sequence for sequence in sequences if not sequence.is_segment]
+        episode = np.cumsum([not sequence.is_segment for sequence in sequences], dtype=np.int64) - 1
         return cls(
-            groups=_long([sequence.group for sequence in sequences]),
-            rewards=torch.tensor([sequence.reward for sequence in sequences], dtype=torch.float64),
+            groups=_long([sequence.group for sequence in firsts]),
+            rewards=torch.tensor([sequence.reward for sequence in firsts], dtype=torch.float64),
+            episode=_long(episode),
             response_lengths=_long(lengths),
+            episode_response_tokens=_long(np.bincount(episode, lengths)[episode]),
+            episode_input_tokens=_long(np.bincount(episode, input_lengths)[episode]),
             response_tokens=sum(lengths),
-            input_tokens=sum(sequence.input_length for sequence in sequences),
+            input_tokens=sum(input_lengths),
         )
 
     @property
-    def sequences(self) -> int:
+    def episodes(self) -> int:
         return len(self.groups)
+
+    @property
+    def sequences(self) -> int:
+        return len(self.episode)
 
     def rows(self, batch: MicroBatch) -> Tensor:
         """[R], where `batch`'s response tokens lie among the update's M."""
@@ -219,8 +305,8 @@ def _share_prompts(
     sequences: list[TokenSequence], reader: np.ndarray, positions: np.ndarray
 ) -> tuple[list[int], list[int], np.ndarray]:
     """A micro-batch's `lengths`, `continuations` and `reads`."""
-    prompts = np.array([len(sequence.prompt_ids) for sequence in sequences])
-    responses = np.array([len(sequence.response_ids) - 1 for sequence in sequences])
+    prompts = np.array([sequence.prefix_length for sequence in sequences])
+    responses = np.array([sequence.input_length for sequence in sequences]) - prompts
     runs = sorted(shared_prompt_groups(sequences), key=lambda run: not responses[run].any())
     order = list(itertools.chain(*runs))
     lengths = np.concatenate([prompts[[run[0] for run in runs]], responses[order]])
@@ -261,10 +347,13 @@ def divide_step(
     skip_tied: bool = False,
 ) -> list[list[RankBatch]]:
     """Rank batches by rank, then by update. Which groups make an update does not depend on the layout."""
-    by_update = [
-        divide_update(list(itertools.chain(*part)), ranks, max_tokens, share_prompts, skip_tied)
-        for part in itertools.batched(groups, len(groups) // updates)
-    ]
+    parts = [list(itertools.chain(*part)) for part in itertools.batched(groups, len(groups) // updates)]
+    if not all(parts):
+        raise RunError(
+            f"An update has nothing to train on: no episode of its {len(groups) // updates} problems got a reply from "
+            "the model. Check that environment.agent calls `episode.base_url`, and look for faults in the rollouts."
+        )
+    by_update = [divide_update(part, ranks, max_tokens, share_prompts, skip_tied) for part in parts]
     return [list(rank_batches) for rank_batches in zip(*by_update, strict=True)]
 
 
@@ -298,7 +387,7 @@ def _worth_computing(sequences: list[TokenSequence]) -> list[int]:
 
 
 def _tokens(sequences: list[TokenSequence], group: list[int]) -> int:
-    return len(sequences[group[0]].prompt_ids) + sum(len(sequences[slot].response_ids) - 1 for slot in group)
+    return sum(sequences[slot].input_length for slot in group) - (len(group) - 1) * sequences[group[0]].prefix_length
 
 
 def _cut(sequences: list[TokenSequence], group: list[int], most_tokens: int) -> Iterator[list[int]]:

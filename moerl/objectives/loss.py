@@ -39,6 +39,8 @@ class LossInputs:
     """The adaptive entropy bonus's weight in this step."""
     teacher_token_logprobs: Tensor | None = None
     """[R, k], the live policy's log-probs of the teacher's likeliest tokens."""
+    episode_log_rho: Tensor | None = None
+    """[B], for a mismatch correction that spans an episode's segments."""
 
 
 @dataclass(frozen=True)
@@ -227,12 +229,14 @@ class Objective:
         context = TermContext(recipe, batch, totals, tokens, inputs)
         losses, clipped = self._policy_loss(tokens)
         # All weights act outside the clip. Inside GSPO's narrow range, even 0.99 would clip every negative response.
-        losses = losses * correction_weights(inputs.old_logprobs, batch, recipe.mismatch)[0]
+        losses = (
+            losses * correction_weights(inputs.old_logprobs, batch, totals, recipe.mismatch, inputs.episode_log_rho)[0]
+        )
         for term in self.terms:
             if term.per_token:
                 losses = term.per_token(losses, context)
 
-        loss = aggregate(losses, tokens, totals, recipe.objective, recipe.rollout.max_new_tokens)
+        loss = aggregate(losses, batch, totals, recipe.objective, recipe.rollout.max_new_tokens)
         policy_loss = loss.detach()
         for term in self.terms:
             if term.extra and (extra := term.extra(context)) is not None:

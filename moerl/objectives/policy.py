@@ -29,7 +29,10 @@ class Tokens:
     advantages: Tensor
     entropy: Tensor
     sequence: Tensor
-    """Which of the micro-batch's responses each token belongs to. A response is never split."""
+    """Which of the micro-batch's responses each token belongs to. A response is never split.
+
+    Each segment of an episode is a response here, with only the tokens that it trains.
+    """
     response_lengths: Tensor
     sequence_log_ratio: Tensor
     """The response's mean log-ratio in value, the token's own in gradient: GSPO's token form (arXiv:2507.18071)."""
@@ -89,12 +92,18 @@ def _clip_range(config: ObjectiveConfig) -> tuple[float, float]:
     )
 
 
-def aggregate(losses: Tensor, tokens: Tokens, totals: UpdateTotals, config: ObjectiveConfig, max_length: int) -> Tensor:
-    """A micro-batch's term. The denominators are the whole update's, so the terms add up however it is split."""
+def aggregate(
+    losses: Tensor, batch: MicroBatch, totals: UpdateTotals, config: ObjectiveConfig, max_length: int
+) -> Tensor:
+    """A micro-batch's term. The denominators are the whole update's, so the terms add up however it is split.
+
+    They count episodes, so a token weighs the same however many segments its episode has.
+    """
     if config.aggregation == "token":
         return losses.sum() / totals.response_tokens
-    lengths = tokens.response_lengths if config.aggregation == "sequence" else max_length
-    return (losses / lengths).sum() / totals.sequences
+    if config.aggregation == "sequence":
+        return (losses / totals.episode_response_tokens[batch.slots][batch.sequence]).sum() / totals.episodes
+    return (losses / max_length).sum() / totals.episodes
 
 
 class UserLoss:

@@ -1,6 +1,6 @@
 """The router regularisers: auxiliary losses, bias updates, router-shift weights and jitter.
 
-Each loss is a mean over layers and over a whole update's input tokens, or for sequence balance its sequences. Prompts
+Each loss is a mean over layers and over a whole update's input tokens, or for sequence balance its episodes. Prompts
 are included, and a shared one counts once for each sequence that reads it.
 `moerl.objectives.loss.TERMS` says when each is on.
 """
@@ -70,10 +70,9 @@ def balance_loss(loss: RouterLoss, layer: RouterLayer) -> tuple[str, float, Tens
         return "balance", coef, experts * (loss.global_load[layer.number] * probs).sum() / loss.totals.input_tokens
     sequence = loss.batch.reader
     counts = probs.new_zeros(len(loss.batch.slots), experts).index_add(0, sequence, used.to(probs.dtype))
-    choices = counts.sum(-1, keepdim=True)
-    top_k = used[0].sum()
-    load, lengths = counts / choices, choices / top_k
-    return "balance", coef, experts * ((load / lengths)[sequence] * probs).sum() / loss.totals.sequences
+    # The load is each segment's, since an episode's other segments may be on another rank.
+    load, lengths = counts / counts.sum(-1, keepdim=True), loss.totals.episode_input_tokens[loss.batch.slots, None]
+    return "balance", coef, experts * ((load / lengths)[sequence] * probs).sum() / loss.totals.episodes
 
 
 def z_loss(loss: RouterLoss, layer: RouterLayer) -> tuple[str, float, Tensor]:
@@ -120,9 +119,9 @@ class Jitter:
 
     def __init__(self, batch: MicroBatch, totals: UpdateTotals, seed: int, hidden: int, std: float) -> None:
         sequence = torch.empty_like(batch.tokens).scatter_(0, batch.reads, batch.reader)  # any one that reads it
-        in_prompt = batch.positions < batch.prompt_lengths[sequence]
-        # A group's members get the same noise on their prompt, which so stays one and the same computation.
-        owners = torch.where(in_prompt, 2 * totals.groups[batch.slots][sequence], 2 * batch.slots[sequence] + 1)
+        in_prefix, slots = batch.positions < batch.prefix_lengths[sequence], batch.slots[sequence]
+        # A group's members get the same noise on their prefixes, so a shared one stays one and the same computation.
+        owners = torch.where(in_prefix, 2 * totals.groups[totals.episode[slots]], 2 * slots + 1)
         self._keys = _hash(_hash(seed, owners), batch.positions)
         self._hidden, self._std = hidden, std
 

@@ -17,7 +17,8 @@ from torch.utils.tensorboard import SummaryWriter
 from moerl import routing
 from moerl.backend import parallel
 from moerl.backend.trainer import Scores, Trainer
-from moerl.batch import MicroBatch
+from moerl.batch import MicroBatch, UpdateTotals
+from moerl.config.objective import MismatchConfig
 from moerl.config.schema import Recipe
 from moerl.objectives.mismatch import correction_weights, token_kl
 from moerl.runs import files
@@ -93,15 +94,10 @@ def observe_old_policy(accumulator: MetricAccumulator, batch: MicroBatch, scores
     assert batch.sampler_logprobs is not None and batch.routes is not None
     logprobs, routers = scores.logprobs.detach(), scores.routers
     log_rho = (logprobs - batch.sampler_logprobs).double()
-    weights, corrected = correction_weights(logprobs, batch, recipe.mismatch)
-    weights = log_rho.exp() if recipe.mismatch.correction == "none" else weights.double()
     accumulator.average("policy/entropy", scores.entropy)
     accumulator.average("mismatch/kl", token_kl(logprobs, batch.sampler_logprobs))
     accumulator.average("mismatch/mean_ratio", log_rho.exp())
     accumulator.average("mismatch/outliers", log_rho.abs() > math.log(2))
-    accumulator.average("mismatch/corrected", corrected)
-    accumulator.average("weight", weights)
-    accumulator.average("squared weight", weights.square())
     accumulator.peak("mismatch/max_abs", log_rho.abs().max())
     if not routers.log_scores.numel():  # a dense model
         return
@@ -112,6 +108,27 @@ def observe_old_policy(accumulator: MetricAccumulator, batch: MicroBatch, scores
     accumulator.add("margins", routing.margin_histogram(routers.margin[batch.reads]))
     if recipe.router.jitter:
         accumulator.average("router/jitter", routers.jitter[batch.reads])
+
+
+def observe_correction(
+    accumulator: MetricAccumulator,
+    old_logprobs: Tensor,
+    batch: MicroBatch,
+    totals: UpdateTotals,
+    config: MismatchConfig,
+    episode_log_rho: Tensor | None,
+) -> None:
+    """Add the weights that the mismatch correction gives one micro-batch."""
+    if batch.is_filler:
+        return
+    assert batch.sampler_logprobs is not None
+    weights, corrected = correction_weights(old_logprobs, batch, totals, config, episode_log_rho)
+    weights = (
+        (old_logprobs - batch.sampler_logprobs).double().exp() if config.correction == "none" else weights.double()
+    )
+    accumulator.average("mismatch/corrected", corrected)
+    accumulator.average("weight", weights)
+    accumulator.average("squared weight", weights.square())
 
 
 def observe_movement(accumulator: MetricAccumulator, batch: MicroBatch, old_routes: Tensor, scores: Scores) -> None:
@@ -196,7 +213,10 @@ class MetricsLogger:
         """Add to each of the step's stored rollouts the fields that only the trainer could work out."""
         if self._board is not None and amendments:
             rows = files.read_jsonl(self._run.rollouts(step))
-            files.write_jsonl(self._run.rollouts(step), [a | b for a, b in zip(rows, amendments, strict=True)])
+            trained = [row for row in rows if row.get("segments") != 0]  # the others never called the model
+            for row, amendment in zip(trained, amendments, strict=True):
+                row.update(amendment)
+            files.write_jsonl(self._run.rollouts(step), rows)
 
     def close(self) -> None:
         if self._board is not None:

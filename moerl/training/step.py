@@ -12,6 +12,7 @@ from moerl.batch import RankBatch
 from moerl.config.schema import Recipe
 from moerl.objectives.entropy import adapt_bonus
 from moerl.objectives.loss import Objective, needs_reference
+from moerl.objectives.mismatch import spans_segments
 from moerl.objectives.router import bias_change
 from moerl.runs.directory import Progress
 from moerl.runtime.seeds import derive_seed
@@ -30,7 +31,7 @@ class StepReport:
     layers: dict[str, Tensor]
     """Router statistics by layer."""
     amendments: list[dict[str, float]]
-    """For each rollout in turn, the fields that only the trainer could work out. Empty if there are none."""
+    """For each episode with a sequence, the fields that only the trainer could work out. Empty if there are none."""
 
 
 class Learner:
@@ -88,7 +89,11 @@ class Learner:
             seed = derive_seed(recipe.seed, "update", step, number)
             updates.append(Update(self._trainer, recipe, rank_batch, seed, accumulator, is_first=number == 0))
         # As a rule, the first update's training pass tells all that is needed of its old policy.
-        needs_first = recipe.router.replay == "trainer" or any(term.needs_old_pass for term in self._objective.terms)
+        needs_first = (
+            recipe.router.replay == "trainer"
+            or any(term.needs_old_pass for term in self._objective.terms)
+            or spans_segments(rank_batches[0].totals, recipe.mismatch)
+        )
         for update in updates if needs_first else updates[1:]:
             update.score_old()
         if self._reference is not None:

@@ -13,11 +13,11 @@ from moerl.config.schema import Recipe
 from moerl.objectives.advantages import group_advantages
 from moerl.objectives.entropy import covariance, select_clip_cov, select_kl_cov
 from moerl.objectives.loss import LossInputs, Objective
-from moerl.objectives.mismatch import token_kl
+from moerl.objectives.mismatch import spans_segments, token_kl
 from moerl.objectives.router import Jitter, RouterLoss, chosen_logprobs, shift_weights
 from moerl.routing import RouterInputs, expert_load
 from moerl.runtime.seeds import derive_seed
-from moerl.training.metrics import MetricAccumulator, observe_movement, observe_old_policy
+from moerl.training.metrics import MetricAccumulator, observe_correction, observe_movement, observe_old_policy
 
 
 @dataclass(frozen=True)
@@ -62,27 +62,28 @@ class Update:
     def penalise_reward(self) -> tuple[Tensor, Tensor]:
         """Subtract the reference KL from the rewards. Returns the whole update's [B] penalties and new advantages."""
         totals, config = self.rank_batch.totals, self._recipe.objective
-        penalties = torch.zeros_like(totals.rewards)
-        for batch, old, initial in zip(self.rank_batch.micro_batches, self.old, self.initial, strict=True):
-            penalties[batch.slots] = config.kl_coef * batch.sum_by_sequence((old.logprobs - initial.logprobs).double())
-        rewards = totals.rewards - parallel.sum_over_data_ranks(penalties)
+        log_ratios = [old.logprobs - initial.logprobs for old, initial in zip(self.old, self.initial, strict=True)]
+        penalties = config.kl_coef * _sum_by_episode(self.rank_batch, log_ratios)
+        rewards = totals.rewards - penalties
         advantages = rewards.new_tensor(group_advantages(rewards.tolist(), totals.groups.tolist(), config.advantage))
-        batches = [
-            replace(batch, advantages=advantages[batch.slots].float()) for batch in self.rank_batch.micro_batches
-        ]
+        of_slots = advantages[totals.episode].float()
+        batches = [replace(batch, advantages=of_slots[batch.slots]) for batch in self.rank_batch.micro_batches]
         self.rank_batch = RankBatch(batches, totals)
         return penalties, advantages
 
     def compute_gradient(self, objective: Objective, entropy_bonus: float) -> None:
         """Run the forward and backward passes, which leave the gradient for `optimizer.step`."""
         accumulator, router_inputs = self._accumulator, self._with_router_losses(objective, self._router_inputs())
-        selections = self._select_tokens()
+        selections, episode_log_rho = self._select_tokens(), self._episode_log_rho()
+        totals, mismatch = self.rank_batch.totals, self._recipe.mismatch
 
         def loss(index: int, scores: Scores) -> Tensor:
             batch = self.rank_batch.micro_batches[index]
             if not self.old:
                 observe_old_policy(accumulator, batch, scores, self._recipe)
-            rows = self.rank_batch.totals.rows(batch)
+            observed = self.old[index].logprobs if self.old else scores.logprobs.detach()
+            observe_correction(accumulator, observed, batch, totals, mismatch, episode_log_rho)
+            rows = totals.rows(batch)
             inputs = LossInputs(
                 # Never a second pass at the same weights, which could differ by more than GSPO's clip range.
                 old_logprobs=scores.logprobs.detach() if self._is_first else self.old[index].logprobs,
@@ -90,9 +91,10 @@ class Update:
                 router_shift=self._shift_weights(index, scores, router_inputs[index]),
                 entropy_bonus=entropy_bonus,
                 teacher_token_logprobs=scores.teacher_token_logprobs,
+                episode_log_rho=episode_log_rho,
                 **{name: selected[rows] for name, selected in selections.items()},
             )
-            result = objective(scores.logprobs, scores.entropy, batch, self.rank_batch.totals, inputs)
+            result = objective(scores.logprobs, scores.entropy, batch, totals, inputs)
             accumulator.total("policy/loss", result.policy_loss, "loss")
             accumulator.average("policy/clip_fraction", result.clipped)
             for name, values in result.metrics.items():
@@ -185,6 +187,17 @@ class Update:
                 self._accumulator.total(f"entropy/{name}_positive", (selected & (advantages > 0)).sum(), "count")
         return selections
 
+    def _episode_log_rho(self) -> Tensor | None:
+        if not spans_segments(self.rank_batch.totals, self._recipe.mismatch):
+            return None
+        log_rho = [
+            old.logprobs
+            if batch.sampler_logprobs is None
+            else old.logprobs - batch.sampler_logprobs  # a filler's is []
+            for batch, old in zip(self.rank_batch.micro_batches, self.old, strict=True)
+        ]
+        return _sum_by_episode(self.rank_batch, log_rho)
+
     def _shift_weights(self, index: int, scores: Scores, router_inputs: RouterInputs) -> Tensor | None:
         if self._is_first or (before := self.old[index].chosen_logprobs) is None:
             return None
@@ -208,6 +221,16 @@ def assemble(rank_batch: RankBatch, values: list[Tensor]) -> Tensor:
     for batch, local in zip(rank_batch.micro_batches, values, strict=True):
         whole[rank_batch.totals.rows(batch)] = local.to(dtype)
     return parallel.sum_over_data_ranks(whole) if whole.numel() else whole
+
+
+def _sum_by_episode(rank_batch: RankBatch, values: list[Tensor]) -> Tensor:
+    """The whole update's [B] float64 sums on every rank, from [R] for each of this rank's micro-batches."""
+    totals = rank_batch.totals
+    by_slot = totals.rewards.new_zeros(totals.sequences)
+    for batch, local in zip(rank_batch.micro_batches, values, strict=True):
+        by_slot[batch.slots] = batch.sum_by_sequence(local.double())
+    # On the host, where every rank adds an episode's segments in the same order.
+    return totals.episode.cpu().bincount(parallel.sum_over_data_ranks(by_slot).cpu()).to(by_slot.device)
 
 
 def _on_host_by_layer(logits: Tensor) -> Tensor:

@@ -105,10 +105,11 @@ class View:
         ids = sequence.response_ids
         distribution = oracle.distribution(sequence.prompt_ids, ids, 1.0, routes, noise)
         used = torch.from_numpy(oracle.routes if routes is None else routes).long()
-        entropy = -(distribution.exp() * distribution).sum(-1)
+        trained = np.ones(len(ids), bool) if sequence.response_mask is None else sequence.response_mask
+        logprobs, entropy = distribution[range(len(ids)), ids], -(distribution.exp() * distribution).sum(-1)
         scores = oracle.scores(oracle.router_logits)
         shares = scores / scores.sum(-1, keepdim=True)
-        return cls(distribution[range(len(ids)), ids], entropy, oracle.router_logits, shares, oracle.routes, used)
+        return cls(logprobs[trained], entropy[trained], oracle.router_logits, shares, oracle.routes, used)
 
 
 def views(policies, recipe, sequences):
@@ -130,18 +131,32 @@ def balance(shares, used):
     return (EXPERTS * load.double() * shares.mean(0)).sum(-1).mean()
 
 
+def mismatch_weights(config, sequences, old, episodes):
+    weights = []
+    for ids in episodes:
+        rho = torch.cat([(old[i].logprobs - torch.from_numpy(sequences[i].sampler_logprobs)).exp() for i in ids])
+        is_kept = abs(rho.prod() ** (1 / len(rho)) - 1) <= (config.geometric_range or np.inf)
+        capped = {"token": rho, "sequence": rho.prod().expand_as(rho)}[config.correction].clamp(max=2)
+        weights += (capped * is_kept).split([len(old[i].logprobs) for i in ids])
+    return weights
+
+
 def expected(policies, recipe, sequences=SEQUENCES):
     (oracle, live, old, initial), router, entropy = views(policies, recipe, sequences), recipe.router, recipe.entropy
-    lengths, metrics = [len(each.response_ids) for each in sequences], {}
+    lengths, metrics, episodes = [len(view.logprobs) for view in live], {}, []
+    for i, each in enumerate(sequences):
+        episodes.append([*episodes.pop(), i] if each.is_segment else [i])
 
     def joined(policy, field):
         return torch.cat([getattr(view, field) for view in policy])
 
     advantages = torch.tensor([each.advantage for each in sequences], dtype=torch.float64)
     if recipe.objective.kl_in == "reward":
-        kl = torch.stack([(o.logprobs - i.logprobs).sum() for o, i in zip(old, initial, strict=True)])
-        rewards = (torch.tensor([each.reward for each in sequences]) - recipe.objective.kl_coef * kl).view(2, 3)
-        advantages = (rewards - rewards.mean(1, keepdim=True)).flatten()
+        kl = torch.stack([sum((old[i].logprobs - initial[i].logprobs).sum() for i in ids) for ids in episodes])
+        rewards = torch.tensor([sequences[ids[0]].reward for ids in episodes]) - recipe.objective.kl_coef * kl
+        groups = torch.tensor([sequences[ids[0]].group for ids in episodes])
+        for ids, reward, group in zip(episodes, rewards, groups, strict=True):
+            advantages[ids] = reward - rewards[groups == group].mean()
     by_token, lp_old = advantages.repeat_interleave(torch.tensor(lengths)), joined(old, "logprobs")
     cov = (lp_old - lp_old.mean()) * (by_token - by_token.mean())
     dropped = (cov > entropy.clip_cov_min) & (cov < entropy.clip_cov_max) & (entropy.clip_cov_fraction > 0)
@@ -151,19 +166,29 @@ def expected(policies, recipe, sequences=SEQUENCES):
             metrics[f"entropy/{name}_tokens"] = selected.sum()
             metrics[f"entropy/{name}_positive"] = (by_token[selected] > 0).sum()
 
-    loss, gammas = -BONUS * joined(live, "entropy").mean() * bool(entropy.bonus_target), []
+    loss, gammas, by_segment = -BONUS * joined(live, "entropy").mean() * bool(entropy.bonus_target), [], []
+    corrections = mismatch_weights(recipe.mismatch, sequences, old, episodes)
+    if recipe.mismatch.correction == "sequence":
+        metrics["mismatch/ess"] = torch.cat(corrections).mean().square() / torch.cat(corrections).square().mean()
     for i, (each, now, then) in enumerate(zip(sequences, live, old, strict=True)):
         log_ratio = now.logprobs - then.logprobs
         ratio = log_ratio.mean().exp().detach() * (now.logprobs - now.logprobs.detach()).exp()
         losses = -torch.minimum(ratio * advantages[i], ratio.clamp(1 - CLIP, 1 + CLIP) * advantages[i])
         drift = (now.shares / then.shares).log().gather(2, then.used).abs().mean((1, 2))
-        gammas.append((-router.shift_coef * drift[-lengths[i] :]).exp().clamp(min=router.shift_floor).detach())
-        weights = (then.logprobs - torch.from_numpy(each.sampler_logprobs)).exp().clamp(max=2) * gammas[-1]
+        gammas.append((-router.shift_coef * drift[each.is_scored]).exp().clamp(min=router.shift_floor).detach())
+        weights = corrections[i] * gammas[-1]
         losses = losses * weights * ~dropped.split(lengths)[i] + held.split(lengths)[i] * log_ratio.abs()
         if recipe.objective.kl_in == "loss":
             d = now.logprobs - initial[i].logprobs
             losses = losses + recipe.objective.kl_coef * ((-d).exp() - 1 + d)
-        loss = loss + losses.mean() / len(sequences)
+        by_segment.append(losses)
+    by_episode = [torch.cat([by_segment[i] for i in ids]) for ids in episodes]
+    averages = {
+        "sequence": torch.stack([losses.mean() for losses in by_episode]).mean(),
+        "token": torch.cat(by_episode).mean(),
+        "constant": torch.stack([losses.sum() for losses in by_episode]).mean() / recipe.rollout.max_new_tokens,
+    }
+    loss = loss + averages[recipe.objective.aggregation]
     metrics["policy/loss"] = loss
     if router.shift_coef:
         metrics["router/shift_weight"] = torch.cat(gammas).mean()
@@ -173,9 +198,10 @@ def expected(policies, recipe, sequences=SEQUENCES):
 
     logits, shares = joined(live, "logits"), joined(live, "shares")
     anchor = joined(old if router.kl_anchor == "old" else initial, "shares")
+    by_input = [balance(view.shares, view.used).expand(len(view.used)) for view in live]
     balances = {
         "global": balance(shares, joined(live, "used")),
-        "sequence": torch.stack([balance(view.shares, view.used) for view in live]).mean(),
+        "sequence": torch.stack([torch.cat([by_input[i] for i in ids]).mean() for ids in episodes]).mean(),
     }
     for name, coef, value in (
         ("balance", router.balance_coef, balances[router.balance_scope]),
