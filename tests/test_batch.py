@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from moerl.batch import MicroBatch, TokenSequence, balanced_bins, divide_step
+from moerl.batch import MicroBatch, TokenSequence, divide_step
+from moerl.batch.division import balanced_bins
 from moerl.training.step import learning_rates
 from tests.support.training import make_recipe, random_sequences
 

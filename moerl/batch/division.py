@@ -1,0 +1,89 @@
+"""Dividing a step's groups among its updates, the ranks, and micro-batches of even size."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterator
+
+from moerl.batch.packing import MicroBatch, RankBatch, UpdateTotals
+from moerl.batch.sequences import TokenSequence, shared_prefix_runs
+from moerl.errors import RunError
+
+
+def divide_step(
+    groups: list[list[TokenSequence]],
+    updates: int,
+    ranks: int,
+    max_tokens: int,
+    share_prompts: bool = False,
+    skip_tied: bool = False,
+) -> list[list[RankBatch]]:
+    """Rank batches by rank, then by update. Which groups make an update does not depend on the layout."""
+    parts = [list(itertools.chain(*part)) for part in itertools.batched(groups, len(groups) // updates)]
+    if not all(parts):
+        raise RunError(
+            f"An update has nothing to train on: no episode of its {len(groups) // updates} problems got a reply from "
+            "the model. Check that environment.agent calls `episode.base_url`, and look for faults in the rollouts."
+        )
+    by_update = [divide_update(part, ranks, max_tokens, share_prompts, skip_tied) for part in parts]
+    return [list(rank_batches) for rank_batches in zip(*by_update, strict=True)]
+
+
+def divide_update(
+    sequences: list[TokenSequence], ranks: int, max_tokens: int, share_prompts: bool = False, skip_tied: bool = False
+) -> list[RankBatch]:
+    """One `RankBatch` for each rank.
+
+    All have as many micro-batches, or the experts' all-to-alls would not pair up. Skipped sequences stay in the totals,
+    and so in every denominator.
+    """
+    slots = _worth_computing(sequences) if skip_tied else list(range(len(sequences)))
+    pieces = [[slot] for slot in slots]
+    if share_prompts:
+        prompt_groups = [
+            [slots[index] for index in run] for run in shared_prefix_runs([sequences[slot] for slot in slots])
+        ]
+        even = math.ceil(sum(_tokens(sequences, group) for group in prompt_groups) / ranks)
+        pieces = [piece for group in prompt_groups for piece in _cut(sequences, group, min(even, max_tokens))]
+    bins = balanced_bins([_tokens(sequences, piece) for piece in pieces], ranks, max_tokens)
+    by_batch = [sorted(slot for index in indices for slot in pieces[index]) for indices in bins]
+    batches = [MicroBatch.pack([sequences[slot] for slot in part], part, share_prompts) for part in by_batch]
+    totals = UpdateTotals.of(sequences)
+    return [RankBatch(batches[rank::ranks], totals) for rank in range(ranks)]
+
+
+def _worth_computing(sequences: list[TokenSequence]) -> list[int]:
+    """The sequences with an advantage, or else the first group, so that the update still measures the policy."""
+    slots = [slot for slot, sequence in enumerate(sequences) if sequence.advantage]
+    return slots or [slot for slot, sequence in enumerate(sequences) if sequence.group == sequences[0].group]
+
+
+def _tokens(sequences: list[TokenSequence], group: list[int]) -> int:
+    return sum(sequences[slot].input_length for slot in group) - (len(group) - 1) * sequences[group[0]].prefix_length
+
+
+def _cut(sequences: list[TokenSequence], group: list[int], most_tokens: int) -> Iterator[list[int]]:
+    """A shared-prompt group in pieces. Each computes the prompt again, so cut only to fit or to occupy every rank."""
+    piece = group[:1]
+    for slot in group[1:]:
+        if _tokens(sequences, [*piece, slot]) > most_tokens:
+            yield piece
+            piece = []
+        piece.append(slot)
+    yield piece
+
+
+def balanced_bins(lengths: list[int], multiple: int, capacity: int) -> list[list[int]]:
+    """Indices in a multiple of `multiple` bins, evenly filled and fullest first, so that neighbours take as long."""
+    assert max(lengths) <= capacity, "overlong sequences are refused at start-up"
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    for count in itertools.count(multiple * math.ceil(sum(lengths) / (multiple * capacity)), multiple):
+        bins: list[list[int]] = [[] for _ in range(count)]
+        loads = [(0, number) for number in range(count)]
+        for index in longest_first:
+            load, emptiest = loads[0]
+            bins[emptiest].append(index)
+            heapq.heapreplace(loads, (load + lengths[index], emptiest))
+        if max(loads)[0] <= capacity:
+            break
+    return [bins[number] for _, number in sorted(loads, reverse=True)]
