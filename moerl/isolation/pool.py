@@ -7,30 +7,23 @@ import queue
 import resource
 import signal
 import subprocess
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from moerl.errors import InputError, RunError
+from moerl.isolation.coroutines import CoroutinePool
+from moerl.isolation.process import LOAD_SECONDS, Fault, PoolClosedError, WorkerProcess
 
-_LOAD_SECONDS = _STARVED_SECONDS = 600
+_STARVED_SECONDS = 600
 _QUICK_SECONDS = 0.02  # a budgeted call that takes longer is announced to the pool
 
 Service = Callable[[], Callable[[Any], Any]]
 """A picklable factory of a function. A worker calls it once, and then calls that function on each item."""
-
-
-@dataclass(frozen=True)
-class Fault:
-    """The failure of a call, which stands in place of its result."""
-
-    cause: str
 
 
 class BudgetNotice:
@@ -45,8 +38,7 @@ class _Worker:
     """The pool's handle on one worker process, which it starts again whenever that has ended."""
 
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
-        self._owns_group = False
+        self._process: WorkerProcess | None = None
         self._descriptions: dict[bytes, Any] = {}
 
     def load(self, service: bytes) -> Any:
@@ -55,8 +47,8 @@ class _Worker:
             self._start()
         if service not in self._descriptions:
             self._send((service, None))
-            if isinstance(reply := self._receive(_LOAD_SECONDS), Fault):
-                raise InputError(f"Loading a reward or an environment failed: {reply.cause}")
+            if isinstance(reply := self._receive(LOAD_SECONDS), Fault):
+                raise reply.while_loading()
             if isinstance(reply, InputError):
                 raise reply
             self._descriptions[service] = reply
@@ -67,15 +59,7 @@ class _Worker:
         self._channel, child_end = Pipe()
         self._descriptions.clear()
         with child_end:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "moerl.isolation.worker", str(child_end.fileno())],
-                pass_fds=[child_end.fileno()],
-                env={"OMP_NUM_THREADS": "1"} | os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # a print must not spoil a command's JSON
-                start_new_session=True,
-            )
-        self._owns_group = True
+            self._process = WorkerProcess("moerl.isolation.worker", child_end.fileno())
 
     def run_items(self, service: bytes, items: list[Any], seconds: float) -> list[Any]:
         """Return the results for a prefix of `items`: all of them, unless one ends the process."""
@@ -93,26 +77,24 @@ class _Worker:
     def _receive(self, seconds: float) -> Any:
         """The process's next reply. If it ends or time runs out, kill it and return a `Fault`."""
         assert self._process is not None
-        cause = f"it took more than {seconds:g} seconds (reward.timeout)"
+        fault = Fault.of_timeout(seconds)
         try:
             while self._channel.poll(seconds):
                 if not isinstance(reply := self._channel.recv(), BudgetNotice):
                     return reply
                 seconds = max(seconds, _STARVED_SECONDS)
-                cause = f"it got too little CPU time to finish in {seconds:g} seconds"
+                fault = Fault(f"it got too little CPU time to finish in {seconds:g} seconds")
         except (EOFError, ConnectionError):
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(1)
-            cause = f"its process ended with status {self._process.returncode}"
+            fault = Fault.of_exit(self._process.returncode)
         self.kill()
         self._channel.close()
-        return Fault(cause)
+        return fault
 
     def kill(self) -> None:
-        if self._process is not None and self._owns_group:
-            self._owns_group = False  # its number may be given out again
-            with suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+        if self._process is not None:
+            self._process.kill_group()
             self._process.wait()
 
 
@@ -125,7 +107,9 @@ class WorkerPool:
     """
 
     def __init__(self, size: int, seconds: float) -> None:
-        self._seconds, self._is_closed = seconds, False
+        self.seconds, self._is_closed = seconds, False
+        self.coroutines = CoroutinePool(size)
+        """The workers that run many calls at once. They are other processes, and close with this pool."""
         self._workers = [_Worker() for _ in range(size)]
         self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
         for worker in self._workers:
@@ -144,8 +128,8 @@ class WorkerPool:
             results: list[Any] = []
             while len(results) < len(items):
                 if self._is_closed:
-                    raise RunError("The workers have been stopped.")
-                results += worker.run_items(pickle.dumps(service), items[len(results) :], self._seconds)
+                    raise PoolClosedError
+                results += worker.run_items(pickle.dumps(service), items[len(results) :], self.seconds)
             return results
 
         return self._with_worker(run)
@@ -162,6 +146,7 @@ class WorkerPool:
 
     def close(self) -> None:
         self._is_closed = True
+        self.coroutines.close()
         for wait in (False, True):  # the second round takes any worker that was just starting
             self._threads.shutdown(wait, cancel_futures=True)
             for worker in self._workers:

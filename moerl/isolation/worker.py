@@ -1,20 +1,14 @@
 """The process of a `WorkerPool`'s worker: `python -m moerl.isolation.worker DESCRIPTOR`."""
 
-import ctypes
 import pickle
-import signal
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from moerl.config.redaction import redact, redact_output
-from moerl.config.user_code import describe_crash
-from moerl.errors import InputError, MoerlError
-from moerl.isolation.pool import Budget, BudgetNotice, Fault
-
-_PR_SET_PDEATHSIG = 1
+from moerl.errors import InputError
+from moerl.isolation.pool import Budget, BudgetNotice
+from moerl.isolation.process import Fault, become_worker
 
 
 def _serve(channel: Connection) -> None:
@@ -33,14 +27,10 @@ def _serve(channel: Connection) -> None:
         for item in items:
             try:
                 channel.send(services[key](item))
-            except MoerlError as error:
-                channel.send(Fault(redact(str(error))))
             except (Exception, SystemExit) as error:
-                channel.send(Fault(f"it raised an exception:\n{describe_crash(error)}"))
+                channel.send(Fault.of_error(error))
 
 
 if __name__ == "__main__":
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)  # a hung call would never notice its parent's end
-    redact_output()
     with suppress(EOFError, ConnectionError):
-        _serve(Connection(int(sys.argv[1])))
+        _serve(Connection(become_worker()[0]))
