@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from moerl.config.section import Section, Text, Trait
+from moerl.config.section import STOP_TEXTS, Section, Text, Trait
 
 Ranks = Annotated[int, Field(gt=0, le=1024)]
 
@@ -24,6 +24,9 @@ class RolloutConfig(Section):
     """The most tokens in a response, the stop token included. All of an episode's turns and tool output count."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """The sampling temperature. The trainer computes its log-probs at the same one."""
+    stop: Annotated[list[Text], Field(max_length=STOP_TEXTS), Trait.SHAPES_EVALUATION] = []
+    """A reply also ends with the token that completes one of these texts, even inside its reasoning. That token is kept
+    and trained."""
     max_staleness: Annotated[NonNegativeInt, Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = 0
     """The most steps by which the weights that sampled a trained token may lag the trainer's. Above 0 this is
     asynchronous RL, which overlaps sampling and training."""

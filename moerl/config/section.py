@@ -25,6 +25,8 @@ DOCUMENT_CHARACTERS = 2**30
 """The most characters in a JSON file that is not one row to a line, and so is read whole."""
 TEXT_CHARACTERS = 2**21
 """The most characters in a prompt or a response: about half a million tokens."""
+STOP_TEXTS = 64
+"""The most texts in `rollout.stop`."""
 
 FileName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 Text = Annotated[str, Field(min_length=1)]
@@ -87,9 +89,14 @@ class Section(BaseModel):
                 keys.append(name)
         return tuple(keys)
 
-    def refuse_unused(self, section: str, switch: str, *details: str) -> None:
-        """Refuse any of the keys `details` that was changed while the key `switch` is off, as it would do nothing."""
+    def refuse_unused(self, section: str, switch: str | tuple[str, ...], *details: str) -> None:
+        """Refuse any of the keys `details` that was changed while the key `switch` is off, as it would do nothing.
+
+        If there are several switches, any of them is enough.
+        """
+        switches = (switch,) if isinstance(switch, str) else switch
+        off = " and ".join(f"{section}.{name}" for name in switches) + (" are" if switches[1:] else " is")
         for key in details:
             default = type(self).model_fields[key].default
-            if not getattr(self, switch) and getattr(self, key) != default:
-                raise ValueError(f"{section}.{key} does nothing while {section}.{switch} is off. Leave it at {default}")
+            if not any(getattr(self, name) for name in switches) and getattr(self, key) != default:
+                raise ValueError(f"{section}.{key} does nothing while {off} off. Leave it at {default}")

@@ -1,8 +1,8 @@
-"""The interface of a sampler, with the types that it takes and returns. It deals in token ids, never in text."""
+"""The interface of a sampler, with the types that it takes and returns. Tokens go in and out as ids."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import ClassVar, Literal, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -22,6 +22,8 @@ class Sampling:
     stop_ids: tuple[int, ...]
     interrupt: Callable[[], None] = field(default=lambda: None, compare=False)
     """A callback that the engine calls often while responses are awaited. What it raises ends the sampling."""
+    stop: tuple[str, ...] = field(default=(), kw_only=True)
+    """A response also ends with the token that completes one of these texts. Text in the prompt does not count."""
 
 
 @dataclass
@@ -42,7 +44,7 @@ class Prompt:
     """A lower limit than `Sampling.max_new_tokens`, for a turn that has only part of that budget left."""
     affinity: ServerAffinity = field(default_factory=ServerAffinity, compare=False)
     known_routes: int = 0
-    """How many of the first tokens' routes the caller has from an earlier turn. The engine leaves those out."""
+    """How many of the first tokens' routes the caller has already, up to all of `ids`. The engine leaves them out."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Completion:
     """One sampled response."""
 
     ids: list[int]
-    """The response's tokens, with the stop token if one was reached."""
+    """The response's tokens, with the one that stopped it. After a stop text, that need not be a stop id."""
     logprobs: np.ndarray
     """The log-probs of `ids`, at the sampling temperature."""
     routes: np.ndarray | None
@@ -67,6 +69,9 @@ class Completion:
 
 class Engine(Protocol):
     """A sampler: it generates responses, and takes new weights from the trainer."""
+
+    is_concurrent: ClassVar[bool] = False
+    """Whether requests can join while others are being sampled. Such an engine has `sample`, as `VllmEngine` does."""
 
     def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
         """Yield each prompt's index and its group of responses, as the groups finish."""

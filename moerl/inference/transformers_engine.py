@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
@@ -16,9 +17,11 @@ from transformers.initialization import no_init_weights
 
 from moerl import heartbeat
 from moerl.config.resources import RolloutConfig
+from moerl.data.rendering import load_tokenizer
 from moerl.errors import RunError
 from moerl.inference import fp8
 from moerl.inference.engine import Completion, Engine, Prompt, Sampling
+from moerl.inference.stop_texts import StopWatcher
 from moerl.models.spec import ModelSpec
 from moerl.runtime.fingerprints import Fingerprints, fingerprints
 
@@ -41,7 +44,7 @@ class TransformersEngine(Engine):
             self._model = AutoModelForCausalLM.from_config(spec.config, dtype=dtype).eval().requires_grad_(False)
         self._model.tie_weights()
         self._tensors = spec.tensors_in(self._model)
-        self._device, self._concurrency = device, concurrency
+        self._device, self._concurrency, self._folder = device, concurrency, spec.folder
         rounded = [entry for entry in spec.weights if entry.is_projection and config.quantization]
         self._quantised = {name: entry for entry in rounded for name in entry.in_memory.shapes}
         fp8.round_activations(self._model, self._quantised)
@@ -77,6 +80,11 @@ class TransformersEngine(Engine):
         )
         return enumerate(map(list, itertools.batched(completions, sampling.count)))
 
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        """The model's tokenizer, which only stop texts need."""
+        return load_tokenizer(self._folder).backend_tokenizer
+
     def _record_routes(self, router: torch.nn.Module, inputs: Any, outputs: tuple[Tensor, ...]) -> None:
         """A router's forward hook that records the experts that it chose."""
         (experts,) = (output for output in outputs if not output.is_floating_point())
@@ -99,7 +107,8 @@ class TransformersEngine(Engine):
         limits = np.array([row.max_new_tokens or sampling.max_new_tokens for row in rows])
         tokens, logprobs = np.zeros(draws.shape, np.int64), np.zeros(draws.shape, np.float32)
         routes = np.zeros(draws.shape + prompt_routes.shape[2:], np.int16)
-        lengths = np.zeros(len(rows), np.int64)
+        lengths, has_stopped = np.zeros(len(rows), np.int64), np.zeros(len(rows), bool)
+        watchers = [StopWatcher(self._tokenizer, row.ids, sampling.stop) for row in rows if sampling.stop]
         live, cache_rows = np.arange(len(rows)), np.array(prompt_of)
         logits = logits[cache_rows]
         for step in itertools.count():
@@ -107,8 +116,11 @@ class TransformersEngine(Engine):
             sampling.interrupt()
             drawn = _next_tokens(logits, sampling.temperature, self._tensor(draws[live, step, None]))
             tokens[live, step], logprobs[live, step] = (column.flatten().cpu().numpy() for column in drawn)
-            has_ended = np.isin(tokens[live, step], sampling.stop_ids) | (limits[live] == step + 1)
-            lengths[live[has_ended & (lengths[live] == 0)]] = step + 1
+            unfinished = live[lengths[live] == 0]
+            has_stopped[unfinished] = np.isin(tokens[unfinished, step], sampling.stop_ids)
+            if watchers:
+                has_stopped[unfinished] |= [watchers[row].is_completed_by(int(tokens[row, step])) for row in unfinished]
+            lengths[unfinished[has_stopped[unfinished] | (limits[unfinished] == step + 1)]] = step + 1
             if not (running := lengths[live] == 0).any():
                 break
             if step == 0 or running.mean() <= _WORTH_DROPPING:
@@ -123,8 +135,8 @@ class TransformersEngine(Engine):
             ids, row_routes = tokens[row, :length].tolist(), None
             if routes.size:
                 of_prompt = prompt_routes[prompt_of[row], -len(rows[row].ids) :]
-                row_routes = np.concatenate([of_prompt, routes[row, : length - 1]])
-            finish: Literal["stop", "length"] = "stop" if ids[-1] in sampling.stop_ids else "length"
+                row_routes = np.concatenate([of_prompt[rows[row].known_routes :], routes[row, : length - 1]])
+            finish: Literal["stop", "length"] = "stop" if has_stopped[row] else "length"
             versions = np.full(length, self._version)
             completions.append(Completion(ids, logprobs[row, :length], row_routes, finish, versions))
         return completions

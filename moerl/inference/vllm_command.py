@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from moerl import vllm_plugin
 from moerl.config.schema import Recipe
+from moerl.config.section import STOP_TEXTS
 from moerl.errors import InputError
 from moerl.inference.kv_cache import (
     CPU_BLOCK_TOKENS,
@@ -57,7 +58,9 @@ def server_command(
     spec: ModelSpec, recipe: Recipe, placement: Placement, gpus: tuple[int, ...], url: str, max_length: int
 ) -> list[str]:
     """The command that starts a sampling server on `gpus`."""
-    rollout, flags = recipe.rollout, []
+    rollout = recipe.rollout
+    # Both open the route that takes token ids. Only stop texts need a tokenizer in the server.
+    flags = ["--enable-scale-out", "--tokenizer-mode=hf"] if rollout.stop else ["--tokens-only"]
     if spec.arch.experts:
         flags.append("--enable-return-routed-experts")
     options: dict[str, object] = {
@@ -92,6 +95,8 @@ def server_environment(
 ) -> dict[str, str]:
     """The environment variables of a sampling server, apart from its secret."""
     environment = base_environment(placement, gpus, scratch) | {"VLLM_SERVER_DEV_MODE": "1"}  # the weight routes
+    if recipe.rollout.stop:
+        environment["VLLM_MAX_STOP_STRINGS"] = str(STOP_TEXTS)  # it is 4 otherwise
     if not placement.time_shared and resent_weights(spec, recipe) != spec.weights:
         environment["VLLM_RELOAD_MODE"] = "layerwise"
     if _transport(recipe, placement, gpus) == "ipc":  # its handles are pickled; only the secret's holder can send any
@@ -109,7 +114,8 @@ def teacher_command(folder: Path, top_k: int, placement: Placement, url: str, ma
     is_shared = placement.device == "cpu" or placement.teacher_gpu == 0
     if is_shared:
         options["kv-cache-memory-bytes"] = teacher_cache_bytes(teacher, placement, max_length)
-    return _command(folder, url, options, placement, _SHARE_BESIDE_OTHERS if is_shared else TEACHER_SHARE)
+    share = _SHARE_BESIDE_OTHERS if is_shared else TEACHER_SHARE
+    return [*_command(folder, url, options, placement, share), "--tokens-only"]
 
 
 def base_environment(placement: Placement, gpus: tuple[int, ...], scratch: Path) -> dict[str, str]:
@@ -189,7 +195,7 @@ def _command(folder: Path, url: str, options: dict[str, object], placement: Plac
         "middleware": f"{vllm_plugin.__name__}.guard.Guard",
         "generation-config": "vllm",  # or the checkpoint's own top-p applies unasked
     }
-    flags = ["tokens-only", "enable-prefix-caching", "disable-uvicorn-access-log"]
+    flags = ["enable-prefix-caching", "disable-uvicorn-access-log"]
     if "vision_config" in _stored_config(folder):
         flags.append("language-model-only")
     if placement.device == "cpu":

@@ -9,6 +9,7 @@ import resource
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
@@ -26,7 +27,7 @@ from moerl.inference.vllm_http import GENERATE, POLL_SECONDS, START_UP_SECONDS, 
 from moerl.inference.weight_sync import CudaIpc, Files, Nccl, SyncPlan, Transport, WeightSync
 from moerl.models.architecture import Architecture
 from moerl.models.spec import ModelSpec
-from moerl.runtime.background import on_loop
+from moerl.runtime.background import interruptible, on_loop
 from moerl.runtime.fingerprints import Fingerprints, combine_shards
 from moerl.runtime.job import Job, Placement, raise_if_shutting_down
 
@@ -40,6 +41,8 @@ _ATTEMPTS = 32
 
 class VllmEngine(Engine):
     """A sampler that sends its prompts to vLLM servers over HTTP."""
+
+    is_concurrent = True
 
     def __init__(
         self,
@@ -63,6 +66,8 @@ class VllmEngine(Engine):
         self.sync = WeightSync(servers, transports, spec, recipe, placement.time_shared, interrupt)
         self.dispatcher = Dispatcher(servers, _QUEUED_BATCHES * placement.concurrency)
         self._idle_seconds = 0.0
+        self.routes_received = 0
+        """How many tokens' routes the servers have sent so far."""
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each request has a connection
 
@@ -93,6 +98,12 @@ class VllmEngine(Engine):
         finally:
             for request in requests:
                 request.cancel()
+
+    async def sample(self, prompt: Prompt, sampling: Sampling) -> Completion:
+        """Sample one response, whatever `sampling.count` is. Await it on the background loop; cancelling aborts it."""
+        generate = partial(self._generate, prompt, replace(sampling, count=1))
+        (completion,) = await interruptible(self.dispatcher.run(generate, 1, prompt.affinity), sampling.interrupt)
+        return completion
 
     def load_weights(
         self,
@@ -127,11 +138,17 @@ class VllmEngine(Engine):
             # Otherwise vLLM adds the stop tokens that it finds in the checkpoint.
             "ignore_eos": True,
             "stop_token_ids": sampling.stop_ids,
+            "stop": sampling.stop,
+            "detokenize": bool(sampling.stop),
+            "skip_special_tokens": False,  # a stop text may be one
+            "routed_experts_prompt_start": prompt.known_routes,
         }
         async with server.unless_lost():
             answer = await server.request("POST", GENERATE, {"token_ids": prompt.ids, "sampling_params": parameters})
             choices = sorted(answer["choices"], key=lambda choice: choice["index"])
-            return [_completion(choice, self._arch, server.name) for choice in choices]
+            completions = [_completion(choice, self._arch, server.name) for choice in choices]
+        self.routes_received += sum(len(each.routes) for each in completions if each.routes is not None)
+        return completions
 
 
 class Dispatcher:

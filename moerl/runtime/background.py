@@ -9,6 +9,9 @@ from typing import Any
 
 _POLL_SECONDS = 0.25
 _loop_lock = threading.Lock()
+_Watch = tuple[asyncio.Task[None], set[asyncio.Future[Exception]]]
+_watches: dict[tuple[asyncio.AbstractEventLoop, Callable[[], None]], _Watch] = {}
+"""For each interrupt, the one task that polls it, and a future for each wait that it can end."""
 
 
 def in_thread[T](work: Callable[..., T], *arguments: Any) -> Future[T]:
@@ -37,15 +40,41 @@ def on_loop[T](work: Coroutine[Any, Any, T]) -> Future[T]:
 
 
 async def interruptible[T](work: Awaitable[T], interrupt: Callable[[], None]) -> T:
-    """Await `work`, calling `interrupt` first and then often. An error that it raises cancels the work."""
-    task = asyncio.ensure_future(work)
+    """Await `work`, calling `interrupt` first and then often. An error that it raises cancels the work.
+
+    Waits with the same `interrupt` share one poll, so its cost does not grow with their number.
+    """
+    loop, task = asyncio.get_running_loop(), asyncio.ensure_future(work)
+    if (loop, interrupt) not in _watches:
+        _watches[loop, interrupt] = loop.create_task(_poll(interrupt)), set()
+    waits, interrupted = _watches[loop, interrupt][1], loop.create_future()
+    waits.add(interrupted)
     try:
-        while not task.done():
-            interrupt()
-            await asyncio.wait([task], timeout=_POLL_SECONDS)
-        return task.result()
+        interrupt()
+        await asyncio.wait([task, interrupted], return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            return task.result()
+        raise interrupted.result()
     finally:
+        waits.remove(interrupted)
         task.cancel()
+
+
+async def _poll(interrupt: Callable[[], None]) -> None:
+    """Call `interrupt` for as long as any wait depends on it, and hand each of them what it raises."""
+    key = asyncio.get_running_loop(), interrupt
+    waits = _watches[key][1]
+    try:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            if not waits:
+                return
+            interrupt()
+    except Exception as error:
+        for interrupted in waits:
+            interrupted.set_result(error)
+    finally:
+        del _watches[key]
 
 
 @functools.cache

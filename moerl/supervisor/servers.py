@@ -139,6 +139,8 @@ def require_suitable_server(url: str, spec: ModelSpec, recipe: Recipe, placement
         "generation_config": "vllm",
         "returns_routes": bool(spec.arch.experts),
     }
+    if rollout.stop:  # a server without a tokenizer refuses them
+        wanted["takes_stop_texts"] = True
     if placement.device == "cpu" or rollout.transport == "files":
         wanted["transport"] = vllm_plugin.TRANSFER_BACKEND
     pairs |= {name: (served.get(name), needed) for name, needed in wanted.items()}

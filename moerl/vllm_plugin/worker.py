@@ -46,6 +46,7 @@ class WorkerExtension:
             "logprobs_mode": model.logprobs_mode,
             "generation_config": model.generation_config,
             "returns_routes": config.aux_output_config.enabled,
+            "takes_stop_texts": not model.skip_tokenizer_init,
             "transport": config.weight_transfer_config.backend,
             "ranks": config.parallel_config.world_size,
             "takes_parts": envs.VLLM_RELOAD_MODE == "layerwise",

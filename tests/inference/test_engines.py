@@ -1,5 +1,8 @@
 """One contract for both engines. The vLLM one is a real server, started as a job starts it."""
 
+import asyncio
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,11 +12,12 @@ from moerl.inference.engine import Prompt, Sampling
 from moerl.inference.transformers_engine import TransformersEngine
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
+from moerl.runtime.background import on_loop
 from moerl.runtime.fingerprints import fingerprints
 from moerl.training.supervised import supervised_update
 from moerl.training.verification import check_weights
 from tests.support.marks import slow
-from tests.support.models import END_OF_TURN, EOS
+from tests.support.models import END_OF_TURN, EOS, make_tokenizer
 from tests.support.oracle import Oracle
 from tests.support.servers import client
 from tests.support.training import make_recipe, make_trainer, random_sequences, score_packed, whole_weights
@@ -72,6 +76,59 @@ def test_a_cached_prompt_gives_the_same_routes_as_a_cold_one(engine, oracle):
     cold, cached = (engine.generate(PROMPTS[1:2], sampling(count=1)) for _ in range(2))
     assert ids_of(cold) == ids_of(cached)
     assert_matches(oracle, PROMPTS[1:2] * 2, cold + cached)
+
+
+@pytest.mark.parametrize("known", [37, 99, 100])
+def test_only_the_routes_that_are_not_known_come_back_whatever_is_cached(engine, oracle, known):
+    """The first request finds an empty cache. The last shows that skipped routes are still there for others."""
+    for skipped, tokens in [(known, 5), (known, 5), (known, 1), (0, 5)]:
+        (group,) = engine.generate([Prompt(LONG_PROMPT, 3, known_routes=skipped)], sampling(2, tokens, stop_ids=()))
+        for completion in group:
+            oracle.logprobs(LONG_PROMPT, completion.ids)
+            assert len(completion.routes) == 100 + tokens - 1 - skipped
+            assert np.array_equal(np.sort(completion.routes), np.sort(oracle.routes[skipped:]))
+
+
+def test_concurrent_episodes_receive_each_tokens_routes_once(engine, oracle):
+    if not engine.is_concurrent:
+        pytest.skip("this engine samples in batches")
+
+    async def play(seed):
+        ids, routes = [], []
+        for turn in range(6):
+            ids += LONG_PROMPT[seed + turn :][:11]
+            prompt = Prompt(list(ids), seed, known_routes=sum(map(len, routes)))
+            completion = await engine.sample(prompt, sampling(4, 3, stop_ids=()))
+            ids += completion.ids
+            routes.append(completion.routes)
+        return ids, np.concatenate(routes)
+
+    async def play_all():
+        return await asyncio.gather(*map(play, range(8)))
+
+    before, episodes = engine.routes_received, on_loop(play_all()).result()
+    assert engine.routes_received - before == sum(len(ids) - 1 for ids, _ in episodes)
+    for ids, routes in episodes:
+        oracle.logprobs(ids[:1], ids[1:])
+        assert np.array_equal(np.sort(routes), np.sort(oracle.routes))
+
+
+def test_a_stop_text_ends_a_response_at_the_token_that_completes_it(started, engine, oracle):
+    if engine.is_concurrent and ModelSpec.read(started[1]).config.model_type != "qwen3_moe":
+        pytest.skip("this server was started without stop texts")
+    decode, free = make_tokenizer().decode, sampling(24, 30, stop_ids=())
+    prompt = Prompt(make_tokenizer().encode("a 1<end>"), 5)
+    (unstopped,) = ids_of(engine.generate([prompt], free))
+    spanning = [text[5:8] for ids in unstopped[:6] if (text := decode(ids)).isascii()]
+    stop = (*spanning, "1", "<end>", "a 1")  # across tokens, inside a token, special, and in the prompt
+    ends = [next((n for n in range(1, 31) if any(text in decode(ids[:n]) for text in stop)), None) for ids in unstopped]
+    assert spanning and len(set(ends)) > 5
+    for limit in (30, max(filter(None, ends)), 3):
+        (group,) = engine.generate([prompt], replace(free, stop=stop, max_new_tokens=limit))
+        for completion, ids, end in zip(group, unstopped, ends, strict=True):
+            expected = (ids[:end], "stop") if end and end <= limit else (ids[:limit], "length")
+            assert (completion.ids, completion.finish) == expected
+    assert_matches(oracle, [prompt], [group])
 
 
 def test_samples_follow_the_distribution_including_ids_beyond_the_tokenizer(engine, oracle):

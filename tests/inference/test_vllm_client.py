@@ -1,5 +1,6 @@
 """What no healthy CPU server can show: bad answers, deaths on cue, and what GPU servers are told."""
 
+import asyncio
 import json
 import threading
 import time
@@ -21,7 +22,7 @@ from moerl.inference.weight_sync import CudaIpc
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
 from moerl.planning.placement import place
-from moerl.runtime.background import in_thread
+from moerl.runtime.background import in_thread, on_loop
 from moerl.runtime.job import Endpoints, Job
 from moerl.training import rollout_client
 from tests.support.servers import StandIn, client
@@ -66,6 +67,26 @@ def sample(engine, count, affinity=None):
     )
     assert [completion.ids for (completion,) in groups] == [[seed] for seed in range(count)]
     return {completion.policy_version for (completion,) in groups}
+
+
+def test_hundreds_of_waiting_samples_share_one_poll_and_all_end_when_it_raises(stand_ins):
+    engine, _, server = stand_ins(recipe=make_recipe(rollout={"max_concurrent": 2, "group_size": 2}))
+    released, calls = threading.Event(), []
+    server.answers[GENERATE] = lambda body: released.wait(30) and answer(body, "1")
+
+    def interrupt():
+        calls.append(None)
+        if len(calls) > 300 + 2:  # once as each begins, and then the third poll
+            raise RunError("the job is ending")
+
+    async def sample_all(sampling):
+        samples = (engine.sample(Prompt([1], seed), sampling) for seed in range(300))
+        return await asyncio.gather(*samples, return_exceptions=True)
+
+    errors = on_loop(sample_all(replace(ONE_TOKEN, interrupt=interrupt))).result()
+    assert {str(error) for error in errors} == {"the job is ending"} and len(calls) == 300 + 3
+    released.set()
+    assert [each.ids for each in on_loop(sample_all(ONE_TOKEN)).result()] == [[seed] for seed in range(300)]
 
 
 def test_a_cache_that_cannot_be_cleared_aborts_the_sync(stand_ins):

@@ -20,8 +20,9 @@ from tests.support.training import make_recipe
 SECRET = "a secret for the tests"
 PROMPTS = [Prompt([1, 50, 7], 10), Prompt(list(range(3, 103)), 20)]
 # Frozen experts put the second server in vLLM's layer-by-layer mode.
+# Stop texts give the first one a tokenizer.
 SERVED = {
-    "qwen": make_recipe(rollout={"max_concurrent": 64}),
+    "qwen": make_recipe(rollout={"max_concurrent": 64, "stop": ["any"]}),
     "granite": make_recipe(rollout={"max_concurrent": 64}, model={"path": "x", "freeze": ["*.experts.*"]}),
 }
 
