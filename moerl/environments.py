@@ -10,6 +10,7 @@ import re
 import sqlite3
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 from moerl.config.redaction import redact_known
@@ -18,6 +19,7 @@ from moerl.config.user_code import describe_result, import_function, wanted_argu
 from moerl.data.problem import Messages, plain_name
 from moerl.data.tables import read_rows
 from moerl.errors import InputError, RunError
+from moerl.isolation.pool import WorkerPool
 from moerl.isolation.sandbox import Sandbox
 
 INSTRUCTIONS = {
@@ -67,6 +69,25 @@ class EnvironmentRunner:
         if not isinstance(output, str | None):
             raise RunError(f"it returned {describe_result(output)}, instead of text or None")
         return output and redact_known(output), turn.state  # tools often pass an exception's text on to the model
+
+
+def describe(pool: WorkerPool, environment: EnvironmentConfig, sandbox: SandboxConfig) -> list[dict[str, Any]] | None:
+    """Load an environment in a worker, and return its tools' JSON schemas. Raises `InputError` if it is unusable."""
+    if environment.name:
+        return pool.describe(partial(EnvironmentRunner, environment, sandbox))
+    return pool.describe(partial(_Functions, environment))
+
+
+class _Functions:
+    """An environment's tools or its agent, loaded in a worker."""
+
+    def __init__(self, config: EnvironmentConfig) -> None:
+        from transformers.utils import get_json_schema
+
+        if config.agent:
+            import_function("environment.agent", config.agent)
+        tools = [import_function("environment.tools", name) for name in config.tools]
+        self.description = list(map(get_json_schema, tools)) or None
 
 
 class _PythonTool:

@@ -60,6 +60,10 @@ def _score_file(recipe: Recipe, file: str) -> list[tuple[Sample, Grade]]:
 
     rewards = {reward_of(source, recipe.reward) for source in recipe.data.train_sources}
     reward = rewards.pop() if len(rewards) == 1 else recipe.reward.correctness
+    first, *others = map(recipe.environment_of, recipe.data.train_sources)
+    environment = first if all(other == first for other in others) else None
+    if environment and environment.agent:
+        log.warning(f"No agent runs here, so these are the grades of {reward}, not the scores of {environment.agent}.")
     with open_pool(recipe.reward) as pool:
         grader, samples = Grader(recipe, pool), list[Sample]()
         needs = grader.needs(reward)
@@ -67,7 +71,8 @@ def _score_file(recipe: Recipe, file: str) -> list[tuple[Sample, Grade]]:
         if needs.token_ids or _needs_template(recipe, reward):
             renderer = _open_renderer(recipe, is_required=needs.token_ids)
         for problem, response in read_responses(recipe.data.like_training(file), needs.answer):
-            problem, seed = replace(problem, reward=reward), derive_seed(recipe.seed, len(samples))
+            problem = replace(problem, reward=reward, environment=environment)
+            seed = derive_seed(recipe.seed, len(samples))
             if flaw := built_in.flaw(problem, needs.answer):
                 raise InputError(f"{problem.id}: {flaw}.")
             turns = [{"role": "assistant", "content": response}] if isinstance(response, str) else response

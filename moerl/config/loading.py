@@ -20,7 +20,7 @@ from moerl.config import yaml_text
 from moerl.config.objective import PRESET_KEYS, ObjectiveConfig
 from moerl.config.schema import Recipe
 from moerl.config.section import EXTENDS, NESTING, RECIPE_CHARACTERS, Section, Trait
-from moerl.config.task import Auxiliary, Source
+from moerl.config.task import Auxiliary, EnvironmentConfig, Source
 from moerl.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -129,7 +129,7 @@ def unused_sandbox(recipe: Recipe, rewards: Collection[str]) -> Iterator[str]:
 
     `rewards` are those that grade the data sources, which are known only once the data have been read.
     """
-    if "code" in rewards or recipe.environment.name == "python":
+    if "code" in rewards or any(environment.name == "python" for environment in recipe.environments):
         return
     if keys := ", ".join(key for key in _non_default_keys(recipe) if key.startswith("sandbox.")):
         yield (
@@ -298,13 +298,16 @@ def _explain(errors: list[ErrorDetails], draft: _Draft, recipe_name: str) -> str
         return ".".join(map(str, location[: 2 if location and location[0] in SECTIONS else 1]))
 
     first, key = errors[0], key_of(errors[0])
+    inner = ".".join(str(part) for part in first["loc"] if not str(part).startswith(("<", "[", "list[")))
     if first["type"] == "value_error":
         message = str(first["ctx"]["error"])  # it starts with the key at fault
+        if inner.endswith(".environment"):  # a source's own
+            return f"{draft.origins[key]}: in {inner.removesuffix('.environment')}, {message}."
         return f"{draft.origins.get(_outer_key(message.split()[0].partition('=')[0]), recipe_name)}: {message}."
-    inner = ".".join(str(part) for part in first["loc"] if not str(part).startswith(("<", "[", "list[")))
     meaning = meaning_of(KEYS[key])
     if first["type"] == "extra_forbidden":
-        known = ", ".join((Source if key.startswith("data.") else Auxiliary).model_fields)
+        in_source = EnvironmentConfig if first["loc"][-2] == "environment" else Source
+        known = ", ".join((in_source if key.startswith("data.") else Auxiliary).model_fields)
         return f"{draft.origins[key]}: unknown key '{inner}'. The keys there are {known}."
     if inner.endswith("prompt_template") and isinstance(first["input"], dict):
         return f"{draft.origins[key]}: YAML reads the braces of {inner} as a mapping. Put the text in single quotes."

@@ -22,7 +22,7 @@ from pydantic import (
 from moerl.config.objective import EntropyConfig, MismatchConfig, ObjectiveConfig, RouterConfig
 from moerl.config.resources import ClusterConfig, LoraConfig, OffloadConfig, ParallelConfig, RolloutConfig
 from moerl.config.section import BUILTIN, FileName, Fraction, Section, Text, Trait
-from moerl.config.task import DataConfig, EnvironmentConfig, RewardConfig, SandboxConfig
+from moerl.config.task import DataConfig, EnvironmentConfig, RewardConfig, SandboxConfig, Source
 from moerl.errors import InputError
 
 _Proportion = Annotated[float, Field(ge=0, le=1)]
@@ -289,6 +289,16 @@ class Recipe(Section):
             return self.rollout.temperature if self.eval.samples > 1 else 0.0
         return self.eval.temperature
 
+    @property
+    def environments(self) -> list[EnvironmentConfig]:
+        """The environment of each training or held-out source that has one."""
+        return list(filter(None, map(self.environment_of, self.data.sources_by_key.values())))
+
+    def environment_of(self, source: Source) -> EnvironmentConfig | None:
+        """Return the environment of a source's problems: its own or else the recipe's. None means a single turn."""
+        chosen = source.environment or self.environment
+        return chosen.model_copy(update={"max_concurrent": self.environment.max_concurrent}) if chosen.is_on else None
+
     def evaluates_in(self, step: int) -> bool:
         """Return whether the held-out sets are evaluated after this step."""
         return bool(self.data.eval) and (step == self.train.steps or step % self.eval.every == 0)
@@ -309,9 +319,17 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _check_task(self) -> Self:
-        tool_use = self.reward.auxiliary.get("tool_use")
-        if tool_use and not (tool_use.function or self.environment.name):
-            raise ValueError("reward.auxiliary.tool_use has no tool to reward. Set environment.name")
+        tool_use, sources = self.reward.auxiliary.get("tool_use"), self.data.sources_by_key.values()
+        if tool_use and not (tool_use.function or any(map(self.environment_of, self.data.train_sources))):
+            raise ValueError("reward.auxiliary.tool_use has no tool to reward. Set environment.name, tools or agent")
+        if self.environment.is_on and all(source.environment for source in sources):
+            key = next(key for key in ("tools", "agent", "name") if getattr(self.environment, key))
+            raise ValueError(f"environment.{key} does nothing, as every source has its own environment. Remove it")
+        with_tools = [environment for environment in self.environments if environment.tools]
+        if "tools" in self.data.chat_template_kwargs and len(with_tools) == len(sources):
+            raise ValueError("data.chat_template_kwargs has tools, which environment.tools replaces. Remove them")
+        if self.rollout.stop and self.model.trust_tokenizer_code:
+            raise ValueError("rollout.stop needs a standard tokenizer, as the sampler never runs a tokenizer's code")
         if self.distill.teacher and self.rollout.temperature != 1:
             raise ValueError("distill.teacher is scored at temperature 1, so rollout.temperature must be 1 too")
         return self

@@ -1,11 +1,12 @@
 """The sections that define the task: where problems come from, what a response earns, its tools and its sandbox."""
 
 import json
+import os
 import re
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Discriminator, Field, PositiveFloat, PositiveInt, Tag, model_validator
+from pydantic import Discriminator, Field, PositiveFloat, PositiveInt, Tag, field_serializer, model_validator
 
 from moerl.config.section import BUILTIN, FileName, Fraction, Section, Text, Trait
 from moerl.config.user_code import how_to_name, is_user_function
@@ -24,7 +25,7 @@ Columns = dict[Literal["prompt", "answer", "response", "system"], Text | None]
 class EnvironmentConfig(Section):
     """What the model acts in, over several turns: function tools, an agent of yours, or a step function."""
 
-    tools: list[Text] = []
+    tools: Annotated[list[Text], Trait.READ_BY_SFT] = []
     """Functions that the model may call, each as `FILE.py:FUNCTION`. The chat template shows them in its own format."""
     agent: Text | None = None
     """Your own loop, as `FILE.py:FUNCTION`. It reaches the model through an OpenAI-compatible endpoint."""
@@ -63,10 +64,8 @@ class EnvironmentConfig(Section):
         for key, function in [("agent", self.agent), *(("tools", tool) for tool in self.tools)]:
             if function is not None and not is_user_function(function):
                 raise ValueError(f"environment.{key} has '{function}'. Write {how_to_name(function)}")
-        if not self.is_on:
-            self.refuse_unused("environment", "name", "max_turns")
-        if not self.tools:
-            self.refuse_unused("environment", "name", "max_output_tokens", "role")
+        self.refuse_unused("environment", ("name", "tools", "agent"), "max_turns")
+        self.refuse_unused("environment", ("name", "tools"), "max_output_tokens", "role")
         self.refuse_unused("environment", "agent", "max_segments")
         if (self.corpus is None) == (self.name == "search"):
             raise ValueError("environment.corpus must be a file for environment.name=search, and null otherwise")
@@ -96,7 +95,8 @@ class Source(Section):
     choices_from: Literal[0, 1] | None = None
     """This replaces `data.choices_from` for the source's rows."""
     environment: EnvironmentConfig | None = None
-    """This replaces the whole `environment` section for the source's problems. `{}` gives them a single turn."""
+    """This replaces the `environment` section, apart from `max_concurrent`, for the source's problems. `{}` gives them
+    a single turn."""
     options: dict[str, Any] = {}
     """The settings of a generated task."""
 
@@ -109,6 +109,10 @@ class Source(Section):
     def suffix(self) -> str:
         """The path's suffix in lower case, not counting `.gz`."""
         return "." + self.path.lower().removesuffix(".gz").rpartition(".")[2]
+
+    @field_serializer("environment")
+    def _dump_environment(self, environment: EnvironmentConfig | None) -> dict[str, Any] | None:
+        return environment.model_dump(exclude={"max_concurrent"}) if environment else None
 
 
 def _form(value: Any) -> str:
@@ -209,6 +213,12 @@ class DataConfig(Section):
         for source in self.sources_by_key.values():
             if unnamed := [part for part, name in source.columns.items() if name is None and part != "system"]:
                 raise ValueError(f"data.columns.{unnamed[0]} must name a column. Only system may be null")
+        for key, source in self.sources_by_key.items():
+            if source.environment and "max_concurrent" in source.environment.model_fields_set:
+                raise ValueError(
+                    f"{key}.environment cannot have max_concurrent, which limits all sources together. "
+                    "Set environment.max_concurrent"
+                )
         if len({source.weight is None for source in self.train_sources}) > 1:
             raise ValueError("data.train gives some sources a weight. Give one to all of them, or to none")
         if any(source.weight for source in self.eval_sources.values()):
@@ -247,6 +257,11 @@ class RewardConfig(Section):
     """The run stops if more than this share of a batch's responses, rounded up, could not be graded."""
     workers: Annotated[PositiveInt | Literal["auto"], Trait.FREE_ON_RESUME] = "auto"
     """The number of processes that run rewards and environments. `auto` is half the cores, from 2 to 16."""
+
+    @property
+    def worker_count(self) -> int:
+        """`workers`, with `auto` resolved for this machine."""
+        return min(16, max(2, len(os.sched_getaffinity(0)) // 2)) if self.workers == "auto" else self.workers
 
     @model_validator(mode="after")
     def _check(self) -> Self:

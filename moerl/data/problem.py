@@ -35,6 +35,11 @@ class Problem:
         return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
 
     @property
+    def has_agent(self) -> bool:
+        """Whether the user's agent plays it. An agent may score its own episodes, and then needs no gold answer."""
+        return self.environment is not None and self.environment.agent is not None
+
+    @property
     def gold_response(self) -> str:
         """A built-in task's worked answer, or else the bare one: the first, if there are alternatives."""
         answer = self.row.get("solution", self.answer) if self.source.startswith(BUILTIN) else self.answer

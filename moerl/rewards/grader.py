@@ -5,7 +5,6 @@ A response's reward is its correctness, plus the weighted and gated auxiliary re
 
 import logging
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -180,8 +179,7 @@ class Grader:
 
 def open_pool(config: RewardConfig) -> WorkerPool:
     """Create the pool of worker processes that run rewards and environments."""
-    default = min(16, max(2, len(os.sched_getaffinity(0)) // 2))
-    return WorkerPool(default if config.workers == "auto" else config.workers, config.timeout)
+    return WorkerPool(config.worker_count, config.timeout)
 
 
 def reward_of(source: Source, config: RewardConfig) -> str:

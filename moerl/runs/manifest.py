@@ -15,7 +15,7 @@ from typing import Any
 
 import moerl
 from moerl import heartbeat
-from moerl.config.loading import flatten
+from moerl.config.loading import KEYS, flatten
 from moerl.config.schema import Recipe
 from moerl.config.section import Trait
 from moerl.errors import InputError
@@ -24,6 +24,11 @@ from moerl.runs import files
 FORMAT_VERSION = 1
 """The version of what moerl stores. Each release reads every earlier one."""
 CHECKSUMS = "checksums.json"
+UNRECORDED_DEFAULTS = {
+    key: KEYS[key].default
+    for key in ("rollout.stop", "environment.tools", "environment.agent", "environment.max_segments")
+}
+"""The settings of an evaluation that a manifest has only if they differ from these, as the first release had none."""
 _PACKAGES = ("torch", "megatron-core", "transformers", "vllm", "math-verify")
 _BLOCK_BYTES, _THREADS = 2**22, 8
 
@@ -46,10 +51,17 @@ def build_manifest(
 
 def describe_evaluation(recipe: Recipe, sampler_dtype: str, held_out: dict[str, dict[str, str]]) -> dict[str, Any]:
     """Return the manifest's entries that two evaluations must share, beside the hashes, to be comparable."""
-    shaping = Recipe.keys_with(Trait.SHAPES_EVALUATION)
+    shaping = set(Recipe.keys_with(Trait.SHAPES_EVALUATION)) - {"environment.max_concurrent"}
     settings = {key: value for key, value in flatten(recipe).items() if key in shaping}
+    for key, default in UNRECORDED_DEFAULTS.items():
+        if settings[key] == default:
+            del settings[key]
     resolved = {"eval.temperature": recipe.eval_temperature, "rollout.dtype": sampler_dtype}
-    return {"evaluation": settings | resolved, "held_out": held_out}
+    sets: dict[str, dict[str, Any]] = {name: dict(entry) for name, entry in held_out.items()}
+    for name, source in recipe.data.eval_sources.items():
+        replaced = source.model_dump()["environment"] or {}
+        sets[name] |= {f"environment.{key}": value for key, value in replaced.items()}
+    return {"evaluation": settings | resolved, "held_out": sets}
 
 
 def sha256(content: str | bytes) -> str:

@@ -7,7 +7,6 @@ import os
 import platform
 from dataclasses import dataclass
 from datetime import datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +16,10 @@ import torch
 from moerl.collector.episodes import open_renderer
 from moerl.config.loading import unused_sandbox
 from moerl.config.schema import PromotionConfig, Recipe
-from moerl.config.user_code import file_of, is_user_function
+from moerl.config.task import EnvironmentConfig
+from moerl.config.user_code import file_of
 from moerl.data.readers import NeedsTemplateError
 from moerl.data.rendering import Renderer
-from moerl.environments import EnvironmentRunner
 from moerl.errors import InputError
 from moerl.inference.vllm_command import require_servable
 from moerl.models import sources
@@ -109,6 +108,8 @@ def preflight(
 
     created = datetime.fromisoformat(origin["created"]) if origin else datetime.now().astimezone()
     renderer = open_renderer(model.folder, recipe, created)
+    if task.samples and recipe.rollout.stop and not renderer.tokenizer.is_fast:
+        raise InputError(f"rollout.stop needs a tokenizer.json, and {model.folder} has none. Remove the key.")
     prepared, code = _prepare(recipe, task, spec, renderer, scratch, is_resuming=earlier is not None)
     if engine == "vllm":
         require_servable(spec.arch, recipe, placement, prepared.max_length)
@@ -202,7 +203,9 @@ def _prepare(
     try:
         if task.samples:
             return _check_problems(recipe, spec, renderer, scratch)
-        return prepare_demonstrations(recipe, spec.arch, renderer, scratch), {}
+        with open_pool(recipe.reward) as pool:
+            prepared = prepare_demonstrations(recipe, spec.arch, renderer, pool, scratch)
+        return prepared, _environment_code([environment for environment in recipe.environments if environment.tools])
     except NeedsTemplateError as error:
         if not is_resuming:
             raise
@@ -216,7 +219,7 @@ def _prepare(
 def _check_problems(
     recipe: Recipe, spec: ModelSpec, renderer: Renderer, scratch: Path
 ) -> tuple[PreparedData, _CodeFiles]:
-    """Read the problems, and try the loss, the rewards and the environment once each."""
+    """Read the problems, and try the loss, the rewards and the environments once each."""
     code: _CodeFiles = {}
     if recipe.objective.is_user_loss:
         loss = UserLoss(recipe.objective.name)
@@ -224,17 +227,20 @@ def _check_problems(
         code["loss_code"] = [loss.code]
     with open_pool(recipe.reward) as pool:
         grader = Grader(recipe, pool)
-        prepared = prepare_problems(recipe, spec.arch, renderer, grader, scratch)
+        prepared = prepare_problems(recipe, spec.arch, renderer, grader, pool, scratch)
         dataset = prepared.dataset
         first_problems = [problems[0] for problems in (*dataset.train, *dataset.held_out.values())]
         trained = {problems[0].reward for problems in dataset.train}
         for held_out, source in recipe.data.eval_sources.items():
-            if source.reward is None and (reward := dataset.held_out[held_out][0].reward) not in trained:
+            first = dataset.held_out[held_out][0]
+            if source.reward is None and not first.has_agent and (reward := first.reward) not in trained:
                 log.warning(
                     f"data.eval.{held_out} is graded by {reward}, which no training source uses. To choose, give it as "
                     "{path: ..., reward: ...}."
                 )
         for index, problem in enumerate(first_problems):
+            if problem.has_agent:  # the reward may never be asked, and there may be no gold answer
+                continue
             gold = Sample.of(problem, problem.gold_response, renderer.encode_response(problem.gold_response))
             if fault := grader.submit([gold], only_correctness=index >= len(dataset.train))()[0].fault:
                 raise InputError(f"The reward was tried on a gold answer. {fault}")
@@ -242,13 +248,13 @@ def _check_problems(
         code["reward_code"] = grader.code_files(rewards)
         for caution in unused_sandbox(recipe, rewards):
             log.warning(caution)
-        if name := recipe.environment.name:
-            if name == "python":
-                recipe.require_time_for_sandbox()
-            pool.describe(partial(EnvironmentRunner, recipe.environment, recipe.sandbox))
-            renderer.encode_output(first_problems[0], "", recipe.environment)
-            code["environment_code"] = [file_of(name)] if is_user_function(name) else []
-    return prepared, code
+    return prepared, code | _environment_code(recipe.environments)
+
+
+def _environment_code(environments: list[EnvironmentConfig]) -> _CodeFiles:
+    """The files of the user's tools, agents and step functions. Without an environment, there is no such hash."""
+    files = dict.fromkeys(file_of(name) for environment in environments for name in environment.user_functions)
+    return {"environment_code": list(files)} if environments else {}
 
 
 def _require_enough_to_promote(config: PromotionConfig, prepared: PreparedData) -> None:

@@ -20,7 +20,9 @@ from moerl.data.dataset import Dataset, StoredSequence
 from moerl.data.problem import Problem
 from moerl.data.readers import NeedsTemplateError, read_demonstrations, read_problems
 from moerl.data.rendering import Renderer
+from moerl.environments import describe
 from moerl.errors import InputError
+from moerl.isolation.pool import WorkerPool
 from moerl.models.architecture import Architecture
 from moerl.rewards import built_in
 from moerl.rewards.grader import Grader, reward_of
@@ -124,12 +126,14 @@ class PreparedData:
 
 
 def prepare_problems(
-    recipe: Recipe, arch: Architecture, renderer: Renderer, grader: Grader, scratch: Path
+    recipe: Recipe, arch: Architecture, renderer: Renderer, grader: Grader, pool: WorkerPool, scratch: Path
 ) -> PreparedData:
-    """Read, check and store the problems of a job that samples."""
+    """Read, check and store the problems of a job that samples. Their environments are loaded in `pool`."""
 
     def needs_answer(source: Source, held_out: bool) -> bool:
-        return grader.needs(reward_of(source, recipe.reward)).answer or warm_starts(held_out)
+        needs, environment = grader.needs(reward_of(source, recipe.reward)), recipe.environment_of(source)
+        may_score_itself = environment is not None and environment.agent is not None
+        return (needs.answer and not may_score_itself) or warm_starts(held_out)
 
     def warm_starts(held_out: bool) -> bool:
         return recipe.warm_start.max_updates > 0 and not held_out
@@ -139,14 +143,14 @@ def prepare_problems(
 
     def candidates(source: Source, held_out: bool, id_prefix: str, stats: SourceStats) -> Iterator[_Candidate]:
         reward, is_needed = reward_of(source, recipe.reward), needs_answer(source, held_out)
-        rows = read(source, held_out)
+        rows: Iterator[Problem] = map(_Equipper(recipe, source, renderer, pool, samples=True), read(source, held_out))
         if held_out:  # a repeat may come after the last new problem, and only what is wanted is rendered
-            rows = (problem for problem in rows if stats.has_room_for(_identity(problem, recipe)))
+            rows = (problem for problem in rows if stats.has_room_for(_identity(problem)))
         for batch in itertools.batched(rows, _ENCODED_AT_ONCE):
             problems = [replace(problem, id=id_prefix + problem.id, reward=reward) for problem in batch]
             for problem, prompt in zip(problems, renderer.encode_prompts(problems), strict=True):
                 answer = renderer.encode_answer(problem) if warm_starts(held_out) else []
-                flaw = built_in.flaw(problem, is_needed, held_out)
+                flaw = built_in.flaw(problem, is_needed, held_out) if is_needed or not problem.has_agent else None
                 response_room = max(recipe.rollout.max_new_tokens, len(answer))
                 yield _Candidate(problem, prompt, answer, response_room, flaw, problem)
 
@@ -154,13 +158,16 @@ def prepare_problems(
         return _RowFilter(recipe, arch, scratch, is_supervised=False).prepare(candidates)
 
 
-def prepare_demonstrations(recipe: Recipe, arch: Architecture, renderer: Renderer, scratch: Path) -> PreparedData:
-    """Read, tokenise and store the conversations of an SFT job."""
+def prepare_demonstrations(
+    recipe: Recipe, arch: Architecture, renderer: Renderer, pool: WorkerPool, scratch: Path
+) -> PreparedData:
+    """Read, tokenise and store the conversations of an SFT job. Their prompts show the tools that RL would offer."""
     read = partial(read_demonstrations, has_roles=renderer.template is not None)
 
     def candidates(source: Source, held_out: bool, id_prefix: str, stats: SourceStats) -> Iterator[_Candidate]:
+        equip = _Equipper(recipe, source, renderer, pool, samples=False)
         for problem, response in read(source, held_out):
-            problem = replace(problem, id=id_prefix + problem.id, answer=response)
+            problem = replace(equip(problem), id=id_prefix + problem.id, answer=response)
             sequences = renderer.encode_conversation(problem, response)
             prompt, longest = sequences[0].prompt_ids, max(sequences, key=lambda sequence: sequence.input_length)
             rest = (longest.prompt_ids + longest.response_ids)[len(prompt) :]
@@ -172,9 +179,31 @@ def prepare_demonstrations(recipe: Recipe, arch: Architecture, renderer: Rendere
         return _RowFilter(recipe, arch, scratch, is_supervised=True).prepare(candidates)
 
 
-def _identity(problem: Problem, recipe: Recipe) -> int:
+class _Equipper:
+    """A function that gives each of a source's problems its environment and tools, which it checks on the first."""
+
+    def __init__(self, recipe: Recipe, source: Source, renderer: Renderer, pool: WorkerPool, samples: bool) -> None:
+        self._environment = environment = recipe.environment_of(source)
+        self._renderer, self._samples, self._is_checked, self._tools = renderer, samples, False, None
+        if environment and environment.name == "python" and samples:
+            recipe.require_time_for_sandbox()
+        if environment and (samples or environment.tools):
+            self._tools = describe(pool, environment, recipe.sandbox)
+
+    def __call__(self, problem: Problem) -> Problem:
+        if (environment := self._environment) is None:
+            return problem
+        problem = replace(problem, environment=environment, tools=self._tools)
+        if not self._is_checked:
+            self._is_checked = True
+            if environment.name and self._samples:
+                self._renderer.encode_output(problem, "", environment)
+        return problem
+
+
+def _identity(problem: Problem) -> int:
     """A hash that all rows of one problem share. In an environment, one prompt may open tasks with other answers."""
-    shared = [problem.messages, problem.column("tools"), problem.answer if recipe.environment.name else None]
+    shared = [problem.messages, problem.column("tools"), problem.answer if problem.environment else None]
     return hash(json.dumps(shared, default=_stable_text, skipkeys=True))
 
 
@@ -241,7 +270,7 @@ class _RowFilter:
             problem = candidate.problem
             # A loss is measured on conversations, and two that begin alike are still two.
             merges_repeats = is_held_out and not self._is_supervised
-            identity = _identity(problem, self._recipe) if merges_repeats else len(stats.lengths)
+            identity = _identity(problem) if merges_repeats else len(stats.lengths)
             if not stats.has_room_for(identity):
                 continue
             if not candidate.prompt_ids or max(candidate.prompt_ids + candidate.response_ids) >= self._arch.vocab:
