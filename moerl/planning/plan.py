@@ -25,6 +25,7 @@ H100_BYTES = 79 * GIB
 # Allowances for what is not a tensor of a known shape. Those for a GPU are unmeasured.
 _CUDA_PROCESS = 2 * GIB
 _HOST_PROCESS = {"cpu": GIB * 3 // 4, "cuda": 3 * GIB}
+_EPISODE_WORKER = GIB // 4  # Python with an HTTP client, before whatever the user's code loads
 _RANK_CONTEXT: dict[str, float] = {"overhead": _CUDA_PROCESS}
 """What a rank holds of its GPU outside torch's allocator."""
 _SLACK = 0.25
@@ -129,7 +130,7 @@ class _Planner:
         if work.is_supervised:
             sequences, updates = recipe.sft.batch_size, 1
         else:
-            sequences = recipe.rollout.prompts_per_step * recipe.rollout.group_size
+            sequences = recipe.rollout.prompts_per_step * recipe.rollout.group_size * _most_segments(recipe)
             updates = recipe.train.updates_per_step
         self._step_tokens = sequences * work.max_length
         per_rank = math.ceil(sequences / updates / layout.data)
@@ -368,6 +369,10 @@ class _Planner:
             rows |= self._over_ranks(lambda rank: {"optimizer": rank.optimizer})
         if self._engine is None:
             return rows
+        if recipe.environments:
+            rows["episode workers"] = (
+                min(recipe.reward.worker_count, recipe.environment.max_concurrent) * _EPISODE_WORKER
+            )
         if needs_reference(recipe):
             rows |= self._over_ranks(lambda rank: {"reference model": rank.trained_weights})
         repeats = layout.tensor * layout.pipeline
@@ -415,6 +420,12 @@ class _Planner:
         recipe, spec = self._recipe, self._work.spec
         trained = sum(math.prod(entry.shape) for entry in spec.trained(recipe))
         return 12 * trained + self._itemsize * (trained if recipe.lora.rank else spec.parameters)
+
+
+def _most_segments(recipe: Recipe) -> int:
+    """The most sequences that one training episode can become. Only an agent makes several, each with a turn."""
+    environments = filter(None, map(recipe.environment_of, recipe.data.train_sources))
+    return max((min(each.max_segments, each.max_turns) for each in environments if each.agent), default=1)
 
 
 def _total(rows: Rows) -> float:
