@@ -17,10 +17,15 @@ from moerl.analysis.evaluation import Difference, Evaluation, Row, between_seeds
 from moerl.config.schema import PromotionConfig
 from moerl.errors import InputError, RunError
 from moerl.runs.directory import MANIFEST, RunDirectory
-from moerl.runs.manifest import read_versioned
+from moerl.runs.manifest import UNRECORDED_DEFAULTS, read_versioned
 
 _SMALLEST_OF_INTEREST = 0.01
-_HASHES = {"tokenizer": "tokenizer", "chat_template": "chat template", "reward_code": "grader's code"}
+_HASHES = {
+    "tokenizer": "tokenizer",
+    "chat_template": "chat template",
+    "reward_code": "grader's code",
+    "environment_code": "environment's code",
+}
 _TIED_STEPS = 10
 """Promotion averages the share of tied groups over this many steps."""
 
@@ -288,7 +293,9 @@ def _setup_differences(first: EvalFile, other: EvalFile) -> Iterator[str]:
         for key, what in _HASHES.items():
             if len({file.manifest.get("hashes", {}).get(key) for file in (first, other)}) > 1:
                 yield f"The {what} differs."
-        ours, theirs = (file.manifest.get("evaluation", {}) | _held_out_entry(file) for file in (first, other))
+        ours, theirs = (
+            UNRECORDED_DEFAULTS | file.manifest.get("evaluation", {}) | _held_out_entry(file) for file in (first, other)
+        )
         for key in ours:
             if key in theirs and ours[key] != theirs[key]:
                 yield f"{key} differs: {ours[key]!r} against {theirs[key]!r}."
@@ -298,7 +305,8 @@ def _setup_differences(first: EvalFile, other: EvalFile) -> Iterator[str]:
             yield f"Responses to each problem differ: {first.evaluation.samples} against {other.evaluation.samples}."
     for id_, row in first.evaluation.by_id.items():
         one, two = row.get("prompt"), other.evaluation.by_id[id_].get("prompt")
-        if isinstance(one, str) and isinstance(two, str) and one != two:
+        is_unknown = id_ in first.evaluation.without_prompt or id_ in other.evaluation.without_prompt
+        if isinstance(one, str) and isinstance(two, str) and one != two and not is_unknown:
             alike = next((n for n, (x, y) in enumerate(zip(one, two, strict=False)) if x != y), min(len(one), len(two)))
             start = max(0, alike - 20)
             yield f"The rendered prompts differ. In {id_}: {one[start:][:60]!r} against {two[start:][:60]!r}."

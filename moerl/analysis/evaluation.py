@@ -110,9 +110,15 @@ class Evaluation:
         return {str(row["problem_id"]): row for row in self.rows}
 
     @cached_property
+    def without_prompt(self) -> set[str]:
+        """The ids whose stored prompt may not be the problem's, as it is that of the last of several segments."""
+        return {str(row["problem_id"]) for row in self.rows if row.get("other_segments")}
+
+    @cached_property
     def problem_of(self) -> dict[str, str]:
         """For each id, the problem that it counts towards. Rows of the data that repeat a prompt are one problem."""
-        questions = {id_: _question(id_, row) for id_, row in sorted(self.by_id.items())}
+        unknown = self.without_prompt
+        questions = {id_: id_ if id_ in unknown else _question(id_, row) for id_, row in sorted(self.by_id.items())}
         if len(set(questions.values())) == 1 and all(row.get("answer") is None for row in self.rows):
             return {id_: id_ for id_ in questions}  # they differ in what only an environment or the reward sees
         firsts: dict[str, str] = {}

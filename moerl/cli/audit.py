@@ -10,6 +10,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import asdict
+from statistics import fmean, median_high
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from moerl.supervisor.prepare_data import PreparedData
 
 _PROBED_PROBLEMS = 32
+_RUNAWAY, _MANY_RUNAWAYS = 4, 0.1  # a multiple of the median turns, and a share of the episodes
 _ADVICE: dict[Verdict, str] = {
     "go": "the model is sometimes right and sometimes wrong, which is what RL learns from",
     "too hard": "almost nothing is right. Check the truncation and the format; then try `moerl sft`, distill.teacher, "
@@ -79,8 +81,9 @@ def run_audit(recipe: Recipe, problems: int) -> AuditReport:
     one_batch = audited.with_changes(rollout={"prompts_per_step": updates * math.ceil(min(problems, rows) / updates)})
     with supervising_temporary_run(one_batch, AUDIT) as supervisor:
         supervisor.run_trainer()
-        sampled, verdict = judge_rollouts(files.read_jsonl(supervisor.run.rollouts(1)), recipe.rollout.group_size)
-    return _conclude(checks + sampled, verdict)
+        rollouts = files.read_jsonl(supervisor.run.rollouts(1))
+    sampled, verdict = judge_rollouts(rollouts, recipe.rollout.group_size)
+    return _conclude([*checks, *sampled, *_judge_episodes([row for row in rollouts if row.get("turns")])], verdict)
 
 
 def _judge_data(prepared: PreparedData, skipped: list[Any]) -> Iterator[AuditCheck]:
@@ -110,7 +113,7 @@ def _judge_data(prepared: PreparedData, skipped: list[Any]) -> Iterator[AuditChe
 def _probe_rewards(recipe: Recipe, checked: PreflightResult) -> Iterator[AuditCheck]:
     """Probe each training source's reward on some of its problems."""
     from moerl.data.dataset import Stream
-    from moerl.rewards.audit import probe_reward
+    from moerl.rewards.audit import AuditCheck, probe_reward
     from moerl.rewards.grader import Grader, open_pool
 
     with open_pool(recipe.reward) as pool:
@@ -118,7 +121,45 @@ def _probe_rewards(recipe: Recipe, checked: PreflightResult) -> Iterator[AuditCh
         for stats, stored in zip(checked.prepared.train, checked.prepared.dataset.train, strict=True):
             stream = Stream(stored, recipe.seed)
             chosen = [stream[index] for index in range(min(len(stored), _PROBED_PROBLEMS))]
-            yield from probe_reward(f"the reward of {stats.name}", chosen, grader, checked.renderer)
+            subject = f"the reward of {stats.name}"
+            if chosen[0].has_agent:
+                yield AuditCheck(subject, "probes", "unknown", "the agent may score its own episodes, so none was made")
+            else:
+                yield from probe_reward(subject, chosen, grader, checked.renderer)
+
+
+def _judge_episodes(rows: list[dict[str, Any]]) -> Iterator[AuditCheck]:
+    """Check the episodes' turns, malformed calls, limits and segments. None of these decides the verdict."""
+    from moerl.analysis import episodes
+    from moerl.analysis.evaluation import row_accuracy
+    from moerl.rewards.audit import AuditCheck, warning_if
+
+    def check(name: str, is_suspicious: bool, summary: str, fix: str, **figures: Any) -> AuditCheck:
+        summary += f". {fix.removesuffix('.')}" if is_suspicious else ""
+        return AuditCheck("episodes", name, warning_if(is_suspicious), summary, figures)
+
+    if not rows:
+        return
+    turns = [row["turns"] for row in rows]
+    median, longest, mean = median_high(turns), max(turns), fmean(turns)
+    runaways = sum(row["turns"] >= _RUNAWAY * median and row_accuracy(row) != 1 for row in rows) / len(rows)
+    summary = f"{median} (median), {longest} (most); {runaways:.0%} fail after {_RUNAWAY} times the median or more"
+    fix = "Read the longest for loops, and lower environment.max_turns"
+    yield check("turns", runaways > _MANY_RUNAWAYS, summary, fix, median=median, max=longest, runaways=runaways)
+
+    malformed = sum(row["malformed_calls"] for row in rows)
+    rate, summary = malformed / sum(turns), f"{malformed:,} in {sum(turns):,} replies"
+    yield check("malformed calls", rate > episodes.MANY_MALFORMED, summary, episodes.MALFORMED_FIX, rate=rate)
+
+    failures = episodes.failures_by_limit(rows)
+    share, summary = failures.total() / len(rows), f"{failures.total():,} of {len(rows):,} fail at a limit"
+    summary += f": {episodes.describe_limits(failures)}" if failures else ""
+    fix = "Raise that limit, unless they loop"
+    yield check("limits", share > episodes.MANY_LIMITED, summary, fix, share=share, **failures)
+
+    segments = fmean(row["segments"] for row in rows)
+    share, summary = episodes.rewritten_share(mean, segments), f"{segments:.1f} in an episode of {mean:.1f} turns"
+    yield check("segments", share > episodes.MOSTLY_REWRITTEN, summary, episodes.REWRITTEN_FIX, mean=segments)
 
 
 def _conclude(checks: list[AuditCheck], verdict: Verdict | None) -> AuditReport:
@@ -130,4 +171,5 @@ def _conclude(checks: list[AuditCheck], verdict: Verdict | None) -> AuditReport:
         is_excused = check.name == "gold answers" and verdict in ("go", "too easy")
         if check.result == "fail" and check.subject != "model" and not is_excused:
             return AuditReport(checks, "broken reward", f"{check.name}, on {check.subject}: {check.summary}")
-    return AuditReport(checks, verdict, _ADVICE[verdict] if verdict else "the reward passed; the model was not sampled")
+    state = "no check failed" if any(check.name == "probes" for check in checks) else "the reward passed"
+    return AuditReport(checks, verdict, _ADVICE[verdict] if verdict else f"{state}; the model was not sampled")

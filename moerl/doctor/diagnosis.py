@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from moerl.doctor import policy_detectors, reward_detectors, sampler_detectors, update_detectors
+from moerl.doctor import episode_detectors, policy_detectors, reward_detectors, sampler_detectors, update_detectors
 from moerl.doctor.findings import SEVERITIES, Detector, Finding
 from moerl.doctor.history import History, Row
 
@@ -23,11 +23,14 @@ DETECTORS: tuple[Detector, ...] = (
     sampler_detectors.growing_mismatch,
     sampler_detectors.stale_data,
     update_detectors.gradient_without_advantage,
-    policy_detectors.turn_spike,
+    episode_detectors.malformed_calls,
+    episode_detectors.rewritten_history,
+    episode_detectors.turn_spike,
     policy_detectors.wrong_answers_lengthen,
     reward_detectors.cold_start,
     reward_detectors.reward_collapse,
     policy_detectors.tight_budget,
+    episode_detectors.episodes_at_their_limits,
     reward_detectors.tied_groups,
     update_detectors.router_shift,
     update_detectors.over_clipping,

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from moerl.analysis.episodes import transcript
 from moerl.analysis.evaluation import row_accuracy
 from moerl.config.redaction import redact
 from moerl.doctor.history import History, Row, Spell
@@ -107,8 +108,8 @@ def samples(history: History, step: int, rank: Callable[[Row], Any] = lambda row
 
 def excerpt(row: Row, characters: int = _MOST_CHARACTERS) -> dict[str, Any]:
     """What is shown of a stored response: its shortened text, its grades, and any fault with secrets redacted."""
-    fields = ("problem_id", "answer", "finish", "correctness", "reward", "auxiliary")
-    shown = {"response": shortened(row["response"], characters)} | {key: row[key] for key in fields if key in row}
+    fields = ("problem_id", "answer", "finish", "correctness", "reward", "auxiliary", "turns", "segments", "limit")
+    shown = {"response": shortened(transcript(row), characters)} | {key: row[key] for key in fields if key in row}
     return shown | {"fault": redact(row["fault"])} if "fault" in row else shown
 
 
@@ -154,11 +155,13 @@ def describe_finding(finding: Finding, history: History) -> str:
 
 def _describe_sample(row: dict[str, Any]) -> str:
     """A response and its grades. It is quoted as Python does, so that it cannot send the terminal control codes."""
-    marks = [f"{key} {row[key]:.3g}" for key in ("correctness", "reward") if row.get(key) is not None]
+    marks = [f"{key} {row[key]:.3g}" for key in ("correctness", "reward", "turns") if row.get(key) is not None]
     if row.get("answer") is not None:
         marks.append(f"answer {row['answer']!r:.40}")
     if row.get("finish") == "length":
         marks.append("cut off")
+    elif row.get("limit"):
+        marks.append(f"out of {row['limit']}")
     if "fault" in row:
         marks.append(repr(row["fault"]))
     return f"{row['response']!r} ({', '.join(marks)})"

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from moerl.analysis.episodes import response_tokens
 from moerl.doctor.findings import CHANGED_TEXT, DECLINE, Finding, detects, finding_during, is_wrong, lower_lr, samples
-from moerl.doctor.history import History, Row
+from moerl.doctor.history import History
 
 _MUCH_TRUNCATION = 0.15
 
@@ -48,7 +49,11 @@ def entropy_explosion(history: History) -> Finding | None:
     return finding_during(spell, evidence, cause, fix, overrides=overrides, samples=wrong)
 
 
-@detects("runaway length", explains=(*CHANGED_TEXT, "wrong answers lengthen", "tight budget"), is_policy_failure=True)
+@detects(
+    "runaway length",
+    explains=(*CHANGED_TEXT, "wrong answers lengthen", "tight budget", "episodes at their limits"),
+    is_policy_failure=True,
+)
 def runaway_length(history: History) -> Finding | None:
     """Many more responses reach the token limit than at the start."""
     truncated = history["response/truncated"]
@@ -61,11 +66,11 @@ def runaway_length(history: History) -> Finding | None:
         "Something pays for length or fails to punish it, so responses loop or ramble up to the limit.",
         "Penalise the last stretch of the budget, and remove any reward for length.",
         overrides=_gate_brevity(history) or ["objective.overlong_buffer=0.2"],
-        samples=samples(history, spell.last, _length),
+        samples=samples(history, spell.last, response_tokens),
     )
 
 
-@detects("tight budget")
+@detects("tight budget", explains=("episodes at their limits",))
 def tight_budget(history: History) -> Finding | None:
     """Many responses have reached the token limit from the first step on."""
     truncated = history["response/truncated"]
@@ -78,7 +83,7 @@ def tight_budget(history: History) -> Finding | None:
         "rollout.max_new_tokens is too small for this task, so the model is taught to be brief rather than right.",
         "Allow longer responses, or ask for shorter ones in the prompt.",
         overrides=[f"rollout.max_new_tokens={2 * history.recipe.rollout.max_new_tokens}"],
-        samples=samples(history, spell.last, _length),
+        samples=samples(history, spell.last, response_tokens),
     )
 
 
@@ -100,7 +105,7 @@ def wrong_answers_lengthen(history: History) -> Finding | None:
         cause,
         "Divide the loss by a constant length, and penalise the last stretch of the budget.",
         overrides=[override],
-        samples=samples(history, spell.last, lambda row: (is_wrong(row), _length(row))),
+        samples=samples(history, spell.last, lambda row: (is_wrong(row), response_tokens(row))),
     )
 
 
@@ -117,24 +122,7 @@ def length_collapse(history: History) -> Finding | None:
         "A short failure earns more than an honest attempt.",
         "Let brevity pay only for a right answer.",
         overrides=_gate_brevity(history),
-        samples=samples(history, spell.last, lambda row: -_length(row)),
-    )
-
-
-@detects("turn spike")
-def turn_spike(history: History) -> Finding | None:
-    """Episodes take many more turns, with no gain in accuracy."""
-    turns = history["response/turns"]
-    spell = turns.above(1.75 * turns.start)
-    if not spell or history.accuracy.around(spell.last, 10) > history.accuracy.start + 0.05:
-        return None
-    return finding_during(
-        spell,
-        f"{history.trend('response/turns', spell)} {history.trend('reward/correctness', spell)}",
-        "The model calls its tools over and over, to no gain. That often comes some steps before the reward falls.",
-        "Read the longest episodes, look for a reward that pays for calls, and limit the turns.",
-        overrides=[f"environment.max_turns={max(2, round(1.5 * turns.start))}"],
-        samples=samples(history, spell.last, lambda row: row.get("turns", 0)),
+        samples=samples(history, spell.last, lambda row: -response_tokens(row)),
     )
 
 
@@ -166,7 +154,3 @@ def _gate_brevity(history: History) -> list[str]:
     """The override that lets the brevity reward pay only for a right answer, if it is now ungated."""
     brevity = history.recipe.reward.auxiliary.get("brevity")
     return ["reward.auxiliary.brevity.gate=hard"] if brevity and brevity.gate == "none" else []
-
-
-def _length(row: Row) -> int:
-    return len(row["response_ids"])

@@ -127,8 +127,8 @@ const COLOURS = ["#2f74d0", "#e0732b", "#1e9e74", "#c653a0", "#8a6be0", "#a68a0d
 const SHADES = ["#41608f", "#7fa3d1", "#d9a441", "#8fbf9f", "#a9b1bd"];
 const PHASES = { collect: "sampling and grading", update: "updating", sync: "weight sync", probe: "drift probe", eval: "evaluation" };
 const HEADLINE = `reward/mean reward/correctness reward/accuracy reward/tied_groups policy/sampled_entropy response/length
-  response/truncated policy/clip_fraction optim/grad_norm mismatch/kl policy/drift_kl router/load_entropy router/drift
-  distill/kl sft/loss`.split(/\s+/);
+  response/truncated response/turns response/limited policy/clip_fraction optim/grad_norm mismatch/kl policy/drift_kl router/load_entropy
+  router/drift distill/kl sft/loss`.split(/\s+/);
 
 runs.forEach((run, index) => (run.colour = COLOURS[index]));
 const isAlarm = (finding) => finding.severity !== "note";
@@ -142,11 +142,11 @@ const interval = ({ difference, interval: [low, high] }) => [signed(difference),
 function responses(samples) {
   const auxiliaries = [...new Set(samples.flatMap((sample) => Object.keys(sample.auxiliary ?? {})))];
   const present = (keys) => keys.filter((key) => samples.some((sample) => key in sample));
-  const [before, after] = [present(["step", "correctness"]), present(["overlong_penalty", "kl_penalty", "reward", "advantage", "tokens"])];
+  const [before, after] = [present(["step", "correctness"]), present(["overlong_penalty", "kl_penalty", "reward", "advantage", "turns", "segments", "tokens"])];
   return table(
     ["response", ...before, ...auxiliaries, ...after].map((heading) => heading.replace("_", " ")),
     samples.map((sample) => [
-      [sample.response ? html("pre", {}, sample.response) : soft("(empty) "), sample.finish === "length" && soft("cut off "), sample.fault && soft(sample.fault)],
+      [sample.response ? html("pre", {}, sample.response) : soft("(empty) "), sample.finish === "length" ? soft("cut off ") : sample.limit && soft(`out of ${sample.limit} `), sample.fault && soft(sample.fault)],
       ...before.map((key) => number(sample[key])),
       ...auxiliaries.map((name) => number(sample.auxiliary?.[name])),
       ...after.map((key) => number(sample[key])),

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from moerl.analysis.comparison import gain
+from moerl.analysis.episodes import response_tokens
 from moerl.config.loading import flatten
 from moerl.config.redaction import redact
 from moerl.doctor.diagnosis import diagnose
@@ -141,7 +142,7 @@ def _groups(rows: list[Row]) -> list[dict[str, Any]]:
     return [
         {
             "problem_id": group[0]["problem_id"],
-            "prompt": shortened(group[0]["prompt"], _CHARACTERS),
+            "prompt": shortened(min(group, key=lambda row: row.get("segments", 1))["prompt"], _CHARACTERS),
             "responses": [_response(group, index) for index in _evenly_spaced(len(group), _MEMBERS)],
         }
         for group in groups[:_GROUPS]
@@ -153,7 +154,7 @@ def _response(group: list[Row], rank: int) -> dict[str, Any]:
     row = sorted(group, key=lambda member: -member["advantage"])[rank]
     parts = {key: row[key] for key in ("advantage", "overlong_penalty", "kl_penalty") if key in row}
     finite = {key: value for key, value in parts.items() if np.isfinite(value)}
-    return excerpt(row, _CHARACTERS) | finite | {"tokens": len(row["response_ids"])}
+    return excerpt(row, _CHARACTERS) | finite | {"tokens": response_tokens(row)}
 
 
 def _evenly_spaced(count: int, most: int) -> np.ndarray:

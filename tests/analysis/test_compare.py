@@ -146,3 +146,14 @@ def test_it_compares_accuracy_whatever_the_rewards_range(compare, tmp_path):
     )
     assert (result["a"]["accuracy"], result["b"]["accuracy"]) == (0.25, 0.75)
     assert "mean scores are -0.5 and 0.5" in result["caveats"][-1]
+
+
+def test_it_warns_of_settings_that_only_one_manifest_records_but_not_of_an_agents_last_prompts(compare, tmp_path):
+    def caveats(ours, theirs):
+        for name, settings in (("a", ours), ("b", theirs)):
+            run = RunDirectory(run_with(tmp_path / name, {0: 0.5}, evaluation=settings))
+            write_evaluation(run.evaluation("test", 0), np.arange(100) % 2, prompt=name, other_segments=[{}])
+        return compare(tmp_path / "a", tmp_path / "b")["caveats"]
+
+    assert caveats({}, {}) == []
+    assert caveats({}, {"rollout.stop": ["x"]}) == ["rollout.stop differs: [] against ['x']."]

@@ -17,6 +17,9 @@ STEADY = {
     "response/length_wrong": 220,
     "response/truncated": 0.03,
     "response/turns": 2,
+    "response/malformed_calls": 0.05,
+    "response/segments": 1.2,
+    "response/limited": 0.1,
     "policy/entropy": 0.6,
     "policy/sampled_entropy": 0.5,
     "policy/clip_fraction": 0.1,
@@ -72,6 +75,21 @@ def add_records(run, steps, response, groups=4, layers=2, experts=8):
             path(step).hardlink_to(path(1))
 
 
+def episode_rows(count=8, **fields):
+    """Stored episodes of two problems. A field may be a function of the episode's number."""
+    messages = [
+        {"role": role, "content": text} for role, text in (("assistant", "f(1)"), ("tool", "2"), ("assistant", "7"))
+    ]
+    plain = {"prompt": "Sum", "response": "f(1)27", "response_ids": [1, 2, 3], "finish": "stop", "messages": messages}
+    plain |= {"correctness": 0, "reward": 0, "advantage": 0, "turns": 2, "malformed_calls": 0, "limit": None}
+    return [
+        {"problem_id": f"a:{2 * number // count}", "group": 2 * number // count, "segments": 1, "other_segments": []}
+        | plain
+        | {key: value(number) if callable(value) else value for key, value in fields.items()}
+        for number in range(count)
+    ]
+
+
 def later(truncated):
     return lambda step: truncated if step > 40 else STEADY["response/truncated"]
 
@@ -97,6 +115,9 @@ SYMPTOMS = {
     "wrong answers lengthen": ({"response/length_wrong": 400}, 31, []),
     "length collapse": (WORSE | {"response/length": 20}, 31, []),
     "turn spike": ({"response/turns": 4}, 31, ["environment.name=python"]),
+    "malformed calls": ({"response/malformed_calls": 0.8}, 31, ["environment.tools=[a.py:f]"]),
+    "rewritten history": ({"response/turns": 6, "response/segments": 6}, 1, ["environment.agent=a.py:f"]),
+    "episodes at their limits": ({"response/limited": 0.6}, 31, ["environment.name=python"]),
     "entropy collapse": ({"policy/sampled_entropy": 0.04, "reward/tied_groups": 0.97}, 31, []),
     "entropy explosion": (WORSE | {"policy/sampled_entropy": 4, "response/truncated": later(0.8)}, 31, BONUS),
     "gradient spike": ({"optim/grad_norm": lambda step: 50 if step == 31 else 0.5}, 31, []),
