@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -11,13 +11,14 @@ import numpy as np
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from moerl import batch
-from moerl.config.task import DataConfig, EnvironmentConfig
+from moerl.config.task import DataConfig
 from moerl.data import replies
-from moerl.data.chat_template import ChatTemplate, Passage, any_of
+from moerl.data.chat.template import PLACEHOLDERS, ChatTemplate, Message, Passage, any_of, tools_of
+from moerl.data.chat.tool_calls import Reply
 from moerl.data.problem import Messages, Problem
 from moerl.errors import InputError
 
-_OUTPUT = "\ue000output\ue000"  # a placeholder, by which the template's text around an output is found
+_BREAK = "\ue001break\ue001"  # the text on its two sides is encoded apart, so no token spans it
 _SPELT_MARK = re.compile(f"<({'|'.join(re.escape(mark[1:]) for mark in replies.CHANNEL_MARKS)})")
 _CUT_MARK = "\n[cut short]"
 _NEEDS_TEMPLATE = "a list of messages needs a chat template; this tokenizer has none."
@@ -36,12 +37,12 @@ class Renderer:
         model_folder: Path,
         data: DataConfig,
         today: datetime,
-        instructions: str | None = None,
+        instructions: Mapping[str, str] | None = None,
         trust_code: bool = False,
     ) -> None:
         """`today` is the date that templates print. A run fixes it, so that its prompts do not change overnight.
 
-        `instructions` are the system prompt if the recipe has none.
+        `instructions` hold a system prompt for each `environment.name`, for a recipe that has none.
         """
         self.tokenizer = tokenizer = load_tokenizer(model_folder, trust_code)
         self.stop_ids = _declared_stop_ids(model_folder, tokenizer)
@@ -51,7 +52,7 @@ class Renderer:
         if tokenizer.chat_template:
             eos = [text for token in self.stop_ids if (text := tokenizer.decode([token]))]
             self._chat = ChatTemplate(
-                tokenizer, data.chat_template_kwargs, data.system_prompt or instructions, today, eos
+                tokenizer, data.chat_template_kwargs, data.system_prompt, instructions or {}, today, eos
             )
             self.template = self._chat.source
             self.stop_ids += tuple(added[text] for text in self._chat.stops if text not in eos)
@@ -61,10 +62,10 @@ class Renderer:
         special |= set(tokenizer.all_special_tokens)
         self._hidden_ids = {tokenizer.convert_tokens_to_ids(text) for text in special if text not in marks}
         self._hidden_ids -= self._channel_ids
-        self._special = any_of(special)
         # DeepSeek's role markers are single tokens without being special. Tags like <tool_response> open no turn.
         in_template = (text for text in added.keys() - special if text in (self.template or ""))
-        self._markers = any_of(text for text in in_template if not re.fullmatch(r"\s+|</?\w+>", text))
+        markers = {text for text in in_template if not re.fullmatch(r"\s+|</?\w+>", text)}
+        self._control = re.compile(f"(?={any_of({*special, *markers, *PLACEHOLDERS}).pattern}).", re.DOTALL)
         if data.system_prompt and self.template is None:
             raise InputError("data.system_prompt needs a chat template, and this tokenizer has none. Remove the key.")
         for name in data.chat_template_kwargs:
@@ -86,11 +87,71 @@ class Renderer:
                 _require_text(problem, text)
             raise
 
+    def encode_messages(self, problem: Problem) -> list[int]:
+        """As `encode_prompt`, but special tokens and role markers that the messages spell out stay text."""
+        if self._chat is not None:
+            return self._encode_broken(self._chat.prompt(problem, self._guarded))
+        first, *later = problem.messages
+        ids = self.tokenizer.encode(_as_text(first["content"]), split_special_tokens=True, verbose=False)
+        for message in later:
+            ids += self._encode_as_text(message["content"]) + [self.stop_ids[0]] * (message["role"] == "assistant")
+        return ids
+
+    def encode_following(self, problem: Problem, reply: Message, following: Messages) -> list[int]:
+        """The ids between a reply to the problem's prompt and the next one. The text of `following` stays text.
+
+        With a template, they begin with the token by which it ends the reply, and end with the generation prompt.
+        """
+        if self._chat is None:
+            return [token for message in following for token in self._encode_as_text(message["content"])]
+        return self._encode_broken(self._chat.after_reply(problem, reply, following, self._guarded))
+
+    def cut_output(self, text: str, max_tokens: int) -> str:
+        """A tool's output, cut after `max_tokens` with a mark that says so."""
+        ids = self._encode_as_text(text)
+        return self.tokenizer.decode(ids[:max_tokens]) + _CUT_MARK if len(ids) > max_tokens else _as_text(text)
+
+    def problem_tools(self, problem: Problem) -> list[dict[str, Any]]:
+        """The schemas that the template is given for this problem."""
+        return tools_of(problem)
+
+    def require_tool_calls(self, problem: Problem) -> None:
+        """Refuse a model that cannot be shown tools, or whose calls cannot be read."""
+        if self._chat is None:
+            cause = "this tokenizer has no chat template, so the model cannot be shown tools"
+        elif not self._chat.shows_tools:
+            cause = "the chat template has no place for tools"
+        elif self._chat.call_format is None:
+            cause = "the chat template writes tool calls in no format that moerl can parse"
+        else:
+            return
+        raise InputError(
+            f"{problem.id}: {cause}. Use a model whose template has tools, or describe them in the prompt and read "
+            "the calls yourself, in environment.name or in an agent that sends no tools."
+        )
+
+    def parse_reply(self, problem: Problem, ids: list[int], opening: str) -> Reply:
+        """A sampled reply in its parts. Calls count only outside reasoning, and if the problem has tools."""
+        tools = tools_of(problem)
+        form = self._chat.call_format if tools and self._chat else None
+        text = self._decode(ids, self._hidden_ids.difference(self._encode(form.example) if form else ()))
+        if self.has_channels:  # a call is a message of its own, which reasoning cannot quote
+            text, calls, malformed = form.split(text, tools) if form else (text, [], [])
+            for attempt, _ in malformed:
+                text = text.replace(attempt, "", 1)
+            reasoning, content = replies.reasoning_and_content(replies.channels_as_tags(text))
+            content += "".join(attempt for attempt, _ in malformed)
+        else:
+            reasoning, content = replies.reasoning_and_content(replies.with_opening(opening, text))
+            content, calls, malformed = form.split(content, tools) if form else (content, [], [])
+        return Reply(content.strip() if calls else content, reasoning, calls, [error for _, error in malformed])
+
     def opening(self, problem: Problem, turns: Messages | None = None) -> str:
         """The text that has already opened the reasoning of the reply after `turns`. Empty if there is none."""
         if self._chat is not None:
             return self._chat.opening(problem, turns[-1]["role"] if turns else None)
-        return replies.opening_without_template(problem.messages[-1]["content"], turns or [])
+        first, *later = problem.messages
+        return replies.opening_without_template(first["content"], later + (turns or []))
 
     def encode_response(self, text: str) -> list[int]:
         """The ids of the text as it stands, without the template, and an EOS. For a reward that counts tokens."""
@@ -111,30 +172,21 @@ class Renderer:
         response = replies.finished(self.opening(problem), response)
         return [batch.TokenSequence(self.encode_prompt(problem), self.encode_response(response))]
 
-    def encode_output(self, problem: Problem, output: str, config: EnvironmentConfig) -> list[int]:
-        """The ids of an environment's output between two replies. With a template, they begin by ending the first."""
-        output = output.encode(errors="replace").decode()
-        if len(ids := self._encode_as_text(output)) > config.max_output_tokens:
-            output = self.tokenizer.decode(ids[: config.max_output_tokens]) + _CUT_MARK
-            ids = self._encode_as_text(output)
-        if self._chat is None:
-            return ids
-        before, found, after = self._chat.after_reply(problem, config.role, _OUTPUT).partition(_OUTPUT)
-        if not found:
-            raise InputError(f"environment.role: the chat template does not show the role '{config.role}'.")
-        if self._special.search(output) or self._markers.search(output):  # it must not end a turn or open another
-            return self._encode(before) + ids + self._encode(after)
-        return self._encode(self._chat.after_reply(problem, config.role, output))
-
     def decode_prompt(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids)
 
     def decode_response(self, ids: list[int], keep_special: bool = False) -> str:
         """A reply's text, without its stop token. Without `keep_special`, reasoning is always marked by tags."""
-        ids = ids[:-1] if ids[-1] in self.stop_ids else ids
         if keep_special:
-            return self.tokenizer.decode(ids)
-        ids = [token for token in ids if token not in self._hidden_ids]
+            return self.tokenizer.decode(self._without_stop(ids))
+        text = self._decode(ids, self._hidden_ids)
+        return replies.channels_as_tags(text) if self.has_channels else text
+
+    def _without_stop(self, ids: list[int]) -> list[int]:
+        return ids[:-1] if ids and ids[-1] in self.stop_ids else ids
+
+    def _decode(self, ids: list[int], hidden: set[int]) -> str:
+        ids = [token for token in self._without_stop(ids) if token not in hidden]
         if not self.has_channels:
             return self.tokenizer.decode(ids)
         # A mark that is spelt out in ordinary tokens changes no channel, so it is broken up.
@@ -142,16 +194,32 @@ class Renderer:
         for is_mark, run in itertools.groupby(ids, self._channel_ids.__contains__):
             piece = self.tokenizer.decode(list(run))
             text += piece if is_mark else _SPELT_MARK.sub(r"< \1", piece)
-        return replies.channels_as_tags(text)
+        return text
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
     def _encode_as_text(self, text: str) -> list[int]:
         """Encode with special tokens and the template's markers spelt out as ordinary text."""
-        cuts = [0, *(marker.start() + 1 for marker in self._markers.finditer(text)), len(text)]
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        return [token for a, b in itertools.pairwise(cuts) for token in self.tokenizer.encode(text[a:b], **options)]
+        return self._encode_broken(self._guarded(text))
+
+    def _guarded(self, value: Any) -> Any:
+        """The text, or all text in a message or schema, with a break inside each special token and marker."""
+        if isinstance(value, str):
+            return self._control.sub(rf"\g<0>{_BREAK}", _as_text(value))
+        if isinstance(value, list):
+            return [self._guarded(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        guarded = {self._guarded(key): self._guarded(item) for key, item in value.items()}
+        if value.get("role") == "assistant" and isinstance(value.get("content"), str):
+            for tag in (replies.OPEN, replies.CLOSE):  # templates look for them, and they open no turn
+                guarded["content"] = guarded["content"].replace(tag[0] + _BREAK + tag[1:], tag)
+        return guarded
+
+    def _encode_broken(self, text: str) -> list[int]:
+        first, *pieces = text.split(_BREAK)
+        return self._encode(first) + [token for piece in pieces for token in self._encode_after("\n", piece)]
 
     def _encode_after(self, context: str, text: str) -> list[int]:
         """Encode `text` as it follows `context`. SentencePiece would put a space before a text that stood alone."""
@@ -197,6 +265,11 @@ def load_tokenizer(folder: Path, trust_code: bool = False) -> Any:
         )
     except Exception as error:
         raise InputError(f"{folder}: the tokenizer cannot be loaded: {error}") from None
+
+
+def _as_text(text: str) -> str:
+    """The text without halves of surrogate pairs, which no tokenizer takes."""
+    return text.encode(errors="replace").decode()
 
 
 def _require_text(problem: Problem, text: str) -> None:

@@ -115,6 +115,14 @@ def without_reasoning(reply: str) -> str:
     return reply.rpartition(CLOSE)[2].partition(OPEN)[0]
 
 
+def reasoning_and_content(reply: str) -> tuple[str | None, str]:
+    """A reply's reasoning, if it has any, and the text after it. Reasoning that never ends is the whole reply."""
+    if OPEN not in reply and CLOSE not in reply:
+        return None, reply
+    reasoning, _, content = (reply, "", "") if has_open_reasoning(reply) else reply.rpartition(CLOSE)
+    return reasoning.replace(OPEN, "").replace(CLOSE, "\n").strip() or None, content.strip()
+
+
 def has_open_reasoning(text: str) -> bool:
     """Whether the text ends inside reasoning."""
     return text.rfind(OPEN) > text.rfind(CLOSE)
@@ -133,8 +141,9 @@ def opening_without_template(prompt: str, turns: list[dict[str, Any]]) -> str:
     opening = opening_in(prompt) if prompt.rstrip().endswith(OPEN) else ""
     if not turns:
         return opening
-    written = opening + "".join(turn["content"] for turn in turns if turn["role"] == "assistant")
-    return OPEN if has_open_reasoning(written) else ""
+    written = (turn["content"] for turn in reversed(turns) if turn["role"] == "assistant")
+    latest = next((text for text in written if OPEN in text or CLOSE in text), opening)
+    return OPEN if has_open_reasoning(latest) else ""
 
 
 def with_opening(opening: str, reply: str) -> str:

@@ -10,7 +10,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from moerl.config.task import DataConfig, EnvironmentConfig
+from moerl.config.task import DataConfig
 from moerl.data.problem import Problem
 from moerl.data.rendering import Renderer
 from moerl.errors import InputError
@@ -80,6 +80,10 @@ def trained(renderer, response):
 
 def served(renderer, messages):
     return renderer.tokenizer.apply_chat_template(PROBLEM.messages + messages, add_generation_prompt=True)["input_ids"]
+
+
+def following(renderer, role, content):
+    return renderer.encode_following(PROBLEM, CHAT[0], [said(role, content)])
 
 
 def require_as_served(renderer, response, as_the_template_takes_it=None):
@@ -160,8 +164,7 @@ def test_an_episode_reads_what_a_server_would_show(model, name):
     for role in ("user",) if name.startswith(("mistral", "gptoss")) else ("user", "tool"):
         whole = served(renderer, [said("assistant", "Z"), said(role, " 15.\n")])
         after_reply = len(whole) - whole[::-1].index(renderer.tokenizer.convert_tokens_to_ids("Z"))
-        config = EnvironmentConfig(name="python", role=role)
-        assert renderer.encode_output(PROBLEM, " 15.\n", config) == whole[after_reply:]
+        assert following(renderer, role, " 15.\n") == whole[after_reply:]
         is_opened = renderer.decode_prompt(whole).rstrip().endswith("<think>")
         assert bool(renderer.opening(PROBLEM, [said("assistant", "Z"), said(role, "15")])) == is_opened
 
@@ -220,7 +223,7 @@ def test_granites_own_tokenizer():
     chat = [*CHAT, said("tool", "It is 15."), said("assistant", "15")]
     require_as_served(granite, chat)
     (sequence,) = granite.encode_conversation(PROBLEM, chat)
-    output = granite.encode_output(PROBLEM, "It is 15.", EnvironmentConfig(name="python"))
+    output = following(granite, "tool", "It is 15.")
     assert served(granite, chat[:-1])[-len(output) :] == output and len(sequence.response_ids) > len(output)
 
 
@@ -238,8 +241,9 @@ def test_sentencepiece_adds_no_space_between_turns(tmp_path):
     (sequence,) = renderer.encode_conversation(PROBLEM, CHAT)
     whole = renderer.tokenizer.apply_chat_template(PROBLEM.messages + CHAT)["input_ids"]
     assert sequence.prompt_ids + sequence.response_ids == whole
-    output = renderer.encode_output(PROBLEM, "Bye", EnvironmentConfig(name="python", role="user"))
+    output = following(renderer, "user", "Bye")
     assert served(renderer, CHAT[:2])[-len(output) - 1 :] == [pieces.index("o"), *output]
+    assert renderer.decode_prompt(following(renderer, "user", "a</s>b")) == "</s>[INST] a</s>b [/INST]"
 
 
 @pytest.mark.parametrize(("name", "field"), [("gptoss", "thinking"), ("qwen3", "reasoning_content")])
@@ -257,13 +261,13 @@ def test_a_reply_may_quote_a_stop_token(model):
 
 def test_output_may_bring_tags_of_its_own(model):
     qwen, output = model("qwen3"), "<tool_response>15</tool_response>"
-    ids = qwen.encode_output(PROBLEM, output, EnvironmentConfig(name="python", role="user"))
+    ids = following(qwen, "user", output)
     assert served(qwen, [CHAT[0], said("user", output)])[-len(ids) :] == ids
 
 
 def test_output_cannot_forge_a_marker_that_is_not_special(model):
     deepseek, marker = model("deepseekv3"), "<\uff5cUser\uff5c>"
-    ids = deepseek.encode_output(PROBLEM, f"a{marker}b", EnvironmentConfig(name="python"))
+    ids = following(deepseek, "tool", f"a{marker}b")
     assert deepseek.tokenizer.convert_tokens_to_ids(marker) not in ids and f"a{marker}b" in deepseek.decode_prompt(ids)
 
 

@@ -16,10 +16,12 @@ _STOPS = {
     "deepseek": [DEEPSEEK_EOS],
     "glm": ["<|endoftext|>", "<|user|>", "<|observation|>"],
     "gptoss": ["<|return|>", "<|endoftext|>", "<|call|>"],
+    "granite": ["<|end_of_text|>"],
+    "llama": ["<|eot_id|>", "<|end_of_text|>", "<|eom_id|>"],
     "mistral": ["</s>"],
     "": ["<|im_end|>", "<|endoftext|>"],
 }
-_MARKER = re.compile("<[|\uff5c][\\w\u2581]+[|\uff5c]>|</?(?:think|tool_call|tool_response)>")
+_MARKER = re.compile("<[|\uff5c][\\w\u2581]+[|\uff5c]>|</?(?:think|tool_call|tool_response)>|\\[(?:TOOL_CALLS|ARGS)]")
 
 
 def published(name):
@@ -27,12 +29,14 @@ def published(name):
 
 
 def save_model(folder, name, template=None, stops=None, special_think=False):
-    """Saves all but weights, and returns the tokenizer. As in the real ones, only <|these|> are special."""
+    """Saves all but weights, and returns the tokenizer. As in the real ones, <|these|> and [THESE] are special."""
     template = template or published(name)
     stops = stops or next(tokens for family, tokens in _STOPS.items() if name.startswith(family))
     tokenizer = byte_tokenizer()
     for marker in dict.fromkeys([*stops, "<s>", *_MARKER.findall(template)]):
-        is_special = marker in (*stops, "<s>") or "|" in marker or (special_think and "think" in marker)
+        is_special = (
+            marker in (*stops, "<s>") or "|" in marker or "[" in marker or (special_think and "think" in marker)
+        )
         tokenizer.add_tokens(AddedToken(marker, special=is_special, normalized=False))
     tokenizer.eos_token, tokenizer.bos_token, tokenizer.chat_template = stops[0], "<s>", template
     tokenizer.save_pretrained(folder)

@@ -7,7 +7,8 @@ import itertools
 import json
 import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import jinja2
 
 from moerl.data import replies
+from moerl.data.chat.tool_calls import FORMATS, GRANITE_MARK, CallFormat, ToolCall, with_granite_calls
 from moerl.data.columns import as_structure
 from moerl.data.problem import Messages, Problem
 from moerl.errors import InputError
@@ -23,26 +25,56 @@ log = logging.getLogger(__name__)
 
 _REPLY, _OTHER, _REASONING = "\ue000reply\ue000", "\ue000other\ue000", "\ue000words\ue000"
 """Placeholders, which a private-use character makes easy to find in rendered text."""
+_NAME = "\ue000name\ue000"
+PLACEHOLDERS = (_REPLY, _NAME)
+"""Those that a `Guard` must break up, since they are looked for beside text from outside."""
 _PROBE = Problem("probe", "", "Hello.", None)
+_PROBE_CALL = ToolCall("add", {"first": "stand-in", "second": 2})
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "add",
+        "description": _OTHER,
+        "parameters": {
+            "type": "object",
+            "properties": {
+                "first": {"type": "string", "description": "One."},
+                "second": {"type": "integer", "description": "Another."},
+            },
+            "required": ["first", "second"],
+        },
+    },
+}
+_CALL_ID = "0" * 9  # the length that Mistral's templates demand
 
 Message = dict[str, Any]
 Passage = list[str]
 """The text of one training sequence: a context that the model reads, the reply that it writes, and so on in pairs."""
+Guard = Callable[[Any], Any]
+"""A function that breaks up the special tokens in a message or a tool's schema, so that they stay text."""
 
 
 class ChatTemplate:
     """A tokenizer's chat template, which renders prompts and conversations as an inference server would."""
 
     def __init__(
-        self, tokenizer: Any, variables: dict[str, Any], system_prompt: str | None, today: datetime, eos: list[str]
+        self,
+        tokenizer: Any,
+        variables: dict[str, Any],
+        system_prompt: str | None,
+        instructions: Mapping[str, str],
+        today: datetime,
+        eos: list[str],
     ) -> None:
         """`eos` are the stop tokens that the model declares. `stops` adds those with which the template ends a turn."""
         self.source: str = tokenizer.get_chat_template()
-        self._tokenizer, self._system_prompt = tokenizer, system_prompt
+        self._tokenizer, self._system_prompt, self._instructions = tokenizer, system_prompt, instructions
         self._variables = variables | {"chat_template": _with_date(self.source, today)}
         self.has_channels = replies.ANALYSIS_CHANNEL in self.source
         self._reads_tools = bool(re.search(r"\btools\b", self.source))
+        self._leaves_calls_to_content = GRANITE_MARK in self.source and "tool_calls" not in self.source
         self._warned: set[str] = set()
+        self._shown_roles: set[tuple[str, bool]] = set()
         self._checked_shapes: set[tuple[tuple[str, bool, int], ...]] = set()
 
         added = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
@@ -61,28 +93,58 @@ class ChatTemplate:
         self.stops = list(dict.fromkeys(filter(None, [*eos, *ends])))
         self._stop = any_of(self.stops)
 
-    def prompt(self, problem: Problem) -> str:
+    def prompt(self, problem: Problem, guard: Guard | None = None) -> str:
         """The text of a problem's prompt, through the generation prompt."""
         messages = self._adapted(problem, problem.messages)
+        if guard:
+            problem, messages = replace(problem, tools=guard(tools_of(problem))), list(map(guard, messages))
         self._require_shown(problem, messages)
-        if not self._reads_tools and as_structure(problem.row.get("tools")):
+        if not self._reads_tools and tools_of(problem):
             self._warn(problem, "the chat template has no place for 'tools'. Describe them in a system prompt")
         return self._render(problem, messages)
 
     def opening(self, problem: Problem, role: str | None = None) -> str:
-        """The text that opens the reasoning of the first reply, or of one after a message of `role`. May be empty."""
-        *earlier, last = problem.messages
-        if role is not None:
-            earlier, last = [*earlier, last, _assistant(_REPLY)], {"role": role, "content": ""}
-        return replies.opening_in(self._generation_prompt(problem, [*self._adapted(problem, earlier), last]))
+        """The text that opens the reasoning of the next reply, or of one after a message of `role`. May be empty."""
+        context, last = _context(problem.messages), problem.messages[-1]
+        if role is None and last is context[-1]:
+            return replies.opening_in(self._generation_prompt(problem, context))
+        if role is None and last["role"] == "assistant":
+            return replies.opening_in(self._generation_prompt(problem, [*context, _assistant("")]))
+        following = [{"role": role or last["role"], "content": _OTHER}]
+        _, found, after = self._after_reply(problem, context, _assistant(""), following).rpartition(_OTHER)
+        return replies.opening_in(after if found else "")
 
-    def after_reply(self, problem: Problem, role: str, content: str) -> str:
-        """The text between two replies: the first one's end-of-turn token, one message and the generation prompt."""
-        messages = self._adapted(problem, [*problem.messages, _assistant(_REPLY), {"role": role, "content": content}])
-        _, found, after = self._render(problem, messages).partition(_REPLY)
-        if not found:
-            raise InputError(f"{problem.id}: the chat template drops earlier replies, so it cannot hold several turns.")
-        return after.removeprefix(self._before_end)
+    def after_reply(self, problem: Problem, reply: Message, following: Messages, guard: Guard) -> str:
+        """The text between two replies: the first one's end-of-turn token, `following` and the generation prompt."""
+        problem = replace(problem, tools=guard(tools_of(problem)))
+        context, reply = list(map(guard, _context(problem.messages))), guard(reply)
+        for role in dict.fromkeys(message["role"] for message in following):
+            if (key := (role, bool(reply.get("tool_calls")))) not in self._shown_roles:
+                if _OTHER not in self._after_reply(
+                    problem, _PROBE.messages, reply, [{"role": role, "content": _OTHER}]
+                ):
+                    raise InputError(
+                        f"{problem.id}: the chat template does not show the role '{role}'. Use another, which "
+                        "environment.role sets for tools and step functions."
+                    )
+                self._shown_roles.add(key)
+        return self._after_reply(problem, context, reply, list(map(guard, following)))
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        """Whether a prompt holds the schemas of its tools."""
+        return _OTHER in self._probe([], tools=[_PROBE_TOOL])
+
+    @cached_property
+    def call_format(self) -> CallFormat | None:
+        """The format whose parser reads back a call that the template has written, if there is one."""
+        tools, asked = [_PROBE_TOOL], _PROBE.messages[0]["content"]
+        call = {"id": _CALL_ID, "name": _PROBE_CALL.name, "arguments": _PROBE_CALL.arguments}
+        text = self._probe([self._with_calls(_assistant("") | {"tool_calls": [call]})], False, tools)
+        reply = text.rpartition(asked)[2].removeprefix(self._probe([], tools=tools).rpartition(asked)[2])
+        end = self._stop.search(reply, max(0, reply.find("stand-in")))
+        reply = reply[: end.start()] if end else reply
+        return next((form for form in FORMATS if form.split(reply, tools)[1] == [_PROBE_CALL]), None)
 
     def passages(self, problem: Problem, response: Messages) -> list[Passage]:
         """Each reply after the context that a server would show. A new passage begins where the past is rewritten."""
@@ -105,6 +167,45 @@ class ChatTemplate:
                 passages.append([context, reply])
             so_far, context = context + reply, later
         return passages
+
+    def _after_reply(self, problem: Problem, context: Messages, reply: Message, following: Messages) -> str:
+        """As `after_reply`. A stand-in takes the reply's place, with only the names and ids of its calls."""
+        calls = [(call.get("id") or _CALL_ID, call["function"]["name"]) for call in reply.get("tool_calls") or ()]
+        following = [{"tool_call_id": _CALL_ID} | m if m["role"] == "tool" else m for m in following]
+        results = [message for message in following if message["role"] == "tool"]
+        attempted = re.search(r"\bto=functions\.([\w.-]+)", reply["content"])
+        names = [
+            dict(calls).get(result["tool_call_id"]) or result.get("name") or (attempted[1] if attempted else "tool")
+            for result in results
+        ]
+        if not calls and results and self._needs_call_for_result:
+            calls = [(result["tool_call_id"], name) for result, name in zip(results, names, strict=True)]
+        if calls and not self._shows_parallel_calls:  # gpt-oss names each result after the one call that it knows
+            calls = [(calls[0][0], _NAME)]
+        stand_in = self._with_calls(_calling(calls) if calls else _assistant(_REPLY))
+        _, found, after = self._render(problem, [*context, stand_in, *following]).rpartition(_REPLY)
+        if not found:
+            raise InputError(f"{problem.id}: the chat template drops earlier replies, so it cannot hold several turns.")
+        if not calls:
+            return after.removeprefix(self._before_end)
+        if not (end := self._stop.search(after)):
+            raise InputError(f"{problem.id}: the chat template does not end the turn after a tool call.")
+        after = after[end.start() :]
+        for name in names:
+            after = after.replace(_NAME, name, 1)
+        return after
+
+    @cached_property
+    def _needs_call_for_result(self) -> bool:
+        """Whether the template shows a tool's message only after a call."""
+        result = {"role": "tool", "content": _OTHER, "tool_call_id": _CALL_ID}
+        call = self._with_calls(_calling([(_CALL_ID, "add")]))
+        return _OTHER not in self._probe([_assistant(_REPLY), result]) and _OTHER in self._probe([call, result])
+
+    @cached_property
+    def _shows_parallel_calls(self) -> bool:
+        calls = self._with_calls(_calling([(_CALL_ID, "add"), ("1" * 9, _OTHER)]))
+        return _OTHER in self._probe([calls], prompts_reply=False)
 
     def _reply(self, problem: Problem, history: Messages, context: str, message: Message) -> str:
         """The text that follows `context` for this message. It may run past the end of the turn, or lack that end."""
@@ -255,18 +356,21 @@ class ChatTemplate:
             self._warned.add(text)
             log.warning(f"{problem.id}, and perhaps others: {text}.")
 
-    def _probe(self, messages: Messages, prompts_reply: bool = True) -> str:
+    def _probe(self, messages: Messages, prompts_reply: bool = True, tools: Messages | None = None) -> str:
         """Render the messages after a placeholder prompt. Empty if the template refuses them."""
         try:
-            return self._render(_PROBE, _PROBE.messages + messages, prompts_reply)
+            return self._render(replace(_PROBE, tools=tools), _PROBE.messages + messages, prompts_reply)
         except InputError:
             return ""
 
     def _render(self, problem: Problem, messages: Messages, prompts_reply: bool = True) -> str:
-        if self._system_prompt and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self._system_prompt}, *messages]
-        tools = as_structure(problem.row.get("tools"))
-        variables = self._variables | ({"tools": tools} if tools and isinstance(tools, list) else {})
+        environment = problem.environment and problem.environment.name
+        system_prompt = self._system_prompt or self._instructions.get(environment or "")
+        if system_prompt and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system_prompt}, *messages]
+        if self._leaves_calls_to_content:
+            messages = list(map(with_granite_calls, messages))
+        variables = self._variables | ({"tools": tools} if (tools := tools_of(problem)) else {})
         try:
             return self._tokenizer.apply_chat_template(
                 messages, add_generation_prompt=prompts_reply, tokenize=False, **variables
@@ -278,6 +382,25 @@ class ChatTemplate:
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """A pattern that matches the longest of `texts` that fits, and nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def tools_of(problem: Problem) -> list[dict[str, Any]]:
+    """The schemas of a problem's tools: its own, or else those of its row's `tools` column."""
+    tools = as_structure(problem.row.get("tools")) if problem.tools is None else problem.tools
+    return tools if isinstance(tools, list) else []
+
+
+def _context(history: Messages) -> Messages:
+    """The messages that can bear on how a template goes on after `history`: its system prompt and latest request."""
+    system = history[:1] if history[0]["role"] in ("system", "developer") else []
+    request = next(([message] for message in reversed(history) if message["role"] == "user"), None)
+    return system + (request or ([] if len(history) == len(system) else _PROBE.messages))
+
+
+def _calling(calls: list[tuple[str, str]]) -> Message:
+    """A reply that makes calls with these ids and names, each with a placeholder as its argument."""
+    made = [{"id": call_id, "name": name, "arguments": {"first": _REPLY}} for call_id, name in calls]
+    return _assistant("") | {"tool_calls": made}
 
 
 def _assistant(content: str) -> Message:

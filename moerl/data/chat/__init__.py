@@ -1,0 +1,1 @@
+"""What a chat model reads and writes: its template, and its format for tool calls."""
