@@ -126,7 +126,7 @@ def test_a_call_that_is_cut_short_is_malformed_and_its_error_can_follow(model, n
     for role in ("tool", "user"):
         ids = renderer.encode_following(PROBLEM, said("assistant", reply.content), [said(role, "Try again.")])
         text = renderer.decode_prompt(ids)
-        assert "Try again." in text and "digits" not in text
+        assert "Try again." in text and "print" not in text
         assert ids[0] in renderer.stop_ids or (name, role) == ("gptoss", "user")  # whose past turns end otherwise
         assert ("functions.run to=assistant" in text) == ((name, role) == ("gptoss", "tool"))
 
