@@ -33,8 +33,8 @@ class ModelConfig(Section):
     """The model to train, and how it is loaded."""
 
     path: Annotated[Text, Trait.NAMES_MODEL, Trait.VERBATIM]
-    """The model's hub name or folder, or `builtin:tiny-moe`. On resuming, its architecture and tokenizer must stay the
-    same."""
+    """The model's hub name or folder, `builtin:tiny-moe` or `builtin:tiny-moe-chat`. On resuming, its architecture and
+    tokenizer must stay the same."""
     init: Annotated[Literal["auto", "random"], Trait.DEFINES_WEIGHTS] = "auto"
     """`auto` loads the stored weights. `random` draws them from `seed`, as a built-in model always does."""
     dtype: Annotated[Literal["auto", "float32", "bfloat16"], Trait.DEFINES_WEIGHTS] = "auto"

@@ -61,6 +61,15 @@ def task_reward(source: Source) -> str | None:
     return "countdown" if source.path == f"{BUILTIN}countdown" else None
 
 
+def lookup(key: int) -> str:
+    """Get a key's value.
+
+    Args:
+        key: The number to look up.
+    """
+    return str(100 + derive_seed(0, "lookup", key) % 900)
+
+
 @_checked
 def _addition(held_out: bool, size: PositiveInt = _SIZE) -> Iterator[_Drawn]:
     """Two-digit sums. a+b and b+a fall on the same side of the split."""
@@ -94,6 +103,22 @@ def _countdown(held_out: bool, size: PositiveInt = _SIZE, numbers: PositiveInt =
             f"{target}. Put the expression in \\boxed{{}}."
         )
         return _Drawn(prompt, str(target), {"nums": terms, "solution": f"\\boxed{{{solution}}}"}, prompt)
+
+    return _split(draw, held_out, size)
+
+
+@_checked
+def _lookup(held_out: bool, size: PositiveInt = _SIZE) -> Iterator[_Drawn]:
+    """Four-digit keys, whose values are a hash that only the tool `lookup` knows."""
+
+    def draw(rng: random.Random) -> _Drawn:
+        key, call_id = rng.randint(1000, 9999), "call00001"
+        call = {"id": call_id, "type": "function", "function": {"name": "lookup", "arguments": {"key": key}}}
+        tool_use = [
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": lookup(key), "tool_call_id": call_id},
+        ]
+        return _Drawn(f"Value of {key}?", lookup(key), {"tool_use": tool_use}, str(key))
 
     return _split(draw, held_out, size)
 
@@ -142,4 +167,5 @@ _TASKS: dict[str, Callable[..., Iterator[_Drawn]]] = {
     f"{BUILTIN}addition": _addition,
     f"{BUILTIN}arithmetic": _arithmetic,
     f"{BUILTIN}countdown": _countdown,
+    f"{BUILTIN}lookup": _lookup,
 }

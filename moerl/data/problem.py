@@ -41,6 +41,12 @@ class Problem:
         are_alternatives = isinstance(answer, list) and answer and all(isinstance(item, str) for item in answer)
         return str(answer[0] if are_alternatives else answer)
 
+    @property
+    def gold_turns(self) -> str | Messages:
+        """What the warm start teaches: the gold response, after a built-in task's use of a tool if there are tools."""
+        tool_use = self.row.get("tool_use") if self.tools and self.source.startswith(BUILTIN) else None
+        return [*tool_use, {"role": "assistant", "content": self.gold_response}] if tool_use else self.gold_response
+
     def column(self, *names: str) -> Any:
         """The value of the first of these columns that the row fills, whatever their case."""
         values = {plain_name(name): value for name, value in self.row.items()}

@@ -159,8 +159,8 @@ class Renderer:
         return ids if ids and ids[-1] in self.stop_ids else [*ids, self.stop_ids[0]]
 
     def encode_answer(self, problem: Problem) -> list[int]:
-        """The ids of the problem's gold response, as the model would write it."""
-        return self.encode_conversation(problem, problem.gold_response)[0].response_ids
+        """The ids of the problem's gold turns, as the model would write and read them."""
+        return self.encode_conversation(problem, problem.gold_turns)[0].response_ids
 
     def encode_conversation(self, problem: Problem, response: str | Messages) -> list[batch.TokenSequence]:
         """Sequences that score each reply once, after the context that a server would show. Most need only one."""

@@ -1,6 +1,6 @@
 """Where a model and its initial weights come from: the hub, a folder, or a seed.
 
-The quickstart's built-in model, tiny-moe, is defined here too.
+The built-in models, tiny-moe and tiny-moe-chat, are defined here too.
 """
 
 import difflib
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from torch import Tensor
 from transformers import PreTrainedTokenizerFast, Qwen3MoeConfig
 
@@ -35,6 +35,17 @@ log = logging.getLogger(__name__)
 WeightSource = Callable[[Weight, slice], Tensor]
 """A function that returns the initial values of a weight, for the given rows of its first axis."""
 _QUIET_SECONDS = 2.0
+# Calls are in GLM's format, whose tags take the fewest tokens.
+_CHAT_TEMPLATE = (
+    "{% for tool in tools or [] %}<|tools|>{{ tool.function.name }}"
+    "({{ (tool.function.parameters or {}).get('properties', {}) | join(', ') }}) {{ tool.function.description }}<eos>"
+    "{% endfor %}{% for message in messages if message.role in ('system', 'user', 'assistant', 'tool') %}"
+    "<|{{ message.role }}|>{{ message.content }}"
+    "{% for call in message.tool_calls %}<tool_call>{{ call.function.name }}"
+    "{% for key, value in call.function.arguments.items() %}"
+    "<arg_key>{{ key }}</arg_key><arg_value>{{ value if value is string else value | tojson }}</arg_value>"
+    "{% endfor %}</tool_call>{% endfor %}<eos>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
 
 
 @dataclass(frozen=True)
@@ -79,12 +90,12 @@ def locate(path: str, with_weights: bool, revision: str | None = None) -> ModelL
 
 
 def locate_description(path: str, scratch: Path, revision: str | None = None) -> ModelLocation:
-    """Find a model's config and tokenizer, without its weights. The built-in model's are written to `scratch`."""
+    """Find a model's config and tokenizer, without its weights. A built-in model's are written to `scratch`."""
     if not path.startswith(BUILTIN):
         return locate(path, with_weights=False, revision=revision)
-    if path != f"{BUILTIN}tiny-moe":
-        raise InputError(f"There is no model '{path}'. The built-in model is {BUILTIN}tiny-moe.")
-    write_tiny_moe(scratch / "model")
+    if path not in (names := (f"{BUILTIN}tiny-moe", f"{BUILTIN}tiny-moe-chat")):
+        raise InputError(f"There is no model '{path}'. The built-in models are {' and '.join(names)}.")
+    write_tiny_moe(scratch / "model", is_chat=path.endswith("-chat"))
     return ModelLocation(scratch / "model")
 
 
@@ -105,10 +116,13 @@ def require_finite(entry: Weight, values: Tensor) -> None:
         raise InputError(f"model.path: {' or '.join(entry.in_memory.shapes)} holds NaN or infinite values.")
 
 
-def write_tiny_moe(folder: Path) -> None:
-    """Write the built-in model's config and tokenizer. It has no stored weights."""
-    byte_tokenizer().save_pretrained(folder)
-    tiny_moe_config().save_pretrained(folder)
+def write_tiny_moe(folder: Path, is_chat: bool = False) -> None:
+    """Write a built-in model's config and tokenizer. It has no stored weights."""
+    tokenizer = _chat_tokenizer() if is_chat else byte_tokenizer()
+    tokenizer.save_pretrained(folder)
+    config = tiny_moe_config()
+    config.vocab_size = len(tokenizer)
+    config.save_pretrained(folder)
 
 
 def tiny_moe_config() -> Qwen3MoeConfig:
@@ -138,6 +152,16 @@ def byte_tokenizer() -> PreTrainedTokenizerFast:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>", pad_token="<eos>")
+
+
+def _chat_tokenizer() -> PreTrainedTokenizerFast:
+    """The byte tokenizer with a chat template that has tools, and a token for each of its roles and tags."""
+    tokenizer = byte_tokenizer()
+    roles = [f"<|{role}|>" for role in ("tools", "system", "user", "assistant", "tool")]
+    tags = [f"<{slash}{tag}>" for tag in ("tool_call", "arg_key", "arg_value") for slash in ("", "/")]
+    tokenizer.add_tokens([AddedToken(text, special=text in roles, normalized=False) for text in roles + tags])
+    tokenizer.chat_template = _CHAT_TEMPLATE
+    return tokenizer
 
 
 class _PatientBar(tqdm):

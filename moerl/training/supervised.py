@@ -68,7 +68,7 @@ def warm_start(job: Job, trainer: Trainer) -> dict[str, float]:
     log.info(f"Warm start: supervised training until the model is right {config.until_success:.0%} of the time.")
     for update in range(config.max_updates):
         problems = [stream[update * config.batch_size + offset] for offset in range(config.batch_size)]
-        sequences = list(map(TokenSequence, renderer.encode_prompts(problems), map(renderer.encode_answer, problems)))
+        sequences = [part for problem in problems for part in renderer.encode_conversation(problem, problem.gold_turns)]
         success = supervised_update(trainer, sequences, config.lr, recipe.train.max_tokens_per_microbatch).success
         if success >= config.until_success:
             log.info(f"Warm start: {success:.0%} after {update + 1} updates.")

@@ -20,7 +20,7 @@ def test_addition_is_correct_and_holds_out_both_orders_of_a_sum():
     assert not seen & unseen
 
 
-@pytest.mark.parametrize("path", ["builtin:arithmetic", "builtin:countdown", "gym:leg_counting"])
+@pytest.mark.parametrize("path", ["builtin:arithmetic", "builtin:countdown", "builtin:lookup", "gym:leg_counting"])
 def test_no_size_puts_a_problem_on_both_sides(path):
     (train, _), (fewer, held_out) = splits(path, size=300), splits(path, size=40)
     assert len({problem.prompt for problem in train + held_out}) == 340 and train[:40] == fewer

@@ -1,18 +1,20 @@
 """Tool calls and their results in published chat templates, against what transformers renders for a server."""
 
 import functools
+import itertools
 import json
 from dataclasses import replace
 from datetime import datetime
 
 import pytest
 
-from moerl.config.task import DataConfig
+from moerl.config.task import DataConfig, Source
 from moerl.data.chat.tool_calls import Reply, ToolCall
+from moerl.data.generated import generate_task, lookup
 from moerl.data.problem import Problem
 from moerl.data.rendering import Renderer
 from moerl.errors import InputError
-from moerl.models.sources import locate
+from moerl.models.sources import locate, locate_description
 from tests.support.templates import published, save_model
 
 # TRL has neither Mixtral 8x22B's template nor Granite 3.1's. These lay tools out as theirs do.
@@ -105,6 +107,20 @@ def require_round_trip(renderer, calls, as_text=False):
 @pytest.mark.parametrize("name", NAMES)
 def test_calls_are_read_back_and_answered_as_a_server_would_show_it(model, name):
     require_round_trip(model(name), calls_of(name), as_text=name.startswith("deepseek"))
+
+
+def test_the_tiny_chat_model_is_taught_a_lookup_only_if_it_has_tools(tmp_path):
+    folder = locate_description("builtin:tiny-moe-chat", tmp_path).folder
+    tiny = Renderer(folder, DataConfig(train="unused"), datetime.now())
+    require_round_trip(tiny, CALLS)
+    problem = next(generate_task(Source(path="builtin:lookup"), held_out=False))
+    key = int(problem.prompt.removeprefix("Value of ").removesuffix("?"))
+    call = f"<tool_call>lookup<arg_key>key</arg_key><arg_value>{key}</arg_value></tool_call><eos>"
+    for given, before in ((problem, ""), (replace(problem, tools=TOOLS), call)):
+        (sequence,) = tiny.encode_conversation(given, given.gold_turns)
+        targets = (sequence.prompt_ids + sequence.response_ids)[1:]
+        taught = tiny.decode_prompt(list(itertools.compress(targets, sequence.is_scored)))
+        assert taught == f"{before}{lookup(key)}<eos>" and problem.answer == lookup(key)
 
 
 @pytest.mark.slow
@@ -219,3 +235,23 @@ def test_a_template_that_cannot_serve_tools_is_refused(model, name, cause):
 def test_a_role_that_the_template_does_not_show_is_refused(model):
     with pytest.raises(InputError, match="p:1: the chat template does not show the role 'function'"):
         model("qwen3").encode_following(PROBLEM, said("assistant", "a"), [said("function", "15")])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "parser"),
+    [
+        *(("qwen2_5", "hermes"), ("qwen3_coder", "qwen3_coder"), ("glm4moe", "glm45"), ("granite", "granite")),
+        *(("deepseekv3_v5", "deepseek_v31"), ("llama3_1", "llama3_json")),
+    ],
+)
+def test_vllms_parser_reads_the_same_calls(model, name, parser):
+    manager = pytest.importorskip("vllm.tool_parsers").ToolParserManager
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+
+    renderer, request = model(name), ChatCompletionRequest(messages=PROBLEM.prompt, tools=TOOLS)
+    (sequence,) = renderer.encode_conversation(PROBLEM, [calling(calls_of(name))])
+    text = renderer.decode_response(sequence.response_ids, keep_special=True)
+    found = manager.get_tool_parser(parser)(renderer.tokenizer, request.tools).extract_tool_calls(text, request)
+    theirs = [ToolCall(call.function.name, json.loads(call.function.arguments)) for call in found.tool_calls]
+    assert theirs and renderer.parse_reply(PROBLEM, sequence.response_ids, "").calls == theirs
