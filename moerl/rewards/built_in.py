@@ -23,7 +23,6 @@ from moerl.data.problem import Problem
 from moerl.data.replies import (
     final_answers,
     has_open_reasoning,
-    may_call_a_tool,
     without_reasoning,
     without_text_command,
 )
@@ -85,16 +84,19 @@ def load_auxiliary(name: str, pattern: str | None, max_tokens: int) -> _Scorer:
 
 def flaw(problem: Problem, needs_answer: bool, is_held_out: bool = False) -> str | None:
     """Return why no response to this problem could be graded, if that can be known beforehand."""
-    if problem.reward not in CORRECTNESS:  # verl's own schema may leave the answer empty
-        is_empty = needs_answer and problem.answer is None and "reward_model" not in problem.row
-    else:
-        is_empty = needs_answer and not gold_texts(problem.answer)
-    if is_empty:
+    if needs_answer and lacks_answer(problem):
         return f"the answer must be a number or non-empty text, but is {problem.answer!r:.60}"
     # A benchmark keeps its size: `math` compares as text what it cannot parse.
     if is_held_out and problem.reward == "math":
         return mathematics.unclear_date(problem)
     return _FLAWS[problem.reward](problem) if problem.reward in _FLAWS else None
+
+
+def lacks_answer(problem: Problem) -> bool:
+    """Return whether a problem has no gold answer to give to its reward."""
+    if problem.reward in CORRECTNESS:
+        return not gold_texts(problem.answer)
+    return problem.answer is None and "reward_model" not in problem.row  # verl's own schema may leave it empty
 
 
 def _score_exact(sample: Sample) -> Score:
@@ -218,7 +220,7 @@ def _score_format(pattern: str | None, sample: Sample) -> Score:
     if pattern is None:
         return Score(float(len(final_answers(sample.reply)) == 1))
     # A pattern may be written with the opening tag that the prompt supplied, or without.
-    return Score(float(any(re.search(pattern, text, re.DOTALL) for text in (sample.reply, sample.written[-1]))))
+    return Score(float(any(re.search(pattern, text, re.DOTALL) for text in sample.replies[-1:] + sample.written[-1:])))
 
 
 def _score_brevity(max_tokens: int, sample: Sample) -> Score:
@@ -227,18 +229,21 @@ def _score_brevity(max_tokens: int, sample: Sample) -> Score:
 
 
 def _score_variety(sample: Sample) -> Score:
-    """Score the share of the model's phrases that are not repeats."""
-    words = [word for turn in sample.written for word in turn.split()]
+    """Score the share of the model's phrases that are not repeats, leaving out the markup that calls must repeat."""
+    words: list[str] = []
+    for turn, reasoning in zip(sample.own_turns, sample.reasonings, strict=True):
+        parts = [turn["content"]]
+        if turn.get("tool_calls") and "text" in turn:
+            arguments = [value for call in turn["tool_calls"] for value in call["function"]["arguments"].values()]
+            parts = [reasoning, turn["text"], *map(str, arguments)]
+        words += " ".join(parts).split()
     phrases = [tuple(words[start : start + _PHRASE_WORDS]) for start in range(len(words) - _PHRASE_WORDS + 1)]
     return Score(len(set(phrases)) / len(phrases) if phrases else 1.0)
 
 
 def _score_tool_use(sample: Sample) -> Score:
-    """Score 1 if the model called a tool. A turn that ends inside its reasoning made no call.
-
-    A second call earns no more, so there is nothing to farm.
-    """
-    return Score(float(any(map(may_call_a_tool, sample.replies[:-1]))))
+    """Score 1 if the model called a tool. A second call earns no more, so there is nothing to farm."""
+    return Score(float(sample.call_count > 0))
 
 
 _SCORES: dict[str, Callable[[Sample], Score]] = {

@@ -3,6 +3,7 @@
 A response's reward is its correctness, plus the weighted and gated auxiliary rewards, minus the overlong penalty.
 """
 
+import asyncio
 import logging
 import math
 import os
@@ -18,11 +19,15 @@ from moerl.config.schema import Recipe
 from moerl.config.task import Auxiliary, RewardConfig, Source
 from moerl.config.user_code import file_of, how_to_name, is_user_function
 from moerl.data.generated import task_reward
+from moerl.data.problem import Problem
 from moerl.errors import GradingError, InputError
-from moerl.isolation.pool import Fault, Service, WorkerPool
+from moerl.isolation.coroutines import AsyncService, Clock
+from moerl.isolation.pool import WorkerPool
+from moerl.isolation.process import Fault
 from moerl.rewards import built_in
 from moerl.rewards.sample import Needs, Sample, Score
-from moerl.rewards.user_function import UserFunction
+from moerl.rewards.user_function import UserFunction, load_async
+from moerl.runtime.background import on_loop
 from moerl.runtime.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -66,7 +71,8 @@ class Grader:
         self._has_warned_of_floor = False
         self._full_marks: dict[str, set[float]] = defaultdict(set)
         self._needs = cache(self._describe)
-        self._auxiliaries: dict[str, Service] = {}
+        self._auxiliaries: dict[str, partial[Any]] = {}
+        self._room = cache(lambda *_: asyncio.Semaphore(recipe.environment.max_concurrent))  # for each async reward
         for name, auxiliary in recipe.reward.auxiliary.items():
             if auxiliary.function:
                 self._auxiliaries[name] = partial(UserFunction, f"reward.auxiliary.{name}", auxiliary.function)
@@ -90,7 +96,7 @@ class Grader:
 
     def submit(self, group: list[Sample], only_correctness: bool = False) -> Callable[[], list[Grade]]:
         """Start grading responses to one problem. Call the result to wait for their grades."""
-        correctness = self._start(group[0].problem.reward, None, group)
+        correctness = self._start_correctness(group)
         auxiliaries = {} if only_correctness else {name: self._start(None, name, group) for name in self._auxiliaries}
 
         def grades() -> list[Grade]:
@@ -100,7 +106,7 @@ class Grader:
 
         return grades
 
-    def _service(self, reward: str | None, auxiliary: str | None) -> Service:
+    def _service(self, reward: str | None, auxiliary: str | None) -> partial[Any]:
         """Return what a worker calls to load the correctness reward `reward`, or if that is None, `auxiliary`."""
         if reward is None:
             return self._auxiliaries[auxiliary or ""]
@@ -116,10 +122,30 @@ class Grader:
             self._recipe.require_time_for_sandbox()
         return self._pool.describe(self._service(reward, auxiliary))
 
+    def _start_correctness(self, group: list[Sample]) -> Callable[[], list[Any]]:
+        """Start the correctness reward on the responses that their agent has not scored."""
+        unscored = [sample for sample in group if sample.score is None]
+        wait = self._start(group[0].problem.reward, None, unscored) if unscored else list
+
+        def scores() -> list[Score | Fault]:
+            graded = iter(wait())
+            return [next(graded) if sample.score is None else sample.score for sample in group]
+
+        return scores
+
     def _start(self, reward: str | None, auxiliary: str | None, group: list[Sample]) -> Callable[[], list[Any]]:
         """Start one reward on a group. Call the result to wait for a `Score` or a `Fault` for each response."""
-        service, one_call_each = self._service(reward, auxiliary), [[sample] for sample in group]
-        as_one_call = len(group) > 1 and self._needs(reward, auxiliary).whole_group
+        service, needs, problem = self._service(reward, auxiliary), self._needs(reward, auxiliary), group[0].problem
+        if needs.answer and _agent_of(problem) and built_in.lacks_answer(problem):  # other rows were checked as read
+            cause = "it needs a gold answer, and the row has none"
+            if reward is not None:
+                cause = f"the agent returned None, so this reward was asked, but {cause}. Return a score from the agent"
+            return lambda: [Fault(cause)] * len(group)
+        as_one_call, one_call_each = len(group) > 1 and needs.whole_group, [[sample] for sample in group]
+        if needs.is_async:
+            room = self._room(reward, auxiliary)
+            calls = [group] if as_one_call else one_call_each
+            return on_loop(self._score_async(partial(load_async, *service.args), room, calls)).result
         future = self._pool.submit(service, [group] if as_one_call else one_call_each)
 
         def scores() -> list[Score | Fault]:
@@ -132,6 +158,20 @@ class Grader:
             return flat
 
         return scores
+
+    async def _score_async(
+        self, service: AsyncService, room: asyncio.Semaphore, calls: list[list[Sample]]
+    ) -> list[Any]:
+        """Make all these calls of an async reward at once, as far as there is room, and join their results."""
+
+        async def score(samples: list[Sample]) -> list[Any]:
+            async with room:
+                result = await self._pool.coroutines.run(service, lambda: samples, Clock(self._pool.seconds))
+            if isinstance(result, Fault) and len(samples) > 1:  # find out which responses are the cause
+                return await self._score_async(service, room, [[sample] for sample in samples])
+            return [result] if isinstance(result, Fault) else result
+
+        return [result for results in await asyncio.gather(*map(score, calls)) for result in results]
 
     def _warn_if_full_marks_differ(self, reward: str, score: float) -> None:
         """Warn, once for each reward, when it has given two different scores that both count as right."""
@@ -155,7 +195,8 @@ class Grader:
             f"{name}/{key}": value for name, score in scores.items() for key, value in (score.extras or {}).items()
         }
         if correctness >= 1 and accuracy_of(0, extras) != accuracy_of(1, extras):  # the reward returned no `acc`
-            self._warn_if_full_marks_differ(sample.problem.reward, correctness)
+            scorer = sample.problem.reward if sample.score is None else f"The agent {_agent_of(sample.problem)}"
+            self._warn_if_full_marks_differ(scorer, correctness)
         if only_correctness:
             return Grade(correctness, correctness, extracted, extras=extras)
 
@@ -203,6 +244,10 @@ def overlong_penalty(length: int, max_length: int, buffer_share: float) -> float
     """Return DAPO's soft penalty: from 0, where the last `buffer_share` of `max_length` begins, to 1 at its end."""
     buffer = buffer_share * max_length
     return min(1.0, max(0.0, 1 - (max_length - length) / buffer)) if buffer else 0.0
+
+
+def _agent_of(problem: Problem) -> str | None:
+    return problem.environment.agent if problem.environment else None
 
 
 def _sum_auxiliaries(accuracy: float, values: dict[str, float], terms: dict[str, Auxiliary]) -> tuple[float, float]:

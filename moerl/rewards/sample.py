@@ -16,7 +16,11 @@ class Sample:
     response: str
     """All the text that follows the prompt, tool output included."""
     turns: Messages
-    """The response as messages. The first and the last are the model's."""
+    """The response as messages in OpenAI's form. Any number of others may follow each of the model's.
+
+    The `content` of the model's is all that it wrote. One with `tool_calls` also has `text`: its content without the
+    reasoning and the calls.
+    """
     ids: list[int]
     """The response's token ids."""
     seed: int = 0
@@ -35,9 +39,14 @@ class Sample:
         return cls(problem, response, [{"role": "assistant", "content": response}], ids, seed, (opening,))
 
     @property
+    def own_turns(self) -> Messages:
+        """The model's turns. An agent may end its episode without any."""
+        return [turn for turn in self.turns if turn["role"] == "assistant"]
+
+    @property
     def written(self) -> list[str]:
         """The text of each of the model's turns."""
-        return [turn["content"] for turn in self.turns if turn["role"] == "assistant"]
+        return [turn["content"] for turn in self.own_turns]
 
     @property
     def replies(self) -> list[str]:
@@ -46,9 +55,42 @@ class Sample:
         return [replies.with_opening(opening, text) for opening, text in pairs]
 
     @property
+    def reasonings(self) -> list[str]:
+        """The reasoning of each of the model's turns, which is empty where there is none."""
+        return [replies.reasoning_text(replies.split_reasoning(reply)[0]) for reply in self.replies]
+
+    @property
     def reply(self) -> str:
-        """The model's last turn. The built-in rewards look for an answer only here, so a tool cannot give it."""
-        return self.replies[-1]
+        """The model's last turn, less any tool calls.
+
+        The built-in rewards look for an answer only here, so neither a tool's output nor its arguments can give one.
+        """
+        if not (turns := self.own_turns):
+            return ""
+        return turns[-1]["text"] if turns[-1].get("tool_calls") and "text" in turns[-1] else self.replies[-1]
+
+    @property
+    def has_native_calls(self) -> bool:
+        """Whether the model calls tools in its chat template's format, and not in text that a step function reads."""
+        environment = self.problem.environment
+        return bool(environment and (environment.tools or environment.agent))
+
+    @property
+    def call_count(self) -> int:
+        """How many tool calls the model made. One that is malformed, or names none of the problem's tools, is none.
+
+        To a step function, each turn that it answered is a call, unless that turn ended inside its reasoning.
+        """
+        names = [call["function"]["name"] for turn in self.own_turns for call in turn.get("tool_calls") or ()]
+        if self.problem.tools:
+            offered = {tool["function"]["name"] for tool in self.problem.tools}
+            return sum(name in offered for name in names)
+        if names or self.has_native_calls:
+            return len(names)
+        roles = [turn["role"] for turn in self.turns]
+        next_roles = [after for role, after in itertools.pairwise([*roles, "assistant"]) if role == "assistant"]
+        answered = (reply for reply, role in zip(self.replies, next_roles, strict=True) if role != "assistant")
+        return sum(map(replies.may_call_a_tool, answered))
 
 
 class Score(NamedTuple):
@@ -70,6 +112,8 @@ class Needs(NamedTuple):
     """Whether a group's responses go to one call, and not to one call each."""
     token_ids: bool = False
     """Whether the reward reads `Sample.ids`."""
+    is_async: bool = False
+    """Whether its calls run as coroutines, many at once."""
 
 
 def gold_texts(answer: Any) -> list[str]:

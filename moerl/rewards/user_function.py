@@ -11,7 +11,7 @@ import inspect
 import math
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict, dataclass, field, is_dataclass
 from enum import Enum
 from importlib.abc import Loader, MetaPathFinder
@@ -19,11 +19,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from moerl.config.user_code import describe_crash, describe_result, file_of, import_function, wanted_arguments
+from moerl.config.user_code import describe_result, file_of, import_function, wanted_arguments
 from moerl.data.columns import as_structure
-from moerl.data.problem import plain_name
+from moerl.data.problem import Messages, plain_name
 from moerl.errors import InputError, RunError
-from moerl.isolation.pool import Fault
+from moerl.isolation.coroutines import is_async
+from moerl.isolation.process import Fault
 from moerl.rewards.sample import Needs, Sample, Score
 
 _VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
@@ -80,63 +81,50 @@ class UserFunction:
         self._parameters = inspect.signature(self._function).parameters
         self._loop = asyncio.Runner()  # one for all calls: the function's clients may be bound to it
         names = list(self._parameters)
-        is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
         if "completions" in names or "completion_ids" in names:
-            self._call_group = self._call_trl
-            self.description = Needs(answer=False, whole_group=True, token_ids="completion_ids" in names)
+            self._call = self._call_trl
+            needs = Needs(answer=False, whole_group=True, token_ids="completion_ids" in names)
         elif names[1:2] in (["sample"], ["samples"]) or (names[:1] == ["args"] and len(names) > 1):
-            self._slime_class, takes_group = _slime_sample_class(self._function), names[1] == "samples"
-            self._call_group = self._call_slime_group if takes_group else self._call_one_by_one
-            self._call_one = self._call_slime
+            self._call, self._slime_class = self._call_slime, _slime_sample_class(self._function)
             reads_label = b"label" in file_of(label).read_bytes()  # slime keeps the gold answer in `sample.label`
-            self.description = Needs(answer=reads_label, whole_group=takes_group or is_async)
+            needs = Needs(answer=reads_label, whole_group=names[1] == "samples")
         else:
             try:
                 self._wanted = wanted_arguments(key, label, self._function, _VERL)
             except InputError as error:
                 raise InputError(f"{error} Or take TRL's `completions`, or slime's `(args, sample)`.") from None
-            self._call_group, self._call_one = self._call_one_by_one, self._call_verl
-            self.description = Needs(answer="ground_truth" in self._wanted, whole_group=is_async)
+            self._call = self._call_verl
+            needs = Needs(answer="ground_truth" in self._wanted)
+        self.description = needs._replace(is_async=is_async(self._function))
 
     def __call__(self, samples: list[Sample]) -> list[Score | Fault]:
-        results = self._call_group(samples)
-        if not hasattr(results, "__len__") or isinstance(results, dict | str) or len(results) != len(samples):
+        """Score a group if the function takes one, or else a single sample."""
+        result = self._call(samples)
+        if inspect.isawaitable(result):  # from a plain function, such as a decorator's
+            result = self._loop.get_loop().run_until_complete(result)
+        return self._scores(result, len(samples))
+
+    async def call_async(self, samples: list[Sample]) -> list[Score | Fault]:
+        return self._scores(await self._call(samples), len(samples))
+
+    def _scores(self, results: Any, count: int) -> list[Score | Fault]:
+        if not self.description.whole_group:
+            results = [results]
+        if not hasattr(results, "__len__") or isinstance(results, dict | str) or len(results) != count:
             wanted = "a list with a number for each completion"
             raise RunError(f"it returned {describe_result(results)}, instead of {wanted}")
-        return [_as_score(result) for result in results]
+        return list(map(_score_or_fault, results))
 
-    def _call_one_by_one(self, samples: list[Sample]) -> Any:
-        """Call the function on each sample. The calls of an async function run concurrently."""
-        results = [self._call_one(sample) for sample in samples]
-        if not any(map(inspect.isawaitable, results)):
-            return results
-
-        async def caught(result: Any) -> Any:
-            try:
-                return await result
-            except (Exception, SystemExit) as error:  # gather would let SystemExit abandon the others
-                return error
-
-        async def together() -> Any:
-            return await asyncio.gather(*map(caught, results))
-
-        return self._loop.run(together())
-
-    def _awaited(self, result: Any) -> Any:
-        return self._loop.run(result) if inspect.iscoroutine(result) else result
-
-    def _call_verl(self, sample: Sample) -> Any:
+    def _call_verl(self, samples: list[Sample]) -> Any:
+        (sample,) = samples
         problem = sample.problem
         values = problem.source, sample.response, problem.answer, problem.row.get("extra_info", problem.row)
         offered = dict(zip(_VERL, values, strict=True))
         return self._function(**{name: value for name, value in offered.items() if name in self._wanted})
 
-    def _call_slime(self, sample: Sample) -> Any:
-        return self._function(_slime_arguments(), _to_slime_sample(sample, self._slime_class))
-
-    def _call_slime_group(self, samples: list[Sample]) -> Any:
+    def _call_slime(self, samples: list[Sample]) -> Any:
         group = [_to_slime_sample(sample, self._slime_class, index) for index, sample in enumerate(samples)]
-        return self._awaited(self._function(_slime_arguments(), group))
+        return self._function(_slime_arguments(), group if self.description.whole_group else group[0])
 
     def _call_trl(self, samples: list[Sample]) -> Any:
         """Call the function once for the group, with a list for each column of the problem's row."""
@@ -145,28 +133,39 @@ class UserFunction:
         offered: dict[str, Any] = {
             by_plain_name.get(plain_name(name), name): [value] * len(samples) for name, value in problem.row.items()
         }
+        is_text = isinstance(problem.prompt, str) and not samples[0].has_native_calls  # TRL's tools need messages
         offered |= {
-            "prompts": [problem.prompt] * len(samples),
-            "completions": [sample.response if isinstance(problem.prompt, str) else sample.turns for sample in samples],
+            "prompts": [problem.prompt if is_text else problem.messages] * len(samples),
+            "completions": [sample.response if is_text else _to_trl_messages(sample) for sample in samples],
             "completion_ids": [sample.ids for sample in samples],
         }
         takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in self._parameters.values())
         arguments = {name: value for name, value in offered.items() if takes_all or name in self._parameters}
-        return self._awaited(self._function(**arguments))
+        return self._function(**arguments)
 
 
-def _as_score(result: Any) -> Score | Fault:
-    """Convert what the function gave for one response (a number, a dict or an exception) to a score or a fault."""
-    if isinstance(result, BaseException):
-        return Fault(f"it raised an exception:\n{describe_crash(result)}")
+def load_async(key: str, label: str) -> Callable[[list[Sample]], Awaitable[list[Score | Fault]]]:
+    """Load a user's async function in a worker of the coroutine pool."""
+    return UserFunction(key, label).call_async
+
+
+def as_score(result: Any) -> Score:
+    """Convert what a user's function gave for one response: a number, a bool, or a dict with one under `score`."""
     parts = result if isinstance(result, Mapping) else {"score": result}
     numbers = {str(key): number for key, value in parts.items() if (number := _as_number(value)) is not None}
     score_key = next((key for key in _SCORE_KEYS if key in parts), None)
     if score_key is None or score_key not in numbers:
         wanted = "a finite number or a dict with one under 'score'"
-        return Fault(f"it returned {describe_result(result)}, instead of {wanted}")
+        raise RunError(f"it returned {describe_result(result)}, instead of {wanted}")
     score = numbers.pop(score_key)
     return Score(score, extras={key: number for key, number in numbers.items() if abs(number) < _LARGEST_EXTRA} or None)
+
+
+def _score_or_fault(result: Any) -> Score | Fault:
+    try:
+        return as_score(result)
+    except RunError as error:
+        return Fault(str(error))
 
 
 def _as_number(value: Any) -> float | None:
@@ -177,6 +176,25 @@ def _as_number(value: Any) -> float | None:
         return float(value) if math.isfinite(value) else None
     except (TypeError, ValueError, OverflowError, RuntimeError):  # an array of several, or an integer past any float
         return None
+
+
+def _to_trl_messages(sample: Sample) -> Messages:
+    """Return a response's turns as TRL has them: calls have no ids, and a tool's message has the tool's name."""
+    messages, reasonings = [], iter(sample.reasonings)
+    names: dict[str | None, str] = {}
+    for turn in sample.turns:
+        reasoning = next(reasonings) if turn["role"] == "assistant" else ""
+        if calls := turn.get("tool_calls"):
+            names |= {call["id"]: call["function"]["name"] for call in calls if "id" in call}
+            message = {"role": "assistant", "content": turn.get("text", turn["content"])}
+            message["tool_calls"] = [{"type": "function", "function": call["function"]} for call in calls]
+            messages.append(message | ({"reasoning_content": reasoning} if reasoning else {}))
+        elif "tool_call_id" in turn or (turn["role"] == "tool" and sample.has_native_calls):
+            name = turn.get("name") or names.get(turn.get("tool_call_id"), "unknown")
+            messages.append({"role": "tool", "name": name, "content": turn["content"]})
+        else:
+            messages.append(turn)
+    return messages
 
 
 class _SlimeImporter(MetaPathFinder, Loader):
@@ -208,7 +226,7 @@ def _slime_arguments() -> Namespace:
     return Namespace(custom_rm_path=None, rm_type=None, rm_url=None, reward_key=None, eval_reward_key=None)
 
 
-def _to_slime_sample(sample: Sample, sample_class: Any, index: int = 0) -> Any:
+def _to_slime_sample(sample: Sample, sample_class: Any, index: int) -> Any:
     """Convert a sample to slime's. Its prompt is always text, since rewards read `sample.prompt + sample.response`."""
     problem = sample.problem
     prompt = problem.prompt
@@ -224,5 +242,5 @@ def _to_slime_sample(sample: Sample, sample_class: Any, index: int = 0) -> Any:
         status=sample_class.Status.TRUNCATED if sample.is_truncated else sample_class.Status.COMPLETED,
         metadata=copy.deepcopy(as_structure(problem.column("metadata")) or {}),
     )
-    converted.tool_call_count = len(sample.written) - 1  # as slime's tool examples record it
+    converted.tool_call_count = sample.call_count  # as slime's tool examples record it
     return converted

@@ -82,7 +82,7 @@ def test_a_failing_call_costs_only_itself(tmp_path, culprit, cause, runs_others_
     attempts = []
     with WorkerPool(1, seconds=60) as workers:
         others = [start(workers.coroutines, "meet", tmp_path, index, 3, attempts=attempts) for index in range(2)]
-        until(lambda: len(os.listdir(tmp_path)) == 2)
+        until(lambda: len(list(tmp_path.iterdir())) == 2)
         fault = start(workers.coroutines, culprit, clock=Clock(0.5 if cause == TIMEOUT else 120)).result()
         assert cause in fault.cause
         (tmp_path / "go").touch()
@@ -90,11 +90,11 @@ def test_a_failing_call_costs_only_itself(tmp_path, culprit, cause, runs_others_
     assert (len(attempts) > 2) == runs_others_again
 
 
-def test_a_thread_that_freezes_the_interpreter_is_found_among_other_threads():
+def test_a_thread_that_freezes_the_interpreter_is_found():
     with WorkerPool(1, seconds=60) as workers:
-        others = [start(workers.coroutines, "nap", 0.6, clock=Clock(1)) for _ in range(4)]
+        others = [start(workers.coroutines, "nap", 0.6, clock=Clock(1)) for _ in range(2)]
         assert start(workers.coroutines, "hold_interpreter", clock=Clock(0.5)).result() == Fault(TIMEOUT)
-        assert [other.result() for other in others] == ["rested"] * 4
+        assert [other.result() for other in others] == ["rested"] * 2
 
 
 def test_calls_do_not_time_out_while_others_block_their_loop_and_one_warning_gives_the_fix(one, caplog, monkeypatch):

@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from moerl.isolation.pool import Budget, Fault, OverBudget, WorkerPool
+from moerl.isolation.pool import Budget, OverBudget, WorkerPool
+from moerl.isolation.process import Fault
 
 pytestmark = pytest.mark.integration
 

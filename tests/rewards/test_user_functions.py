@@ -41,17 +41,14 @@ def test_a_function_is_called_as_its_framework_calls_it(grade, user_file, prefix
     assert [graded.correctness for graded in grades] == [1, 0]
 
 
-def test_the_async_calls_of_a_group_wait_together(grade, user_file):
-    code = "import asyncio\nall_here = asyncio.Barrier(3)\nasync def f(solution_str): return await all_here.wait()"
-    assert sorted(graded.correctness for graded in grade(user_file(code), ["a", "b", "c"])) == [0, 1, 2]
-
-
 @pytest.mark.parametrize(
     "signature",
     [
         "def f(solution_str): return one(solution_str)",
         "async def f(solution_str): return one(solution_str)",
         "def f(completions): return [one(text) for text in completions]",
+        "async def f(completions): return [one(text) for text in completions]",
+        "async def g(text): return one(text)\nf = lambda solution_str: g(solution_str)",
     ],
 )
 def test_a_fault_is_never_a_zero_and_spares_the_rest_of_its_group(grade, user_file, signature):

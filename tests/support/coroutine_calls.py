@@ -40,17 +40,21 @@ def _arrive(folder, name):
     Path(folder, str(name)).write_text(str(os.getpid()))
 
 
+def _arrivals(folder):
+    return len(os.listdir(folder))  # noqa: PTH208 (hundreds of calls poll this)
+
+
 async def meet(folder, name, count):
     """Return only once `count` calls have begun."""
     _arrive(folder, name)
-    while len(os.listdir(folder)) < count:
+    while _arrivals(folder) < count:
         await asyncio.sleep(0.1)
     return os.getpid()
 
 
 def meet_in_thread(folder, name, count):
     _arrive(folder, name)
-    while len(os.listdir(folder)) < count:
+    while _arrivals(folder) < count:
         time.sleep(0.1)
     return os.getpid()
 
