@@ -154,8 +154,6 @@ class Conversation:
         messages, first = problem.messages, self.episode
         if (messages, problem.tools) == (self._first_messages, self._first_tools):
             return Context(first.prompt_ids), self._renderer.opening(first.problem), []
-        if self._renderer.template is None:
-            problem = replace(problem, prompt="".join(message["content"] for message in messages))
         if not (ids := self._renderer.encode_messages(problem)):
             raise InputError("The messages are empty.")
         replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]

@@ -92,7 +92,9 @@ class Renderer:
         if self._chat is not None:
             return self._encode_broken(self._chat.prompt(problem, self._guarded))
         first, *later = problem.messages
-        ids = self.tokenizer.encode(_as_text(first["content"]), split_special_tokens=True, verbose=False)
+        # Not with `split_special_tokens`, which would change the tokenizer for other threads too.
+        start, has_break, rest = self._guarded(first["content"]).partition(_BREAK)
+        ids = self.tokenizer.encode(start, verbose=False) + self._encode_broken(has_break + rest)
         for message in later:
             ids += self._encode_as_text(message["content"]) + [self.stop_ids[0]] * (message["role"] == "assistant")
         return ids

@@ -18,7 +18,7 @@ from moerl.rewards.grader import Grader
 from moerl.rewards.sample import Sample
 from moerl.runs import files
 from moerl.runs.directory import Progress
-from tests.support.scripted import Scripted
+from tests.support.scripted import Conversing, with_environment
 from tests.support.templates import save_model
 from tests.support.training import make_recipe
 
@@ -56,21 +56,6 @@ def test_a_format_may_be_written_with_the_prompts_tag_or_without(pool, pattern):
     assert grade.auxiliary == {"format": 1}
 
 
-class Speaking(Scripted):
-    """Each member of a group has a script of turns, as text with its stop tokens."""
-
-    def __init__(self, tokenizer, scripts):
-        self.scripts = [[tokenizer.encode(turn) for turn in script] for script in scripts]
-        super().__init__([script[0] for script in self.scripts])
-        self.turn = 0
-
-    def stream(self, prompts, sampling):
-        if self.turn:  # only the first member goes on
-            self.responses = [self.scripts[0][self.turn]]
-        self.turn += 1
-        return super().stream(prompts, sampling)
-
-
 @pytest.fixture
 def play(tiny_model, tmp_path, pool):
     """play(template, scripts, ...) gives the trained sequences of one group, their rows, and the collector."""
@@ -82,13 +67,13 @@ def play(tiny_model, tmp_path, pool):
         recipe = make_recipe(run_dir=str(tmp_path), rollout=rollout, reward=reward, eval={"samples": 2}, **sections)
         renderer, problems = (
             open_renderer(tmp_path / "model", recipe, datetime.now()),
-            [Problem("p:1", "p", prompt, "7", {}, "exact")],
+            [with_environment(Problem("p:1", "p", prompt, "7", {}, "exact"), recipe, pool)],
         )
         (tmp_path / "manifest.json").write_text('{"format_version": 1}')
-        engine, arch = Speaking(tokenizer, scripts), ModelSpec.read(tiny_model()).arch
+        engine = Conversing(*([tokenizer.encode(turn) for turn in script] for script in scripts))
+        arch = ModelSpec.read(tiny_model()).arch
         collector = Collector(recipe, arch, Dataset([problems], {"held": problems}), renderer, engine, pool)
         group = collector.collect(Progress()).groups[0]
-        engine.turn = 0
         return group, tokenizer, collector
 
     return run

@@ -3,11 +3,10 @@
 import pytest
 
 from moerl.config.redaction import redact
-from moerl.config.task import EnvironmentConfig, SandboxConfig
-from moerl.environments import EnvironmentRunner, Turn
 from moerl.errors import InputError
 from moerl.isolation.pool import WorkerPool
 from moerl.objectives.policy import UserLoss
+from tests.support.scripted import first_output
 
 SECRET = "s3cr3t/value+0451"
 RAISE = "raise ValueError(os.environ['JUDGE_API_KEY'])"
@@ -80,9 +79,10 @@ def test_a_rewards_faults_and_output_hold_none(grade, user_file, capfd):
     assert "s3cr3t" not in f"{faults} {printed} {refusal.value}"
 
 
-def test_an_environment_does_not_pass_one_to_the_model(user_file):
+def test_an_environment_does_not_pass_one_to_the_model(user_file, tiny_model, tmp_path):
     function = user_file("import os\nf = lambda: f\"Error: {os.environ['JUDGE_API_KEY']} at https://a.example/?q=1\"")
-    output, _ = EnvironmentRunner(EnvironmentConfig(name=function), SandboxConfig())(Turn("", [], None, {}, {}))
+    with WorkerPool(1, seconds=60) as workers:
+        output = first_output(tiny_model(), tmp_path, workers, "?", name=function)
     assert output == "Error: [$JUDGE_API_KEY] at https://a.example/?q=1"
 
 

@@ -5,13 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from moerl.config.task import EnvironmentConfig, SandboxConfig
 from moerl.config.user_code import file_of
-from moerl.environments import EnvironmentRunner, Turn
 from moerl.errors import InputError
 from moerl.isolation.pool import WorkerPool
 from moerl.objectives.policy import UserLoss
 from tests.support.jobs import assert_all_end
+from tests.support.scripted import first_output
 
 CHAT = [{"role": "user", "content": "q"}]
 VERL = "(data_source, solution_str, ground_truth, extra_info) == ('source', 'yes', '18', {'level': 2})"
@@ -127,14 +126,14 @@ def test_files_with_relative_imports_and_modules_load(grade, shared_file, tmp_pa
     assert file_of("spaces.without.init:f") == tmp_path / "spaces/without/init.py"
 
 
-def test_environments_and_losses_load_in_the_same_ways(tmp_path, monkeypatch):
+def test_environments_and_losses_load_in_the_same_ways(tmp_path, monkeypatch, tiny_model):
     (tmp_path / "my_task").mkdir()
     (tmp_path / "my_task/parts.py").write_text("step = lambda reply: reply * 2\nloss = lambda logprobs: -logprobs")
     (tmp_path / "my_task/main.py").write_text("from .parts import loss, step")
     monkeypatch.syspath_prepend(tmp_path)
     for place in ("my_task.main", tmp_path / "my_task/main.py"):
-        environment = EnvironmentRunner(EnvironmentConfig(name=f"{place}:step"), SandboxConfig())
-        assert environment(Turn("a", [], None, {}, {}))[0] == "aa"
+        with WorkerPool(1, seconds=60) as workers:
+            assert first_output(tiny_model(), tmp_path, workers, "a", name=f"{place}:step") == "aa"
         loss = UserLoss(f"{place}:loss")
         loss.dry_run()
         assert loss.code == tmp_path / "my_task/main.py"
