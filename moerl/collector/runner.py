@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -48,7 +48,7 @@ class EpisodeRunner:
         self, recipe: Recipe, arch: Architecture, renderer: Renderer, engine: Engine, pool: WorkerPool
     ) -> None:
         self._recipe, self._arch, self._renderer, self._engine, self._pool = recipe, arch, renderer, engine, pool
-        self._places = asyncio.Semaphore(recipe.environment.max_concurrent)
+        self._places, self._in_flight = asyncio.Semaphore(recipe.environment.max_concurrent), 0
 
     def play(self, seeded: list[tuple[Problem, int]], sampling: Sampling, versions: range) -> Iterator[Group]:
         """Each problem's group, as soon as that is over. A token from weights outside `versions` is an error."""
@@ -100,7 +100,8 @@ class EpisodeRunner:
             elif event is not None:
                 groups -= 1
                 yield event
-            if waiting and events.empty() and (event is None or monotonic() > due):
+            is_due = event is None or len(waiting) >= self._in_flight or monotonic() > due
+            if waiting and is_due and events.empty():
                 self._sample_batch(waiting, sampling)
                 waiting = []
 
@@ -154,7 +155,7 @@ class EpisodeRunner:
         assert config is not None
         clock = Clock(self._recipe.reward.timeout if config.user_functions else _BUILT_IN_SECONDS)
         async with self._places:
-            with ExitStack() as endpoint:
+            with self._counted(), ExitStack() as endpoint:
 
                 def prepare() -> EpisodeHandle:
                     endpoint.close()  # an episode begins again if another one took their worker down
@@ -166,6 +167,14 @@ class EpisodeRunner:
 
                 result = await self._pool.coroutines.run(agent_service(config, self._recipe.sandbox), prepare, clock)
         return _finished(attempts[-1] if attempts else begin(), result)
+
+    @contextmanager
+    def _counted(self) -> Iterator[None]:
+        self._in_flight += 1
+        try:
+            yield
+        finally:
+            self._in_flight -= 1
 
 
 def _finished(conversation: Conversation, result: Outcome | Fault) -> Episode:

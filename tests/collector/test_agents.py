@@ -18,6 +18,7 @@ import asyncio, json, pathlib
 import openai
 
 HERE = pathlib.Path(__file__).parent
+openai.AsyncOpenAI(api_key="none").chat.completions  # its late imports would count against the short time limits
 
 def user(text):
     return {{"role": "user", "content": text}}
@@ -107,7 +108,7 @@ def test_a_stream_has_the_reasoning_and_calls_and_is_continued_without_them_bein
     calls = "".join(f'<tool_call>\n{{"name":"f","arguments":{{"b":{n},"a":"é"}}}}\n</tool_call>' for n in (1, 2))
     script = [tokenizer.encode(text) for text in (f"<think>\nHm.\n</think>\n\nSo:{calls}<|im_end|>", "12<|im_end|>")]
     body = """
-    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {}}}}]
+    tools = [{"type": "function", "function": {"name": "f", "strict": True, "parameters": {"type": "object", "properties": {}}}}]
     options = {"model": episode.model, "tools": tools, "stream_options": {"include_usage": True}}
     async with client.chat.completions.stream(messages=[first], **options) as stream:
         whole = await stream.get_final_completion()
@@ -233,7 +234,8 @@ def test_a_failing_episode_is_a_fault_that_costs_only_itself(play, ending, cause
     if (await ask(first)).content == "?":
         {ending}
     """
-    _, rows = play(body, saying(["?"], ["12"], ["7"]), reward={"correctness": "exact", "timeout": 4})
+    reward = {"correctness": "exact", "timeout": 4 if "sleep" in ending else 60}
+    _, rows = play(body, saying(["?"], ["12"], ["7"]), reward=reward)
     assert cause in rows[0]["fault"] and [row["reward"] for row in rows] == [None, 1, 0]
 
 

@@ -40,7 +40,7 @@ def test_tokens_only_grow_and_each_keeps_the_routes_of_its_own_turn(collector, e
         sampled
     )
     assert all(prompt.ids == (long.prompt_ids + long.response_ids)[: len(prompt.ids)] for prompt in engine.prompts)
-    assert len({prompt.seed for prompt in engine.prompts}) == len(engine.prompts) == 12
+    assert len({prompt.seed for prompt in engine.prompts}) == len(engine.prompts) == 16
     # A turn computes its own last token's route only when the next one reads it.
     assert long.routes[:, 0, 0].tolist() == [0] * (len(long.prompt_ids) + 3) + [1] * 13 + [2] * 13
     assert (long.reward, short.reward, short.response_mask) == (1.5, 0, None)
