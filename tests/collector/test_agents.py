@@ -108,7 +108,7 @@ def test_a_stream_has_the_reasoning_and_calls_and_is_continued_without_them_bein
     calls = "".join(f'<tool_call>\n{{"name":"f","arguments":{{"b":{n},"a":"é"}}}}\n</tool_call>' for n in (1, 2))
     script = [tokenizer.encode(text) for text in (f"<think>\nHm.\n</think>\n\nSo:{calls}<|im_end|>", "12<|im_end|>")]
     body = """
-    tools = [{"type": "function", "function": {"name": "f", "strict": True, "parameters": {"type": "object", "properties": {}}}}]
+    tools = [{"type": "function", "function": {"name": "f", "strict": True, "parameters": {"type": "object"}}}]
     options = {"model": episode.model, "tools": tools, "stream_options": {"include_usage": True}}
     async with client.chat.completions.stream(messages=[first], **options) as stream:
         whole = await stream.get_final_completion()

@@ -44,7 +44,14 @@ async def run(episode):
 TURNS = 6
 
 
-def test_forks_and_dropped_turns_have_the_gradient_of_what_vllm_sampled(served, tiny_model, tmp_path, pool):
+def first_update(folder, recipe, sequences):
+    trainer, accumulator = make_trainer(folder, recipe), MetricAccumulator()
+    (share,) = divide_update(sequences, 1, 1000, share_prompts=True)
+    Update(trainer, recipe, share, 0, accumulator, is_first=True).compute_gradient(Objective(recipe), entropy_bonus=0.0)
+    return raw_gradients(trainer), summarise_step(accumulator.over_ranks(), updates=1)[0]
+
+
+def test_forks_and_dropped_turns_have_the_gradient_of_what_vllm_sampled(served, ranks, tiny_model, tmp_path, pool):
     (tmp_path / "agent.py").write_text(AGENT)
     (server, spec, _), oracle, sampled = served("qwen"), Oracle(tiny_model()), []
     engine = client([server], spec, SERVED["qwen"], tmp_path)
@@ -73,12 +80,9 @@ def test_forks_and_dropped_turns_have_the_gradient_of_what_vllm_sampled(served, 
     losses = [-advantages[name] * torch.cat(turns).mean() for name, turns in logprobs.items()]
     expected = oracle.gradients(torch.stack(losses).mean())
 
-    recipe = make_recipe(**sections)
-    trainer, accumulator = make_trainer(tiny_model(), recipe), MetricAccumulator()
-    (share,) = divide_update([each for group in rollouts.groups for each in group], 1, 1000, share_prompts=True)
-    Update(trainer, recipe, share, 0, accumulator, is_first=True).compute_gradient(Objective(recipe), entropy_bonus=0.0)
-    assert_close_by_tensor(raw_gradients(trainer), expected, 1e-4)
-    metrics, _ = summarise_step(accumulator.over_ranks(), updates=1)
+    sequences = [each for group in rollouts.groups for each in group]
+    ((actual, metrics),) = ranks(1).run(first_update, tiny_model(), make_recipe(**sections), sequences)
+    assert_close_by_tensor(actual, expected, 1e-4)
     assert metrics["mismatch/max_abs"] < 1e-3 and metrics["router/flip_rate"] == 0
 
 
