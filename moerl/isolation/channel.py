@@ -24,6 +24,7 @@ class Pulse(ctypes.Structure):
         ("loop_beats", ctypes.c_int64),  # these stop while the event loop is blocked
         ("thread_beats", ctypes.c_int64),  # these stop only while the whole interpreter is
         ("running", ctypes.c_int64),  # the number of the call whose code the loop is in, LOADING, or 0
+        ("starved", ctypes.c_double),  # the share of the time in which the calls' own work waits for a CPU
     )
 
     @classmethod

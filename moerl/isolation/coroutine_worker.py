@@ -5,6 +5,7 @@ import os
 import pickle
 import resource
 import socket
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,7 +13,10 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
+
+import psutil
 
 from moerl.errors import InputError
 from moerl.isolation.channel import BEAT_SECONDS, LOADING, Channel, Pulse
@@ -20,6 +24,7 @@ from moerl.isolation.process import Fault, become_worker
 from moerl.runtime.background import in_thread
 
 _OPEN_FILES = 65536
+_LOAD_CHECK_SECONDS = 0.5
 
 
 @dataclass
@@ -71,9 +76,11 @@ class _Server:
         self._channel = self._loop.run_until_complete(Channel.open(end))
         self._services: dict[bytes, Callable[[Any], Awaitable[Any]]] = {}
         self._calls: dict[int, tuple[_Call, asyncio.Task[None]]] = {}
+        self._beating_thread = 0
 
     def serve(self) -> NoReturn:
         in_thread(self._beat_in_thread)
+        in_thread(self._watch_machine)
         self._beat_on_loop()
         while True:
             asyncio.set_event_loop(self._loop)
@@ -130,9 +137,32 @@ class _Server:
         self._loop.call_later(BEAT_SECONDS, self._beat_on_loop)
 
     def _beat_in_thread(self) -> NoReturn:
+        self._beating_thread = threading.get_native_id()
         while True:
             time.sleep(BEAT_SECONDS)
             self._pulse.thread_beats += 1
+
+    def _watch_machine(self) -> NoReturn:
+        """Estimate how starved the calls are. Beats miss that: the kernel prefers a sleeper to a tool that computes."""
+        while True:
+            time.sleep(_LOAD_CHECK_SECONDS)
+            with suppress(OSError, psutil.Error):  # a call may have used up the files for now
+                runnable = int(Path("/proc/loadavg").read_text().split()[3].partition("/")[0])
+                cpus = os.cpu_count() or 1
+                is_starved = runnable > cpus + 1 and self._calls and self._wants_cpu()
+                self._pulse.starved = 1 - cpus / runnable if is_starved else 0
+
+    def _wants_cpu(self) -> bool:
+        """Whether a call's code is ready to run: on the loop, in a thread or in a child process."""
+        me = psutil.Process()
+        threads = {thread.id for thread in me.threads()} - {threading.get_native_id(), self._beating_thread}
+        if not self._pulse.running:
+            threads.discard(me.pid)
+        for number in [*threads, *(child.pid for child in me.children(recursive=True))]:
+            with suppress(psutil.Error):
+                if psutil.Process(number).status() == psutil.STATUS_RUNNING:
+                    return True
+        return False
 
 
 def raise_open_file_limit() -> None:

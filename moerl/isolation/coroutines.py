@@ -35,14 +35,14 @@ _WORKERS_FOR_SUSPECTS = 8
 _GRACE_SECONDS = 1  # for a cancelled call to end
 _LONG_STEP_SECONDS = 0.5  # of one call's code without an `await`
 _WARNING_SECONDS = 5  # of long steps in one worker, which is more than late imports take
-_STARVED_SHARE = 0.05  # of the time counts for a frozen worker that uses no CPU, since it may only be waiting for one
+_STARVED_SHARE = 0.05  # of the time counts even for a worker that gets no CPU, so that every call ends
 
 AsyncService = Callable[[], Callable[[Any], Awaitable[Any]]]
 """A picklable factory of an async function. A worker calls it once, and then awaits that function on each item."""
 
 
 class Clock:
-    """One call's time limit. It runs only while the call could run: not in a queue, nor behind a blocked event loop."""
+    """One call's time limit. Time in a queue, behind a blocked event loop or waiting for a CPU does not count."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds, self._pauses = seconds, 0
@@ -307,10 +307,11 @@ class _Worker:
 
     def _spend(self, numbers: list[int], seconds: float) -> None:
         """Count time for these calls, and give up those that have none left."""
+        usable = seconds * max(1 - self._pulse.starved, _STARVED_SHARE)
         for number in numbers:
             if number in self._cancelled:
                 self._cancelled[number] += seconds
-            elif (call := self._calls[number]).clock.spend(seconds):
+            elif (call := self._calls[number]).clock.spend(usable):
                 call.result.set_result(Fault.of_timeout(call.clock.seconds))
                 self._cancel(number)
 

@@ -116,6 +116,14 @@ def test_a_worker_that_gets_no_cpu_times_nothing_out(one, tmp_path):
     assert (waiting.result(), len(attempts)) == ("rested", 1)
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(os.cpu_count() > 16, reason="it starts 12 processes for each core")
+def test_calls_that_overload_the_machine_do_not_time_out(one):
+    """Each needs a sixth of its limit in CPU time, and gets a twelfth of a CPU."""
+    calls = [start(one, "compute_in_child", 0.5, clock=Clock(3)) for _ in range(12 * os.cpu_count())]
+    assert {call.result() for call in calls} == {0}
+
+
 def test_a_paused_clock_stands_still_until_its_last_pause_ends(one):
     clock = Clock(0.2)
     with clock.paused():

@@ -81,6 +81,11 @@ async def block_then_nap(seconds):
     return await nap(0.1)
 
 
+def compute_in_child(cpu_seconds):
+    code = f"import time\nwhile time.process_time() < {cpu_seconds}: pass"
+    return subprocess.run([sys.executable, "-S", "-c", code], check=False).returncode
+
+
 async def never():
     await asyncio.Event().wait()
 
