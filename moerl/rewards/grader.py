@@ -195,7 +195,7 @@ class Grader:
             f"{name}/{key}": value for name, score in scores.items() for key, value in (score.extras or {}).items()
         }
         if correctness >= 1 and accuracy_of(0, extras) != accuracy_of(1, extras):  # the reward returned no `acc`
-            scorer = sample.problem.reward if sample.score is None else f"The agent {_agent_of(sample.problem)}"
+            scorer = sample.problem.reward if sample.score is None else _agent_of(sample.problem) or "The environment"
             self._warn_if_full_marks_differ(scorer, correctness)
         if only_correctness:
             return Grade(correctness, correctness, extracted, extras=extras)
