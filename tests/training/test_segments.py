@@ -115,7 +115,7 @@ def with_mismatch(policies, recipe, log_rhos):
 
 
 # In the first episode the segments nearly cancel. In the third they do not, though its last is in range by itself.
-LOG_RHOS = [0.02, -0.15, 0.2, 0.03, 0.2, 0.0, -0.1, 0.2, 0.0, -0.02]
+LOG_RHOS = [0.02, -0.15, 0.2, 0.03, 0.2, 0.0, -0.2, 0.4, 0.0, -0.02]
 
 
 @pytest.mark.parametrize(
