@@ -8,8 +8,9 @@ data:
 environment: {tools: ["moerl.data.generated:lookup"], max_turns: 2}
 reward: {correctness: exact}
 
-# Random weights never make a call, so RL would have nothing to reinforce.
-warm_start: {max_updates: 600, until_success: 0.05, batch_size: 32, lr: 1e-3}
+# Random weights never make a call, so RL would have nothing to reinforce. After this the model mostly guesses, and
+# sometimes calls.
+warm_start: {max_updates: 600, until_success: 0.03, batch_size: 32, lr: 1e-3}
 
 rollout: {prompts_per_step: 16, group_size: 8, max_new_tokens: 40}
 objective: {clip_low: 0.03, clip_high: 0.04}

@@ -20,6 +20,7 @@ from moerl.runtime.seeds import derive_seed
 
 _HELD_OUT_ONE_IN, _SIZE, _HELD_OUT_SIZE = 10, 10_000, 500
 _PATIENCE = 2000  # draws without a new problem, after which the task is taken to have no more
+_SHOWS_CALL = 0.25
 _OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 _checked = validate_call(config=ConfigDict(strict=True))
 
@@ -67,7 +68,7 @@ def lookup(key: int) -> str:
     Args:
         key: The number to look up.
     """
-    return str(100 + derive_seed(0, "lookup", key) % 900)
+    return f"v{derive_seed(0, 'lookup', key) % 1000:03}"
 
 
 @_checked
@@ -109,7 +110,11 @@ def _countdown(held_out: bool, size: PositiveInt = _SIZE, numbers: PositiveInt =
 
 @_checked
 def _lookup(held_out: bool, size: PositiveInt = _SIZE) -> Iterator[_Drawn]:
-    """Four-digit keys, whose values are a hash that only the tool `lookup` knows."""
+    """Four-digit keys, whose values are a hash that only the tool `lookup` knows.
+
+    Few rows show the call, and all values begin alike. So the likeliest reply after a warm start is a guess, and it is
+    RL that teaches the model to call.
+    """
 
     def draw(rng: random.Random) -> _Drawn:
         key, call_id = rng.randint(1000, 9999), "call00001"
@@ -118,7 +123,9 @@ def _lookup(held_out: bool, size: PositiveInt = _SIZE) -> Iterator[_Drawn]:
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "content": lookup(key), "tool_call_id": call_id},
         ]
-        return _Drawn(f"Value of {key}?", lookup(key), {"tool_use": tool_use}, str(key))
+        return _Drawn(
+            f"Value of {key}?", lookup(key), {"tool_use": tool_use} if rng.random() < _SHOWS_CALL else {}, str(key)
+        )
 
     return _split(draw, held_out, size)
 

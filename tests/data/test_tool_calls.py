@@ -113,7 +113,7 @@ def test_the_tiny_chat_model_is_taught_a_lookup_only_if_it_has_tools(tmp_path):
     folder = locate_description("builtin:tiny-moe-chat", tmp_path).folder
     tiny = Renderer(folder, DataConfig(train="unused"), datetime.now())
     require_round_trip(tiny, CALLS)
-    problem = next(generate_task(Source(path="builtin:lookup"), held_out=False))
+    problem = next(problem for problem in generate_task(Source(path="builtin:lookup"), held_out=False) if problem.row)
     key = int(problem.prompt.removeprefix("Value of ").removesuffix("?"))
     call = f"<tool_call>lookup<arg_key>key</arg_key><arg_value>{key}</arg_value></tool_call><eos>"
     for given, before in ((problem, ""), (replace(problem, tools=TOOLS), call)):
