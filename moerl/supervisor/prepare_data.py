@@ -28,6 +28,7 @@ from moerl.rewards import built_in
 from moerl.rewards.grader import Grader, reward_of
 
 _ENCODED_AT_ONCE = 512
+_CALL_ID = "call00000"  # Mistral's templates ask for nine characters
 
 
 class _Candidate(NamedTuple):
@@ -196,14 +197,31 @@ class _Equipper:
         problem = replace(problem, environment=environment, tools=self._tools)
         if not self._is_checked:
             self._is_checked = True
-            if environment.name and self._samples:
-                self._renderer.encode_output(problem, "", environment)
+            if problem.tools:
+                self._renderer.require_tool_calls(problem)
+            if self._samples and not environment.agent:  # an agent chooses its own roles
+                self._try_output(problem, environment.role)
         return problem
+
+    def _try_output(self, problem: Problem, role: str) -> None:
+        """Render a reply and what the environment answers, which refuses a role that the template does not show."""
+        reply: dict[str, Any] = {"role": "assistant", "content": "A reply."}
+        output = {"role": role, "content": "An output."}
+        if problem.tools:
+            name = problem.tools[0]["function"]["name"]
+            call = {"id": _CALL_ID, "type": "function", "function": {"name": name, "arguments": {}}}
+            reply |= {"content": "", "tool_calls": [call]}
+            output |= {"tool_call_id": _CALL_ID, "name": name}
+        self._renderer.encode_following(problem, reply, [output])
 
 
 def _identity(problem: Problem) -> int:
     """A hash that all rows of one problem share. In an environment, one prompt may open tasks with other answers."""
-    shared = [problem.messages, problem.column("tools"), problem.answer if problem.environment else None]
+    shared = [
+        problem.messages,
+        problem.tools or problem.column("tools"),
+        problem.answer if problem.environment else None,
+    ]
     return hash(json.dumps(shared, default=_stable_text, skipkeys=True))
 
 

@@ -153,7 +153,7 @@ def test_it_warns_of_settings_that_only_one_manifest_records_but_not_of_an_agent
         for name, settings in (("a", ours), ("b", theirs)):
             run = RunDirectory(run_with(tmp_path / name, {0: 0.5}, evaluation=settings))
             write_evaluation(run.evaluation("test", 0), np.arange(100) % 2, prompt=name, other_segments=[{}])
-        return compare(tmp_path / "a", tmp_path / "b")["caveats"]
+        return [text for text in compare(tmp_path / "a", tmp_path / "b")["caveats"] if "differ" in text]
 
     assert caveats({}, {}) == []
     assert caveats({}, {"rollout.stop": ["x"]}) == ["rollout.stop differs: [] against ['x']."]

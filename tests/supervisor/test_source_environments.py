@@ -1,5 +1,7 @@
 """What start-up makes of the recipe's environment, and of each source's own."""
 
+import shutil
+
 import pytest
 
 from moerl.config.loading import dump_recipe, load_recipe
@@ -8,6 +10,7 @@ from moerl.runs import files
 from moerl.runs.manifest import sha256
 from moerl.supervisor.preflight import preflight
 from moerl.tasks import EVAL, SFT, TRAIN
+from tests.support.models import TEMPLATE, make_tokenizer
 
 CODE = '''
 def add(a: int, b: int) -> int:
@@ -25,6 +28,12 @@ async def run(episode):
 def step(reply):
     return None
 '''
+WITH_TOOLS = (
+    "{% for tool in tools or [] %}{{ tool.function.name }}: {{ tool.function.description }}{% endfor %}"
+    "{% for m in messages if m.role != 'hidden' %}{{ m.role }}:{{ m.content }}{% for call in m.tool_calls or [] %}"
+    "<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<end>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
 ROOM = "train.max_tokens_per_microbatch=512"
 
 
@@ -62,6 +71,39 @@ def test_a_source_has_its_own_environment_or_none_or_else_the_recipes(job, check
     assert ["<search>" in prompt for prompt in prompts] == [True, False, False]
     assert checked.manifest["hashes"]["environment_code"] == sha256(CODE)
     assert checked.manifest["held_out"]["held"]["environment.max_turns"] == 9
+
+
+@pytest.fixture
+def with_template(job, tiny_model):
+    def override(template):
+        make_tokenizer(template).save_pretrained(shutil.copytree(tiny_model("qwen"), job.folder / "model"))
+        return "model.path=model"
+
+    return override
+
+
+@pytest.mark.parametrize("task", [TRAIN, SFT], ids=["train", "sft"])
+def test_prompts_and_their_lengths_have_the_tools_but_the_datas_hash_does_not(check, with_template, task):
+    model = with_template(WITH_TOOLS)
+    plain, tooled = check(model, task=task), check(model, "environment.tools=[code.py:add]", task=task)
+    added = len(make_tokenizer().encode("add: Add two numbers.", add_special_tokens=False))
+    assert tooled.prepared.max_length == plain.prepared.max_length + added
+    assert tooled.prepared.held_out["held"].lengths[0] == plain.prepared.held_out["held"].lengths[0] + added
+    assert tooled.manifest["hashes"] == plain.manifest["hashes"] | {"environment_code": sha256(CODE)}
+
+
+@pytest.mark.parametrize(
+    ("template", "environment", "message"),
+    [
+        (TEMPLATE, "{tools: [code.py:add]}", "no place for tools"),
+        (WITH_TOOLS, "{tools: [code.py:add], role: hidden}", "does not show the role"),
+        (WITH_TOOLS, "{name: code.py:step, role: hidden}", "does not show the role"),
+    ],
+    ids=["tools", "role of tools", "role of a step function"],
+)
+def test_what_the_template_cannot_show_is_refused_at_start_up(check, with_template, template, environment, message):
+    with pytest.raises(InputError, match=message):
+        check(with_template(template), f"data.eval.held.environment={environment}")
 
 
 def test_a_stored_recipe_with_a_sources_environment_loads_again(job):
