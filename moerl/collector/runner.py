@@ -119,10 +119,11 @@ class EpisodeRunner:
         tell: Callable[[Group | _Request | BaseException], None],
     ) -> None:
         """Play every episode, and `tell` of each finished group, each prompt for a batch, and any failure."""
+        unwatched = replace(sampling, interrupt=lambda: None)  # `_follow` looks out for interruptions
 
         async def sample(prompt: Prompt) -> Completion:
-            if self._engine.is_concurrent:  # `_follow` looks out for interruptions
-                completion = await self._engine.sample(prompt, replace(sampling, interrupt=lambda: None))
+            if self._engine.is_concurrent:
+                completion = await self._engine.sample(prompt, unwatched)
             else:
                 tell(request := _Request(prompt, Future()))
                 completion = await asyncio.wrap_future(request.completion)
