@@ -77,7 +77,7 @@ def tight_budget(history: History) -> Finding | None:
     spell = truncated.above(_MUCH_TRUNCATION)
     if not spell or truncated.first <= _MUCH_TRUNCATION:
         return None
-    return finding_during(
+    finding = finding_during(
         spell,
         f"{truncated.first:.0%} of responses were cut off from the start, and {spell.level:.0%} by step {spell.last}.",
         "rollout.max_new_tokens is too small for this task, so the model is taught to be brief rather than right.",
@@ -85,6 +85,11 @@ def tight_budget(history: History) -> Finding | None:
         overrides=[f"rollout.max_new_tokens={2 * history.recipe.rollout.max_new_tokens}"],
         samples=samples(history, spell.last, response_tokens),
     )
+    limits = [row.get("limit", "tokens") for row in history.rollouts(spell.last) if row["finish"] == "length"]
+    if limits.count("tokens") < len(limits) / 2:
+        cause = "The max_tokens of the agent's own requests cuts the replies short."
+        return replace(finding, cause=cause, fix="Raise it in the agent, or leave it out.", overrides=[])
+    return finding
 
 
 @detects("wrong answers lengthen")

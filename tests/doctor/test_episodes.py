@@ -64,6 +64,12 @@ def test_the_fix_raises_the_commonest_limit_where_it_is_set(tmp_path, limit, set
     assert f"out of {limit}" in text and "[tool] 2" in text
 
 
+@pytest.mark.parametrize("limit", [None, "tokens"])
+def test_replies_that_the_agent_cuts_short_are_not_put_down_to_the_recipes_budget(tmp_path, limit):
+    (finding,) = diagnose(history_of(tmp_path, {"response/truncated": 0.9}, episode_rows(finish="length", limit=limit)))
+    assert (finding.symptom, bool(finding.overrides)) == ("tight budget", limit is not None)
+
+
 def test_limits_are_put_down_to_the_malformed_calls_that_use_up_the_turns(tmp_path):
     history = history_of(tmp_path, LIMITED | {"response/malformed_calls": 1}, episode_rows(limit="turns"))
     assert [(finding.symptom, finding.is_alarm) for finding in diagnose(history)] == [
