@@ -44,16 +44,6 @@ def _refuse(routes: np.ndarray, wrong: np.ndarray, fault: str) -> None:
     )
 
 
-def share_prompt_routes(group: list[np.ndarray], prompt_length: int) -> tuple[list[np.ndarray], float]:
-    """Give every member the first one's prompt routes. Also returns the share of decisions that this changed."""
-    if not group[0].size:
-        return group, 0.0
-    first = group[0][:prompt_length]
-    ranked = np.sort([routes[:prompt_length] for routes in group], axis=-1)
-    changed = (ranked != ranked[0]).any(-1).mean()
-    return [np.concatenate([first, routes[prompt_length:]]) for routes in group], float(changed)
-
-
 @dataclass(frozen=True)
 class RouterInputs:
     """What the routers are told about one micro-batch: routes to replay, jitter and an auxiliary loss.

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from moerl.errors import RunError
-from moerl.routing import checked_routes, share_prompt_routes
+from moerl.routing import checked_routes
 
 GOOD = np.tile(np.array([5, 2]), (4, 3, 1))
 
@@ -36,12 +36,3 @@ def test_good_routes_survive_their_compact_dtype(experts):
     routes = with_row([experts - 1, 0])
     compact = checked_routes(routes, (4, 3, 2), experts)
     assert np.array_equal(compact, routes) and compact.itemsize == (2 if experts > 256 else 1)
-
-
-def test_a_group_takes_its_first_members_prompt_routes_and_counts_disagreements():
-    reordered, different = GOOD[..., ::-1], with_row([0, 1])
-    different[3] = [6, 7]
-    shared, disagreement = share_prompt_routes([GOOD, reordered, different], prompt_length=3)
-    assert all(np.array_equal(routes[:3], GOOD[:3]) for routes in shared)
-    assert (shared[2][3] == [6, 7]).all()
-    assert disagreement == pytest.approx(1 / 27)

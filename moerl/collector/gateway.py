@@ -16,6 +16,7 @@ from moerl.collector.conversation import Conversation, LimitError
 from moerl.environments.agent import LIMIT_CODE
 from moerl.errors import InputError
 from moerl.isolation.coroutines import Clock
+from moerl.runtime.background import raise_open_file_limit
 
 _HOST = "127.0.0.1"
 _REQUEST_BYTES = 64 * 2**20
@@ -47,6 +48,7 @@ class Gateway(AbstractAsyncContextManager["Gateway"]):
         self._server = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
 
     async def __aenter__(self) -> Self:
+        raise_open_file_limit()
         await self._server.setup()
         await web.TCPSite(self._server, _HOST, 0, backlog=_BACKLOG).start()
         return self

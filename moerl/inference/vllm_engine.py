@@ -5,7 +5,6 @@ import base64
 import io
 import json
 import logging
-import resource
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future
@@ -27,7 +26,7 @@ from moerl.inference.vllm_http import GENERATE, POLL_SECONDS, START_UP_SECONDS, 
 from moerl.inference.weight_sync import CudaIpc, Files, Nccl, SyncPlan, Transport, WeightSync
 from moerl.models.architecture import Architecture
 from moerl.models.spec import ModelSpec
-from moerl.runtime.background import interruptible, on_loop
+from moerl.runtime.background import interruptible, on_loop, raise_open_file_limit
 from moerl.runtime.fingerprints import Fingerprints, combine_shards
 from moerl.runtime.job import Job, Placement, raise_if_shutting_down
 
@@ -68,8 +67,7 @@ class VllmEngine(Engine):
         self._idle_seconds = 0.0
         self.routes_received = 0
         """How many tokens' routes the servers have sent so far."""
-        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # each request has a connection
+        raise_open_file_limit()  # each request has a connection
 
     @classmethod
     def of(cls, job: Job, spec: ModelSpec) -> Self:

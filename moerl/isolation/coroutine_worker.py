@@ -3,7 +3,6 @@
 import asyncio
 import os
 import pickle
-import resource
 import socket
 import threading
 import time
@@ -21,9 +20,8 @@ import psutil
 from moerl.errors import InputError
 from moerl.isolation.channel import BEAT_SECONDS, LOADING, Channel, Pulse
 from moerl.isolation.process import Fault, become_worker
-from moerl.runtime.background import in_thread
+from moerl.runtime.background import in_thread, raise_open_file_limit
 
-_OPEN_FILES = 65536
 _LOAD_CHECK_SECONDS = 0.5
 
 
@@ -163,12 +161,6 @@ class _Server:
                 if psutil.Process(number).status() == psutil.STATUS_RUNNING:
                     return True
         return False
-
-
-def raise_open_file_limit() -> None:
-    """Let this process hold connections for hundreds of calls. The usual limit is 1,024 files."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def _keep_loopback_from_proxies() -> None:

@@ -2,12 +2,14 @@
 
 import asyncio
 import functools
+import resource
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from typing import Any
 
 _POLL_SECONDS = 0.25
+_OPEN_FILES = 65536
 _loop_lock = threading.Lock()
 _Watch = tuple[asyncio.Task[None], set[asyncio.Future[Exception]]]
 _watches: dict[tuple[asyncio.AbstractEventLoop, Callable[[], None]], _Watch] = {}
@@ -75,6 +77,12 @@ async def _poll(interrupt: Callable[[], None]) -> None:
             interrupted.set_result(error)
     finally:
         del _watches[key]
+
+
+def raise_open_file_limit() -> None:
+    """Let this process hold connections for thousands of coroutines. The usual limit is 1,024 files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 @functools.cache
