@@ -45,11 +45,14 @@ class Reward(Protocol):
 
 
 class Environment(Protocol):
-    """A user's environment, for `environment.name`. Returns what the model reads next, or None to end the episode."""
+    """A user's step function, for `environment.name`.
+
+    It returns what the model reads next. None ends the episode, and so does a mapping with its `score`.
+    """
 
     def __call__(
         self, *, reply: str, messages: list[dict[str, Any]], answer: Any, row: dict[str, Any], state: dict[str, Any]
-    ) -> str | Awaitable[str | None] | None: ...
+    ) -> str | Mapping[str, Any] | Awaitable[str | Mapping[str, Any] | None] | None: ...
 
 
 class Loss(Protocol):
