@@ -57,10 +57,12 @@ class Conversation:
         self._sampling: dict[asyncio.Task[ChatAnswer], Context] = {}
         self.is_refused = False
         """Whether a limit refused the latest request."""
+        self.last_error: str | None = None
+        """Why a request was last refused. Some agent frameworks hide that."""
 
     def ask(self, request: ChatRequest) -> asyncio.Task[ChatAnswer]:
         """Start sampling the reply to a request. One that cannot be answered raises `InputError` at once."""
-        if request.messages[-1]["role"] == "assistant":
+        if request.messages[-1]["role"] == "assistant" and (self._asked or request.messages != self._first_messages):
             raise InputError("The last message is the assistant's. The model can only begin a reply, not continue one.")
         tools = request.tools if self._config.agent else self._first_tools
         digest, parent, known = self._find_parent(request.messages, tools)

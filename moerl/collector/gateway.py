@@ -54,7 +54,7 @@ class Gateway(AbstractAsyncContextManager["Gateway"]):
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._server.cleanup()
+        await asyncio.shield(self._server.cleanup())  # the runner cancels as soon as it has its last group
 
     @contextmanager
     def endpoint(self, conversation: Conversation, clock: Clock) -> Iterator[tuple[str, str]]:
@@ -88,6 +88,7 @@ class Gateway(AbstractAsyncContextManager["Gateway"]):
             asked = self._read(_parsed(body))
             answer = endpoint.conversation.ask(asked)
         except InputError as error:
+            endpoint.conversation.last_error = str(error)
             code = LIMIT_CODE if isinstance(error, LimitError) else "invalid_request"
             raise _refusal(web.HTTPBadRequest, str(error), code) from None
         except Exception as error:

@@ -186,7 +186,8 @@ def _finished(conversation: Conversation, result: Outcome | Fault) -> Episode:
     if isinstance(result, Outcome):
         episode.score, episode.tool_errors = result.score, result.tool_errors
         episode.malformed_calls += result.invalid_calls
-        cause = None if episode.turns else "it ended without a reply from the model"
+        if not episode.turns:
+            cause = f"it ended without a reply from the model. {conversation.last_error or 'It made no valid request.'}"
     elif conversation.is_refused and episode.turns:  # as a fault, a loop without end would escape its penalty
         episode.score, episode.is_forfeit = Score(0.0), True
     else:
