@@ -186,8 +186,6 @@ class _Equipper:
     def __init__(self, recipe: Recipe, source: Source, renderer: Renderer, pool: WorkerPool, samples: bool) -> None:
         self._environment = environment = recipe.environment_of(source)
         self._renderer, self._samples, self._is_checked, self._tools = renderer, samples, False, None
-        if environment and environment.name == "python" and samples:
-            recipe.require_time_for_sandbox()
         if environment and (samples or environment.tools):
             self._tools = describe(pool, environment, recipe.sandbox)
 
