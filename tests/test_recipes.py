@@ -70,13 +70,13 @@ def test_the_quickstart_learns_and_does_nearly_as_well_on_two_servers_at_stalene
     assert fmean(asynchronous) - fmean(synchronous) > -0.06
 
 
-def gain(rows):
-    before, after = accuracies(rows)
+def gain(rows, task="addition"):
+    before, after = accuracies(rows, task)
     return after - before
 
 
-def accuracies(rows):
-    before, after = (rows[index]["eval/addition/accuracy"] for index in (0, -1))
+def accuracies(rows, task="addition"):
+    before, after = (rows[index][f"eval/{task}/accuracy"] for index in (0, -1))
     print(f"held-out accuracy {before:.3f} -> {after:.3f}")
     print(f"reward {rows[1]['reward/mean']:.2f} -> {rows[-1]['reward/mean']:.2f}")
     return before, after
@@ -106,6 +106,21 @@ def test_distillation_lifts_a_student_whose_reward_is_stuck_at_zero(tmp_path):
     # 4 seeds gained m = 0.654, s = 0.316: the step at which a student learns the last digit varies widely. One that
     # never learns it stays near 0.08, which is why there are four seeds: three would put the threshold at 0.10.
     assert fmean(map(gain, students)) > 0.17
+
+
+def test_the_tiny_chat_model_learns_to_call_a_tool_and_cannot_do_without(tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # so small a model gains nothing from more
+    quick = ["rollout.engine=transformers", "cluster.trainer_ranks=1"]
+    runs = [train("tool-lookup", tmp_path / f"{seed}", f"seed={seed}", *quick)[0] for seed in range(3)]
+    gains = [gain(rows, "lookup") for rows in runs]
+    calls = [rows[-1]["response/tool_calls"] - rows[1]["response/tool_calls"] for rows in runs]
+    print(f"gains {gains}, more calls {calls}")
+    assert fmean(gains) > 0.5 and fmean(calls) > 0.3
+    # One guess in a thousand is right.
+    without, _ = train(
+        "tool-lookup", tmp_path / "without", "environment.tools=[]", "doctor.stop_on_fatal=false", *quick
+    )
+    assert max(accuracies(without, "lookup")) < 0.03
 
 
 def test_granite_trains_on_gsm8k_within_20_gib(tmp_path, shared_file):
