@@ -2,14 +2,13 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
-from time import monotonic
 
 from moerl import heartbeat
+from moerl.collector.batcher import Batcher
 from moerl.collector.chat_api import MODEL
 from moerl.collector.conversation import Conversation
 from moerl.collector.episodes import Context, Episode, Turn, checked_completion
@@ -26,19 +25,12 @@ from moerl.rewards.sample import Score
 from moerl.runtime.background import on_loop
 
 _POLL_SECONDS = 0.05
-_GATHER_SECONDS = 0.5  # the longest that the in-process engine lets a request wait for others to join its batch
 _BUILT_IN_SECONDS = 3600  # the built-in tools queue for a core, and the sandbox has a time limit of its own
 
 Group = tuple[int, list[Episode]]
 """A problem's index, and its episodes."""
-
-
-@dataclass(frozen=True)
-class _Request:
-    """A prompt for an engine that samples in batches, on the thread that called `play`."""
-
-    prompt: Prompt
-    completion: Future[Completion]
+_Event = Group | BaseException | None
+"""What the background loop tells the caller's thread: a finished group, a failure, or just to look again."""
 
 
 class EpisodeRunner:
@@ -48,7 +40,7 @@ class EpisodeRunner:
         self, recipe: Recipe, arch: Architecture, renderer: Renderer, engine: Engine, pool: WorkerPool
     ) -> None:
         self._recipe, self._arch, self._renderer, self._engine, self._pool = recipe, arch, renderer, engine, pool
-        self._places, self._in_flight = asyncio.Semaphore(recipe.environment.max_concurrent), 0
+        self._places = asyncio.Semaphore(recipe.environment.max_concurrent)
 
     def play(self, seeded: list[tuple[Problem, int]], sampling: Sampling, versions: range) -> Iterator[Group]:
         """Each problem's group, as soon as that is over. A token from weights outside `versions` is an error."""
@@ -59,11 +51,12 @@ class EpisodeRunner:
         if not played:
             yield from self._single_turns(single, sampling, versions)
             return
-        events = SimpleQueue[Group | _Request | BaseException]()
-        agents = on_loop(self._run_agents(played, sampling, versions, events.put))
+        events, most = SimpleQueue[_Event](), self._recipe.environment.max_concurrent
+        batcher = Batcher(self._engine, sampling, len(played) * sampling.count, most, partial(events.put, None))
+        agents = on_loop(self._run_agents(played, sampling, versions, batcher, events.put))
         try:
             yield from self._single_turns(single, sampling, versions)
-            yield from self._follow(events, len(played), sampling)
+            yield from _follow(events, len(played), batcher, sampling)
         finally:
             agents.cancel()
 
@@ -81,53 +74,21 @@ class EpisodeRunner:
                 group.append(Episode(problem, prompt.ids, prompt.seed + member, [turn]))
             yield indices[position], group
 
-    def _follow(
-        self, events: SimpleQueue[Group | _Request | BaseException], groups: int, sampling: Sampling
-    ) -> Iterator[Group]:
-        """Yield the groups as they end. Meanwhile, sample for the agents if the engine works in batches."""
-        waiting, due = list[_Request](), 0.0
-        while groups:
-            sampling.interrupt()
-            event = None
-            with suppress(Empty):
-                event = events.get(timeout=_POLL_SECONDS)
-                heartbeat.beat()
-            if isinstance(event, BaseException):
-                raise event
-            if isinstance(event, _Request):
-                due = due if waiting else monotonic() + _GATHER_SECONDS
-                waiting.append(event)
-            elif event is not None:
-                groups -= 1
-                yield event
-            is_due = event is None or len(waiting) >= self._in_flight or monotonic() > due
-            if waiting and is_due and events.empty():
-                self._sample_batch(waiting, sampling)
-                waiting = []
-
-    def _sample_batch(self, requests: list[_Request], sampling: Sampling) -> None:
-        wanted = [request for request in requests if request.completion.set_running_or_notify_cancel()]
-        wanted.sort(key=lambda request: request.prompt.seed)  # a group's first turns then share their prefill
-        prompts = [request.prompt for request in wanted]
-        for position, (completion,) in self._engine.stream(prompts, replace(sampling, count=1)):
-            wanted[position].completion.set_result(completion)
-
     async def _run_agents(
         self,
         firsts: dict[int, tuple[Problem, Prompt]],
         sampling: Sampling,
         versions: range,
-        tell: Callable[[Group | _Request | BaseException], None],
+        batcher: Batcher,
+        tell: Callable[[_Event], None],
     ) -> None:
-        """Play every episode, and `tell` of each finished group, each prompt for a batch, and any failure."""
+        """Play every episode, and `tell` of each finished group and any failure."""
         unwatched = replace(sampling, interrupt=lambda: None)  # `_follow` looks out for interruptions
 
         async def sample(prompt: Prompt) -> Completion:
-            if self._engine.is_concurrent:
-                completion = await self._engine.sample(prompt, unwatched)
-            else:
-                tell(request := _Request(prompt, Future()))
-                completion = await asyncio.wrap_future(request.completion)
+            is_direct = self._engine.is_concurrent
+            completion = await (self._engine.sample(prompt, unwatched) if is_direct else batcher.sample(prompt))
+            heartbeat.beat()
             return checked_completion(completion, len(prompt.ids) - prompt.known_routes, self._arch, versions)
 
         async def play_group(index: int, problem: Problem, first: Prompt) -> None:
@@ -135,8 +96,8 @@ class EpisodeRunner:
                 episode = Episode(problem, first.ids, first.seed + member)
                 return Conversation(episode, self._renderer, sample, sampling.max_new_tokens, first.affinity)
 
-            members = [partial(begin, member) for member in range(sampling.count)]
-            playing = [tasks.create_task(self._play_one(gateway, problem, first.seed, each)) for each in members]
+            play = partial(self._play_one, gateway, batcher, problem, first.seed)
+            playing = [tasks.create_task(play(partial(begin, member))) for member in range(sampling.count)]
             tell((index, [await episode for episode in playing]))
 
         temperatures = sampling.temperature, self._recipe.rollout.temperature
@@ -150,15 +111,17 @@ class EpisodeRunner:
             tell(error)
 
     async def _play_one(
-        self, gateway: Gateway, problem: Problem, group_seed: int, begin: Callable[[], Conversation]
+        self, gateway: Gateway, batcher: Batcher, problem: Problem, group_seed: int, begin: Callable[[], Conversation]
     ) -> Episode:
         config, attempts = problem.environment, list[Conversation]()
         assert config is not None
         clock = Clock(self._recipe.reward.timeout if config.user_functions else _BUILT_IN_SECONDS)
         async with self._places:
-            with self._counted(), ExitStack() as endpoint:
+            batcher.loading.add(begin)
+            with ExitStack() as endpoint:
 
                 def prepare() -> EpisodeHandle:
+                    batcher.loading.discard(begin)
                     endpoint.close()  # an episode begins again if another one took their worker down
                     attempts.append(begin())
                     url, key = endpoint.enter_context(gateway.endpoint(attempts[-1], clock))
@@ -167,15 +130,25 @@ class EpisodeRunner:
                     return EpisodeHandle(url, key, MODEL, problem.messages, tools, problem.row, problem.answer, seed)
 
                 result = await self._pool.coroutines.run(agent_service(config, self._recipe.sandbox), prepare, clock)
+        batcher.finish_episode()
         return _finished(attempts[-1] if attempts else begin(), result)
 
-    @contextmanager
-    def _counted(self) -> Iterator[None]:
-        self._in_flight += 1
+
+def _follow(events: SimpleQueue[_Event], groups: int, batcher: Batcher, sampling: Sampling) -> Iterator[Group]:
+    """Yield the groups as they end. Meanwhile, sample for the agents if the engine works in batches."""
+    while groups:
+        sampling.interrupt()
+        batcher.sample_if_due()
         try:
-            yield
-        finally:
-            self._in_flight -= 1
+            event = events.get(timeout=_POLL_SECONDS)
+        except Empty:
+            continue
+        heartbeat.beat()
+        if isinstance(event, BaseException):
+            raise event
+        if event is not None:
+            groups -= 1
+            yield event
 
 
 def _finished(conversation: Conversation, result: Outcome | Fault) -> Episode:
