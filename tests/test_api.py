@@ -8,7 +8,7 @@ import pytest
 
 import moerl
 from moerl import launchers
-from moerl.environments import Turn
+from moerl.environments.steps import OFFERED
 from moerl.objectives.policy import Tokens
 from moerl.rewards import user_function
 from moerl.supervisor.main import Supervisor
@@ -28,7 +28,7 @@ def test_the_documented_names_are_the_exported_ones_and_need_no_torch():
     ("protocol", "offered"),
     [
         (moerl.Reward, list(user_function._VERL)),
-        (moerl.Environment, [field.name for field in fields(Turn)]),
+        (moerl.Environment, list(OFFERED)),
         (moerl.Loss, [field.name for field in fields(Tokens)]),
     ],
 )

@@ -27,7 +27,8 @@ INSTRUCTIONS = {
 }
 """The system prompt of each built-in environment, for a recipe that has none."""
 _SEARCH_RESULTS = 3
-_OFFERED = ("reply", "messages", "answer", "row", "state")
+OFFERED = ("reply", "messages", "answer", "row", "state")
+"""The parameters that a step function may take."""
 
 
 class StepAgent:
@@ -43,7 +44,7 @@ class StepAgent:
             self._step = _in_turns(_SearchTool(config.corpus))
         else:
             self._step = import_function("environment.name", config.name)
-        self._wanted = wanted_arguments("environment.name", config.name, self._step, _OFFERED)
+        self._wanted = wanted_arguments("environment.name", config.name, self._step, OFFERED)
 
     async def __call__(self, episode: EpisodeHandle) -> Outcome:
         messages = copy.deepcopy(episode.messages)
