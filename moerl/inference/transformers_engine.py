@@ -37,9 +37,11 @@ class TransformersEngine(Engine):
         self, spec: ModelSpec, dtype: torch.dtype, device: torch.device, config: RolloutConfig, concurrency: int
     ) -> None:
         torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each shape, and every token has a new one
+        # Left to choose, transformers on a GPU copies an expert for each token of a small batch, which no plan counts.
+        experts = "grouped_mm" if spec.arch.moe else None
         with device, no_init_weights():
-            self._model = AutoModelForCausalLM.from_config(spec.config, dtype=dtype).eval().requires_grad_(False)
-        self._model.tie_weights()
+            self._model = AutoModelForCausalLM.from_config(spec.config, dtype=dtype, experts_implementation=experts)
+        self._model.eval().requires_grad_(False).tie_weights()
         self._tensors = spec.tensors_in(self._model)
         self._device, self._concurrency = device, concurrency
         rounded = [entry for entry in spec.weights if entry.is_projection and config.quantization]

@@ -30,7 +30,7 @@ from tests.support.training import (
 
 pytestmark = ON_SIMULATED_GPU
 COPYING_NUMBERS = {
-    *("moerl.backend.attention", "moerl.objectives.entropy"),
+    *("moerl.backend.flash", "moerl.objectives.entropy"),
     *(f"moerl.training.{name}" for name in ("metrics", "step", "update")),
 }
 

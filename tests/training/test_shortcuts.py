@@ -182,6 +182,7 @@ def test_counted_work_is_what_torch_counts_in_transformers(ranks, tiny_model, fr
         return trainer.flop_counter, trainer.spec.arch
 
     ((work, arch),) = ranks(1).run(counted)
-    unseen = 3 * 4 * arch.layers * arch.heads * arch.head_dim * np.arange(tokens).sum()
+    (attention,) = arch.attentions
+    unseen = 3 * 4 * arch.layers * attention.heads * attention.head_dim * np.arange(tokens).sum()
     assert work.flops == pytest.approx(counter.get_total_flops() - unseen, rel=1e-4)
     assert work.trained_tokens == tokens
