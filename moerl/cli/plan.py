@@ -33,7 +33,7 @@ def plan(
     for option, size in (("--gpu-memory", gpu_memory), ("--host-memory", host_memory)):
         if size is not None and not 0 < size < math.inf:
             raise InputError(f"{option} must be a positive number of GiB.")
-    from moerl.planning import placement, search
+    from moerl.planning import disk, placement, search
     from moerl.planning.plan import Machine, make_plan
 
     here = Machine.here()
@@ -51,8 +51,9 @@ def plan(
     work = search.workload_of(resolved)
     job_plan = make_plan(resolved, work, machine)
     suggested = search.fitting_overrides(resolved, work, machine) if job_plan.overfull else []
+    disk_bytes = disk.run_bytes(work.spec, resolved, job_plan.placement)
     if as_json:
-        fields = {"parameters": work.spec.parameters} | _as_json(job_plan) | {"overrides": suggested}
+        fields = {"parameters": work.spec.parameters} | _as_json(job_plan, disk_bytes) | {"overrides": suggested}
         typer.echo(json.dumps(fields, indent=2))
     else:
         typer.echo(
@@ -60,14 +61,14 @@ def plan(
             f"which leaves {work.max_length - resolved.rollout.max_new_tokens:,} for a prompt."
         )
         typer.echo(placement.describe(job_plan.placement, resolved.rollout.engine))
-        _print_estimates(job_plan)
+        _print_estimates(job_plan, disk_bytes)
         typer.echo(search.verdict(job_plan, suggested))
         if host_memory is None and machine.gpus > here.gpus and any(not phase.on_gpu for phase in job_plan.overfull):
             typer.echo("That is this machine's RAM. Give another's with --host-memory.")
     raise typer.Exit(1 if job_plan.overfull else 0)
 
 
-def _as_json(plan: "Plan") -> dict[str, object]:
+def _as_json(plan: "Plan", disk_bytes: float) -> dict[str, object]:
     def gib(size: float) -> float:
         return round(size / _GIB, 3)
 
@@ -79,17 +80,17 @@ def _as_json(plan: "Plan") -> dict[str, object]:
         "fits": not plan.overfull,
         "gpu_gib": gib(plan.peak_bytes(on_gpu=True)),
         "host_gib": gib(plan.peak_bytes(on_gpu=False)),
-        "disk_gib": gib(plan.disk_bytes),
+        "disk_gib": gib(disk_bytes),
         "layout": asdict(plan.placement.layout),
         "phases": phases,
     }
 
 
-def _print_estimates(plan: "Plan") -> None:
+def _print_estimates(plan: "Plan", disk_bytes: float) -> None:
     names = sorted({name: None for phase in plan.phases for name in phase.rows}, key=lambda name: name == "overhead")
     sizes = {name: [phase.rows.get(name) for phase in plan.phases] for name in names}
     sizes |= {"total": [phase.total for phase in plan.phases], "available": [phase.limit for phase in plan.phases]}
     rows = [[name, *(f"{size / _GIB:7.2f}" if size else "" for size in row)] for name, row in sizes.items()]
     print_table(["Estimated GiB", *(phase.title for phase in plan.phases)], rows)
     cache = f" vLLM has room for {plan.cached_sequences:,} such sequences at once." if plan.cached_sequences else ""
-    typer.echo(f"It needs {plan.disk_bytes / _GIB:.1f} GiB of disk.{cache}")
+    typer.echo(f"It needs {disk_bytes / _GIB:.1f} GiB of disk.{cache}")

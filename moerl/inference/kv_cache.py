@@ -14,6 +14,7 @@ import torch
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.models.architecture import Architecture
+from moerl.models.blocks import Attention, LatentAttention
 from moerl.models.blocks.base import FLOAT32, Block, Cache
 from moerl.models.spec import TeacherSize
 from moerl.runtime.job import Placement
@@ -24,6 +25,7 @@ TEACHER_CONCURRENCY = 64
 _GPU_BLOCK_TOKENS = 64  # vLLM's default
 _GIB = 2**30
 _TEACHER_SEQUENCES = 16
+_SCORE_COPIES = 6  # of a head's attention scores in transformers' unfused attention
 _STATES, _PREFILL_STATES = 2, 3
 """The blocks of a recurrent group: the state, and the one before it. A prefill saves a third for the prefix cache."""
 
@@ -122,16 +124,24 @@ def teacher_cache_bytes(teacher: TeacherSize, placement: Placement, max_length: 
     return paging.bytes_for(_TEACHER_SEQUENCES, TEACHER_CONCURRENCY)
 
 
-def in_process_row_bytes(arch: Architecture, placement: Placement, max_length: int) -> int:
-    """The bytes that the in-process engine holds for each row of its batch.
-
-    It keeps every token even where there is a window, and only imitates 8 bits. The running layer copies its own part
-    as that grows, or expands its latents to whole heads and then joins their parts.
-    """
+def in_process_row_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int:
+    """The bytes that the in-process engine holds for each row of its batch. It only imitates 8 bits."""
     caches = [block.cache(1, keeps_latents=True) for block in arch.blocks]
-    running = 2 * max((block.cache(1, keeps_latents=False).per_token for block in arch.attentions), default=0)
-    values = max_length * running + sum(max_length * cache.per_token + cache.history for cache in caches)
+    prompt = max_length - recipe.rollout.max_new_tokens
+    values = max_length * max(map(_running_values, arch.attentions), default=0)
+    for cache in caches:  # a layer with a window holds the whole prompt until decoding begins
+        values += min(max_length, max(cache.window or max_length, prompt)) * cache.per_token + cache.history
     return values * getattr(torch, placement.sampler_dtype).itemsize + FLOAT32 * sum(cache.state for cache in caches)
+
+
+def _running_values(block: Attention | LatentAttention) -> int:
+    """What the in-process engine's running layer holds for each token, beside the cache."""
+    whole = block.cache(1, keeps_latents=False).per_token
+    if isinstance(block, LatentAttention):  # it expands its latents to whole heads, and then joins their parts
+        return 2 * whole
+    if block.sinks:  # without a fused kernel, transformers repeats the keys and values for every head
+        return block.heads * (2 * block.head_dim + _SCORE_COPIES)
+    return whole  # it copies its cache as that grows
 
 
 def is_crowded(recipe: Recipe, placement: Placement) -> bool:

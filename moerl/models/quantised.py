@@ -15,6 +15,7 @@ from torch import Tensor
 from moerl import heartbeat
 from moerl.errors import InputError
 from moerl.models.tensor_layouts import Shape
+from moerl.models.weight_map import LORA_TARGETS, Role
 
 CONFIG_KEY = "quantization_config"
 MODELOPT_FILE = "hf_quant_config.json"
@@ -45,6 +46,10 @@ class Mxfp4:
     """gpt-oss's format for experts: 4-bit values, two to a byte, with a power of two for each 32 of an output's."""
 
     name: ClassVar[str] = "MXFP4"
+    roles: ClassVar[tuple[Role, ...]] = (Role.EXPERTS,)
+    """The weights that published models store in it. Only the plan's disk space goes by this."""
+    value_bytes: ClassVar[float] = 1 / 2 + 1 / 32
+    """The bytes of a value, with its share of a scale."""
 
     def parts(self, stored: Mapping[str, Header]) -> dict[str, tuple[str, str]]:
         """The names of the codes and the scales of each quantised tensor, by the name that it has when plain."""
@@ -75,6 +80,11 @@ class BlockFp8:
 
     block: tuple[int, int]
     name: ClassVar[str] = "block FP8"
+    roles: ClassVar[tuple[Role, ...]] = tuple(LORA_TARGETS)
+
+    @property
+    def value_bytes(self) -> float:
+        return 1 + 4 / (self.block[0] * self.block[1])
 
     def parts(self, stored: Mapping[str, Header]) -> dict[str, tuple[str, str]]:
         return {name: (name, f"{name}_scale_inv") for name, header in stored.items() if header.dtype == "F8_E4M3"}

@@ -1,4 +1,4 @@
-"""The memory plan: what a whole job needs of each GPU, of host memory and of the disk."""
+"""The memory plan: what a whole job needs of each GPU and of host memory."""
 
 import itertools
 import math
@@ -13,8 +13,8 @@ import torch
 from moerl.config.schema import Recipe
 from moerl.inference import kv_cache, vllm_command
 from moerl.models.spec import ModelSpec, TeacherSize
-from moerl.objectives.loss import needs_reference, stores_reference
-from moerl.planning import memory
+from moerl.objectives.loss import needs_reference
+from moerl.planning import disk, memory
 from moerl.planning.memory import FULLEST, GIB, VLLM_WORKSPACE, RankMemory
 from moerl.planning.placement import place, without_servers
 from moerl.runtime.job import Placement
@@ -84,11 +84,10 @@ class Phase:
 
 @dataclass(frozen=True)
 class Plan:
-    """A job's placement, with the memory that each phase needs and the disk space that the run needs."""
+    """A job's placement, with the memory that each phase needs."""
 
     placement: Placement
     phases: list[Phase]
-    disk_bytes: float
     cached_sequences: int | None
     """How many of the longest sequences the job's vLLM servers can hold at once, or None if it starts none."""
     trainer_bytes: float
@@ -145,7 +144,7 @@ class _Planner:
         self._local_ranks = placement.ranks_on(0)
         self._local_servers = [gpus for gpus in placement.servers if placement.node_of(gpus[0]) == 0]
         self._paging = kv_cache.sampler_paging(work.spec.arch, recipe, placement, work.max_length)
-        self._row_bytes = kv_cache.in_process_row_bytes(work.spec.arch, placement, work.max_length)
+        self._row_bytes = kv_cache.in_process_row_bytes(work.spec.arch, recipe, placement, work.max_length)
 
     def plan(self) -> Plan:
         if self._on_gpu and self._samples_here:
@@ -153,7 +152,7 @@ class _Planner:
         phases = [*self._gpu_phases(), *self._host_phases()] if self._on_gpu else self._cpu_phases()
         servers = len(self._placement.servers)
         cached = self._paging.longest_in(self._cache_bytes()) * servers if servers else None
-        return Plan(self._placement, phases, self._disk(), cached, self._trainer_peak() if self._on_gpu else 0.0)
+        return Plan(self._placement, phases, cached, self._trainer_peak() if self._on_gpu else 0.0)
 
     def _decide(self, **settings: Any) -> None:
         """Record settings that depend on memory in the placement."""
@@ -390,7 +389,8 @@ class _Planner:
 
     def _saving(self) -> Rows:
         """The buffers for saving. Of the ranks with the same weights, one copies them and gathers their Adam state."""
-        return {"checkpoint buffers": min(self._checkpoint_bytes(), _total(self._resuming()))}
+        state = disk.checkpoint_bytes(self._work.spec, self._recipe, self._placement)
+        return {"checkpoint buffers": min(state, _total(self._resuming()))}
 
     def _resuming(self) -> Rows:
         """The buffers for loading a checkpoint: every rank holds Adam's state for all the weights that it trains."""
@@ -399,22 +399,6 @@ class _Planner:
         ):  # frozen weights are copied too
             return self._over_ranks(lambda rank: {"checkpoint buffers": 3 * rank.gradients + rank.weights})
         return self._over_ranks(lambda rank: {"checkpoint buffers": 3 * rank.gradients + rank.trained_weights})
-
-    def _disk(self) -> float:
-        """The disk space for the base model in 16 bits, the export, any reference model, and the checkpoints.
-
-        Beside those that are kept, one is being written, and one may have been promoted.
-        """
-        recipe = self._recipe
-        base = 0 if recipe.model.starts_random else 2
-        copies = 2 if stores_reference(recipe) else 1
-        checkpoints = recipe.checkpoint.keep + (2 if recipe.promotion.validation else 1)
-        return (base + self._itemsize * copies) * self._work.spec.parameters + checkpoints * self._checkpoint_bytes()
-
-    def _checkpoint_bytes(self) -> int:
-        recipe, spec = self._recipe, self._work.spec
-        trained = sum(math.prod(entry.shape) for entry in spec.trained(recipe))
-        return 12 * trained + self._itemsize * (trained if recipe.lora.rank else spec.parameters)
 
 
 def _total(rows: Rows) -> float:

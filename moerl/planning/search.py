@@ -20,6 +20,7 @@ from moerl.errors import InputError
 from moerl.models import sources
 from moerl.models.spec import ModelSpec, TeacherSize
 from moerl.models.weight_map import LORA_TARGETS
+from moerl.planning import disk
 from moerl.planning.placement import valid_layouts
 from moerl.planning.plan import GIB, Machine, Plan, Workload, make_plan
 from moerl.runs.files import scratch_folder
@@ -67,8 +68,8 @@ def require_fit(plan: Plan, recipe: Recipe, work: Workload, machine: Machine, re
         log.warning(f"Warning about training this recipe here. {message}")
     free = shutil.disk_usage(next(folder for folder in (run, *run.parents) if folder.exists())).free
     used = sum(path.stat().st_size for path in run.glob("checkpoints/*/*"))
-    if free + used < plan.disk_bytes:
-        log.warning(f"This job may need {plan.disk_bytes / GIB:.0f} GiB of disk, and {free / GIB:.0f} GiB are free.")
+    if free + used < (needed := disk.run_bytes(work.spec, recipe, plan.placement)):
+        log.warning(f"This job may need {needed / GIB:.0f} GiB of disk, and {free / GIB:.0f} GiB are free.")
 
 
 def verdict(plan: Plan, overrides: list[str] | None) -> str:

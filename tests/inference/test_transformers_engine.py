@@ -7,8 +7,11 @@ import torch
 from moerl.errors import RunError
 from moerl.inference import transformers_engine
 from moerl.inference.engine import Prompt, Sampling
+from moerl.inference.kv_cache import in_process_row_bytes
 from moerl.models.spec import ModelSpec
+from moerl.planning.placement import place
 from tests.support.marks import slow
+from tests.support.memory import TensorMemory
 from tests.support.oracle import Oracle
 from tests.support.training import make_recipe
 
@@ -49,6 +52,17 @@ def test_states_and_windows_follow_their_rows_through_padding_and_dropping(tiny_
             expected = oracle.logprobs(prompt.ids, completion.ids).detach()
             np.testing.assert_allclose(completion.logprobs, expected, atol=1e-4)
             assert np.array_equal(np.sort(completion.routes), np.sort(oracle.routes))
+
+
+@pytest.mark.parametrize("variant", ["gpt-oss", slow("qwen"), slow("glm-flash"), slow("qwen35"), slow("nemotron")])
+def test_the_plan_bounds_a_rows_memory_closely(tiny_model, variant):
+    (engine, _), arch = loaded(tiny_model(variant), torch.float32), ModelSpec.read(tiny_model(variant)).arch
+    recipe = make_recipe(rollout={"engine": "transformers", "max_new_tokens": 120})
+    with TensorMemory(ignored=[*engine._model.parameters(), *engine._model.buffers()]) as memory:
+        engine.generate([Prompt([5, 6, 7, 8], 0), Prompt([9], 10)], Sampling(8, 120, 1.0, ()))
+    planned = 16 * in_process_row_bytes(arch, recipe, place(recipe, arch, 0), 124)
+    print(f"planned {planned / memory.peak - 1:+.0%}")
+    assert memory.peak <= planned <= (1.4 if variant == "glm-flash" else 1.1) * memory.peak
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0], ids=["greedy", "sampled"])
