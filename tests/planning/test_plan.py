@@ -79,6 +79,15 @@ def test_each_recipe_fits_the_machine_that_it_names_and_says_what_it_needs(plan,
     assert f"{gpus}gpu" in recipe and len(text.splitlines()) < 50 and len(REAL) == 11
 
 
+def test_two_gpus_can_adapt_qwen35s_routed_experts_as_its_recipe_says(plan):
+    machine, advice = (
+        [*H100, "--host-memory", 128],
+        ["lora.targets=all", "cluster.max_gpus=2", "cluster.rollout_tensor=2"],
+    )
+    assert " ".join(advice) in (SHIPPED / "qwen3.5-35b-lora-1gpu.yaml").read_text()
+    assert plan("qwen3.5-35b-lora-1gpu", *advice, "--gpus", 2, *machine)[0] == 0
+
+
 @pytest.mark.parametrize("recipe", ["quickstart", "reward-hacked", "reward-gated", "addition-sft"])
 def test_the_tiny_recipes_fit_a_laptop(moerl, recipe):
     status, out, _ = moerl("plan", recipe, "--host-memory", 8)
@@ -119,7 +128,8 @@ def test_a_reference_model_and_a_teacher_are_counted(plan, tmp_path):
 
 def test_a_wrappers_vision_tower_takes_no_room_as_a_teacher_or_a_sampler(plan, tmp_path):
     teacher = f"distill.teacher={tmp_path}"
-    phases = plan("qwen3.5-35b-8gpu", teacher, "--gpus", 8, *H100, "--host-memory", 9999, "--json")[1]["phases"]
+    roomy = ["--gpus", 8, "--gpu-memory", 999, "--host-memory", 9999]  # so that no overrides are searched for
+    phases = plan("qwen3.5-35b-8gpu", teacher, *roomy, "--json")[1]["phases"]
     sampling, text = next(phase["gib"] for phase in phases if "sampling" in phase["title"]), 34_660_610_688
     assert sampling["sampler weights"] == pytest.approx(text / GIB, rel=1e-4)  # two bytes each, on two GPUs
     assert TeacherSize.read(tmp_path) == TeacherSize(text, ModelSpec.read(tmp_path).arch.blocks)
