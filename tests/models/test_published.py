@@ -33,16 +33,12 @@ def pattern(name):
     return re.sub(r"experts\.\d+", "experts.E", re.sub(r"layers\.\d+", "layers.N", name))
 
 
-def test_parameter_counts_are_the_references(models, tmp_path):
+def test_the_plan_prints_each_references_count(moerl, models, tmp_path):
+    roomy = ["--gpus", 1, "--gpu-memory", 99999, "--host-memory", 99999]  # so that no overrides are searched for
     for name, model in supported(models).items():
-        assert read(model["config"], tmp_path).parameters == model["parameters"]["text"], name
-
-
-def test_the_plan_prints_the_references_count(moerl, models, tmp_path):
-    model = models["openai/gpt-oss-20b"]
-    read(model["config"], tmp_path)
-    _, out, error = moerl("plan", "qwen3-30b-8gpu", f"model.path={tmp_path}")
-    assert f"{model['parameters']['text']:,} parameters" in out, out + error
+        read(model["config"], tmp_path)
+        _, out, error = moerl("plan", "quickstart", f"model.path={tmp_path}", "router.replay=none", *roomy)
+        assert out.startswith(f"{model['parameters']['text']:,} parameters"), name + out + error
 
 
 def test_the_weight_map_accounts_for_every_published_name_and_no_other(models, tmp_path):

@@ -7,10 +7,13 @@ import sys
 
 import pytest
 import simulated_h100
+from made_up_job import with_layers
 
 from moerl.config.loading import load_recipe
+from moerl.errors import InputError
+from moerl.models.spec import ModelSpec
 from tests.support.jobs import ROOT
-from tests.support.published import GPU_RECIPES, save_config
+from tests.support.published import GPU_RECIPES, NEMOTRON, save_config
 
 pytestmark = [
     pytest.mark.integration,
@@ -33,6 +36,28 @@ def test_two_layers_of_a_real_recipe_stay_within_the_plan_and_compile_every_kern
     assert report["pageable_gib"] < 0.001 and report["host_waits_per_layer"] == 2 and report["launches"] > 1000
     launched = set(re.findall(r"\b(_\w+)\[", (ROOT / "moerl/backend/ops/fused.py").read_text()))
     assert report["triton_variants"].keys() == launched and max(report["triton_variants"].values()) <= 2
+
+
+def test_every_published_config_can_be_cut_to_its_first_layers(shared_file, tmp_path):
+    models = json.loads(shared_file("reference/newer_model_shapes.json").read_text())
+    configs = [model["config"] for name, model in models.items() if "config" in model and "gemma" not in name]
+    (cut := tmp_path / "cut").mkdir()
+    recipe = load_recipe("olmoe-1gpu", [f"model.path={tmp_path}"])
+    for config in configs:
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        for layers in (2, 7):
+            with_layers(recipe, layers, cut)
+            assert ModelSpec.read(cut).arch.stack == ModelSpec.read(tmp_path).arch.stack[:layers]
+    save_config(NEMOTRON, tmp_path)
+    with pytest.raises(InputError, match="must reach a layer with experts"):
+        with_layers(recipe, 1, cut)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["qwen3.5-35b-lora-1gpu", "nemotron-3-nano-lora-2gpu"])
+def test_two_layers_of_a_hybrid_stay_within_the_plan_although_neither_has_attention(tmp_path, recipe):
+    report = simulate(tmp_path, recipe, "--layers=2", "rollout.prompts_per_step=8")
+    assert report["layers"] == 2 and report["reserved_gib"] <= report["planned_gib"]
 
 
 @pytest.mark.slow
