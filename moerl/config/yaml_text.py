@@ -153,6 +153,9 @@ class _CarefulLoader(_Loader):
 class _Dumper(yaml.SafeDumper):
     """A dumper that quotes any text which `_Loader` would take for something else."""
 
+    # Other characters are written by number, since `_CarefulLoader` refuses short escapes such as \a and \0.
+    ESCAPE_REPLACEMENTS = {"\n": "n", "\r": "r", "\t": "t", '"': '"', "\\": "\\"}
+
 
 # YAML 1.1 wants a dot and a signed exponent.
 _EXPONENT = re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
