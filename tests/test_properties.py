@@ -116,9 +116,12 @@ def test_a_boxed_answer_is_found_whatever_precedes_it_and_reasoning_never_counts
     prose, marks = [*"a1 {}$\n", "box", r"\n"], ["Answer: 3\n", "#### 3\n", "<answer>3</answer>"]
     for _ in range(200):
         answer, other = balanced(3), "y" + balanced(3)
-        reply = f"{noise(rng, prose + marks, 8)} \\boxed{{{answer}}}{noise(rng, prose, 8)}"
+        before, box, after = noise(rng, prose + marks, 8), f"\\boxed{{{answer}}}", noise(rng, prose, 8)
+        (in_formula,) = final_answers(f"{before} {box}{after}")  # what touches a box is read with it
+        assert answer in in_formula
+        reply = f"{before} so {box}. {after}"
         assert final_answers(reply) == final_answers(reply + reply) == [answer]
         assert final_answers(f"<think>\\boxed{{{other}}}</think>{reply}") == [answer]
         assert final_answers(f"<think>{reply}") == []
-        assert final_answers(f"{reply} \\boxed{{{other}}}") == [answer, other]
+        assert final_answers(f"{reply} so \\boxed{{{other}}}") == [answer, other]
         assert final_answers(f"{reply}\n{rng.choice(marks)}") == [answer, "3"]

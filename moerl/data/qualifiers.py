@@ -55,6 +55,7 @@ _UNSET = [
     (re.compile(pattern), spelling)
     for pattern, spelling in (
         (r"\\\\|\\(?:begin|end|tag|label|[hv]space)\*?\{[^{}]*\}|</?[a-z]+>", ";"),
+        (r"\\n(?![a-z])", ";"),  # a line break that was written as its escape
         (r"\\(?:text)?color(?:box)?\{\w+\}|\\(?:left|right|[bB]igg?[lr]?)(?![A-Za-z])\.?", ""),
         (r"\\(?:boldsymbol|bm|underline|(?:display|text)style|[lL]arge|LARGE|[hH]uge|small|bf|rm)(?![A-Za-z])", ""),
         (r"(?<=\x00)\s*(?:\\\]|\$\$)\s*(?=[a-z]{2})", " "),  # the sentence goes on after a display

@@ -147,6 +147,7 @@ The answer - @ ¦ @ - a multiple of 7 ¦ It is @! ¦ @, which is 6 times 7. ¦ @
 @ \quad \blacksquare ¦ \therefore @ ¦ \mathbf{@} ¦ \begin{align} x &= @ \end{align} ¦ @ \pmod{100} ¦ 答案是@个
 In 2020 @ people came ¦ She needs at least @ boxes. ¦ @ or 84/2 ¦ @ minutes, or 0.7 hours ¦ 30 + 12 or @ ¦ @ doctors
 10 doctors = @ ¦ @ pounds 2 years ago ¦ @. Wait, let me check: 6*7=42. ¦ @, 6 for each of 7 days ¦ @g of flour
+@\n ¦ So\n @\n\nDone
 """
 
 
