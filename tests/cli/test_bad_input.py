@@ -64,7 +64,7 @@ FILES = {
 MODELS = {
     "cut": ("model.safetensors", lambda content: content[:-9]),
     "garbled": ("config.json", lambda content: content[:-9]),
-    "llama": ("config.json", lambda content: content.replace(b'"qwen3_moe"', b'"llama"')),
+    "falcon": ("config.json", lambda content: content.replace(b'"qwen3_moe"', b'"falcon"')),
     "resized": ("config.json", lambda content: content.replace(b'"hidden_size": 64', b'"hidden_size": 32')),
     "mute": ("tokenizer.json", lambda content: content[:99]),
 }
@@ -126,11 +126,11 @@ CASES = {
     f"train {JOB} model.path=nobody/nothing": "the hub did not supply it",
     f"train {JOB} model.path=cut": "model.safetensors is missing or damaged",
     f"verify {JOB} model.path=garbled": "config.json is missing or not a JSON object",
-    f"plan {JOB} model.path=llama": "model_type 'llama' is not supported",
+    f"plan {JOB} model.path=falcon": "model_type 'falcon' is not supported",
     f"eval {JOB} model.path=resized": "shape",
     f"sft {JOB} model.path=mute": "tokenizer",
     "convert cut new": "model.safetensors is missing or damaged",
-    "convert llama site": "not an empty folder",
+    "convert falcon site": "not an empty folder",
     "convert cut data.jsonl/new": "cannot write",
     f"train {JOB} run_dir=.": "is not a moerl run",
     f"train {JOB} run_dir=site": "is not a moerl run",

@@ -69,11 +69,12 @@ def test_the_quickstart_spreads_its_experts_over_two_ranks_if_it_can(gpus, ranks
     [
         ({"parallel": {"expert": 4}}, 0, None, "2 trainer ranks:\n  parallel.expert=2 parallel.tensor=1 parallel.pi"),
         (
-            {"parallel": {"tensor": 8}},
+            {"parallel": {"tensor": 6}},
             0,
             None,
-            "KV heads, 4. .*\n  parallel.expert=8 parallel.tensor=4 parallel.pipeline=1",
+            "KV heads, 4, or be a multiple of it. .*\n  parallel.expert=2 parallel.tensor=2 parallel.pipeline=1",
         ),
+        ({"parallel": {"tensor": 16}}, 0, None, "parallel.tensor.* must divide the number of attention heads, 8"),
         ({"parallel": {"pipeline": 5}}, 0, None, "more than the model's 4 layers"),
         ({"parallel": {"tensor": 2}, "cluster": {"trainer_ranks": 3}}, 0, None, "must divide cluster.trainer_ranks"),
         ({"parallel": {"pipeline": 2, "expert": 2}}, 0, None, "ranks of a pipeline stage"),

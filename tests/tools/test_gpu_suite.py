@@ -196,7 +196,7 @@ def test_stages_can_be_split_over_calls_and_only_those_that_passed_are_not_repea
     assert run_suite("--only=learning", "--only=devices")[:2] == (1, ["tests: devices", "learning"])
     assert run_suite("--resume", "--only=tests")[:2] == (0, ["tests: memory", "tests: others", "tests: blocks"])
     assert run_suite("--resume")[:2] == (1, ["learning", "benchmark: tiny"])
-    assert len(json.loads((tmp_path / "gpu_suite.json").read_text())["stages"]) == 5
+    assert len(json.loads((tmp_path / "gpu_suite.json").read_text())["stages"]) == 6
     assert run_suite("--list", "--only=tests") == (
         0,
         [],
