@@ -18,7 +18,7 @@ from moerl.supervisor.main import Supervisor
 from moerl.supervisor.servers import _essentials
 from moerl.tasks.verify import verify
 from tests.models import published
-from tests.support.jobs import ONE_RANK, TinyJob
+from tests.support.jobs import MOERL, ONE_RANK, TinyJob
 from tests.support.marks import slow
 from tests.support.models import assert_identical, edit_config, edit_tensors, stored_tensors
 from tests.support.oracle import Oracle
@@ -168,6 +168,14 @@ def test_verify_passes_on_a_quantised_model(moerl, ranks, publish, tmp_path, mon
     job = TinyJob(tmp_path / "job", publish(variant)[0], "transformers")
     status, out, said = moerl("verify", job.recipe, ONE_RANK, "rollout.max_new_tokens=3", f"model.dtype={dtype}")
     assert status == 0 and (out + said).count("dequantised on loading") == 1, out + said
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["gpt-oss", "qwen35"])
+def test_vllm_serves_a_quantised_model_as_the_plain_one(tiny_job, publish, variant):
+    job = tiny_job("vllm", variant)
+    status, output = job.execute(*MOERL, "verify", job.recipe, ONE_RANK, f"model.path={publish(variant)[0]}")
+    assert status == 0 and "PASSED" in output.splitlines()[-1] and "dequantised on loading" in output, output
 
 
 def test_a_wrappers_text_config_may_declare_the_quantisation(moerl, publish, tmp_path):

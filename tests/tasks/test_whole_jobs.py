@@ -92,6 +92,32 @@ def test_turns_through_vllm_and_a_teacher_match_transformers(tiny_job, tiny_mode
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(3600)
+def test_smollm2_passes_verify_and_takes_gspo_steps_through_vllm(tiny_job):
+    """With its published weights, tokenizer and chat template. Run with `-s` to see the figures."""
+    job, model = tiny_job("vllm"), "HuggingFaceTB/SmolLM2-135M-Instruct"
+    sums = [{"prompt": f"What is {a} + {b}?", "answer": a + b} for a in (3, 5, 8, 12) for b in (2, 4, 7)]
+    files.write_jsonl(job.folder / "data.jsonl", sums)
+    (job.folder / "reward.py").write_text(
+        "def compute_score(solution_str, ground_truth):\n    return float(str(ground_truth) in solution_str)"
+    )
+    settings = [job.recipe, f"model.path={model}", ONE_RANK, "data.eval={}", "objective.name=gspo", "train.steps=3"]
+    settings += ["rollout.max_new_tokens=16", "optimizer.lr=2e-6", "optimizer.min_lr=1e-6"]
+    status, output = job.execute(*MOERL, "verify", *settings)
+    print(output)
+    assert status == 0 and "PASSED" in output.splitlines()[-1], output
+
+    status, output = job.execute(*MOERL, "train", *settings)
+    assert status == 0, output
+    metrics = job.run.read_metrics()
+    print(json.dumps(metrics, indent=1))
+    assert [row["step"] for row in metrics] == [1, 2, 3]
+    assert all(row["optim/grad_norm"] > 0 and row["mismatch/max_abs"] < 1e-3 for row in metrics)
+    base, trained = (Oracle(folder).weights() for folder in (model, job.run.model))
+    assert not any(torch.equal(base[name], trained[name]) for name in base if name.endswith("proj.weight"))
+
+
+@pytest.mark.slow
 def test_a_resumed_run_with_several_turns_is_the_uninterrupted_one(ranks, tiny_job, tiny_model):
     job = tiny_job()
     settings = [*job.make_talkative(tiny_model()), "train.steps=2", "checkpoint.every=1", "router.jitter=1e-6"]
