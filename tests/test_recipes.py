@@ -115,6 +115,8 @@ def test_the_tiny_chat_model_learns_to_call_a_tool_and_cannot_do_without(tmp_pat
     gains = [gain(rows, "lookup") for rows in runs]
     calls = [rows[-1]["response/tool_calls"] - rows[1]["response/tool_calls"] for rows in runs]
     print(f"gains {gains}, more calls {calls}")
+    # 3 seeds all rose from 0 to 1, with 0.55 to 0.59 more calls in an episode. With hardly any spread to apply the rule
+    # to, these bounds lie between that and no change.
     assert fmean(gains) > 0.5 and fmean(calls) > 0.3
     # One guess in a thousand is right.
     without, _ = train(
