@@ -56,8 +56,8 @@ class MadeUpJob:
     work: Workload
     placement: Placement
 
-    def rank_batches(self, step: int, fullness: float) -> list[RankBatch]:
-        """Make up this rank's batch for each update of a step.
+    def batches(self, step: int, fullness: float) -> list[list[RankBatch]]:
+        """Make up a step's batches, by DP rank and then by update.
 
         Every response has the share `fullness` of the longest length, and no group is tied.
         """
@@ -76,8 +76,7 @@ class MadeUpJob:
             template = replace(template, teacher_ids=np.zeros(shape, np.int64), teacher_logprobs=np.zeros(shape, "f"))
         groups = [[replace(template, group=group)] * rollout.group_size for group in range(rollout.prompts_per_step)]
         budget, ranks = recipe.train.max_tokens_per_microbatch, self.placement.layout.data
-        by_rank = divide_step(groups, recipe.train.updates_per_step, ranks, budget, recipe.shares_prompts)
-        return by_rank[parallel.data_rank()]
+        return divide_step(groups, recipe.train.updates_per_step, ranks, budget, recipe.shares_prompts)
 
     def sampler(self) -> Receiver:
         """The receiver of this rank's syncs: the in-process engine if it has one, or else a stand-in for vLLM."""

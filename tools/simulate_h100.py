@@ -52,7 +52,10 @@ def main() -> None:
     parser.add_argument("--json", action="store_true")
     parser.add_argument("--gpus", type=int, choices=range(1, 9), help="by default the recipe's cluster.max_gpus, or 1")
     parser.add_argument("--layers", type=int, help="simulate and plan only this many of the model's layers")
+    parser.add_argument("--disk", metavar="FOLDER", help="keep the GPUs' memory in files there, to save RAM")
     arguments = parser.parse_intermixed_args()
+    if arguments.disk and not os.path.isdir(arguments.disk):
+        parser.error(f"--disk {arguments.disk} is not a folder.")
     if reason := simulated_h100.obstacle():
         parser.error(reason)
     try:
@@ -62,7 +65,7 @@ def main() -> None:
             parser.error(f"the recipe uses at most {recipe.cluster.max_gpus} GPUs. Add cluster.max_gpus={gpus}.")
         # The ranks are forked from this process, which therefore must start no threads.
         os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES=",".join(map(str, range(gpus))))
-        simulated_h100.Simulation(gpus, hollow=True).install()
+        simulated_h100.Simulation(gpus, hollow=True, disk=arguments.disk).install()
         from simulated_h100.full_size import simulate
 
         report = simulate(recipe, gpus, arguments.layers)

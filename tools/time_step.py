@@ -65,7 +65,7 @@ def time_step(recipe: Recipe, layers: int | None, kernels: int, scratch: Path) -
         learner = Learner(trainer, recipe, trainer.weights.read_changing(_draw) if needs_reference(recipe) else None)
     meter = ThroughputMeter(trainer)
     for step, fullness, updates, prefix in ((1, 0.85, 1, "first_"), (2, 1.0, None, "")):
-        rank_batches = job.rank_batches(step, fullness)[:updates]
+        rank_batches = job.batches(step, fullness)[0][:updates]
         with phase(f"{prefix}training"), meter.measuring():
             report = learner.step(rank_batches, Progress(step=step), [recipe.optimizer.lr] * len(rank_batches))
         if plan.placement.time_shared:

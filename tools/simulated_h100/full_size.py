@@ -19,12 +19,13 @@ from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from moerl.backend import parallel
+from moerl.backend import parallel, recurrence
 from moerl.backend.optimizer import Optimizer
 from moerl.backend.trainer import Loss, Scores, Trainer
-from moerl.batch import MicroBatch
+from moerl.batch import MicroBatch, RankBatch
 from moerl.config.schema import Recipe
 from moerl.errors import InputError, RunError
+from moerl.models.blocks import DeltaNet, Mamba
 from moerl.models.weight_map import Weight
 from moerl.objectives.loss import needs_reference
 from moerl.planning.placement import describe
@@ -48,8 +49,10 @@ def simulate(recipe: Recipe, gpus: int, layers: int | None = None) -> dict[str, 
         scratch = Path(name)
         work = workload_of(with_layers(recipe, layers, scratch))
         plan = make_plan(recipe, work, Machine(gpus, H100_BYTES, math.inf))
-        job = _Job(recipe, work, plan.placement, scratch)
+        job = _Job(recipe, work, plan.placement, scratch, _steps(MadeUpJob(recipe, work, plan.placement)))
         device.allow_forks()
+        if work.spec.arch.of_kind(DeltaNet, Mamba):
+            recurrence.kernels()  # imported once for all ranks
         try:
             start_processes(job.run_rank, nprocs=plan.placement.layout.ranks, start_method="fork")
         except (ProcessRaisedException, ProcessExitedException) as error:
@@ -62,6 +65,14 @@ def simulate(recipe: Recipe, gpus: int, layers: int | None = None) -> dict[str, 
         "layers": work.spec.arch.layers,
         "placement": describe(plan.placement, recipe.rollout.engine),
     }
+
+
+def _steps(job: MadeUpJob) -> list[list[list[RankBatch]]]:
+    """Two steps' batches. They are made before the ranks fork, or each rank would take RAM for everyone's routes.
+
+    The first is one update of shorter responses, so that the later step meets an allocator which is divided up.
+    """
+    return [[updates[:1] for updates in job.batches(1, 0.85)], job.batches(2, 1.0)]
 
 
 class _Abridged(Trainer):
@@ -132,6 +143,8 @@ class _Job(MadeUpJob):
     """A made-up job whose ranks each measure two steps, and write their reports into `scratch`."""
 
     scratch: Path
+    steps: list[list[list[RankBatch]]]
+    """The batches by step, DP rank and update."""
 
     def run_rank(self, rank: int) -> None:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(self.placement.layout.ranks))
@@ -167,9 +180,8 @@ class _Job(MadeUpJob):
             learner = Learner(trainer, recipe, reference)
         with phase("training"):
             probe = Probe.create(trainer, recipe, self.scratch / "probe", PROBE)
-        # First comes one update of shorter responses, so that the later step meets an allocator which is divided up.
-        for step, fullness, updates in ((1, 0.85, 1), (2, 1.0, None)):
-            rank_batches, counts = self.rank_batches(step, fullness)[:updates], device.count_afresh()
+        for step, by_rank in enumerate(self.steps, 1):
+            rank_batches, counts = by_rank[parallel.data_rank()], device.count_afresh()
             with phase("training"):
                 learner.step(rank_batches, Progress(step=step), [recipe.optimizer.lr] * len(rank_batches))
                 probe.measure()
