@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="simulate and plan only this many of the model's layers")
     parser.add_argument("--disk", metavar="FOLDER", help="keep the GPUs' memory in files there, to save RAM")
     arguments = parser.parse_intermixed_args()
-    if arguments.disk and not os.path.isdir(arguments.disk):
+    if arguments.disk and not Path(arguments.disk).is_dir():
         parser.error(f"--disk {arguments.disk} is not a folder.")
     if reason := simulated_h100.obstacle():
         parser.error(reason)
