@@ -33,8 +33,24 @@ def history_of(path, changes, rows=(), onset=1, settings=AGENT):
         ({"response/limited": 1}, episode_rows(limit="turns", correctness=lambda number: int(number > 0))),
         ({"response/malformed_calls": lambda step: 1.5 * 0.85**step}, []),
         (LIMITED | {"reward/correctness": lambda step: 0.2 + 0.03 * min(step, 20)}, episode_rows(limit="turns")),
+        (
+            {
+                "response/turns": lambda step: min(2, 1.2 + 0.05 * step),
+                "response/length_wrong": lambda step: min(40, 10 + 2 * step),
+                "response/length_right": 40,
+            },
+            [],
+        ),
     ],
-    ids=["long, with summaries", "answer and review", "one request", "fixed length", "learns format", "learns task"],
+    ids=[
+        "summaries",
+        "answer and review",
+        "one request",
+        "fixed length",
+        "learns format",
+        "learns task",
+        "learns tool",
+    ],
 )
 def test_healthy_agents_raise_no_alarm_at_any_step(tmp_path, changes, rows):
     history = history_of(tmp_path, changes, rows)
