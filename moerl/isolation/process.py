@@ -45,8 +45,8 @@ class Fault:
 class PoolClosedError(RunError):
     """A call was waiting when its pool was closed."""
 
-    def __init__(self) -> None:
-        super().__init__("The workers have been stopped.")
+    def __init__(self, message: str = "The workers have been stopped.") -> None:
+        super().__init__(message)
 
 
 class WorkerProcess(subprocess.Popen[bytes]):

@@ -242,6 +242,9 @@ def test_a_failing_episode_is_a_fault_that_costs_only_itself(play, ending, cause
 def test_an_agent_that_never_asks_the_model_is_a_fault(play):
     with pytest.raises(GradingError, match="it ended without a reply from the model"):
         play("return 1.0")
+
+
+def test_a_refusal_that_an_agent_hides_is_named(play):
     with pytest.raises(GradingError, match=r"without a reply from the model\. An agent cannot set temperature=0"):
         play("await asyncio.gather(ask(first, temperature=0), return_exceptions=True)")
 
