@@ -163,6 +163,22 @@ class _Server:
         return False
 
 
+def _mark_collected_connections_closed() -> None:
+    """Keep a client that was never closed, as OpenAI's often is, from deafening another call's connection.
+
+    The garbage collector closes its socket, and the client closes it again later. asyncio would then stop reading from
+    whichever connection has been given that descriptor since.
+    """
+    transport_class: Any = vars(asyncio.selector_events)["_SelectorTransport"]
+    close_socket = transport_class.__del__
+
+    def finalise(transport: Any) -> None:
+        close_socket(transport)
+        transport._closing, transport._conn_lost = True, 1
+
+    transport_class.__del__ = finalise
+
+
 def _keep_loopback_from_proxies() -> None:
     """Have HTTP clients reach the collector's gateway directly. They differ in which spelling they read first."""
     names = "no_proxy", "NO_PROXY"
@@ -174,4 +190,5 @@ if __name__ == "__main__":
     channel, memory = become_worker()
     raise_open_file_limit()
     _keep_loopback_from_proxies()
+    _mark_collected_connections_closed()
     _Server(socket.socket(fileno=channel), Pulse.at(memory)).serve()

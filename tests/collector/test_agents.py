@@ -249,6 +249,23 @@ def test_a_refusal_that_an_agent_hides_is_named(play):
         play("await asyncio.gather(ask(first, temperature=0), return_exceptions=True)")
 
 
+def test_collecting_a_client_that_was_never_closed_harms_no_other_connection(play):
+    body = """
+    import gc, socket
+
+    await ask(first)
+    client = None
+    gc.collect()  # this frees the connection's descriptor, and the client then closes that connection again
+    loop, pairs = asyncio.get_running_loop(), [socket.socketpair() for _ in range(16)]
+    ends = [end for pair in pairs for end in pair]
+    for end in ends:
+        loop.add_reader(end, print)
+    await asyncio.sleep(0.5)
+    return sum(not loop.remove_reader(end) for end in ends)
+    """
+    assert [row["reward"] for row in play(body, environment={"max_concurrent": 1})[1]] == [0, 0]
+
+
 def test_an_agent_cannot_hide_the_samplers_failure(play):
     engine = saying(["12"], ["7"])
     engine.version = 5
