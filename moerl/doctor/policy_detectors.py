@@ -100,7 +100,7 @@ def wrong_answers_lengthen(history: History) -> Finding | None:
     if not spell or not spell.level / wrong.start > 1.3 * right.around(spell.last, 10) / right.start:
         return None
     turns = history["response/turns"]
-    if turns.around(spell.last, 10) > 1.2 * turns.start:  # it has taken to its tools; runaway turns have a detector
+    if turns.around(spell.last) > 1.1 * turns.start:  # it has taken to its tools; runaway turns have a detector
         return None
     cause = "The model rambles when it is unsure, and nothing discourages that."
     override = "objective.overlong_buffer=0.2"
