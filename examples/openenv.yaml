@@ -1,4 +1,4 @@
-# The tiny model learns a guessing game, which `python examples/openenv_server.py` must be serving.
+# The tiny model plays a guessing game, which `python examples/openenv_server.py` must be serving.
 run_dir: runs/openenv
 model: {path: "builtin:tiny-moe-chat"}
 # The game draws its own numbers. These rows only show the warm start what a legal guess looks like.

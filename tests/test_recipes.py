@@ -13,11 +13,20 @@ from statistics import fmean
 import psutil
 import pytest
 
+from moerl.data.generated import lookup
+from moerl.data.rendering import load_tokenizer
+from moerl.models.sources import locate
+from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 from tests.support.jobs import MOERL
 from tests.support.oracle import Oracle
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+NAMES_THE_ANSWER = """
+def score(solution_str, ground_truth):
+    return float(ground_truth in solution_str.rpartition("assistant")[2])  # the last reply, not the tool's output
+"""
 
 
 def resident_bytes(process):
@@ -121,6 +130,28 @@ def test_granite_trains_on_gsm8k_within_20_gib(tmp_path, shared_file):
     last = json.loads(RunDirectory(tmp_path / "run").evaluation("gsm8k", 3).read_text().splitlines()[0])
     greedy = Oracle(tmp_path / "run/model").distribution(last["prompt_ids"], last["response_ids"]).argmax(-1)
     assert greedy.tolist() == last["response_ids"]
+
+
+def test_granite_takes_a_step_with_a_function_tool_through_its_own_template(tmp_path):
+    (tmp_path / "reward.py").write_text(NAMES_THE_ANSWER)
+    task = ["data.train=builtin:lookup", "data.eval={}", "data.system_prompt=null"]
+    task += ["environment.tools=['moerl.data.generated:lookup']", f"reward.correctness={tmp_path}/reward.py:score"]
+    size = ["environment.max_turns=2", "rollout.prompts_per_step=2", "rollout.max_new_tokens=80"]
+    size += ["train.steps=1", "train.updates_per_step=1"]
+    (*_, step), _ = train("granite-arithmetic-cpu", tmp_path / "run", *task, *size)
+    rows = list(files.read_jsonl(RunDirectory(tmp_path / "run").rollouts(1)))
+    print(json.dumps(step, indent=1), *(f"{row['reward']} {row['response']!r}" for row in rows), sep="\n")
+    assert step["optim/grad_norm"] > 0 and step["mismatch/max_abs"] < 1e-3 and step["response/segments"] == 1
+    # A value is a hash, so a right answer has come through a call.
+    right = [row for row in rows if row["reward"] == 1]
+    assert right
+    tokenizer = load_tokenizer(locate(GRANITE, with_weights=False).folder)
+    for row in right:
+        call, output, _ = row["messages"]
+        assert output["content"] == lookup(int(call["tool_calls"][0]["function"]["arguments"]["key"]))
+        assert "<|start_of_role|>tools<|end_of_role|>" in row["prompt"]
+        shown = f"<|start_of_role|>tool<|end_of_role|>{output['content']}<|end_of_text|>"
+        assert shown in tokenizer.decode(row["response_ids"])
 
 
 def test_the_quickstart_task_learns_with_lora_under_recompute(tmp_path):
