@@ -45,6 +45,7 @@ def train(tree: Path, folder: Path, steps: int, settings: list[str]) -> tuple[li
     }
     (folder / "recipe.yaml").write_text(yaml.safe_dump(recipe))
     variables = os.environ | {"PYTHONPATH": str(tree), slow_tools.FOLDER_VARIABLE: str(folder)}
+    variables["OMP_NUM_THREADS"] = "1"  # threads that share their cores with the workers wait on each other
     command = [sys.executable, "-m", "moerl", "train", "recipe.yaml", *settings]
     if (process := subprocess.run(command, cwd=folder, env=variables, capture_output=True, text=True)).returncode:
         sys.exit(process.stderr)
