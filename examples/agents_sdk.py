@@ -1,14 +1,11 @@
 """An agent written with the OpenAI Agents SDK. It returns no score, so the recipe's reward grades its last reply."""
 
-import ssl
-
 import openai
 from agents import Agent, ModelBehaviorError, OpenAIChatCompletionsModel, Runner, function_tool, set_tracing_disabled
 
 from moerl.data import generated
 
 set_tracing_disabled(True)  # or the SDK would send each episode to OpenAI
-CERTIFICATES = ssl.create_default_context()  # or each client would load its own, which is slow
 
 
 @function_tool
@@ -22,8 +19,7 @@ def lookup(key: int) -> str:
 
 
 async def run(episode):
-    http = openai.DefaultAsyncHttpxClient(verify=CERTIFICATES)
-    async with openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key, http_client=http) as client:
+    async with openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key) as client:
         agent = Agent(name="finder", tools=[lookup], model=OpenAIChatCompletionsModel(episode.model, client))
         try:
             await Runner.run(agent, episode.messages)

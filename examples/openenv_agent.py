@@ -1,19 +1,16 @@
 """An agent that plays an OpenEnv environment, over one connection for each episode. Its rewards are the score."""
 
 import os
-import ssl
 
 import openai
 from openenv.core import GenericEnvClient
 
 GAME_URL = os.environ.get("GAME_URL", "http://127.0.0.1:8400")
-CERTIFICATES = ssl.create_default_context()  # or each client would load its own, which is slow
 
 
 async def run(episode):
-    http = openai.DefaultAsyncHttpxClient(verify=CERTIFICATES)
     async with (
-        openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key, http_client=http) as client,
+        openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key) as client,
         GenericEnvClient(GAME_URL) as game,
     ):
         messages, score = [], 0.0

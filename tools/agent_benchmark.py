@@ -100,10 +100,11 @@ def count_in_flight(folder: Path, model: Path, steps: int, overrides: list[str])
     arms = {
         "function tools": f"environment.tools=['{PARTS}/slow_tools.py:lookup']",
         "openai client": f"environment.agent={PARTS}/slow_agent.py:run",
-        "openai client, shared certificates": f"environment.agent={PARTS}/slow_agent.py:run_with_shared_certificates",
     }
-    for number, (name, own) in enumerate(arms.items()):
-        rows, calls = train(ROOT, folder / str(number), steps, [*settings, own, "environment.max_turns=2", *overrides])
+    for number, (name, environment) in enumerate(arms.items()):
+        rows, calls = train(
+            ROOT, folder / str(number), steps, [*settings, environment, "environment.max_turns=2", *overrides]
+        )
         counts = ", ".join(f"{most_at_once(each)} of {len(each)}" for each in calls)
         print(
             f"{name}: {counts} calls at once. Collecting took "

@@ -19,6 +19,7 @@ import psutil
 
 from moerl.errors import InputError
 from moerl.isolation.channel import BEAT_SECONDS, LOADING, Channel, Pulse
+from moerl.isolation.http_clients import prepare_for_http_clients
 from moerl.isolation.process import Fault, become_worker
 from moerl.runtime.background import in_thread, raise_open_file_limit
 
@@ -163,32 +164,8 @@ class _Server:
         return False
 
 
-def _mark_collected_connections_closed() -> None:
-    """Keep a client that was never closed, as OpenAI's often is, from deafening another call's connection.
-
-    The garbage collector closes its socket, and the client closes it again later. asyncio would then stop reading from
-    whichever connection has been given that descriptor since.
-    """
-    transport_class: Any = vars(asyncio.selector_events)["_SelectorTransport"]
-    close_socket = transport_class.__del__
-
-    def finalise(transport: Any) -> None:
-        close_socket(transport)
-        transport._closing, transport._conn_lost = True, 1
-
-    transport_class.__del__ = finalise
-
-
-def _keep_loopback_from_proxies() -> None:
-    """Have HTTP clients reach the collector's gateway directly. They differ in which spelling they read first."""
-    names = "no_proxy", "NO_PROXY"
-    for name, hosts in [(name, os.getenv(name) or os.getenv(name.swapcase())) for name in names]:
-        os.environ[name] = hosts if hosts == "*" else ",".join(filter(None, [hosts, "127.0.0.1"]))
-
-
 if __name__ == "__main__":
     channel, memory = become_worker()
     raise_open_file_limit()
-    _keep_loopback_from_proxies()
-    _mark_collected_connections_closed()
+    prepare_for_http_clients()
     _Server(socket.socket(fileno=channel), Pulse.at(memory)).serve()

@@ -2,7 +2,9 @@
 
 import os
 import resource
+import shutil
 import signal
+import subprocess
 import time
 from collections import Counter
 from pathlib import Path
@@ -189,3 +191,12 @@ def test_workers_may_open_many_files_and_reach_loopback_without_a_proxy(monkeypa
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
     assert settings == ("intranet,127.0.0.1", "intranet,127.0.0.1", min(hard, 65536))
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="it needs openssl")
+def test_certificates_are_parsed_late_and_still_checked(one, tmp_path):
+    certificate, key = str(tmp_path / "certificate.pem"), str(tmp_path / "key.pem")
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    command = ["openssl", "req", "-x509", "-newkey", "ed25519", "-nodes", "-out", certificate, "-keyout", key]
+    subprocess.run([*command, *subject], check=True, capture_output=True)
+    assert start(one, "shake_hands", certificate, key).result() == [0, "trusted", "refused"]

@@ -6,6 +6,7 @@ import os
 import re
 import resource
 import signal
+import ssl
 import subprocess
 import sys
 import time
@@ -167,3 +168,20 @@ def segfault_in_thread():
 
 async def settings():
     return os.environ["no_proxy"], os.environ["NO_PROXY"], resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+async def shake_hands(certificate, key):
+    """Whether making a context parsed its certificates, and how it and one without them fare with a TLS server."""
+    served = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    served.load_cert_chain(certificate, key)
+    trusting = ssl.create_default_context(cafile=certificate)
+    outcomes = [super(ssl.SSLContext, trusting).cert_store_stats()["x509"]]
+    Path(certificate).unlink()
+    async with await asyncio.start_server(lambda _, writer: writer.close(), "127.0.0.1", ssl=served) as server:
+        for context in (trusting, ssl.create_default_context()):
+            try:
+                (await asyncio.open_connection(*server.sockets[0].getsockname(), ssl=context))[1].close()
+                outcomes.append("trusted")
+            except ssl.SSLCertVerificationError:
+                outcomes.append("refused")
+    return outcomes

@@ -1,25 +1,19 @@
 """The agent of tools/agent_benchmark.py, which answers one call with the stock `openai` client."""
 
 import asyncio
-import ssl
 from typing import Any
 
 import openai
 
 from .slow_tools import lookup
 
-_CERTIFICATES = ssl.create_default_context()
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "integer"}}}
 _LOOKUP = {"name": "lookup", "description": lookup.__doc__, "parameters": _PARAMETERS}
 _TOOLS = [{"type": "function", "function": _LOOKUP}]
 
 
-async def run_with_shared_certificates(episode: Any) -> None:
-    await run(episode, http_client=openai.DefaultAsyncHttpxClient(verify=_CERTIFICATES))
-
-
-async def run(episode: Any, **of_client: Any) -> None:
-    async with openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key, **of_client) as client:
+async def run(episode: Any) -> None:
+    async with openai.AsyncOpenAI(base_url=episode.base_url, api_key=episode.api_key) as client:
         messages, options = episode.messages, {"model": episode.model, "tools": _TOOLS}
         reply = (await client.chat.completions.create(messages=messages, **options)).choices[0].message
         if reply.tool_calls:
