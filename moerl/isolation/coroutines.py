@@ -238,7 +238,8 @@ class _Worker:
             listening.cancel()
             self._process.kill_group()
             self._channel.close()
-            await asyncio.wrap_future(in_thread(self._process.wait))
+            if not self._pool.is_closed:  # closing has waited for it, and Python may be exiting
+                await asyncio.wrap_future(in_thread(self._process.wait))
 
     async def _start(self) -> None:
         end, child_end = socket.socketpair()
