@@ -154,7 +154,7 @@ class _Dumper(yaml.SafeDumper):
     """A dumper that quotes any text which `_Loader` would take for something else."""
 
     # Other characters are written by number, since `_CarefulLoader` refuses short escapes such as \a and \0.
-    ESCAPE_REPLACEMENTS = {"\n": "n", "\r": "r", "\t": "t", '"': '"', "\\": "\\"}
+    ESCAPE_REPLACEMENTS = {"\n": "n", "\r": "r", "\t": "t", '"': '"', "\\": "\\"}  # type: ignore[misc]
 
 
 # YAML 1.1 wants a dot and a signed exponent.
