@@ -17,7 +17,7 @@ from moerl.config.schema import Recipe
 from moerl.data.problem import Problem
 from moerl.data.rendering import Renderer
 from moerl.environments import EpisodeHandle, Outcome, agent_service
-from moerl.inference.engine import Completion, Engine, Prompt, Sampling
+from moerl.inference.engine import Completion, ConcurrentEngine, Engine, Prompt, Sampling
 from moerl.isolation.coroutines import Clock
 from moerl.isolation.pool import Fault, WorkerPool
 from moerl.models.architecture import Architecture
@@ -84,10 +84,10 @@ class EpisodeRunner:
     ) -> None:
         """Play every episode, and `tell` of each finished group and any failure."""
         unwatched = replace(sampling, interrupt=lambda: None)  # `_follow` looks out for interruptions
+        direct = self._engine if isinstance(self._engine, ConcurrentEngine) else None
 
         async def sample(prompt: Prompt) -> Completion:
-            is_direct = self._engine.is_concurrent
-            completion = await (self._engine.sample(prompt, unwatched) if is_direct else batcher.sample(prompt))
+            completion = await (direct.sample(prompt, unwatched) if direct else batcher.sample(prompt))
             heartbeat.beat()
             return checked_completion(completion, len(prompt.ids) - prompt.known_routes, self._arch, versions)
 

@@ -13,6 +13,7 @@ from moerl.collector.collector import Collector
 from moerl.collector.episodes import open_renderer
 from moerl.collector.teacher import Teacher
 from moerl.data.dataset import Dataset
+from moerl.data.problem import Problem
 from moerl.errors import JobEndingError
 from moerl.inference.engine import Engine
 from moerl.inference.vllm_http import POLL_SECONDS, Server
@@ -52,7 +53,7 @@ class CollectorService:
         if job.teacher_url:
             server = Server("teacher", job.teacher_url, job.secret)
             teacher = Teacher(server, recipe.distill.top_k, arch.vocab, recipe.rollout.hang_seconds)
-        dataset, interrupt = Dataset.load(job.data), partial(raise_if_shutting_down, job)
+        dataset, interrupt = Dataset[Problem].load(job.data), partial(raise_if_shutting_down, job)
         self._collector = Collector(recipe, arch, dataset, renderer, engine, self._pool, teacher, interrupt)
         self._closed = threading.Event()
         in_thread(self._close_on_shutdown)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import numpy as np
 from torch import Tensor
@@ -70,9 +70,6 @@ class Completion:
 class Engine(Protocol):
     """A sampler: it generates responses, and takes new weights from the trainer."""
 
-    is_concurrent: ClassVar[bool] = False
-    """Whether requests can join while others are being sampled. Such an engine has `sample`, as `VllmEngine` does."""
-
     def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
         """Yield each prompt's index and its group of responses, as the groups finish."""
 
@@ -90,3 +87,11 @@ class Engine(Protocol):
 
     def fingerprints(self) -> dict[str, Fingerprints]:
         """Fingerprint the weights that each copy of the model really holds, under that copy's names for them."""
+
+
+@runtime_checkable
+class ConcurrentEngine(Protocol):
+    """A sampler whose requests can join while others are being sampled."""
+
+    async def sample(self, prompt: Prompt, sampling: Sampling) -> Completion:
+        """Sample one response. Await it on the background loop."""

@@ -41,8 +41,6 @@ _ATTEMPTS = 32
 class VllmEngine(Engine):
     """A sampler that sends its prompts to vLLM servers over HTTP."""
 
-    is_concurrent = True
-
     def __init__(
         self,
         servers: list[Server],

@@ -276,8 +276,6 @@ def test_an_agent_cannot_hide_the_samplers_failure(play):
 class Withholding(Conversing):
     """A concurrent engine, which answers a first turn of the second script only once the first script is over."""
 
-    is_concurrent = True
-
     async def sample(self, prompt, sampling):
         while self._members.get(prompt.seed) == 1 and len(self.prompts) < 3:
             await asyncio.sleep(0.01)
