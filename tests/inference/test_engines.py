@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from moerl.errors import RunError
-from moerl.inference.engine import Prompt, Sampling
+from moerl.inference.engine import ConcurrentEngine, Prompt, Sampling
 from moerl.inference.transformers_engine import TransformersEngine
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import in_chunks
@@ -90,7 +90,7 @@ def test_only_the_routes_that_are_not_known_come_back_whatever_is_cached(engine,
 
 
 def test_concurrent_episodes_receive_each_tokens_routes_once(engine, oracle):
-    if not engine.is_concurrent:
+    if not isinstance(engine, ConcurrentEngine):
         pytest.skip("this engine samples in batches")
 
     async def play(seed):
@@ -114,7 +114,7 @@ def test_concurrent_episodes_receive_each_tokens_routes_once(engine, oracle):
 
 
 def test_a_stop_text_ends_a_response_at_the_token_that_completes_it(started, engine, oracle):
-    if engine.is_concurrent and ModelSpec.read(started[1]).config.model_type != "qwen3_moe":
+    if isinstance(engine, ConcurrentEngine) and ModelSpec.read(started[1]).config.model_type != "qwen3_moe":
         pytest.skip("this server was started without stop texts")
     decode, free = make_tokenizer().decode, sampling(24, 30, stop_ids=())
     prompt = Prompt(make_tokenizer().encode("a 1<end>"), 5)
