@@ -154,13 +154,14 @@ def test_granite_takes_a_step_with_a_function_tool_through_its_own_template(tmp_
     task = ["data.train=builtin:lookup", "data.eval={}", "data.system_prompt=null"]
     task += ["environment.tools=['moerl.data.generated:lookup']", f"reward.correctness={tmp_path}/reward.py:score"]
     size = ["environment.max_turns=2", "rollout.prompts_per_step=2", "rollout.max_new_tokens=80"]
-    size += ["train.steps=1", "train.updates_per_step=1"]
+    size += ["train.steps=1", "train.updates_per_step=1", "rollout.group_size=4"]
+    task.append("reward.auxiliary.brevity.weight=0.5")  # or each of these groups would be tied
     (*_, step), _ = train("granite-arithmetic-cpu", tmp_path / "run", *task, *size)
     rows = list(files.read_jsonl(RunDirectory(tmp_path / "run").rollouts(1)))
     print(json.dumps(step, indent=1), *(f"{row['reward']} {row['response']!r}" for row in rows), sep="\n")
     assert step["optim/grad_norm"] > 0 and step["mismatch/max_abs"] < 1e-3 and step["response/segments"] == 1
     # A value is a hash, so a right answer has come through a call.
-    right = [row for row in rows if row["reward"] == 1]
+    right = [row for row in rows if row["correctness"] == 1]
     assert right
     tokenizer = load_tokenizer(locate(GRANITE, with_weights=False).folder)
     for row in right:

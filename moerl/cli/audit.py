@@ -31,9 +31,9 @@ _PROBED_PROBLEMS = 32
 _RUNAWAY, _MANY_RUNAWAYS = 4, 0.1  # a multiple of the median turns, and a share of the episodes
 _ADVICE: dict[Verdict, str] = {
     "go": "the model is sometimes right and sometimes wrong, which is what RL learns from",
-    "too hard": "almost nothing is right. Check the truncation and the format; then try `moerl sft`, distill.teacher, "
-    "partial credit or easier problems",
-    "too easy": "almost everything is right already. Find harder problems",
+    "too hard": "most problems are never solved, and few are solved only sometimes. Check the truncation and the "
+    "format; then try `moerl sft`, distill.teacher, partial credit or easier problems",
+    "too easy": "most problems are always solved, and few only sometimes. Find harder problems",
 }
 
 

@@ -31,6 +31,8 @@ def doctor(
         alarms = sum(finding.is_alarm for finding in findings)
         noun = "alarm" if alarms == 1 else "alarms"
         early = " Most symptoms take ten steps to show." if history.step < 10 else ""
+        if not history.step:
+            early = f" No step has finished. If the run failed, {run / 'logs'} has the cause."
         typer.echo(f"{alarms or 'No'} {noun} in {history.step:,} steps.{early}")
     raise typer.Exit(1 if any(finding.severity == "fatal" for finding in findings) else 0)
 

@@ -149,6 +149,27 @@ _RIVAL_BEFORE = re.compile(
     re.IGNORECASE,
 )
 _CLAUSE = re.compile(r"(?:[^.,;:=\n\\]|\\(?:mu|Omega|AA|cdot)|\.(?=\w))*")
+_SENTENCE = re.compile(
+    r"(?P<before>(?:[^\W\d_]+(?:['\u2019]s|[.,])? ){2,}\\?\$?)(?P<number>\d+(?:[.,]\d+)*)(?P<after>\D*)", re.DOTALL
+)
+_NOT_PLAINLY = re.compile(
+    rf"\b(?:{_SPELT}|{PARTS}|{MULTIPLES}|{OPERATIONS}|{DOUBTS}|{BOUNDS}|{COMPARATIVES}|no|not|never|n?or|n?either|if|but"
+    r"|unless|except|besides|without|than|over|under|above|below|beyond|between|from|up to|about|around|almost|nearly"
+    r"|roughly|approximately|might|may|could|plus|minus|times|sqrt|log|ln|sin|cos|tan|exp|pi|pick|choose|guess)\b"
+    r"|(?<!total )(?<!sum )(?<!profit )(?<!cost )\b(?:of|to|by|after|before) \W*\Z",
+    re.IGNORECASE,
+)
+_INTERJECTION = (
+    r"(?:(?:but|oh|wait|no|actually|hold on|oops|hmm+|sorry|however|on second thoughts?)\b[\s,.!:\u2014-]*+)"
+)
+_RETRACTION = re.compile(
+    rf"(?:\A\W*+|(?<![\w,;] )\b{_INTERJECTION}{{1,4}})"
+    r"(?:that|this|it)(?:['\u2019]s| is| was| seems) (?:wrong|incorrect|not (?:right|correct)|a mistake)\b"
+    rf"|(?<![\w,;] )\b{_INTERJECTION}{{0,4}}"
+    r"(?:I (?:mis(?:counted|calculated|read)|made (?:an? )?(?:mistake|error)|was wrong)\b|scratch that|correction:)"
+    rf"|(?<![\w,;] )\b{_INTERJECTION}{{1,4}}(?:it|that|the (?:answer|result|total)) should (?:actually )?be\b",
+    re.IGNORECASE,
+)
 
 
 class Marked(NamedTuple):
@@ -208,6 +229,21 @@ def in_context(content: str, before: str, after: str) -> Marked:
     if re.search(r"\\\$[ $]*\Z", line) and "dollar" not in clause:
         clause = f"dollars {clause}"
     return Marked(formula.replace(_HERE, content), tuple(rivals), clause)
+
+
+def number_in_sentence(text: str) -> Marked | None:
+    """The one number that a sentence plainly states, as in "She makes $18 a day", read as if it were boxed."""
+    found = _SENTENCE.fullmatch(text)
+    if not found or _NOT_PLAINLY.search(found["before"]):
+        return None
+    return in_context(found["number"], re.sub(r"\\?\$\Z", r"\\$", found["before"]), found["after"])
+
+
+def after_retraction(rest: str) -> str | None:
+    """The last number of the text after an answer, if that takes the answer back. Empty if it then has no number."""
+    if not (found := _RETRACTION.search(rest)):
+        return None
+    return next(reversed(re.findall(r"-?\d+(?:[.,/]\d+)*", rest[found.end() :])), "")
 
 
 def _grouped(text: str) -> list[_Token]:

@@ -8,7 +8,7 @@ import itertools
 import re
 from typing import Any, NamedTuple
 
-from moerl.data.qualifiers import Marked, in_context
+from moerl.data.qualifiers import Marked, after_retraction, in_context
 
 OPEN, CLOSE = "<think>", "</think>"
 # Where a message may hold its reasoning apart from its content. Each template reads one of them at most.
@@ -288,7 +288,7 @@ def _tagged(text: str) -> list[str]:
 
 
 def _afterthoughts(reply: str, answers: list[str]) -> list[str]:
-    """Other values that the reply marks after the last of `answers`, even one that was cut off."""
+    """Other values that the reply marks after the last of `answers`, even one cut off, or gives on retracting it."""
     ends = [box.end for box in _boxes(reply)] or [found.end() for found in _TAGGED.finditer(reply)]
     rest = reply[ends[-1] :] if ends else reply.rpartition(answers[-1])[2]
     later = [*_tagged(rest), *_labelled(rest), *_stated(rest)]
@@ -297,7 +297,9 @@ def _afterthoughts(reply: str, answers: list[str]) -> list[str]:
         if not any(answer.startswith(begun) for answer in answers):
             later.append(begun)
     repeats = re.compile(rf"(?<![\w.-])(?:{'|'.join(map(re.escape, answers))})(?!\w|\.\d)")
-    return [text for text in later if _VALUE.match(text) and not _PROSE.search(text) and not repeats.search(text)]
+    others = [text for text in later if _VALUE.match(text) and not _PROSE.search(text) and not repeats.search(text)]
+    instead = after_retraction(rest)
+    return others if instead is None or repeats.fullmatch(instead) else [*others, instead or "something else"]
 
 
 def _final_boxes(solution: str, boxes: list[_Box]) -> list[str]:

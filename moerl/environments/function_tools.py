@@ -38,6 +38,8 @@ class FunctionTool:
         self.name, self.function = label.rpartition(":")[2], import_function(_KEY, label)
         docstring = docstring_parser.parse(inspect.getdoc(self.function) or "")
         described = {parameter.arg_name: parameter.description for parameter in docstring.params}
+        if not (inspect.isfunction(inspect.unwrap(self.function)) or inspect.ismethod(self.function)):
+            raise InputError(f"{_KEY}: {label} is not a function. Write a `def` that calls it.")
         self._parameters = list(inspect.signature(self.function).parameters.values())
         for parameter in self._parameters:
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
@@ -49,6 +51,9 @@ class FunctionTool:
             raise InputError(
                 f"{_KEY}: {label}: give each parameter a type that JSON can hold. {str(error).splitlines()[0]}"
             ) from None
+        for name, hint in typing.get_type_hints(self.function, include_extras=True).items():
+            if notes := [note for note in getattr(hint, "__metadata__", ()) if isinstance(note, str)]:
+                described[name] = notes[0]
         for name, described_type in schema["properties"].items():
             if described.get(name):
                 described_type.setdefault("description", described[name])
@@ -111,13 +116,14 @@ class ToolAgent:
             return f"Error: wrong arguments for {tool.name}. {'; '.join(faults)}."
         try:
             result = await call(tool.function, **arguments)
-        except Exception as error:  # as a fault, the model's own bad arguments would escape their penalty
+            if not isinstance(result, str):
+                plain = pydantic_core.to_jsonable_python(result, serialize_unknown=True)
+                result = json.dumps(plain, ensure_ascii=False)
+        except (Exception, SystemExit) as error:  # as a fault, the model's own bad arguments would escape their penalty
             counts["raised"] += 1
             if tool.name not in self._have_raised:
                 self._have_raised.add(tool.name)
                 print(f"The tool {tool.name} raised an exception, which the model reads:", file=sys.stderr)
                 print(describe_crash(error), file=sys.stderr)
             return redact(f"Error: {type(error).__name__}: {error}")
-        if isinstance(result, str):
-            return result
-        return json.dumps(pydantic_core.to_jsonable_python(result, serialize_unknown=True), ensure_ascii=False)
+        return result

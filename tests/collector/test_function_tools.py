@@ -13,8 +13,8 @@ from tests.support.scripted import Conversing, rows_of
 from tests.support.templates import save_model
 
 TOOLS = '''
-import asyncio, os, pathlib, time
-from typing import Literal
+import asyncio, functools, os, pathlib, time
+from typing import Annotated, Literal
 
 HERE = pathlib.Path(__file__).parent
 
@@ -50,6 +50,15 @@ async def meet_async(count: int):
 
 def crash():
     os._exit(3)
+
+def leave():
+    raise SystemExit(2)
+
+def binary():
+    return b"\\xff"
+
+def weather(city: Annotated[str, "The city."]): ...
+halve = functools.partial(divide, bottom=2)
 
 def variadic(*numbers): ...
 def opaque(path: os.PathLike | asyncio.Lock): ...
@@ -91,7 +100,20 @@ def test_a_schema_says_what_transformers_reads_from_the_function(tools):
     assert ours == {key: theirs[key] for key in ("name", "description", "parameters")}
 
 
-@pytest.mark.parametrize(("name", "message"), [("variadic", "only named arguments"), ("opaque", "a type that JSON")])
+def test_an_annotation_may_describe_a_parameter(tools):
+    properties = FunctionTool(*tools("weather")).schema["function"]["parameters"]["properties"]
+    assert properties == {"city": {"type": "string", "description": "The city."}}
+
+
+def test_an_exit_or_a_result_that_is_no_json_is_the_tools_error(play):
+    _, rows, _ = play(["leave", "binary"], [call("leave"), "12"], [call("binary"), "7"])
+    assert [outputs(row)[0].split(":")[1] for row in rows[:2]] == [" SystemExit", " UnicodeDecodeError"]
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("variadic", "only named arguments"), ("opaque", "a type that JSON"), ("halve", "is not a function")],
+)
 def test_a_function_that_the_model_could_not_call_is_refused(tools, name, message):
     with pytest.raises(InputError, match=message):
         FunctionTool(*tools(name))

@@ -138,6 +138,11 @@ CHANGED = r"""
 @ hours and 20 minutes ¦ negative @ ¦ half of @ ¦ more than @ ¦ x \neq @ ¦ it isn't @ ¦ @, which is incorrect ¦ @ or 43
 @ or maybe 43 ¦ @ \quad\text{or}\quad 43 ¦ @. Or maybe 43. ¦ @, but it could be 43 ¦ @ apples or 43 apples ¦ 43 or @
 @ (or 43) ¦ @, 43 ¦ @ or more ¦ @ apples or so ¦ @ at least ¦ @-ish ¦ @ or something else ¦ <answer>42</answer> or 43
+@. Let me check. Wait, that's wrong. It should be 20. ¦ @. Actually I miscounted, so she makes $20. ¦ @. That is wrong.
+@ Hmm, it should be 43 ¦ Answer: She makes $43. ¦ Answer: She makes under $42. ¦ Answer: She does not make 42.
+Answer: She makes 42 million. ¦ Answer: It is two more than 42. ¦ Answer: She has 42 or 43.
+Answer: It is the root of 42
+Answer: She makes 42 in 3 days. ¦ Answer: It is probably 42. ¦ Answer: It is anything except 42. ¦ Answer: It is -42.
 """
 UNCHANGED = r"""
 @ apples in total. ¦ @. Check: 6*7=42 ¦ $@$ dollars ¦ **@** ¦ (@) ¦ 6 \times 7 = @ ¦ @ = 6 \times 7 ¦ 1. @ ¦ Step 3: @
@@ -148,6 +153,9 @@ The answer - @ ¦ @ - a multiple of 7 ¦ It is @! ¦ @, which is 6 times 7. ¦ @
 In 2020 @ people came ¦ She needs at least @ boxes. ¦ @ or 84/2 ¦ @ minutes, or 0.7 hours ¦ 30 + 12 or @ ¦ @ doctors
 10 doctors = @ ¦ @ pounds 2 years ago ¦ @. Wait, let me check: 6*7=42. ¦ @, 6 for each of 7 days ¦ @g of flour
 @\n ¦ So\n @\n\nDone
+@. Many guess 40, but that is wrong. ¦ @. Wait, I miscounted. No: 6*7=42. ¦ @. It should be checked with 6*7.
+**Answer:** James runs 42 meters. ¦ Answer: Janet makes **$42** every day at the farmers' market.
+Answer: A total of 42.
 """
 
 

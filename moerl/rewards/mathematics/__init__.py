@@ -9,7 +9,7 @@ import re
 
 from moerl.data.messages import text_of
 from moerl.data.problem import Problem
-from moerl.data.qualifiers import BOUNDS, COMPARATIVES, PARTS, SCALES, Marked
+from moerl.data.qualifiers import BOUNDS, COMPARATIVES, PARTS, SCALES, Marked, number_in_sentence
 from moerl.data.replies import marked_answers
 from moerl.isolation.pool import Budget, OverBudget
 from moerl.rewards.mathematics import notation
@@ -56,7 +56,11 @@ def score(sample: Sample) -> Score:
     warm_up()
     golds = [gold for gold in golds if len(gold) <= MOST_CHARACTERS]
     try:
-        return _budget.call(_grade, golds, marked, text_of(sample.problem.messages))
+        question = text_of(sample.problem.messages)
+        result = _budget.call(_grade, golds, marked, question)
+        if not result.value and len(marked) == 1 and (number := number_in_sentence(marked[0].text)):
+            return _budget.call(_grade, golds, [number], question)
+        return result
     except OverBudget:
         return Score(0.0, True)
 
