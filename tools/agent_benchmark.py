@@ -1,7 +1,7 @@
 """Measures how well episodes overlap, in whole jobs of 256 episodes a step with tools that sleep.
 
-    python tools/agent_benchmark.py speed [--steps N] [--workers N] [KEY=VALUE]...
-    python tools/agent_benchmark.py in-flight MODEL [--steps N] [KEY=VALUE]...
+    python tools/agent_benchmark.py speed [KEY=VALUE]... [--steps N] [--workers N]
+    python tools/agent_benchmark.py in-flight MODEL [KEY=VALUE]... [--steps N]
 
 `speed` times a step with heavy-tailed tool times, in this tree and in the last release that played episodes in
 lockstep, which it takes from git. `in-flight` counts the most calls at once of a tool that takes a second. Its MODEL
@@ -80,8 +80,8 @@ def compare_speed(folder: Path, steps: int, workers: int, overrides: list[str]) 
     slowest = [max(sum(slow_tools.tool_seconds(episode)) for episode in episodes) for episodes in timed]
     print(f"The slowest episode of each step sleeps for {_listed(slowest)} s.")
     means = []
-    for number, (name, (tree, own)) in enumerate(arms.items()):
-        rows, calls = train(tree, folder / str(number), steps, [*settings, *own, *overrides])
+    for number, (name, (tree, changes)) in enumerate(arms.items()):
+        rows, calls = train(tree, folder / str(number), steps, [*settings, *changes, *overrides])
         if any(len(each) != slow_tools.EPISODES * slow_tools.CALLS for each in calls):
             sys.exit(f"{name}: some episodes ended early, so the jobs did not do the same work.")
         means.append(fmean(seconds := [row["time/step"] for row in rows]))
