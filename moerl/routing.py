@@ -52,7 +52,7 @@ class RouterInputs:
     """
 
     replayed: Tensor | None = None
-    """[T, L, K] experts to use instead of the routers' own."""
+    """[T, L, K] experts to use instead of the routers' own. From host memory, they are counted without a wait."""
     noise: Callable[[int], Tensor] | None = None
     """[T, hidden] to add to the router's input."""
     loss: Callable[[int, Tensor, Tensor, Tensor], Tensor] | None = None
@@ -96,11 +96,11 @@ def biased_scores(logits: Tensor, bias: Tensor, groups: int, top_groups: int) ->
     return grouped.masked_fill(~is_in[..., None], -torch.inf).flatten(-2)
 
 
-def compute_gates(logits: Tensor, used: Tensor, sigmoid: bool, normalise: bool) -> Tensor:
-    """The [T, E] weights of the experts' outputs, which are zero outside the mask `used`."""
+def compute_gates(log_scores: Tensor, chosen: Tensor, sigmoid: bool, normalise: bool) -> Tensor:
+    """The [T, K] weights of the `chosen` experts' outputs, from the router's [T, E] `log_scores`."""
     if normalise:
-        return log_scores(logits, sigmoid).masked_fill(~used, -torch.inf).softmax(-1)
-    return (logits.sigmoid() if sigmoid else logits.softmax(-1)) * used
+        return log_scores.gather(1, chosen).softmax(-1)
+    return log_scores.gather(1, chosen).exp() if sigmoid else log_scores.softmax(-1).gather(1, chosen)
 
 
 def count_flips(first: Tensor, second: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 from made_up_job import MadeUpJob, with_layers
 
-from moerl.backend import parallel
+from moerl.backend import flash, parallel
 from moerl.backend.trainer import Trainer
 from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
@@ -59,8 +59,10 @@ def time_step(recipe: Recipe, layers: int | None, kernels: int, scratch: Path) -
         seconds[name] = round(time.perf_counter() - start, 3)
         print(f"{name}: {seconds[name]} s", file=sys.stderr)
 
+    if torch.cuda.is_available():
+        print(f"attention: {flash.choose_kernel()}", file=sys.stderr)
     with phase("loading"):
-        trainer = Trainer(work.spec, _draw, recipe, torch.bfloat16, plan.placement.optimizer_stays)
+        trainer = Trainer(work.spec, _draw, recipe, torch.bfloat16, plan.placement)
         load_weights = job.sampler()
         learner = Learner(trainer, recipe, trainer.weights.read_changing(_draw) if needs_reference(recipe) else None)
     meter = ThroughputMeter(trainer)

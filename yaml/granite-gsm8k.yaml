@@ -14,5 +14,5 @@ objective: {name: gspo}
 router: {replay: rollout, freeze_after: 0}
 # Adam's first updates move this model far, so the rate starts low.
 optimizer: {lr: 1e-6, warmup_steps: 10}
-train: {steps: 200, updates_per_step: 4, max_tokens_per_microbatch: 8192, recompute: true}
+train: {steps: 200, updates_per_step: 4, max_tokens_per_microbatch: 8192}
 cluster: {max_gpus: 1}

@@ -1,11 +1,11 @@
 """The model and its optimizer on Megatron-core. This is the only package that imports Megatron.
 
 Begin with `trainer`, which the rest of moerl computes through. `build` assembles the model from `attention`,
-`recurrent`, `moe` and `layers`, and `head` turns its output into log-probs. `weights`, `optimizer`, `offload` and
-`checkpoints` look after its state, and `parallel` sets up the process groups.
+`recurrent`, `moe` and `layers`, and `head` turns its output into log-probs. `lora` and `recompute` save memory.
+`weights`, `optimizer`, `offload` and `checkpoints` look after its state, and `parallel` sets up the process groups.
 
-In shapes, T is a micro-batch's tokens, t a tensor-parallel (TP) rank's part of them, and R those that are scored. L is
-the MoE layers, E the experts of a layer, and K the experts of a token.
+In shapes, T is a micro-batch's tokens, t one rank's part of them under tensor (TP) and context (CP) parallelism, and
+R those that are scored. L is the MoE layers, E the experts of a layer, and K the experts of a token.
 """
 
 import importlib

@@ -7,20 +7,19 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from torch import Tensor
 
-from moerl.backend import ops
+from moerl.backend import ops, parallel
 from moerl.backend.flash import Spans, flash_backward, flash_forward
-from moerl.backend.layers import Place, RMSNorm, RMSNormOverRanks, local_groups, local_heads, local_share
+from moerl.backend.layers import Place, RMSNorm, RMSNormOverRanks, joined_heads, local_groups, local_heads, local_share
 from moerl.backend.packed import Packed, SharedPrompts
 from moerl.models import blocks
 from moerl.models.blocks.attention import LATENT_EPS
 
 
 class Attention(torch.nn.Module):
-    """Grouped-query attention. With more tensor-parallel (TP) ranks than KV heads, several ranks share one."""
+    """Grouped-query attention. If more ranks divide the heads than there are KV heads, several share one."""
 
     def __init__(self, block: blocks.Attention, place: Place) -> None:
         super().__init__()
@@ -44,7 +43,7 @@ class Attention(torch.nn.Module):
         attended = self.core_attention(query, key, value, packed, sinks)
         if block.gated:
             attended = attended * gate.sigmoid()
-        return self.linear_proj(rearrange(attended, "t h d -> t 1 (h d)"))[0]
+        return self.linear_proj(joined_heads(attended))[0]
 
 
 class LatentAttention(torch.nn.Module):
@@ -65,19 +64,19 @@ class LatentAttention(torch.nn.Module):
 
     def forward(self, hidden: Tensor, packed: Packed) -> Tensor:
         head_dim, rope_dim, value_dim = self._block.head_dim, self._block.rope_dim, self._block.value_dim
-        query = rearrange(self.q_up(self.q_norm(self.q_down(hidden)))[0], "t 1 (h d) -> t h d", d=head_dim)
+        query = local_groups(self.q_up(self.q_norm(self.q_down(hidden)))[0], self._block.heads)
         latent, shared_key = self.kv_down(hidden).split([self._block.key_value_rank, rope_dim], dim=-1)
-        expanded = rearrange(self.kv_up(self.kv_norm(latent))[0], "t 1 (h d) -> t h d", h=query.shape[1])
+        expanded = local_groups(self.kv_up(self.kv_norm(latent))[0], self._block.heads)
         key, value = expanded.split([head_dim - rope_dim, value_dim], dim=-1)
-        shared_key = gather_from_sequence_parallel_region(shared_key.contiguous()).expand(-1, key.shape[1], -1)
+        shared_key = gather_from_sequence_parallel_region(shared_key.contiguous(), group=parallel.sequence_group())
 
         attended = self.core_attention(
             _rope_dims_first(*query.split([head_dim - rope_dim, rope_dim], dim=-1)),
-            _rope_dims_first(key, shared_key),
+            _rope_dims_first(key, shared_key.expand(-1, key.shape[1], -1)),
             F.pad(value, (0, head_dim - value_dim)),  # the fused kernels take one head size
             packed,
         )
-        return self.linear_proj(rearrange(attended[..., :value_dim], "t h d -> t 1 (h d)"))[0]
+        return self.linear_proj(joined_heads(attended[..., :value_dim]))[0]
 
 
 class PackedAttention(torch.nn.Module):

@@ -15,12 +15,15 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.enums import AttnMaskType
 from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
+from torch.nn.utils import parametrize
 
 from moerl.backend import cpu_support, parallel
 from moerl.backend.attention import Attention, LatentAttention, PackedAttention, rotate
 from moerl.backend.layers import CentredRMSNorm, Kernels, Mlp, Place, RMSNorm
-from moerl.backend.moe import GroupedExperts, Moe
+from moerl.backend.moe.experts import GroupedExperts
+from moerl.backend.moe.layer import Moe
 from moerl.backend.packed import Packed
+from moerl.backend.recompute import OffloadedInputs, recomputed
 from moerl.backend.recurrent import DeltaNet, Mamba
 from moerl.models import blocks
 from moerl.models.architecture import Architecture
@@ -37,12 +40,19 @@ MODULES: dict[type[blocks.Block], Callable[[Any, Place], torch.nn.Module]] = {
 """The module of each kind of block. It is made from the block and its place, and called with its input and `Packed`."""
 
 
-def build_model(arch: Architecture, dtype: torch.dtype, recompute: bool, backend: str) -> HybridModel:
-    """Build this rank's pipeline stage of the model, with uninitialised weights."""
+def build_model(
+    arch: Architecture, dtype: torch.dtype, backend: str, recomputed_share: float, offloaded: OffloadedInputs | None
+) -> HybridModel:
+    """Build this rank's pipeline stage of the model, with uninitialised weights.
+
+    The `recomputed_share` of its blocks are recomputed, and keep their inputs in `offloaded` if that is given.
+    """
     layout, kernels = parallel.layout(), kernels_of(backend, arch)
-    config = _transformer_config(arch, dtype, recompute, backend)
+    config = _transformer_config(arch, dtype, backend)
     layer_config = TransformerConfig.from_config(config)
-    layer_config.layer_type = type("Layer", (_ResidualBlock,), {"arch": arch, "kernels": kernels})
+    chosen = arch.recomputed_blocks(layout.stage_layers(parallel.stage(), arch.layers), recomputed_share)
+    shared = {"arch": arch, "kernels": kernels, "recomputed_blocks": chosen, "offloaded": offloaded}
+    layer_config.layer_type = type("Layer", (_ResidualBlock,), shared)
     stack: list[Any] = []
     for stage in range(layout.pipeline):
         stack += [PipelineSplit, *(layer_config for _ in arch.blocks_in(layout.stage_layers(stage, arch.layers)))]
@@ -89,11 +99,13 @@ def kernels_of(backend: str, arch: Architecture) -> Kernels:
 class _ResidualBlock(MegatronModule):
     """A block with its norm and its residual connection, as one of `HybridModel`'s custom layers.
 
-    Megatron builds it from a config and a number alone, so each model has a subclass that sets `arch` and `kernels`.
+    Megatron builds it from a config and a number alone, so each model has a subclass that sets the fields below.
     """
 
     arch: Architecture
     kernels: Kernels
+    recomputed_blocks: set[int]
+    offloaded: OffloadedInputs | None
 
     def __init__(self, config: Any, pg_collection: Any, layer_number: int, **_: Any) -> None:
         super().__init__(config)
@@ -104,11 +116,20 @@ class _ResidualBlock(MegatronModule):
         self.add_module(self._block.module_name, MODULES[type(self._block)](self._block, place))
 
     def forward(self, hidden: Tensor, *, packed_seq_params: Packed, **_: Any) -> Tensor:
-        packed, (norm, module) = packed_seq_params, self.children()
-        output = hidden.add(module(norm(hidden), packed), alpha=self.arch.residual_scale)
+        packed = packed_seq_params
+        if self.layer_number - 1 in self.recomputed_blocks and torch.is_grad_enabled():
+            change = recomputed(self._change, hidden, packed, self.offloaded)
+        else:
+            change = self._change(hidden, packed)
+        output = hidden.add(change, alpha=self.arch.residual_scale)
         if packed.layer_outputs is not None:  # a layer's last block has the last word
             packed.layer_outputs[:, self._layer] = packed.all_tokens(output)
         return output
+
+    def _change(self, hidden: Tensor, packed: Packed) -> Tensor:
+        norm, module = self.children()
+        with parametrize.cached():  # or each look at a matrix merges it with its adapter again
+            return module(norm(hidden), packed)
 
 
 class _AttentionWithRope(torch.nn.Module):
@@ -145,19 +166,21 @@ def _finish_embedding(arch: Architecture, module: Any, args: Any, kwargs: dict[s
     return embedded.requires_grad_()
 
 
-def _transformer_config(arch: Architecture, dtype: torch.dtype, recompute: bool, backend: str) -> TransformerConfig:
+def _transformer_config(arch: Architecture, dtype: torch.dtype, backend: str) -> TransformerConfig:
     layout = parallel.layout()
     options: dict[str, Any] = {}
-    if recompute:
-        options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     # Of the blocks' sizes, only Transformer Engine's layers read these.
     if moe := arch.moe:
         options |= {"num_moe_experts": moe.experts, "moe_ffn_hidden_size": moe.width, "moe_router_topk": moe.top_k}
         options |= {"moe_grouped_gemm": backend == "te", "moe_router_pre_softmax": True}  # its check of top-1 needs it
     heads, kv_heads, head_dim = layout.tensor, layout.tensor, 1
     for attention in arch.attentions:
-        heads, head_dim = attention.heads, attention.head_dim
-        kv_heads = max(layout.tensor, attention.kv_heads) if isinstance(attention, blocks.Attention) else heads
+        heads, head_dim = attention.heads // layout.context, attention.head_dim
+        kv_heads = (
+            max(layout.tensor, attention.kv_heads // layout.context)
+            if isinstance(attention, blocks.Attention)
+            else heads
+        )
     return TransformerConfig(
         num_layers=len(arch.blocks),
         hidden_size=arch.hidden,

@@ -5,6 +5,7 @@ and let two attention calls be joined. PyTorch's public functions give no gradie
 fused operators beneath them.
 """
 
+import importlib.util
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,6 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import attention
+
+from moerl.errors import InputError
 
 _aten = torch.ops.aten
 
@@ -58,6 +62,20 @@ class Spans:
             for side, lengths in enumerate((self.query_lengths, self.key_lengths))
         )
         return queries, keys
+
+
+def choose_kernel() -> str:
+    """Put the fastest kernel that is installed for this GPU behind PyTorch's operators, and return its name."""
+    is_hopper = torch.cuda.get_device_capability()[0] == 9
+    if not (is_hopper and importlib.util.find_spec("flash_attn_interface")):
+        return "FlashAttention-2, from PyTorch"
+    try:
+        attention.activate_flash_attention_impl("FA3")
+    except (ImportError, OSError, RuntimeError) as error:
+        raise InputError(
+            f"FlashAttention-3 is installed but does not load ({error}). Reinstall it for this torch, or uninstall it."
+        ) from None
+    return "FlashAttention-3"
 
 
 def flash_forward(
@@ -106,7 +124,7 @@ def flash_backward(
             logsumexp=queries.split(log_sums),
         )
         return queries.join(by_query), keys.join(by_key), keys.join(by_value)
-    dropout_state = torch.zeros(2, dtype=torch.uint64, device=query.device), query.new_empty(0)
+    dropout_state = query.new_empty(2, dtype=torch.uint64), query.new_empty(0)  # there is no dropout to read it
     tensors = grad.contiguous(), query, key, value, output, log_sums.T.contiguous()
     return _aten._flash_attention_backward(
         *tensors, *spans.bounds, 0.0, spans.is_causal, *dropout_state, scale=scale, **spans.window_options

@@ -1,6 +1,8 @@
-"""What the blocks' modules are made of: linear layers, norms, and a tensor-parallel (TP) rank's share of the heads.
+"""What the blocks' modules are made of: linear layers, norms, and a rank's share of the heads.
 
 A block takes this rank's [t, 1, hidden] tokens, works on its share of the heads of all T, and returns [t, 1, hidden].
+Tensor-parallel (TP) ranks get their share from their part of a matrix. Context-parallel (CP) ranks project their own
+tokens, and then trade tokens for heads in an all-to-all, as in DeepSpeed-Ulysses.
 """
 
 from collections.abc import Callable
@@ -9,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from megatron.core import tensor_parallel
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from torch import Tensor
@@ -66,30 +69,42 @@ class Place:
 
 
 def local_groups(projected: Tensor, groups: int) -> Tensor:
-    """The [T, this rank's groups, n] of a column-parallel layer's [T, 1, rows], whose rows come in `groups`.
+    """The [T, this rank's groups, n] of a column-parallel layer's output, whose rows come in `groups`.
 
-    With fewer groups than ranks, a group's rows lie on several, and each of those gets the whole group.
+    With fewer groups than ranks, several ranks share a group, and each of those gets the whole of it.
     """
-    ranks = parallel.tensor_group()
+    ranks, context = parallel.tensor_group(), parallel.context_group()
     if groups >= ranks.size():
-        return projected.view(len(projected), groups // ranks.size(), -1)
-    whole = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(projected)
-    return whole.view(len(whole), groups, -1)[:, ranks.rank() * groups // ranks.size(), None]
+        grouped = projected.view(len(projected), groups // ranks.size(), -1)
+    else:
+        whole = tensor_parallel.all_gather_last_dim_from_tensor_parallel_region(projected)
+        grouped = whole.view(len(whole), groups, -1)[:, ranks.rank() * groups // ranks.size(), None]
+    if context is None:
+        return grouped
+    copies = grouped.unsqueeze(2).expand(-1, -1, max(1, context.size() // grouped.shape[1]), -1).flatten(1, 2)
+    return tensor_parallel.all_to_all(context, rearrange(copies, "t (c g) n -> (c t) g n", c=context.size()))
+
+
+def joined_heads(heads: Tensor) -> Tensor:
+    """A row-parallel layer's input, from the [T, ...] results of this rank's heads."""
+    if (context := parallel.context_group()) is None:
+        return heads.reshape(len(heads), 1, -1)
+    return rearrange(tensor_parallel.all_to_all(context, heads.flatten(1)), "(c t) n -> t 1 (c n)", c=context.size())
 
 
 def local_heads(grouped: Tensor, groups: int, size: int) -> Tensor:
     """This rank's [T, heads, size] from a part of `local_groups`. Ranks that share a group divide its heads."""
-    ranks = parallel.tensor_group()
-    if (sharers := ranks.size() // groups) > 1:
-        grouped = grouped.chunk(sharers, dim=-1)[ranks.rank() % sharers]
+    place, ranks = parallel.head_share()
+    if (sharers := ranks // groups) > 1:
+        grouped = grouped.chunk(sharers, dim=-1)[place % sharers]
     return grouped.reshape(len(grouped), -1, size)
 
 
 def local_share(whole: Tensor, groups: int | None = None) -> Tensor:
-    """This rank's rows of a weight that all TP ranks hold. If they come in `groups`, it gets only whole ones."""
-    ranks = parallel.tensor_group()
-    parts = min(ranks.size(), groups or ranks.size())
-    return whole.chunk(parts)[ranks.rank() * parts // ranks.size()] if parts > 1 else whole
+    """The rows for this rank's heads, of a weight that all hold. If they come in `groups`, it gets only whole ones."""
+    place, ranks = parallel.head_share()
+    parts = min(ranks, groups or ranks)
+    return whole.chunk(parts)[place * parts // ranks] if parts > 1 else whole
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -108,24 +123,25 @@ class CentredRMSNorm(RMSNorm):
 
 
 class RMSNormOverRanks(RMSNorm):
-    """An RMSNorm over each of `groups` equal runs of all heads. It takes a TP rank's [T, heads, head_dim]."""
+    """An RMSNorm over each of `groups` equal runs of all heads. It takes this rank's [T, heads, head_dim]."""
 
     def __init__(self, config: Any, hidden_size: int, eps: float, groups: int = 1) -> None:
         super().__init__(config, hidden_size, eps)
         self._groups = groups
 
     def forward(self, x: Tensor) -> Tensor:
-        ranks, groups, weight = parallel.tensor_group(), self._groups, local_share(self.weight)
+        (place, ranks), groups, weight = parallel.head_share(), self._groups, local_share(self.weight)
         size = len(self.weight) // groups
-        if groups == ranks.size():
+        if groups == ranks:
             return F.rms_norm(x.flatten(1), [size], weight, self.eps).view(x.shape)
-        if groups > ranks.size():
+        if groups > ranks:
             normed = F.rms_norm(x.reshape(len(x), -1, size), [size], None, self.eps)
             return (normed.flatten(1) * weight).view(x.shape)
-        local, group = x.flatten(1).float(), ranks.rank() * groups // ranks.size()
+        local, group = x.flatten(1).float(), place * groups // ranks
         by_group = F.pad(local.square().sum(-1, keepdim=True), (group, groups - 1 - group))
-        squares = tensor_parallel.reduce_from_tensor_model_parallel_region(by_group)
-        mean = tensor_parallel.copy_to_tensor_model_parallel_region(squares)[:, group, None] / size
+        squares = tensor_parallel.reduce_from_tensor_model_parallel_region(by_group, parallel.sequence_group())
+        squares = tensor_parallel.copy_to_tensor_model_parallel_region(squares, parallel.sequence_group())
+        mean = squares[:, group, None] / size
         return (local * (mean + self.eps).rsqrt() * weight).to(x.dtype).view(x.shape)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, field
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,9 +13,11 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.flash import Spans
+from moerl.backend.moe.dispatch import Dispatch, plan_replay
 from moerl.backend.recurrence import Lineage
 from moerl.batch import MicroBatch
 from moerl.models.architecture import Architecture
+from moerl.models.blocks.feed_forward import expert_tiles
 from moerl.routing import RouterInputs, RouterTrace
 
 
@@ -45,7 +47,7 @@ class Packed(PackedSeqParams):
     """
 
     tokens: Tensor
-    """The token ids, padded with one more span so that TP ranks can divide them. All else sees only the real T."""
+    """The token ids, padded with one more span for TP and CP ranks to divide. All else sees only the real T."""
     spans: Spans
     shared: SharedPrompts | None
     lineage: Lineage
@@ -56,6 +58,14 @@ class Packed(PackedSeqParams):
     router_inputs: RouterInputs
     trace: RouterTrace
     """The routers' decisions, which each layer's router fills in."""
+    replayed: Tensor | None = None
+    """`router_inputs.replayed` on the device."""
+    dispatches: dict[int, Dispatch] = field(default_factory=dict)
+    """Where the tokens go, by a layer's place among the L. Replay fills it in beforehand, and otherwise each layer."""
+    is_recomputing: bool = False
+    """Whether a block is being run again for its gradient."""
+    last_offloaded: Any = None
+    """The latest input of a recomputed block to have left for host memory."""
     layer_outputs: Tensor | None = None
     """[T, layers, hidden]. If it is set, each layer records its output here."""
     _windows: dict[int, tuple[Spans, Tensor | None]] = field(default_factory=dict)
@@ -69,9 +79,12 @@ class Packed(PackedSeqParams):
         dtype: torch.dtype,
         router_inputs: RouterInputs,
     ) -> Self:
-        """Build the parameters for `batch`. `rope` is the frequencies and the scale that `ModelSpec.rope` gives."""
+        """Build the parameters for `batch`. `rope` is the frequencies and the scale that `ModelSpec.rope` gives.
+
+        All expert-parallel (EP) ranks call it together.
+        """
         frequencies, scale = rope
-        padding = -len(batch.tokens) % parallel.layout().tensor
+        padding = -len(batch.tokens) % parallel.layout().sequence
         angles = F.pad(batch.positions, (0, padding))[:, None, None].float() * frequencies
         lengths = (*batch.lengths, padding) if padding else batch.lengths
         parents = (*batch.parents, -1) if padding else batch.parents
@@ -87,7 +100,30 @@ class Packed(PackedSeqParams):
         )
         packed.qkv_format = "thd"
         packed.cu_seqlens_q, packed.cu_seqlens_kv, packed.max_seqlen_q, packed.max_seqlen_kv = packed.spans.bounds
+        if arch.moe:
+            packed._replay(arch, batch.is_filler)
         return packed
+
+    def _replay(self, arch: Architecture, is_filler: bool) -> None:
+        """Take the routes to replay to the device, and plan the dispatch of this stage's layers from them."""
+        routes, layout = self.router_inputs.replayed, parallel.layout()
+        if routes is None and is_filler:  # any will do, and the other ranks need not wait to learn them
+            routes = torch.arange(arch.top_k, dtype=torch.int16).expand(1, arch.moe_layers, -1)
+        self.replayed = None if routes is None else parallel.to_device(routes)
+        layers = layout.stage_layers(parallel.stage(), arch.layers)
+        rows = range(*np.searchsorted(arch.moe_layer_numbers, [layers.start, layers.stop]))
+        if rows and expert_tiles(len(self.tokens) // layout.sequence, layout.expert) == 1:
+            on_host, on_device = (
+                None if whole is None else self.local_tokens(whole[:, rows.start : rows.stop])
+                for whole in (routes, self.replayed)
+            )
+            self.dispatches = dict(zip(rows, plan_replay(on_host, on_device, len(rows), arch.experts), strict=False))
+
+    @property
+    def embedded_tokens(self) -> Tensor:
+        """This CP rank's token ids. The embedding divides them further among the TP ranks."""
+        context = parallel.context_group()
+        return self.tokens if context is None else self.tokens.chunk(context.size())[context.rank()]
 
     def windowed(self, window: int) -> tuple[Spans, Tensor | None]:
         """The spans for attention within a window, and the tokens that are their keys, unless that is each once.
@@ -106,19 +142,21 @@ class Packed(PackedSeqParams):
         return self._windows[window]
 
     def all_tokens(self, local: Tensor, sum_gradients: bool = False) -> Tensor:
-        """Gather [T, n] from each tensor-parallel (TP) rank's [t, 1, n].
+        """Gather [T, n] from the [t, 1, n] of each tensor-parallel (TP) and context-parallel (CP) rank.
 
         Without `sum_gradients`, all those ranks must compute the same thing from the result.
         """
-        whole = gather_from_sequence_parallel_region(local, tensor_parallel_output_grad=sum_gradients)
-        return whole.squeeze(1)[: len(self.trace.log_scores)]
+        whole = gather_from_sequence_parallel_region(local, sum_gradients, parallel.sequence_group()).squeeze(1)
+        # Even a slice of everything would copy the gradient.
+        return whole if len(whole) == len(self.trace.margin) else whole[: len(self.trace.margin)]
 
-    def local_tokens(self, whole: Tensor, filler: Tensor) -> Tensor:
-        """This rank's [t, n] of [T, n]. Padding tokens get the [n] `filler`."""
-        if (group := parallel.tensor_group()).size() == 1:
+    def local_tokens(self, whole: Tensor) -> Tensor:
+        """This rank's [t, ...] of [T, ...]. Padding tokens get zeros."""
+        if (group := parallel.sequence_group()).size() == 1:
             return whole
-        padded = torch.cat([whole, filler.expand(len(self.tokens) - len(whole), -1)])
-        return padded.chunk(group.size())[group.rank()]
+        count = len(self.tokens) // group.size()
+        own = whole[group.rank() * count :][:count]
+        return torch.cat([own, own.new_zeros(count - len(own), *own.shape[1:])])
 
     def send(self, hidden: Tensor) -> Tensor:
         """Pack `hidden` as the next pipeline stage's input.
@@ -131,7 +169,7 @@ class Packed(PackedSeqParams):
 
     def receive(self, sent: Tensor, width: int) -> Tensor:
         """Unpack what the previous stage's `send` made: copy its records into ours, and return the hidden states."""
-        rows, flat = len(self.tokens) // parallel.layout().tensor, sent.flatten()
+        rows, flat = len(self.tokens) // parallel.layout().sequence, sent.flatten()
         raw, records = flat.detach()[rows * width :].view(torch.uint8), self._records()
         for record, start in zip(records, itertools.accumulate(map(len, records), initial=0), strict=False):
             record.copy_(raw[start : start + len(record)])

@@ -1,4 +1,8 @@
-"""Process groups for expert, tensor, pipeline and data parallelism (EP, TP, PP, DP), and moerl's own collectives."""
+"""Process groups for expert, tensor, pipeline, context and data parallelism (EP, TP, PP, CP, DP), and collectives.
+
+Megatron takes CP ranks for DP ranks: they hold the same weights, and their gradients are summed. Its own CP knows
+nothing of shared prompts or of moerl's blocks.
+"""
 
 import functools
 import io
@@ -6,7 +10,7 @@ import os
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,8 +24,28 @@ from moerl.runtime.job import Layout
 _TIMEOUT = timedelta(days=1)
 
 
+class _Groups(NamedTuple):
+    """The layout in force, with the process groups that Megatron does not have for it."""
+
+    layout: Layout
+    context: Any
+    sequence: Any
+    data: Any
+    expert_hosts: Any
+
+
+_groups: _Groups
+
+
 def device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def to_device(values: Tensor) -> Tensor:
+    """`values` on this rank's device. A copy from the host goes through pinned memory, so that nobody waits for it."""
+    if values.is_cpu and torch.cuda.is_available():
+        values = values.contiguous().pin_memory()
+    return values.to(device(), non_blocking=True)
 
 
 def connect(store_file: Path | None = None) -> None:
@@ -50,11 +74,13 @@ def disconnect() -> None:
     parallel_state.destroy_model_parallel()
     _host_group.cache_clear()
     writing_group.cache_clear()
+    _subgroup.cache_clear()
     dist.destroy_process_group()
 
 
 def set_layout(wanted: Layout) -> None:
-    """Set up Megatron's process groups for the `wanted` layout, unless they already match it."""
+    """Set up the process groups for the `wanted` layout, unless they already match it."""
+    global _groups
     assert wanted.ranks == world_size()
     if not parallel_state.is_initialized() or layout() != wanted:
         parallel_state.destroy_model_parallel()
@@ -65,17 +91,46 @@ def set_layout(wanted: Layout) -> None:
             expert_tensor_parallel_size=1,
             distributed_timeout_minutes=_TIMEOUT // timedelta(minutes=1),
         )
-    model_parallel_cuda_manual_seed(0)  # recompute needs the tracker; no layer draws from it
+        context, sequence, data = None, tensor_group(), parallel_state.get_data_parallel_group()
+        if wanted.context > 1:
+            context, sequence = _subgroup(wanted.context, wanted.tensor), _subgroup(wanted.sequence, 1)
+            data = _subgroup(wanted.data, wanted.sequence)
+        hosts = _subgroup(wanted.expert, 1, "gloo") if wanted.expert > 1 else None
+        assert hosts is None or dist.get_process_group_ranks(hosts) == dist.get_process_group_ranks(expert_group())
+        _groups = _Groups(wanted, context, sequence, data, hosts)
+    model_parallel_cuda_manual_seed(0)  # the embedding needs the tracker; no layer draws from it
     assert wanted.data_rank(rank()) == data_rank(), "the collector deals out shares by the layout"
 
 
+@functools.cache
+def _subgroup(size: int, stride: int, backend: str | None = None) -> Any:
+    """This rank's group, when all ranks form groups of `size` whose members are `stride` apart."""
+    members = torch.arange(world_size()).view(-1, size, stride).mT.flatten(0, 1).tolist()
+    return dist.new_subgroups_by_enumeration(members, _TIMEOUT, backend)[0]
+
+
 def layout() -> Layout:
-    stages = parallel_state.get_pipeline_model_parallel_world_size()
-    return Layout(world_size(), expert_group().size(), tensor_group().size(), stages)
+    return _groups.layout
 
 
 def tensor_group() -> Any:
     return parallel_state.get_tensor_model_parallel_group()
+
+
+def context_group() -> Any:
+    """The CP ranks, or None without CP."""
+    return _groups.context
+
+
+def sequence_group() -> Any:
+    """The TP and CP ranks together, in the order of their tokens."""
+    return _groups.sequence
+
+
+def head_share() -> tuple[int, int]:
+    """This rank's place among the TP and CP ranks that divide a block's heads, and their number."""
+    tensor, context = _groups.layout.tensor, _groups.layout.context
+    return rank() % tensor * context + rank() // tensor % context, tensor * context
 
 
 def expert_group() -> Any:
@@ -92,7 +147,7 @@ def is_last_stage() -> bool:
 
 
 def data_rank() -> int:
-    return parallel_state.get_data_parallel_rank()
+    return _groups.data.rank()
 
 
 def rank() -> int:
@@ -142,9 +197,16 @@ def all_gather_objects[T](value: T) -> list[T]:
     return received
 
 
+def gather_over_expert_hosts(values: Tensor) -> Tensor:
+    """A stack of every EP rank's `values`, which are in host memory. The GPUs take no part."""
+    stacked = values.new_empty(_groups.layout.expert, *values.shape)
+    dist.all_gather(list(stacked), values, group=_groups.expert_hosts)
+    return stacked
+
+
 def sum_over_data_ranks(tensor: Tensor) -> Tensor:
     """Sum `tensor` in place over the DP ranks, which are those that see different tokens, and return it."""
-    if (group := parallel_state.get_data_parallel_group()).size() > 1:
+    if (group := _groups.data).size() > 1:
         dist.all_reduce(tensor, group=group)
     return tensor
 

@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moerl.backend import recurrence
-from moerl.backend.layers import Place, RMSNorm, RMSNormOverRanks, local_groups, local_heads, local_share
+from moerl.backend.layers import Place, RMSNorm, RMSNormOverRanks, joined_heads, local_groups, local_heads, local_share
 from moerl.backend.packed import Packed
 from moerl.models import blocks
 
 
 class DeltaNet(torch.nn.Module):
-    """Gated DeltaNet. Its projections' rows are grouped by key head, which TP ranks divide."""
+    """Gated DeltaNet. Its projections' rows are grouped by key head, which TP and CP ranks divide."""
 
     def __init__(self, block: blocks.DeltaNet, place: Place) -> None:
         super().__init__()
@@ -42,11 +42,11 @@ class DeltaNet(torch.nn.Module):
             packed.lineage,
         )
         gated = self.norm(output).view(gate.shape) * F.silu(gate)
-        return self.out_proj(gated.view(len(gated), 1, -1))[0]
+        return self.out_proj(joined_heads(gated))[0]
 
 
 class Mamba(torch.nn.Module):
-    """Mamba-2. With more TP ranks than groups, those that share a group each compute its B and C."""
+    """Mamba-2. With more TP and CP ranks than groups, those that share a group each compute its B and C."""
 
     def __init__(self, block: blocks.Mamba, place: Place) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ class Mamba(torch.nn.Module):
         )
         output = output.addcmul(x, local_share(self.skip)[:, None])
         normed = self.norm(output * F.silu(local_heads(gate, groups, block.head_dim)))
-        return self.out_proj(normed.view(len(normed), 1, -1))[0]
+        return self.out_proj(joined_heads(normed))[0]
 
 
 def _local_channels(whole: Tensor, sections: tuple[int, ...], groups: tuple[int | None, ...]) -> Tensor:

@@ -1,5 +1,6 @@
 """The trainer: one rank's model and optimizer, with the forward and backward passes over micro-batches."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from megatron.core.dist_checkpointing.mapping import is_main_replica
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
-from megatron.core.tensor_parallel import gather_from_tensor_model_parallel_region
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, gather_from_tensor_model_parallel_region
 from torch import Tensor
 
 from moerl import heartbeat
@@ -20,6 +22,7 @@ from moerl.backend.head import logprobs_and_entropy, matmul_to_float32
 from moerl.backend.offload import OffloadBuffers
 from moerl.backend.optimizer import Optimizer
 from moerl.backend.packed import Packed
+from moerl.backend.recompute import OffloadedInputs
 from moerl.backend.weights import Weights
 from moerl.batch import MicroBatch
 from moerl.config.schema import Recipe
@@ -28,6 +31,7 @@ from moerl.models.sources import WeightSource
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
 from moerl.routing import RouterInputs, RouterTrace
+from moerl.runtime.job import Placement
 
 BUCKET_ELEMENTS = 40_000_000
 
@@ -56,21 +60,30 @@ Loss = Callable[[int, Scores], Tensor]
 class Trainer:
     """One rank's part of the model and of its optimizer.
 
-    Every method is a collective: all ranks call it, with the same number of micro-batches. Tensor-parallel (TP) and
-    pipeline-parallel (PP) ranks are given the same micro-batches. Only the last stage calls `keep` and `loss`.
+    Every method is a collective: all ranks call it, with the same number of micro-batches. Tensor, context and pipeline
+    parallel ranks are given the same micro-batches. Only the last stage calls `keep` and `loss`.
     """
 
     def __init__(
-        self, spec: ModelSpec, source: WeightSource, recipe: Recipe, dtype: torch.dtype, optimizer_stays: bool = False
+        self,
+        spec: ModelSpec,
+        source: WeightSource,
+        recipe: Recipe,
+        dtype: torch.dtype,
+        placement: Placement | None = None,
     ) -> None:
-        """Build the model and load it. With `optimizer_stays`, `offload` leaves the optimizer's state on the GPU."""
+        """Build the model and load it. `placement` has the memory plan's choices. Without one, `auto` means off."""
         self.spec, self.dtype, self.device = spec, dtype, parallel.device()
         self.shares_prompts, self._logit_chunk = recipe.shares_prompts, recipe.train.logit_chunk
         self.flop_counter = FlopCounter(spec, recipe)
         frequencies, rope_scale = spec.rope()
         self._rope = frequencies.to(self.device), rope_scale
 
-        self.model = build_model(spec.arch, dtype, recipe.train.recompute, recipe.model.backend)
+        share, offloaded = placement.recomputed if placement else float(recipe.train.recompute is True), None
+        if placement.offloads_activations if placement else recipe.offload.activations is True:
+            tokens = math.ceil(recipe.train.max_tokens_per_microbatch / parallel.layout().sequence)
+            offloaded = OffloadedInputs(tokens * spec.arch.hidden)
+        self.model = build_model(spec.arch, dtype, recipe.model.backend, share, offloaded)
         self.weights = Weights(self.model, spec, recipe, dtype)
         self.parameters = {name: shard.values for name, shard in self.weights.shards.items()}
         settings = DistributedDataParallelConfig(
@@ -90,7 +103,7 @@ class Trainer:
             if buckets.intra_distributed_optimizer_instance_size == 1:
                 _skip_collectives(buckets)
         self._awaits_gather = False
-        self._offload_buffers, self._optimizer_stays = OffloadBuffers(), optimizer_stays
+        self._offload_buffers, self._optimizer_stays = OffloadBuffers(), bool(placement and placement.optimizer_stays)
         self._before_onload: Callable[[], None] | None = None
         """The callback that was given to `offload`. It is set only while the trainer is offloaded."""
 
@@ -260,7 +273,8 @@ class Trainer:
                 packed.layer_outputs = packed.cos.new_zeros(len(batch.tokens), arch.layers, arch.hidden)
             if not self.model.pre_process:
                 self.model.set_input_tensor(packed.receive(self.model.decoder.input_tensor, arch.hidden))
-            hidden = model(packed.tokens[None], None, None, packed_seq_params=packed, output_processor=_hidden_states)
+            tokens = packed.embedded_tokens[None]
+            hidden = model(tokens, None, None, packed_seq_params=packed, output_processor=_hidden_states)
             if not self.model.post_process:
                 return packed.send(hidden), None
             # Given a token count, even 0, Megatron leaves the loss undivided under `calculate_per_token_loss`.
@@ -277,17 +291,25 @@ class Trainer:
         )
 
     def _scores(self, hidden: Tensor, batch: MicroBatch, packed: Packed, temperature: float) -> Scores:
-        arch = self.spec.arch
+        arch, context = self.spec.arch, parallel.context_group()
         hidden = packed.all_tokens(hidden, sum_gradients=True).index_select(0, batch.scored)
+        inputs = [hidden, torch.column_stack([ids for ids in (batch.targets, batch.teacher_ids) if ids is not None])]
+        if divides := context is not None and len(hidden):  # CP ranks take equal runs of the scored tokens
+            padding = (0, 0, 0, -len(hidden) % context.size())
+            inputs = [F.pad(rows, padding).chunk(context.size())[context.rank()].clone() for rows in inputs]
         logprobs, entropy = logprobs_and_entropy(
-            hidden,
+            inputs[0],
             self._head(),
-            torch.column_stack([ids for ids in (batch.targets, batch.teacher_ids) if ids is not None]),
+            inputs[1],
             vocab=arch.vocab,
             scale=arch.logit_scale / temperature,
             chunk=self._logit_chunk,
             group=parallel.tensor_group(),
         )
+        if divides:
+            logprobs, entropy = (
+                gather_from_sequence_parallel_region(own, False, context)[: len(hidden)] for own in (logprobs, entropy)
+            )
         return Scores(logprobs[:, 0], entropy, hidden.detach(), packed.trace, logprobs[:, 1:], packed.layer_outputs)
 
 

@@ -14,10 +14,10 @@ import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
 from torch import Tensor
-from torch.nn.utils import parametrize
 
 from moerl import heartbeat
 from moerl.backend import parallel
+from moerl.backend.lora import Adapter
 from moerl.backend.offload import pinned_copy
 from moerl.config.schema import Recipe
 from moerl.models.adapters import adapters_of, initial_values, merged
@@ -226,21 +226,9 @@ def _attach_adapters(
     adapters: dict[str, Shard] = {}
     for base in (shards[name] for name in pairs if name in shards):
         down, up = (_empty_shard(entry, base.values) for entry in pairs[base.entry.name])
-        merge = _MergeAdapter(down.values, up.values, scale)
-        parametrize.register_parametrization(*owners[base.values], merge, unsafe=True)
+        Adapter(down.values, up.values, scale).attach(*owners[base.values], base.entry)
         adapters |= {down.entry.name: down, up.entry.name: up}
     return adapters
-
-
-class _MergeAdapter(torch.nn.Module):
-    """LoRA as a parametrization: a layer computes with the very matrix, merged and rounded, that the sampler gets."""
-
-    def __init__(self, down: torch.nn.Parameter, up: torch.nn.Parameter, scale: float) -> None:
-        super().__init__()
-        self.down, self.up, self._scale = down, up, scale
-
-    def forward(self, base: Tensor) -> Tensor:
-        return merged(base, self.down, self.up, self._scale)
 
 
 def _empty_shard(entry: Weight, like: Tensor) -> Shard:

@@ -52,7 +52,6 @@ _ABSENT_KEYS = {
     "rollout.n": "verl's n is rollout.group_size. docs/migrating.md translates its other keys.",
     "rollout.top_p": _TRUNCATES,
     "rollout.top_k": _TRUNCATES,
-    "parallel.context": "Context parallelism is not supported. Try train.recompute or parallel.tensor.",
 }
 """What to tell a user who sets one of these keys, which moerl does not have."""
 

@@ -88,6 +88,14 @@ class ParallelConfig(Section):
     and each micro-batch's tokens."""
     pipeline: Ranks = 1
     """The pipeline-parallel (PP) size: the number of stages that the layers are divided into."""
+    context: Ranks = 1
+    """The context-parallel (CP) size: the number of ranks that share each sequence's tokens, and so its activations.
+    They hold the same weights."""
+
+    @property
+    def sharing_a_batch(self) -> int:
+        """The number of ranks that work on each micro-batch."""
+        return self.tensor * self.context * self.pipeline
 
 
 class ClusterConfig(Section):
@@ -148,6 +156,9 @@ class OffloadConfig(Section):
 
     optimizer: Annotated[bool, Trait.READ_BY_SFT] = False
     """Keep Adam's state and the float32 master weights in host memory, and step them there."""
+    activations: Annotated[bool | Literal["auto"], Trait.READ_BY_SFT] = "auto"
+    """Keep the inputs of recomputed blocks in pinned host memory until the backward pass. `auto` does so if a GPU
+    cannot hold them."""
     trainer: bool | Literal["auto"] = "auto"
     """Time-share the GPUs: the trainer is offloaded to host memory while vLLM samples, and vLLM sleeps while it trains.
     `auto` does so if a shared GPU cannot hold both."""

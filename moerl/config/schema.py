@@ -103,8 +103,9 @@ class TrainConfig(Section):
     """The number of optimizer updates on each batch. Each takes an equal number of whole groups."""
     max_tokens_per_microbatch: Annotated[PositiveInt, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = 8192
     """The most tokens in one rank's forward pass. It bounds activation memory and does not change the gradient."""
-    recompute: Annotated[bool, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = False
-    """Recompute each layer's activations in the backward pass instead of keeping them (activation checkpointing)."""
+    recompute: Annotated[bool | Literal["auto"], Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = "auto"
+    """Recompute each block's activations in the backward pass instead of keeping them (activation checkpointing).
+    `auto` recomputes only the blocks that the memory plan cannot hold."""
     logit_chunk: Annotated[PositiveInt, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = 4096
     """Logits are computed for this many entries of the vocabulary at a time, which bounds their memory."""
     share_prompts: Annotated[bool | Literal["auto"], Trait.FREE_ON_RESUME] = "auto"
@@ -350,6 +351,8 @@ class Recipe(Section):
                 "offload.trainer makes room for vLLM on a shared GPU, so it needs rollout.engine=vllm, and "
                 "cluster.colocate must not be false"
             )
+        if self.offload.activations is True and self.train.recompute is False:
+            raise ValueError("offload.activations keeps the inputs of recomputed blocks, so it needs train.recompute")
         if self.lora.rank and self.model.backend == "te":
             raise ValueError("lora.rank needs model.backend=torch: Transformer Engine's experts have no adapters")
         if self.train.share_prompts is True and self.model.backend == "te":

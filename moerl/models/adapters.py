@@ -46,7 +46,7 @@ def initial_values(entry: Weight, rows: slice, seed: int) -> Tensor:
 
 
 def merged(base: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
-    """`base + scale * up @ down`, rounded to `base`'s dtype. The gradient passes straight through that rounding."""
+    """`base + scale * up @ down`, rounded to `base`'s dtype."""
     add_product = torch.baddbmm if base.ndim == 3 else torch.addmm
     return add_product(base, up, down, alpha=scale)
 

@@ -1,12 +1,13 @@
 """A decoder's architecture: its blocks in order, and the few settings that hold for all of them."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
 from moerl.errors import InputError
-from moerl.models.blocks import Attention, Block, LatentAttention, Moe, require_feature
+from moerl.models.blocks import Attention, Block, LatentAttention, Mlp, Moe, require_feature
 
 _ROPE_TYPES = ("default", "linear", "yarn", "llama3")
 """The RoPE types with fixed frequencies. Those of `dynamic` and `longrope` change with the length of the input."""
@@ -65,6 +66,19 @@ class Architecture:
         """The places in `blocks` of these layers' blocks."""
         return range(*(sum(map(len, self.stack[:end])) for end in (layers.start, layers.stop)))
 
+    def recomputed_blocks(self, layers: range, share: float) -> set[int]:
+        """The places of the blocks to recompute, if that is this `share` of those in these `layers`.
+
+        MoE blocks and MLPs come first, since they free the most memory for their arithmetic. Attention comes last.
+        """
+
+        def cost(place: int) -> int:
+            block = self.blocks[place]
+            return 2 * isinstance(block, Attention | LatentAttention) + (not isinstance(block, Moe | Mlp))
+
+        places = sorted(self.blocks_in(layers), key=cost)
+        return set(places[: math.ceil(round(share * len(places), 6))])
+
     def layer_of(self, block: int) -> int:
         """The layer of the block at this place in `blocks`."""
         return [number for number, layer in enumerate(self.stack) for _ in layer][block]
@@ -113,6 +127,11 @@ class Architecture:
     def why_indivisible(self, tensor: int) -> str | None:
         """What a TP size must do for the blocks and `tensor` does not, as in "must divide ...". None if it suits."""
         return next(filter(None, (block.why_indivisible(tensor) for block in dict.fromkeys(self.blocks))), None)
+
+    def why_heads_indivisible(self, ranks: int) -> str | None:
+        """The same for the number of TP and CP ranks together, which divide only the blocks that have heads."""
+        with_heads = (block for block in dict.fromkeys(self.blocks) if not isinstance(block, Moe | Mlp))
+        return next(filter(None, (block.why_indivisible(ranks) for block in with_heads)), None)
 
     @property
     def beyond_transformer_engine(self) -> str | None:

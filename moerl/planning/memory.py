@@ -5,8 +5,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -15,6 +15,7 @@ from moerl.config.schema import Recipe
 from moerl.inference.kv_cache import Paging
 from moerl.models.adapters import UP
 from moerl.models.blocks.base import Activations, Load
+from moerl.models.blocks.feed_forward import expert_tiles
 from moerl.models.decoder import EMBEDDING, HEAD
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
@@ -31,7 +32,7 @@ _VLLM_CONTEXT = 2 * GIB  # what vLLM holds outside its share
 _MOST_CONCURRENT = 1024  # beyond which vLLM's CUDA graphs and logits grow, and decoding gets no faster
 _OVERBOOKING = 16
 """Responses decoded at once for each longest one that the cache holds. Most are far shorter; vLLM preempts safely."""
-_FLOAT32 = 4
+_FLOAT32 = _INDEX = 4
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,11 @@ class RankMemory:
         copies = 3 if has_master else 2
         experts = self._elements(entry for entry in self._trained if entry.by_expert)
         expert_shard = experts * layout.expert * layout.pipeline / layout.ranks
-        return (expert_shard + (self._elements(self._trained) - experts) / layout.data) * copies * _FLOAT32
+        return (
+            (expert_shard + (self._elements(self._trained) - experts) / (layout.data * layout.context))
+            * copies
+            * _FLOAT32
+        )
 
     @property
     def loading(self) -> float:
@@ -79,20 +84,57 @@ class RankMemory:
     @cached_property
     def activations(self) -> float:
         """The bytes of activations at the peak of an update."""
+        return self.activations_with(self.placement.recomputed)
+
+    def activations_with(self, recomputed: float) -> float:
+        """The same, if this share of the blocks were recomputed."""
         arch, layout = self.spec.arch, self.placement.layout
-        blocks = [self.block(number) for number in arch.blocks_in(self._layers)]
         trace = self.tokens * arch.moe_layers * (_FLOAT32 * (arch.experts + 2) + 2 * arch.top_k)
         stream = self._local_tokens * arch.hidden * self._itemsize
-        if self.recipe.train.recompute:
-            kept, scratch = len(blocks) * stream, max(map(sum, blocks))
-        else:
-            kept, scratch = sum(block.saved for block in blocks), max(block.scratch for block in blocks)
+        chosen, kept, scratch = arch.recomputed_blocks(self._layers, recomputed), self._dispatches, 0.0
+        for number in arch.blocks_in(self._layers):
+            block = self.block(number, number in chosen)
+            kept += 0 if number in chosen else block.saved
+            scratch = max(scratch, sum(block) if number in chosen else block.scratch)
+        kept += stream * (min(2, len(chosen)) if self.placement.offloads_activations else len(chosen))
         if layout.pipeline > 1:  # what was received and sent on, and their gradients
             kept, scratch = kept + 2 * trace + stream, scratch + stream + trace
         embedding = self._gradient_elements.get(EMBEDDING, 0) * self._itemsize + self._tied_gradient
         scratch = max(scratch + self._tied_gradient, self._head_scratch if self._is_last_stage else 0, embedding)
         buffer = layout.tensor * stream if layout.tensor > 1 else 0  # Megatron gathers every block's input into one
-        return (layout.pipeline - self.stage) * (kept + trace) + scratch + buffer  # earlier stages run further ahead
+        return self._in_flight * (kept + trace) + scratch + buffer
+
+    @property
+    def offloaded_activations(self) -> float:
+        """The pinned bytes for the recomputed blocks' inputs. Each buffer holds the largest micro-batch."""
+        if not self.placement.offloads_activations:
+            return 0
+        arch, tokens = self.spec.arch, self.recipe.train.max_tokens_per_microbatch / self.placement.layout.sequence
+        buffers = self._in_flight * len(arch.recomputed_blocks(self._layers, self.placement.recomputed))
+        return buffers * tokens * arch.hidden * self._itemsize
+
+    @property
+    def blocks(self) -> int:
+        """The number of blocks in this PP stage."""
+        return len(self.spec.arch.blocks_in(self._layers))
+
+    @property
+    def _in_flight(self) -> int:
+        """The micro-batches that await their backward pass. Earlier stages run further ahead."""
+        return self.placement.layout.pipeline - self.stage
+
+    @property
+    def _dispatches(self) -> float:
+        """The bytes of the indices that take a micro-batch's tokens to their experts, in all of the stage's layers."""
+        arch, expert = self.spec.arch, self.placement.layout.expert
+        rows = self._local_tokens * arch.top_k * sum(layer in self._layers for layer in arch.moe_layer_numbers)
+        if self._tiles > 1:  # a recomputed block keeps none, and beside all that another saves they are small
+            return 0
+        return rows * _INDEX * (3 if expert == 1 else 5)
+
+    @property
+    def _tiles(self) -> int:
+        return expert_tiles(self._local_tokens, self.placement.layout.expert)
 
     @property
     def _itemsize(self) -> int:
@@ -108,8 +150,8 @@ class RankMemory:
 
     @property
     def _local_tokens(self) -> float:
-        """The tokens of a micro-batch that fall to one TP rank."""
-        return self.tokens / self.placement.layout.tensor
+        """The tokens of a micro-batch that fall to one rank, under TP and CP."""
+        return self.tokens / self.placement.layout.sequence
 
     @cached_property
     def _trained(self) -> list[Weight]:
@@ -137,38 +179,55 @@ class RankMemory:
     def _load(self) -> Load:
         layout, on_gpu = self.placement.layout, self.placement.device == "cuda"
         spans = min(self.tokens, self.sequences + math.ceil(self.sequences / self.recipe.rollout.group_size))
-        arch, ranks = self.spec.arch, (layout.tensor, layout.expert)
+        arch, ranks = self.spec.arch, (layout.sequence, layout.context, layout.expert)
         trains_norms = not self.recipe.lora.rank
         return Load(self.tokens, spans, arch.hidden, self._itemsize, *ranks, on_gpu, arch.centred_norms, trains_norms)
 
-    def block(self, number: int) -> Activations:
-        """A block's activations, with what all have: a norm, matrices merged with LoRA, and one matrix's gradient."""
-        saved, scratch = self.spec.arch.blocks[number].activations(self._load)
-        stream, matrices = self._local_tokens * self.spec.arch.hidden, self._gradients_by_block[number]
-        gathered = stream * self.placement.layout.tensor if self.placement.layout.tensor > 1 else 0
-        merged = sum(matrices) if self.recipe.lora.rank else 0
-        return Activations(
-            saved + self._load.own_norm_saved(stream) + (stream + merged) * self._itemsize,
-            max(scratch, 2 * gathered * self._itemsize) + (2 * stream + max(matrices, default=0)) * self._itemsize,
-        )
+    def block(self, number: int, is_recomputed: bool = False) -> Activations:
+        """A block's activations, with what all have: a norm, and merged matrices under LoRA or else a gradient."""
+        block, matrices = self.spec.arch.blocks[number], self._matrices_by_block[number]
+        key = block, is_recomputed, tuple(matrices)
+        if key not in self._blocks:
+            saved, scratch = block.activations(replace(self._load, is_recomputed=is_recomputed))
+            stream, tensor = self._local_tokens * self.spec.arch.hidden, self.placement.layout.tensor
+            gathered = stream * tensor if tensor > 1 else 0
+            of_experts = sum(elements for elements, by_expert in matrices if by_expert)
+            if self.recipe.lora.rank:  # the experts merge theirs again for the backward pass
+                merged, passing = sum(elements for elements, _ in matrices) - of_experts, of_experts
+            elif is_recomputed and self._tiles > 1 and of_experts:  # a tile's gradients, and their sums
+                merged, passing = 0, 2 * of_experts
+            else:
+                merged, passing = 0, max((elements for elements, _ in matrices), default=0)
+            self._blocks[key] = Activations(
+                saved + self._load.own_norm_saved(stream) + (stream + merged) * self._itemsize,
+                max(scratch, 2 * gathered * self._itemsize) + (2 * stream + passing) * self._itemsize,
+            )
+        return self._blocks[key]
 
     @cached_property
-    def _gradients_by_block(self) -> dict[int | None, list[float]]:
+    def _blocks(self) -> dict[Hashable, Activations]:
+        """What `block` has worked out. Most blocks are alike, and the planner tries many shares of them."""
+        return {}
+
+    @cached_property
+    def _matrices_by_block(self) -> dict[int | None, list[tuple[float, bool]]]:
+        """The elements of each trained or adapted weight of a block, and whether it is the routed experts'."""
         by_block = defaultdict(list)
         for entry in self.spec.weights:
-            by_block[entry.block].append(self._gradient_elements.get(entry.name, 0))
+            by_block[entry.block].append((self._gradient_elements.get(entry.name, 0), entry.by_expert))
         return by_block
 
     @cached_property
     def _gradient_elements(self) -> dict[str, float]:
-        """The elements of each weight whose gradient is computed. Under LoRA, that is the merged matrix."""
+        """The elements of each weight that is trained, itself or through an adapter."""
         names = {entry.name.removesuffix(UP) for entry in self._trained}
         return {entry.name: self._elements([entry]) for entry in self.spec.weights if entry.name in names}
 
     @property
     def _head_scratch(self) -> float:
         arch = self.spec.arch
-        logits = self.tokens * min(self.recipe.train.logit_chunk, arch.padded_vocab / self.placement.layout.tensor)
+        layout = self.placement.layout
+        logits = self.tokens / layout.context * min(self.recipe.train.logit_chunk, arch.padded_vocab / layout.tensor)
         matrix = self._gradient_elements.get(EMBEDDING if arch.tied_embeddings else HEAD, 0) * self._itemsize
         rounded = self._itemsize if self._itemsize < _FLOAT32 else 0
         entropy = _FLOAT32 if self.recipe.entropy.bonus_target else 0

@@ -1,4 +1,4 @@
-"""The placement of a job: which devices train and which sample, and the trainer's EP, TP and PP sizes.
+"""The placement of a job: which devices train and which sample, and the trainer's EP, TP, PP and CP sizes.
 
 Once a job runs, `advise_on_bottleneck` tells from its wait times how the GPUs would be better divided.
 """
@@ -46,7 +46,9 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
             raise InputError("cluster.colocate=false needs two GPUs, and none is visible. Set it to auto.")
         if recipe.model.backend == "te":
             raise InputError("model.backend=te needs a GPU, and none is visible. Set it to torch.")
-        ranks, colocated = requested or max(_CPU_RANKS, recipe.parallel.tensor * recipe.parallel.pipeline), True
+        if recipe.offload.activations is True:
+            raise InputError("offload.activations=true needs a GPU, and none is visible. Set it to auto.")
+        ranks, colocated = requested or max(_CPU_RANKS, recipe.parallel.sharing_a_batch), True
         servers = list(itertools.batched(range(asked or tensor), tensor)) if starts_servers else []
         per_node = tensor * math.ceil(max(ranks, tensor * len(servers)) / cluster.nodes / tensor)
         dtype = "float32" if recipe.model.dtype == "auto" else recipe.model.dtype
@@ -79,6 +81,8 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
         sampler_shares_device=colocated and not rollout.servers,
         servers=tuple(servers),
         time_shared=recipe.offload.trainer is True,
+        recomputed=float(recipe.train.recompute is True),
+        offloads_activations=recipe.offload.activations is True,
         concurrency=default_concurrency(recipe),
         teacher_gpu=teacher_gpu,
         gpus_per_node=per_node,
@@ -109,14 +113,14 @@ def require_valid_rollout_tp(arch: Architecture, tensor: int) -> None:
 
 
 def valid_layouts(arch: Architecture, ranks: int) -> list[Layout]:
-    """Every combination of EP, TP and PP sizes with which `ranks` ranks can hold this model."""
+    """Every combination of EP, TP, PP and CP sizes with which `ranks` ranks can hold this model."""
     sizes = [size for size in range(1, ranks + 1) if ranks % size == 0]
-    layouts = (Layout(ranks, *chosen) for chosen in itertools.product(sizes, repeat=3))
+    layouts = (Layout(ranks, *chosen) for chosen in itertools.product(sizes, repeat=4))
     return [layout for layout in layouts if _why_invalid(layout, arch) is None]
 
 
 def describe(placement: Placement, engine: str | None) -> str:
-    """A sentence that tells the user where the trainer and the sampler run. `engine` is None if nothing samples."""
+    """Tell the user where the trainer and the sampler run. `engine` is None if nothing samples."""
     servers, gpus, on_gpu = placement.servers, placement.server_gpus, placement.device == "cuda"
     trainer = _counted(placement.layout.ranks, "GPU" if on_gpu else "CPU rank")
     text = f"The trainer runs in {placement.dtype} on {trainer} ({placement.layout})"
@@ -134,7 +138,12 @@ def describe(placement: Placement, engine: str | None) -> str:
             text += f", on GPUs {', '.join(map(str, gpus))}"
     elif engine and on_gpu:
         text += f" on GPU {gpus[0] if gpus else 0}"
-    return f"{text}, time-shared." if placement.time_shared else f"{text}."
+    text += ", time-shared." if placement.time_shared else "."
+    if placement.recomputed:
+        share = "every block" if placement.recomputed == 1 else f"{placement.recomputed:.0%} of the blocks"
+        text += f" It recomputes {share}"
+        text += ", from inputs that wait in host memory." if placement.offloads_activations else "."
+    return text
 
 
 def advise_on_bottleneck(rows: list[dict[str, Any]], job: Job, arch: Architecture) -> str:
@@ -169,14 +178,14 @@ def advise_on_bottleneck(rows: list[dict[str, Any]], job: Job, arch: Architectur
 
 
 def _suitable_ranks(recipe: Recipe, arch: Architecture, most: int) -> list[int]:
-    """The numbers of trainer ranks, up to `most`, that suit TP and PP and divide the experts evenly."""
-    unit, stages = recipe.parallel.tensor * recipe.parallel.pipeline, recipe.parallel.pipeline
+    """The numbers of trainer ranks, up to `most`, that suit TP, PP and CP and divide the experts evenly."""
+    unit, stages = recipe.parallel.sharing_a_batch, recipe.parallel.pipeline
     return [ranks for ranks in range(unit, most + 1, unit) if arch.experts % (ranks // stages) == 0]
 
 
 def _trainer_gpus(recipe: Recipe, arch: Architecture, gpus: int, requested: int | None, reserved: int) -> int:
     """How many of `gpus` the trainer takes, leaving at least `reserved` for vLLM."""
-    least = recipe.parallel.tensor * recipe.parallel.pipeline
+    least = recipe.parallel.sharing_a_batch
     ranks = requested or max(_suitable_ranks(recipe, arch, gpus - reserved), default=least)
     if ranks + reserved > gpus:
         sampler = f" and vLLM {reserved} more (or set cluster.colocate=true)" if reserved else ""
@@ -202,7 +211,7 @@ def _layout(recipe: Recipe, arch: Architecture, ranks: int) -> Layout:
     """The recipe's parallel layout on `ranks` ranks. An EP size of auto becomes the largest that is valid."""
     asked = recipe.parallel
     expert = math.gcd(max(1, ranks // asked.pipeline), arch.experts or 1) if asked.expert == "auto" else asked.expert
-    layout = Layout(ranks, expert, asked.tensor, asked.pipeline)
+    layout = Layout(ranks, expert, asked.tensor, asked.pipeline, asked.context)
     if reason := _why_invalid(layout, arch):
 
         def distance(other: Layout) -> float:
@@ -211,6 +220,7 @@ def _layout(recipe: Recipe, arch: Architecture, ranks: int) -> Layout:
 
         nearest = "".join(
             f"\n  parallel.expert={other.expert} parallel.tensor={other.tensor} parallel.pipeline={other.pipeline}"
+            + (f" parallel.context={other.context}" if max(other.context, layout.context) > 1 else "")
             for other in sorted(valid_layouts(arch, ranks), key=distance)[:3]
         )
         raise InputError(f"{reason}. The nearest valid layouts for {_counted(ranks, 'trainer rank')}:{nearest}")
@@ -222,10 +232,14 @@ def _why_invalid(layout: Layout, arch: Architecture) -> str | None:
     tensor, stages, expert = layout.tensor, layout.pipeline, layout.expert
     if reason := arch.why_indivisible(tensor) or must_divide(tensor, {"the padded vocabulary": arch.padded_vocab}):
         return f"parallel.tensor={tensor} {reason}"
+    if reason := arch.why_heads_indivisible(layout.sequence):
+        times = f" times parallel.tensor={tensor}" if tensor > 1 else ""
+        return f"parallel.context={layout.context}{times} {reason}"
     if stages > arch.layers:
         return f"parallel.pipeline={stages} is more than the model's {arch.layers} layers"
-    if layout.ranks % (tensor * stages):
-        return f"parallel.tensor={tensor} times parallel.pipeline={stages} must divide cluster.trainer_ranks"
+    if layout.ranks % (layout.sequence * stages):
+        times = f" times parallel.context={layout.context}" if layout.context > 1 else ""
+        return f"parallel.tensor={tensor} times parallel.pipeline={stages}{times} must divide cluster.trainer_ranks"
     if not arch.experts and expert > 1:
         return f"parallel.expert={expert} has no experts to divide"
     if arch.experts % expert or layout.ranks // stages % expert:

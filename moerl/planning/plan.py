@@ -2,9 +2,10 @@
 
 import itertools
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import psutil
@@ -110,9 +111,11 @@ def make_plan(recipe: Recipe, work: Workload, machine: Machine, launched_ranks: 
     """
     placed = without_servers(recipe) if work.is_supervised else recipe
     placement = place(placed, work.spec.arch, machine.gpus, launched_ranks)
-    plan = _Planner(recipe, work, machine, placement).plan()
+    if recipe.train.recompute == "auto":  # the sampler is served first, and what it leaves is spent on activations
+        placement = placement.model_copy(update={"recomputed": 1.0})
     is_colocated = placement.device == "cuda" and placement.sampler_shares_device and placement.servers
     may_time_share = is_colocated and recipe.offload.trainer == "auto" and not recipe.rollout.max_staleness
+    plan = _Planner(recipe, work, machine, placement).plan(may_offload_activations=not may_time_share)
     if may_time_share and (work.only_samples or any(phase.on_gpu for phase in plan.overfull)):
         return _Planner(recipe, work, machine, placement.model_copy(update={"time_shared": True})).plan()
     return plan
@@ -147,9 +150,14 @@ class _Planner:
         self._paging = kv_cache.sampler_paging(work.spec.arch, recipe, placement, work.max_length)
         self._row_bytes = kv_cache.in_process_row_bytes(work.spec.arch, recipe, placement, work.max_length)
 
-    def plan(self) -> Plan:
+    def plan(self, may_offload_activations: bool = True) -> Plan:
         if self._on_gpu and self._samples_here:
             self._size_sampler()
+        is_free = self._recipe.offload.activations == "auto" and may_offload_activations
+        if is_free and self._on_gpu and self._placement.recomputed:
+            self._offload_activations_if_needed()
+        if self._recipe.train.recompute == "auto":
+            self._recompute_what_does_not_fit()
         phases = [*self._gpu_phases(), *self._host_phases()] if self._on_gpu else self._cpu_phases()
         servers = len(self._placement.servers)
         cached = self._paging.longest_in(self._cache_bytes()) * servers if servers else None
@@ -158,6 +166,35 @@ class _Planner:
     def _decide(self, **settings: Any) -> None:
         """Record settings that depend on memory in the placement."""
         self._placement = self._placement.model_copy(update=settings)
+
+    def _decide_activations(self, **settings: Any) -> None:
+        self._decide(**settings)
+        self._stages = [replace(rank, placement=self._placement) for rank in self._stages]
+
+    def _training_phase(self) -> Phase:
+        return self._trainer_phase("training", self._training) if self._on_gpu else self._cpu_phases()[0]
+
+    def _offload_activations_if_needed(self) -> None:
+        """Offload them from a GPU that is too full, unless it can hold them after all and host memory cannot."""
+        if (phase := self._training_phase()).total > FULLEST * phase.limit:
+            self._decide_activations(offloads_activations=True)
+            if phase.total <= phase.limit and any(host.total > host.limit for host in self._host_phases()):
+                self._decide_activations(offloads_activations=False)
+
+    def _recompute_what_does_not_fit(self) -> None:
+        """Go from recomputing every block to the fewest that leave the memory no fuller than `FULLEST`."""
+        phase, ranks = self._training_phase(), 1 if self._on_gpu else len(self._local_ranks)
+        room = max(0, FULLEST * phase.limit - phase.total) / ranks / (1 + self._slack)
+        blocks = max(rank.blocks for rank in self._stages)
+
+        def fits(count: int) -> bool:
+            return all(rank.activations_with(count / blocks) <= rank.activations + room for rank in self._stages)
+
+        self._decide_activations(recomputed=0.0 if fits(0) else bisect_left(range(blocks), True, key=fits) / blocks)
+
+    @property
+    def _slack(self) -> float:
+        return _SLACK if self._placement.layout.expert == 1 else 2 * _SLACK
 
     def _size_sampler(self) -> None:
         """Give the sampler what the trainer leaves of the GPU."""
@@ -196,7 +233,7 @@ class _Planner:
         return sampling.rows["KV cache"] + sampling.limit - sampling.total
 
     def _gpu_phases(self) -> list[Phase]:
-        phases = [self._trainer_phase("training", self._training)]
+        phases = [self._training_phase()]
         if self._samples_here:
             phases.append(self._sampling_phase())
         if self._engine is not None:
@@ -321,12 +358,11 @@ class _Planner:
             token_bytes += self._route_bytes(has_reference)
         if self._work.teacher:
             token_bytes += 12 * recipe.distill.top_k
-        slack = _SLACK if self._placement.layout.expert == 1 else 2 * _SLACK
         rows = {
             "activations": rank.activations,
             "routes and tokens": token_bytes * self._step_tokens / self._placement.layout.data,
             "reference model": rank.trained_weights if has_reference and self._on_gpu else 0,
-            "overhead": slack * rank.activations + (_ROUNDED_BLOCKS if self._on_gpu else 0),
+            "overhead": self._slack * rank.activations + (_ROUNDED_BLOCKS if self._on_gpu else 0),
         }
         return _merge(self._resting(rank), rows)
 
@@ -366,6 +402,7 @@ class _Planner:
         rows: Rows = {"overhead": self._local_processes() * _HOST_PROCESS[self._placement.device]}
         if recipe.offload.optimizer:
             rows |= self._over_ranks(lambda rank: {"optimizer": rank.optimizer})
+        rows |= self._over_ranks(lambda rank: {"activations": rank.offloaded_activations})
         if self._engine is None:
             return rows
         if recipe.environments:
@@ -374,7 +411,7 @@ class _Planner:
             )
         if needs_reference(recipe):
             rows |= self._over_ranks(lambda rank: {"reference model": rank.trained_weights})
-        repeats = layout.tensor * layout.pipeline
+        repeats = layout.sequence * layout.pipeline
         routes = (_TOKEN_BYTES + arch.moe_layers * arch.top_k) * (_HOST_COPIES + repeats + recipe.rollout.max_staleness)
         anchors = 4 * arch.moe_layers * arch.experts * repeats if recipe.router.kl_coef else 0
         if self._on_gpu:  # torch rounds pinned buffers up to a power of two

@@ -28,31 +28,37 @@ _ERROR_KINDS = {kind.__name__: kind for kind in (InputError, GradingError, Sampl
 
 @dataclass(frozen=True)
 class Layout:
-    """The trainer's parallel layout: its number of ranks, and its expert (EP), tensor (TP) and pipeline (PP) sizes.
+    """The trainer's parallel layout: its ranks, and its expert (EP), tensor (TP), pipeline (PP) and context (CP) sizes.
 
-    Tensor-parallel ranks are neighbours, and pipeline stages are furthest apart. Experts divide a whole stage.
+    TP ranks are neighbours, CP ranks come next, and pipeline stages are furthest apart. Experts divide a whole stage.
     """
 
     ranks: int = 1
     expert: int = 1
     tensor: int = 1
     pipeline: int = 1
+    context: int = 1
+
+    @property
+    def sequence(self) -> int:
+        """The number of ranks, TP times CP, that divide a micro-batch's tokens between blocks and its heads within."""
+        return self.tensor * self.context
 
     @property
     def data(self) -> int:
         """The data-parallel (DP) size: the number of groups of ranks that see different tokens."""
-        return self.ranks // (self.tensor * self.pipeline)
+        return self.ranks // (self.sequence * self.pipeline)
 
     def data_rank(self, rank: int) -> int:
         """The index of the data-parallel group that `rank` is in."""
-        return rank // self.tensor % self.data
+        return rank // self.sequence % self.data
 
     def stage_layers(self, stage: int, layers: int) -> range:
         """The layers of a pipeline stage. Earlier stages take any odd ones, because the last has the output head."""
         return range(math.ceil(layers * stage / self.pipeline), math.ceil(layers * (stage + 1) / self.pipeline))
 
     def __str__(self) -> str:
-        sizes = {"expert": self.expert, "tensor": self.tensor, "pipeline": self.pipeline}
+        sizes = {"expert": self.expert, "tensor": self.tensor, "pipeline": self.pipeline, "context": self.context}
         return ", ".join(f"{name} parallel {size}" for name, size in sizes.items() if size > 1 or name == "expert")
 
 
@@ -73,6 +79,10 @@ class Placement(BaseModel):
     """Whether the trainer is offloaded while vLLM samples, and vLLM sleeps while it trains."""
     optimizer_stays: bool = False
     """Whether Adam's state stays on the GPU while the rest of the trainer is offloaded."""
+    recomputed: float = 0.0
+    """The share of each stage's blocks that are recomputed. `Architecture.recomputed_blocks` says which."""
+    offloads_activations: bool = False
+    """Whether those blocks' inputs wait for the backward pass in host memory."""
     concurrency: int = 256
     """The number of responses that the engine, or each server, decodes at once."""
     vllm_share: float = 0.85

@@ -4,6 +4,7 @@ Each folder appears whole or not at all. All ranks call these together.
 """
 
 import functools
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -15,7 +16,7 @@ from time import monotonic
 import torch
 from torch import Tensor
 
-from moerl.backend import parallel
+from moerl.backend import flash, parallel
 from moerl.backend.checkpoints import finish_checkpoint
 from moerl.backend.trainer import Trainer
 from moerl.errors import JobEndingError, MoerlError
@@ -31,6 +32,8 @@ from moerl.runtime.job import Job, cause_of_shutdown, shut_down
 from moerl.training.metrics import MetricsLogger
 from moerl.training.rollout_client import take_gpus
 
+log = logging.getLogger(__name__)
+
 
 def load_trainer(job: Job) -> Trainer:
     """This rank's trainer, with the weights at `model.path`."""
@@ -40,7 +43,9 @@ def load_trainer(job: Job) -> Trainer:
     spec = replace(spec, stop_ids=job.stop_ids)
     if job.placement.time_shared:  # vLLM starts with the GPUs to itself
         take_gpus(job, VllmEngine.of(job, spec))
-    return Trainer(spec, source, job.recipe, dtype, job.placement.optimizer_stays)
+    if job.placement.device == "cuda" and job.recipe.model.backend == "torch":
+        log.info(f"The trainer's attention kernel is {flash.choose_kernel()}.")
+    return Trainer(spec, source, job.recipe, dtype, job.placement)
 
 
 class Checkpointer:

@@ -72,8 +72,8 @@ class MetricAccumulator:
         """The figures of all ranks together, on the host. All ranks call it."""
         sums, peaks = ({name: value.cpu() for name, value in kind.items()} for kind in (self.sums, self.peaks))
         by_rank, merged = parallel.all_gather_objects((sums, peaks, self._counts, self._totals)), MetricAccumulator()
-        # Tensor-parallel ranks repeat each other. Pipeline stages do not.
-        for sums, peaks, counts, totals in by_rank[:: parallel.layout().tensor]:
+        # Tensor-parallel and context-parallel ranks repeat each other. Pipeline stages do not.
+        for sums, peaks, counts, totals in by_rank[:: parallel.layout().sequence]:
             for name, value in sums.items():
                 merged.add(name, value)
             for name, value in peaks.items():

@@ -34,9 +34,9 @@ def expected_gradients(folder, sequences, replay=True, cap=2.0):
     return oracle.gradients(torch.stack(terms).mean())
 
 
-def actual_gradients(folder, shares, ep=1, dtype=torch.float32, **sections):
+def actual_gradients(folder, shares, ep=1, dtype=torch.float32, choices=None, **sections):
     recipe = make_recipe(**{"rollout": {"temperature": TEMPERATURE}} | sections)
-    trainer = make_trainer(folder, recipe, ep, dtype)
+    trainer = make_trainer(folder, recipe, ep, dtype, **choices or {})
     update = Update(trainer, recipe, shares[parallel.data_rank()], 0, MetricAccumulator(), is_first=False)
     update.score_old()
     update.old = [

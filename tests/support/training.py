@@ -11,7 +11,7 @@ from moerl.batch import MicroBatch, TokenSequence
 from moerl.config.schema import Recipe
 from moerl.models.sources import open_model
 from moerl.routing import RouterInputs
-from moerl.runtime.job import Layout
+from moerl.runtime.job import Layout, Placement
 from moerl.training.supervised import supervised_update
 from tests.support.models import EXPERTS, LAYERS, TOP_K, VOCAB
 
@@ -31,11 +31,12 @@ def make_recipe(folder="unused", **sections):
     return Recipe.model_validate(base | merged)
 
 
-def make_trainer(folder, recipe=None, ep=1, dtype=torch.float32, **options):
-    """`ep` is the expert-parallel size, or a whole layout."""
+def make_trainer(folder, recipe=None, ep=1, dtype=torch.float32, **choices):
+    """`ep` is the expert-parallel size, or a whole layout. `choices` are those that a plan makes in a `Placement`."""
     recipe = recipe or make_recipe(folder)
     parallel.set_layout(ep if isinstance(ep, Layout) else Layout(parallel.world_size(), ep))
-    return Trainer(*open_model(folder, recipe), recipe, dtype, **options)
+    placement = Placement.model_construct(**choices) if choices else None
+    return Trainer(*open_model(folder, recipe), recipe, dtype, placement)
 
 
 def random_sequences(response_lengths=(1, 3, 17, 40, 9, 9), seed=0, experts=EXPERTS):

@@ -174,7 +174,7 @@ class _Job(MadeUpJob):
             in_use[name] = max(in_use[name], torch.cuda.max_memory_allocated())
 
         with phase("loading"):
-            trainer = _Abridged(self.work.spec, _blank, recipe, torch.bfloat16, self.placement.optimizer_stays)
+            trainer = _Abridged(self.work.spec, _blank, recipe, torch.bfloat16, self.placement)
             load_weights = self.sampler()
             reference = trainer.weights.read_changing(_blank) if needs_reference(recipe) else None
             learner = Learner(trainer, recipe, reference)

@@ -117,7 +117,8 @@ def _sum_rows(
 ) -> None:
     column, total = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.float32)
     for index in tl.static_range(COUNT):
-        total += _load(rows + tl.load(places + _row() * COUNT + index) * WIDTH + column, column < WIDTH)
+        place = tl.load(places + _row() * COUNT + index).to(tl.int64)
+        total += _load(rows + place * WIDTH + column, column < WIDTH)
     tl.store(sums + _row() * WIDTH + column, total, column < WIDTH)
 
 

@@ -94,6 +94,8 @@ class Attention(Block):
         keys = (load.tokens + copied) * max(1, self.kv_heads // load.tensor) * self.head_dim
         # The kernel's inputs and output, and any gate's sigmoid and product.
         saved = (2 * keys + (4 if self.gated else 2) * queries) * load.itemsize
+        if load.context > 1 and not self.gated:  # the output once more, after the all-to-all
+            saved += queries * load.itemsize
         if self.qk_norm:
             saved += load.own_norm_saved(queries + keys)
         scratch = 2 * (queries + keys) * load.itemsize + _flash_scratch(load, self.heads, self.kv_heads, self.head_dim)
@@ -153,7 +155,7 @@ class LatentAttention(Block):
     def activations(self, load: Load) -> Activations:
         queries = load.local_tokens * self.heads * self.head_dim
         low_rank = load.local_tokens * ((self.query_rank or 0) + self.key_value_rank)
-        unpadded = self.value_dim / self.head_dim if self.value_dim < self.head_dim else 0  # a copy of the output
+        unpadded = self.value_dim / self.head_dim if self.value_dim < self.head_dim or load.context > 1 else 0  # a copy
         elements = low_rank + queries * (4 + unpadded)
         scratch = 5 * queries * load.itemsize + _flash_scratch(load, self.heads, self.heads, self.head_dim)
         return Activations(load.norm_saved(low_rank) + elements * load.itemsize, scratch)

@@ -71,14 +71,17 @@ class Load:
     hidden: int
     itemsize: int
     tensor: int
+    """The ranks that divide the tokens and the heads: the TP size times the CP size."""
+    context: int
     expert: int
     on_gpu: bool
     centred_norms: bool
     trains_norms: bool
+    is_recomputed: bool = False
 
     @property
     def local_tokens(self) -> float:
-        """The tokens that fall to one TP rank. It also holds that share of each token's heads."""
+        """The tokens that fall to one rank. It also holds that share of each token's heads."""
         return self.tokens / self.tensor
 
     def norm_saved(self, elements: float, is_fused: bool = True) -> float:
@@ -94,8 +97,13 @@ class Load:
         return self.norm_saved(elements, is_fused=not self.centred_norms)
 
     def gathering(self, rows: int, groups: int) -> float:
-        """The scratch bytes where TP ranks share a projection's `groups`: all its `rows`, whole and in parts."""
-        return 2 * self.tokens * rows * self.itemsize if self.tensor > groups else 0
+        """The scratch bytes with which a rank gets its heads of a projection, whose `rows` come in `groups`.
+
+        TP ranks that share a group hold all rows, whole and in parts. CP ranks hold what they send and what arrives.
+        """
+        gathered = 2 * self.tokens / self.context if self.tensor // self.context > groups else 0
+        traded = 3 * self.tokens / min(self.tensor, groups) if self.context > 1 else 0
+        return (gathered + traded) * rows * self.itemsize
 
 
 class Activations(NamedTuple):

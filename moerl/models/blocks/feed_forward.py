@@ -1,5 +1,6 @@
 """The blocks that work on each token alone: the dense MLP, and the mixture of experts (MoE)."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -15,6 +16,13 @@ SWIGLU_LIMIT, SWIGLU_SLOPE = 7.0, 1.702
 """The clamped SwiGLU's bound on its inputs, and the factor inside its sigmoid."""
 _UNFUSED_COPIES: dict[Activation, int] = {"swiglu": 3, "clamped swiglu": 7, "squared relu": 2}
 """How many more tensors of its output's size the experts' activation needs in a CPU's backward pass."""
+EXPERT_TILE = 12288
+"""The most tokens that the experts work on at once, where they are tiled. Their matmuls still fill an H100."""
+
+
+def expert_tiles(tokens: float, expert_ranks: int) -> int:
+    """The tiles of a rank's `tokens` in an MoE block that saves no activations. Expert parallelism takes them whole."""
+    return math.ceil(tokens / EXPERT_TILE) if expert_ranks == 1 else 1
 
 
 def inputs_of(activation: Activation) -> int:
@@ -118,9 +126,12 @@ class Moe(_FeedForward):
 
     def activations(self, load: Load) -> Activations:
         shared = self.shared.activations(load) if self.shared else Activations(0, 0)
-        routed, outer = load.local_tokens * self.top_k * load.itemsize, self.latent or load.hidden
+        tiles = expert_tiles(load.local_tokens, load.expert) if load.is_recomputed else 1
+        routed, outer = load.local_tokens * self.top_k * load.itemsize / tiles, self.latent or load.hidden
         inner = inputs_of(self.activation) * self.width
-        saved = shared.saved + routed * (outer + inner + self.width) + load.tokens * self.experts * 4 * FLOAT32
+        saved = shared.saved + routed * (outer + inner + self.width) + load.tokens * self.experts * 2 * FLOAT32
+        if tiles > 1:  # the tiles' gradients, apart and joined
+            saved += 2 * load.local_tokens * outer * load.itemsize
         saved += load.local_tokens * load.itemsize * (self.gates_shared * load.hidden + (self.latent or 0))
         if self.biases:  # each row's expert, one-hot, with and without its gate
             saved += 2 * routed * self.experts / load.expert

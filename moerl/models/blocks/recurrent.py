@@ -60,7 +60,8 @@ class DeltaNet(Block):
         per_head = 3 * key + 4 * value if load.on_gpu else 6 * key + 7 * value + 8 * _CHUNK
         keys = self.key_heads * key / load.tensor
         scan = _scan_scratch(load, heads * per_head + keys, heads * key * value, load.itemsize)
-        return Activations(saved, max(2 * channels, scan + 2 * width - gating))
+        gathering = load.gathering(sum(self.convolved) + self.width, self.key_heads)
+        return Activations(saved, max(2 * channels, gathering, scan + 2 * width - gating))
 
     def why_indivisible(self, tensor: int) -> str | None:
         return must_divide(tensor, {"the number of Gated DeltaNet's key heads": self.key_heads})
@@ -120,7 +121,8 @@ class Mamba(Block):
         elif self.groups == load.tensor:  # the gate is a view of the projection
             gating = load.local_tokens * sum(self.projected) * load.itemsize + load.norm_saved(elements)
         else:  # it is a view of what was gathered, and the norm works in float32
-            gating = load.tokens * sum(self.projected) * load.itemsize + 2 * elements * FLOAT32
+            viewed = sum(self.projected) / (self.groups if load.context > 1 else 1)
+            gating = load.tokens * viewed * load.itemsize + 2 * elements * FLOAT32
         gating += 3 * width  # the two factors of the norm's input, and its output
         saved = gating + 3 * channels + _small_saved(load, heads)  # the convolution's input and output, and the scan's
         per_head = 2 * self.state_dim if load.on_gpu else 4 * self.state_dim + 6 * self.head_dim + 4 * _CHUNK
