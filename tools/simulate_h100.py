@@ -3,7 +3,8 @@
     python tools/simulate_h100.py RECIPE [KEY=VALUE]... [--json]
 
 It loads the trainer, takes two steps with their offloads and syncs, and reports on the fullest rank: its peak memory
-against the plan, and the second step's copies, launches and waits. Floats are not computed, and nothing is timed.
+against the plan, and the second step's copies, launches, matmul FLOPs and waits.
+Floats are not computed, and nothing is timed.
 """
 
 import argparse
@@ -34,7 +35,9 @@ def describe(report: dict[str, Any]) -> str:
         f"and the plan allows {report['planned_gib']:.2f}. {verdict}",
         f"In a later step it copies {report['to_host_gib']:.2f} GiB to the host and {report['to_gpu_gib']:.2f} GiB to "
         f"the GPU, {report['pageable_gib']:.3f} GiB of all that through pageable memory.",
-        f"It launches {report['launches']:,} operators. Training on a micro-batch makes the host wait "
+        f"It launches {report['launches']:,} operators, with {report['matmul_tflops']:,.1f} TFLOPs of matmuls.",
+        f"Training on a micro-batch takes {report['microbatch_launches']:,} launches and "
+        f"{report['microbatch_matmul_tflops']:,.1f} TFLOPs of matmuls, and makes the host wait "
         f"{report['host_waits_per_layer']:g} times in each layer.",
     ]
     for title, causes in report["causes"].items():

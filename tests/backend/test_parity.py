@@ -68,17 +68,17 @@ def test_every_token_goes_to_its_own_replayed_experts(ranks, tiny_model, variant
 
 
 def _experts_in_use(folder, sequences):
-    trainer, masks = make_trainer(folder), []
+    trainer, by_layer = make_trainer(folder), []
     for layer in trainer.model.decoder.layers[1::2]:
-        layer.mlp.router.register_forward_hook(lambda module, inputs, outputs: masks.append(outputs[1]))
+        layer.mlp.router.register_forward_hook(lambda module, inputs, outputs: by_layer.append(outputs[1]))
     score_packed(trainer, sequences, replay=True)
-    return torch.stack([mask.nonzero()[:, 1].view(len(mask), -1) for mask in masks], dim=1).numpy()
+    return torch.stack(by_layer, dim=1).numpy()
 
 
 def test_the_dispatcher_sees_each_tokens_own_route_in_each_layer(ranks, tiny_model):
     sequences = random_sequences((2, 11, 5))
     (used,) = ranks(1).run(_experts_in_use, tiny_model(), sequences)
-    assert np.array_equal(used, np.sort(np.concatenate([each.routes for each in sequences])))
+    assert np.array_equal(used, np.concatenate([each.routes for each in sequences]))
 
 
 def test_one_wrong_route_changes_that_token_alone(ranks, tiny_model):

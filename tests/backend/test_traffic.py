@@ -9,14 +9,13 @@ from moerl.backend import optimizer, parallel
 from moerl.backend.offload import pinned_empty
 from moerl.backend.ops import plain
 from moerl.backend.optimizer import AdamWork, HostAdam
-from moerl.batch import divide_step
+from moerl.batch import divide_step, divide_update
 from moerl.models.sources import open_model
 from moerl.routing import RouterInputs
 from moerl.runs.directory import Progress
 from moerl.runtime.job import Layout
 from moerl.training.step import Learner
 from moerl.training.supervised import supervised_update
-from moerl.training.update import local_rank_batch
 from tests.support.marks import ON_SIMULATED_GPU
 from tests.support.models import LAYERS, assert_identical
 from tests.support.training import (
@@ -111,19 +110,23 @@ def test_a_lasting_buffer_is_pinned_at_its_exact_size_until_it_is_dropped(device
     assert torch.cuda.cudart().cudaHostUnregister(address) != torch.cuda.cudart().cudaError.success
 
 
-def _waits_in_training(folder, expert_ranks):
+def _waits_in_training(folder, expert_ranks, replay, sequences):
     from simulated_h100 import device
 
     trainer = make_trainer(folder, make_recipe(train={"recompute": True}), expert_ranks, torch.bfloat16)
-    (batch,) = local_rank_batch(random_sequences(), 1000).micro_batches
-    counts = device.count_afresh()
-    trainer.backward([batch], [RouterInputs(batch.routes)], 1.0, lambda _, scores: scores.logprobs.sum())
+    (batch,) = divide_update(sequences, 2, 1000)[parallel.rank()].micro_batches
+    counts, router_inputs = device.count_afresh(), RouterInputs(batch.routes if replay else None)
+    trainer.backward([batch.to(trainer.device)], [router_inputs], 1.0, lambda _, scores: scores.logprobs.sum())
     return counts.waits.total()
 
 
-@pytest.mark.parametrize(("expert_ranks", "waits"), [(1, 0), (2, 2 * LAYERS)])
-def test_a_layer_makes_the_host_wait_only_for_the_sizes_of_its_all_to_alls(ranks, tiny_model, expert_ranks, waits):
-    assert ranks(2).run(_waits_in_training, tiny_model(), expert_ranks) == [waits] * 2
+@pytest.mark.parametrize("sequences", [1, 6], ids=["filler", "full"])
+@pytest.mark.parametrize(("expert_ranks", "replay", "waits"), [(1, False, 0), (2, True, 0), (2, False, LAYERS)])
+def test_the_host_waits_only_for_the_all_to_all_sizes_that_replay_does_not_give(
+    ranks, tiny_model, expert_ranks, replay, waits, sequences
+):
+    arguments = tiny_model(), expert_ranks, replay, random_sequences()[:sequences]
+    assert ranks(2).run(_waits_in_training, *arguments) == [waits] * 2
 
 
 def test_a_discarded_trainer_frees_its_gpu(device, tiny_model):

@@ -1,4 +1,4 @@
-"""Tensor and pipeline parallelism, with replay and every regulariser on, against transformers and the formulas."""
+"""Tensor, pipeline and context parallelism, with replay and every regulariser, against transformers and formulas."""
 
 import functools
 from contextlib import closing
@@ -14,7 +14,7 @@ from moerl.runtime.job import Layout
 from moerl.training.probe import inspect_sequences
 from moerl.training.supervised import supervised_update
 from tests.support.gradients import actual_gradients, expected_gradients
-from tests.support.layouts import PP, PP_EP, TP, TP_EP, TP_PP
+from tests.support.layouts import CP_EP, CP_PP, CP_TP, PP, PP_EP, TP, TP_EP, TP_PP
 from tests.support.loss_terms import (
     EVERYTHING,
     THE_OTHERS,
@@ -24,7 +24,6 @@ from tests.support.loss_terms import (
     second_update,
 )
 from tests.support.marks import slow
-from tests.support.models import TOP_K
 from tests.support.oracle import Oracle, assert_close_by_tensor
 from tests.support.ranks import Pool
 from tests.support.training import make_recipe, make_trainer, optimizer_view, random_sequences, whole_weights
@@ -35,7 +34,7 @@ def policies(tiny_model, tmp_path_factory):
     return functools.cache(lambda variant: make_policies(tiny_model(variant), tmp_path_factory))
 
 
-@pytest.mark.parametrize("layout", [slow(Layout()), TP, PP, slow(TP_EP), slow(PP_EP), slow(TP_PP)], ids=str)
+@pytest.mark.parametrize("layout", [TP, PP, CP_EP, *map(slow, (Layout(), TP_EP, PP_EP, TP_PP, CP_TP, CP_PP))], ids=str)
 @pytest.mark.parametrize(
     ("variant", "names", "replay", "recompute"),
     [
@@ -75,7 +74,9 @@ def _read_everything(folder, layout):
     return vars(reading) | {"distribution": trainer.log_distribution(reading.hidden, 0.7)}
 
 
-@pytest.mark.parametrize(("variant", "layout"), [("granite", TP_PP), ("deepseek", Layout(4, 4, tensor=4))], ids=str)
+@pytest.mark.parametrize(
+    ("variant", "layout"), [("granite", TP_PP), ("deepseek", Layout(4, 4, tensor=4)), ("qwen", CP_PP)], ids=str
+)
 def test_every_rank_reads_what_one_rank_does(ranks, tiny_model, variant, layout):
     (expected,) = ranks(1).run(_read_everything, tiny_model(variant), Layout())
     for actual in ranks(4).run(_read_everything, tiny_model(variant), layout):
@@ -92,13 +93,13 @@ def _dispatched(folder, sequences, layout):
     return [torch.stack(by_layer, dim=1) for by_layer in zip(*masks, strict=True)]
 
 
-def test_real_tokens_replay_after_a_dense_layer_and_padding_has_distinct_experts(ranks, tiny_model):
+def test_real_tokens_replay_after_a_dense_layer_and_padding_has_no_weight(ranks, tiny_model):
     sequences = random_sequences((1, 1))
     routes = MicroBatch.pack(sequences).routes
     by_rank = ranks(4).run(_dispatched, tiny_model("deepseek"), sequences, Layout(4, 2, tensor=4))
     gates, used = (torch.cat(parts) for parts in zip(*by_rank, strict=True))
-    assert (len(routes), len(used)) == (5, 8) and (used.sum(-1) == TOP_K).all() and not gates[5:].any()
-    assert torch.equal(used[:5].nonzero()[:, 2].view(routes.shape), routes.sort().values.long())
+    assert (len(routes), len(used)) == (5, 8) and gates[:5].all() and not gates[5:].any()
+    assert torch.equal(used[:5], routes)
 
 
 def _clipped_updates(folder, layout):
@@ -113,7 +114,7 @@ def _clipped_updates(folder, layout):
     return norms, weights
 
 
-@pytest.mark.parametrize("layout", [slow(TP), TP_EP, slow(PP_EP), slow(Layout(4, 1, tensor=2))], ids=str)
+@pytest.mark.parametrize("layout", [slow(TP), TP_EP, CP_EP, slow(PP_EP), slow(Layout(4, 1, tensor=2))], ids=str)
 @pytest.mark.parametrize("variant", ["granite", "glm"])
 def test_the_norm_counts_each_weight_once_and_every_copy_takes_the_same_step(ranks, tiny_model, variant, layout):
     oracle, folder = Oracle(tiny_model(variant)), tiny_model(variant)

@@ -22,6 +22,8 @@ class Counts:
 
     launches: Counter[tuple[str, str]] = field(default_factory=Counter)
     """The operators that were launched. Some are several kernels on a real GPU."""
+    flops: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """The floating-point operations of matmuls. Attention's and the scans' kernels are not among them."""
     waits: Counter[tuple[str, str]] = field(default_factory=Counter)
     """The times that the host waited for the GPU."""
     to_host: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -78,11 +80,14 @@ def require(condition: object, message: str) -> None:
         raise RuntimeError(message)
 
 
-def launched(name: str) -> None:
+def launched(name: str, flops: int = 0) -> None:
     """Count the launch of an operator, after raising any fault from the queue."""
     if faults:  # as on a GPU, a later call reports what went wrong in the queue
         raise RuntimeError(faults.pop())
-    counts.launches[_caller(), name] += 1
+    cause = _caller(), name
+    counts.launches[cause] += 1
+    if flops:
+        counts.flops[cause] += flops
 
 
 def wait(reason: str, copies: float = float("inf")) -> None:

@@ -80,6 +80,8 @@ class _Abridged(Trainer):
 
     layer_waits = 0.0
     """The host's waits for each layer, in training on one micro-batch."""
+    launches = flops = 0.0
+    """The launches and the matmuls' FLOPs of training on one micro-batch."""
 
     def score[T](
         self,
@@ -99,10 +101,10 @@ class _Abridged(Trainer):
         self, batches: list[MicroBatch], router_inputs: list[RouterInputs], temperature: float, loss: Loss
     ) -> None:
         with self._standing_for(batches) as count:
-            before = device.counts.waits.total()
             super().backward(batches[:count], router_inputs[:count], temperature, loss)
             layers = len(parallel.layout().stage_layers(parallel.stage(), self.spec.arch.layers))
-            self.layer_waits = (device.counts.waits.total() - before) / count / layers
+            self.layer_waits = device.counts.waits.total() / count / layers
+            self.launches, self.flops = device.counts.launches.total() / count, device.counts.flops.total() / count
 
     @contextmanager
     def _standing_for(self, batches: list[MicroBatch]) -> Iterator[int]:
@@ -204,12 +206,16 @@ class _Job(MadeUpJob):
             "to_gpu_gib": gib(counts.to_gpu.total()),
             "pageable_gib": gib(counts.pageable),
             "launches": counts.launches.total(),
+            "matmul_tflops": round(counts.flops.total() / 1e12, 3),
+            "microbatch_launches": round(trainer.launches),
+            "microbatch_matmul_tflops": round(trainer.flops / 1e12, 3),
             "host_waits_per_layer": round(trainer.layer_waits, 2),
             "triton_variants": Counter(kernel.name for kernel in triton_kernels.compiled.values()),
             "causes": {
                 "MiB to the host": causes(counts.to_host, 2**20),
                 "MiB to the GPU": causes(counts.to_gpu, 2**20),
                 "Launches": causes(counts.launches),
+                "Matmul GFLOPs": causes(counts.flops, 10**9),
                 "Waits": causes(counts.waits),
             },
         }

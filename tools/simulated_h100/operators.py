@@ -28,6 +28,8 @@ _WAITING = {
     "unique_dim",
     "unique_consecutive",
 }
+_MATMULS = {"mm": 0, "bmm": 0, "_grouped_mm": 0, "addmm": 1, "addmm_": 1, "baddbmm": 1, "baddbmm_": 1}
+"""Where each matmul has its left factor among its arguments."""
 _library = torch.library.Library("aten", "IMPL")
 
 
@@ -94,7 +96,7 @@ class _Kernel:
             if key not in self._shapes:
                 self._shapes[key] = self._compute(args, kwargs, tensors, _on_meta)
             outcome, scratch = self._shapes[key]
-        device.launched(self._name)
+        device.launched(self._name, _matmul_flops(self._name, args))
         results = map_tensors(lambda result: _on_gpu(result, tensors, gpu), outcome, _Result)
         held = [torch.empty(size, dtype=torch.uint8, device=gpu) for size in scratch]
         del held
@@ -162,6 +164,13 @@ class _Number:
     """A number as a host tensor, wrapped so that it is not taken for one of the operator's tensors."""
 
     tensor: Tensor
+
+
+def _matmul_flops(name: str, args: Any) -> int:
+    if name not in _MATMULS:
+        return 0
+    left, right = args[_MATMULS[name] :][:2]
+    return 2 * left.numel() * right.shape[-1]
 
 
 def _makes_floats(kwargs: dict[str, Any]) -> bool:
