@@ -126,7 +126,7 @@ def test_every_key_is_described():
         (MINIMAL + "rollout: {engine: transformers}", "rollout.max_staleness=2", "applies only to"),
         (MINIMAL, "rollout.servers=[localhost]", "is not of the form http://HOST:PORT"),
         (MINIMAL + "cluster: {rollout_ranks: 3}", "cluster.rollout_tensor=2", "must divide"),
-        (MINIMAL, "parallel.context=2", "Context parallelism is not supported"),
+        (MINIMAL + "train: {recompute: false}", "offload.activations=true", "it needs train.recompute"),
         (MINIMAL, "train.updates_per_step=5", "must divide rollout.prompts_per_step"),
         (MINIMAL, "optimizer.min_lr=1e-7", "needs optimizer.schedule=cosine"),
         (MINIMAL, "data.eval={../up: x}", "should match pattern"),

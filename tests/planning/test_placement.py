@@ -21,6 +21,8 @@ from tests.support.training import make_recipe
         ({"cluster": {"nodes": 2, "trainer_ranks": 1, "rollout_tensor": 2}}, 4, 1, 1, "12 45 67"),
         ({"offload": {"trainer": True}}, 2, 2, 2, "0 1"),
         ({"parallel": {"tensor": 2, "pipeline": 2}}, 0, 4, 2, "0"),
+        ({"parallel": {"context": 2, "pipeline": 2}}, 0, 4, 2, "0"),
+        ({"parallel": {"context": 4}}, 8, 4, 4, "4 5 6 7"),
         ({"parallel": {"pipeline": 3}}, 8, 6, 2, "6 7"),
         ({"cluster": {"max_gpus": 1}}, 8, 1, 1, "0"),
         ({"rollout": {"servers": ["http://127.0.0.1:1"]}}, 4, 4, 4, ""),
@@ -93,3 +95,17 @@ def test_the_quickstart_spreads_its_experts_over_two_ranks_if_it_can(gpus, ranks
 def test_an_impossible_placement_is_refused(sections, gpus, launched, message):
     with pytest.raises(InputError, match=message):
         place(make_recipe(**sections), ARCH, gpus, launched)
+
+
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        ({"parallel": {"context": 3}}, "parallel.context=3 must divide the number of KV heads"),
+        ({"parallel": {"context": 8, "tensor": 2}}, "parallel.context=8 times parallel.tensor=2 must divide"),
+        ({"parallel": {"context": 2}, "cluster": {"trainer_ranks": 1}}, "context=2 must divide cluster.trainer_ranks"),
+        ({"offload": {"activations": True}}, "offload.activations=true needs a GPU"),
+    ],
+)
+def test_what_cannot_shorten_a_ranks_sequences_is_refused(sections, message):
+    with pytest.raises(InputError, match=message):
+        place(make_recipe(**sections), ARCH, visible_gpus=0)

@@ -171,6 +171,7 @@ def _measured_and_planned(folder, recipe, layout, dtype):
         trainer = make_trainer(folder, recipe, layout, getattr(torch, dtype))
         supervised_update(trainer, sequences, 1e-3, tokens)
     placement = Placement(device="cpu", dtype=dtype, sampler_dtype=dtype, layout=layout, sampler_shares_device=True)
+    placement = placement.model_copy(update={"recomputed": float(recipe.train.recompute is True)})
     rank = RankMemory(trainer.spec, recipe, placement, parallel.stage(), tokens)
     return memory.peak, rank.weights + rank.gradients + rank.optimizer + rank.activations
 
@@ -187,8 +188,9 @@ RECOMPUTE, LORA = {"train": {"recompute": True}}, {"lora": {"rank": 8}}
         ("qwen", LARGER | {"num_experts": 32, "num_experts_per_tok": 4}, Layout(), LORA | RECOMPUTE, "float32"),
         ("deepseek", LARGER, Layout(2, 2, tensor=2), LORA, "float32"),
         ("granite", {"vocab_size": 4000}, Layout(2, 1, pipeline=2), {}, "bfloat16"),
+        ("qwen", LARGER, Layout(2, 2, context=2), {}, "float32"),
     ],
-    ids=["small", "ep2-recompute", "lora-recompute", "tp2-lora-latent", "pp2-bfloat16"],
+    ids=["small", "ep2-recompute", "lora-recompute", "tp2-lora-latent", "pp2-bfloat16", "cp2"],
 )
 def test_the_peak_is_within_a_tenth_of_a_measured_one(
     ranks, tiny_model, tmp_path, variant, sizes, layout, sections, dtype

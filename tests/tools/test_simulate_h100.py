@@ -33,7 +33,7 @@ def test_two_layers_of_a_real_recipe_stay_within_the_plan_and_compile_every_kern
     assert report["reserved_gib"] <= report["planned_gib"]
     # Each rank's half of the experts and of Adam's state leaves. The other weights are 0.45 GiB.
     assert report["to_host_gib"] == pytest.approx((0.806 + 0.24 * 2) * 1e9 / 2**30 + 6 * 1.045e9 / 2**30, rel=0.02)
-    assert report["pageable_gib"] < 0.001 and report["host_waits_per_layer"] == 2 and report["launches"] > 1000
+    assert report["pageable_gib"] < 0.001 and report["host_waits_per_layer"] == 0 and report["launches"] > 1000
     launched = set(re.findall(r"\b(_\w+)\[", (ROOT / "moerl/backend/ops/fused.py").read_text()))
     assert report["triton_variants"].keys() == launched and max(report["triton_variants"].values()) <= 2
 
@@ -82,3 +82,19 @@ def test_without_a_compiler_it_says_so(monkeypatch):
     monkeypatch.setenv("CC", "no-such-compiler")
     process = subprocess.run([sys.executable, ROOT / "tools/simulate_h100.py", "olmoe-1gpu"], capture_output=True)
     assert process.returncode == 2 and b"needs a C compiler" in process.stderr
+
+
+@pytest.mark.slow
+def test_an_expert_parallel_layer_never_waits_and_takes_at_most_120_launches(tmp_path):
+    options = "cluster.max_gpus=2", "lora.rank=0", "train.recompute=true", "rollout.prompts_per_step=4"
+    two, four = (simulate(tmp_path, "qwen3-30b-lora-4gpu", f"--layers={layers}", *options) for layers in (2, 4))
+    assert four["host_waits_per_layer"] == 0
+    assert 60 < (four["microbatch_launches"] - two["microbatch_launches"]) / 2 <= 120
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_qwen3_30b_with_lora_trains_responses_of_32768_tokens_on_one_gpu(tmp_path):
+    long = "rollout.max_new_tokens=32768", "train.max_tokens_per_microbatch=33792"
+    report = simulate(tmp_path, "qwen3-30b-lora-1gpu", *long)
+    assert "host memory" in report["placement"] and report["reserved_gib"] <= report["planned_gib"] < 77
