@@ -28,10 +28,12 @@ from tests.support.training import (
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="it needs two GPUs")]
 LAYOUTS = {"dp": Layout(2, 1), "ep": Layout(2, 2), "tp-ep": Layout(2, 2, tensor=2), "pp": Layout(2, 1, pipeline=2)}
+LAYOUTS["cp-ep"] = Layout(2, 2, context=2)
 
 
 @pytest.mark.parametrize(
-    ("layout", "variant"), [("dp", "qwen"), ("ep", "deepseek"), ("tp-ep", "olmoe"), ("pp", "granite")]
+    ("layout", "variant"),
+    [("dp", "qwen"), ("ep", "deepseek"), ("tp-ep", "olmoe"), ("pp", "granite"), ("cp-ep", "qwen")],
 )
 def test_gradients_are_near_float32_transformers(ranks, tiny_model, layout, variant):
     folder, sequences, layout = tiny_model(variant), random_sequences(), LAYOUTS[layout]

@@ -3,7 +3,7 @@
 import ctypes
 import sys
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -44,6 +44,8 @@ _runtime: Any = None
 _copies: deque[tuple[int, Callable[[], None]]] = deque()
 _arriving: dict[Tensor, Tensor] = {}
 """The values that a queued copy will deliver, by the host tensor that it will fill."""
+_leaving: dict[Tensor, Callable[[], None]] = {}
+"""The check that a queued copy's source has not changed, by that host tensor."""
 sends_pickles = ContextVar("sends_pickles", default=False)
 """Whether a collective of Python objects is running. Its bytes are real, however many."""
 faults: list[str] = []
@@ -143,6 +145,8 @@ def copy(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Ten
         is_queued = _cross(destination, source, non_blocking)
     if is_real and is_queued and source.is_cuda:
         _deliver_around(into)
+        for sent in _overlapping(_leaving, into):  # these copies come earlier in the stream
+            _finish_sending(sent)
         _arriving[into] = values.clone()
         into.fill_(torch.nan if into.is_floating_point() else 113)  # what an early read finds
         _queue(lambda: _deliver(into))
@@ -151,7 +155,9 @@ def copy(destination: Tensor, source: Tensor, non_blocking: bool = False) -> Ten
             _deliver_around(values)
         into.copy_(values)
         if is_queued:
-            _queue(_requiring_unchanged(values))
+            view = values.detach()  # a key of its own, since one tensor may be sent twice
+            _leaving[view] = _requiring_unchanged(view)
+            _queue(lambda: _finish_sending(view))
     elif has_values(destination):
         invent(into)
     launched("copy_")
@@ -188,10 +194,18 @@ def _deliver(into: Tensor) -> None:
 
 def _deliver_around(host: Tensor) -> None:
     """Deliver the queued copies into this host memory. A stream keeps its order, so a later copy finds them there."""
-    start = host.data_ptr()
-    for into in list(_arriving):
-        if into.data_ptr() < start + host.nbytes and start < into.data_ptr() + into.nbytes:
-            _deliver(into)
+    for into in _overlapping(_arriving, host):
+        _deliver(into)
+
+
+def _overlapping(tensors: Iterable[Tensor], host: Tensor) -> list[Tensor]:
+    start, end = host.data_ptr(), host.data_ptr() + host.nbytes
+    return [other for other in tensors if other.data_ptr() < end and start < other.data_ptr() + other.nbytes]
+
+
+def _finish_sending(source: Tensor) -> None:
+    if source in _leaving:
+        _leaving.pop(source)()
 
 
 def _requiring_unchanged(source: Tensor) -> Callable[[], None]:
