@@ -112,7 +112,7 @@ def test_bfloat16_gradients_with_replay_are_near_float32_transformers(ranks, tin
 def test_experts_without_tokens_still_give_a_gradient_to_all_that_other_ranks_wait_for(tiny_model):
     experts = make_trainer(tiny_model(), dtype=torch.bfloat16).model.decoder.layers[1].mlp.experts
     tokens, gates = _bfloat16(0, 64, device=parallel.device()), torch.ones(0, device=parallel.device()).requires_grad_()
-    output, _ = experts(tokens, torch.zeros(8, dtype=torch.long), gates)
+    output = experts(tokens, torch.zeros(8, dtype=torch.int32), gates, blank=False)
     gradients = torch.autograd.grad(output.sum(), [tokens, gates, *experts.parameters()])
     assert (output.shape, output.dtype) == (tokens.shape, tokens.dtype) and not any(
         gradient.any() for gradient in gradients

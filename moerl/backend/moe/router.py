@@ -32,9 +32,8 @@ class ReplayRouter(torch.nn.Module):
         Every rank that shares the micro-batch's tokens decides for all T of them.
         """
         rule, router_inputs, layer = self._block.gating, packed.router_inputs, self.row
-        logits = packed.all_tokens(_logits(hidden, self.weight))
-        if self.bias is not None:
-            logits = logits + self.bias
+        logits = _logits(hidden, self.weight)
+        logits = packed.all_tokens(logits if self.bias is None else logits + self.bias)
         if router_inputs.noise is not None:
             # The router is linear. Adding the noise to `hidden` instead would lose most of it to bfloat16's rounding.
             noise = packed.local_tokens(router_inputs.noise(layer).to(hidden.dtype))
