@@ -1,7 +1,6 @@
 """Megatron's distributed checkpoints: saving, loading, and converting to and from Hugging Face folders.
 
-Saving has two parts: a copy in host memory now, and the files at any time, from any thread. Megatron's own asynchronous
-save writes the same files, but needs nvidia-resiliency-ext, and forks.
+Megatron's own save and load have the same files, but they gather a second copy of Adam's state. `chunks` needs none.
 
 Loading runs no code from the files, although they are pickles. Converting goes one tensor at a time, without building a
 model.
@@ -11,9 +10,8 @@ import json
 import os
 import pickle
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +20,11 @@ import torch.distributed.checkpoint as dcp
 from megatron.core import dist_checkpointing
 from megatron.core.dist_checkpointing import ShardedObject, check_is_distributed_checkpoint
 from megatron.core.dist_checkpointing.core import CheckpointingConfig, save_config
-from megatron.core.dist_checkpointing.strategies import torch as strategies
 from megatron.core.safe_globals import SafeDCPUnpickler
 from torch import Tensor
 
-from moerl import heartbeat
-from moerl.backend import parallel
+from moerl.backend import chunks, parallel
+from moerl.backend.chunks import Chunk
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.models import hf_folder
@@ -43,6 +40,7 @@ from moerl.runs.manifest import require_whole, write_checksums
 # TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD, which would undo its safe default for a `common.pt`.
 _WEIGHTS_ONLY = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
 
+_COMMON_KEY = ShardedObject("common_state", None, (1,), (0,)).unique_key
 _SHAPES_FILE = "hf_tensors.json"
 _ADAPTERS_FILE = "adapters.json"
 _UNTRAINED_STEM = "untrained"
@@ -53,14 +51,11 @@ earlier checkpoints too, which are there to fall back on.
 """
 
 
-def stage(state: dict[str, Any], folder: Path) -> Callable[[], None]:
-    """Plan a save of `state`, and return the function that writes it. Until then, `state`'s tensors must not change.
-
-    All ranks call that function, which returns once every rank has written.
-    """
-    strategy = _DeferredSave()
-    dist_checkpointing.save(state, str(folder), strategy)
-    return strategy.write
+def save(tensors: list[Chunk], common: dict[str, Any], folder: Path) -> None:
+    """Write each rank's `tensors`, and the plain values that all have in `common`. It returns once all have written."""
+    chunks.write(tensors, {_COMMON_KEY: [common]}, folder)
+    if parallel.rank() == 0:
+        save_config(CheckpointingConfig("torch_dist"), str(folder))
 
 
 def finish_checkpoint(spec: ModelSpec, checkpoint: Path, recipe: Recipe | None = None) -> None:
@@ -77,11 +72,15 @@ def finish_checkpoint(spec: ModelSpec, checkpoint: Path, recipe: Recipe | None =
         files.write_json(checkpoint / _ADAPTERS_FILE, record)
 
 
-def load(state: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Read the values of a sharded `state` from the checkpoint in `folder`."""
-    read_metadata(folder)  # refuses unsafe metadata, which torch would unpickle unchecked
-    with _loading_only_data(folder), heartbeat.while_reading():
-        return dist_checkpointing.load(state, str(folder))
+def load(tensors: list[Chunk], folder: Path) -> dict[str, Any]:
+    """Fill `tensors` from the checkpoint in `folder`, and return its plain values."""
+    metadata = read_metadata(folder)  # refuses unsafe metadata, which torch would unpickle unchecked
+    chunks.require_stored(tensors, metadata, folder)
+    with _loading_only_data(folder), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        common = dist_checkpointing.load_common_state_dict(str(folder))
+        chunks.read(tensors, folder)
+    return common
 
 
 def read_metadata(folder: Path) -> dcp.Metadata:
@@ -100,37 +99,6 @@ def convert(source: Path, destination: Path) -> str:
         else:
             _to_megatron(source, folder)
     return "Hugging Face" if from_megatron else "Megatron"
-
-
-class _DeferredSave(strategies.TorchDistSaveShardedStrategy):
-    """A save strategy whose `save` only prepares. The files are written when `write` is called."""
-
-    write: Callable[[], Any]
-
-    def save(self, state: dict[str, Any], folder: Path) -> None:
-        by_key, *_ = strategies._replace_state_dict_keys_with_sharded_keys(state, keep_only_main_replica=True)
-        self.write = partial(
-            dcp.save,
-            strategies.mcore_to_pyt_state_dict(by_key, False),
-            # Copying ahead would open a CUDA context on GPU 0, which is every new thread's.
-            storage_writer=dcp.FileSystemWriter(folder, per_thread_copy_ahead=0),
-            planner=_InPlacePlanner(
-                dedup_replicated_tensors=False, flatten_state_dict=False, flatten_sharded_tensors=False
-            ),
-            process_group=parallel.writing_group(),
-        )
-
-
-class _InPlacePlanner(strategies.MCoreSavePlanner):
-    """A save planner that has tensors written from where they are.
-
-    Torch's writer clones each view of a larger storage, as all of Adam's state is, and keeps every clone.
-    """
-
-    def resolve_data(self, write_item: Any) -> Any:
-        heartbeat.beat()
-        data = super().resolve_data(write_item)
-        return torch.from_dlpack(data.detach()) if torch.is_tensor(data) else data  # a storage of just its own bytes
 
 
 @contextmanager
@@ -170,7 +138,7 @@ def _to_megatron(source: Path, folder: Path) -> None:
     spec = spec.stored_as(tensors.shapes)
     tensors.report_dequantisation()
     # Megatron's loader wants this beside the tensors, although it is empty.
-    placeholders: dict[str, Any] = {ShardedObject("common_state", None, (1,), (0,)).unique_key: [{}]}
+    placeholders: dict[str, Any] = {_COMMON_KEY: [{}]}
     for entry in spec.weights:
         dtypes = {tensors.dtypes[name] for name in entry.stored.shapes}
         if len(dtypes) > 1:

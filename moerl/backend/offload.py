@@ -14,8 +14,8 @@ from moerl.errors import RunError
 class OffloadBuffers:
     """The host copies of offloaded tensors: for each storage, a pinned buffer that lasts the run.
 
-    Only the memory moves, so the tensors and every view of them stay the same objects. Until `onload`, only `read` may
-    touch an offloaded tensor.
+    Only the memory moves, so the tensors and every view of them stay the same objects. Until `onload`, only `find` and
+    `read` may touch an offloaded tensor.
     """
 
     def __init__(self) -> None:
@@ -48,11 +48,16 @@ class OffloadBuffers:
         self._offloaded.update(storages)
         torch.cuda.empty_cache()
 
+    def find(self, tensor: Tensor) -> Tensor:
+        """A view of `tensor`'s values where they are now: in its host copy if it is offloaded, and else in itself."""
+        if tensor.untyped_storage() not in self._offloaded:
+            return tensor.detach()
+        buffer = self._buffers[tensor.untyped_storage()].view(tensor.dtype)
+        return buffer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
     def read(self, tensor: Tensor) -> Tensor:
         """The values of an offloaded tensor, on its own device."""
-        buffer = self._buffers[tensor.untyped_storage()].view(tensor.dtype)
-        on_host = buffer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        return on_host.to(tensor.device, non_blocking=True)
+        return self.find(tensor).to(tensor.device, non_blocking=True)
 
     def onload(self) -> None:
         """Give every offloaded tensor its memory and its values back."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from moerl import heartbeat
 from moerl.backend import cpu_support, ops, parallel
 from moerl.backend.offload import pinned_empty
 from moerl.backend.ops import plain
-from moerl.backend.weights import Weights
+from moerl.backend.weights import Shard, Weights
 from moerl.config.schema import OptimizerConfig
 
 PIECE_ELEMENTS = 2**24
@@ -38,13 +39,19 @@ class AdamWork(NamedTuple):
 class Span:
     """The part of a flattened parameter that this rank steps, with its master weights and Adam's state."""
 
-    parameter: Tensor
+    shard: Shard
     elements: slice
     master: Tensor
     adam: torch.optim.Optimizer
     decays: bool
     copies: int
     """How many ranks step these same values, as tensor-parallel (TP) ranks do for a norm's weight."""
+    is_first_copy: bool
+    """Whether this rank is the one among those that saves them."""
+
+    @property
+    def parameter(self) -> Tensor:
+        return self.shard.values
 
     @property
     def values(self) -> Tensor:
@@ -65,12 +72,14 @@ class Span:
 class Optimizer:
     """AdamW with gradient clipping, sharded over data-parallel (DP) ranks.
 
-    Megatron shards the state and saves it. The step itself is moerl's, on the GPU or, if `on_host`, on the CPU.
+    Megatron shards the state. The step itself is moerl's, on the GPU or, if `on_host`, on the CPU.
     """
 
     def __init__(self, ddp: Any, weights: Weights, config: OptimizerConfig, on_host: bool) -> None:
         """Master weights are copied from the model now, so load it first."""
         self._config = config
+        self.checkpoint: Future[None] | None = None
+        """The writing of the last checkpoint, which reads the weights and this state where they are."""
         settings = MegatronOptimizerConfig(
             lr=0.0,  # `step` sets it
             adam_beta1=config.beta1,
@@ -86,8 +95,8 @@ class Optimizer:
         with cpu_support.tensor_types_named_as_cuda():
             chain = get_megatron_optimizer(settings, [ddp])
         # One for the dense parameters and one for the experts, unless this rank trains none of a kind.
-        self._parts = [part for part in chain.chained_optimizers if not part.is_stub_optimizer]
-        self.spans = [span for part in self._parts for span in _spans(part, weights)]
+        parts = [part for part in chain.chained_optimizers if not part.is_stub_optimizer]
+        self.spans = [span for part in parts for span in _spans(part, weights)]
         self._host_adam: HostAdam | None = None
         if on_host:
             self._host_adam = HostAdam(max((len(span.master) for span in self.spans), default=1))
@@ -95,17 +104,18 @@ class Optimizer:
                 span.master.data = span.master.data.to("cpu", copy=True)
         torch.cuda.empty_cache()  # or their blocks stay reserved, since the gradients are too large to reuse them
         ddp.restore_grad_buffers()
-        # The Adam that Megatron chose only holds the state. Megatron can neither save nor load an empty state.
+        # The Adam that Megatron chose only holds the state.
         for span in self.spans:
             span.state.update({name: torch.empty_like(span.master) for name in ("exp_avg", "exp_avg_sq")})
         self.reset()
 
     def reset(self) -> None:
         """Start Adam afresh."""
+        self.wait_for_checkpoint()
         for span in self.spans:
             for moment in span.state.values():
                 moment.zero_()
-        self._updates = 0
+        self.updates = 0
 
     def step(self, lr: float, frozen: Collection[Tensor] = ()) -> float:
         """Update the weights, and return the gradient's norm before clipping.
@@ -118,9 +128,10 @@ class Optimizer:
         norm = _gradient_norm(spans)
         if not math.isfinite(norm):
             return norm
+        self.wait_for_checkpoint()
         config, clipping = self._config, min(1.0, self._config.max_grad_norm / (norm + 1e-6))
-        self._updates += 1
-        step = plain.AdamStep(self._updates, lr, config.beta1, config.beta2, config.eps, config.weight_decay, clipping)
+        self.updates += 1
+        step = plain.AdamStep(self.updates, lr, config.beta1, config.beta2, config.eps, config.weight_decay, clipping)
         work = [span.work(step if span.decays else step._replace(weight_decay=0.0)) for span in spans]
         if self._host_adam:
             self._host_adam.step(work)
@@ -135,18 +146,10 @@ class Optimizer:
             for span in self.spans:
                 yield from (span.master, *span.state.values())
 
-    def sharded_state(self, model_state: dict[str, Any], loading: bool) -> dict[str, Any]:
-        """The state for a checkpoint. It has the model's shapes, so it loads under any layout, back end and offload."""
-        in_host_memory = {"distrib_optim_fully_reshardable_mem_efficient": True}
-        parts = [
-            part.sharded_param_state_fully_reshardable(model_state, loading, in_host_memory) for part in self._parts
-        ]
-        return {"parts": {index: part for index, part in enumerate(parts) if part}, "updates": self._updates}
-
-    def load_state(self, state: dict[str, Any]) -> None:
-        for index, part in enumerate(self._parts):
-            part.load_parameter_state_from_fully_reshardable(state["parts"][index])
-        self._updates = state["updates"]
+    def wait_for_checkpoint(self) -> None:
+        """Wait until the weights and the state may change or move. Whoever began the checkpoint gets its error."""
+        if self.checkpoint:
+            wait([self.checkpoint])
 
 
 class HostAdam:
@@ -193,9 +196,9 @@ def _spans(part: Any, weights: Weights) -> Iterator[Span]:
             group, index = part.model_param_group_index_map[shard.values]
             owned = part._get_model_param_range_map(shard.values)["param"]
             master = part.optimizer.param_groups[group]["params"][index]
-            copies = len(weights.holders.of(shard)) // part.data_parallel_group.size()
-            decays = shard.entry.is_matrix
-            yield Span(shard.values, slice(owned.start, owned.end), master, part.optimizer, decays, copies)
+            holders, sharers = weights.holders.of(shard), dist.get_process_group_ranks(part.data_parallel_group)
+            elements, copies = slice(owned.start, owned.end), len(holders) // len(sharers)
+            yield Span(shard, elements, master, part.optimizer, shard.entry.is_matrix, copies, holders[0] in sharers)
 
 
 def _gradient_norm(spans: list[Span]) -> float:

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from megatron.core.dist_checkpointing import ShardedTensor
 from torch import Tensor
 
 from moerl import heartbeat
 from moerl.backend import parallel
+from moerl.backend.chunks import Chunk, chunks_of_run
 from moerl.backend.lora import Adapter
 from moerl.backend.offload import pinned_copy
 from moerl.config.schema import Recipe
@@ -69,6 +69,12 @@ class Shard:
         start = self.part.position * rows
         return source(self.entry, slice(start, start + rows)).view_as(self.values)
 
+    def chunks(self, values: Tensor, start: int = 0, prefix: str = "") -> Iterator[Chunk]:
+        """Describe for a checkpoint `values` that stand for this shard's flattened elements from `start` on."""
+        shape = self.part.shape(self.entry)
+        offsets = tuple(size * self.part.position if axis == self.part.axis else 0 for axis, size in enumerate(shape))
+        return chunks_of_run(prefix + self.entry.name, self.entry.shape, offsets, shape, start, values.view(-1))
+
 
 class Holders:
     """The ranks that hold each part of each weight. Creating it is a collective."""
@@ -104,16 +110,6 @@ class Holders:
                 dist.recv(values, src=sender)
             place.copy_(values)
         return whole
-
-    def for_checkpoint(self, shard: Shard) -> ShardedTensor:
-        """Describe `shard` for Megatron's distributed checkpoint. Its first holder is the one that writes it."""
-        return ShardedTensor.from_rank_offsets(
-            shard.entry.name,
-            shard.values,
-            shard.part,
-            replica_id=self.of(shard).index(parallel.rank()),
-            prepend_axis_num=len(shard.entry.shape) - shard.values.ndim,
-        )
 
 
 class Weights:
@@ -168,10 +164,9 @@ class Weights:
         changing = self.changing().items()
         return {name: pinned_copy(self._read(shard, source), shard.values.dtype) for name, shard in changing}
 
-    def for_checkpoint(self) -> dict[str, Any]:
+    def in_checkpoints(self) -> list[Shard]:
         """The shards that a checkpoint holds: all of them, or under LoRA only those that change."""
-        kept = self.changing() if self._adapters else self.shards
-        return {name: self.holders.for_checkpoint(shard) for name, shard in kept.items()}
+        return list((self.changing() if self._adapters else self.shards).values())
 
     def gather(self, entries: list[Weight], read: Callable[[Tensor], Tensor]) -> Iterator[tuple[Weight, Tensor]]:
         """Yield each whole weight on rank 0, with its adapter merged.

@@ -51,7 +51,7 @@ def load_trainer(job: Job) -> Trainer:
 class Checkpointer:
     """The writer of a run's checkpoints, which also decides when one is due and which are kept.
 
-    Training waits for a copy in host memory. Under `checkpoint.background`, a thread then writes it.
+    Under `checkpoint.background` the run goes on while a thread writes one, and only the next optimizer step waits.
     """
 
     def __init__(self, job: Job, trainer: Trainer, run: RunDirectory) -> None:
@@ -87,10 +87,10 @@ class Checkpointer:
         partial = files.partial_path(final)
         partial.mkdir(parents=True, exist_ok=True)
         parallel.barrier()
-        write = self._trainer.stage_checkpoint(partial, may_offload=self._job.placement.time_shared)
+        tensors = self._trainer.begin_checkpoint(partial)
 
-        def write_and_publish() -> None:
-            write()
+        def publish() -> None:
+            tensors.result()
             if parallel.rank() == 0:
                 run.stamp(partial, progress)
                 if unevaluated is not None:
@@ -99,7 +99,7 @@ class Checkpointer:
                 run.note_checkpoint(progress.step)
                 files.publish_folder(final)
 
-        self._writing, self._saved_step = in_thread(write_and_publish), progress.step
+        self._writing, self._saved_step = in_thread(publish), progress.step
         self._saved_at = monotonic()
         if not recipe.checkpoint.background:
             self.finish()

@@ -141,7 +141,7 @@ def test_a_bfloat16_checkpoint_restores_and_trains_on(ranks, tiny_model, tmp_pat
         sequences = random_sequences()
         first = make_trainer(tiny_model(), dtype=torch.bfloat16)
         supervised_update(first, sequences, 1e-3, 64)
-        first.stage_checkpoint(tmp_path)()
+        first.begin_checkpoint(tmp_path).result()
         weights, moments = whole_weights(first), optimizer_view(first, lambda span: span.state["exp_avg"])
         second = make_trainer(tiny_model(), dtype=torch.bfloat16)
         second.load(tmp_path)

@@ -64,7 +64,7 @@ def _step_leave_save_and_load(folder, layout, checkpoint, sections):
     metrics = learner.step(shares, Progress(step=1), [1e-3] * 2).metrics
     trainer.offload(lambda: None)
     weights = whole_weights(trainer)
-    trainer.stage_checkpoint(checkpoint)()
+    trainer.begin_checkpoint(checkpoint).result()
     loaded = make_trainer(folder, recipe, layout, torch.bfloat16)
     loaded.load(checkpoint)
     assert_identical(whole_weights(loaded), weights)

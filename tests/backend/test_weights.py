@@ -29,9 +29,9 @@ from tests.support.oracle import Oracle, assert_close_by_tensor
 from tests.support.training import (
     make_recipe,
     make_trainer,
-    optimizer_view,
     random_sequences,
     score_packed,
+    whole_state,
     whole_weights,
 )
 
@@ -138,7 +138,16 @@ def _load_with_megatron(folder, checkpoint):
     from megatron.core import dist_checkpointing
 
     trainer = make_trainer(folder, make_recipe(model={"init": "random"}), ep=2)
-    for name, values in dist_checkpointing.load(trainer.weights.for_checkpoint(), str(checkpoint)).items():
+    wanted = {
+        name: dist_checkpointing.ShardedTensor.from_rank_offsets(
+            shard.entry.name,
+            shard.values,
+            shard.part,
+            replica_id=trainer.weights.holders.of(shard).index(parallel.rank()),
+        )
+        for name, shard in trainer.weights.shards.items()
+    }
+    for name, values in dist_checkpointing.load(wanted, str(checkpoint)).items():
         trainer.parameters[name].data.copy_(values)
     return whole_weights(trainer)
 
@@ -248,16 +257,6 @@ def test_random_weights_need_only_a_config_and_follow_the_seed_not_the_layout(ra
     assert (alone["model.norm.weight"] == 1).all()
 
 
-def _state(trainer):
-    picks = {
-        "master": lambda span: span.master,
-        "first": lambda span: span.state["exp_avg"],
-        "second": lambda span: span.state["exp_avg_sq"],
-    }
-    views = {kind: optimizer_view(trainer, pick) for kind, pick in picks.items()} | {"weight": whole_weights(trainer)}
-    return {f"{kind} {name}": tensor for kind, view in views.items() for name, tensor in view.items()}
-
-
 def _train_around_a_checkpoint(folder, checkpoint, saving, ep, dtype, freeze):
     """The state at the checkpoint, and after one more update."""
     recipe = make_recipe(model={"freeze": freeze}, optimizer={"eps": 1e-4, "weight_decay": 0.1})
@@ -265,14 +264,14 @@ def _train_around_a_checkpoint(folder, checkpoint, saving, ep, dtype, freeze):
     if saving:
         for seed in (1, 2):
             supervised_update(trainer, random_sequences(seed=seed), 1e-2, 100)
-        trainer.stage_checkpoint(checkpoint)()
+        trainer.begin_checkpoint(checkpoint).result()
         if parallel.rank() == 0:
             finish_checkpoint(trainer.spec, checkpoint)
     else:
         trainer.load(checkpoint)
-    at_checkpoint = _state(trainer)
+    at_checkpoint = whole_state(trainer)
     supervised_update(trainer, random_sequences(seed=3), 1e-2, 100)
-    return at_checkpoint, _state(trainer)
+    return at_checkpoint, whole_state(trainer)
 
 
 @pytest.mark.parametrize(

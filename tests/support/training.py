@@ -73,9 +73,9 @@ def updates_through_checkpoints(folder, checkpoints, recipes, layout, dtype=torc
         supervised_update(trainer, random_sequences(seed=seed), 1e-2, 64)
         (checkpoints / str(seed)).mkdir(parents=True, exist_ok=True)
         parallel.barrier()
-        write = trainer.stage_checkpoint(checkpoints / str(seed), may_offload=False)
+        writing = trainer.begin_checkpoint(checkpoints / str(seed))
         yield trainer
-        write()
+        writing.result()
 
 
 def score_packed(trainer, sequences, temperature=1.0, replay=False):
@@ -109,6 +109,17 @@ def optimizer_view(trainer, pick):
         flat[elements] = values
         place.copy_(flat.view_as(place))
     return {name: tensor for entry, whole in entries.values() for name, tensor in entry.in_memory.split(whole).items()}
+
+
+def whole_state(trainer):
+    """The weights, the master weights and Adam's moments, on rank 0."""
+    picks = {
+        "master": lambda span: span.master,
+        "first": lambda span: span.state["exp_avg"],
+        "second": lambda span: span.state["exp_avg_sq"],
+    }
+    views = {kind: optimizer_view(trainer, pick) for kind, pick in picks.items()} | {"weight": whole_weights(trainer)}
+    return {f"{kind} {name}": tensor for kind, view in views.items() for name, tensor in view.items()}
 
 
 def raw_gradients(trainer):

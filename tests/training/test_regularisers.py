@@ -97,7 +97,7 @@ def _four_steps(folder, dtype, checkpoint):
         metrics = Learner(trainer, recipe).step(shares, Progress(step), [1e-2]).metrics
         history.append((whole_weights(trainer), optimizer_view(trainer, lambda span: span.master), metrics))
         if step == 3:
-            trainer.stage_checkpoint(checkpoint)()
+            trainer.begin_checkpoint(checkpoint).result()
             trainer.load(checkpoint)
     return history, raw_gradients(trainer)
 
