@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,14 +10,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from megatron.core.dist_checkpointing.mapping import is_main_replica
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, gather_from_tensor_model_parallel_region
 from torch import Tensor
 
 from moerl import heartbeat
-from moerl.backend import checkpoints, parallel
+from moerl.backend import parallel, state
 from moerl.backend.build import build_model
 from moerl.backend.head import logprobs_and_entropy, matmul_to_float32
 from moerl.backend.offload import OffloadBuffers
@@ -159,6 +159,7 @@ class Trainer:
 
     def move_selection_biases(self, change: Tensor) -> None:
         """Add the [L, E] `change` to the routers' selection biases."""
+        self.optimizer.wait_for_checkpoint()
         for shard in self.weights.shards.values():
             if shard.entry.is_selection_bias and shard.entry.layer is not None:
                 shard.values.data += change[self.spec.arch.moe_layer_numbers.index(shard.entry.layer)].to(shard.values)
@@ -194,33 +195,28 @@ class Trainer:
         """
         self._finish_gather()
         if self.is_on_gpu:
+            self.optimizer.wait_for_checkpoint()
             self._ddp.offload_grad_buffers()
-            state = [] if self._optimizer_stays else list(self.optimizer.on_device())
+            adam = [] if self._optimizer_stays else list(self.optimizer.on_device())
             changing = [shard.values for shard in self.weights.changing().values()]
-            self._offload_buffers.note_changed(changing + state)
-            self._offload_buffers.offload([*self.parameters.values(), *state])
+            self._offload_buffers.note_changed(changing + adam)
+            self._offload_buffers.offload([*self.parameters.values(), *adam])
             self._before_onload = before_onload
 
-    def stage_checkpoint(self, folder: Path, may_offload: bool = True) -> Callable[[], None]:
-        """Copy the state to host memory, and return a function that writes it to `folder`.
+    def begin_checkpoint(self, folder: Path) -> Future[None]:
+        """Start writing the weights and the optimizer's state to `folder`, from where they are, on a thread.
 
-        All ranks call that function, and may train meanwhile. Without `may_offload`, a CPU rank writes its frozen
-        weights from where they are. It must then not `offload`, which frees them.
+        The trainer may be used meanwhile. Whatever would change or move them waits until they are written.
         """
-        state = self._sharded_state(loading=False)  # the optimizer's part is gathered into new host memory
-        changing = self.weights.changing()
-        for name, shard in state["model"].items():
-            if is_main_replica(shard.replica_id):
-                shard.data = shard.data.to("cpu", copy=may_offload or name in changing)
-        return checkpoints.stage(state, folder)
+        self._finish_gather()
+        return state.begin_saving(self.weights, self.optimizer, self._offload_buffers, folder)
 
     def load(self, folder: Path) -> None:
         """Load the weights and the optimizer's state from a checkpoint."""
-        state = checkpoints.load(self._sharded_state(loading=True), folder)
-        for name, values in state["model"].items():
-            self.parameters[name].data.copy_(values)
-        self._offload_buffers.note_changed(self.parameters[name] for name in state["model"])
-        self.optimizer.load_state(state["optimizer"])
+        self._onload()
+        self._finish_gather()
+        state.load(self.weights, self.optimizer, folder)
+        self._offload_buffers.note_changed(shard.values for shard in self.weights.in_checkpoints())
 
     def _onload(self) -> None:
         """Bring the trainer back to its GPU, if it is offloaded."""
@@ -240,12 +236,6 @@ class Trainer:
             with torch.no_grad():
                 self._ddp.start_param_sync(force_sync=True)
             self._awaits_gather = False
-
-    def _sharded_state(self, loading: bool) -> dict[str, Any]:
-        self._onload()
-        self._finish_gather()
-        model = self.weights.for_checkpoint()
-        return {"model": model, "optimizer": self.optimizer.sharded_state(model, loading)}
 
     def _head(self) -> Tensor:
         if self.spec.arch.tied_embeddings:

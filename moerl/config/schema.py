@@ -238,7 +238,8 @@ class CheckpointConfig(Section):
     """The keys, such as `optimizer.lr`, that may differ when a run resumes. `data.train` also allows other rows in the
     data's files."""
     background: Annotated[bool, Trait.READ_BY_SFT] = True
-    """Go on training while a checkpoint is written. Its copy stays in host memory meanwhile."""
+    """Go on sampling, evaluating and computing gradients while a checkpoint is written. Only the optimizer's next step
+    waits for it."""
 
 
 class Recipe(Section):
