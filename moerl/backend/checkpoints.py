@@ -10,6 +10,7 @@ import json
 import os
 import pickle
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -180,16 +181,22 @@ def _to_hugging_face(source: Path, folder: Path) -> None:
         return state[name]
 
     base, scale = _base_of(source) if (source / _ADAPTERS_FILE).is_file() else (None, 0.0)
-    dtype_source = next(name for name in saved if name.endswith(UP)) if base else spec.weights[0].name
-    dtype = saved[dtype_source].properties.dtype
+    sizes: Counter[torch.dtype] = Counter()
+    for name in saved.keys() & {entry.name + (UP if base else "") for entry in spec.weights}:
+        sizes[saved[name].properties.dtype] += saved[name].size.numel()
+    ((dtype, _),) = sizes.most_common(1)  # the model's, beside which some weights may be in float32
     frozen = TensorFiles(base, dtype=dtype) if base else None  # dequantised as the trainer had it
+    if frozen:
+        spec = spec.stored_as(frozen.shapes, frozen.float32)
 
     def whole(entry: Weight) -> Tensor:
         if frozen is None or entry.name in saved:
             return read(entry.name)
-        values = frozen.read(entry, slice(None)).to(entry.dtype(dtype))
-        is_adapted = entry.name + UP in saved
-        return merged(values, read(entry.name + DOWN), read(entry.name + UP), scale) if is_adapted else values
+        values = frozen.read(entry, slice(None)).to(entry.export_dtype(dtype))
+        if entry.name + UP not in saved:
+            return values
+        down, up = (read(entry.name + matrix).to(values.dtype) for matrix in (DOWN, UP))
+        return merged(values, down, up, scale)
 
     untrained = TensorFiles(base) if base else None
     if untrained:

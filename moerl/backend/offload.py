@@ -56,7 +56,7 @@ class OffloadBuffers:
         return buffer.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def read(self, tensor: Tensor) -> Tensor:
-        """The values of an offloaded tensor, on its own device."""
+        """The values of a tensor that may be offloaded, on its own device."""
         return self.find(tensor).to(tensor.device, non_blocking=True)
 
     def onload(self) -> None:

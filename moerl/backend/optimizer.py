@@ -1,9 +1,10 @@
 """The optimizer: Megatron's distributed AdamW, with float32 master weights on the GPU or in host memory."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -77,7 +78,7 @@ class Optimizer:
 
     def __init__(self, ddp: Any, weights: Weights, config: OptimizerConfig, on_host: bool) -> None:
         """Master weights are copied from the model now, so load it first."""
-        self._config = config
+        self._config, self._weights = config, weights
         self.checkpoint: Future[None] | None = None
         """The writing of the last checkpoint, which reads the weights and this state where they are."""
         settings = MegatronOptimizerConfig(
@@ -93,10 +94,13 @@ class Optimizer:
         )
         ddp.offload_grad_buffers()  # Megatron makes the master weights on the device, wherever they are to stay
         with cpu_support.tensor_types_named_as_cuda():
-            chain = get_megatron_optimizer(settings, [ddp])
+            chained = get_megatron_optimizer(settings, [ddp])
         # One for the dense parameters and one for the experts, unless this rank trains none of a kind.
-        parts = [part for part in chain.chained_optimizers if not part.is_stub_optimizer]
+        parts = [part for part in chained.chained_optimizers if not part.is_stub_optimizer]
         self.spans = [span for part in parts for span in _spans(part, weights)]
+        for span in self.spans:
+            if span.parameter in weights.unrounded:
+                span.master.data.copy_(weights.unrounded[span.parameter].view(-1)[span.elements])
         self._host_adam: HostAdam | None = None
         if on_host:
             self._host_adam = HostAdam(max((len(span.master) for span in self.spans), default=1))
@@ -145,6 +149,21 @@ class Optimizer:
         if not self._host_adam:
             for span in self.spans:
                 yield from (span.master, *span.state.values())
+
+    def update_unrounded(self, find: Callable[[Tensor], Tensor]) -> None:
+        """Bring `Weights.unrounded` up to date with all ranks' master weights. `find` locates an offloaded one."""
+        weights = self._weights
+        if not weights.has_rounded:
+            return
+        stepped = [
+            (span.shard.entry.name, span.shard.part, span.elements, find(span.master).to("cpu", copy=True))
+            for span in self.spans
+            if span.is_first_copy and span.parameter in weights.unrounded
+        ]
+        held = {(shard.entry.name, shard.part): shard.values for shard in weights.shards.values()}
+        for name, part, elements, master in chain.from_iterable(parallel.all_gather_objects(stepped)):
+            if (name, part) in held:
+                weights.unrounded[held[name, part]].view(-1)[elements] = master
 
     def wait_for_checkpoint(self) -> None:
         """Wait until the weights and the state may change or move. Whoever began the checkpoint gets its error."""

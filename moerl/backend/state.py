@@ -24,10 +24,11 @@ _MASTER = "param"
 def begin_saving(weights: Weights, optimizer: Optimizer, buffers: OffloadBuffers, folder: Path) -> Future[None]:
     """Start writing a checkpoint on a thread. Of the ranks that hold the same values, the first writes them."""
     optimizer.wait_for_checkpoint()
+    optimizer.update_unrounded(buffers.find)
     chunks: list[Chunk] = []
     for shard in weights.in_checkpoints():
         if weights.holders.of(shard)[0] == parallel.rank():
-            chunks += shard.chunks(buffers.find(shard.values))
+            chunks += shard.chunks(buffers.find(weights.unrounded.get(shard.values, shard.values)))
     for span in optimizer.spans:
         if span.is_first_copy:
             chunks += _adam_chunks(span, buffers.find)
@@ -47,7 +48,11 @@ def load(weights: Weights, optimizer: Optimizer, folder: Path) -> None:
     optimizer.wait_for_checkpoint()
     chunks: list[Chunk] = []
     for shard in weights.in_checkpoints():
-        chunks += shard.chunks(shard.values.detach())
+        # A float32 parameter is its own master weights, which a checkpoint may have more precisely than the weight.
+        is_master = shard.values.requires_grad and shard.values.dtype == torch.float32
+        chunks += shard.chunks(shard.values.detach(), prefix=_PREFIX.format(_MASTER) if is_master else "")
+        if shard.values in weights.unrounded:
+            chunks += shard.chunks(weights.unrounded[shard.values])
     for span in optimizer.spans:
         chunks += _adam_chunks(span, Tensor.detach)
     optimizer.updates = checkpoints.load(chunks, folder)["optimizer"]["updates"]

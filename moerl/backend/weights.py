@@ -131,9 +131,17 @@ class Weights:
         self.holders = Holders(self.shards.values())
         assert self.holders.names() == trained | {entry.name for entry in spec.weights}, "the map must cover the model"
         self._by_part = {(shard.entry.name, shard.part): shard.values for shard in self.shards.values()}
+        self.has_rounded = any(entry.is_rounded_in(dtype) for entry in spec.weights)
+        """Whether any rank has `unrounded` values."""
+        self.unrounded: dict[Tensor, Tensor] = {}
+        """The float32 values, in host memory, of each parameter that is rounded only to be computed with.
+
+        A trained one's are its master weights as `Optimizer.update_unrounded` last saw them.
+        """
 
         for shard in self.shards.values():
             entry, values = shard.entry, shard.values
+            values.data = values.data.to(entry.dtype(dtype))
             # Freeze before wrapping: DDP and the optimizer set aside memory for whatever requires a gradient.
             values.requires_grad_(entry.name in trained)
             if values.requires_grad:  # DDP moves these into one buffer, and the GPU need not hold both
@@ -145,7 +153,11 @@ class Weights:
 
     def load(self, source: WeightSource) -> None:
         for shard in self.shards.values():
-            require_finite(shard.entry, shard.values.data.copy_(self._read(shard, source)))
+            values = self._read(shard, source)
+            require_finite(shard.entry, shard.values.data.copy_(values))
+            if shard.entry.is_rounded_in(self._dtype):
+                self.unrounded[shard.values] = torch.empty(values.shape).copy_(values)
+            del values  # before the next is read
 
     def changing(self) -> dict[str, Shard]:
         """The shards that training changes, whether by gradients or by moving selection biases."""
@@ -168,22 +180,28 @@ class Weights:
         """The shards that a checkpoint holds: all of them, or under LoRA only those that change."""
         return list((self.changing() if self._adapters else self.shards).values())
 
-    def gather(self, entries: list[Weight], read: Callable[[Tensor], Tensor]) -> Iterator[tuple[Weight, Tensor]]:
-        """Yield each whole weight on rank 0, with its adapter merged.
+    def gather(
+        self, entries: list[Weight], read: Callable[[Tensor], Tensor], for_export: bool = False
+    ) -> Iterator[tuple[Weight, Tensor]]:
+        """Yield each whole weight on rank 0, with its adapter merged. `for_export` takes the `unrounded` values.
 
         `read` turns a parameter, which may be offloaded, into a tensor that can be computed with.
         """
 
         def read_part(entry: Weight, part: Part) -> Tensor:
-            values = read(self._by_part[entry.name, part]).view(part.shape(entry))
+            parameter = self._by_part[entry.name, part]
+            is_unrounded = for_export and parameter in self.unrounded
+            values = self.unrounded[parameter].to(parameter.device) if is_unrounded else read(parameter)
+            values = values.view(part.shape(entry))
             if entry.name not in self._adapters:
                 return values
             down, up = (read(self.shards[adapter.name].values) for adapter in self._adapters[entry.name])
-            return merged(values, down, up, self._recipe.lora.scale)
+            return merged(values, down.to(values.dtype), up.to(values.dtype), self._recipe.lora.scale)
 
         for entry in entries:
             heartbeat.beat()
-            if (whole := self.holders.gather(entry, entry.dtype(self._dtype), partial(read_part, entry))) is not None:
+            dtype = entry.export_dtype(self._dtype) if for_export else entry.dtype(self._dtype)
+            if (whole := self.holders.gather(entry, dtype, partial(read_part, entry))) is not None:
                 yield entry, whole
 
     def _read(self, shard: Shard, source: WeightSource) -> Tensor:

@@ -90,6 +90,8 @@ class TensorFiles:
                 raise InputError(f"{folder} holds {name} both plain and quantised.")
         self.shapes: dict[str, Shape] = {name: header.shape for name, header in plain.items()} | quantised
         self.dtypes = {name: _DTYPES[header.dtype] for name, header in plain.items()}
+        self.float32 = {name for name, dtype in self.dtypes.items() if dtype == torch.float32}
+        """The names of the tensors that are stored in float32."""
         largest = max(plain, key=lambda name: math.prod(self.shapes[name]), default="")
         self.dtypes |= dict.fromkeys(quantised, dtype or self.dtypes.get(largest, torch.bfloat16))
 

@@ -108,7 +108,7 @@ def open_model(folder: Path, recipe: Recipe, dtype: torch.dtype = torch.float32)
     if recipe.model.starts_random:
         return spec, partial(_random_values, seed=recipe.seed, std=spec.config.initializer_range)
     files = TensorFiles(folder, dtype=dtype)
-    return spec.stored_as(files.shapes), files.read
+    return spec.stored_as(files.shapes, files.float32), files.read
 
 
 def require_finite(entry: Weight, values: Tensor) -> None:

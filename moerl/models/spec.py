@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -77,10 +78,19 @@ class ModelSpec:
         counted = (entry for entry in self.weights if not entry.is_selection_bias)
         return sum(math.prod(shape) for entry in counted for shape in entry.in_memory.shapes.values())
 
-    def stored_as(self, shapes: dict[str, Shape]) -> Self:
-        """Check the stored tensors' `shapes`, and return a spec that reads and exports under their names."""
+    def stored_as(self, shapes: dict[str, Shape], float32: Collection[str] = ()) -> Self:
+        """Check the stored tensors' `shapes`, and return a spec that reads and exports under their names.
+
+        `float32` names those that are stored so. They are marked, unless they are most of the model.
+        """
         used = {name: shape for name, shape in shapes.items() if not self._is_unused(name)}
-        weights = match_stored(self.weights, used, str(self.folder))
+        precise = used.keys() & float32
+        if 2 * sum(math.prod(used[name]) for name in precise) > sum(map(math.prod, used.values())):
+            precise = set()
+        weights = [
+            replace(entry, stored_in_float32=not precise.isdisjoint(entry.stored.shapes))
+            for entry in match_stored(self.weights, used, str(self.folder))
+        ]
         return replace(self, weights=weights, has_carried_tensors=bool(self.carried.among(shapes)))
 
     def stored_shapes(self) -> dict[str, Shape]:

@@ -74,6 +74,8 @@ class Weight:
     """Its layer as Hugging Face counts them, or None for the embedding, the final norm and the head."""
     block: int | None = None
     """Its block's place in `Architecture.blocks`, or None where `layer` is."""
+    stored_in_float32: bool = False
+    """Whether the model's files keep it in float32, although they keep most of the model in fewer bits."""
 
     @property
     def by_expert(self) -> bool:
@@ -100,8 +102,20 @@ class Weight:
         return self.role not in (Role.ROUTER_BIAS, Role.SELECTION_BIAS, Role.SCALE, Role.BIAS, Role.DECAY)
 
     def dtype(self, model_dtype: torch.dtype) -> torch.dtype:
-        """The weight's dtype: the model's, but float32 for selection biases, which bfloat16 could not tell apart."""
-        return torch.float32 if self.is_selection_bias else model_dtype
+        """The dtype of the values that the trainer and the sampler compute with. It is the model's, or float32.
+
+        bfloat16 could not tell selection biases apart. Decay rates are as precise as the files have them, as in vLLM.
+        """
+        is_precise = self.is_selection_bias or (self.role is Role.DECAY and self.stored_in_float32)
+        return torch.float32 if is_precise else model_dtype
+
+    def export_dtype(self, model_dtype: torch.dtype) -> torch.dtype:
+        """Its dtype in an export or a checkpoint, which round nothing that the model's files keep in float32."""
+        return torch.float32 if self.stored_in_float32 else self.dtype(model_dtype)
+
+    def is_rounded_in(self, model_dtype: torch.dtype) -> bool:
+        """Whether it is computed with in less precision than it is exported in."""
+        return self.dtype(model_dtype) != self.export_dtype(model_dtype)
 
 
 def weight(

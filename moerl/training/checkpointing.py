@@ -198,7 +198,7 @@ class Checkpointer:
 
 def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destination: Path) -> None:
     """Write the weights as a Hugging Face folder, with any adapters merged."""
-    tensors = (entry.stored.split(whole.cpu()) for entry, whole in trainer.gather_weights())
+    tensors = (entry.stored.split(whole.cpu()) for entry, whole in trainer.gather_for_export())
     if parallel.rank() == 0:
         with files.building_folder(destination) as folder:
             base = hf_folder.TensorFiles(trainer.spec.folder) if trainer.spec.has_carried_tensors else None

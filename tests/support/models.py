@@ -1,6 +1,7 @@
 """Tiny random models saved by transformers, with weights large enough that a wrong expert changes the logits."""
 
 import json
+import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -267,6 +268,15 @@ def edit_tensors(folder, edit):
     tensors = {name: tensor.clone() for name, tensor in stored_tensors(folder).items()}
     edit(tensors)
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def with_some_float32(source, folder, also=()):
+    """A copy of a float32 model in bfloat16, but for its decay rates, norms and routers, and `also` those so named."""
+    kept = ("A_log", ".D", "dt_bias", "norm.weight", ".gate.weight", "correction_bias", *also)
+    shutil.copytree(source, folder)
+    edit_tensors(folder, lambda t: t.update({name: t[name].bfloat16() for name in t if not name.endswith(kept)}))
+    edit_config(folder, dtype="bfloat16")
+    return folder
 
 
 def edit_config(folder, **changes):

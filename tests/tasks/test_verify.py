@@ -19,6 +19,7 @@ from moerl.tasks.verify import verify
 from tests.support.faults import FAULTS, plant
 from tests.support.jobs import MOERL, ROOT
 from tests.support.marks import slow
+from tests.support.models import with_some_float32
 
 
 @pytest.fixture
@@ -232,6 +233,27 @@ def test_they_pass_with_frozen_weights_left_out_of_the_sync(tiny_job, tiny_model
     frozen = f"model.freeze={[f'*.layers.{layer}.*' for layer in range(spec.arch.layers // 2)]}"
     assert resent_weights(spec, load_recipe(job.recipe, [frozen])) != spec.weights
     _assert_passes_against_vllm(job, frozen)
+
+
+@pytest.mark.parametrize(
+    ("engine", "variant", "setting"),
+    [
+        ("transformers", "nemotron", "model.dtype=bfloat16"),
+        slow("transformers", "qwen35", "model.dtype=bfloat16"),
+        slow("vllm", "nemotron", "model.dtype=bfloat16"),
+        slow("vllm", "qwen35", "model.dtype=bfloat16"),
+        slow("vllm", "glm", "rollout.dtype=bfloat16"),  # vLLM holds its routers in float32
+    ],
+)
+def test_a_model_with_some_tensors_in_float32_passes(
+    tiny_job, tiny_model, run_verify, tmp_path, engine, variant, setting
+):
+    overrides = f"model.path={with_some_float32(tiny_model(variant), tmp_path / 'mixed')}", setting
+    if engine == "vllm":
+        _assert_passes_against_vllm(tiny_job(engine), *overrides)
+    else:
+        status, out = run_verify(*overrides)
+        assert status == 0 and "PASSED" in out, out
 
 
 @pytest.mark.slow
