@@ -181,8 +181,13 @@ class Trainer:
     def gather_weights(self, only: list[Weight] | None = None) -> Iterator[tuple[Weight, Tensor]]:
         """Yield each whole weight on rank 0, with its adapter merged. Other ranks get nothing, but must iterate too."""
         self._finish_gather()
-        read = Tensor.detach if self.is_on_gpu else self._offload_buffers.read
-        return self.weights.gather(only or self.spec.weights, read)
+        return self.weights.gather(only or self.spec.weights, self._offload_buffers.read)
+
+    def gather_for_export(self) -> Iterator[tuple[Weight, Tensor]]:
+        """As `gather_weights`, but what the model's files keep in float32 comes unrounded."""
+        self._finish_gather()
+        self.optimizer.update_unrounded(self._offload_buffers.find)
+        return self.weights.gather(self.spec.weights, self._offload_buffers.read, for_export=True)
 
     @property
     def is_on_gpu(self) -> bool:

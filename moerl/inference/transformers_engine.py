@@ -45,6 +45,10 @@ class TransformersEngine(Engine):
         with device, no_init_weights():
             self._model = AutoModelForCausalLM.from_config(spec.config, dtype=dtype, experts_implementation=experts)
         self._model.eval().requires_grad_(False).tie_weights()
+        precise = {name for entry in spec.weights if entry.dtype(dtype) != dtype for name in entry.in_memory.shapes}
+        for name, values in self._model.named_parameters():
+            if name in precise:  # transformers would round the decay rates that the trainer keeps
+                values.data = values.data.float()
         self._tensors = spec.tensors_in(self._model)
         self._device, self._concurrency, self._folder = device, concurrency, spec.folder
         rounded = [entry for entry in spec.weights if entry.is_projection and config.quantization]

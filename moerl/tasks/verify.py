@@ -19,6 +19,7 @@ from moerl.batch import MicroBatch, TokenSequence
 from moerl.models.sources import open_model
 from moerl.models.spec import ModelSpec
 from moerl.models.stock import load_with_transformers
+from moerl.models.weight_map import Role
 from moerl.objectives.loss import needs_reference
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
@@ -86,7 +87,8 @@ def _compare_with_transformers(job: Job, trainer: Trainer, sequences: list[Token
     drawn: dict[str, Tensor] | None = {} if recipe.model.starts_random else None
     expected = []
     for entry, whole in trainer.gather_weights():
-        expected.append(fingerprints(entry.in_memory.split(whole).items()))
+        rounded = whole.to(trainer.dtype) if entry.role is Role.DECAY else whole  # as transformers loads them
+        expected.append(fingerprints(entry.in_memory.split(rounded).items()))
         if drawn is not None:
             drawn |= entry.in_memory.split(whole.cpu())
     stock: _TransformersScores = parallel.on_first_rank(

@@ -120,7 +120,10 @@ class RolloutClient:
         def gather() -> Iterator[dict[str, Tensor]]:
             nonlocal is_gathered
             for entry, values in self._trainer.gather_weights(sync_plan.weights if sync_plan else None):
-                yield (entry.for_vllm if vllm else entry.in_memory).split(self._alter(values))
+                values = self._alter(values)
+                if job.placement.sampler_dtype != "float32":  # a sampler would not round what it holds in float32
+                    values = values.to(entry.dtype(getattr(torch, job.placement.sampler_dtype)))
+                yield (entry.for_vllm if vllm else entry.in_memory).split(values)
             is_gathered = True
 
         def make_room() -> None:
