@@ -23,9 +23,7 @@ from moerl.backend import parallel
 from moerl.backend.offload import pinned_empty
 from moerl.errors import InputError
 from moerl.models.tensor_layouts import Shape
-
-BUCKET_BYTES = 2**26
-"""The size of the largest chunk that is written. A rank holds one while it writes, and two while it reads."""
+from moerl.runs.directory import CHECKPOINT_BUCKET_BYTES
 
 
 class Chunk(NamedTuple):
@@ -127,8 +125,8 @@ class _LoadPlanner(dcp.DefaultLoadPlanner):
 
 
 def _buckets(chunk: Chunk) -> Iterator[Chunk]:
-    """Cut `chunk` into ones of at most `BUCKET_BYTES`."""
-    most = BUCKET_BYTES // chunk.values.itemsize
+    """Cut `chunk` into ones of at most `CHECKPOINT_BUCKET_BYTES`."""
+    most = CHECKPOINT_BUCKET_BYTES // chunk.values.itemsize
     for corner, values in _boxes(chunk.values.shape, 0, chunk.values.view(-1), most):
         yield chunk._replace(offsets=_add(chunk.offsets, corner), values=values)
 

@@ -11,6 +11,7 @@ from moerl.models.blocks import Attention, LatentAttention, Mlp, Moe
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
 from moerl.objectives.loss import stores_reference
+from moerl.runs.directory import CHECKPOINT_BUCKET_BYTES
 from moerl.runtime.job import Placement
 
 _PLAIN = 2  # the bytes of a published value that is not quantised
@@ -25,15 +26,20 @@ def run_bytes(spec: ModelSpec, recipe: Recipe, placement: Placement) -> float:
     carried = _PLAIN * _carried_parameters(spec) if has_files else 0
     base = _published_bytes(spec) + carried if has_files else 0
     export = spec.parameters * getattr(torch, placement.dtype).itemsize + carried
-    checkpoint = checkpoint_bytes(spec, recipe, placement) + (0 if recipe.lora.rank else carried)
+    checkpoint = _checkpoint_bytes(spec, recipe, placement) + (0 if recipe.lora.rank else carried)
     checkpoints = recipe.checkpoint.keep + (2 if recipe.promotion.validation else 1)
     return base + (2 if stores_reference(recipe) else 1) * export + checkpoints * checkpoint
 
 
-def checkpoint_bytes(spec: ModelSpec, recipe: Recipe, placement: Placement) -> int:
+def _checkpoint_bytes(spec: ModelSpec, recipe: Recipe, placement: Placement) -> int:
     """The bytes of the trainer's state in a checkpoint: Adam's, and the adapters or else all weights."""
     trained = _elements(spec.trained(recipe))
     return 12 * trained + getattr(torch, placement.dtype).itemsize * (trained if recipe.lora.rank else spec.parameters)
+
+
+def checkpoint_buffer_bytes(spec: ModelSpec) -> int:
+    """The most host memory that one rank takes to save or load a checkpoint, beside the state itself."""
+    return 2 * min(CHECKPOINT_BUCKET_BYTES, 4 * max(_elements([entry]) for entry in spec.weights))
 
 
 def _published_bytes(spec: ModelSpec) -> float:

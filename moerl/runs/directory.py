@@ -15,6 +15,8 @@ from moerl.runs import files
 from moerl.runs.manifest import read_versioned
 
 MANIFEST = "manifest.json"
+CHECKPOINT_BUCKET_BYTES = 2**26
+"""The largest part of a tensor that is stored in one piece. A rank holds one as it saves, and two as it loads."""
 _PROGRESS = "progress.json"
 _UNEVALUATED = "unevaluated.json"
 _EXIT_WAIT_SECONDS = 60

@@ -32,10 +32,12 @@ def test_the_chunks_of_any_run_hold_each_of_its_elements_once_and_in_its_place(m
         whole = torch.arange(8 ** len(shape), dtype=torch.float32).view([8] * len(shape))
         start, stop = sorted(rng.integers(0, math.prod(shape) + 1, 2).tolist())
         run = _box(whole, offsets, shape).flatten()[start:stop].contiguous()
-        monkeypatch.setattr(chunks, "BUCKET_BYTES", 4 * int(rng.integers(1, 40)))
+        monkeypatch.setattr(chunks, "CHECKPOINT_BUCKET_BYTES", 4 * int(rng.integers(1, 40)))
         described = list(chunks.chunks_of_run("key", whole.shape, offsets, shape, start, run))
         buckets = [bucket for chunk in described for bucket in chunks._buckets(chunk)]
-        assert len(described) < 2 * len(shape) and all(each.values.nbytes <= chunks.BUCKET_BYTES for each in buckets)
+        assert len(described) < 2 * len(shape) and all(
+            each.values.nbytes <= chunks.CHECKPOINT_BUCKET_BYTES for each in buckets
+        )
         for parts in (described, buckets):
             assert all(part.values.equal(_box(whole, part.offsets, part.values.shape)) for part in parts)
             assert [value for part in parts for value in part.values.flatten().tolist()] == run.tolist()
@@ -101,7 +103,7 @@ def _save_offloaded(folder, checkpoint, on_host, optimizer_stays):
     trainer = _updated(folder, Layout(), on_host, optimizer_stays=optimizer_stays)
     saved = whole_state(trainer)
     trainer.offload(before_onload=lambda: pytest.fail("the sampler was asked for the GPU"))
-    with mock.patch.object(chunks, "BUCKET_BYTES", 2**14):
+    with mock.patch.object(chunks, "CHECKPOINT_BUCKET_BYTES", 2**14):
         trainer.begin_checkpoint(checkpoint).result()
     return saved, _restored(folder, checkpoint, Layout())
 
@@ -118,7 +120,7 @@ def _read_with_megatron(folder, checkpoint):
     from megatron.core import dist_checkpointing
 
     trainer = _updated(folder, Layout(2, 1))
-    with mock.patch.object(chunks, "BUCKET_BYTES", 2**14):
+    with mock.patch.object(chunks, "CHECKPOINT_BUCKET_BYTES", 2**14):
         trainer.begin_checkpoint(checkpoint).result()
     parallel.barrier()
     stored = dist_checkpointing.load_plain_tensors(str(checkpoint))
@@ -161,7 +163,7 @@ def _growth(work):
 def _peaks(small, folder, checkpoint, bucket):
     # Or freed tensors stay resident, and hide new ones.
     assert ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**16)
-    chunks.BUCKET_BYTES, recipe = bucket, make_recipe(model={"init": "random"})
+    chunks.CHECKPOINT_BUCKET_BYTES, recipe = bucket, make_recipe(model={"init": "random"})
     for model in (small, folder):  # the first brings in what is imported on first use
         path, trainer = checkpoint / model.name, make_trainer(model, recipe, Layout(2, 2), torch.bfloat16)
         saving = _growth(lambda: trainer.begin_checkpoint(path).result())  # noqa: B023

@@ -282,6 +282,7 @@ def _train_around_a_checkpoint(folder, checkpoint, saving, ep, dtype, freeze):
         ((1, 1), (2, 2), torch.float32, []),
         slow((2, 1), (4, 2), torch.float32, []),
         ((2, Layout(2, 2, tensor=2)), (2, Layout(2, 1, pipeline=2)), torch.float32, []),
+        slow((4, Layout(4, 2, tensor=2, context=2)), (2, Layout(2, 1, context=2)), torch.float32, []),
         slow((4, Layout(4, 2, pipeline=2)), (4, Layout(4, 1, tensor=2)), torch.float32, []),
         ((4, Layout(4, 1, 2, 2)), (1, 1), torch.float32, ["*embed*", "*.layers.0.*"]),
         ((2, 2), (2, 2), torch.bfloat16, []),
