@@ -9,4 +9,3 @@ optimizer: {lr: 1e-5}
 train: {max_tokens_per_microbatch: 9216}
 eval: {max_problems: 128}  # all 1,319 would take about as long as ten steps
 offload: {trainer: true}
-checkpoint: {background: false}  # saves host RAM

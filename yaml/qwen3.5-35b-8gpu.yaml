@@ -1,5 +1,5 @@
 # Qwen3.5-35B-A3B in full on eight H100s. Adam steps in host memory, and the trainer takes turns with four vLLM servers.
-# Needs: 8 GPUs, 1,150 GiB of host RAM, 1,050 GiB of disk. It has never run on a GPU.
+# Needs: 8 GPUs, 600 GiB of host RAM, 1,050 GiB of disk. It has never run on a GPU.
 extends: qwen3-30b-8gpu
 run_dir: runs/qwen3.5-35b-8gpu
 model: {path: Qwen/Qwen3.5-35B-A3B}

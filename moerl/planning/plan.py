@@ -283,10 +283,7 @@ class _Planner:
 
     def _host_phases(self) -> list[Phase]:
         """The phases of host memory in a job on GPUs."""
-        always, stepping = self._always_on_host(), _merge(self._offloaded(), self._still_writing())
-        # A checkpoint is loaded before the trainer is first offloaded.
-        checkpoint = max(_merge(self._offloaded(), self._saving()), self._resuming(), key=_total)
-        return [self._host_phase("stepping", always, stepping), self._host_phase("checkpoint", always, checkpoint)]
+        return [self._host_phase("stepping", self._always_on_host(), self._offloaded())]
 
     def _cpu_phases(self) -> list[Phase]:
         """The phases without GPUs: ranks and servers share host memory, where the reference weights already are."""
@@ -294,10 +291,9 @@ class _Planner:
         training, resting = self._over_ranks(self._training), self._over_ranks(self._resting)
         copies = sum(map(len, self._local_servers)) or 1
         idle, sampling = (_merge(*[self._sampler(is_sampling)] * copies) for is_sampling in (False, True))
-        by_title: dict[str, list[Rows]] = {"training": [training, idle, self._offloaded(), self._still_writing()]}
+        by_title: dict[str, list[Rows]] = {"training": [training, idle, self._offloaded()]}
         if self._samples_here:
-            by_title["sampling"] = [resting, sampling, self._still_writing()]
-        by_title["checkpoint"] = [resting, idle, self._offloaded(), self._resuming()]
+            by_title["sampling"] = [resting, sampling]
         return [self._host_phase(title, *parts, teacher, always) for title, parts in by_title.items()]
 
     def _host_phase(self, title: str, *parts: Rows) -> Phase:
@@ -400,6 +396,7 @@ class _Planner:
         """What host memory holds in every phase."""
         recipe, arch, layout = self._recipe, self._work.spec.arch, self._placement.layout
         rows: Rows = {"overhead": self._local_processes() * _HOST_PROCESS[self._placement.device]}
+        rows["checkpoint buffers"] = len(self._local_ranks) * disk.checkpoint_buffer_bytes(self._work.spec)
         if recipe.offload.optimizer:
             rows |= self._over_ranks(lambda rank: {"optimizer": rank.optimizer})
         rows |= self._over_ranks(lambda rank: {"activations": rank.offloaded_activations})
@@ -424,23 +421,6 @@ class _Planner:
         collector = 1 if self._engine == "vllm" else 0
         teacher = 2 if self._work.teacher else 0
         return len(self._local_ranks) + servers + collector + teacher + 1  # and the supervisor
-
-    def _still_writing(self) -> Rows:
-        """What a checkpoint that is written in the background holds during the next steps."""
-        return self._saving() if self._recipe.checkpoint.background else {}
-
-    def _saving(self) -> Rows:
-        """The buffers for saving. Of the ranks with the same weights, one copies them and gathers their Adam state."""
-        state = disk.checkpoint_bytes(self._work.spec, self._recipe, self._placement)
-        return {"checkpoint buffers": min(state, _total(self._resuming()))}
-
-    def _resuming(self) -> Rows:
-        """The buffers for loading a checkpoint: every rank holds Adam's state for all the weights that it trains."""
-        if not self._recipe.lora.rank and (
-            self._on_gpu or self._placement.time_shared
-        ):  # frozen weights are copied too
-            return self._over_ranks(lambda rank: {"checkpoint buffers": 3 * rank.gradients + rank.weights})
-        return self._over_ranks(lambda rank: {"checkpoint buffers": 3 * rank.gradients + rank.trained_weights})
 
 
 def _most_segments(recipe: Recipe) -> int:

@@ -91,7 +91,6 @@ def fitting_overrides(recipe: Recipe, work: Workload, machine: Machine) -> list[
     """
     current, activations = flatten(recipe), _activation_options(recipe, work)
     offloads: list[_Option] = [(0, {}), (4, {"offload.optimizer": True})]
-    offloads += [(cost + 0.25, offload | {"checkpoint.background": False}) for cost, offload in offloads]
     _, leanest = activations[-1]
     for lora in _lora_options(recipe, work):
         # Most placements fail even with the fewest activations, which rules them out at once.
