@@ -79,10 +79,11 @@ class _SavePlanner(dcp.DefaultSavePlanner):
     def __init__(self, chunks: list[Chunk]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False, dedup_save_to_lowest_rank=True)
         self._chunks = {MetadataIndex(chunk.key, chunk.offsets): chunk for chunk in chunks}
-        largest = max((chunk.values.nbytes for chunk in chunks if not chunk.values.is_cpu), default=0)
-        self._buffer = pinned_empty([largest], torch.uint8)
 
     def create_local_plan(self) -> dcp.SavePlan:
+        # Allocated here, where torch passes an error on to the other ranks. They would wait for ever.
+        largest = max((chunk.values.nbytes for chunk in self._chunks.values() if not chunk.values.is_cpu), default=0)
+        self._buffer = pinned_empty([largest], torch.uint8)
         plan, items = super().create_local_plan(), []
         for index, chunk in self._chunks.items():
             data = TensorWriteData(chunk.box, TensorProperties(chunk.values.dtype), torch.Size(chunk.whole))

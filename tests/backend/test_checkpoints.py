@@ -144,7 +144,7 @@ def test_megatron_itself_reads_what_ranks_wrote_in_buckets(ranks, tiny_model, tm
 
 def test_another_models_checkpoint_is_refused(ranks, tiny_model, tmp_path):
     ranks(1).run(lambda: make_trainer(tiny_model("granite")).begin_checkpoint(tmp_path).result())
-    with pytest.raises(InputError, match=r"has no embedding\S+ of shape"):
+    with pytest.raises(InputError, match=r"has no \S+word_embeddings.weight of shape"):
         ranks(1).run(lambda: make_trainer(tiny_model()).load(tmp_path))
 
 

@@ -1,6 +1,7 @@
 """A bfloat16 model's float32 tensors, through training in bfloat16, checkpoints, exports and conversion."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from moerl.training.checkpointing import export_model
 from moerl.training.supervised import supervised_update
 from tests.support.marks import slow
 from tests.support.models import assert_identical, stored_tensors, with_some_float32
-from tests.support.training import make_recipe, make_trainer, random_sequences, whole_state, whole_weights
+from tests.support.training import make_recipe, make_trainer, random_sequences, whole_state
 
 _RATE = 1e-5
 """Adam's first step moves every weight by this much, which is far less than bfloat16's rounding."""
@@ -97,11 +98,16 @@ def _resume_from_rounded(rounded, mixed, checkpoint):
     trainer.begin_checkpoint(checkpoint).result()
     resumed = make_trainer(mixed, ep=2, dtype=torch.bfloat16)
     resumed.load(checkpoint)
-    return whole_state(trainer), whole_state(resumed), whole_weights(resumed)
+    states = whole_state(trainer), whole_state(resumed)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "The next bucket's parameter all-gather")  # Megatron's, for a wrong order
+        for seed in range(2):
+            supervised_update(resumed, random_sequences(seed=seed), _RATE, 64)
+    return states
 
 
 def test_a_checkpoint_that_holds_them_rounded_resumes(ranks, tiny_model, tmp_path):
     mixed = with_some_float32(tiny_model("qwen35-text"), tmp_path / "mixed")
-    saved, resumed, weights = ranks(2).run(_resume_from_rounded, tiny_model("qwen35-text"), mixed, tmp_path / "c")[0]
-    (rates,) = (name for name in weights if name.endswith("A_log"))
+    saved, resumed = ranks(2).run(_resume_from_rounded, tiny_model("qwen35-text"), mixed, tmp_path / "c")[0]
+    (rates,) = (name.removeprefix("weight ") for name in saved if name.startswith("weight ") and "A_log" in name)
     assert_identical(resumed, saved | {f"weight {rates}": saved[f"master {rates}"]})
