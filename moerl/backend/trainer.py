@@ -102,6 +102,9 @@ class Trainer:
             buckets.param_gather_dispatched = True  # every rank has just loaded all of its weights
             if buckets.intra_distributed_optimizer_instance_size == 1:
                 _skip_collectives(buckets)
+            following = buckets.next_param_gather_bucket_group
+            if following and following.buckets[0].param_data.dtype != buckets.buckets[0].param_data.dtype:
+                buckets.next_param_gather_bucket_group = None  # float32 weights are in many layers, so in no order
         self._awaits_gather = False
         self._offload_buffers, self._optimizer_stays = OffloadBuffers(), bool(placement and placement.optimizer_stays)
         self._before_onload: Callable[[], None] | None = None
