@@ -1,6 +1,7 @@
 """Checkpoints are written from where the state is, while the trainer is in use, and without a second copy of it."""
 
 import ctypes
+import gc
 import math
 import re
 import shutil
@@ -154,6 +155,7 @@ def _status(key):
 
 def _growth(work):
     """How far resident memory rises while `work` runs."""
+    gc.collect()  # an earlier trainer that went meanwhile would hide the rise
     before = _status("VmRSS")
     Path("/proc/self/clear_refs").write_text("5")
     work()
