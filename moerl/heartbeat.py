@@ -7,16 +7,11 @@ waiting for it, so the processes of a job share one file, whose time stamp is th
 
 import os
 import sys
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from time import monotonic
 
-import psutil
-
 _INTERVAL_SECONDS = 1.0
-_BUSY_BYTES = 2**20  # far more than reading the counter itself takes
 
 _file: Path | None = None
 _next_beat = 0.0
@@ -62,23 +57,3 @@ def last_beat(file: Path) -> int | None:
             return os.fstat(stream.fileno()).st_mtime_ns
     except FileNotFoundError:
         return None
-
-
-@contextmanager
-def while_reading() -> Iterator[None]:
-    """Beat for as long as this process reads files, around a library's long load that reports no progress."""
-    done = threading.Event()
-
-    def follow() -> None:
-        with suppress(AttributeError, OSError, RuntimeError, ValueError, psutil.Error):  # some kernels keep no count
-            total = psutil.Process().io_counters().read_chars
-            while not done.wait(_INTERVAL_SECONDS):
-                before, total = total, psutil.Process().io_counters().read_chars
-                if total > before + _BUSY_BYTES:
-                    beat()
-
-    threading.Thread(target=follow, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()

@@ -1,6 +1,5 @@
 import os
 import sys
-import threading
 from importlib.util import find_spec
 from itertools import count
 
@@ -40,20 +39,12 @@ def test_each_new_import_beats_once(file, monkeypatch):
     assert len(beats) == 2
 
 
-def test_a_long_read_beats_and_a_wait_does_not(file, monkeypatch):
-    file.write_bytes(bytes(2**23))
-    has_beaten = threading.Event()
-    monkeypatch.setattr(heartbeat, "beat", has_beaten.set)
-    monkeypatch.setattr(heartbeat, "_INTERVAL_SECONDS", 0.01)
-    with heartbeat.while_reading():
-        assert not has_beaten.wait(0.1)
-        assert any(file.read_bytes() and has_beaten.wait(0.05) for _ in range(200))
-
-
 def test_every_phase_that_grows_with_the_model_or_the_batch_beats(ranks, tiny_job, monkeypatch):
     callers = set()
     monkeypatch.setattr(heartbeat, "beat", lambda: callers.add(sys._getframe(1).f_code.co_qualname))
-    tiny_job().train_on(ranks(1), ONE_RANK, "train.steps=1", "offload.optimizer=true")
+    job = tiny_job()
+    for steps in (1, 2):
+        job.train_on(ranks(1), ONE_RANK, f"train.steps={steps}", "offload.optimizer=true")
     phases = {
         "loading": "Weights._read",
         "syncing and exporting": "Weights.gather",
@@ -61,7 +52,8 @@ def test_every_phase_that_grows_with_the_model_or_the_batch_beats(ranks, tiny_jo
         "grading": "Collector.",
         "training": "Trainer.",
         "Adam on the host": "HostAdam.",
-        "writing a checkpoint": "_InPlacePlanner.",
+        "writing a checkpoint": "_SavePlanner.",
+        "loading it": "_LoadPlanner.",
         "its checksums": "_checksums",
         "flushing it": "publish_folder",
     }
