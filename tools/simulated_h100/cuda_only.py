@@ -41,6 +41,11 @@ def _mm(scratch: list[int], left: Tensor, right: Tensor, dtype: torch.dtype | No
     return _product(left, right).to(dtype or left.dtype)
 
 
+def _bmm(scratch: list[int], left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    require(left.dtype == right.dtype, f"expected both batches to have the same dtype: {left.dtype}, {right.dtype}")
+    return torch.bmm(left.float(), right.float()).to(dtype)
+
+
 def _mm_into(scratch: list[int], left: Tensor, right: Tensor, out: Tensor) -> Tensor:
     if left.shape == right.shape == _TIMED_PRODUCT:  # moerl times these and discards them; a CPU would take minutes
         return out
@@ -231,6 +236,7 @@ def _histc(scratch: list[int], values: Tensor, *options: Any) -> Tensor:
 MODELS: dict[str, Callable[..., Any]] = {
     "mm": _mm,
     "mm.dtype": _mm,
+    "bmm.dtype": _bmm,
     "mm.out": _mm_into,
     "_grouped_mm": _grouped_mm,
     "_fused_rms_norm": _rms_norm,
