@@ -1,5 +1,6 @@
 """The in-process sampler, which runs a transformers model."""
 
+import copy
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -8,18 +9,17 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import AutoModelForCausalLM
-from transformers.cache_utils import Cache, DynamicCache, DynamicLayer
 from transformers.initialization import no_init_weights
 
 from moerl import heartbeat
 from moerl.config.resources import RolloutConfig
 from moerl.data.rendering import load_tokenizer
 from moerl.errors import RunError
-from moerl.inference import fp8
+from moerl.inference import fp8, small_experts
+from moerl.inference.decoding import BatchCache, decoding
 from moerl.inference.engine import Completion, Engine, Prompt, Sampling
 from moerl.inference.stop_texts import StopWatcher
 from moerl.models.spec import ModelSpec
@@ -29,8 +29,6 @@ _WORTH_DROPPING = 0.9
 """Dropping finished rows copies the cache, so it waits until at most this share of the batch is still running."""
 _WIDENED_ROWS = 1024
 """How many rows of the output head a CPU converts to float32 at a time."""
-_SPARE_TOKENS = 32
-"""How many tokens the KV cache grows by at a time."""
 
 
 class TransformersEngine(Engine):
@@ -43,12 +41,14 @@ class TransformersEngine(Engine):
         # Left to choose, transformers on a GPU copies an expert for each token of a small batch, which no plan counts.
         experts = "grouped_mm" if spec.arch.moe else None
         with device, no_init_weights():
-            self._model = AutoModelForCausalLM.from_config(spec.config, dtype=dtype, experts_implementation=experts)
+            own_config = copy.deepcopy(spec.config)  # decoding changes it
+            self._model = AutoModelForCausalLM.from_config(own_config, dtype=dtype, experts_implementation=experts)
         self._model.eval().requires_grad_(False).tie_weights()
         precise = {name for entry in spec.weights if entry.dtype(dtype) != dtype for name in entry.in_memory.shapes}
         for name, values in self._model.named_parameters():
             if name in precise:  # transformers would round the decay rates that the trainer keeps
                 values.data = values.data.float()
+        small_experts.adapt(self._model)
         self._tensors = spec.tensors_in(self._model)
         self._device, self._concurrency, self._folder = device, concurrency, spec.folder
         rounded = [entry for entry in spec.weights if entry.is_projection and config.quantization]
@@ -105,9 +105,8 @@ class TransformersEngine(Engine):
         width, prompt_of = max(map(len, prompts)), [prompts[tuple(row.ids)] for row in rows]
         inputs = self._tensor([(0,) * (width - len(ids)) + ids for ids in prompts])
         mask = torch.arange(width, device=self._device) >= self._tensor([width - len(ids) for ids in prompts])[:, None]
-        most_tokens = width + sampling.max_new_tokens - 1
-        cache = _Cache(self._model.config, self._has_fp8_cache, most_tokens)
-        logits, prompt_routes = self._forward(inputs, mask, cache)
+        cache = BatchCache(self._model.config, self._has_fp8_cache, mask, sampling.max_new_tokens - 1)
+        logits, prompt_routes = self._forward(inputs, (mask.cumsum(1) - 1).clamp(min=0), cache, mask)
 
         draws = np.stack([uniform_draws(row, sampling.max_new_tokens) for row in rows])
         limits = np.array([row.max_new_tokens or sampling.max_new_tokens for row in rows])
@@ -116,25 +115,27 @@ class TransformersEngine(Engine):
         lengths, has_stopped = np.zeros(len(rows), np.int64), np.zeros(len(rows), bool)
         watchers = [StopWatcher(self._tokenizer, row.ids, sampling.stop) for row in rows if sampling.stop]
         live, cache_rows = np.arange(len(rows)), np.array(prompt_of)
+        starts = np.array([len(row.ids) for row in rows])
         logits = logits[cache_rows]
-        for step in itertools.count():
-            heartbeat.beat()
-            sampling.interrupt()
-            drawn = _next_tokens(logits, sampling.temperature, self._tensor(draws[live, step, None]))
-            tokens[live, step], logprobs[live, step] = (column.flatten().cpu().numpy() for column in drawn)
-            unfinished = live[lengths[live] == 0]
-            has_stopped[unfinished] = np.isin(tokens[unfinished, step], sampling.stop_ids)
-            if watchers:
-                has_stopped[unfinished] |= [watchers[row].is_completed_by(int(tokens[row, step])) for row in unfinished]
-            lengths[unfinished[has_stopped[unfinished] | (limits[unfinished] == step + 1)]] = step + 1
-            if not (running := lengths[live] == 0).any():
-                break
-            if step == 0 or running.mean() <= _WORTH_DROPPING:
-                live, kept = live[running], self._tensor(cache_rows[running])
-                cache.reorder_cache(kept)
-                mask, cache_rows = mask[kept], np.arange(len(live))
-            mask = F.pad(mask, (0, 1), value=True)
-            logits, routes[live, step : step + 1] = self._forward(self._tensor(tokens[live, step, None]), mask, cache)
+        with decoding(self._model):
+            for step in itertools.count():
+                heartbeat.beat()
+                sampling.interrupt()
+                drawn = _next_tokens(logits, sampling.temperature, self._tensor(draws[live, step, None]))
+                tokens[live, step], logprobs[live, step] = (column.flatten().cpu().numpy() for column in drawn)
+                unfinished = live[lengths[live] == 0]
+                has_stopped[unfinished] = np.isin(tokens[unfinished, step], sampling.stop_ids)
+                if watchers:
+                    newest = zip(unfinished, tokens[unfinished, step].tolist(), strict=True)
+                    has_stopped[unfinished] |= [watchers[row].is_completed_by(token) for row, token in newest]
+                lengths[unfinished[has_stopped[unfinished] | (limits[unfinished] == step + 1)]] = step + 1
+                if not (running := lengths[live] == 0).any():
+                    break
+                if step == 0 or running.mean() <= _WORTH_DROPPING:
+                    cache.keep(cache_rows[running])
+                    live, cache_rows = live[running], np.arange(running.sum())
+                inputs, positions = self._tensor(np.stack([tokens[live, step], starts[live] + step])[..., None])
+                logits, routes[live, step : step + 1] = self._forward(inputs, positions, cache)
 
         completions = []
         for row, length in enumerate(lengths.tolist()):
@@ -147,13 +148,16 @@ class TransformersEngine(Engine):
             completions.append(Completion(ids, logprobs[row, :length], row_routes, finish, versions))
         return completions
 
-    def _forward(self, inputs: Tensor, mask: Tensor, cache: Cache) -> tuple[Tensor, np.ndarray]:
-        """The next token's [rows, vocabulary] logits, and the inputs' [rows, tokens, L, K] routes."""
+    def _forward(
+        self, inputs: Tensor, positions: Tensor, cache: BatchCache, mask: Tensor | None = None
+    ) -> tuple[Tensor, np.ndarray]:
+        """The next token's [rows, vocabulary] logits, and the inputs' [rows, tokens, L, K] routes.
+
+        Only the prefill has a `mask`. In decoding, the cache knows where the padding is.
+        """
         self._layer_routes.clear()
-        positions = (mask.cumsum(1) - 1).clamp(min=0)[:, -inputs.shape[1] :]
-        output = self._model(
-            inputs, mask, positions, cache, use_cache=True, logits_to_keep=1, output_router_logits=False
-        )
+        options = {"use_cache": True, "logits_to_keep": 1, "output_router_logits": False, "batch_cache": cache}
+        output = self._model(inputs, mask, positions, cache, **options)
         routes = torch.stack(self._layer_routes, 1) if self._layer_routes else inputs.new_zeros(inputs.numel(), 0, 0)
         return output.logits[:, -1], routes.unflatten(0, inputs.shape).cpu().numpy()
 
@@ -189,47 +193,3 @@ def _sample(logprobs: Tensor, uniform: Tensor) -> Tensor:
     """Sample each row's token by finding its `uniform` draw in the cumulative distribution."""
     cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
     return torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
-
-
-class _Cache(DynamicCache):
-    """transformers' cache for a model's kinds of layer: recurrent states, windows, and `_CacheLayer`s for the rest."""
-
-    def __init__(self, config: Any, is_fp8: bool, most_tokens: int) -> None:
-        super().__init__(config=config)
-        self._is_fp8 = is_fp8
-        layers: list[Any] = self.layers
-        layers[:] = [_CacheLayer(most_tokens) if type(layer) is DynamicLayer else layer for layer in layers]
-
-    def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        if self._is_fp8:
-            keys, values = fp8.round_unscaled(keys), fp8.round_unscaled(values)
-        return super().update(keys, values, *args, **kwargs)
-
-
-class _CacheLayer(DynamicLayer):
-    """One layer's KV cache, with spare room to grow into. transformers' own copies all of itself for every token."""
-
-    def __init__(self, most_tokens: int) -> None:
-        super().__init__()
-        self._most_tokens, self._length = most_tokens, 0
-        self._kv: list[Tensor] = []
-        """The buffers of the keys and of the values, each [rows, heads, tokens, head_dim]."""
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, ...]:
-        new = [keys, values]
-        start, self._length = self._length, self._length + keys.shape[2]
-        if not self._kv:
-            self._kv, self.is_initialized = new, True
-            return tuple(new)
-        if self._length > self._kv[0].shape[2]:
-            size = min(self._length + _SPARE_TOKENS, self._most_tokens)
-            self._kv = [F.pad(buffer, (0, 0, 0, size - buffer.shape[2])) for buffer in self._kv]
-        for buffer, states in zip(self._kv, new, strict=True):
-            buffer[:, :, start : self._length] = states
-        return tuple(buffer[:, :, : self._length] for buffer in self._kv)
-
-    def get_seq_length(self) -> int:
-        return self._length
-
-    def reorder_cache(self, indices: Tensor) -> None:
-        self._kv = [buffer.index_select(0, indices) for buffer in self._kv]

@@ -1,8 +1,12 @@
 """What the in-process engine leaves out, and what it rounds. `test_engines.py` holds its results to transformers'."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
+from transformers import AutoModelForCausalLM
 
 from moerl.errors import RunError
 from moerl.inference import transformers_engine
@@ -54,15 +58,66 @@ def test_states_and_windows_follow_their_rows_through_padding_and_dropping(tiny_
             assert np.array_equal(np.sort(completion.routes), np.sort(oracle.routes))
 
 
+@pytest.mark.parametrize("variant", ["gpt-oss", "glm-flash", slow("nemotron"), slow("granite"), slow("deepseek")])
+def test_a_prompt_is_cached_once_however_unequally_its_rows_are_spread(tiny_model, variant):
+    (engine, _), oracle, held = loaded(tiny_model(variant), torch.float32), Oracle(tiny_model(variant)), []
+    engine._model.register_forward_hook(
+        lambda _, inputs, output: held.append(
+            {len(each.prompts[0]) for each in inputs[3].layers if hasattr(each, "prompts")}
+        )
+    )
+    popular, others = list(range(3, 20)), [[5, 6], [7], [8, 9, 10]]
+    rows = [Prompt(ids, seed, 36 - 3 * seed) for seed, ids in enumerate([popular] * 4 + others + [popular] * 5)]
+    for row, (completion,) in zip(rows, engine.generate(rows, Sampling(1, 36, 1.0, ())), strict=True):
+        np.testing.assert_allclose(completion.logprobs, oracle.logprobs(row.ids, completion.ids).detach(), atol=1e-4)
+    assert (held[0], held[1], held[-1]) == ({4}, {5}, {1})  # nine rows are too many for one group
+
+
+@pytest.mark.parametrize("variant", ["granite", "gpt-oss", "nemotron"])
+def test_small_experts_give_what_transformers_loop_does(tiny_model, variant):
+    (engine, _), random = loaded(tiny_model(variant), torch.float32), torch.Generator().manual_seed(0)
+    stock = AutoModelForCausalLM.from_pretrained(tiny_model(variant), experts_implementation="eager")
+    name, experts = next(each for each in engine._model.named_modules() if each[0].endswith(".experts"))
+    width = (experts.down_proj if experts.is_transposed else experts.down_proj.mT).shape[-1]
+    for tokens, sums_rows in ((1, True), (9, True), (200, False)):
+        gates, chosen = torch.rand(tokens, experts.num_experts, generator=random).topk(2)
+        inputs = torch.randn(tokens, width, generator=random), chosen, gates
+        with patch.object(F, "embedding_bag", wraps=F.embedding_bag) as summing:
+            torch.testing.assert_close(experts(*inputs), stock.get_submodule(name)(*inputs), atol=1e-4, rtol=1e-4)
+        assert summing.called == sums_rows
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("variant", ["gpt-oss", "glm-flash"])
+def test_bfloat16_decoding_is_as_close_to_float32_as_transformers_own_pass(tiny_model, variant):
+    device, oracle = torch.device("cuda" if torch.cuda.is_available() else "cpu"), Oracle(tiny_model(variant))
+    spec, config = ModelSpec.read(tiny_model(variant)), make_recipe().rollout
+    engine = transformers_engine.TransformersEngine(spec, torch.bfloat16, device, config, 64)
+    engine.load_weights([oracle.weights()], version=0)
+    stock = AutoModelForCausalLM.from_pretrained(
+        tiny_model(variant), dtype=torch.bfloat16, experts_implementation="eager"
+    )
+    prompts, ours, theirs = [Prompt([5, 6], 0, 7), Prompt(list(range(3, 30)), 10)], [], []
+    for prompt, group in zip(prompts, engine.generate(prompts, Sampling(4, 10, 1.0, ())), strict=True):
+        for each in group:
+            exact = oracle.logprobs(prompt.ids, each.ids).detach()
+            logits = stock(torch.tensor([prompt.ids + each.ids])).logits[0, len(prompt.ids) - 1 : -1].detach()
+            ours += (torch.tensor(each.logprobs) - exact).abs().tolist()
+            theirs += (logits.float().log_softmax(-1)[range(len(exact)), each.ids] - exact).abs().tolist()
+    assert np.median(ours) < 2 * np.median(theirs)
+
+
 @pytest.mark.parametrize("variant", ["gpt-oss", slow("qwen"), slow("glm-flash"), slow("qwen35"), slow("nemotron")])
 def test_the_plan_bounds_a_rows_memory_closely(tiny_model, variant):
     (engine, _), arch = loaded(tiny_model(variant), torch.float32), ModelSpec.read(tiny_model(variant)).arch
     recipe = make_recipe(rollout={"engine": "transformers", "max_new_tokens": 120})
     with TensorMemory(ignored=[*engine._model.parameters(), *engine._model.buffers()]) as memory:
-        engine.generate([Prompt([5, 6, 7, 8], 0), Prompt([9], 10)], Sampling(8, 120, 1.0, ()))
+        # The most is held when a few rows are dropped near the end, which copies the rest.
+        rows = [Prompt([5, 6, 7, 8] if row % 2 else [9], row, 118 if row < 2 else 120) for row in range(16)]
+        engine.generate(rows, Sampling(1, 120, 1.0, ()))
     planned = 16 * in_process_row_bytes(arch, recipe, place(recipe, arch, 0), 124)
     print(f"planned {planned / memory.peak - 1:+.0%}")
-    assert memory.peak <= planned <= (1.4 if variant == "glm-flash" else 1.1) * memory.peak
+    assert memory.peak <= planned <= 1.1 * memory.peak
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0], ids=["greedy", "sampled"])
