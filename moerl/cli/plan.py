@@ -1,6 +1,7 @@
-"""`moerl plan`: estimate whether a job fits a machine, from the model's config alone.
+"""`moerl plan`: estimate whether a job fits a machine and how long a step takes, from the model's config alone.
 
-planning/plan.py estimates each phase's memory, and planning/search.py looks for overrides that would make it fit.
+planning/plan.py estimates each phase's memory, and planning/timing.py its time. planning/search.py looks for overrides
+that would make it fit.
 """
 
 import json
@@ -26,14 +27,20 @@ def plan(
     gpus: Annotated[int | None, typer.Option(min=0, max=8, help="GPUs. By default, those here.")] = None,
     gpu_memory: Annotated[float | None, typer.Option(metavar="GIB", help="Of each GPU. By default, as here.")] = None,
     host_memory: Annotated[float | None, typer.Option(metavar="GIB", help="RAM. By default, as here.")] = None,
+    response_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, help="The expected mean response. By default, a quarter of rollout.max_new_tokens."),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
 ) -> None:
-    """Estimate from the model's config whether the job fits, and if not, what would. Exits 1 if it does not."""
+    """Estimate a step's time and whether the job fits, and if not, what would. Exits 1 if it does not."""
     resolved = load_recipe(recipe, overrides or [])
     for option, size in (("--gpu-memory", gpu_memory), ("--host-memory", host_memory)):
         if size is not None and not 0 < size < math.inf:
             raise InputError(f"{option} must be a positive number of GiB.")
-    from moerl.planning import disk, placement, search
+    if (response_tokens or 0) > (longest := resolved.rollout.max_new_tokens):
+        raise InputError(f"--response-tokens cannot be more than rollout.max_new_tokens, which is {longest}.")
+    from moerl.planning import disk, placement, search, timing
     from moerl.planning.plan import Machine, make_plan
 
     here = Machine.here()
@@ -50,10 +57,14 @@ def plan(
         raise InputError("--gpu-memory means nothing with --gpus 0.")
     work = search.workload_of(resolved)
     job_plan = make_plan(resolved, work, machine)
-    suggested = search.fitting_overrides(resolved, work, machine) if job_plan.overfull else []
+    lengths = timing.Lengths.expected(resolved, work, response_tokens)
+    step = timing.estimate_step(resolved, work, job_plan, lengths)
+    suggested = search.fitting_overrides(resolved, work, machine, lengths) if job_plan.overfull else []
     disk_bytes = disk.run_bytes(work.spec, resolved, job_plan.placement)
     if as_json:
         fields = {"parameters": work.spec.parameters} | _as_json(job_plan, disk_bytes) | {"overrides": suggested}
+        seconds = {phase: float(f"{value:.3g}") for phase, value in asdict(step).items()}
+        fields |= {"response_tokens": lengths.response, "step_seconds": seconds}
         typer.echo(json.dumps(fields, indent=2))
     else:
         typer.echo(
@@ -62,6 +73,10 @@ def plan(
         )
         typer.echo(placement.describe(job_plan.placement, resolved.rollout.engine))
         _print_estimates(job_plan, disk_bytes)
+        typer.echo(
+            f"Estimated time of a step on {'H100s' if machine.gpus else 'these CPU cores'}: {step}. That is from a "
+            f"roofline, not a measurement, for responses of {lengths.response:,} tokens on average (--response-tokens)."
+        )
         typer.echo(search.verdict(job_plan, suggested))
         if host_memory is None and machine.gpus > here.gpus and any(not phase.on_gpu for phase in job_plan.overfull):
             typer.echo("That is this machine's RAM. Give another's with --host-memory.")

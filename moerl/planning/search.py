@@ -1,4 +1,4 @@
-"""The check that a job fits its machine, and the search for the mildest overrides under which it would.
+"""The check that a job fits its machine, and the search for the fastest settings under which it would.
 
 `moerl plan` and the start of every job both use it.
 """
@@ -9,6 +9,7 @@ import logging
 import math
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,17 +22,22 @@ from moerl.models import sources
 from moerl.models.spec import ModelSpec, TeacherSize
 from moerl.models.weight_map import LORA_TARGETS
 from moerl.planning import disk
-from moerl.planning.placement import valid_layouts
+from moerl.planning.memory import RankMemory, sampler_weight_bytes
+from moerl.planning.placement import place, valid_layouts, without_servers
 from moerl.planning.plan import GIB, Machine, Plan, Workload, make_plan
+from moerl.planning.timing import Lengths, estimate_step, least_step_seconds
 from moerl.runs.files import scratch_folder
+from moerl.runtime.job import Placement
 
 log = logging.getLogger(__name__)
 
 _Changes = dict[str, Any]
 """New values by dotted recipe key."""
-_Option = tuple[float, _Changes]
-"""A rough cost in speed, and the keys to set."""
 
+_NOT_ALLOWED = (ValidationError, InputError)
+"""What is raised for a combination of settings that the recipe or the machine does not allow."""
+_WORTH_A_KEY = 1.03
+"""How much faster a step must be estimated to be, to be worth one more override."""
 _LORA_RANK = 16
 _PROMPT_TOKENS = 1024
 """The length that is assumed for a prompt when no data is read."""
@@ -84,32 +90,96 @@ def verdict(plan: Plan, overrides: list[str] | None) -> str:
     return f"It does not fit: {needs}. It would with:\n  {' '.join(overrides)}"
 
 
-def fitting_overrides(recipe: Recipe, work: Workload, machine: Machine) -> list[str] | None:
-    """The `key=value` overrides that make the job fit at the least cost in speed, or None if there are none.
+def fitting_overrides(
+    recipe: Recipe, work: Workload, machine: Machine, lengths: Lengths | None = None
+) -> list[str] | None:
+    """The `key=value` overrides under which the job fits with the shortest estimated step, or None if there are none.
 
     LoRA is tried last, because it alone changes what is learnt.
     """
-    current, activations = flatten(recipe), _activation_options(recipe, work)
-    offloads: list[_Option] = [(0, {}), (4, {"offload.optimizer": True})]
-    _, leanest = activations[-1]
+    search = _Search(recipe, work, machine, lengths or Lengths.expected(recipe, work))
     for lora in _lora_options(recipe, work):
-        # Most placements fail even with the fewest activations, which rules them out at once.
-        placements = [
-            (cost, placed)
-            for cost, placed in _placement_options(recipe, work, machine)
-            if any(_fits(recipe, placed | leanest | offload | lora, work, machine) for _, offload in offloads)
-        ]
-        combinations = itertools.product(placements, activations, offloads)
-        for chosen in sorted(combinations, key=lambda options: sum(cost for cost, _ in options)):
-            merged = {key: value for _, changes in chosen for key, value in changes.items()} | lora
-            if _fits(recipe, merged, work, machine):
-                return [f"{key}={_as_override(value)}" for key, value in merged.items() if value != current[key]]
+        if (changes := search.fastest(lora)) is not None:
+            return [f"{key}={_as_override(value)}" for key, value in changes.items()]
     return None
+
+
+class _Search:
+    """The search over placements and ways to save memory. Plans are slow to make, so it rules most out beforehand."""
+
+    def __init__(self, recipe: Recipe, work: Workload, machine: Machine, lengths: Lengths) -> None:
+        self._recipe, self._work, self._machine, self._lengths = recipe, work, machine, lengths
+        self._current = flatten(recipe)
+
+    def fastest(self, given: _Changes) -> _Changes | None:
+        """The best changes that include those `given` and make the job fit."""
+        best, least = None, math.inf
+        for bound, placed in self._placements(given):
+            if bound >= least:
+                break
+            for cost, changes in self._fitting(placed):
+                if cost < least:
+                    best, least = changes, cost
+        return best
+
+    def _placements(self, given: _Changes) -> list[tuple[float, _Changes]]:
+        """The fewest changes for each distinct placement, in order of its cost if memory were endless."""
+        options = (self._new(option | given) for option in _placement_options(self._recipe, self._work, self._machine))
+        found: dict[tuple[Placement, bool], tuple[float, _Changes]] = {}
+        for changes in sorted(options, key=len):
+            with suppress(*_NOT_ALLOWED):
+                recipe = self._changed(changes)
+                placed = without_servers(recipe) if self._work.is_supervised else recipe
+                placement = place(placed, self._work.spec.arch, self._machine.gpus)
+                key = placement, recipe.offload.trainer == "auto"
+                if key not in found and self._holds_weights(recipe, placement):
+                    bound = least_step_seconds(recipe, self._work, placement, self._lengths)
+                    found[key] = bound * _WORTH_A_KEY ** len(changes), changes
+        return sorted(found.values(), key=lambda option: option[0])
+
+    def _holds_weights(self, recipe: Recipe, placement: Placement) -> bool:
+        """Whether a device holds the weights of a rank with their gradients, and the sampler's, each alone."""
+        rank, machine = RankMemory(self._work.spec, recipe, placement, stage=0, tokens=0), self._machine
+        sampler = sampler_weight_bytes(self._work.spec, recipe, placement) if placement.servers else 0
+        return max(rank.weights + rank.gradients, sampler) <= (machine.gpu_bytes or machine.host_bytes)
+
+    def _fitting(self, placed: _Changes) -> Iterator[tuple[float, _Changes]]:
+        """The cost of a placement with the optimizer where it is, and offloaded, each with the least else that fits."""
+        savings = _savings(self._recipe, self._work)
+        for offload in [{}] if self._recipe.offload.optimizer else [{}, {"offload.optimizer": True}]:
+            changes = placed | offload | self._new(savings)
+            if (cost := self._cost(changes)) is None:
+                continue
+            for key in reversed(self._new(savings)):
+                fewer = {name: value for name, value in changes.items() if name != key}
+                if (other := self._cost(fewer)) is not None and other <= cost:
+                    changes, cost = fewer, other
+            yield cost, changes
+
+    def _cost(self, changes: _Changes) -> float | None:
+        """A step's estimated seconds under `changes`, and a little more for each. None if the job does not fit."""
+        with suppress(*_NOT_ALLOWED):
+            recipe = self._changed(changes)
+            if not (plan := make_plan(recipe, self._work, self._machine)).overfull:
+                return estimate_step(recipe, self._work, plan, self._lengths).total * _WORTH_A_KEY ** len(changes)
+        return None
+
+    def _new(self, changes: _Changes) -> _Changes:
+        return {key: value for key, value in changes.items() if value != self._current[key]}
+
+    def _changed(self, changes: _Changes) -> Recipe:
+        tree = self._recipe.model_dump()
+        for key, value in changes.items():
+            section, name = key.split(".")
+            tree[section][name] = value
+        return Recipe.model_validate(tree)
 
 
 def _as_override(value: Any) -> str:
     """A value as a command line gives it. A list has no spaces or quotes for a shell to take."""
-    return f"[{','.join(value)}]" if isinstance(value, list) else json.dumps(value)
+    if isinstance(value, list):
+        return f"[{','.join(value)}]"
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _lora_options(recipe: Recipe, work: Workload) -> list[_Changes]:
@@ -123,51 +193,36 @@ def _lora_options(recipe: Recipe, work: Workload) -> list[_Changes]:
     return options
 
 
-def _activation_options(recipe: Recipe, work: Workload) -> list[_Option]:
-    """The ways to hold fewer activations. The last saves the most."""
-    shortest = {"train.max_tokens_per_microbatch": min(work.max_length, recipe.train.max_tokens_per_microbatch)}
-    return [(0, {}), (1, {"train.recompute": True}), (2.5, {"train.recompute": True} | shortest)]
+def _savings(recipe: Recipe, work: Workload) -> _Changes:
+    """Every way to hold less that leaves the placement and the optimizer as they are."""
+    savings: _Changes = {"train.recompute": recipe.train.recompute or "auto"}
+    savings["offload.activations"] = recipe.offload.activations or "auto"
+    savings["train.max_tokens_per_microbatch"] = min(work.max_length, recipe.train.max_tokens_per_microbatch)
+    return savings
 
 
-def _placement_options(recipe: Recipe, work: Workload, machine: Machine) -> Iterator[_Option]:
-    """The recipe's own placement, and then each number of trainer ranks with each TP and PP size and the largest EP."""
-    yield 0, {}
+def _placement_options(recipe: Recipe, work: Workload, machine: Machine) -> Iterator[_Changes]:
+    """The recipe's own placement, and each number of trainer ranks with each TP, PP and CP size and the largest EP."""
     arch, samplers = work.spec.arch, _sampler_options(recipe, work, machine)
-    gpus = (machine.gpus or 1) * recipe.cluster.nodes
+    yield from samplers
     all_gpus = {"cluster.max_gpus": None} if machine.gpus > (recipe.cluster.max_gpus or machine.gpus) else {}
-    for ranks in range(gpus, 0, -1):
-        for layout, (cost, sampler) in itertools.product(valid_layouts(arch, ranks), samplers):
+    for ranks in range((machine.gpus or 1) * recipe.cluster.nodes, 0, -1):
+        for layout, sampler in itertools.product(valid_layouts(arch, ranks), samplers):
             if layout.expert == math.gcd(ranks // layout.pipeline, arch.experts or 1):
-                sizes = {"parallel.tensor": layout.tensor, "parallel.pipeline": layout.pipeline}
+                sizes = {f"parallel.{name}": getattr(layout, name) for name in ("tensor", "pipeline", "context")}
                 if recipe.parallel.expert != "auto":
                     sizes["parallel.expert"] = layout.expert
-                cost += 1 + 4 * math.log2(gpus / ranks) + math.log2(layout.tensor) + 1.5 * math.log2(layout.pipeline)
-                yield cost, {"cluster.trainer_ranks": ranks} | all_gpus | sizes | sampler
+                yield {"cluster.trainer_ranks": ranks} | all_gpus | sizes | sampler
 
 
-def _sampler_options(recipe: Recipe, work: Workload, machine: Machine) -> list[_Option]:
-    """The ways to place vLLM: as it is, on GPUs of its own, or time-shared, and the last two also with TP."""
+def _sampler_options(recipe: Recipe, work: Workload, machine: Machine) -> list[_Changes]:
+    """The ways to place vLLM: where it is, on GPUs of its own, or time-shared, and each with every TP size."""
     if not machine.gpus or recipe.rollout.engine != "vllm" or work.is_supervised or recipe.rollout.servers:
-        return [(0, {})]
-    options: list[_Option] = [
-        (0.5, {"cluster.colocate": False, "offload.trainer": False}),
-        (2, {"cluster.colocate": True, "offload.trainer": True}),
+        return [{}]
+    places: list[_Changes] = [
+        {},
+        {"cluster.colocate": False, "offload.trainer": False},
+        {"cluster.colocate": True, "offload.trainer": True},
     ]
-    if recipe.cluster.rollout_tensor == 1:
-        options += [
-            (cost + math.log2(tensor), changes | {"cluster.rollout_tensor": tensor})
-            for (cost, changes), tensor in itertools.product(options, (2, 4))
-            if tensor <= machine.gpus
-        ]
-    return [(0, {}), *options]
-
-
-def _fits(recipe: Recipe, changes: _Changes, work: Workload, machine: Machine) -> bool:
-    tree = recipe.model_dump()
-    for key, value in changes.items():
-        section, name = key.split(".")
-        tree[section][name] = value
-    try:
-        return not make_plan(Recipe.model_validate(tree), work, machine).overfull
-    except (ValidationError, InputError):  # a combination that this recipe or machine does not allow
-        return False
+    sizes = {recipe.cluster.rollout_tensor, *(size for size in (1, 2, 4) if size <= machine.gpus)}
+    return [changes | {"cluster.rollout_tensor": size} for changes in places for size in sorted(sizes)]

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 from typing import Any, Self
 
 from rich.console import Console
@@ -22,6 +23,8 @@ from moerl.doctor.history import History
 from moerl.errors import InputError
 from moerl.models.architecture import Architecture
 from moerl.planning.placement import advise_on_bottleneck
+from moerl.planning.plan import Plan, Workload
+from moerl.planning.timing import Lengths, StepTime, estimate_step
 from moerl.runs.directory import RunDirectory
 from moerl.runs.manifest import sha256
 from moerl.runtime.job import Job
@@ -32,6 +35,7 @@ Observer = Callable[[Row], str | None]
 """A function that is given each new row of metrics, and may return a message to show."""
 
 _STEPS_BEFORE_ADVICE = 10
+_STEPS_BEFORE_SPLIT = 3
 _SHOWN = (
     ("reward", "reward/mean", ".3f"),
     ("loss", "sft/loss", ".3f"),
@@ -110,6 +114,31 @@ def bottleneck_observer(job: Job, arch: Architecture) -> Observer:
             return None
         timed.append(row)
         return advise_on_bottleneck(timed, job, arch) if len(timed) == _STEPS_BEFORE_ADVICE else None
+
+    return observe
+
+
+def split_observer(recipe: Recipe, work: Workload, plan: Plan, prompt_tokens: float) -> Observer:
+    """An observer that shows once how the first steps' time was split, beside the plan's estimate for such steps."""
+    timed: list[Row] = []
+
+    def observe(row: Row) -> str | None:
+        if "time/step" not in row or len(timed) == _STEPS_BEFORE_SPLIT:
+            return None
+        timed.append(row)
+        if len(timed) < _STEPS_BEFORE_SPLIT and row["step"] < recipe.train.steps:
+            return None
+
+        def mean(key: str) -> float:
+            return fmean(each[key] for each in timed[1:] or timed)  # the first step warms up
+
+        lengths = Lengths(prompt_tokens, mean("response/length"), mean("reward/tied_groups"))
+        measured = StepTime(mean("time/collect"), mean("time/update"), mean("time/sync"))
+        return (
+            f"Measured time of a step:  {measured}.\n"
+            f"Estimated time of a step: {estimate_step(recipe, work, plan, lengths)}, "
+            f"for responses of {lengths.response:,.0f} tokens with {lengths.tied:.0%} of the groups tied."
+        )
 
     return observe
 

@@ -3,6 +3,7 @@
 `run_job` is all of `moerl train` and `moerl sft`. Other callers use `supervising`, and run the trainer themselves.
 """
 
+import itertools
 import logging
 import secrets
 import shutil
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import fmean
 
 from moerl import vllm_plugin
 from moerl.analysis.comparison import judge_promotion
@@ -25,7 +27,7 @@ from moerl.runs.directory import RunDirectory
 from moerl.runtime import reporting
 from moerl.runtime.job import Endpoints, Job, cause_of_shutdown
 from moerl.supervisor.cluster import POLL_SECONDS, Cluster, follow, node_index
-from moerl.supervisor.display import Display, bottleneck_observer, doctor_observer, wandb_observer
+from moerl.supervisor.display import Display, bottleneck_observer, doctor_observer, split_observer, wandb_observer
 from moerl.supervisor.failures import first_error, has_internal_fault
 from moerl.supervisor.node import Node
 from moerl.supervisor.preflight import PreflightResult, preflight
@@ -237,7 +239,11 @@ def _open_display(run: RunDirectory, job: Job, task: TaskSpec, checked: Prefligh
     if task.keeps_run:
         placed += f" Logs are in {run.logs}."
     log.info(placed if task.builds_trainer else f"Evaluating {recipe.model.path} with {recipe.rollout.engine}.")
-    observers = [bottleneck_observer(job, checked.spec.arch), doctor_observer(run, recipe)] if task.is_rl else []
+    observers = []
+    if task.is_rl:
+        prompt_tokens = fmean(itertools.chain.from_iterable(source.lengths for source in checked.prepared.train))
+        split = split_observer(recipe, checked.work, checked.plan, prompt_tokens)
+        observers += [split, bottleneck_observer(job, checked.spec.arch), doctor_observer(run, recipe)]
     if task.keeps_run and recipe.wandb.project:
         observers.append(stack.enter_context(wandb_observer(run, recipe)))
     steps = recipe.train.steps if task.keeps_run else None

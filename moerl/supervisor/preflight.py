@@ -30,7 +30,7 @@ from moerl.models.spec import ModelSpec, TeacherSpec
 from moerl.objectives.loss import needs_reference, stores_reference
 from moerl.objectives.policy import UserLoss
 from moerl.planning.placement import describe, place, without_servers
-from moerl.planning.plan import H100_BYTES, Machine, Workload, make_plan
+from moerl.planning.plan import H100_BYTES, Machine, Plan, Workload, make_plan
 from moerl.planning.search import require_fit
 from moerl.rewards.grader import Grader, open_pool
 from moerl.rewards.sample import Sample
@@ -55,8 +55,8 @@ _CodeFiles = dict[str, list[Path]]
 class PreflightResult:
     """What the checks have read and decided, from which the supervisor starts the job."""
 
-    spec: ModelSpec
-    placement: Placement
+    work: Workload
+    plan: Plan
     renderer: Renderer
     prepared: PreparedData
     teacher: TeacherSpec | None
@@ -64,6 +64,14 @@ class PreflightResult:
     manifest: dict[str, Any]
     resumes_after: int | None
     """The step of the checkpoint to load, or None to start afresh."""
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.work.spec
+
+    @property
+    def placement(self) -> Placement:
+        return self.plan.placement
 
 
 def preflight(
@@ -150,7 +158,7 @@ def preflight(
         for remark in prepared.remarks():
             log.warning(remark)
     resumes_after = earlier.step if earlier else None
-    return PreflightResult(spec, placement, renderer, prepared, teacher, created, described, resumes_after)
+    return PreflightResult(work, plan, renderer, prepared, teacher, created, described, resumes_after)
 
 
 def dry_run(recipe: Recipe, task: TaskSpec = TRAIN, gpus_elsewhere: int | None = None) -> None:
