@@ -25,10 +25,19 @@ from moerl.models.spec import ModelSpec
 from moerl.planning.placement import place
 from moerl.planning.plan import H100_BYTES, Machine, Workload, make_plan
 from moerl.planning.search import fitting_overrides, workload_of
-from moerl.planning.timing import Lengths, Sampling, Training, estimate_step, least_step_seconds, response_lengths
+from moerl.planning.timing import (
+    Lengths,
+    Sampling,
+    StepTime,
+    Training,
+    estimate_step,
+    least_step_seconds,
+    response_lengths,
+)
 from moerl.runs.directory import Progress
 from moerl.supervisor.display import split_observer
 from moerl.training.step import Learner
+from tests.support.jobs import ONE_RANK
 from tests.support.marks import slow
 from tests.support.models import EXPERTS, LAYERS, TOP_K, edit_config
 from tests.support.published import save_config
@@ -217,3 +226,11 @@ def test_a_run_shows_its_split_once_beside_the_estimate_for_its_own_lengths(job,
     (shown,) = filter(None, map(observe, rows))
     assert measured in shown and "7 s updating and 4 s syncing" in shown
     assert f"Estimated time of a step: {estimate(recipe, work, machine, 700, 0.25)}" in shown
+
+
+def test_a_real_run_prints_the_times_that_it_recorded(ranks, tiny_job, capfd):
+    job = tiny_job()
+    job.train_on(ranks(1), ONE_RANK, "train.steps=2", "data.eval={}")
+    row, shown = job.run.read_metrics()[-1], capfd.readouterr().err
+    assert f"Measured time of a step:  {StepTime(row['time/collect'], row['time/update'], row['time/sync'])}" in shown
+    assert f"for responses of {row['response/length']:.0f} tokens" in shown
