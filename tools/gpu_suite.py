@@ -48,7 +48,11 @@ VERIFIED = {
     "colocation of two servers, with a pipeline": (2, [TIME_SHARED, "parallel.pipeline=2"]),
     "NCCL to a tensor-parallel server": (4, [APART, "cluster.trainer_ranks=2", "cluster.rollout_tensor=2"]),
 }
-LEARNT = {"colocation": (1, [TIME_SHARED]), "overlap": (2, [APART, "rollout.max_staleness=2"])}
+LEARNT = {
+    "colocation": (1, [TIME_SHARED]),
+    "colocation with responses carried over": (1, [TIME_SHARED, "rollout.max_staleness=2"]),
+    "overlap": (2, [APART, "rollout.max_staleness=2"]),
+}
 
 
 class StageFailed(Exception):

@@ -376,11 +376,6 @@ class Recipe(Section):
                 "rollout.servers have their own GPUs and never sleep. Set cluster.rollout_ranks and offload.trainer "
                 "to auto"
             )
-        if rollout.max_staleness and self.offload.trainer is True:
-            raise ValueError(
-                "rollout.max_staleness samples while the trainer works, but under offload.trainer they time-share "
-                "the GPUs. Turn one of them off"
-            )
         if rollout.max_staleness and self.mismatch.correction == "none":
             raise ValueError(
                 "rollout.max_staleness needs a mismatch.correction: it is what reweights tokens of older policies"

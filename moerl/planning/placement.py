@@ -152,12 +152,16 @@ def advise_on_bottleneck(rows: list[dict[str, Any]], job: Job, arch: Architectur
     `rows` are steps' metrics. Each side is taken to speed up in proportion to its GPUs.
     """
     step, waited, idle = (median(row[f"time/{key}"] for row in rows) for key in ("step", "collect", "sampler_idle"))
+    placement, recipe = job.placement, job.recipe
+    if placement.time_shared:  # a sleeping server is idle even if it has requests
+        idle = step - waited
     training, sampling = step - waited, max(step - idle, 0)
     report = (
         f"{'Sampling' if sampling > training else 'Training'} is the bottleneck: in a step of {step:.1f} s the trainer "
         f"waits {waited:.1f} s for rollouts, and the sampler is idle for {min(idle, step):.1f} s."
     )
-    placement, recipe = job.placement, job.recipe
+    if placement.time_shared and sampling > training and not recipe.rollout.max_staleness:
+        return f"{report} If a few long responses cause that, rollout.max_staleness=1 carries them over to the next step."
     if placement.sampler_shares_device:
         return report
 

@@ -107,14 +107,14 @@ class Plan:
 def make_plan(recipe: Recipe, work: Workload, machine: Machine, launched_ranks: int | None = None) -> Plan:
     """Place a job and estimate its needs.
 
-    Under offload.trainer=auto, a colocated job without staleness is time-shared if a GPU overflows or it only samples.
+    Under offload.trainer=auto, a colocated job is time-shared if a GPU overflows or it only samples.
     """
     placed = without_servers(recipe) if work.is_supervised else recipe
     placement = place(placed, work.spec.arch, machine.gpus, launched_ranks)
     if recipe.train.recompute == "auto":  # the sampler is served first, and what it leaves is spent on activations
         placement = placement.model_copy(update={"recomputed": 1.0})
     is_colocated = placement.device == "cuda" and placement.sampler_shares_device and placement.servers
-    may_time_share = is_colocated and recipe.offload.trainer == "auto" and not recipe.rollout.max_staleness
+    may_time_share = is_colocated and recipe.offload.trainer == "auto"
     plan = _Planner(recipe, work, machine, placement).plan(may_offload_activations=not may_time_share)
     if may_time_share and (work.only_samples or any(phase.on_gpu for phase in plan.overfull)):
         return _Planner(recipe, work, machine, placement.model_copy(update={"time_shared": True})).plan()

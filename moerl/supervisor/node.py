@@ -159,5 +159,6 @@ def _threads(job: Job, node: int) -> str:
     placement = job.placement
     ranks = len(placement.ranks_on(node))
     server_gpus = sum(placement.node_of(gpu) == node for gpu in placement.server_gpus)
-    at_once = ranks + server_gpus if job.recipe.rollout.max_staleness else max(ranks, server_gpus)
+    overlaps = job.recipe.rollout.max_staleness and not placement.time_shared
+    at_once = ranks + server_gpus if overlaps else max(ranks, server_gpus)
     return os.environ.get("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // max(1, at_once))))

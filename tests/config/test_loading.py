@@ -121,7 +121,6 @@ def test_every_key_is_described():
         (MINIMAL, "rollout.top_p=0.8", "unknown key 'rollout.top_p'. It makes the sampler renormalise"),
         (MINIMAL, "rollout.top_k=20", "makes the sampler renormalise"),
         (MINIMAL, "rollout.group_size=1", "greater than or equal to 2"),
-        (MINIMAL + "offload: {trainer: true}", "rollout.max_staleness=2", "they time-share the GPUs"),
         (MINIMAL + "mismatch: {correction: none}", "rollout.max_staleness=2", "needs a mismatch.correction"),
         (MINIMAL + "rollout: {engine: transformers}", "rollout.max_staleness=2", "applies only to"),
         (MINIMAL, "rollout.servers=[localhost]", "is not of the form http://HOST:PORT"),

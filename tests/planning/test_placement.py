@@ -61,6 +61,18 @@ def test_wait_times_name_the_bottleneck_and_a_better_split(staleness, seconds, b
     assert said.startswith(bottleneck) and (advice in said if advice else "might" not in said), said
 
 
+@pytest.mark.parametrize(
+    ("staleness", "waited", "bottleneck", "advises"),
+    [(0, 8, "Sampling", True), (0, 2, "Training", False), (1, 8, "Sampling", False), (1, 2, "Training", False)],
+)
+def test_a_time_shared_job_that_waits_for_samples_is_told_to_carry_them_over(staleness, waited, bottleneck, advises):
+    recipe = make_recipe(rollout={"max_staleness": staleness}, offload={"trainer": True})
+    job = Job.model_construct(recipe=recipe, placement=place(recipe, ARCH, 8))
+    row = {"time/step": 10, "time/collect": waited, "time/sampler_idle": 0 if staleness else 10 - waited}
+    said = advise_on_bottleneck([row], job, ARCH)
+    assert said.startswith(bottleneck) and ("rollout.max_staleness=1" in said) == advises, said
+
+
 @pytest.mark.parametrize(("gpus", "ranks"), [(0, 2), (1, 1), (2, 2), (8, 2)])
 def test_the_quickstart_spreads_its_experts_over_two_ranks_if_it_can(gpus, ranks):
     assert place(load_recipe("quickstart"), ARCH, gpus).layout.expert == ranks

@@ -33,8 +33,9 @@ def planned(tmp_path):
     ("name", "gib", "time_shared"),
     [("granite-gsm8k", 79, False), ("granite-gsm8k", 32, True), ("qwen3-30b-lora-1gpu", 79, True)],
 )
-def test_auto_time_shares_only_if_both_sides_do_not_fit(planned, name, gib, time_shared):
-    plan, options = planned(name, "offload.trainer=auto", gpu_bytes=gib * GIB)
+@pytest.mark.parametrize("staleness", [0, 1])
+def test_auto_time_shares_only_if_both_sides_do_not_fit(planned, name, gib, time_shared, staleness):
+    plan, options = planned(name, "offload.trainer=auto", f"rollout.max_staleness={staleness}", gpu_bytes=gib * GIB)
     assert not plan.overfull and ("--enable-sleep-mode" in options) == time_shared
     assert bool(planned(name, "offload.trainer=false", gpu_bytes=gib * GIB)[0].overfull) == time_shared
 

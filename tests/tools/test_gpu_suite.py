@@ -39,7 +39,8 @@ def test_the_full_dry_run_verifies_learns_and_times_colocation(tmp_path):
     process = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert process.returncode == 0, process.stdout + process.stderr
     report = json.loads((tmp_path / "gpu_suite.json").read_text())
-    assert list(report["stages"]) == ["verify: colocation", "learning: colocation", "throughput on 1: colocation"]
+    learning = "learning: colocation", "learning: colocation with responses carried over"
+    assert list(report["stages"]) == ["verify: colocation", *learning, "throughput on 1: colocation"]
     assert report["stages"]["throughput on 1: colocation"]["response_tokens_per_second"] > 0
     assert "verify: NCCL, which needs 2 GPUs" in report["skipped"]
 
