@@ -29,7 +29,8 @@ class RolloutConfig(Section):
     and trained."""
     max_staleness: Annotated[NonNegativeInt, Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = 0
     """The most steps by which the weights that sampled a trained token may lag the trainer's. Above 0 this is
-    asynchronous RL, which overlaps sampling and training."""
+    asynchronous RL, which overlaps sampling and training. On time-shared GPUs it carries unfinished responses over to
+    the next step."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The sampler's precision. `auto` is the trainer's."""
     quantization: Annotated[Literal["fp8"] | None, Trait.SHAPES_EVALUATION] = None

@@ -49,8 +49,9 @@ class VllmEngine(Engine):
         placement: Placement,
         scratch: Path,
         interrupt: Callable[[], None] = lambda: None,
+        are_gpus_taken: Callable[[], bool] = lambda: False,
     ) -> None:
-        """What `interrupt` raises ends any wait for a sync or for fingerprints."""
+        """What `interrupt` raises ends any wait for a sync or for fingerprints. `are_gpus_taken` is `Dispatcher`'s."""
         self._servers, self._arch = servers, spec.arch
         ipc_gpus = [torch.device("cuda", gpu) for gpus in placement.servers if 0 in gpus for gpu in gpus]
         nccl = Nccl()
@@ -61,7 +62,7 @@ class VllmEngine(Engine):
             vllm_plugin.RESIDENT_NCCL_BACKEND: nccl,
         }
         self.sync = WeightSync(servers, transports, spec, recipe, placement.time_shared, interrupt)
-        self.dispatcher = Dispatcher(servers, _QUEUED_BATCHES * placement.concurrency)
+        self.dispatcher = Dispatcher(servers, _QUEUED_BATCHES * placement.concurrency, are_gpus_taken)
         self._idle_seconds = 0.0
         self.routes_received = 0
         """How many tokens' routes the servers have sent so far."""
@@ -72,7 +73,8 @@ class VllmEngine(Engine):
         """The engine for `job`'s servers. Its waits for a sync or for fingerprints end when the job shuts down."""
         assert job.endpoints is not None
         servers = [Server(name, url, job.secret) for name, url in job.endpoints.servers.items()]
-        return cls(servers, spec, job.recipe, job.placement, job.scratch, partial(raise_if_shutting_down, job))
+        interrupt = partial(raise_if_shutting_down, job)
+        return cls(servers, spec, job.recipe, job.placement, job.scratch, interrupt, job.gpus_taken.exists)
 
     def stream(self, prompts: list[Prompt], sampling: Sampling) -> Iterator[tuple[int, list[Completion]]]:
         """Yield each prompt's index and group, as the groups finish. Several threads may call it at once."""
@@ -153,8 +155,12 @@ class Dispatcher:
     Requests are served in order of arrival, and none is given up for its length or its age.
     """
 
-    def __init__(self, servers: list[Server], capacity: int) -> None:
-        """`capacity` is in responses for each server. Further requests wait here for whichever has room first."""
+    def __init__(self, servers: list[Server], capacity: int, are_gpus_taken: Callable[[], bool]) -> None:
+        """`capacity` is in responses for each server. Further requests wait here for whichever has room first.
+
+        `are_gpus_taken` says whether a trainer has the servers' GPUs, so that a dead one cannot be restarted yet.
+        """
+        self._are_gpus_taken = are_gpus_taken
         self._capacity, self._load = capacity, dict.fromkeys(servers, 0)
         self._lost: dict[Server, asyncio.Task[None]] = {}
         self._empty: set[Server] = set()
@@ -201,10 +207,17 @@ class Dispatcher:
                     affinity.server = server.name
                     return server
                 self._changed.clear()
-                try:
-                    await asyncio.wait_for(self._changed.wait(), None if usable else START_UP_SECONDS)
-                except TimeoutError:
-                    raise SamplerError(f"No server came back within {START_UP_SECONDS} seconds.") from None
+                await (self._changed.wait() if usable else self._await_any_restart())
+
+    async def _await_any_restart(self) -> None:
+        """Wait until a server is usable. A training step may outlast the time limit, so waits for it do not count."""
+        deadline = time.monotonic() + START_UP_SECONDS
+        while len(self._lost) == len(self._load):
+            if self.needs_weights or self._are_gpus_taken():
+                deadline = time.monotonic() + START_UP_SECONDS
+            elif time.monotonic() > deadline:
+                raise SamplerError(f"No server came back within {START_UP_SECONDS} seconds.")
+            await asyncio.sleep(POLL_SECONDS)
 
     def _add_load(self, server: Server, responses: int) -> None:
         self._load[server] += responses

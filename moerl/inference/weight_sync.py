@@ -125,11 +125,15 @@ class WeightSync:
         self.on_each(list(finished), self._resume).result()
 
     def sleep(self) -> None:
-        """Put every server to sleep, to free its GPUs. The weights are dropped, so waking brings no old ones back."""
+        """Put every server to sleep, to free its GPUs. The weights are dropped, so waking brings no old ones back.
+
+        In asynchronous RL a server keeps its unfinished responses, with their log-probs and routes, and queues new
+        requests. It prefills them again after the next sync.
+        """
 
         async def put_to_sleep(server: Server) -> None:
             await server.wait_until_up()  # one that is starting holds its GPUs too
-            await server.post("/sleep?level=2&mode=wait")
+            await server.post(f"/sleep?level=2&mode={'keep' if self._is_async else 'wait'}")
 
         awake = self._servers
         while awake:

@@ -110,15 +110,15 @@ def test_routes_are_received_once_in_64_turns(served, tiny_model, tmp_path, pool
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("staleness", "lr"), [(0, 1e-3), (2, 1e-7)])
-def test_a_whole_job_keeps_the_mismatch_small(tiny_job, moerl, staleness, lr):
+@pytest.mark.parametrize(("staleness", "lr", "offload"), [(0, 1e-3, "auto"), (2, 1e-7, "auto"), (2, 1e-7, "true")])
+def test_a_whole_job_keeps_the_mismatch_small(tiny_job, moerl, staleness, lr, offload):
     """Stale tokens also differ by what has been learnt since, so that job learns next to nothing."""
     job = tiny_job("vllm")
     (job.folder / "agent.py").write_text(AGENT)
     settings = f"rollout.max_staleness={staleness}", f"optimizer.lr={lr}", "optimizer.min_lr=0"
     agent = f"environment.agent={job.folder}/agent.py:run", f"environment.max_turns={TURNS}"
     limits = "rollout.max_new_tokens=200", "train.max_tokens_per_microbatch=400", "eval.every=6"
-    status, _, errors = moerl("train", job.recipe, ONE_RANK, *settings, *agent, *limits)
+    status, _, errors = moerl("train", job.recipe, ONE_RANK, f"offload.trainer={offload}", *settings, *agent, *limits)
     assert status == 0, errors
     steps = job.run.read_metrics()[1:]
     assert len(steps) == 6 and max(row["mismatch/max_abs"] for row in steps) < 1e-3

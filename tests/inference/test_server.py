@@ -4,6 +4,7 @@ import http.client
 import re
 import time
 from contextlib import nullcontext
+from itertools import chain
 from urllib.parse import urlsplit
 
 import numpy as np
@@ -108,9 +109,10 @@ def test_a_server_that_stayed_awake_keeps_its_frozen_weights(served, tmp_path):
     assert largest_gap(engine, oracle) < 1e-4
 
 
-def test_weights_change_under_a_running_response_and_each_token_knows_its_own(served, tmp_path):
+@pytest.mark.parametrize("sleeps", [False, True], ids=["paused", "asleep"])
+def test_weights_change_under_a_running_response_and_each_token_knows_its_own(served, tmp_path, sleeps):
     server, spec, _ = served("qwen")
-    engine = client([server], spec, make_recipe(rollout={"max_staleness": 1}), tmp_path)
+    engine = client([server], spec, make_recipe(rollout={"max_staleness": 1}, offload={"trainer": sleeps}), tmp_path)
     oracles = {version: Oracle(spec.folder) for version in (4, 5)}
     shake(oracles[5], 0)
     engine.load_weights([oracles[4].weights()], version=4)
@@ -118,6 +120,8 @@ def test_weights_change_under_a_running_response_and_each_token_knows_its_own(se
     while not sampling.done():  # versions alternate between the two models
         time.sleep(0.1)
         version += 1
+        if sleeps:
+            engine.sync.sleep()
         engine.load_weights([oracles[4 + version % 2].weights()], version)
     for completion in sampling.result()[0]:
         assert len(completion.ids) == 200 and len(set(completion.versions)) > 1
@@ -131,6 +135,25 @@ def test_weights_change_under_a_running_response_and_each_token_knows_its_own(se
             preferred.append(np.sort(oracles[model].routes)[2:])
         expected = np.where((completion.versions % 2 == 0)[:, None, None], *preferred)
         assert (np.sort(completion.routes)[2:] == expected).all() and (preferred[0] != preferred[1]).any()
+
+
+def test_under_unchanged_weights_a_hand_over_changes_no_response(served, tmp_path):
+    server, spec, _ = served("qwen")
+    engine = client([server], spec, make_recipe(rollout={"max_staleness": 1}, offload={"trainer": True}), tmp_path)
+    weights, sampling, version = Oracle(spec.folder).weights(), Sampling(2, 100, 1.0, ()), 0
+    engine.load_weights([weights], version)
+    undisturbed = engine.generate(PROMPTS, sampling)
+    engine.sync.sleep()
+    carried = in_thread(engine.generate, PROMPTS, sampling)  # asked of a sleeping server, as an agent's next turn is
+    while not carried.done():
+        time.sleep(0.1)
+        engine.sync.sleep()
+        version += 1
+        engine.load_weights([weights], version)
+    for before, after in zip(chain(*undisturbed), chain(*carried.result()), strict=True):
+        assert after.policy_version > 0 and len(set(after.versions)) > 1
+        assert after.ids == before.ids and (np.sort(after.routes) == np.sort(before.routes)).all()
+        assert np.abs(after.logprobs - before.logprobs).max() < 1e-4
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import json
 import threading
 import time
 from collections import Counter
+from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
@@ -164,6 +165,22 @@ def test_a_server_that_dies_in_a_sync_is_not_sampled_from_until_it_has_every_wei
         time.sleep(0.02)
     engine.load_weights([weights], 5, engine.sync.plan(only_empty=True))
     assert sampling.result(20) == {5} and not engine.dispatcher.needs_weights
+
+
+@pytest.mark.parametrize("cause", ["its GPUs", "its weights"])
+def test_a_dead_servers_time_limit_does_not_run_while_it_waits_for_the_trainer(stand_ins, tmp_path, monkeypatch, cause):
+    monkeypatch.setattr("moerl.inference.vllm_engine.START_UP_SECONDS", 0.2)
+    monkeypatch.setattr("moerl.inference.vllm_engine.POLL_SECONDS", 0.02)
+    engine, _, server = stand_ins()
+    if cause == "its GPUs":
+        server.is_dead = True
+        (tmp_path / "gpus-taken").touch()
+    sampling = in_thread(sample, engine, 1)
+    assert wait([sampling], timeout=0.8).not_done
+    server.is_dead = True
+    (tmp_path / "gpus-taken").unlink(missing_ok=True)
+    with pytest.raises(SamplerError, match="No server came back"):
+        sampling.result(20)
 
 
 def test_waking_makes_room_for_the_cache_only_once_the_weights_are_in(stand_ins):

@@ -74,6 +74,42 @@ def test_a_colocated_job_outlives_a_hang_of_its_only_server(tiny_job):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("variant", ["qwen", "qwen35"])
+def test_carried_responses_outlive_a_dead_server_and_a_stop_and_are_those_of_a_job_that_waits(tiny_job, variant):
+    """Next to nothing is learnt, so a response that is not cut short or dropped is the same in both jobs."""
+    settings = [ONE_RANK, "offload.trainer=true", "train.steps=8", "optimizer.lr=1e-9", "optimizer.min_lr=0", PATIENT]
+    settings += ["rollout.prompts_per_step=2", "rollout.max_new_tokens=100", "train.max_tokens_per_microbatch=400"]
+    settings += ["rollout.max_concurrent=8", "eval.every=4", "eval.max_problems=2"]  # so that batches end at odd times
+    waiting, job = tiny_job("vllm", variant), tiny_job("vllm", variant)
+    assert waiting.execute(*MOERL, "train", waiting.recipe, *settings)[0] == 0
+    command = *MOERL, "train", job.recipe, *settings, "rollout.max_staleness=2"
+    job.start(*command)
+    job.wait_for("step 1 ")
+    kill_while_it_samples(job, "vllm")
+    job.wait_for("step 5 ")
+    processes = job.processes()
+    job.process.send_signal(signal.SIGINT)
+    output = job.finish()[1]
+    assert "Restarting vllm (1 of 3)" in output and "Stopped as asked" in output, output
+    assert_all_end(processes)
+    assert job.run.saved_progress().pending
+    status, output = job.execute(*command)
+    assert status == 0 and "time-shared" in output, output
+
+    versions = []
+    for step in range(1, 9):
+        for row, expected in zip(job.rollouts(step), waiting.rollouts(step), strict=True):
+            assert (row["problem_id"], row["response_ids"]) == (expected["problem_id"], expected["response_ids"])
+            versions.append([version for version, _ in row["token_versions"]])
+            assert step - 3 <= min(versions[-1]) <= max(versions[-1]) < step
+    assert any(len(spanned) > 1 for spanned in versions)
+    assert all(row["mismatch/max_abs"] < 1e-3 for row in job.run.read_metrics()[1:])
+    for step in (0, 4, 8):
+        rows = map(json.loads, job.run.evaluation("held", step).read_text().splitlines())
+        assert {version for row in rows for version, _ in row["token_versions"]} == {step}
+
+
+@pytest.mark.slow
 def test_jobs_attach_to_a_tensor_parallel_moerl_serve_one_after_another(tiny_job, monkeypatch):
     monkeypatch.setenv("MOERL_SECRET", SECRET)
     serving, job, (port,) = tiny_job("vllm"), tiny_job("vllm"), free_ports(1)

@@ -39,7 +39,8 @@ def start_server(spec, recipe, children, scratch):
 
 
 def client(servers, spec, recipe, scratch, gpus=0):
-    return VllmEngine(servers, spec, recipe, place(recipe, spec.arch, gpus), scratch)
+    placement = place(recipe, spec.arch, gpus)
+    return VllmEngine(servers, spec, recipe, placement, scratch, are_gpus_taken=(scratch / "gpus-taken").exists)
 
 
 class StandIn(ThreadingHTTPServer):
