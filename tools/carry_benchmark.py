@@ -34,7 +34,7 @@ _SPELLINGS = 8  # the tokens that can stand at each position of a response
 _STRIDE = 8  # the positions that share a chance of stopping
 _CERTAIN = 20.0  # a lead in logits that leaves other tokens no chance
 _EMBEDDING_SCALE = 1000.0  # so that the random layers' outputs hardly move the logits
-MODEL = workload.granite(layers=4, hidden=256, experts=8, top_k=2, expert_hidden=256, vocab=1 + _SPELLINGS * LONGEST)
+MODEL = workload.granite(layers=2, hidden=256, experts=8, top_k=2, expert_hidden=256, vocab=1 + _SPELLINGS * LONGEST)
 
 
 def write_model(folder: Path) -> None:

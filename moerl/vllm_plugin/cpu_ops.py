@@ -7,6 +7,7 @@ Each public function stands in for the `torch.ops._C` op of its name and follows
 batch. Caches are [blocks, kv_heads, block_size, head_dim].
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from torch import Tensor
 _GATHER_ELEMENTS = 2**20
 # gpt-oss's clamped SwiGLU. vLLM has them built in, and passes neither.
 _SWIGLU_LIMIT, _SWIGLU_SLOPE = 7.0, 1.702
+_PADDING_ELEMENTS = 2**16  # which take about as long as another call of the kernel
 
 
 def init_cpu_memory_env(numa_nodes: list[int]) -> None:
@@ -208,8 +210,7 @@ def cpu_attention_with_kv_cache(
     firsts = (ends - query_counts - reach + 1).clamp(min=0)
     for count in query_counts[query_counts > 0].unique().tolist():
         alike = (query_counts == count).nonzero()[:, 0]
-        rows_at_once = max(1, _GATHER_ELEMENTS // (int((ends - firsts)[alike].max()) * kv_heads * head_dim))
-        for rows in alike.split(rows_at_once):
+        for rows in _similar_rows(alike, (ends - firsts)[alike] * kv_heads * head_dim):
             # A masked NaN would still spread, so gather no slot that is unwritten, or given back behind the window.
             key_positions = firsts[rows, None] + torch.arange(int((ends - firsts)[rows].max()))
             written = key_positions.minimum(ends[rows, None] - 1)
@@ -260,6 +261,17 @@ def cpu_fused_moe(
             outputs.append(project(down, down_bias, expert, inner.T.contiguous().T).T)
     weighted = torch.cat(outputs).float() * gates.flatten()[by_expert, None]
     out.copy_(weighted.new_zeros(out.shape).index_add_(0, sources, weighted))
+
+
+def _similar_rows(rows: Tensor, sizes: Tensor) -> Iterator[Tensor]:
+    """Divide `rows` into batches, each of which is padded to its largest size, so that few are padded far."""
+    sizes, order = sizes.sort(descending=True)
+    rows = rows[order]
+    while len(rows):
+        worth_padding = int(((sizes[0] - sizes).cumsum(0) <= _PADDING_ELEMENTS).sum())
+        count = max(1, min(worth_padding, _GATHER_ELEMENTS // int(sizes[0])))
+        yield rows[:count]
+        rows, sizes = rows[count:], sizes[count:]
 
 
 def _activate(projected: Tensor, activation: str) -> Tensor:
