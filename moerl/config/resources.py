@@ -36,8 +36,12 @@ class RolloutConfig(Section):
     quantization: Annotated[Literal["fp8"] | None, Trait.SHAPES_EVALUATION] = None
     """`fp8` rounds the sampler's attention and expert weights, and their inputs, to 8 bits. `moerl verify` shows the
     mismatch that this causes."""
-    kv_cache_dtype: Annotated[Literal["auto", "fp8"], Trait.SHAPES_EVALUATION] = "auto"
-    """The precision of the sampler's KV cache. `auto` is `rollout.dtype`."""
+    kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_per_token_head"], Trait.SHAPES_EVALUATION] = "auto"
+    """The precision of the sampler's KV cache. `auto` is `rollout.dtype`. `fp8` has no scales, and `fp8_per_token_head`
+    has one for each token in each head. `moerl verify` shows the mismatch that each causes."""
+    speculative_tokens: Annotated[int, Field(ge=0, le=7), Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = 0
+    """Above 0, vLLM's n-gram speculation drafts this many tokens at a time from the text so far. It needs a GPU.
+    `moerl verify` checks that it leaves the distribution as it is."""
     max_concurrent: Annotated[PositiveInt | Literal["auto"], Trait.FREE_ON_RESUME] = "auto"
     """The most responses that the engine, or each server, decodes at once. `auto` follows from the memory plan, and is
     256 on a CPU."""

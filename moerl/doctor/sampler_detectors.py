@@ -115,4 +115,4 @@ def _is_lossy(history: History) -> bool:
     """Whether the recipe itself widens the mismatch, with a less precise sampler or with router jitter."""
     recipe, rollout = history.recipe, history.recipe.rollout
     is_narrower = rollout.dtype == "bfloat16" and recipe.model.dtype != "bfloat16"
-    return bool(is_narrower or rollout.quantization or rollout.kv_cache_dtype == "fp8" or recipe.router.jitter)
+    return bool(is_narrower or rollout.quantization or rollout.kv_cache_dtype != "auto" or recipe.router.jitter)

@@ -32,10 +32,10 @@ class BatchCache(DynamicCache):
     transformers' own, and are copied to the responses.
     """
 
-    def __init__(self, config: Any, is_fp8: bool, prompt_mask: Tensor, most_tokens: int) -> None:
+    def __init__(self, config: Any, kv_cache_dtype: str, prompt_mask: Tensor, most_tokens: int) -> None:
         """`prompt_mask` is [prompts, width], and false on the padding. A response caches `most_tokens` at most."""
         super().__init__(config=config)
-        self._is_fp8, self._prompt_mask = is_fp8, prompt_mask
+        self._round, self._prompt_mask = fp8.CACHE_ROUNDINGS[kv_cache_dtype], prompt_mask
         layers: list[Any] = self.layers
         layers[:] = [_WholeLayer(most_tokens) if type(layer) is DynamicLayer else layer for layer in layers]
         self._prompt_of = np.arange(len(prompt_mask))
@@ -43,9 +43,7 @@ class BatchCache(DynamicCache):
         self._row_padding = ~prompt_mask
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        if self._is_fp8:
-            keys, values = fp8.round_unscaled(keys), fp8.round_unscaled(values)
-        return super().update(keys, values, *args, **kwargs)
+        return super().update(self._round(keys), self._round(values), *args, **kwargs)
 
     def keep(self, rows: np.ndarray) -> None:
         """Go on with these rows, which may repeat, and free the prompts that none of them follows."""

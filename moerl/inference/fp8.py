@@ -4,7 +4,7 @@ The weight check uses it to know what a server should hold. The in-process engin
 costs, and saves neither time nor memory.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -31,6 +31,14 @@ def round_rows(values: Tensor) -> Tensor:
     largest = values.new_full((), _LARGEST, dtype=torch.float32)
     scales = (values.abs().amax(-1, keepdim=True).float() / largest).clamp(min=_SMALLEST_SCALE)
     return (round_unscaled(values / scales) * scales).to(values.dtype)
+
+
+CACHE_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "auto": lambda values: values,
+    "fp8": round_unscaled,
+    "fp8_per_token_head": round_rows,
+}
+"""What each `rollout.kv_cache_dtype` does to keys or values whose last axis is one head's."""
 
 
 def round_weight_(entry: Weight, tensor: Tensor) -> None:

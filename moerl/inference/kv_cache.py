@@ -5,7 +5,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -50,12 +50,19 @@ class Paging:
     has_states: bool
 
     @classmethod
-    def of(cls, blocks: Iterable[Block], tensor: int, on_gpu: bool, dtype: str, is_fp8: bool, max_length: int) -> Self:
+    def of(
+        cls, blocks: Sequence[Block], tensor: int, on_gpu: bool, dtype: str, kv_cache_dtype: str, max_length: int
+    ) -> Self:
         """The paging of a model with these `blocks`, on a server of `tensor` ranks that computes in `dtype`."""
         layers = Counter(block.cache(tensor, keeps_latents=on_gpu) for block in blocks)
         del layers[Cache()]
         itemsize = getattr(torch, dtype).itemsize
-        token_bytes = max(cache.per_token for cache in layers) * (1 if is_fp8 else itemsize)
+        token_bytes = max(cache.per_token for cache in layers) * (itemsize if kv_cache_dtype == "auto" else 1)
+        if kv_cache_dtype == "fp8_per_token_head":  # each head's key and value has a scale beside it
+            attentions = (block for block in blocks if isinstance(block, Attention))
+            token_bytes += FLOAT32 * max(
+                (a.cache(tensor, on_gpu).per_token // a.head_dim for a in attentions), default=0
+            )
         state_bytes = max(cache.history * itemsize + cache.state * FLOAT32 for cache in layers)
         unit = _GPU_BLOCK_TOKENS if on_gpu else CPU_BLOCK_TOKENS
         tokens = unit * max(1, math.ceil(state_bytes / (unit * token_bytes))) if token_bytes else unit
@@ -94,8 +101,7 @@ class Paging:
 
 def sampler_paging(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> Paging:
     tensor, on_gpu = recipe.cluster.rollout_tensor, placement.device == "cuda"
-    is_fp8 = recipe.rollout.kv_cache_dtype == "fp8"
-    return Paging.of(arch.blocks, tensor, on_gpu, placement.sampler_dtype, is_fp8, max_length)
+    return Paging.of(arch.blocks, tensor, on_gpu, placement.sampler_dtype, recipe.rollout.kv_cache_dtype, max_length)
 
 
 def least_cache_bytes(paging: Paging, recipe: Recipe, placement: Placement) -> int:
@@ -122,7 +128,7 @@ def kv_cache_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max
 
 def teacher_cache_bytes(teacher: TeacherSize, placement: Placement, max_length: int) -> int:
     """The size of a teacher's KV cache on a shared GPU. It only prefills, so a few sequences keep it busy."""
-    paging = Paging.of(teacher.blocks, 1, placement.device == "cuda", placement.dtype, False, max_length + 1)
+    paging = Paging.of(teacher.blocks, 1, placement.device == "cuda", placement.dtype, "auto", max_length + 1)
     return paging.bytes_for(_TEACHER_SEQUENCES, TEACHER_CONCURRENCY)
 
 

@@ -56,7 +56,7 @@ class TransformersEngine(Engine):
         fp8.round_activations(self._model, self._quantised)
         if dtype != torch.float32:
             self._model.lm_head.forward = partial(_float32_logits, self._model.lm_head.weight)
-        self._has_fp8_cache = config.kv_cache_dtype == "fp8"
+        self._kv_cache_dtype = config.kv_cache_dtype
         self._version: int | None = None
         self._layer_routes: list[Tensor] = []
         for name in spec.router_names():
@@ -105,7 +105,7 @@ class TransformersEngine(Engine):
         width, prompt_of = max(map(len, prompts)), [prompts[tuple(row.ids)] for row in rows]
         inputs = self._tensor([(0,) * (width - len(ids)) + ids for ids in prompts])
         mask = torch.arange(width, device=self._device) >= self._tensor([width - len(ids) for ids in prompts])[:, None]
-        cache = BatchCache(self._model.config, self._has_fp8_cache, mask, sampling.max_new_tokens - 1)
+        cache = BatchCache(self._model.config, self._kv_cache_dtype, mask, sampling.max_new_tokens - 1)
         logits, prompt_routes = self._forward(inputs, (mask.cumsum(1) - 1).clamp(min=0), cache, mask)
 
         draws = np.stack([uniform_draws(row, sampling.max_new_tokens) for row in rows])

@@ -12,6 +12,7 @@ from moerl import vllm_plugin
 from moerl.config.schema import Recipe
 from moerl.config.section import STOP_TEXTS
 from moerl.errors import InputError
+from moerl.inference import speculation
 from moerl.inference.kv_cache import (
     CPU_BLOCK_TOKENS,
     TEACHER_CONCURRENCY,
@@ -21,7 +22,7 @@ from moerl.inference.kv_cache import (
 )
 from moerl.inference.weight_sync import resent_weights
 from moerl.models.architecture import Architecture
-from moerl.models.blocks import Block, DeltaNet, Mamba
+from moerl.models.blocks import Block, DeltaNet, LatentAttention, Mamba
 from moerl.models.families import deepseek_v3
 from moerl.models.spec import ModelSpec, TeacherSize
 from moerl.runtime.job import Placement
@@ -45,6 +46,17 @@ def require_servable(arch: Architecture, recipe: Recipe, placement: Placement, m
         raise InputError(
             "rollout.quantization and rollout.kv_cache_dtype have no vLLM kernels on a CPU. "
             "Set rollout.engine=transformers, which imitates their rounding."
+        )
+    if rollout.kv_cache_dtype == "fp8_per_token_head" and any(isinstance(b, LatentAttention) for b in arch.blocks):
+        raise InputError(
+            "vLLM has no kernel for latent attention with rollout.kv_cache_dtype=fp8_per_token_head. Set it to fp8."
+        )
+    if rollout.speculative_tokens and placement.device == "cpu":
+        raise InputError("vLLM's n-gram speculation has no kernels on a CPU. Set rollout.speculative_tokens=0.")
+    if rollout.speculative_tokens and any(isinstance(block, DeltaNet | Mamba) for block in arch.blocks):
+        raise InputError(
+            "Speculation is not supported for a model with recurrent layers, which would keep a state for each drafted "
+            "token. Set rollout.speculative_tokens=0."
         )
     for head_dim in (block.head_dim for block in arch.attentions if placement.device == "cpu"):
         if head_dim not in _CPU_HEAD_SIZES or arch.hidden % 32:
@@ -82,6 +94,8 @@ def server_command(
         # scale, so that a response's log-probs depend on its neighbours.
         options["quantization"] = "fp8_per_channel"
         options["quantization-config"] = json.dumps({"ignore": _UNROUNDED})
+    if rollout.speculative_tokens:
+        options["speculative-config"] = json.dumps(speculation.server_config(rollout.speculative_tokens))
     if (cache_bytes := kv_cache_bytes(spec.arch, recipe, placement, max_length)) is not None:
         options["kv-cache-memory-bytes"] = cache_bytes
     if placement.time_shared and placement.device == "cuda":  # on a CPU it frees nothing when it sleeps

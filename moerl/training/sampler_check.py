@@ -15,7 +15,7 @@ from moerl.backend.trainer import Trainer
 from moerl.batch import MicroBatch, TokenSequence
 from moerl.collector.collector import ProbeSample
 from moerl.errors import RunError
-from moerl.inference import fp8
+from moerl.inference import fp8, speculation
 from moerl.routing import flip_rate
 from moerl.runtime.fingerprints import Fingerprints
 from moerl.runtime.job import Job
@@ -25,6 +25,7 @@ from moerl.training.verification import (
     Check,
     Gap,
     Limits,
+    check_drafts,
     check_gaps,
     check_routes,
     check_temperature,
@@ -82,6 +83,9 @@ def check_sample(stage: str, job: Job, trainer: Trainer, sample: ProbeSample, ve
         for replay in (True, False)
     )
     logprobs, arch = trainer.log_distribution(replayed.hidden[:_FITTED_TOKENS], 1.0), trainer.spec.arch
+    drafts = (
+        _weigh_drafts(job, trainer, sample.sequences, replayed.hidden) if recipe.rollout.speculative_tokens else None
+    )
 
     def judge() -> list[Check]:
         batch = MicroBatch.pack(sample.sequences)
@@ -92,9 +96,25 @@ def check_sample(stage: str, job: Job, trainer: Trainer, sample: ProbeSample, ve
         checks = [check_routes(stage, batch, free.preferred_routes.cpu(), flips, arch)] if arch.experts else []
         checks.append(check_temperature(stage, logprobs, batch, temperature))
         checks += check_gaps(stage, *gaps, flips, arch, Limits.for_sampler(job), recipe.router.replay != "rollout")
+        if drafts is not None:
+            checks.append(check_drafts(stage, *drafts))
         if sample.policy_version != version:
             stale = Check(stage, "version", f"sampled from version {sample.policy_version} instead of {version}")
             checks.insert(0, replace(stale, fault=f"the weight sync was skipped: it {stale.summary}"))
         return checks
 
     return parallel.on_first_rank(judge)
+
+
+def _weigh_drafts(job: Job, trainer: Trainer, sequences: list[TokenSequence], hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """For each response token, the trainer's probability of the draft for its place, and whether it is that draft."""
+    drafts = torch.tensor(
+        [draft for each in sequences for draft in speculation.drafts(each.prompt_ids, each.response_ids)]
+    )
+    chances = [
+        trainer.log_distribution(rows, job.recipe.rollout.temperature).gather(1, ids.to(rows.device)[:, None]).exp()
+        for rows, ids in zip(hidden.split(_FITTED_TOKENS), drafts.split(_FITTED_TOKENS), strict=True)
+    ]
+    return torch.cat(chances).flatten(), drafts == torch.tensor(
+        [token for each in sequences for token in each.response_ids]
+    )

@@ -3,6 +3,7 @@
 These are pure functions. `sampler_check` and `moerl.tasks.verify` gather what they judge.
 """
 
+import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -27,6 +28,7 @@ _FLOAT32_MAX_ABS = 1e-3
 _MAX_KL, _MAX_LOSSY_KL = 0.01, 0.05
 # With fewer distinct contexts that respond to the temperature, a fit could explain mere rounding.
 _CONTEXTS_FOR_A_FIT = 16
+_FALSE_ALARMS = 1e-6  # how often a sound sampler may fail the check of its drafts
 
 
 @dataclass(frozen=True)
@@ -245,6 +247,25 @@ def check_temperature(stage: str, logits: Tensor, batch: MicroBatch, expected: f
     if is_off and not explains:
         summary += ", but that explains too little of the gap to be its cause"
     return Check(stage, "temperature", summary, {"temperature": 1 / coldness}, fault)
+
+
+def check_drafts(stage: str, chances: Tensor, is_taken: Tensor) -> Check:
+    """Whether a speculating sampler takes its drafts as often as the trainer's `chances` for them say.
+
+    One that favoured them would still report every token's right log-prob. Each draft follows from earlier tokens
+    alone, so the surplus is a martingale, and Freedman's inequality bounds what chance can explain.
+    """
+    chances = chances.double()
+    taken, expected, variance = int(is_taken.sum()), chances.sum().item(), (chances * (1 - chances)).sum().item()
+    third = math.log(2 / _FALSE_ALARMS) / 3
+    margin = third + math.sqrt(third**2 + 6 * third * variance)
+    if max(expected, len(chances) - expected) <= margin:
+        return Check(stage, "drafts", "not measured: too few tokens")
+    summary = f"{taken} of {len(chances)} drafts were taken, for an expected {expected:.0f} ± {margin:.0f}"
+    fault = None
+    if abs(taken - expected) > margin:
+        fault = f"speculation changes what is sampled: {summary}. Set rollout.speculative_tokens=0"
+    return Check(stage, "drafts", summary, {"drafts": len(chances), "taken": taken, "expected": expected}, fault)
 
 
 def check_gaps(

@@ -43,6 +43,8 @@ class WorkerExtension:
             "logits_dtype": str(model.head_dtype).removeprefix("torch."),
             "is_quantised": model.quantization is not None,
             "has_fp8_cache": config.cache_config.cache_dtype.startswith("fp8"),
+            "has_cache_scales": config.cache_config.cache_dtype.endswith("per_token_head"),
+            "speculative_tokens": config.num_speculative_tokens,
             "logprobs_mode": model.logprobs_mode,
             "generation_config": model.generation_config,
             "returns_routes": config.aux_output_config.enabled,

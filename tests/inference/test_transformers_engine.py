@@ -166,3 +166,19 @@ def nearest_fp8(rows):
     )
     scales = (rows.abs().amax(-1, keepdim=True) / 448).clamp(min=1 / (448 * 512))
     return (numbers[((rows / scales)[..., None] - numbers).abs().argmin(-1)] * scales).float()
+
+
+def test_a_scale_for_each_token_and_head_keeps_values_that_plain_fp8_clips(tiny_model):
+    oracle, prompt, gaps = Oracle(tiny_model()), Prompt(list(range(3, 20)), 0), {}
+    for name in ("fp8", "fp8_per_token_head"):
+        engine, weights = loaded(tiny_model(), torch.float32, kv_cache_dtype=name)
+        # The same model, in which one head's values are far beyond 448.
+        factors = torch.tensor([2.0**14, 2.0**-6]).repeat_interleave(32)
+        for layer in (key.removesuffix("v_proj.weight") for key in weights if key.endswith("v_proj.weight")):
+            weights[f"{layer}v_proj.weight"] *= factors[:, None]
+            weights[f"{layer}o_proj.weight"] /= factors.repeat_interleave(2)
+        engine.load_weights([weights], version=1)
+        ((completion,),) = engine.generate([prompt], Sampling(1, 24, 1.0, ()))
+        expected = oracle.logprobs(prompt.ids, completion.ids, routes=completion.routes).detach().numpy()
+        gaps[name] = np.abs(completion.logprobs - expected).mean()
+    assert 1e-4 < gaps["fp8_per_token_head"] < gaps["fp8"] / 5

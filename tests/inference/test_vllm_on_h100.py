@@ -27,6 +27,8 @@ pytestmark = [
 URL, PROMPT_TOKENS = "http://127.0.0.1:1", 260
 FP8 = ["rollout.quantization=fp8"]
 FP8_CACHE = ["rollout.kv_cache_dtype=fp8"]
+SCALED_CACHE = ["rollout.kv_cache_dtype=fp8_per_token_head"]
+SPECULATION = ["rollout.speculative_tokens=3"]
 RESIDENT = ["cluster.colocate=true", "offload.trainer=false"]
 TURNS = ["cluster.colocate=true", "offload.trainer=true"]
 ATTENTION_LORA = ["lora.rank=4", "lora.targets=[attention]"]
@@ -95,7 +97,9 @@ def assert_sound(settings, compilation="VLLM_COMPILE"):
     [
         *((name, []) for name in GPU_RECIPES),
         ("qwen3-30b-lora-4gpu", FP8 + FP8_CACHE),
+        ("qwen3-30b-lora-4gpu", SCALED_CACHE + SPECULATION),
         slow("moonlight-4gpu", FP8 + FP8_CACHE),
+        slow("moonlight-4gpu", SPECULATION),
         slow("granite-gsm8k", ["rollout.dtype=float32"]),
     ],
 )
@@ -111,6 +115,8 @@ def test_vllm_accepts_each_shipped_recipes_servers(vllm, tmp_path, name, overrid
         told = settings["told"]
         assert told["returns_routes"] and told["logprobs_mode"] == "processed_logprobs"
         assert (told["ranks"], told["max_length"], told["logits_dtype"]) == (len(gpus), length, "float32")
+        assert told["has_cache_scales"] == (SCALED_CACHE[0] in overrides)
+        assert told["speculative_tokens"] == recipe.rollout.speculative_tokens
         assert settings["sleeps"] == placement.time_shared
         assert settings["scoring"] == ("sigmoid" if spec.config.model_type == "deepseek_v3" else None)
 
@@ -125,6 +131,11 @@ def test_vllm_accepts_each_shipped_recipes_servers(vllm, tmp_path, name, overrid
         slow("qwen3.5-35b-8gpu", ["cluster.rollout_tensor=4"]),
         slow("glm-4.7-flash-lora-1gpu", FP8_CACHE),
         slow("qwen3-30b-lora-4gpu", []),
+        ("qwen3-30b-lora-4gpu", SCALED_CACHE + SPECULATION),
+        slow("gpt-oss-20b-lora-1gpu", SCALED_CACHE + SPECULATION),
+        slow("glm-4.7-flash-lora-1gpu", SPECULATION),
+        slow("qwen3.5-35b-8gpu", SCALED_CACHE),
+        slow("nemotron-3-nano-lora-2gpu", SCALED_CACHE),
     ],
 )
 def test_the_smallest_cache_that_moerl_allows_is_paged_as_vllm_pages_it(vllm, tmp_path, name, overrides):
@@ -181,6 +192,7 @@ QUICK = [
     ("gpt-oss", RESIDENT + ATTENTION_LORA),
     ("nemotron", TURNS),
     ("deepseek", TURNS + FP8 + FP8_CACHE),
+    ("qwen", TURNS + FP8 + SCALED_CACHE + SPECULATION),
 ]
 VARIANTS = [TURNS, TURNS + FP8, TURNS + FP8_CACHE, RESIDENT + ATTENTION_LORA, RESIDENT + FP8 + ATTENTION_LORA]
 

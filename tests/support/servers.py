@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import torch
 
 from moerl import vllm_plugin
+from moerl.inference import vllm_command
 from moerl.inference.engine import Prompt
 from moerl.inference.vllm_engine import VllmEngine
 from moerl.inference.vllm_http import Server
@@ -36,6 +37,13 @@ def start_server(spec, recipe, children, scratch):
         monitor.poll()
         time.sleep(0.1)
     return server
+
+
+def interpret_gpu_runner(monkeypatch):
+    """Have CPU servers run vLLM's GPU runner, which can speculate, with its kernels on Triton's slow interpreter."""
+    interpreted, plain = {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}, vllm_command.base_environment
+    monkeypatch.setattr(vllm_command, "base_environment", lambda *arguments: plain(*arguments) | interpreted)
+    monkeypatch.setattr("moerl.supervisor.preflight.require_servable", lambda *_: None)
 
 
 def client(servers, spec, recipe, scratch, gpus=0):

@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from moerl.backend import attention
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError, RunError
+from moerl.inference import speculation
 from moerl.inference.transformers_engine import TransformersEngine
 from moerl.inference.weight_sync import resent_weights
 from moerl.models.hf_folder import TensorFiles
@@ -20,15 +21,16 @@ from tests.support.faults import FAULTS, plant
 from tests.support.jobs import MOERL, ROOT
 from tests.support.marks import slow
 from tests.support.models import with_some_float32
+from tests.support.servers import interpret_gpu_runner
 
 
 @pytest.fixture
 def run_verify(moerl, ranks, tiny_job, monkeypatch):
     """The real command, on ranks that are already running. With one rank, patches here reach the job."""
 
-    def run(*arguments, size=1, variant="qwen"):
+    def run(*arguments, size=1, variant="qwen", engine="transformers"):
         monkeypatch.setattr(Supervisor, "run_trainer", lambda self: ranks(size).run(verify, self.job))
-        job = tiny_job(variant=variant)
+        job = tiny_job(engine, variant)
         status, out, _ = moerl("verify", job.recipe, f"cluster.trainer_ranks={size}", *arguments)
         assert not job.run.path.exists()
         return status, json.loads(out) if "--json" in arguments else out
@@ -121,7 +123,13 @@ def test_a_wrong_layer_in_the_trainer_is_named(run_verify, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "setting", ["rollout.dtype=bfloat16", slow("rollout.quantization=fp8"), slow("rollout.kv_cache_dtype=fp8")]
+    "setting",
+    [
+        "rollout.dtype=bfloat16",
+        slow("rollout.quantization=fp8"),
+        slow("rollout.kv_cache_dtype=fp8"),
+        slow("rollout.kv_cache_dtype=fp8_per_token_head"),
+    ],
 )
 def test_a_lossy_setting_is_gated_by_its_kl(run_verify, setting):
     status, report = run_verify("--json", setting)
@@ -132,6 +140,21 @@ def test_a_lossy_setting_is_gated_by_its_kl(run_verify, setting):
     between = (numerics + free) / 2
     status, report = run_verify("--json", setting, f"mismatch.max_kl={between}", "router.replay=none")
     assert status == 1 and "Set router.replay=rollout" in report["cause"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_speculation_is_gated_by_how_often_its_drafts_are_taken(run_verify, monkeypatch, is_sound):
+    interpret_gpu_runner(monkeypatch)
+    monkeypatch.setattr("moerl.tasks.verify._RESPONSES", 8)
+    if not is_sound:  # vLLM's mode for benchmarks, which takes drafts at a given rate
+        careless = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": [0.9, 0.8]}
+        config = speculation.server_config(2) | careless
+        monkeypatch.setattr(speculation, "server_config", lambda tokens: config)
+    status, report = run_verify("--json", "rollout.speculative_tokens=2", "rollout.max_concurrent=8", engine="vllm")
+    assert figures(report, "after a sync", "numerics")["max_abs"] < 1e-3
+    assert figures(report, "after a sync", "drafts")["drafts"] > 50
+    assert status == 0 if is_sound else "speculation changes what is sampled" in report["cause"], report
 
 
 def test_rounding_in_one_repeated_context_is_not_taken_for_a_fault(run_verify, tmp_path):
