@@ -41,6 +41,8 @@ VERIFIED = {
     "files": (1, ["rollout.transport=files"]),
     "CUDA IPC": (1, []),
     "colocation": (1, [TIME_SHARED]),
+    "CUDA IPC with speculation": (1, ["rollout.speculative_tokens=3"]),
+    "CUDA IPC with a scaled FP8 cache": (1, ["rollout.kv_cache_dtype=fp8_per_token_head"]),
     "te": (1, ["model.backend=te"]),
     "NCCL": (2, [APART]),
     "NCCL without frozen experts": (2, [APART, "model.freeze=['*.experts.*']"]),
@@ -262,7 +264,7 @@ class Suite:
             del wanted["verify: te"]
             self.report.skipped.append("verify: te, which needs Transformer Engine and a GPU")
         if self.cpu:
-            del wanted["verify: CUDA IPC"]
+            wanted = {name: stage for name, stage in wanted.items() if not name.startswith("verify: CUDA IPC")}
         self.report.skipped.extend(f"{name}, which needs {n} GPUs" for name, (n, _) in wanted.items() if n > gpus)
         return {name: stage for name, (needed, stage) in wanted.items() if needed <= gpus}
 

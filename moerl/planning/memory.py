@@ -267,6 +267,13 @@ def vllm_concurrency(recipe: Recipe, placement: Placement, paging: Paging, cache
     return max(wanted, recipe.min_concurrency)
 
 
+def draft_logit_bytes(spec: ModelSpec, recipe: Recipe) -> int:
+    """The most that a server's float32 logits of drafted tokens take. The cache is sized before the concurrency."""
+    rollout = recipe.rollout
+    concurrency = _MOST_CONCURRENT if rollout.max_concurrent == "auto" else rollout.max_concurrent
+    return 4 * rollout.speculative_tokens * concurrency * spec.arch.vocab
+
+
 def largest_weight_bytes(spec: ModelSpec, placement: Placement) -> int:
     return max(math.prod(entry.shape) for entry in spec.weights) * getattr(torch, placement.dtype).itemsize
 

@@ -161,7 +161,9 @@ def advise_on_bottleneck(rows: list[dict[str, Any]], job: Job, arch: Architectur
         f"waits {waited:.1f} s for rollouts, and the sampler is idle for {min(idle, step):.1f} s."
     )
     if placement.time_shared and sampling > training and not recipe.rollout.max_staleness:
-        return f"{report} If a few long responses cause that, rollout.max_staleness=1 carries them over to the next step."
+        return (
+            f"{report} If a few long responses cause that, rollout.max_staleness=1 carries them over to the next step."
+        )
     if placement.sampler_shares_device:
         return report
 

@@ -383,7 +383,8 @@ class _Planner:
             sequences = min(self._placement.concurrency, self._step_tokens // self._work.max_length)
             return {"sampler weights": weights, "KV cache": sequences * self._row_bytes if is_sampling else 0}
         cache = self._vllm_cache() or kv_cache.least_cache_bytes(self._paging, self._recipe, self._placement)
-        return {"sampler weights": weights, "KV cache": cache, "overhead": VLLM_WORKSPACE if self._on_gpu else 0}
+        workspace = VLLM_WORKSPACE + memory.draft_logit_bytes(self._work.spec, self._recipe)
+        return {"sampler weights": weights, "KV cache": cache, "overhead": workspace if self._on_gpu else 0}
 
     def _teacher(self) -> Rows:
         if (teacher := self._work.teacher) is None:
