@@ -206,7 +206,7 @@ class Sampling:
                 elements = arch.vocab * arch.hidden if entry.role is Role.VOCABULARY else math.prod(entry.shape)
                 by_expert[entry.by_expert] += elements * size
         in_use = 1 - (1 - arch.top_k / arch.experts) ** batch if arch.experts else 0
-        cache_itemsize = 1 if self._is_vllm and self._recipe.rollout.kv_cache_dtype == "fp8" else self._itemsize
+        cache_itemsize = 1 if self._is_vllm and self._recipe.rollout.kv_cache_dtype != "auto" else self._itemsize
         cached = np.zeros(len(context))
         for block, copies in Counter(arch.blocks).items():
             kept = block.cache(self._tensor, keeps_latents=placement.device == "cuda" or not self._is_vllm)
