@@ -1,8 +1,6 @@
 """The sampler that is a client of a job's vLLM servers, and the dispatch of requests among them."""
 
 import asyncio
-import base64
-import io
 import json
 import logging
 import time
@@ -14,17 +12,16 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from moerl import vllm_plugin
 from moerl.config.schema import Recipe
-from moerl.errors import PeerLostError, RunError, SamplerError
+from moerl.errors import PeerLostError, SamplerError
 from moerl.inference.engine import Completion, Engine, Prompt, Sampling, ServerAffinity
 from moerl.inference.vllm_http import GENERATE, POLL_SECONDS, START_UP_SECONDS, Server
+from moerl.inference.vllm_replies import Sampled
 from moerl.inference.weight_sync import CudaIpc, Files, Nccl, SyncPlan, Transport, WeightSync
-from moerl.models.architecture import Architecture
 from moerl.models.spec import ModelSpec
 from moerl.runtime.background import interruptible, on_loop, raise_open_file_limit
 from moerl.runtime.fingerprints import Fingerprints, combine_shards
@@ -34,7 +31,6 @@ log = logging.getLogger(__name__)
 
 # A group counts whole until its longest response ends, so a server needs several batches' worth to stay full.
 _QUEUED_BATCHES = 4
-_NOT_FINITE = -9999.0  # what vLLM reports for a log-prob that is NaN or -inf
 _ATTEMPTS = 32
 
 
@@ -142,9 +138,10 @@ class VllmEngine(Engine):
             "routed_experts_prompt_start": prompt.known_routes,
         }
         async with server.unless_lost():
-            answer = await server.request("POST", GENERATE, {"token_ids": prompt.ids, "sampling_params": parameters})
-            choices = sorted(answer["choices"], key=lambda choice: choice["index"])
-            completions = [_completion(choice, self._arch, server.name) for choice in choices]
+            body = {"token_ids": prompt.ids, "sampling_params": parameters}
+            answer: Sampled = await server.request("POST", GENERATE, body, Sampled)
+            choices = sorted(answer.choices, key=lambda choice: choice.index)
+            completions = [choice.completion(self._arch, server.name) for choice in choices]
         self.routes_received += sum(len(each.routes) for each in completions if each.routes is not None)
         return completions
 
@@ -237,24 +234,3 @@ class Dispatcher:
         del self._lost[server]
         log.info(f"{server.name} has its weights, and samples again.")
         self._changed.set()
-
-
-def _completion(choice: dict[str, Any], arch: Architecture, server: str) -> Completion:
-    """Check one choice of a server's answer, and turn it into a `Completion`."""
-    if choice["finish_reason"] not in ("stop", "length"):  # an aborted request also has status 200
-        raise SamplerError(f"{server} cut a response short, with finish_reason '{choice['finish_reason']}'.")
-    if arch.experts and not choice.get("routed_experts"):
-        raise SamplerError(f"{server} returned no routed experts.")
-    spans = choice["weight_versions"]
-    if not all(span["version"].isdigit() for span in spans):
-        raise PeerLostError(f"{server} has restarted, and sampled from no policy's weights.")
-    versions = np.repeat([int(span["version"]) for span in spans], [span["end"] - span["start"] for span in spans])
-    if len(versions) != len(choice["token_ids"]):
-        raise SamplerError(f"{server} gave versions for {len(versions)} of {len(choice['token_ids'])} tokens.")
-    logprobs = np.array([token["logprob"] for token in choice["logprobs"]["content"]], dtype=np.float32)
-    if (logprobs <= _NOT_FINITE).any():
-        raise RunError(f"The logits of {server} are not finite: the weights are damaged or have diverged.")
-    routes = None
-    if arch.experts:  # vLLM gives the other layers rows of zeros
-        routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))[:, arch.moe_layer_numbers]
-    return Completion(choice["token_ids"], logprobs, routes, choice["finish_reason"], versions)

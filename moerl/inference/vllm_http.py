@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import aiohttp
+import msgspec
+import numpy as np
 
 from moerl.errors import PeerLostError, SamplerError
 
@@ -67,17 +69,23 @@ class Server:
                 raise
             raise PeerLostError(str(error)) from None
 
-    async def request(self, method: str, route: str, body: dict[str, Any] | None = None) -> Any:
-        """Make one request, and return its JSON answer, if any. No answer or an error status raises `SamplerError`."""
+    async def request(self, method: str, route: str, body: dict[str, Any] | None = None, form: Any = Any) -> Any:
+        """Make one request, and return its JSON answer as a `form`, or None if that is empty.
+
+        No answer, an error status or an answer of another form raises `SamplerError`.
+        """
         # No time limit: a response may queue behind a whole step's. No keep-alive: the server drops idle connections.
-        options: dict[str, Any] = {"timeout": aiohttp.ClientTimeout(), "json": body}
+        options: dict[str, Any] = {"timeout": aiohttp.ClientTimeout(), "json": body, "read_bufsize": 2**20}
         headers = {"Authorization": f"Bearer {self.secret}", "Connection": "close"}
         try:
             async with aiohttp.request(method, self.url + route, headers=headers, **options) as response:
                 if not response.ok:
                     text = await response.text()
                     raise SamplerError(f"{self.name} answered {route} with status {response.status}: {text}")
-                return await response.json() if await response.read() else None
+                answer = await _read(response)
+                return msgspec.json.decode(answer, type=form) if answer or form is not Any else None
+        except msgspec.DecodeError as error:
+            raise SamplerError(f"{self.name} answered {route} in a form that moerl cannot read: {error}") from None
         except aiohttp.ClientError as error:
             raise SamplerError(f"{self.name} did not answer {route}: {error}") from None
 
@@ -86,6 +94,17 @@ class Server:
             await self.request("GET", "/health")
             return True
         return False
+
+
+async def _read(response: aiohttp.ClientResponse) -> bytes | memoryview:
+    """A response's body. It may be hundreds of MiB, which aiohttp's own `read` would hold twice."""
+    if response.content_length is None or "Content-Encoding" in response.headers:
+        return await response.read()
+    body, size = np.empty(response.content_length, np.uint8).data, 0  # NumPy asks for huge pages, which fill faster
+    async for chunk, _ in response.content.iter_chunks():
+        body[size : size + len(chunk)] = chunk
+        size += len(chunk)
+    return body[:size]
 
 
 async def on_each[T](servers: list[Server], work: Callable[[Server], Awaitable[T]]) -> dict[Server, T]:

@@ -16,7 +16,7 @@ import torch
 
 from moerl.backend import parallel
 from moerl.errors import RunError, SamplerError
-from moerl.inference import vllm_command, weight_sync
+from moerl.inference import vllm_command, vllm_http, weight_sync
 from moerl.inference.engine import Prompt, Sampling, ServerAffinity
 from moerl.inference.vllm_http import GENERATE
 from moerl.inference.weight_sync import CudaIpc
@@ -378,3 +378,19 @@ def test_on_gpus_each_server_gets_its_gpus_and_transport(tiny_model, tmp_path, m
         assert ("VLLM_ALLOW_INSECURE_SERIALIZATION" in environment) == (transport == "ipc")
         assert ("--kv-cache-memory-bytes" in flags) == (state == "crowded")
         assert ("--enable-sleep-mode" in flags) == (state == "sleeps") and "--enforce-eager" not in flags
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"token_ids": "12"}, "cannot read.*token_ids"),
+        ({"logprobs": None}, "log-probs for 0 of 1 tokens"),
+        ({"weight_versions": None}, "versions for 0 of 1 tokens"),
+    ],
+)
+def test_a_reply_that_lacks_what_training_needs_is_an_error(stand_ins, monkeypatch, change, message):
+    monkeypatch.setattr(vllm_http, "_DYING_SECONDS", 0)
+    engine, _, server = stand_ins()
+    server.answers[GENERATE] = lambda body: (200, {"choices": [answer(body, "1")[1]["choices"][0] | change]})
+    with pytest.raises(SamplerError, match=message):
+        sample(engine, 1)
