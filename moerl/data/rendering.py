@@ -15,6 +15,7 @@ from moerl.config.task import DataConfig
 from moerl.data import replies
 from moerl.data.chat.template import PLACEHOLDERS, ChatTemplate, Message, Passage, any_of, tools_of
 from moerl.data.chat.tool_calls import Reply
+from moerl.data.decoding import decoder_of
 from moerl.data.problem import Messages, Problem
 from moerl.errors import InputError
 
@@ -46,6 +47,7 @@ class Renderer:
         """
         self.tokenizer = tokenizer = load_tokenizer(model_folder, trust_code)
         self.stop_ids = _declared_stop_ids(model_folder, tokenizer)
+        self._text_of = decoder_of(tokenizer)
         self.template: str | None = None
         self._chat: ChatTemplate | None = None
         added, marks = tokenizer.get_added_vocab(), replies.OPEN + replies.CLOSE
@@ -190,11 +192,11 @@ class Renderer:
     def _decode(self, ids: list[int], hidden: set[int]) -> str:
         ids = [token for token in self._without_stop(ids) if token not in hidden]
         if not self.has_channels:
-            return self.tokenizer.decode(ids)
+            return self._text_of(ids)
         # A mark that is spelt out in ordinary tokens changes no channel, so it is broken up.
         text = ""
         for is_mark, run in itertools.groupby(ids, self._channel_ids.__contains__):
-            piece = self.tokenizer.decode(list(run))
+            piece = self._text_of(list(run))
             text += piece if is_mark else _SPELT_MARK.sub(r"< \1", piece)
         return text
 
