@@ -19,6 +19,7 @@ from moerl.errors import RunError
 # Margins are counted in logarithmic bins, because a quantile does not add up. Each bin spans 4.4%.
 _BINS_PER_OCTAVE, _LOWEST_OCTAVE, _MARGIN_BINS = 16, -24, 512
 _COLD_SHARE = 0.1
+_CACHED_ROWS = 30_000
 
 
 def checked_routes(routes: np.ndarray, shape: tuple[int, int, int], experts: int) -> np.ndarray:
@@ -28,12 +29,23 @@ def checked_routes(routes: np.ndarray, shape: tuple[int, int, int], experts: int
             f"The sampler returned routes of shape {routes.shape} and type {routes.dtype}; expected integers of "
             f"shape {shape}: every token but the last, every layer, and the experts per token."
         )
-    ranked = np.sort(routes, axis=-1)
-    if routes.size and (ranked.min() < 0 or ranked.max() >= experts):
+    if routes.size and (routes.min() < 0 or routes.max() >= experts):
         _refuse(routes, (routes < 0) | (routes >= experts), f"name an expert outside 0..{experts - 1}")
-    if (repeated := ranked[..., 1:] == ranked[..., :-1]).any():
-        _refuse(routes, repeated, "repeat an expert")
-    return routes.astype(np.uint8 if experts <= 256 else np.int16)
+    compact = np.ascontiguousarray(routes, np.uint8 if experts <= 256 else np.int16)
+    if compact.size and _repeats_an_expert(compact):
+        ranked = np.sort(routes, axis=-1)
+        _refuse(routes, ranked[..., 1:] == ranked[..., :-1], "repeat an expert")
+    return compact
+
+
+def _repeats_an_expert(routes: np.ndarray) -> bool:
+    """Whether any K experts have two alike. Comparing long columns is ten times as fast as sorting short rows."""
+    rows = routes.reshape(-1, routes.shape[-1])
+    for start in range(0, len(rows), _CACHED_ROWS):
+        columns = np.ascontiguousarray(rows[start : start + _CACHED_ROWS].T)
+        if any((columns[shift:] == columns[:-shift]).any() for shift in range(1, len(columns))):
+            return True
+    return False
 
 
 def _refuse(routes: np.ndarray, wrong: np.ndarray, fault: str) -> None:

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 
@@ -36,3 +38,11 @@ def test_good_routes_survive_their_compact_dtype(experts):
     routes = with_row([experts - 1, 0])
     compact = checked_routes(routes, (4, 3, 2), experts)
     assert np.array_equal(compact, routes) and compact.itemsize == (2 if experts > 256 else 1)
+
+
+def test_a_repeat_is_found_between_any_two_of_eight_experts_late_in_a_long_response():
+    for first, second in itertools.combinations(range(8), 2):
+        routes = np.tile(np.arange(8, dtype=np.uint8), (700, 48, 1))
+        routes[699, 47, second] = first
+        with pytest.raises(RunError, match="repeat an expert: token 699, layer 47"):
+            checked_routes(routes, routes.shape, experts=128)
