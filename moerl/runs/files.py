@@ -52,13 +52,18 @@ def lack_of_room(error: BaseException) -> str | None:
 
 def write_bytes(path: Path, content: bytes) -> None:
     """Write a file whole or not at all, creating its folder if need be."""
+    _write_pieces(path, [content])
+
+
+def _write_pieces(path: Path, pieces: Iterable[bytes]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = partial_path(path)
     try:
-        partial.write_bytes(content)
+        with partial.open("wb") as stream:
+            stream.writelines(pieces)
         _flush(partial)
         partial.replace(path)
-    except OSError:
+    except Exception:
         partial.unlink(missing_ok=True)
         raise
 
@@ -72,7 +77,8 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def write_jsonl(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
+    """Write a file whole or not at all, holding one row at a time. The rows may come from that very file."""
+    _write_pieces(path, (f"{json.dumps(row)}\n".encode() for row in rows))
 
 
 def append_line(path: Path, line: str) -> None:
@@ -98,13 +104,19 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_jsonl(path: Path) -> list[dict[str, Any]]:
     """Read one JSON object from each line, ignoring a last line that is half-written."""
-    rows = []
-    for number, line in enumerate(path.read_bytes().split(b"\n")[:-1], start=1):  # the rest is half-written
-        try:
-            rows.append(dict(json.loads(line)))
-        except (ValueError, TypeError, RecursionError):
-            raise InputError(f"{path}:{number} is damaged: it is not a JSON object. Remove that line.") from None
-    return rows
+    return list(iterate_jsonl(path))
+
+
+def iterate_jsonl(path: Path) -> Iterator[dict[str, Any]]:
+    """As `read_jsonl`, but holding one row at a time."""
+    with path.open("rb") as stream:
+        for number, line in enumerate(stream, start=1):
+            if not line.endswith(b"\n"):
+                return
+            try:
+                yield dict(json.loads(line))
+            except (ValueError, TypeError, RecursionError):
+                raise InputError(f"{path}:{number} is damaged: it is not a JSON object. Remove that line.") from None
 
 
 @contextmanager
