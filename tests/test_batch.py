@@ -1,12 +1,15 @@
 import math
 import random
 
+import numpy as np
 import pytest
 
-from moerl.batch import MicroBatch, TokenSequence, divide_step
+from moerl.batch import ExpertSpread, MicroBatch, TokenSequence, divide_step, divide_update
 from moerl.batch.division import balanced_bins
+from moerl.runtime.job import Layout
 from moerl.training.step import learning_rates
-from tests.support.training import make_recipe, random_sequences
+from tests.support.models import EXPERTS
+from tests.support.training import grouped_sequences, lopsided_sequences, make_recipe, random_sequences
 
 
 def test_a_packed_batch_lines_each_target_up_with_the_position_before_it():
@@ -42,6 +45,58 @@ def test_an_update_holds_the_same_whole_groups_under_any_layout(ranks, max_token
         assert sorted(held) == [2 * update] * 2 + [2 * update + 1] * 2
         assert len({len(share.micro_batches) for share in shares}) == 1
         assert {(share.totals.sequences, share.totals.response_tokens) for share in shares} == {(4, 66)}
+
+
+@pytest.mark.parametrize("share_prompts", [False, True])
+def test_each_sequence_reads_its_own_routes_which_packing_has_not_copied(share_prompts):
+    sequences = grouped_sequences((1, 13, 7), (1, 1), (4, 6))
+    batch = MicroBatch.pack(sequences, None, share_prompts)
+    assert np.array_equal(batch.routes[batch.reads], np.concatenate([each.routes for each in sequences]))
+    assert all(any(np.shares_memory(part, each.routes) for each in sequences) for part in batch.stacked_routes.parts)
+
+
+def rounds_of(sequences, ranks, max_tokens, spread):
+    """The slots of the sequences that each expert-parallel group works on at once."""
+    shares = divide_update(sequences, ranks, max_tokens, spread=spread)
+    return [
+        [slot for batch in batches for slot in batch.slots.tolist()]
+        for first in range(0, ranks, 2)
+        for batches in zip(*(share.micro_batches for share in shares[first : first + 2]), strict=True)
+    ]
+
+
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("layout", [Layout(2, 2), Layout(4, 2)], ids=["ep2", "dp2-ep2"])
+def test_sequences_that_favour_different_ranks_experts_run_together(layout, seed):
+    sides = random.Random(seed).sample([0, 1] * 12, 24)
+    by_size, by_routes = (
+        rounds_of(lopsided_sequences(sides), layout.data, 30, spread)
+        for spread in (None, ExpertSpread.of(EXPERTS, layout))
+    )
+    assert sorted(slot for slots in by_routes for slot in slots) == list(range(24))
+    assert {sum(sides[slot] for slot in slots) for slots in by_routes} == {1}
+    assert {sum(sides[slot] for slot in slots) for slots in by_size} != {1}
+
+
+def test_even_experts_are_not_bought_with_uneven_tokens_and_fillers_stay_last():
+    sequences = lopsided_sequences([0, 0], 30) + lopsided_sequences([1, 1, 0], 20)
+    rounds = rounds_of(sequences, 2, 30, ExpertSpread.of(EXPERTS, Layout(2, 2)))
+    assert sorted(rounds[0]) == [0, 1] and list(map(len, rounds)) == [2, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("layout", "batches"),
+    [
+        (Layout(8, 8), 8),
+        (Layout(8, 1), 1),
+        (Layout(8, 4, pipeline=2), 4),
+        (Layout(8, 8, tensor=2, context=2), 2),
+        (Layout(8, 2, tensor=4), 1),
+    ],
+    ids=str,
+)
+def test_a_round_has_a_micro_batch_for_each_data_rank_of_an_expert_group(layout, batches):
+    assert ExpertSpread.of(128, layout).batches == batches == len(set(map(layout.data_rank, range(layout.expert))))
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,19 @@ Shapes: T input tokens, R response tokens, S sequences, L layers with experts, E
 update has B episodes, N sequences and M response tokens. U is T with a shared prefix counted once for each sequence.
 """
 
+from moerl.batch.balancing import ExpertSpread
 from moerl.batch.division import divide_step, divide_update
-from moerl.batch.packing import MicroBatch, RankBatch, UpdateTotals
+from moerl.batch.packing import MicroBatch, RankBatch, Stacked, UpdateTotals
 from moerl.batch.sequences import TokenSequence, share_prefixes
 
-__all__ = ["MicroBatch", "RankBatch", "TokenSequence", "UpdateTotals", "divide_step", "divide_update", "share_prefixes"]
+__all__ = [
+    "ExpertSpread",
+    "MicroBatch",
+    "RankBatch",
+    "Stacked",
+    "TokenSequence",
+    "UpdateTotals",
+    "divide_step",
+    "divide_update",
+    "share_prefixes",
+]

@@ -1,10 +1,12 @@
 """Dividing a step's groups among its updates, the ranks, and micro-batches of even size."""
 
+import bisect
 import heapq
 import itertools
 import math
 from collections.abc import Iterator
 
+from moerl.batch.balancing import ExpertSpread, with_even_expert_loads
 from moerl.batch.packing import MicroBatch, RankBatch, UpdateTotals
 from moerl.batch.sequences import TokenSequence, shared_prefix_runs
 from moerl.errors import RunError
@@ -17,6 +19,7 @@ def divide_step(
     max_tokens: int,
     share_prompts: bool = False,
     skip_tied: bool = False,
+    spread: ExpertSpread | None = None,
 ) -> list[list[RankBatch]]:
     """Rank batches by rank, then by update. Which groups make an update does not depend on the layout."""
     parts = [list(itertools.chain(*part)) for part in itertools.batched(groups, len(groups) // updates)]
@@ -25,17 +28,22 @@ def divide_step(
             f"An update has nothing to train on: no episode of its {len(groups) // updates} problems got a reply from "
             "the model. Check that environment.agent calls `episode.base_url`, and look for faults in the rollouts."
         )
-    by_update = [divide_update(part, ranks, max_tokens, share_prompts, skip_tied) for part in parts]
+    by_update = [divide_update(part, ranks, max_tokens, share_prompts, skip_tied, spread) for part in parts]
     return [list(rank_batches) for rank_batches in zip(*by_update, strict=True)]
 
 
 def divide_update(
-    sequences: list[TokenSequence], ranks: int, max_tokens: int, share_prompts: bool = False, skip_tied: bool = False
+    sequences: list[TokenSequence],
+    ranks: int,
+    max_tokens: int,
+    share_prompts: bool = False,
+    skip_tied: bool = False,
+    spread: ExpertSpread | None = None,
 ) -> list[RankBatch]:
     """One `RankBatch` for each rank.
 
     All have as many micro-batches, or the experts' all-to-alls would not pair up. Skipped sequences stay in the totals,
-    and so in every denominator.
+    and so in every denominator. Given the experts' `spread`, routes decide which micro-batches run together.
     """
     slots = _worth_computing(sequences) if skip_tied else list(range(len(sequences)))
     pieces = [[slot] for slot in slots]
@@ -48,6 +56,8 @@ def divide_update(
     bins = balanced_bins([_tokens(sequences, piece) for piece in pieces], ranks, max_tokens)
     by_batch = [sorted(slot for index in indices for slot in pieces[index]) for indices in bins]
     batches = [MicroBatch.pack([sequences[slot] for slot in part], part, share_prompts) for part in by_batch]
+    if spread is not None:
+        batches = with_even_expert_loads(batches, spread)
     totals = UpdateTotals.of(sequences)
     return [RankBatch(batches[rank::ranks], totals) for rank in range(ranks)]
 
@@ -64,12 +74,15 @@ def _tokens(sequences: list[TokenSequence], group: list[int]) -> int:
 
 def _cut(sequences: list[TokenSequence], group: list[int], most_tokens: int) -> Iterator[list[int]]:
     """A shared-prompt group in pieces. Each computes the prompt again, so cut only to fit or to occupy every rank."""
-    piece = group[:1]
-    for slot in group[1:]:
-        if _tokens(sequences, [*piece, slot]) > most_tokens:
+    prefix = sequences[group[0]].prefix_length
+    piece, tokens = list[int](), prefix
+    for slot in group:
+        own = sequences[slot].input_length - prefix
+        if piece and tokens + own > most_tokens:
             yield piece
-            piece = []
+            piece, tokens = [], prefix
         piece.append(slot)
+        tokens += own
     yield piece
 
 
@@ -77,13 +90,17 @@ def balanced_bins(lengths: list[int], multiple: int, capacity: int) -> list[list
     """Indices in a multiple of `multiple` bins, evenly filled and fullest first, so that neighbours take as long."""
     assert max(lengths) <= capacity, "overlong sequences are refused at start-up"
     longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
-    for count in itertools.count(multiple * math.ceil(sum(lengths) / (multiple * capacity)), multiple):
-        bins: list[list[int]] = [[] for _ in range(count)]
-        loads = [(0, number) for number in range(count)]
+
+    def fill(count: int) -> list[tuple[int, int, list[int]]]:
+        """A heap of bins, each as its load, its number and its indices. Each index goes to the emptiest."""
+        bins = [(0, number, list[int]()) for number in range(count)]
         for index in longest_first:
-            load, emptiest = loads[0]
-            bins[emptiest].append(index)
-            heapq.heapreplace(loads, (load + lengths[index], emptiest))
-        if max(loads)[0] <= capacity:
-            break
-    return [bins[number] for _, number in sorted(loads, reverse=True)]
+            load, number, indices = bins[0]
+            indices.append(index)
+            heapq.heapreplace(bins, (load + lengths[index], number, indices))
+        return bins
+
+    fewest = multiple * math.ceil(sum(lengths) / (multiple * capacity))
+    counts = range(fewest, min(2 * fewest, len(lengths)) + multiple, multiple)  # the last always fits
+    enough = bisect.bisect_left(counts, True, hi=len(counts) - 1, key=lambda count: max(fill(count))[0] <= capacity)
+    return [indices for _, _, indices in sorted(fill(counts[enough]), reverse=True)]

@@ -10,6 +10,23 @@ from torch import Tensor
 
 from moerl.batch.sequences import TokenSequence, shared_prefix_runs
 
+_Span = tuple[int, int, int]
+"""The sequence whose tokens an attention span has, and where they start and stop in it."""
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """An array in host memory that is still in parts, which are views of other arrays and of one dtype."""
+
+    parts: tuple[np.ndarray, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return sum(map(len, self.parts)), *self.parts[0].shape[1:]
+
+    def joined(self) -> Tensor:
+        return torch.from_numpy(np.concatenate(self.parts) if len(self.parts) > 1 else self.parts[0])
+
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -30,8 +47,8 @@ class MicroBatch:
     """[T]"""
     positions: Tensor
     """[T], each token's place in its own sequence."""
-    routes: Tensor | None
-    """[T, L, K], the sampler's experts."""
+    stacked_routes: Stacked | None
+    """`routes`, as views of the sequences' own. They are most of a batch's bytes, so packing does not copy them."""
     scored: Tensor
     """[R], the input positions that predict a response token."""
     targets: Tensor
@@ -58,26 +75,23 @@ class MicroBatch:
         """Pack these. With none, it makes a filler: one unscored token, with which a rank joins the collectives."""
         lengths = [sequence.input_length for sequence in sequences] or [1]
         response_lengths = np.array([sequence.scored_length for sequence in sequences], dtype=np.int64)
-        inputs = [token for sequence in sequences for token in sequence.input_ids]
-        following = [token for sequence in sequences for token in sequence.prompt_ids[1:] + sequence.response_ids]
+        ids = [_as_array(sequence.prompt_ids + sequence.response_ids) for sequence in sequences] or [_as_array([0, 0])]
         scored = np.flatnonzero(np.concatenate([sequence.is_scored for sequence in sequences] or [np.zeros(0)]))
         reader, reads = np.repeat(np.arange(len(lengths)), lengths), np.arange(sum(lengths))
-        positions = reads - (np.cumsum(lengths) - lengths)[reader]
-        continuations: list[int] = []
+        spans, continuations = [(index, 0, length) for index, length in enumerate(lengths)], list[int]()
         if share_prompts and sequences:
-            lengths, continuations, reads = _share_prompts(sequences, reader, positions)
-        kept = _long(np.unique(reads, return_index=True)[1])
-        routes = _concatenate([sequence.routes for sequence in sequences])
+            positions = reads - (np.cumsum(lengths) - lengths)[reader]
+            spans, continuations, reads = _share_prompts(sequences, reader, positions)
         return cls(
-            lengths=tuple(lengths),
+            lengths=tuple(stop - start for _, start, stop in spans),
             continuations=tuple(continuations),
             reads=_long(reads),
             reader=_long(reader),
-            tokens=_long(inputs or [0])[kept],
-            positions=_long(positions)[kept],
-            routes=None if routes is None else routes[kept],
+            tokens=_long(np.concatenate([ids[index][start:stop] for index, start, stop in spans])),
+            positions=_long(np.concatenate([np.arange(start, stop) for _, start, stop in spans])),
+            stacked_routes=_stack(_all_or_none([sequence.routes for sequence in sequences]), spans),
             scored=_long(reads[scored]),
-            targets=_long(following)[scored],
+            targets=_long(np.concatenate([each[1:] for each in ids])[scored]),
             sequence=_long(np.repeat(np.arange(len(sequences)), response_lengths)),
             sampler_logprobs=_concatenate([sequence.sampler_logprobs for sequence in sequences]),
             teacher_ids=_concatenate([sequence.teacher_ids for sequence in sequences]),
@@ -87,6 +101,11 @@ class MicroBatch:
             response_lengths=_long(response_lengths),
             slots=_long(np.arange(len(sequences)) if slots is None else slots),
         )
+
+    @property
+    def routes(self) -> Tensor | None:
+        """[T, L, K], the sampler's experts. They stay in host memory, wherever the rest is."""
+        return None if self.stacked_routes is None else self.stacked_routes.joined()
 
     @property
     def is_filler(self) -> bool:
@@ -171,8 +190,8 @@ class RankBatch:
 
 def _share_prompts(
     sequences: list[TokenSequence], reader: np.ndarray, positions: np.ndarray
-) -> tuple[list[int], list[int], np.ndarray]:
-    """A micro-batch's `lengths`, `continuations` and `reads`."""
+) -> tuple[list[_Span], list[int], np.ndarray]:
+    """A micro-batch's attention spans, `continuations` and `reads`."""
     prompts = np.array([sequence.prefix_length for sequence in sequences])
     responses = np.array([sequence.input_length for sequence in sequences]) - prompts
     runs = sorted(shared_prefix_runs(sequences), key=lambda run: not responses[run].any())
@@ -183,7 +202,9 @@ def _share_prompts(
     prompt_starts[order] = starts[: len(runs)].repeat([len(run) for run in runs])
     response_starts[order] = starts[len(runs) :]
     shifts = np.where(positions < prompts[reader], prompt_starts[reader], (response_starts - prompts)[reader])
-    return lengths[lengths > 0].tolist(), [int(responses[run].sum()) for run in runs], positions + shifts
+    spans = [(run[0], 0, sequences[run[0]].prefix_length) for run in runs]
+    spans += [(index, int(prompts[index]), sequences[index].input_length) for index in order if responses[index]]
+    return spans, [int(responses[run].sum()) for run in runs], positions + shifts
 
 
 def _tensors_on(record: Any, device: torch.device) -> dict[str, Any]:
@@ -200,7 +221,22 @@ def _long(values: list[int] | np.ndarray) -> Tensor:
     return torch.from_numpy(np.asarray(values, dtype=np.int64))
 
 
-def _concatenate(arrays: list[np.ndarray | None]) -> Tensor | None:
+def _as_array(ids: list[int]) -> np.ndarray:
+    return np.fromiter(ids, np.int64, len(ids))
+
+
+def _all_or_none(arrays: list[np.ndarray | None]) -> list[np.ndarray]:
     present = [array for array in arrays if array is not None]
     assert len(present) in (0, len(arrays)), "either every sequence of a batch has these, or none"
-    return torch.from_numpy(np.concatenate(present)) if present else None
+    return present
+
+
+def _concatenate(arrays: list[np.ndarray | None]) -> Tensor | None:
+    return torch.from_numpy(np.concatenate(present)) if (present := _all_or_none(arrays)) else None
+
+
+def _stack(arrays: list[np.ndarray], spans: list[_Span]) -> Stacked | None:
+    if not arrays:
+        return None
+    dtype = np.result_type(*{array.dtype for array in arrays})
+    return Stacked(tuple(np.ascontiguousarray(arrays[index][start:stop], dtype) for index, start, stop in spans))

@@ -47,9 +47,9 @@ class TokenSequence:
         """The tokens that the model reads. The last one is only predicted, so it has no route and is not among them."""
         return len(self.prompt_ids) + len(self.response_ids) - 1
 
-    @property
-    def input_ids(self) -> list[int]:
-        return self.prompt_ids + self.response_ids[:-1]
+    def first_ids(self, count: int) -> list[int]:
+        """The first `count` tokens of the prompt and the response together."""
+        return self.prompt_ids[:count] + self.response_ids[: max(0, count - len(self.prompt_ids))]
 
     @property
     def prefix_length(self) -> int:
@@ -59,7 +59,7 @@ class TokenSequence:
     def has_prefix_of(self, other: "TokenSequence") -> bool:
         """Whether one computation of the prefix serves both. They must be of one group, which has one router jitter."""
         length = self.prefix_length
-        if self.group != other.group or self.input_ids[:length] != other.input_ids[: other.prefix_length]:
+        if self.group != other.group or self.first_ids(length) != other.first_ids(other.prefix_length):
             return False
         if self.routes is None or other.routes is None:
             return self.routes is other.routes
@@ -79,17 +79,24 @@ def share_prefixes(group: list[TokenSequence]) -> tuple[list[TokenSequence], flo
         for index in run:
             routes = group[index].routes
             if first is not None and routes is not None:
-                differs = (np.sort(routes[:length]) != np.sort(first[:length])).any(-1)
-                changed, decisions = changed + int(differs.sum()), decisions + differs.size
-                routes = np.concatenate([first[:length], routes[length:]])
+                decisions += length * routes.shape[1]
+                if not np.array_equal(routes[:length], first[:length]):
+                    changed += _count_different(routes[:length], first[:length])
+                    routes = np.concatenate([first[:length], routes[length:]])
             shared[index] = replace(group[index], routes=routes, shared_length=length)
     return shared, changed / decisions if decisions else 0.0
+
+
+def _count_different(routes: np.ndarray, other: np.ndarray) -> int:
+    """For how many tokens and layers two routes name other experts, in whatever order."""
+    columns, others = (np.ascontiguousarray(each.reshape(-1, each.shape[-1]).T) for each in (routes, other))
+    return int(np.any([(column != others).all(0) for column in columns], axis=0).sum())
 
 
 def _common_length(earlier: TokenSequence, later: TokenSequence) -> int:
     """How many of the later one's prompt tokens the earlier one also begins with."""
     most = min(earlier.input_length, len(later.prompt_ids))
-    differs = np.not_equal(earlier.input_ids[:most], later.prompt_ids[:most])
+    differs = np.not_equal(earlier.first_ids(most), later.prompt_ids[:most])
     return int(differs.argmax()) if differs.any() else most
 
 

@@ -64,6 +64,15 @@ def grouped_sequences(*response_lengths):
     return sequences
 
 
+def lopsided_sequences(sides, length=30):
+    """Sequences of one length, each of which uses only the lower half of the experts (0) or only the upper half (1)."""
+    sequences = [random_sequences((length,), seed, EXPERTS // 2)[0] for seed in range(len(sides))]
+    return [
+        replace(each, routes=each.routes + side * EXPERTS // 2, advantage=index - 2.5)
+        for index, (each, side) in enumerate(zip(sequences, sides, strict=True))
+    ]
+
+
 def updates_through_checkpoints(folder, checkpoints, recipes, layout, dtype=torch.float32):
     """Each with a new trainer, which takes over through a checkpoint. Yields each after its update."""
     for seed, recipe in enumerate(recipes):

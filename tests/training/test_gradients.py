@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from moerl.backend import parallel
-from moerl.batch import MicroBatch, RankBatch, UpdateTotals, divide_step, divide_update
+from moerl.batch import ExpertSpread, MicroBatch, RankBatch, UpdateTotals, divide_step, divide_update
 from moerl.runtime.job import Layout
 from tests.support.gradients import (
     actual_gradients,
@@ -17,9 +17,9 @@ from tests.support.gradients import (
     with_tool_output,
 )
 from tests.support.marks import slow
-from tests.support.models import VOCAB
+from tests.support.models import EXPERTS, VOCAB
 from tests.support.oracle import Oracle, assert_close_by_tensor, relative_errors
-from tests.support.training import make_recipe, make_trainer, random_sequences, whole_weights
+from tests.support.training import lopsided_sequences, make_recipe, make_trainer, random_sequences, whole_weights
 
 
 def test_the_fixture_clips_at_both_edges_and_passes_both_signs():
@@ -174,3 +174,12 @@ def test_only_later_updates_can_clip(ranks, tiny_model, updates, clips):
         return train_step(make_trainer(tiny_model(), recipe), shares, recipe, [1e-3] * updates)
 
     assert (ranks(1).run(step)[0]["policy/clip_fraction"] > 0) == clips
+
+
+def test_dealing_by_routes_changes_the_order_and_not_the_gradient(ranks, tiny_model):
+    sequences, spread = lopsided_sequences([0, 0, 1, 1, 0, 0, 1, 1]), ExpertSpread.of(EXPERTS, Layout(2, 2))
+    plain, dealt = (divide_update(sequences, 2, 30, spread=choice) for choice in (None, spread))
+    assert [batch.slots for batch in plain[1].micro_batches] != [batch.slots for batch in dealt[1].micro_batches]
+    expected = expected_gradients(tiny_model(), sequences)
+    for shares in (plain, dealt):
+        assert_close_by_tensor(ranks(2).run(actual_gradients, tiny_model(), shares, 2)[0], expected, 1e-4)
