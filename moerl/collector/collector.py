@@ -1,12 +1,12 @@
 """Making a step's batch: from problems to graded sequences, with their records in the run directory."""
 
 import functools
-import itertools
 import logging
 import math
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from statistics import fmean
 from time import monotonic
@@ -17,7 +17,7 @@ from moerl import heartbeat
 from moerl.analysis.evaluation import Evaluation
 from moerl.batch import TokenSequence, share_prefixes
 from moerl.collector.episodes import Episode, Segment, routes_of
-from moerl.collector.rows import Row, as_row, rollout_metrics, staleness_metrics
+from moerl.collector.rows import Row, as_row, rollout_metrics, staleness_metrics, with_grade
 from moerl.collector.runner import EpisodeRunner
 from moerl.collector.teacher import Teacher
 from moerl.config.schema import Recipe
@@ -59,10 +59,18 @@ class ProbeSample:
 
 
 @dataclass(frozen=True)
-class _GradedGroup:
-    segments: list[list[Segment]]
-    """Each episode's."""
+class _Group:
+    """A group's rows, and what training needs of it. A held-out group has only rows."""
+
     rows: list[Row]
+    sequences: list[TokenSequence]
+    """They lack their group's number, advantage and reward."""
+    episodes: list[int]
+    """The row of each sequence."""
+    disagreement: float
+    """The share of their common tokens' routes on which the sequences differed."""
+    annotated: Future[list[TokenSequence]] | None = None
+    """The sequences as the teacher will have scored them, if it has been asked."""
 
     def is_tied(self, field: str) -> bool:
         return len({row[field] for row in self.rows} - {None}) < 2
@@ -161,36 +169,47 @@ class Collector:
 
     def _make_batch(self, step: int, positions: list[int]) -> _Batch:
         config, objective = self._recipe.rollout, self._recipe.objective
-        sampled, kept = self._fill_batch(step, positions)
-        self._queue.give_back(positions[len(sampled) :])
-        for number, group in enumerate(kept):
-            advantages = group_advantages(group.rewards, [number] * len(group.rows), objective.advantage)
-            for row, advantage in zip(group.rows, advantages, strict=True):
-                row.update(group=number, advantage=advantage)
-
-        by_group, disagreements = zip(*map(self._sequences, kept), strict=True)
-        sequences = [sequence for group in by_group for sequence in group]
+        with ExitStack() as unfinished:
+            sampled, kept = self._fill_batch(step, positions, unfinished)
+            self._queue.give_back(positions[len(sampled) :])
+            kept = [self._ask_teacher(group, unfinished) for group in kept]
+            groups = [self._with_advantages(group, number) for number, group in enumerate(kept)]
         tied = fmean(group.is_tied("reward") for group in kept)
-        if self._teacher is not None:
-            sequences = self._teacher.annotate(sequences)
-        elif tied == 1:
+        if tied == 1 and self._teacher is None:
             log.warning(f"Step {step}: every group's rewards are tied, so the rewards teach nothing.")
-        seen, rows = ([row for group in groups for row in group.rows] for groups in (sampled, kept))
+        seen, rows = ([row for group in some for row in group.rows] for some in (sampled, kept))
         metrics = rollout_metrics(seen, by_source=len(self._dataset.train) > 1)
         metrics["reward/tied_groups"] = tied
-        logprobs = [segment.logprobs for group in sampled for episode in group.segments for segment in episode]
-        metrics["policy/sampled_entropy"] = -float(np.concatenate(logprobs).mean(dtype=np.float64))
+        metrics["policy/sampled_entropy"] = _entropy([each for group in sampled for each in group.sequences])
         if self._arch.experts:
-            metrics["router/prompt_disagreement"] = fmean(disagreements)
+            metrics["router/prompt_disagreement"] = fmean(group.disagreement for group in kept)
         if objective.dynamic_sampling_rounds > 1:
             metrics["reward/dropped_groups"] = 1 - len(kept) / len(sampled)
         if config.max_staleness:
             metrics |= staleness_metrics(rows, step - 1)
-        in_order = iter(sequences)
-        groups = [list(itertools.islice(in_order, len(group))) for group in by_group]
         return _Batch(groups, rows, metrics, positions[: len(sampled)])
 
-    def _fill_batch(self, step: int, positions: list[int]) -> tuple[list[_GradedGroup], list[_GradedGroup]]:
+    def _ask_teacher(self, group: _Group, unfinished: ExitStack) -> _Group:
+        """Have any teacher start on a group, unless it has. Closing `unfinished` ends its work."""
+        if self._teacher is None or group.annotated is not None:
+            return group
+        annotated = self._teacher.submit(group.sequences)
+        unfinished.callback(annotated.cancel)
+        return replace(group, annotated=annotated)
+
+    def _with_advantages(self, group: _Group, number: int) -> list[TokenSequence]:
+        """A group's sequences as they are trained on. Its rows get their number and advantage too."""
+        rewards = group.rewards
+        advantages = group_advantages(rewards, [number] * len(rewards), self._recipe.objective.advantage)
+        for row, advantage in zip(group.rows, advantages, strict=True):
+            row.update(group=number, advantage=advantage)
+        sequences = group.sequences if group.annotated is None else group.annotated.result()
+        return [
+            replace(sequence, group=number, advantage=advantages[episode], reward=rewards[episode])
+            for sequence, episode in zip(sequences, group.episodes, strict=True)
+        ]
+
+    def _fill_batch(self, step: int, positions: list[int], unfinished: ExitStack) -> tuple[list[_Group], list[_Group]]:
         """The groups that this step uses up, and those of them to train on.
 
         They differ under dynamic sampling, which adds its further draws to `positions`.
@@ -199,7 +218,11 @@ class Collector:
         sampling = self._sampling(config.group_size, config.temperature)
         size, versions = config.prompts_per_step, range(max(0, step - 1 - config.max_staleness), step)
         signal = "reward" if self._recipe.reward.control else "correctness"  # a control must not see correctness
-        sampled: list[_GradedGroup] = []
+        sampled: list[_Group] = []
+
+        def on_sampled(group: _Group) -> _Group:  # dynamic sampling may yet drop it, and waste the teacher's time
+            return self._ask_teacher(group, unfinished) if rounds == 1 else group
+
         mixed: list[int] = []
         while len(mixed) < size and len(sampled) < rounds * size:
             if sampled:
@@ -208,7 +231,7 @@ class Collector:
             with self._reading:  # the stream keeps one epoch's order at a time
                 fresh = positions[len(sampled) :]
                 seeded = [(self._stream[at], derive_seed(self._recipe.seed, "sample", at)) for at in fresh]
-            sampled += self._play_and_grade(seeded, sampling, versions)
+            sampled += self._play_and_grade(seeded, sampling, versions, on_sampled=on_sampled)
             mixed = [index for index, group in enumerate(sampled) if not group.is_tied(signal)]
         if len(mixed) >= size:  # problems past the last one needed are left for a later step
             return sampled[: mixed[size - 1] + 1], [sampled[index] for index in mixed[:size]]
@@ -221,14 +244,20 @@ class Collector:
         return sampled, [sampled[index] for index in sorted(mixed + tied[: size - len(mixed)])]
 
     def _play_and_grade(
-        self, seeded: list[tuple[Problem, int]], sampling: Sampling, versions: range, held_out: str | None = None
-    ) -> list[_GradedGroup]:
+        self,
+        seeded: list[tuple[Problem, int]],
+        sampling: Sampling,
+        versions: range,
+        held_out: str | None = None,
+        on_sampled: Callable[[_Group], _Group] = lambda group: group,
+    ) -> list[_Group]:
         """A graded group for each problem. Each is graded while the later ones are still being sampled."""
         spoke = monotonic()
         what = f"data.eval.{held_out}" if held_out else f"step {versions.stop}"
-        started: dict[int, Callable[[], tuple[_GradedGroup, list[Grade]]]] = {}
+        started: dict[int, tuple[_Group, Callable[[], list[Grade]]]] = {}
         for index, episodes in self._runner.play(seeded, sampling, versions):
-            started[index] = self._start_grading(episodes, only_correctness=held_out is not None)
+            group, wait = self._start_grading(episodes, is_held_out=held_out is not None)
+            started[index] = on_sampled(group), wait
             if monotonic() > spoke + _QUIET_SECONDS:
                 log.info(f"Sampled {len(started):,} of {len(seeded):,} problems for {what}.")
                 spoke = monotonic()
@@ -237,35 +266,34 @@ class Collector:
         for index in range(len(seeded)):
             heartbeat.beat()
             sampling.interrupt()
-            group, grades = started.pop(index)()
-            groups.append(group)
+            group, wait = started.pop(index)
+            grades = wait()
+            groups.append(replace(group, rows=list(map(with_grade, group.rows, grades))))
             every_grade += grades
         require_few_faults(every_grade, self._recipe.reward, what)
         return groups
 
-    def _start_grading(
-        self, episodes: list[Episode], only_correctness: bool
-    ) -> Callable[[], tuple[_GradedGroup, list[Grade]]]:
-        """Start grading a group. Call the result to wait for it."""
+    def _start_grading(self, episodes: list[Episode], is_held_out: bool) -> tuple[_Group, Callable[[], list[Grade]]]:
+        """A group that lacks its grades, and a function that waits for them. Neither keeps the episodes' own arrays."""
         segments = [episode.segments() for episode in episodes]
         decode_prompt = functools.cache(lambda ids: self._renderer.decode_prompt(list(ids)))
         samples = [self._sample(*pair, decode_prompt) for pair in zip(episodes, segments, strict=True)]
         whole = [sample for episode, sample in zip(episodes, samples, strict=True) if not episode.fault]
-        wait = self._grader.submit(whole, only_correctness) if whole else list[Grade]
+        wait = self._grader.submit(whole, only_correctness=is_held_out) if whole else list[Grade]
+        faults, forfeits = [each.fault for each in episodes], [each.is_forfeit for each in episodes]
 
-        def finish() -> tuple[_GradedGroup, list[Grade]]:
+        def finish() -> list[Grade]:
             given = iter(wait())
-            grades = [Grade(fault=episode.fault) if episode.fault else next(given) for episode in episodes]
+            grades = [Grade(fault=fault) if fault else next(given) for fault in faults]
             lowest = min((grade.correctness for grade in grades if grade.correctness is not None), default=0.0)
-            has_control = bool(self._recipe.reward.control) and not only_correctness
-            grades = [
-                _lowered(grade, lowest, has_control) if episode.is_forfeit else grade
-                for episode, grade in zip(episodes, grades, strict=True)
+            has_control = bool(self._recipe.reward.control) and not is_held_out
+            return [
+                _lowered(grade, lowest, has_control) if is_forfeit else grade
+                for is_forfeit, grade in zip(forfeits, grades, strict=True)
             ]
-            parts = zip(episodes, segments, samples, grades, strict=True)
-            return _GradedGroup(segments, [as_row(*part, self._recipe) for part in parts]), grades
 
-        return finish
+        rows = [as_row(*part, self._recipe) for part in zip(episodes, segments, samples, strict=True)]
+        return _group(rows, [] if is_held_out else segments), finish
 
     def _sample(
         self, episode: Episode, segments: list[Segment], decode_prompt: Callable[[tuple[int, ...]], str]
@@ -289,24 +317,31 @@ class Collector:
             score=episode.score,
         )
 
-    def _sequences(self, group: _GradedGroup) -> tuple[list[TokenSequence], float]:
-        """A group's sequences, and the share of their common tokens' routes on which they differed."""
-        sequences = [
+
+def _group(rows: list[Row], segments: list[list[Segment]]) -> _Group:
+    """The group with these rows, and with a sequence for each segment of each episode."""
+    sequences, disagreement = share_prefixes(
+        [
             TokenSequence(
                 segment.prompt_ids,
                 segment.ids,
-                advantage=row["advantage"],
                 sampler_logprobs=segment.logprobs,
                 routes=segment.routes(),
-                group=row["group"],
-                reward=reward,
-                response_mask=None if all(segment.is_sampled) else np.array(segment.is_sampled),
+                response_mask=None if segment.is_sampled.all() else segment.is_sampled,
                 is_segment=number > 0,
             )
-            for segments, row, reward in zip(group.segments, group.rows, group.rewards, strict=True)
-            for number, segment in enumerate(segments)
+            for of_episode in segments
+            for number, segment in enumerate(of_episode)
         ]
-        return share_prefixes(sequences)
+    )
+    episodes = [episode for episode, of_episode in enumerate(segments) for _ in of_episode]
+    return _Group(rows, sequences, episodes, disagreement)
+
+
+def _entropy(sequences: list[TokenSequence]) -> float:
+    """The sampler's entropy, as estimated by the mean of its tokens' log-probs."""
+    logprobs = [each.sampler_logprobs for each in sequences if each.sampler_logprobs is not None]
+    return -sum(float(each.sum(dtype=np.float64)) for each in logprobs) / sum(map(len, logprobs))
 
 
 def _lowered(grade: Grade, lowest: float, has_control: bool) -> Grade:

@@ -84,32 +84,33 @@ class Segment:
     turns: list[Turn]
     prompt_ids: list[int]
     ids: list[int]
-    is_sampled: list[bool]
+    is_sampled: np.ndarray
     logprobs: np.ndarray
     """One for each sampled token, as in `versions`."""
     versions: np.ndarray
 
     @classmethod
     def of(cls, turns: list[Turn]) -> Self:
-        ids, is_sampled, logprobs, versions = list[int](), list[bool](), [], []
+        ids, is_sampled, logprobs, versions = list[int](), [], [], []
         for turn, following in zip(turns, [*turns[1:], None], strict=True):
             reply = turn.completion
             kept = len(reply.ids) - (following is not None and following.context.replaces_stop)
             read = following.context.read if following else []
             ids += reply.ids[:kept] + read
-            is_sampled += [True] * kept + [False] * len(read)
+            is_sampled.append(np.arange(kept + len(read)) < kept)
             logprobs.append(reply.logprobs[:kept])
             versions.append(reply.versions[:kept])
         first = turns[0].context
         prompt_ids = first.ids() if first.parent else first.read  # a group holds its prompt once
-        return cls(turns, prompt_ids, ids, is_sampled, np.concatenate(logprobs), np.concatenate(versions))
+        return cls(turns, prompt_ids, ids, *map(np.concatenate, (is_sampled, logprobs, versions)))
 
     def routes(self) -> np.ndarray:
         path = [*self.turns[0].context.earlier, *self.turns]
-        return np.concatenate([turn.completion.routes for turn in path if turn.completion.routes is not None])
+        parts = [turn.completion.routes for turn in path if turn.completion.routes is not None]
+        return np.concatenate(parts) if len(parts) > 1 else parts[0]
 
     def as_fields(self) -> dict[str, Any]:
-        mask = list(map(int, self.is_sampled))
+        mask = self.is_sampled.astype(int).tolist()
         return {"prompt_ids": self.prompt_ids, "response_ids": self.ids, "response_mask": mask}
 
 
@@ -162,7 +163,7 @@ def checked_completion(completion: Completion, new_tokens: int, arch: Architectu
 
     A token from weights outside `versions` is an error.
     """
-    if wrong := set(completion.versions.tolist()).difference(versions):
+    if wrong := set(np.unique(completion.versions).tolist()).difference(versions):
         allowed = f"step {versions[0]}" if len(versions) == 1 else f"steps {versions[0]} to {versions[-1]}"
         raise SamplerError(f"The sampler used the weights of step {min(wrong)}, not those of {allowed}.")
     return replace(completion, routes=routes_of(completion, new_tokens + len(completion.ids), arch))

@@ -1,9 +1,10 @@
 """Graded episodes as rows of the run directory, and those rows as metrics."""
 
-import itertools
 from collections import defaultdict
 from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from moerl.analysis.evaluation import row_accuracy
 from moerl.collector.episodes import Episode, Segment
@@ -14,26 +15,27 @@ from moerl.rewards.sample import Sample
 Row = dict[str, Any]
 
 
-def as_row(episode: Episode, segments: list[Segment], sample: Sample, grade: Grade, recipe: Recipe) -> Row:
-    """A graded episode as a row of the run's rollouts. Its prompt and response are its last reply's segment."""
-    versions = [version for segment in segments for version in segment.versions.tolist()]
+def as_row(episode: Episode, segments: list[Segment], sample: Sample, recipe: Recipe) -> Row:
+    """An episode as a row of the run's rollouts, less its grade. Its prompt and response are its last reply's."""
+    versions = np.concatenate([segment.versions for segment in segments] or [np.zeros(0, int)])
+    starts = np.flatnonzero(np.diff(versions, prepend=-1))
+    runs = np.column_stack([versions[starts], np.diff(starts, append=len(versions))]).tolist()
     row = {
         "problem_id": episode.problem.id,
         "prompt": sample.prompt_text,
         "response": sample.response,
         "answer": None if episode.problem.answer is None else str(episode.problem.answer),
-        **grade.as_fields(),
         "finish": "length" if episode.is_truncated else "stop",
-        "policy_version": min(versions, default=None),
+        "policy_version": min((version for version, _ in runs), default=None),
         "prompt_ids": sample.prompt_ids,
         "response_ids": sample.ids,
     }
     if recipe.rollout.max_staleness:
-        row["token_versions"] = [[version, len(list(tokens))] for version, tokens in itertools.groupby(versions)]
+        row["token_versions"] = runs
     if episode.problem.environment:
         last = episode.last_of(segments)
         row |= {
-            "response_mask": list(map(int, last.is_sampled)) if last else [],
+            "response_mask": last.as_fields()["response_mask"] if last else [],
             "turns": len(episode.turns),
             "tool_calls": episode.tool_calls,
             "malformed_calls": episode.malformed_calls,
@@ -44,6 +46,11 @@ def as_row(episode: Episode, segments: list[Segment], sample: Sample, grade: Gra
             "other_segments": [segment.as_fields() for segment in segments if segment is not last],
         }
     return row
+
+
+def with_grade(row: Row, grade: Grade) -> Row:
+    """The row with its grade, which stands next to the answer, where people look for it."""
+    return {key: row[key] for key in ("problem_id", "prompt", "response", "answer")} | grade.as_fields() | row
 
 
 def rollout_metrics(rows: list[Row], by_source: bool) -> dict[str, float]:

@@ -41,7 +41,9 @@ def metrics_of_a_step_with_servers(model, folder, pool):
     likeliest = {"20": {"logprob": -1.0}}
     with StandIn() as sampler, StandIn("teacher") as teacher:
         teacher.answers[GENERATE] = lambda body: (200, {"prompt_logprobs": [likeliest] * len(body["token_ids"])})
-        annotated = Teacher(teacher.server, recipe.distill.top_k, spec.arch.vocab, 60).annotate(rollouts.groups[0])
+        annotated = (
+            Teacher(teacher.server, recipe.distill.top_k, spec.arch.vocab, 60).submit(rollouts.groups[0]).result()
+        )
         of_sampler = client([sampler.server], spec, recipe, folder).take_metrics()
     of_update = train_step(make_trainer(model, recipe), divide_update(annotated, 1, 64), recipe, [0.0])
     return {*rollouts.metrics, *of_sampler, *of_update}
