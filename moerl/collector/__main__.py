@@ -3,13 +3,15 @@
 Replies are pickled, so their classes must not be defined here, where their module would be `__main__`.
 """
 
-import pickle
+import ctypes
 from concurrent.futures import wait
 from contextlib import suppress
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener
+from typing import Any
 
 from moerl import heartbeat
+from moerl.collector import wire
 from moerl.collector.service import CollectorService, NeedsWeights
 from moerl.inference.vllm_engine import VllmEngine
 from moerl.inference.vllm_http import POLL_SECONDS
@@ -42,9 +44,18 @@ def serve(job: Job) -> None:
             answer = in_thread(service.answer, request)
         while wait([answer], POLL_SECONDS).not_done and not engine.dispatcher.needs_weights:
             heartbeat.touch(job.heartbeat)  # servers and rewards have time limits of their own
-        for rank, reply in enumerate(answer.result() if answer.done() else [NeedsWeights()] * count):
-            with suppress(ConnectionError):  # a dead rank is torchrun's to report
-                ranks[rank].send_bytes(pickle.dumps(reply))  # `send` would put tensors in shared memory
+        if answer.done():
+            _send(ranks, answer.result())
+            del answer
+            ctypes.CDLL(None).malloc_trim(0)  # or glibc would keep the batch's pages while the ranks train
+        else:
+            _send(ranks, [NeedsWeights()] * count)
+
+
+def _send(ranks: dict[int, Connection], replies: list[Any]) -> None:
+    for rank, reply in enumerate(replies):
+        with suppress(ConnectionError):  # a dead rank is torchrun's to report
+            wire.send(ranks[rank], reply)
 
 
 if __name__ == "__main__":

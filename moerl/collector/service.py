@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from moerl.batch import RankBatch, divide_step
+from moerl.batch import ExpertSpread, RankBatch, divide_step
 from moerl.collector.collector import Collector
 from moerl.collector.episodes import open_renderer
 from moerl.collector.teacher import Teacher
@@ -49,7 +49,7 @@ class CollectorService:
         self._job, self._engine = job, engine
         recipe, arch = job.recipe, ModelSpec.read(job.model_folder).arch
         renderer, self._pool = open_renderer(job.model_folder, recipe, job.created), open_pool(recipe.reward)
-        teacher = None
+        self._spread, teacher = ExpertSpread.of(arch.experts, job.placement.layout), None
         if job.teacher_url:
             server = Server("teacher", job.teacher_url, job.secret)
             teacher = Teacher(server, recipe.distill.top_k, arch.vocab, recipe.rollout.hang_seconds)
@@ -81,7 +81,13 @@ class CollectorService:
         rollouts = self._collector.collect(argument)
         updates, budget = recipe.train.updates_per_step, recipe.train.max_tokens_per_microbatch
         rank_batches = divide_step(
-            rollouts.groups, updates, layout.data, budget, recipe.shares_prompts, skips_tied_groups(recipe)
+            rollouts.groups,
+            updates,
+            layout.data,
+            budget,
+            recipe.shares_prompts,
+            skips_tied_groups(recipe),
+            self._spread,
         )
         metrics = rollouts.metrics | self._engine.take_metrics()
         return [StepBatch(rank_batches[layout.data_rank(rank)], metrics, rollouts.progress) for rank in range(ranks)]

@@ -72,6 +72,7 @@ class _Loop:
             metrics_log.record_layers(step, layers)
             if not self._conclude(progress, metrics, recipe.evaluates_in(step), batch.rank_batches):
                 return
+            del batch  # or it would be held beside the next one
         export_model(self.trainer, self.run, progress, self.run.model)
 
     def begin(self) -> Probe | None:

@@ -74,7 +74,7 @@ class HealthMonitor:
             f"update_{update}.micro_batch_{number}.{name}": value.cpu().contiguous().clone()
             for update, rank_batch in enumerate(rank_batches)
             for number, batch in enumerate(rank_batch.micro_batches)
-            for name, value in vars(batch).items()
+            for name, value in (vars(batch) | {"routes": batch.routes}).items()
             if isinstance(value, Tensor)
         }
         folder.mkdir(parents=True, exist_ok=True)

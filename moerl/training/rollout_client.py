@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -14,6 +13,7 @@ import torch
 from torch import Tensor
 
 from moerl.backend import parallel
+from moerl.collector import wire
 from moerl.collector.collector import ProbeSample
 from moerl.collector.service import CollectorService, NeedsWeights, Request, StepBatch
 from moerl.errors import JobEndingError, MoerlError, PeerLostError, RunError
@@ -241,13 +241,13 @@ def _connect(address: str | tuple[str, int], secret: str) -> Connection:
 def _exchange(job: Job, connection: Connection, request: Request | None) -> Any:
     """This rank's reply to a request, which may be an error. A request of None goes on with the last one."""
 
-    async def receive() -> bytes:
-        return await asyncio.wrap_future(in_thread(connection.recv_bytes))
+    async def receive() -> Any:
+        return await asyncio.wrap_future(in_thread(wire.receive, connection))
 
     try:
         if parallel.rank() == 0:
             connection.send(request)
-        return pickle.loads(on_loop(interruptible(receive(), lambda: raise_if_shutting_down(job))).result())
+        return on_loop(interruptible(receive(), lambda: raise_if_shutting_down(job))).result()
     except JobEndingError as error:
         return error
     except (EOFError, OSError):
