@@ -3,9 +3,10 @@
 import io
 import math
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -91,8 +92,8 @@ def observe_old_policy(accumulator: MetricAccumulator, batch: MicroBatch, scores
     """Add one micro-batch's entropy, mismatch and routing, under the policy that the step began with."""
     if batch.is_filler:
         return
-    assert batch.sampler_logprobs is not None and batch.routes is not None
-    logprobs, routers = scores.logprobs.detach(), scores.routers
+    logprobs, routers, sampled = scores.logprobs.detach(), scores.routers, batch.routes
+    assert batch.sampler_logprobs is not None and sampled is not None
     log_rho = (logprobs - batch.sampler_logprobs).double()
     accumulator.average("policy/entropy", scores.entropy)
     accumulator.average("mismatch/kl", token_kl(logprobs, batch.sampler_logprobs))
@@ -104,7 +105,7 @@ def observe_old_policy(accumulator: MetricAccumulator, batch: MicroBatch, scores
 
     preferred = routers.preferred[batch.reads]
     accumulator.add("load", routing.expert_load(preferred, routers.log_scores.shape[-1]))
-    accumulator.add("flips", routing.count_flips(batch.routes[batch.reads], preferred))
+    accumulator.add("flips", routing.count_flips(parallel.to_device(sampled)[batch.reads], preferred))
     accumulator.add("margins", routing.margin_histogram(routers.margin[batch.reads]))
     if recipe.router.jitter:
         accumulator.average("router/jitter", routers.jitter[batch.reads])
@@ -211,12 +212,15 @@ class MetricsLogger:
 
     def amend_rollouts(self, step: int, amendments: list[dict[str, float]]) -> None:
         """Add to each of the step's stored rollouts the fields that only the trainer could work out."""
+
+        def amended(path: Path) -> Iterator[dict[str, Any]]:
+            pending = deque(amendments)
+            for row in files.iterate_jsonl(path):
+                yield row if row.get("segments") == 0 else row | pending.popleft()  # it never called the model
+            assert not pending, "every amendment is for a stored rollout"
+
         if self._board is not None and amendments:
-            rows = files.read_jsonl(self._run.rollouts(step))
-            trained = [row for row in rows if row.get("segments") != 0]  # the others never called the model
-            for row, amendment in zip(trained, amendments, strict=True):
-                row.update(amendment)
-            files.write_jsonl(self._run.rollouts(step), rows)
+            files.write_jsonl(self._run.rollouts(step), amended(self._run.rollouts(step)))
 
     def close(self) -> None:
         if self._board is not None:

@@ -1,5 +1,6 @@
 """One update: the scoring passes before it, and its gradient. All ranks call every method together."""
 
+import mmap
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -22,12 +23,16 @@ from moerl.training.metrics import MetricAccumulator, observe_correction, observ
 
 @dataclass(frozen=True)
 class Snapshot:
-    """What an update needs of the old or the initial policy's view of one micro-batch."""
+    """What an update needs of the old or the initial policy's view of one micro-batch.
+
+    A whole step's snapshots are held at once, so all but the log-probs wait in host memory.
+    """
 
     logprobs: Tensor
-    preferred_routes: Tensor
+    preferred_routes: Tensor | None
+    """[T, L, K], the old policy's, if they are replayed or later weights are compared with them."""
     router_logits: Tensor | None
-    """[T, L, E] in host memory, if the routers are anchored to this policy."""
+    """[T, L, E], if the routers are anchored to this policy."""
     chosen_logprobs: Tensor | None
     """[R, L, K], for router-shift weighting."""
 
@@ -102,7 +107,7 @@ class Update:
             if self._recipe.objective.kl_coef:
                 accumulator.average("policy/reference_kl", token_kl(self.initial[index].logprobs, scores.logprobs))
             if not (self._is_first or batch.is_filler):
-                observe_movement(accumulator, batch, self.old[index].preferred_routes, scores)
+                observe_movement(accumulator, batch, self._old_routes(index), scores)
             return result.loss
 
         self._trainer.backward(self.rank_batch.micro_batches, router_inputs, self._recipe.rollout.temperature, loss)
@@ -129,14 +134,18 @@ class Update:
         batches, router_inputs, config = self.rank_batch.micro_batches, self._router_inputs(), self._recipe.router
 
         def keep(index: int, scores: Scores) -> Snapshot:
-            batch, routers, chosen = batches[index], scores.routers, None
+            batch, routers, preferred, chosen = batches[index], scores.routers, None, None
             if policy == "old":
                 observe_old_policy(self._accumulator, batch, scores, self._recipe)
-                if config.shift_coef:
-                    routes = _used(router_inputs[index], routers.preferred)
-                    chosen = chosen_logprobs(routers.log_scores[batch.scored], routes[batch.scored])
+                if config.replay == "trainer" or not self._is_first:
+                    is_few = self._trainer.spec.arch.experts <= 256
+                    preferred = _on_host(routers.preferred.byte() if is_few else routers.preferred)
+                if config.shift_coef and not self._is_first:
+                    replayed = router_inputs[index].replayed
+                    routes = routers.preferred if replayed is None else parallel.to_device(replayed)
+                    chosen = _on_host(chosen_logprobs(routers.log_scores[batch.scored], routes[batch.scored]))
             logits = _on_host_by_layer(routers.log_scores) if config.anchored_to(policy) else None
-            return Snapshot(scores.logprobs, routers.preferred, logits, chosen)
+            return Snapshot(scores.logprobs, preferred, logits, chosen)
 
         return self._trainer.score(batches, router_inputs, self._recipe.rollout.temperature, keep)
 
@@ -160,13 +169,18 @@ class Update:
     def _global_load(self, router_inputs: list[RouterInputs]) -> Tensor:
         """[L, E] shares of the experts that this update will use. Without replay only one more pass can tell."""
         arch, batches = self._trainer.spec.arch, self.rank_batch.micro_batches
-        routes = [inputs.replayed for inputs in router_inputs]
-        if self._recipe.router.replay == "none":
-            routes = self._trainer.score(batches, router_inputs, 1.0, lambda _, scores: scores.routers.preferred)
         load = torch.zeros(arch.moe_layers, arch.experts, dtype=torch.long, device=self._trainer.device)
-        for batch, used in zip(batches, routes, strict=True):
-            if used is not None and not batch.is_filler:
-                load += expert_load(used[batch.reads], arch.experts)
+
+        def count(index: int, routes: Tensor | None) -> Tensor:
+            if routes is None or batches[index].is_filler:
+                return torch.zeros_like(load)
+            return expert_load(parallel.to_device(routes)[batches[index].reads], arch.experts)
+
+        if self._recipe.router.replay == "none":
+            loads = self._trainer.score(batches, router_inputs, 1.0, lambda at, new: count(at, new.routers.preferred))
+            load = sum(loads, load)
+        else:
+            load = sum((count(index, inputs.replayed) for index, inputs in enumerate(router_inputs)), load)
         return parallel.sum_over_data_ranks(load) / (self.rank_batch.totals.input_tokens * arch.top_k)
 
     def _select_tokens(self) -> dict[str, Tensor]:
@@ -198,12 +212,19 @@ class Update:
         ]
         return _sum_by_episode(self.rank_batch, log_rho)
 
+    def _old_routes(self, index: int) -> Tensor:
+        routes = self.old[index].preferred_routes
+        assert routes is not None
+        return parallel.to_device(routes)
+
     def _shift_weights(self, index: int, scores: Scores, router_inputs: RouterInputs) -> Tensor | None:
         if self._is_first or (before := self.old[index].chosen_logprobs) is None:
             return None
         scored = self.rank_batch.micro_batches[index].scored
-        routes = _used(router_inputs, self.old[index].preferred_routes)[scored]
-        weights = shift_weights(chosen_logprobs(scores.routers.log_scores[scored], routes), before, self._recipe.router)
+        replayed = router_inputs.replayed
+        routes = self._old_routes(index) if replayed is None else parallel.to_device(replayed)
+        now = chosen_logprobs(scores.routers.log_scores[scored], routes[scored])
+        weights = shift_weights(now, parallel.to_device(before), self._recipe.router)
         self._accumulator.average("router/shift_weight", weights)
         return weights
 
@@ -240,5 +261,11 @@ def _on_host_by_layer(logits: Tensor) -> Tensor:
     return on_host.copy_(by_layer, non_blocking=True).transpose(0, 1)
 
 
-def _used(router_inputs: RouterInputs, preferred: Tensor) -> Tensor:
-    return preferred if router_inputs.replayed is None else router_inputs.replayed
+def _on_host(values: Tensor) -> Tensor:
+    """A copy in pages of its own, which go back to the system with it, as pinned ones and the heap's do not."""
+    if not values.numel():
+        return torch.empty(values.shape, dtype=values.dtype)
+    if values.is_cuda:
+        values = torch.empty(values.shape, dtype=values.dtype, pin_memory=True).copy_(values)
+    pages = mmap.mmap(-1, values.nbytes, mmap.MAP_PRIVATE)
+    return torch.frombuffer(pages, dtype=values.dtype).view(values.shape).copy_(values)
