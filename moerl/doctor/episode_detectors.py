@@ -73,7 +73,7 @@ def episodes_at_their_limits(history: History) -> Finding | None:
     if not (spell := history["response/limited"].above(episodes.MANY_LIMITED)):
         return None
     evidence, overrides = history.trend("response/limited", spell, ".0%"), []
-    if rows := [row for row in history.rollouts(spell.last) if "limit" in row]:
+    if rows := [row for row in history.responses(spell.last) if "limit" in row]:
         failures = episodes.failures_by_limit(rows)
         if failures.total() <= episodes.MANY_LIMITED * len(rows):
             return None

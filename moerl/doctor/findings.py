@@ -10,9 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from moerl.analysis.episodes import transcript
 from moerl.analysis.evaluation import row_accuracy
-from moerl.config.redaction import redact
 from moerl.doctor.history import History, Row, Spell
 from moerl.runs.resuming import FIXED_AT_BRANCH
 
@@ -27,7 +25,7 @@ DECLINE = ("reward collapse", *NO_GAIN)
 CHANGED_TEXT = (*DECLINE, "router collapse", "format errors in evaluation")
 """For `Detector.explains`: the symptoms of a model that has come to write another kind of text."""
 
-_MOST_SAMPLES, _MOST_LAYERS, _MOST_CHARACTERS = 3, 3, 300
+_MOST_SAMPLES, _MOST_LAYERS = 3, 3
 
 
 @dataclass(frozen=True)
@@ -99,27 +97,15 @@ def lower_lr(history: History) -> str:
 
 
 def samples(history: History, step: int, rank: Callable[[Row], Any] = lambda row: 0) -> list[dict[str, Any]]:
-    """Excerpts of the highest-ranking responses of a step, each to another problem."""
+    """Excerpts of the highest-ranking responses of a step, each to another problem. `rank` gets their outlines."""
     chosen: dict[str, Row] = {}
-    for row in sorted(history.rollouts(step), key=rank, reverse=True):
+    for row in sorted(history.responses(step), key=rank, reverse=True):
         chosen.setdefault(row["problem_id"], row)
-    return [excerpt(row) | {"step": step} for row in list(chosen.values())[:_MOST_SAMPLES]]
-
-
-def excerpt(row: Row, characters: int = _MOST_CHARACTERS) -> dict[str, Any]:
-    """What is shown of a stored response: its shortened text, its grades, and any fault with secrets redacted."""
-    fields = ("problem_id", "answer", "finish", "correctness", "reward", "auxiliary", "turns", "segments", "limit")
-    shown = {"response": shortened(transcript(row), characters)} | {key: row[key] for key in fields if key in row}
-    return shown | {"fault": redact(row["fault"])} if "fault" in row else shown
+    return [row["excerpt"] | {"step": step} for row in list(chosen.values())[:_MOST_SAMPLES]]
 
 
 def is_wrong(row: Row) -> bool:
     return row_accuracy(row) == 0
-
-
-def shortened(text: str, most: int) -> str:
-    """A long text without its middle. The end is kept, as that is where the answer is, or the loop."""
-    return text if len(text) <= most else f"{text[: most // 2]} […] {text[-most // 2 :]}"
 
 
 def worst_layers(values: Sequence[float] | np.ndarray | None) -> list[int]:

@@ -7,6 +7,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Self
 
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from moerl.analysis.evaluation import Row, restate_metrics
+from moerl.analysis.outlines import outline
 from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _STARTING_STEPS = 3
 _WINDOW = 5
+_REMEMBERED_STEPS = 32  # more than there are detectors that read responses
 _UNKNOWN_MARGIN = 0.04
 """The 95% margin of an accuracy on 500 problems, which serves where a run logged no interval."""
 
@@ -138,6 +141,7 @@ class History:
     def __init__(self, run: RunDirectory, recipe: Recipe, rows: Iterable[Row]) -> None:
         self.run, self.recipe, self.rows = run, recipe, list[Row]()
         self._columns = defaultdict[str, tuple[array, array]](lambda: (array("q"), array("d")))
+        self._outlines = lru_cache(_REMEMBERED_STEPS)(lambda path, _: list(map(outline, files.iterate_jsonl(path))))
         for row in rows:
             self.add(row)
 
@@ -230,10 +234,15 @@ class History:
             return [manifest["moe_layers"][row] for row in rows]
         return [manifest.get("dense_layers", 0) + row for row in rows]  # format version 1 lists none
 
-    def rollouts(self, step: int) -> list[Row]:
-        """A step's stored responses, or none if they have been removed."""
+    def responses(self, step: int) -> list[Row]:
+        """The outlines of a step's stored responses, or none if those have been removed.
+
+        A step's file may take a GiB, and a live run's detectors ask for it again after every step. So it is read once.
+        """
         path = self.run.rollouts(step)
-        return files.read_jsonl(path) if path.is_file() else []
+        if not path.is_file():
+            return []
+        return self._outlines(path, path.stat().st_mtime_ns)  # the trainer may amend it
 
     def router_statistics(self, step: int) -> dict[str, np.ndarray]:
         """A step's router statistics by name, each with a row for every MoE layer. Empty if there are none."""

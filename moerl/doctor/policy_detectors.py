@@ -1,8 +1,8 @@
 """Detectors of what the policy writes: it grows too sure or too unsure, or its responses grow, shrink or never end."""
 
 from dataclasses import replace
+from operator import itemgetter
 
-from moerl.analysis.episodes import response_tokens
 from moerl.doctor.findings import CHANGED_TEXT, DECLINE, Finding, detects, finding_during, is_wrong, lower_lr, samples
 from moerl.doctor.history import History
 
@@ -66,7 +66,7 @@ def runaway_length(history: History) -> Finding | None:
         "Something pays for length or fails to punish it, so responses loop or ramble up to the limit.",
         "Penalise the last stretch of the budget, and remove any reward for length.",
         overrides=_gate_brevity(history) or ["objective.overlong_buffer=0.2"],
-        samples=samples(history, spell.last, response_tokens),
+        samples=samples(history, spell.last, itemgetter("tokens")),
     )
 
 
@@ -83,9 +83,9 @@ def tight_budget(history: History) -> Finding | None:
         "rollout.max_new_tokens is too small for this task, so the model is taught to be brief rather than right.",
         "Allow longer responses, or ask for shorter ones in the prompt.",
         overrides=[f"rollout.max_new_tokens={2 * history.recipe.rollout.max_new_tokens}"],
-        samples=samples(history, spell.last, response_tokens),
+        samples=samples(history, spell.last, itemgetter("tokens")),
     )
-    limits = [row.get("limit", "tokens") for row in history.rollouts(spell.last) if row["finish"] == "length"]
+    limits = [row.get("limit", "tokens") for row in history.responses(spell.last) if row["finish"] == "length"]
     if limits.count("tokens") < len(limits) / 2:
         cause = "The max_tokens of the agent's own requests cuts the replies short."
         return replace(finding, cause=cause, fix="Raise it in the agent, or leave it out.", overrides=[])
@@ -113,7 +113,7 @@ def wrong_answers_lengthen(history: History) -> Finding | None:
         cause,
         "Divide the loss by a constant length, and penalise the last stretch of the budget.",
         overrides=[override],
-        samples=samples(history, spell.last, lambda row: (is_wrong(row), response_tokens(row))),
+        samples=samples(history, spell.last, lambda row: (is_wrong(row), row["tokens"])),
     )
 
 
@@ -130,7 +130,7 @@ def length_collapse(history: History) -> Finding | None:
         "A short failure earns more than an honest attempt.",
         "Let brevity pay only for a right answer.",
         overrides=_gate_brevity(history),
-        samples=samples(history, spell.last, lambda row: -response_tokens(row)),
+        samples=samples(history, spell.last, lambda row: -row["tokens"]),
     )
 
 

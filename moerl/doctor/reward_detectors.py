@@ -80,13 +80,13 @@ def tied_groups(history: History) -> Finding | None:
         return None
     evidence = f"{spell.level:.0%} of groups have equal rewards, and so no gradient."
     groups = defaultdict(list)
-    for row in history.rollouts(spell.last):
+    for row in history.responses(spell.last):
         groups[row["group"]].append(row)
     cause, overrides = "The problems are too easy or too hard for this model.", ["objective.dynamic_sampling_rounds=4"]
     if groups:
         accuracies = [{row_accuracy(row) for row in group} for group in groups.values()]
         right, wrong = accuracies.count({1}) / len(groups), accuracies.count({0}) / len(groups)
-        alike = fmean(len({row["response"] for row in group}) == 1 for group in groups.values())
+        alike = fmean(len({row["text_hash"] for row in group}) == 1 for group in groups.values())
         evidence += f" In step {spell.last}, {right:.0%} are all right, {wrong:.0%} all wrong, and in {alike:.0%} "
         evidence += "every response is the same."
     if history.recipe.rollout.temperature < 0.5:

@@ -17,10 +17,11 @@ import numpy as np
 
 from moerl.analysis.comparison import gain
 from moerl.analysis.episodes import response_tokens
+from moerl.analysis.outlines import excerpt, shortened
 from moerl.config.loading import flatten
 from moerl.config.redaction import redact
 from moerl.doctor.diagnosis import diagnose
-from moerl.doctor.findings import excerpt, next_command, shortened
+from moerl.doctor.findings import next_command
 from moerl.doctor.history import History, Row, Series
 from moerl.errors import InputError
 from moerl.runs import files
@@ -132,7 +133,7 @@ def _rollouts(history: History, onsets: list[int], most: int) -> list[dict[str, 
     """A few groups from each of `most` evenly spaced steps, and from the onsets of the first two alarms."""
     steps = [row["step"] for row in history.rows if history.run.rollouts(row["step"]).is_file()]
     chosen = {steps[index] for index in _evenly_spaced(len(steps), most)} | (set(onsets[:2]) & set(steps))
-    return [{"step": step, "groups": _groups(history.rollouts(step))} for step in sorted(chosen)]
+    return [{"step": step, "groups": _groups(files.read_jsonl(history.run.rollouts(step)))} for step in sorted(chosen)]
 
 
 def _groups(rows: list[Row]) -> list[dict[str, Any]]:

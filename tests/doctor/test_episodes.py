@@ -123,3 +123,14 @@ def test_problems_stay_apart_although_an_agent_ends_each_with_the_same_request()
     rows = episode_rows(answer="7", prompt="Now answer.")
     assert Evaluation(rows).summarise().problems == 1
     assert Evaluation([row | {"other_segments": [SEGMENT]} for row in rows]).summarise().problems == 2
+
+
+def test_a_live_doctor_reads_a_steps_rollouts_once_and_keeps_no_token(tmp_path, monkeypatch):
+    whole = history_of(tmp_path, LIMITED, episode_rows(limit="turns", response_ids=[7] * 1000))
+    read, iterate = [], files.iterate_jsonl
+    monkeypatch.setattr(files, "iterate_jsonl", lambda path: read.append(path) or iterate(path))
+    alarms = Alarms(History(whole.run, whole.recipe, []))
+    assert any(finding.samples for row in whole.rows for finding in alarms.after(row))
+    diagnose(alarms.history)
+    assert read and len(read) == len(set(read))
+    assert all(row["tokens"] == 1000 and len(str(row)) < 1000 for row in alarms.history.responses(40))
