@@ -15,7 +15,7 @@ from moerl.config.schema import Recipe
 from moerl.inference import kv_cache, vllm_command
 from moerl.models.spec import ModelSpec, TeacherSize
 from moerl.objectives.loss import needs_reference
-from moerl.planning import disk, memory
+from moerl.planning import disk, memory, rollouts
 from moerl.planning.memory import FULLEST, GIB, VLLM_WORKSPACE, RankMemory
 from moerl.planning.placement import place, without_servers
 from moerl.runtime.job import Placement
@@ -35,7 +35,6 @@ _ROUNDED_BLOCKS = GIB
 """What torch's allocator reserves on a GPU and cannot reuse, however small the activations."""
 _RESIDENT_OPTIMIZER_SHARE = 1 / 3
 """The most of vLLM's cache that the adapters' Adam state may take, to be spared offloading in every step."""
-_TOKEN_BYTES, _HOST_COPIES = 56, 6  # a token's ids and log-probs; and copies of a step on its way to the ranks
 
 Rows = dict[str, float]
 """Bytes by what they hold: one column of the table that `moerl plan` prints."""
@@ -349,9 +348,7 @@ class _Planner:
         """What a rank holds at the peak of an update."""
         recipe = self._recipe
         has_reference = needs_reference(recipe) and self._engine is not None
-        token_bytes = _TOKEN_BYTES
-        if self._engine is not None:
-            token_bytes += self._route_bytes(has_reference)
+        token_bytes = rollouts.PACKED_BYTES + 8  # with the old and the initial log-prob. Routes wait on the host
         if self._work.teacher:
             token_bytes += 12 * recipe.distill.top_k
         rows = {
@@ -361,14 +358,6 @@ class _Planner:
             "overhead": self._slack * rank.activations + (_ROUNDED_BLOCKS if self._on_gpu else 0),
         }
         return _merge(self._resting(rank), rows)
-
-    def _route_bytes(self, has_reference: bool) -> int:
-        """The bytes of one token's routes on a rank: the sampler's, the old policy's (2), and any reference's."""
-        arch = self._work.spec.arch
-        sampled = 2 if arch.experts > 256 else 1
-        reference = 2 if has_reference else 0
-        old_log_probs = 4 if self._recipe.router.shift_coef else 0  # which router shift needs
-        return arch.moe_layers * arch.top_k * (sampled + 2 + reference + old_log_probs)
 
     def _vllm_cache(self) -> int | None:
         """The bytes of vLLM's KV cache, or None where vLLM sizes that itself."""
@@ -395,7 +384,7 @@ class _Planner:
 
     def _always_on_host(self) -> Rows:
         """What host memory holds in every phase."""
-        recipe, arch, layout = self._recipe, self._work.spec.arch, self._placement.layout
+        recipe = self._recipe
         rows: Rows = {"overhead": self._local_processes() * _HOST_PROCESS[self._placement.device]}
         rows["checkpoint buffers"] = len(self._local_ranks) * disk.checkpoint_buffer_bytes(self._work.spec)
         if recipe.offload.optimizer:
@@ -409,12 +398,9 @@ class _Planner:
             )
         if needs_reference(recipe):
             rows |= self._over_ranks(lambda rank: {"reference model": rank.trained_weights})
-        repeats = layout.sequence * layout.pipeline
-        routes = (_TOKEN_BYTES + arch.moe_layers * arch.top_k) * (_HOST_COPIES + repeats + recipe.rollout.max_staleness)
-        anchors = 4 * arch.moe_layers * arch.experts * repeats if recipe.router.kl_coef else 0
-        if self._on_gpu:  # torch rounds pinned buffers up to a power of two
-            anchors *= 2
-        return rows | {"routes and tokens": (routes + anchors) * self._step_tokens}
+        length = self._work.max_length
+        held = rollouts.host_bytes(recipe, self._work.spec.arch, self._placement, self._step_tokens // length, length)
+        return rows | {"routes and tokens": held}
 
     def _local_processes(self) -> int:
         """The number of processes on the first node. A server is two, and one for each GPU if it has several."""

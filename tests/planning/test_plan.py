@@ -100,7 +100,7 @@ def test_the_tiny_recipes_fit_a_laptop(moerl, recipe):
         ("qwen3-30b-lora-1gpu", 1, ["train.recompute=false"], {"train.recompute"}),
         ("qwen3-30b-lora-1gpu", 1, ["lora.rank=0"], {"lora.rank"}),
         ("qwen3-30b-lora-1gpu", 1, ["offload.trainer=false"], {"offload.trainer"}),
-        ("qwen3.5-35b-lora-1gpu", 1, ["lora.targets=all"], {"lora.targets"}),
+        ("qwen3.5-35b-lora-1gpu", 1, ["lora.targets=all"], {"offload.optimizer"}),
         ("olmoe-1gpu", 1, ["offload.optimizer=false"], {"offload.optimizer"}),
         ("qwen3-30b-8gpu", 8, ["cluster.trainer_ranks=2"], {"cluster.trainer_ranks"}),
     ],
