@@ -61,7 +61,7 @@ def granite(layers: int, hidden: int, experts: int, top_k: int, expert_hidden: i
 
 SIZES = {
     "tiny": Size(tiny_moe_config(), groups=4, max_tokens=8192, trl_rows=128),
-    "30m": Size(granite(6, 256, 32, 8, 192, 8192), groups=20, max_tokens=1024, trl_rows=4),
+    "30m": Size(granite(6, 256, 32, 8, 192, 8192), groups=20, max_tokens=2048, trl_rows=4),
     "granite-1b": Size(granite(24, 1024, 32, 8, 512, 49155), groups=40, max_tokens=8192, trl_rows=16),
     # A quarter of its layers, so that both contenders fit one GPU.
     "olmoe": Size(

@@ -1,5 +1,6 @@
 """The reference ops, in PyTorch. They work in place where they can, because these are a step's largest tensors."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw as torch_adamw
 
 from moerl.models.blocks.feed_forward import SWIGLU_LIMIT, SWIGLU_SLOPE, Activation
+
+_LOG2_E = math.log2(math.e)  # on some CPUs, exp2 is several times as fast as exp
 
 
 class AdamStep(NamedTuple):
@@ -105,10 +108,10 @@ def summarise_logits(logits: Tensor, scale: float, places: Tensor, picked: Tenso
     within = places.clamp(0, logits.shape[1] - 1)
     torch.where(within == places, logits.gather(1, within) * scale, picked, out=picked)
     peak = logits.amax(-1, keepdim=True) * scale
-    powers = torch.add(-peak, logits, alpha=scale, out=logits).exp()
+    powers = torch.add(-peak * _LOG2_E, logits, alpha=scale * _LOG2_E, out=logits).exp2()
     total = powers.sum(-1)
     summary[0] = peak[:, 0] + total.log()
-    summary[1] = total.log() - powers.mul_(logits).sum(-1) / total
+    summary[1] = total.log() - powers.mul_(logits).sum(-1) / (total * _LOG2_E)
 
 
 def logits_backward(
@@ -125,11 +128,11 @@ def logits_backward(
     By the scaled logits, a log-prob's gradient is onehot - p, and the entropy's is -p (log p + entropy).
     """
     (log_sums, entropy), within = summary[..., None], places.clamp(0, logits.shape[1] - 1)
-    log_p = torch.add(-log_sums, logits, alpha=scale, out=logits)
+    log2_p = torch.add(-log_sums * _LOG2_E, logits, alpha=scale * _LOG2_E, out=logits)
     on_all = grad_logprobs.sum(1, keepdim=True) * -scale
     if grad_entropy is not None:
-        on_all = (log_p + entropy).mul_(grad_entropy[:, None] * -scale).add_(on_all)
-    return log_p.exp_().mul_(on_all).scatter_add_(1, within, grad_logprobs * scale * (within == places)).to(dtype)
+        on_all = entropy.add(log2_p, alpha=1 / _LOG2_E).mul_(grad_entropy[:, None] * -scale).add_(on_all)
+    return log2_p.exp2_().mul_(on_all).scatter_add_(1, within, grad_logprobs * scale * (within == places)).to(dtype)
 
 
 def adamw(values: Tensor, gradient: Tensor, master: Tensor, mean: Tensor, square: Tensor, step: AdamStep) -> None:
