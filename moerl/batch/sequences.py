@@ -71,7 +71,8 @@ def share_prefixes(group: list[TokenSequence]) -> tuple[list[TokenSequence], flo
 
     Each run of neighbours that shares a prefix takes the first one's routes for it. The prefix may reach into that
     one's response, as at a fork, but never past another's prompt. So of the positions that a sequence scores, only the
-    last of its prompt can get routes that were not sampled with it.
+    last of its prompt can get routes that were not sampled with it. The routes change in place, since they are most of
+    a batch's bytes, so no two sequences may have one array.
     """
     shared, changed, decisions = list(group), 0, 0
     for run, length in _cheapest_runs([_common_length(*pair) for pair in itertools.pairwise(group)]):
@@ -82,8 +83,8 @@ def share_prefixes(group: list[TokenSequence]) -> tuple[list[TokenSequence], flo
                 decisions += length * routes.shape[1]
                 if not np.array_equal(routes[:length], first[:length]):
                     changed += _count_different(routes[:length], first[:length])
-                    routes = np.concatenate([first[:length], routes[length:]])
-            shared[index] = replace(group[index], routes=routes, shared_length=length)
+                    routes[:length] = first[:length]
+            shared[index] = replace(group[index], shared_length=length)
     return shared, changed / decisions if decisions else 0.0
 
 

@@ -1,5 +1,6 @@
 """Episodes of several segments. The oracle computes each segment whole and alone, and averages by episode."""
 
+import copy
 import functools
 import itertools
 import random
@@ -173,7 +174,7 @@ def test_a_group_takes_its_first_members_prompt_routes_and_counts_disagreements(
     routes = np.tile(np.array([5, 2]), (4, 3, 1))
     different = routes.copy()
     different[2, 1], different[3] = [0, 1], [6, 7]
-    group = [TokenSequence([1, 2, 3], [4, 5], routes=each) for each in (routes, routes[..., ::-1], different)]
+    group = [TokenSequence([1, 2, 3], [4, 5], routes=each.copy()) for each in (routes, routes[..., ::-1], different)]
     shared, disagreement = share_prefixes(group)
     assert all(np.array_equal(each.routes[:3], routes[:3]) for each in shared)
     assert (shared[2].routes[3] == [6, 7]).all(), "responses that begin alike still keep their routes"
@@ -199,7 +200,8 @@ def test_no_division_into_runs_is_cheaper_and_responses_keep_their_routes(seed):
     inner = range(1, len(group))
     cuts = (cut for count in range(len(group)) for cut in itertools.combinations(inner, count))
     cheapest = min(sum(cost(group[a:b]) for a, b in itertools.pairwise((0, *cut, len(group)))) for cut in cuts)
-    batch, plain = MicroBatch.pack(share_prefixes(group)[0], share_prompts=True), MicroBatch.pack(group)
+    plain = MicroBatch.pack(copy.deepcopy(group))
+    batch = MicroBatch.pack(share_prefixes(group)[0], share_prompts=True)
     assert len(batch.tokens) == cheapest
     assert torch.equal(batch.tokens[batch.reads], plain.tokens)
     in_response = plain.positions >= plain.prefix_lengths[plain.reader]
