@@ -32,6 +32,7 @@ def place(recipe: Recipe, arch: Architecture, visible_gpus: int, launched_ranks:
             f"cluster.trainer_ranks is {requested}, but torchrun started {launched_ranks}. Set it to auto."
         )
     requested = requested or launched_ranks
+    _require_valid_context(arch, recipe.parallel.context)
 
     cluster, rollout, tensor = recipe.cluster, recipe.rollout, recipe.cluster.rollout_tensor
     starts_servers = rollout.engine == "vllm" and not rollout.servers
@@ -103,6 +104,13 @@ def without_servers(recipe: Recipe) -> Recipe:
         rollout=RolloutConfig(engine="transformers").model_dump(),
         distill=DistillConfig().model_dump(),
     )
+
+
+def _require_valid_context(arch: Architecture, context: int) -> None:
+    """Refuse a CP size that suits no number of ranks, before it decides that number."""
+    if reason := arch.why_heads_indivisible(context):
+        valid = ", ".join(str(size) for size in range(1, 9) if not arch.why_heads_indivisible(size))
+        raise InputError(f"parallel.context={context} {reason}. Up to 8, this model takes {valid}.")
 
 
 def require_valid_rollout_tp(arch: Architecture, tensor: int) -> None:

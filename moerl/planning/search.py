@@ -49,9 +49,9 @@ def workload_of(recipe: Recipe) -> Workload:
         spec = ModelSpec.read(sources.locate_description(recipe.model.path, scratch).folder)
     spec.require_usable_by(recipe)
     response, budget = recipe.rollout.max_new_tokens, recipe.train.max_tokens_per_microbatch
-    if response > budget:
+    if response >= budget:
         raise InputError(
-            f"train.max_tokens_per_microbatch={budget} cannot hold a response of rollout.max_new_tokens={response}."
+            f"train.max_tokens_per_microbatch={budget} cannot hold a prompt and rollout.max_new_tokens={response}."
         )
     if response >= (positions := spec.arch.max_positions):
         raise InputError(

@@ -126,11 +126,11 @@ def split_observer(recipe: Recipe, work: Workload, plan: Plan, prompt_tokens: fl
         if "time/step" not in row or len(timed) == _STEPS_BEFORE_SPLIT:
             return None
         timed.append(row)
-        if len(timed) < _STEPS_BEFORE_SPLIT and row["step"] < recipe.train.steps:
+        if len(timed) < (_STEPS_BEFORE_SPLIT if row["step"] < recipe.train.steps else 2):
             return None
 
         def mean(key: str) -> float:
-            return fmean(each[key] for each in timed[1:] or timed)  # the first step warms up
+            return fmean(each[key] for each in timed[1:])  # the first step warms up
 
         lengths = Lengths(prompt_tokens, mean("response/length"), mean("reward/tied_groups"))
         measured = StepTime(mean("time/collect"), mean("time/update"), mean("time/sync"))
