@@ -19,6 +19,8 @@ WHEELS = (
     "docstring-parser",
     "einops",
     "fla-core",
+    "msgspec",
+    "pybase64",
     "nvidia-ml-py",
     "psutil",
     "scipy",

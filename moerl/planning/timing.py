@@ -164,7 +164,7 @@ class Sampling:
 
     def seconds(self) -> float:
         rollout, prompt = self._recipe.rollout, self._lengths.prompt
-        everyone = rollout.prompts_per_step * rollout.group_size
+        everyone = min(rollout.prompts_per_step * rollout.group_size, 2**14)  # further quantiles change little
         ends = response_lengths(self._lengths.response, rollout.max_new_tokens, everyone)
         groups = math.ceil(rollout.prompts_per_step / self._servers)
         responses = groups * rollout.group_size
