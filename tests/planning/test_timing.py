@@ -215,9 +215,7 @@ def test_the_command_gives_the_estimate_as_one_and_takes_the_expected_length(moe
     assert status == 2 and "rollout.max_new_tokens, which is 1024" in error
 
 
-@pytest.mark.parametrize(
-    ("steps", "measured"), [(9, "36 s (25 s waiting"), (2, "31 s (20 s waiting")]
-)
+@pytest.mark.parametrize(("steps", "measured"), [(9, "36 s (25 s waiting"), (2, "31 s (20 s waiting")])
 def test_a_run_shows_its_split_once_beside_the_estimate_for_its_own_lengths(job, steps, measured):
     recipe, work, machine = job("olmoe-2gpu", f"train.steps={steps}", "optimizer.warmup_steps=0")
     observe = split_observer(recipe, work, make_plan(recipe, work, machine), 256)
