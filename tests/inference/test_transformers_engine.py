@@ -88,7 +88,7 @@ def test_small_experts_give_what_transformers_loop_does(tiny_model, variant):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("variant", ["gpt-oss", "glm-flash"])
+@pytest.mark.parametrize("variant", ["gpt-oss", "glm-flash", "qwen35"])
 def test_bfloat16_decoding_is_as_close_to_float32_as_transformers_own_pass(tiny_model, variant):
     device, oracle = torch.device("cuda" if torch.cuda.is_available() else "cpu"), Oracle(tiny_model(variant))
     spec, config = ModelSpec.read(tiny_model(variant)), make_recipe().rollout

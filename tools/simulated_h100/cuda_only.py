@@ -233,6 +233,11 @@ def _histc(scratch: list[int], values: Tensor, *options: Any) -> Tensor:
     return values.double().histc(*options).to(values.dtype)
 
 
+def _depthwise(scratch: list[int], values: Tensor, weight: Tensor, size: Any, bias: Any, *geometry: Any) -> Tensor:
+    """The depthwise convolution, for which only CUDA has an operator of its own."""
+    return torch.conv2d(values, weight, bias, *geometry, groups=values.shape[1])
+
+
 MODELS: dict[str, Callable[..., Any]] = {
     "mm": _mm,
     "mm.dtype": _mm,
@@ -248,4 +253,5 @@ MODELS: dict[str, Callable[..., Any]] = {
     "index_add_": _index_add,
     "index_add": _on_a_copy(_index_add),
     "histc": _histc,
+    "_conv_depthwise2d": _depthwise,
 }
