@@ -62,8 +62,15 @@ def _assert_matches_transformers(ranks, folder, layout, share_prompts):
     assert (logprobs - _expected_logprobs(folder, sequences)).abs().max() < 1e-4
 
 
-@pytest.mark.parametrize("share_prompts", [False, True], ids=["whole", "shared"])
-@pytest.mark.parametrize("layout", [Layout(), EP, TP, PP], ids=["one", "ep2", "tp2", "pp2"])
+@pytest.mark.parametrize(
+    ("layout", "share_prompts"),
+    [
+        (Layout(), False),
+        *((layout, True) for layout in (Layout(), EP, TP, PP)),
+        *(slow(layout, False) for layout in (EP, TP, PP)),
+    ],
+    ids=str,
+)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logprobs_and_gradients_are_transformers(ranks, tiny_model, variant, layout, share_prompts):
     layout = replace(layout, expert=1) if variant in DENSE else layout

@@ -35,11 +35,11 @@ def _in_tiles(function, *args, **kwargs):
     ("variant", "layout", "share_prompts"),
     [
         *((variant, layout, True) for variant in ("qwen", "qwen35") for layout in (CP, CP_EP)),
-        *((variant, CP_EP, False) for variant in ("qwen", "qwen35")),
+        *(slow(variant, CP_EP, False) for variant in ("qwen", "qwen35")),
         *((variant, CP, True) for variant in ("glm-flash", "gpt-oss", "nemotron", "olmoe")),
-        ("qwen35", CP_DP, True),
+        slow("qwen35", CP_DP, True),
         ("gpt-oss", CP_TP, True),
-        ("nemotron", Layout(4, 4, context=4), True),
+        slow("nemotron", Layout(4, 4, context=4), True),
         *(slow(variant, layout, True) for variant in ("qwen", "granite-hybrid") for layout in (CP_TP, CP_PP)),
     ],
     ids=str,
@@ -58,7 +58,7 @@ def test_context_ranks_give_transformers_gradients(ranks, tiny_model, variant, l
         ("gpt-oss", Layout(), "offloaded"),
         ("nemotron-latent", Layout(), "offloaded"),
         ("qwen", PP, "offloaded"),
-        ("qwen35", CP, "offloaded"),
+        slow("qwen35", CP, "offloaded"),
     ],
     ids=str,
 )
