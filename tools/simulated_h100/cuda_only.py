@@ -235,7 +235,8 @@ def _histc(scratch: list[int], values: Tensor, *options: Any) -> Tensor:
 
 def _depthwise(scratch: list[int], values: Tensor, weight: Tensor, size: Any, bias: Any, *geometry: Any) -> Tensor:
     """The depthwise convolution, for which only CUDA has an operator of its own."""
-    return torch.conv2d(values, weight, bias, *geometry, groups=values.shape[1])
+    stride, padding, dilation = geometry
+    return torch.conv2d(values, weight, bias, stride, padding, dilation, groups=values.shape[1])
 
 
 MODELS: dict[str, Callable[..., Any]] = {
