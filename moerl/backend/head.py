@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from moerl.backend import ops
+from moerl.backend import cpu_matmul, ops
 
 _IMPOSSIBLE = -1e30  # finite, so that p log p is 0
 
@@ -34,6 +34,8 @@ def logprobs_and_entropy(
 def matmul_to_float32(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda and left.dtype != torch.float32:  # keeps the accumulator's precision; CUDA only
         return torch.mm(left, right, out_dtype=torch.float32)
+    if cpu_matmul.suits(left):
+        return cpu_matmul.multiply(left, right[None], [len(left)])
     return torch.mm(left, right).float()
 
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from moerl.backend import lora, ops, parallel
+from moerl.backend import cpu_matmul, lora, ops, parallel
 from moerl.backend.layers import Place
 from moerl.models import blocks
 from moerl.models.blocks.feed_forward import inputs_of
@@ -55,6 +55,8 @@ class GroupedExperts(torch.nn.Module):
 
 def _times(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     """Each of the [N, a] `rows` times its expert's matrix among the [experts, a, b]."""
+    if cpu_matmul.suits(rows, len(matrices)):
+        return cpu_matmul.multiply(rows, matrices, ends.tolist())
     return F.grouped_mm(rows, matrices, offs=ends) if len(rows) else rows.new_empty(0, matrices.shape[2])
 
 
