@@ -29,7 +29,7 @@ def checked_routes(routes: np.ndarray, shape: tuple[int, int, int], experts: int
             f"The sampler returned routes of shape {routes.shape} and type {routes.dtype}; expected integers of "
             f"shape {shape}: every token but the last, every layer, and the experts per token."
         )
-    if routes.size and (routes.min() < 0 or routes.max() >= experts):
+    if routes.size and (routes.max() >= experts or (routes.dtype.kind == "i" and routes.min() < 0)):
         _refuse(routes, (routes < 0) | (routes >= experts), f"name an expert outside 0..{experts - 1}")
     compact = np.ascontiguousarray(routes, np.uint8 if experts <= 256 else np.int16)
     if compact.size and _repeats_an_expert(compact):
@@ -43,7 +43,7 @@ def _repeats_an_expert(routes: np.ndarray) -> bool:
     rows = routes.reshape(-1, routes.shape[-1])
     for start in range(0, len(rows), _CACHED_ROWS):
         columns = np.ascontiguousarray(rows[start : start + _CACHED_ROWS].T)
-        if any((columns[shift:] == columns[:-shift]).any() for shift in range(1, len(columns))):
+        if any(np.count_nonzero(columns[shift:] == columns[:-shift]) for shift in range(1, len(columns))):
             return True
     return False
 

@@ -16,7 +16,7 @@ def output_of(tool, *arguments):
 
 
 def test_the_collector_holds_a_token_in_600_bytes():
-    size = re.search(r"(\d+) bytes each", output_of("collector_benchmark.py", "--prompts", "64"))[1]
+    size = re.search(r"(\d+) bytes each", output_of("collector_benchmark.py", "--prompts=64", "--repeats=1"))[1]
     assert 48 * 8 < int(size) <= 600
 
 
