@@ -24,6 +24,10 @@ class Sampling:
     """A callback that the engine calls often while responses are awaited. What it raises ends the sampling."""
     stop: tuple[str, ...] = field(default=(), kw_only=True)
     """A response also ends with the token that completes one of these texts. Text in the prompt does not count."""
+    top_p: float = field(default=1.0, kw_only=True)
+    """Sample from the fewest likeliest tokens that have this share of the probability, after temperature and top-k."""
+    top_k: int | None = field(default=None, kw_only=True)
+    """Sample from only this many of the likeliest tokens. Greedy decoding is the same with and without either."""
 
 
 @dataclass
@@ -54,7 +58,7 @@ class Completion:
     ids: list[int]
     """The response's tokens, with the one that stopped it. After a stop text, that need not be a stop id."""
     logprobs: np.ndarray
-    """The log-probs of `ids`, at the sampling temperature."""
+    """The log-probs of `ids`, at the sampling temperature and over the tokens that top-p and top-k kept."""
     routes: np.ndarray | None
     """[prompt + response - 1 - known_routes, L, K], each token's experts, for replay (R3). None in a dense model."""
     finish: Literal["stop", "length"]

@@ -121,7 +121,7 @@ class TransformersEngine(Engine):
             for step in itertools.count():
                 heartbeat.beat()
                 sampling.interrupt()
-                drawn = _next_tokens(logits, sampling.temperature, self._tensor(draws[live, step, None]))
+                drawn = _next_tokens(logits, sampling, self._tensor(draws[live, step, None]))
                 tokens[live, step], logprobs[live, step] = (column.flatten().cpu().numpy() for column in drawn)
                 unfinished = live[lengths[live] == 0]
                 has_stopped[unfinished] = np.isin(tokens[unfinished, step], sampling.stop_ids)
@@ -180,13 +180,25 @@ def _float32_logits(head: Tensor, hidden: Tensor) -> Tensor:
     return logits.unflatten(0, hidden.shape[:-1])
 
 
-def _next_tokens(logits: Tensor, temperature: float, uniform: Tensor) -> tuple[Tensor, Tensor]:
+def _next_tokens(logits: Tensor, sampling: Sampling, uniform: Tensor) -> tuple[Tensor, Tensor]:
     """Choose each row's next token, and return the [rows, 1] tokens and their log-probs."""
-    logprobs = (logits / (temperature or 1.0)).log_softmax(-1)
+    logprobs = (logits / (sampling.temperature or 1.0)).log_softmax(-1)
     if logprobs[:, 0].isnan().any():  # one NaN or infinite logit spoils its whole row
         raise RunError("The sampler's logits are not finite: the weights are damaged or have diverged.")
-    tokens = _sample(logprobs, uniform) if temperature else logprobs.argmax(-1, keepdim=True)
+    if sampling.temperature and (sampling.top_p < 1 or sampling.top_k):
+        logprobs = _truncate(logprobs, sampling.top_p, sampling.top_k)
+    tokens = _sample(logprobs, uniform) if sampling.temperature else logprobs.argmax(-1, keepdim=True)
     return tokens, logprobs.gather(1, tokens)
+
+
+def _truncate(logprobs: Tensor, top_p: float, top_k: int | None) -> Tensor:
+    """Renormalise each row over the tokens that top-k and then top-p keep, in vLLM's order. The others get -inf."""
+    vocab = logprobs.shape[1]
+    likeliest, ids = logprobs.topk(min(top_k or vocab, vocab))
+    if top_p < 1:
+        shares = likeliest.softmax(-1)
+        likeliest = likeliest.masked_fill(shares.cumsum(-1) - shares >= top_p, -torch.inf)
+    return torch.full_like(logprobs, -torch.inf).scatter_(1, ids, likeliest.log_softmax(-1))
 
 
 def _sample(logprobs: Tensor, uniform: Tensor) -> Tensor:

@@ -126,6 +126,8 @@ class VllmEngine(Engine):
         parameters = {
             "n": sampling.count,
             "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or 0,
             "seed": prompt.seed,
             "max_tokens": prompt.max_new_tokens or sampling.max_new_tokens,
             "logprobs": 0,
