@@ -108,6 +108,7 @@ def test_a_round_has_a_micro_batch_for_each_data_rank_of_an_expert_group(layout,
         ({"warmup_steps": 3, "schedule": "cosine"}, [1 / 6, 2 / 6, 3 / 6, 4 / 6, 5 / 6, 1]),
     ],
 )
-def test_the_schedule_advances_once_for_each_update(optimizer, expected):
-    recipe = make_recipe(optimizer={"lr": 1.0} | optimizer, train={"steps": 3, "updates_per_step": 2})
+@pytest.mark.parametrize("train", [{"updates_per_step": 2}, {"updates_per_step": 1, "passes": 2}], ids=str)
+def test_the_schedule_advances_once_for_each_update(optimizer, expected, train):
+    recipe = make_recipe(optimizer={"lr": 1.0} | optimizer, train={"steps": 3} | train)
     assert [rate for step in (1, 2, 3) for rate in learning_rates(recipe, step)] == pytest.approx(expected, abs=1e-5)

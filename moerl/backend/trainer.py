@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
@@ -18,13 +19,13 @@ from torch import Tensor
 from moerl import heartbeat
 from moerl.backend import parallel, state
 from moerl.backend.build import build_model
-from moerl.backend.head import logprobs_and_entropy, matmul_to_float32
+from moerl.backend.head import Truncation, logprobs_and_entropy, matmul_to_float32
 from moerl.backend.offload import OffloadBuffers
 from moerl.backend.optimizer import Optimizer
 from moerl.backend.packed import Packed
 from moerl.backend.recompute import OffloadedInputs
 from moerl.backend.weights import Weights
-from moerl.batch import MicroBatch
+from moerl.batch import KeptSets, MicroBatch
 from moerl.config.schema import Recipe
 from moerl.models.flops import FlopCounter
 from moerl.models.sources import WeightSource
@@ -41,16 +42,18 @@ class Scores:
     """The results of the policy's forward pass over one micro-batch."""
 
     logprobs: Tensor
-    """[R], the log-probs of the batch's targets."""
+    """[R], the log-probs of the batch's targets, over its kept sets if it has any."""
     entropy: Tensor
-    """[R], the entropy of each next-token distribution."""
+    """[R], the entropy of each next-token distribution, over the whole vocabulary."""
     hidden: Tensor
     """[R, hidden], the output head's input."""
     routers: RouterTrace
     teacher_token_logprobs: Tensor
-    """[R, k], the policy's log-probs of the batch's `teacher_ids`."""
+    """[R, k], the policy's log-probs of the batch's `teacher_ids`, over the whole vocabulary."""
     layer_outputs: Tensor | None
     """[T, layers, hidden], each layer's output, if `Trainer.score` was asked for them."""
+    top_logprobs: Tensor | None = None
+    """[R, k], the policy's log-probs of the batch's `sampler_top_ids`, normalised as `logprobs` are."""
 
 
 Loss = Callable[[int, Scores], Tensor]
@@ -291,10 +294,13 @@ class Trainer:
     def _scores(self, hidden: Tensor, batch: MicroBatch, packed: Packed, temperature: float) -> Scores:
         arch, context = self.spec.arch, parallel.context_group()
         hidden = packed.all_tokens(hidden, sum_gradients=True).index_select(0, batch.scored)
-        inputs = [hidden, torch.column_stack([ids for ids in (batch.targets, batch.teacher_ids) if ids is not None])]
+        targets, kept = (batch.targets, batch.sampler_top_ids, batch.teacher_ids), batch.kept_sets
+        inputs = [hidden, torch.column_stack([ids for ids in targets if ids is not None])]
+        sampled = 1 if batch.sampler_top_ids is None else 1 + batch.sampler_top_ids.shape[1]
         if divides := context is not None and len(hidden):  # CP ranks take equal runs of the scored tokens
             padding = (0, 0, 0, -len(hidden) % context.size())
             inputs = [F.pad(rows, padding).chunk(context.size())[context.rank()].clone() for rows in inputs]
+            kept = kept and _padded_run(kept, context.rank(), len(inputs[0]))
         logprobs, entropy = logprobs_and_entropy(
             inputs[0],
             self._head(),
@@ -303,12 +309,26 @@ class Trainer:
             scale=arch.logit_scale / temperature,
             chunk=self._logit_chunk,
             group=parallel.tensor_group(),
+            truncation=None if kept is None else _truncation(kept, sampled),
         )
         if divides:
             logprobs, entropy = (
                 gather_from_sequence_parallel_region(own, False, context)[: len(hidden)] for own in (logprobs, entropy)
             )
-        return Scores(logprobs[:, 0], entropy, hidden.detach(), packed.trace, logprobs[:, 1:], packed.layer_outputs)
+        top, teacher = None if sampled == 1 else logprobs[:, 1:sampled], logprobs[:, sampled:]
+        return Scores(logprobs[:, 0], entropy, hidden.detach(), packed.trace, teacher, packed.layer_outputs, top)
+
+
+def _padded_run(kept: KeptSets, number: int, length: int) -> KeptSets:
+    """The sets of one of several runs of `length` tokens. A padding token's has only its target, which is 0."""
+    run = kept[number * length : (number + 1) * length]
+    padding = 0, length - len(run.sizes)
+    return KeptSets(np.pad(run.sizes, padding, constant_values=1), np.pad(run.ids, padding))
+
+
+def _truncation(kept: KeptSets, columns: int) -> Truncation:
+    sizes, ids = (parallel.to_device(torch.from_numpy(values)).long() for values in (kept.sizes, kept.ids))
+    return Truncation(torch.repeat_interleave(sizes, output_size=len(ids)), ids, columns)
 
 
 def _skip_collectives(buckets: Any) -> None:

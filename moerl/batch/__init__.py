@@ -10,11 +10,13 @@ update has B episodes, N sequences and M response tokens. U is T with a shared p
 
 from moerl.batch.balancing import ExpertSpread
 from moerl.batch.division import divide_step, divide_update
+from moerl.batch.kept_sets import KeptSets
 from moerl.batch.packing import MicroBatch, RankBatch, Stacked, UpdateTotals
 from moerl.batch.sequences import TokenSequence, share_prefixes
 
 __all__ = [
     "ExpertSpread",
+    "KeptSets",
     "MicroBatch",
     "RankBatch",
     "Stacked",

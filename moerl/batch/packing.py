@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from moerl.batch.kept_sets import KeptSets
 from moerl.batch.sequences import TokenSequence, shared_prefix_runs
 
 _Span = tuple[int, int, int]
@@ -57,6 +58,12 @@ class MicroBatch:
     """[R], the sequence that each belongs to."""
     sampler_logprobs: Tensor | None
     """[R]"""
+    stacked_kept_sets: tuple[Stacked, Stacked] | None
+    """The sizes and ids of `kept_sets`, as views of the sequences' own."""
+    sampler_top_ids: Tensor | None
+    """[R, k]"""
+    sampler_top_logprobs: Tensor | None
+    """[R, k]"""
     teacher_ids: Tensor | None
     """[R, k]"""
     teacher_logprobs: Tensor | None
@@ -94,6 +101,9 @@ class MicroBatch:
             targets=_long(np.concatenate([each[1:] for each in ids])[scored]),
             sequence=_long(np.repeat(np.arange(len(sequences)), response_lengths)),
             sampler_logprobs=_concatenate([sequence.sampler_logprobs for sequence in sequences]),
+            stacked_kept_sets=_stack_sets(_all_or_none([sequence.kept_sets for sequence in sequences])),
+            sampler_top_ids=_concatenate([sequence.sampler_top_ids for sequence in sequences]),
+            sampler_top_logprobs=_concatenate([sequence.sampler_top_logprobs for sequence in sequences]),
             teacher_ids=_concatenate([sequence.teacher_ids for sequence in sequences]),
             teacher_logprobs=_concatenate([sequence.teacher_logprobs for sequence in sequences]),
             prefix_lengths=_long([sequence.prefix_length for sequence in sequences]),
@@ -106,6 +116,13 @@ class MicroBatch:
     def routes(self) -> Tensor | None:
         """[T, L, K], the sampler's experts. They stay in host memory, wherever the rest is."""
         return None if self.stacked_routes is None else self.stacked_routes.joined()
+
+    @property
+    def kept_sets(self) -> KeptSets | None:
+        """What top-p and top-k kept at each of the R tokens. They stay in host memory too."""
+        if self.stacked_kept_sets is None:
+            return None
+        return KeptSets(*(stacked.joined().numpy() for stacked in self.stacked_kept_sets))
 
     @property
     def is_filler(self) -> bool:
@@ -225,7 +242,7 @@ def _as_array(ids: list[int]) -> np.ndarray:
     return np.fromiter(ids, np.int64, len(ids))
 
 
-def _all_or_none(arrays: list[np.ndarray | None]) -> list[np.ndarray]:
+def _all_or_none[T](arrays: list[T | None]) -> list[T]:
     present = [array for array in arrays if array is not None]
     assert len(present) in (0, len(arrays)), "either every sequence of a batch has these, or none"
     return present
@@ -233,6 +250,10 @@ def _all_or_none(arrays: list[np.ndarray | None]) -> list[np.ndarray]:
 
 def _concatenate(arrays: list[np.ndarray | None]) -> Tensor | None:
     return torch.from_numpy(np.concatenate(present)) if (present := _all_or_none(arrays)) else None
+
+
+def _stack_sets(sets: list[KeptSets]) -> tuple[Stacked, Stacked] | None:
+    return (Stacked(tuple(each.sizes for each in sets)), Stacked(tuple(each.ids for each in sets))) if sets else None
 
 
 def _stack(arrays: list[np.ndarray], spans: list[_Span]) -> Stacked | None:

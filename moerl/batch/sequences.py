@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from moerl.batch.kept_sets import KeptSets
+
 
 @dataclass(frozen=True)
 class TokenSequence:
@@ -31,6 +33,12 @@ class TokenSequence:
     """Whether it belongs to the same episode as the sequence before it, whose advantage and reward it then has."""
     shared_length: int | None = None
     """How many input tokens it has in common with its neighbours, if `share_prefixes` found any."""
+    kept_sets: KeptSets | None = None
+    """What top-p and top-k kept, if sampling was truncated. Its log-probs are then normalised over these."""
+    sampler_top_ids: np.ndarray | None = None
+    """[R, k], the sampler's likeliest tokens, for score centering."""
+    sampler_top_logprobs: np.ndarray | None = None
+    """[R, k], with -inf in an unused place."""
 
     @property
     def is_scored(self) -> np.ndarray:

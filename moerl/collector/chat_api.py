@@ -17,8 +17,6 @@ _LABELS = ("user", "metadata", "store", "service_tier", "prompt_cache_key", "saf
 _READ = ("model", "messages", "tools", "max_tokens", "max_completion_tokens", "stop", "stream", "stream_options")
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "n": (1,),
-    "top_p": (1,),
-    "top_k": (0, -1),
     "min_p": (0,),
     "frequency_penalty": (0,),
     "presence_penalty": (0,),
@@ -33,6 +31,8 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 """The values at which an option leaves the policy's distribution as it is."""
 _INSTEAD = {
     "temperature": "Set rollout.temperature or eval.temperature in the recipe",
+    "top_p": "Set rollout.top_p or eval.top_p in the recipe",
+    "top_k": "Set rollout.top_k or eval.top_k in the recipe",
     "n": "Send the request several times, which forks the episode",
     "stop": "Set rollout.stop in the recipe",
     "reasoning_effort": "Set data.chat_template_kwargs in the recipe",
@@ -85,14 +85,14 @@ class ChatAnswer:
         return counts | {"total_tokens": sum(counts.values())}
 
 
-def read_request(body: Any, temperatures: tuple[float, ...], stop: tuple[str, ...]) -> ChatRequest:
-    """Check a request's JSON. It may name one of the run's `temperatures` and its `stop` texts, but change nothing."""
+def read_request(body: Any, settings: dict[str, tuple[float, ...]], stop: tuple[str, ...]) -> ChatRequest:
+    """Check a request's JSON. It may name the run's sampling `settings` and its `stop` texts, but change nothing."""
     if not isinstance(body, dict) or is_too_deep(body):
         raise InputError("The request must be a JSON object that is not deeply nested.")
     body = {key: value for key, value in body.items() if value is not None}
     if body.get("model") != MODEL:
         raise InputError(f"There is no model {body.get('model')!r:.60} here. Pass model=episode.model.")
-    neutral = _NEUTRAL | {"temperature": temperatures}
+    neutral = _NEUTRAL | settings
     for key, value in body.items():
         if key == "stop":
             is_allowed = all(text in stop for text in (value if isinstance(value, list) else [value]))

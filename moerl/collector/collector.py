@@ -16,7 +16,7 @@ import numpy as np
 from moerl import heartbeat
 from moerl.analysis.evaluation import Evaluation
 from moerl.batch import TokenSequence, share_prefixes
-from moerl.collector.episodes import Episode, Segment, routes_of
+from moerl.collector.episodes import Episode, Segment, candidates_of, routes_of
 from moerl.collector.rows import Row, as_row, rollout_metrics, staleness_metrics, with_grade
 from moerl.collector.runner import EpisodeRunner
 from moerl.collector.teacher import Teacher
@@ -137,10 +137,16 @@ class Collector:
         encoded = self._renderer.encode_prompts([stream[index] for index in range(responses)])
         prompts = [Prompt(ids, seed + index) for index, ids in enumerate(encoded)]
         tokens, stop_ids = min(max_new_tokens, config.max_new_tokens), self._renderer.stop_ids
-        sampling = Sampling(1, tokens, config.temperature, stop_ids, stop=tuple(config.stop))
+        sampling = self._for_training(Sampling(1, tokens, config.temperature, stop_ids, stop=tuple(config.stop)))
         completions = [completion for (completion,) in self._engine.generate(prompts, sampling)]
         sequences = [
-            TokenSequence(ids, reply.ids, 0.0, reply.logprobs, routes_of(reply, len(ids) + len(reply.ids), self._arch))
+            TokenSequence(
+                ids,
+                reply.ids,
+                sampler_logprobs=reply.logprobs,
+                routes=routes_of(reply, len(ids) + len(reply.ids), self._arch),
+                **candidates_of([reply], [len(reply.ids)]),
+            )
             for ids, reply in zip(encoded, completions, strict=True)
         ]
         return ProbeSample(sequences, min(reply.policy_version for reply in completions))
@@ -167,6 +173,12 @@ class Collector:
         config, stop_ids = self._recipe.rollout, self._renderer.stop_ids
         return Sampling(count, config.max_new_tokens, temperature, stop_ids, either, stop=tuple(config.stop))
 
+    def _for_training(self, sampling: Sampling) -> Sampling:
+        """`sampling` with the recipe's top-p and top-k, and asking for all that the trainer needs of the sampler."""
+        config, top_logprobs = self._recipe.rollout, self._recipe.mismatch.top_logprobs
+        top_p, top_k = config.top_p, config.most_kept
+        return replace(sampling, top_p=top_p, top_k=top_k, returns_kept_sets=bool(top_k), top_logprobs=top_logprobs)
+
     def _make_batch(self, step: int, positions: list[int]) -> _Batch:
         config, objective = self._recipe.rollout, self._recipe.objective
         with ExitStack() as unfinished:
@@ -181,6 +193,8 @@ class Collector:
         metrics = rollout_metrics(seen, by_source=len(self._dataset.train) > 1)
         metrics["reward/tied_groups"] = tied
         metrics["policy/sampled_entropy"] = _entropy([each for group in sampled for each in group.sequences])
+        if config.most_kept:
+            metrics["policy/kept_tokens"] = _mean_kept([each for group in sampled for each in group.sequences])
         if self._arch.experts:
             metrics["router/prompt_disagreement"] = fmean(group.disagreement for group in kept)
         if objective.dynamic_sampling_rounds > 1:
@@ -215,7 +229,7 @@ class Collector:
         They differ under dynamic sampling, which adds its further draws to `positions`.
         """
         config, rounds = self._recipe.rollout, self._recipe.objective.dynamic_sampling_rounds
-        sampling = self._sampling(config.group_size, config.temperature)
+        sampling = self._for_training(self._sampling(config.group_size, config.temperature))
         size, versions = config.prompts_per_step, range(max(0, step - 1 - config.max_staleness), step)
         signal = "reward" if self._recipe.reward.control else "correctness"  # a control must not see correctness
         sampled: list[_Group] = []
@@ -329,6 +343,7 @@ def _group(rows: list[Row], segments: list[list[Segment]]) -> _Group:
                 routes=segment.routes(),
                 response_mask=None if segment.is_sampled.all() else segment.is_sampled,
                 is_segment=number > 0,
+                **segment.candidates(),
             )
             for of_episode in segments
             for number, segment in enumerate(of_episode)
@@ -342,6 +357,12 @@ def _entropy(sequences: list[TokenSequence]) -> float:
     """The sampler's entropy, as estimated by the mean of its tokens' log-probs."""
     logprobs = [each.sampler_logprobs for each in sequences if each.sampler_logprobs is not None]
     return -sum(float(each.sum(dtype=np.float64)) for each in logprobs) / sum(map(len, logprobs))
+
+
+def _mean_kept(sequences: list[TokenSequence]) -> float:
+    """The mean size of a kept set."""
+    sets = [each.kept_sets for each in sequences if each.kept_sets is not None]
+    return sum(len(each.ids) for each in sets) / sum(len(each.sizes) for each in sets)
 
 
 def _lowered(grade: Grade, lowest: float, has_control: bool) -> Grade:

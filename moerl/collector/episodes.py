@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from moerl.batch import KeptSets
 from moerl.config.schema import Recipe
 from moerl.data.problem import Messages, Problem
 from moerl.data.rendering import Renderer
@@ -88,6 +89,8 @@ class Segment:
     logprobs: np.ndarray
     """One for each sampled token, as in `versions`."""
     versions: np.ndarray
+    sampled_lengths: list[int]
+    """How many of each turn's tokens it has."""
 
     @classmethod
     def of(cls, turns: list[Turn]) -> Self:
@@ -102,12 +105,16 @@ class Segment:
             versions.append(reply.versions[:kept])
         first = turns[0].context
         prompt_ids = first.ids() if first.parent else first.read  # a group holds its prompt once
-        return cls(turns, prompt_ids, ids, *map(np.concatenate, (is_sampled, logprobs, versions)))
+        mask, own_logprobs, own_versions = map(np.concatenate, (is_sampled, logprobs, versions))
+        return cls(turns, prompt_ids, ids, mask, own_logprobs, own_versions, list(map(len, logprobs)))
 
     def routes(self) -> np.ndarray:
         path = [*self.turns[0].context.earlier, *self.turns]
         parts = [turn.completion.routes for turn in path if turn.completion.routes is not None]
         return np.concatenate(parts) if len(parts) > 1 else parts[0]
+
+    def candidates(self) -> dict[str, Any]:
+        return candidates_of([turn.completion for turn in self.turns], self.sampled_lengths)
 
     def as_fields(self) -> dict[str, Any]:
         mask = self.is_sampled.astype(int).tolist()
@@ -167,6 +174,21 @@ def checked_completion(completion: Completion, new_tokens: int, arch: Architectu
         allowed = f"step {versions[0]}" if len(versions) == 1 else f"steps {versions[0]} to {versions[-1]}"
         raise SamplerError(f"The sampler used the weights of step {min(wrong)}, not those of {allowed}.")
     return replace(completion, routes=routes_of(completion, new_tokens + len(completion.ids), arch))
+
+
+def candidates_of(completions: list[Completion], lengths: list[int]) -> dict[str, Any]:
+    """The kept sets and likeliest tokens of these completions' first tokens, joined, as `TokenSequence`'s fields."""
+
+    def parts(name: str) -> list[Any]:
+        return [getattr(each, name)[:length] for each, length in zip(completions, lengths, strict=True)]
+
+    fields: dict[str, Any] = {}
+    if completions[0].kept_sets is not None:
+        fields["kept_sets"] = KeptSets.join(parts("kept_sets"))
+    if completions[0].top_ids is not None:
+        fields["sampler_top_ids"] = np.concatenate(parts("top_ids"))
+        fields["sampler_top_logprobs"] = np.concatenate(parts("top_logprobs"))
+    return fields
 
 
 def routes_of(completion: Completion, tokens: int, arch: Architecture) -> np.ndarray:

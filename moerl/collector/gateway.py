@@ -36,10 +36,10 @@ class Gateway(AbstractAsyncContextManager["Gateway"]):
     """The server. It has chat completions and a list of models, and nothing else."""
 
     def __init__(
-        self, temperatures: tuple[float, ...], stop: tuple[str, ...], fail: Callable[[BaseException], None]
+        self, settings: dict[str, tuple[float, ...]], stop: tuple[str, ...], fail: Callable[[BaseException], None]
     ) -> None:
         """`fail` is told of an error that is not the agent's, such as the sampler's. The agent must not hide it."""
-        self._read, self._fail = partial(read_request, temperatures=temperatures, stop=stop), fail
+        self._read, self._fail = partial(read_request, settings=settings, stop=stop), fail
         self._endpoints: dict[str, _Endpoint] = {}
         application = web.Application(client_max_size=_REQUEST_BYTES)
         application.router.add_post("/{episode}/v1/chat/completions", self._complete)

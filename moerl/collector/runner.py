@@ -13,6 +13,7 @@ from moerl.collector.chat_api import MODEL
 from moerl.collector.conversation import Conversation
 from moerl.collector.episodes import Context, Episode, Turn, checked_completion
 from moerl.collector.gateway import Gateway
+from moerl.config.resources import RolloutConfig
 from moerl.config.schema import Recipe
 from moerl.data.problem import Problem
 from moerl.data.rendering import Renderer
@@ -100,9 +101,9 @@ class EpisodeRunner:
             playing = [tasks.create_task(play(partial(begin, member))) for member in range(sampling.count)]
             tell((index, [await episode for episode in playing]))
 
-        temperatures = sampling.temperature, self._recipe.rollout.temperature
+        settings = _nameable_settings(sampling, self._recipe.rollout)
         try:
-            async with Gateway(temperatures, sampling.stop, tell) as gateway, asyncio.TaskGroup() as tasks:
+            async with Gateway(settings, sampling.stop, tell) as gateway, asyncio.TaskGroup() as tasks:
                 for index, first in firsts.items():
                     tasks.create_task(play_group(index, *first))
         except ExceptionGroup as failures:
@@ -132,6 +133,16 @@ class EpisodeRunner:
                 result = await self._pool.coroutines.run(agent_service(config, self._recipe.sandbox), prepare, clock)
         batcher.finish_episode()
         return _finished(attempts[-1] if attempts else begin(), result)
+
+
+def _nameable_settings(sampling: Sampling, rollout: RolloutConfig) -> dict[str, tuple[float, ...]]:
+    """The values that an agent's request may give. One agent serves both training and evaluations."""
+    top_ks = sampling.top_k, rollout.top_k
+    return {
+        "temperature": (sampling.temperature, rollout.temperature),
+        "top_p": (sampling.top_p, rollout.top_p),
+        "top_k": (*filter(None, top_ks), *((0, -1) if None in top_ks else ())),
+    }
 
 
 def _follow(events: SimpleQueue[_Event], groups: int, batcher: Batcher, sampling: Sampling) -> Iterator[Group]:

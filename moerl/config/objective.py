@@ -43,6 +43,9 @@ class ObjectiveConfig(Section):
     """The importance ratio's lower bound is 1 - `clip_low`. `null` sets no bound."""
     clip_high: Annotated[NonNegativeFloat | None, Trait.BOUNDS_RATIO] = None
     """The importance ratio's upper bound is 1 + `clip_high`. `null` sets no bound."""
+    dual_clip: Annotated[Annotated[float, Field(gt=1)] | None, Trait.BOUNDS_RATIO] = None
+    """Dual clip stops a token with a negative advantage from learning once its ratio is above this. `null` turns it
+    off; the published value is 3."""
     tau_positive: Annotated[PositiveFloat | None, Trait.BOUNDS_RATIO] = None
     """The sharpness of SAPO's gate for positive advantages."""
     tau_negative: Annotated[PositiveFloat | None, Trait.BOUNDS_RATIO] = None
@@ -92,12 +95,21 @@ class ObjectiveConfig(Section):
                     f"{_TOKEN_SIZED_CLIP} (published: {PRESETS['gspo'][key]}), null for no clipping, "
                     "or objective.name=grpo"
                 )
+        if self.dual_clip is not None:
+            if self.name in ("cispo", "sapo") or self.is_user_loss:
+                raise ValueError(f"objective.dual_clip does nothing under objective.name={self.name}. Set it to null")
+            if self.name == "gspo" and self.dual_clip >= 1 + _TOKEN_SIZED_CLIP:
+                raise ValueError(
+                    f"objective.dual_clip={self.dual_clip:g} is a bound for one token's ratio, which GSPO's geometric "
+                    f"mean would hardly ever reach. Use a value below {1 + _TOKEN_SIZED_CLIP}, null, or "
+                    "objective.name=grpo"
+                )
         self.refuse_unused("objective", "kl_coef", "kl_in")
         return self
 
 
 class EntropyConfig(Section):
-    """Entropy control: Clip-Cov, KL-Cov and an adaptive entropy bonus."""
+    """Entropy control: Clip-Cov, KL-Cov, and a fixed or an adaptive entropy bonus."""
 
     clip_cov_fraction: Fraction = 0.0
     """Clip-Cov drops the loss of this share of an update's tokens. 0 turns it off; the published value is 2e-4."""
@@ -110,18 +122,27 @@ class EntropyConfig(Section):
     the published value is 2e-3."""
     kl_cov_coef: PositiveFloat = 1.0
     """The weight of KL-Cov's penalty, which is those tokens' absolute log-ratio."""
+    bonus_coef: NonNegativeFloat = 0.0
+    """The fixed entropy coefficient: the loss falls by this times the mean entropy. 0 turns it off."""
     bonus_target: PositiveFloat | None = None
-    """An entropy bonus applies while `policy/entropy` is at most this. `null` turns it off; the published value is
-    0.2."""
+    """An adaptive entropy bonus applies while `policy/entropy` is at most this. `null` turns it off; the published
+    value is 0.2."""
     bonus_step: PositiveFloat = 0.005
     """The bonus's weight starts at 0. Each step, it rises by this if entropy is below the target, and otherwise falls
     by it."""
+
+    @property
+    def has_bonus(self) -> bool:
+        """Whether the loss has an entropy bonus, fixed or adaptive."""
+        return bool(self.bonus_coef or self.bonus_target)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.refuse_unused("entropy", "clip_cov_fraction", "clip_cov_min", "clip_cov_max")
         self.refuse_unused("entropy", "kl_cov_fraction", "kl_cov_coef")
         self.refuse_unused("entropy", "bonus_target", "bonus_step")
+        if self.bonus_coef and self.bonus_target:
+            raise ValueError("entropy.bonus_coef fixes the weight that entropy.bonus_target adapts. Set only one")
         if self.clip_cov_min >= self.clip_cov_max:
             raise ValueError("entropy.clip_cov_min must be below entropy.clip_cov_max")
         return self
@@ -141,6 +162,11 @@ class MismatchConfig(Section):
     geometric_range: Annotated[float, Field(gt=0, lt=1)] | None = None
     """Mask a whole response if the geometric mean of its ratios is further than this from 1. `null` turns that off; the
     published value is 0.001."""
+    score_centering: bool = False
+    """Score centering subtracts from each token's policy gradient its expectation under the sampler, so that the
+    mismatch cannot pull the policy towards the sampler."""
+    centering_top_k: Annotated[int, Field(ge=1, le=20)] = 8
+    """Score centering takes this many of the sampler's likeliest tokens exactly, and models the rest."""
     max_kl: Annotated[PositiveFloat | Literal["auto"], Trait.FREE_ON_RESUME] = "auto"
     """The largest KL per token between sampler and trainer that `moerl verify` and start-up accept. `auto` is 0.01, or
     0.05 for lossy rollouts such as FP8."""
@@ -153,8 +179,19 @@ class MismatchConfig(Section):
         usual = 5.0 if self.correction == "icepop" else 2.0
         return usual if self.cap == "auto" else self.cap
 
+    @property
+    def top_logprobs(self) -> int:
+        """How many of its likeliest tokens the sampler must report at each position."""
+        return self.centering_top_k if self.score_centering else 0
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        self.refuse_unused("mismatch", "score_centering", "centering_top_k")
+        if self.score_centering and (self.correction == "sequence" or self.geometric_range is not None):
+            raise ValueError(
+                "mismatch.score_centering needs each token's weight to depend on that token alone. Set "
+                "mismatch.correction to token, icepop or none, and mismatch.geometric_range to null"
+            )
         if self.correction == "none" and self.cap != "auto":
             raise ValueError("mismatch.cap does nothing under mismatch.correction=none. Set it to auto")
         if self.correction != "icepop" and self.floor != type(self).model_fields["floor"].default:

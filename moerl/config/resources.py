@@ -9,6 +9,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 from moerl.config.section import STOP_TEXTS, Section, Text, Trait
 
 Ranks = Annotated[int, Field(gt=0, le=1024)]
+MOST_KEPT = 1024
+"""The most tokens that truncated sampling keeps at one position in training. Each is sent to the trainer."""
+_USUALLY_KEPT = 16  # the plan's allowance for the mean under top-p
 
 
 class RolloutConfig(Section):
@@ -24,6 +27,12 @@ class RolloutConfig(Section):
     """The most tokens in a response, the stop token included. All of an episode's turns and tool output count."""
     temperature: Annotated[float, Field(ge=0.01)] = 1.0
     """The sampling temperature. The trainer computes its log-probs at the same one."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Top-p (nucleus) sampling keeps the fewest likeliest tokens that have this share of the probability. The trainer
+    normalises its log-probs over the same tokens. 1 turns it off."""
+    top_k: Annotated[int, Field(ge=2, le=MOST_KEPT)] | None = None
+    """Top-k sampling keeps this many of the likeliest tokens, from which top-p then chooses. `null` turns it off, but
+    top-p always chooses from at most 1,024."""
     stop: Annotated[list[Text], Field(max_length=STOP_TEXTS), Trait.SHAPES_EVALUATION] = []
     """A reply also ends with the token that completes one of these texts, even inside its reasoning. That token is kept
     and trained."""
@@ -60,6 +69,23 @@ class RolloutConfig(Section):
     hang_seconds: Annotated[float, Field(ge=5), Trait.FREE_ON_RESUME, Trait.VLLM_ONLY] = 300.0
     """A server counts as hung once its engine has answered no health check for this many seconds. So does a teacher
     that answers nothing."""
+
+    @property
+    def most_kept(self) -> int | None:
+        """The top-k of training's samples, which bounds a kept set. None if sampling is not truncated."""
+        return self.top_k or (MOST_KEPT if self.top_p < 1 else None)
+
+    @property
+    def planned_kept(self) -> int:
+        """The mean size of a kept set that the memory plan allows for, or 0 if there are none."""
+        return min(self.most_kept or 0, _USUALLY_KEPT if self.top_p < 1 else MOST_KEPT)
+
+    @field_validator("top_k", mode="before")
+    @classmethod
+    def _explain_no_top_k(cls, top_k: object) -> object:
+        if top_k in (0, -1):
+            raise ValueError(f"rollout.top_k={top_k} is how other trainers turn top-k off. Here, set it to null")
+        return top_k
 
     @field_validator("servers")
     @classmethod

@@ -7,6 +7,7 @@ from typing import Literal, Protocol, runtime_checkable
 import numpy as np
 from torch import Tensor
 
+from moerl.batch import KeptSets
 from moerl.runtime.fingerprints import Fingerprints
 
 
@@ -28,6 +29,10 @@ class Sampling:
     """Sample from the fewest likeliest tokens that have this share of the probability, after temperature and top-k."""
     top_k: int | None = field(default=None, kw_only=True)
     """Sample from only this many of the likeliest tokens. Greedy decoding is the same with and without either."""
+    returns_kept_sets: bool = field(default=False, kw_only=True)
+    """Whether each completion says what top-p and top-k kept. It needs a `top_k`, and under vLLM a truncated recipe."""
+    top_logprobs: int = field(default=0, kw_only=True)
+    """Each completion reports this many of the likeliest tokens at each position."""
 
 
 @dataclass
@@ -64,6 +69,12 @@ class Completion:
     finish: Literal["stop", "length"]
     versions: np.ndarray
     """For each of `ids`, the steps completed by the weights that produced it."""
+    kept_sets: KeptSets | None = None
+    """For each of `ids`, the tokens that it was chosen from, if they were asked for."""
+    top_ids: np.ndarray | None = None
+    """[response, `Sampling.top_logprobs`], the likeliest tokens in any order, if they were asked for."""
+    top_logprobs: np.ndarray | None = None
+    """Their log-probs. Where fewer tokens were kept, the spare places have -inf, and the id 0."""
 
     @property
     def policy_version(self) -> int:

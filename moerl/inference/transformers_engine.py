@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from array import array
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
@@ -15,6 +16,7 @@ from transformers import AutoModelForCausalLM
 from transformers.initialization import no_init_weights
 
 from moerl import heartbeat
+from moerl.batch import KeptSets
 from moerl.config.resources import RolloutConfig
 from moerl.data.rendering import load_tokenizer
 from moerl.errors import RunError
@@ -116,12 +118,12 @@ class TransformersEngine(Engine):
         watchers = [StopWatcher(self._tokenizer, row.ids, sampling.stop) for row in rows if sampling.stop]
         live, cache_rows = np.arange(len(rows)), np.array(prompt_of)
         starts = np.array([len(row.ids) for row in rows])
-        logits = logits[cache_rows]
+        logits, candidates = logits[cache_rows], _Candidates(sampling, len(rows))
         with decoding(self._model):
             for step in itertools.count():
                 heartbeat.beat()
                 sampling.interrupt()
-                drawn = _next_tokens(logits, sampling, self._tensor(draws[live, step, None]))
+                drawn = _next_tokens(logits, sampling, self._tensor(draws[live, step, None]), candidates, live)
                 tokens[live, step], logprobs[live, step] = (column.flatten().cpu().numpy() for column in drawn)
                 unfinished = live[lengths[live] == 0]
                 has_stopped[unfinished] = np.isin(tokens[unfinished, step], sampling.stop_ids)
@@ -146,7 +148,7 @@ class TransformersEngine(Engine):
             finish: Literal["stop", "length"] = "stop" if has_stopped[row] else "length"
             versions = np.full(length, self._version)
             completions.append(Completion(ids, logprobs[row, :length], row_routes, finish, versions))
-        return completions
+        return candidates.added_to(completions)
 
     def _forward(
         self, inputs: Tensor, positions: Tensor, cache: BatchCache, mask: Tensor | None = None
@@ -165,6 +167,44 @@ class TransformersEngine(Engine):
         return torch.tensor(values, device=self._device)
 
 
+class _Candidates:
+    """The kept sets and the likeliest tokens of a batch's rows, as far as `sampling` asks for them."""
+
+    def __init__(self, sampling: Sampling, rows: int) -> None:
+        self._sampling, self._steps, self._top = sampling, 0, sampling.top_logprobs
+        self._sizes = np.zeros((rows, sampling.max_new_tokens * sampling.returns_kept_sets), np.int32)
+        self._members = [array("i") for _ in range(rows)]
+        self._top_ids = np.zeros((rows, sampling.max_new_tokens, self._top), np.int32)
+        self._top_logprobs = np.zeros(self._top_ids.shape, np.float32)
+
+    def record(self, logprobs: Tensor, live: np.ndarray) -> None:
+        """Add the next token's distribution for each of the `live` rows."""
+        step, self._steps = self._steps, self._steps + 1
+        if self._sampling.returns_kept_sets:
+            places, ids = logprobs.isfinite().nonzero().int().cpu().numpy().T
+            self._sizes[live, step] = sizes = np.bincount(places)
+            for row, members in zip(live, np.split(ids, sizes.cumsum()), strict=False):
+                self._members[row].frombytes(members.tobytes())
+        if self._top:
+            likeliest, top_ids = logprobs.topk(self._top)
+            self._top_logprobs[live, step] = likeliest.cpu().numpy()
+            self._top_ids[live, step] = top_ids.masked_fill(likeliest.isinf(), 0).cpu().numpy()
+
+    def added_to(self, completions: list[Completion]) -> list[Completion]:
+        """Each row's completion with its candidates. A finished row may have gone on, so they are cut to its length."""
+        extended = []
+        for row, completion in enumerate(completions):
+            own = slice(len(completion.ids))
+            if self._sampling.returns_kept_sets:
+                kept = KeptSets(self._sizes[row], np.frombuffer(self._members[row], np.int32))
+                completion = replace(completion, kept_sets=kept[own])
+            if self._top:
+                ids, logprobs = self._top_ids[row, own].copy(), self._top_logprobs[row, own].copy()
+                completion = replace(completion, top_ids=ids, top_logprobs=logprobs)
+            extended.append(completion)
+        return extended
+
+
 def uniform_draws(row: Prompt, count: int) -> np.ndarray:
     """The random numbers that choose a row's tokens. They come from its own seed, so its batch cannot change them."""
     return np.random.default_rng(row.seed).random(count)
@@ -180,13 +220,16 @@ def _float32_logits(head: Tensor, hidden: Tensor) -> Tensor:
     return logits.unflatten(0, hidden.shape[:-1])
 
 
-def _next_tokens(logits: Tensor, sampling: Sampling, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    """Choose each row's next token, and return the [rows, 1] tokens and their log-probs."""
+def _next_tokens(
+    logits: Tensor, sampling: Sampling, uniform: Tensor, candidates: _Candidates, live: np.ndarray
+) -> tuple[Tensor, Tensor]:
+    """Choose each `live` row's next token, and return the [rows, 1] tokens and their log-probs."""
     logprobs = (logits / (sampling.temperature or 1.0)).log_softmax(-1)
     if logprobs[:, 0].isnan().any():  # one NaN or infinite logit spoils its whole row
         raise RunError("The sampler's logits are not finite: the weights are damaged or have diverged.")
     if sampling.temperature and (sampling.top_p < 1 or sampling.top_k):
         logprobs = _truncate(logprobs, sampling.top_p, sampling.top_k)
+    candidates.record(logprobs, live)
     tokens = _sample(logprobs, uniform) if sampling.temperature else logprobs.argmax(-1, keepdim=True)
     return tokens, logprobs.gather(1, tokens)
 

@@ -75,6 +75,8 @@ def server_command(
     flags = ["--enable-scale-out", "--tokenizer-mode=hf"] if rollout.stop else ["--tokens-only"]
     if spec.arch.experts:
         flags.append("--enable-return-routed-experts")
+    if rollout.most_kept:
+        flags.append("--return-sampling-mask")
     options: dict[str, object] = {
         "dtype": placement.sampler_dtype,
         "max-model-len": max_length,

@@ -12,6 +12,7 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -19,6 +20,7 @@ from moerl import vllm_plugin
 from moerl.config.schema import Recipe
 from moerl.errors import PeerLostError, SamplerError
 from moerl.inference.engine import Completion, Engine, Prompt, Sampling, ServerAffinity
+from moerl.inference.vllm_candidates import with_candidates
 from moerl.inference.vllm_http import GENERATE, POLL_SECONDS, START_UP_SECONDS, Server
 from moerl.inference.vllm_replies import Sampled
 from moerl.inference.weight_sync import CudaIpc, Files, Nccl, SyncPlan, Transport, WeightSync
@@ -32,6 +34,7 @@ log = logging.getLogger(__name__)
 # A group counts whole until its longest response ends, so a server needs several batches' worth to stay full.
 _QUEUED_BATCHES = 4
 _ATTEMPTS = 32
+_EVERY_TOKEN = 2**30
 
 
 class VllmEngine(Engine):
@@ -49,6 +52,7 @@ class VllmEngine(Engine):
     ) -> None:
         """What `interrupt` raises ends any wait for a sync or for fingerprints. `are_gpus_taken` is `Dispatcher`'s."""
         self._servers, self._arch = servers, spec.arch
+        self._has_masks = bool(recipe.rollout.most_kept)
         ipc_gpus = [torch.device("cuda", gpu) for gpus in placement.servers if 0 in gpus for gpu in gpus]
         nccl = Nccl()
         transports: dict[str, Transport[Any]] = {
@@ -125,12 +129,10 @@ class VllmEngine(Engine):
     async def _generate(self, prompt: Prompt, sampling: Sampling, server: Server) -> list[Completion]:
         parameters = {
             "n": sampling.count,
-            "temperature": sampling.temperature,
-            "top_p": sampling.top_p,
-            "top_k": sampling.top_k or 0,
+            **self._distribution(sampling),
             "seed": prompt.seed,
             "max_tokens": prompt.max_new_tokens or sampling.max_new_tokens,
-            "logprobs": 0,
+            "logprobs": sampling.top_logprobs,
             # Otherwise vLLM adds the stop tokens that it finds in the checkpoint.
             "ignore_eos": True,
             "stop_token_ids": sampling.stop_ids,
@@ -141,11 +143,29 @@ class VllmEngine(Engine):
         }
         async with server.unless_lost():
             body = {"token_ids": prompt.ids, "sampling_params": parameters}
-            answer: Sampled = await server.request("POST", GENERATE, body, Sampled)
-            choices = sorted(answer.choices, key=lambda choice: choice.index)
-            completions = [choice.completion(self._arch, server.name) for choice in choices]
+            if sampling.returns_kept_sets or sampling.top_logprobs:
+                reply = await server.request("POST", GENERATE, body, msgspec.Raw)
+                with server.reading(GENERATE):
+                    completions = self._completions(msgspec.json.decode(reply, type=Sampled), server)
+                    completions = with_candidates(completions, reply, sampling, server.name)
+            else:
+                completions = self._completions(await server.request("POST", GENERATE, body, Sampled), server)
         self.routes_received += sum(len(each.routes) for each in completions if each.routes is not None)
         return completions
+
+    def _distribution(self, sampling: Sampling) -> dict[str, float]:
+        """The parameters that say how a token is chosen.
+
+        A server that returns sampling masks refuses a temperature or a top-k of 0, so it gets their equivalents.
+        """
+        if self._has_masks and not sampling.temperature:
+            return {"temperature": 1.0, "top_k": 1}
+        top_k = sampling.top_k or (_EVERY_TOKEN if self._has_masks else 0)
+        return {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": top_k}
+
+    def _completions(self, answer: Sampled, server: Server) -> list[Completion]:
+        choices = sorted(answer.choices, key=lambda choice: choice.index)
+        return [choice.completion(self._arch, server.name) for choice in choices]
 
 
 class Dispatcher:

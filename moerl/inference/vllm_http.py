@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,11 +83,18 @@ class Server:
                     text = await response.text()
                     raise SamplerError(f"{self.name} answered {route} with status {response.status}: {text}")
                 answer = await _read(response)
-                return msgspec.json.decode(answer, type=form) if answer or form is not Any else None
-        except msgspec.DecodeError as error:
-            raise SamplerError(f"{self.name} answered {route} in a form that moerl cannot read: {error}") from None
+                with self.reading(route):
+                    return msgspec.json.decode(answer, type=form) if answer or form is not Any else None
         except aiohttp.ClientError as error:
             raise SamplerError(f"{self.name} did not answer {route}: {error}") from None
+
+    @contextmanager
+    def reading(self, route: str) -> Iterator[None]:
+        """Turn a failure to parse an answer to `route` into a `SamplerError`."""
+        try:
+            yield
+        except msgspec.DecodeError as error:
+            raise SamplerError(f"{self.name} answered {route} in a form that moerl cannot read: {error}") from None
 
     async def _is_healthy(self) -> bool:
         with suppress(SamplerError):

@@ -15,11 +15,8 @@ from torch import Tensor
 from moerl.batch import MicroBatch, UpdateTotals
 from moerl.config.schema import Recipe
 from moerl.objectives import router
-from moerl.objectives.mismatch import correction_weights, token_kl
+from moerl.objectives.mismatch import SMALLEST_REST, centering_coefficients, correction_weights, token_kl
 from moerl.objectives.policy import MAX_LOG_RATIO, PolicyLoss, Tokens, UserLoss, aggregate, preset_loss
-
-# The mass outside a teacher's top k is 1 less a float32 sum, which resolves no finer than this.
-_SMALLEST_REST = 1e-6
 
 
 @dataclass(frozen=True)
@@ -36,11 +33,15 @@ class LossInputs:
     router_shift: Tensor | None = None
     """Each token's weight under router-shift weighting. None in a step's first update, when nothing has moved."""
     entropy_bonus: float = 0.0
-    """The adaptive entropy bonus's weight in this step."""
+    """The entropy bonus's weight in this step."""
     teacher_token_logprobs: Tensor | None = None
     """[R, k], the live policy's log-probs of the teacher's likeliest tokens."""
     episode_log_rho: Tensor | None = None
     """[B], for a mismatch correction that spans an episode's segments."""
+    top_logprobs: Tensor | None = None
+    """[R, k], the live policy's log-probs of the sampler's likeliest tokens."""
+    old_top_logprobs: Tensor | None = None
+    """[R, k], the old policy's, without a gradient."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class TermContext:
     """A term divides by these and never by the micro-batch's own counts, so that no layout changes its gradient."""
     tokens: Tokens
     inputs: LossInputs
+    clipped: Tensor
+    """[R], the tokens that the objective clipped."""
     metrics: dict[str, Tensor] = field(default_factory=dict)
     """A term may put [R] values here, and the step logs their mean under that name."""
 
@@ -76,6 +79,22 @@ class LossTerm:
     """Whether the metric `policy/loss` includes `extra`."""
     per_router: router.RouterTerm | None = None
     """Gives a loss on one layer's router, inside the forward pass."""
+
+
+def _center_scores(losses: Tensor, context: TermContext) -> Tensor:
+    """Add what cancels the gradient that the sampler's tokens would give on average if they all had this advantage."""
+    live, old, sampler = (
+        context.inputs.top_logprobs,
+        context.inputs.old_top_logprobs,
+        context.batch.sampler_top_logprobs,
+    )
+    assert live is not None and old is not None and sampler is not None
+    ratios = (live.detach() - old).clamp(max=MAX_LOG_RATIO).exp()
+    expected = (centering_coefficients(old, sampler, context.recipe.mismatch) * ratios * live).sum(-1)
+    if context.recipe.objective.name != "cispo":  # under the others, a clipped token has no gradient to centre
+        expected = expected.masked_fill(context.clipped, 0)
+    context.metrics["mismatch/top_mass"] = sampler.exp().sum(-1)
+    return losses + context.tokens.advantages * expected
 
 
 def _weigh_by_router_shift(losses: Tensor, context: TermContext) -> Tensor:
@@ -115,7 +134,7 @@ def _distillation(context: TermContext) -> Tensor:
     assert student is not None and teacher is not None
     is_used = teacher.isfinite()  # -inf marks an unused place
     p, q = student.exp() * is_used, teacher.exp()
-    p_rest, q_rest = ((1 - probs.sum(-1)).clamp(min=_SMALLEST_REST) for probs in (p, q))
+    p_rest, q_rest = ((1 - probs.sum(-1)).clamp(min=SMALLEST_REST) for probs in (p, q))
     kl = (p * torch.where(is_used, student - teacher, 0)).sum(-1) + p_rest * (p_rest / q_rest).log()
     context.metrics["distill/kl"] = kl
     return context.recipe.distill.coef * kl.sum() / context.totals.response_tokens
@@ -125,6 +144,9 @@ def _distillation(context: TermContext) -> Tensor:
 TERMS = {
     # It replaces the built-in objective, and may read anything.
     "user's loss": LossTerm(is_on=lambda recipe: recipe.objective.is_user_loss, needs_tied_groups=True),
+    "score centering": LossTerm(
+        is_on=lambda recipe: recipe.mismatch.score_centering, needs_tied_groups=False, per_token=_center_scores
+    ),
     "router shift": LossTerm(
         is_on=lambda recipe: recipe.router.shift_coef, needs_tied_groups=False, per_token=_weigh_by_router_shift
     ),
@@ -157,6 +179,12 @@ TERMS = {
         is_on=lambda recipe: recipe.entropy.bonus_target,
         needs_tied_groups=True,
         needs_old_pass=True,
+        extra=_entropy_bonus,
+        is_in_policy_loss=True,
+    ),
+    "fixed entropy bonus": LossTerm(
+        is_on=lambda recipe: recipe.entropy.bonus_coef,
+        needs_tied_groups=True,
         extra=_entropy_bonus,
         is_in_policy_loss=True,
     ),
@@ -226,8 +254,8 @@ class Objective:
             nothing = logprobs.sum()
             return LossResult(nothing, nothing, torch.zeros_like(logprobs, dtype=torch.bool))
         recipe, tokens = self._recipe, Tokens.of(batch, logprobs, inputs.old_logprobs, entropy)
-        context = TermContext(recipe, batch, totals, tokens, inputs)
         losses, clipped = self._policy_loss(tokens)
+        context = TermContext(recipe, batch, totals, tokens, inputs, clipped)
         # All weights act outside the clip. Inside GSPO's narrow range, even 0.99 would clip every negative response.
         losses = (
             losses * correction_weights(inputs.old_logprobs, batch, totals, recipe.mismatch, inputs.episode_log_rho)[0]

@@ -1,4 +1,4 @@
-"""Corrections for the training-inference mismatch: truncated (TIS) and masked importance sampling.
+"""Corrections for the training-inference mismatch: truncated (TIS) and masked importance sampling, and centering.
 
 rho is the trainer's probability of a token over the sampler's.
 """
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from moerl.batch import MicroBatch, UpdateTotals
 from moerl.config.objective import MismatchConfig
+
+# The mass outside the likeliest tokens is 1 less a float32 sum, which resolves no finer than this.
+SMALLEST_REST = 1e-6
 
 
 def spans_segments(totals: UpdateTotals, config: MismatchConfig) -> bool:
@@ -45,6 +48,28 @@ def correction_weights(
         lengths = totals.episode_response_tokens[batch.slots][batch.sequence]
         masked |= (sequence_log_rho / lengths).expm1().abs() > config.geometric_range
     return weights.masked_fill(masked, 0), capped | masked
+
+
+def centering_coefficients(old_logprobs: Tensor, sampler_logprobs: Tensor, config: MismatchConfig) -> Tensor:
+    """The [R, k] weights by which the scores of the sampler's likeliest tokens add up to the expected weighted score.
+
+    Both arguments are log-probs of those tokens. This is score centering's estimator (arXiv:2609.20807). It takes the
+    sampler's other tokens to have the trainer's proportions. As all of the trainer's scores average to zero, their sum
+    is then a multiple of that of the likeliest.
+    """
+    q = sampler_logprobs.exp()
+    p = torch.where(q > 0, old_logprobs, -torch.inf).exp()
+    p_rest, q_rest = ((1 - probs.sum(-1, keepdim=True)).clamp(min=SMALLEST_REST) for probs in (p, q))
+    return _weighted_mass(p, q, config) - _weighted_mass(p_rest, q_rest, config) / p_rest * p
+
+
+def _weighted_mass(p: Tensor, q: Tensor, config: MismatchConfig) -> Tensor:
+    """The sampler's probability `q` times the weight that the correction gives the ratio `p / q`."""
+    if config.correction == "none":
+        return q
+    if config.correction == "icepop":
+        return p * ((p >= config.floor * q) & (p <= config.upper_bound * q))
+    return p.minimum(config.upper_bound * q)
 
 
 def token_kl(logprobs: Tensor, sampled_from: Tensor) -> Tensor:

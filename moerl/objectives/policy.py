@@ -66,10 +66,17 @@ def preset_loss(tokens: Tokens, config: ObjectiveConfig) -> tuple[Tensor, Tensor
 
 
 def _clipped_ratio(ratio: Tensor, tokens: Tokens, config: ObjectiveConfig) -> tuple[Tensor, Tensor]:
-    """PPO's: a token stops learning once its ratio has left the range in the direction that its advantage pushes."""
+    """PPO's: a token stops learning once its ratio has left the range in the direction that its advantage pushes.
+
+    Dual clip (arXiv:1912.09729) also stops one with a negative advantage that has gone far the other way.
+    """
     low, high = _clip_range(config)
     clipped = ((tokens.advantages > 0) & (ratio > high)) | ((tokens.advantages < 0) & (ratio < low))
-    return -tokens.advantages * torch.where(clipped, ratio.detach().clamp(low, high), ratio), clipped
+    bounds = ratio.detach().clamp(low, high)
+    if config.dual_clip is not None:
+        is_far = (tokens.advantages < 0) & (ratio > config.dual_clip)
+        clipped, bounds = clipped | is_far, bounds.masked_fill(is_far, config.dual_clip)
+    return -tokens.advantages * torch.where(clipped, bounds, ratio), clipped
 
 
 def _clipped_weight(ratio: Tensor, tokens: Tokens, config: ObjectiveConfig) -> tuple[Tensor, Tensor]:

@@ -4,12 +4,13 @@ import shutil
 from dataclasses import asdict
 from typing import NoReturn
 
+import torch
 from safetensors.torch import save
 from torch import Tensor
 
 from moerl.analysis.comparison import best_step
 from moerl.backend import parallel
-from moerl.batch import RankBatch
+from moerl.batch import MicroBatch, RankBatch
 from moerl.doctor.diagnosis import fatal_finding
 from moerl.doctor.findings import describe_finding
 from moerl.doctor.history import History, Row
@@ -74,8 +75,7 @@ class HealthMonitor:
             f"update_{update}.micro_batch_{number}.{name}": value.cpu().contiguous().clone()
             for update, rank_batch in enumerate(rank_batches)
             for number, batch in enumerate(rank_batch.micro_batches)
-            for name, value in (vars(batch) | {"routes": batch.routes}).items()
-            if isinstance(value, Tensor)
+            for name, value in _tensors_of(batch).items()
         }
         folder.mkdir(parents=True, exist_ok=True)
         if rank_batches:
@@ -107,3 +107,10 @@ class HealthMonitor:
         if config.validation is None:
             return None
         return best_step(self._history.rows, config, {*self._run.checkpoint_steps(), *unsaved})
+
+
+def _tensors_of(batch: MicroBatch) -> dict[str, Tensor]:
+    fields = vars(batch) | {"routes": batch.routes}
+    if (kept := batch.kept_sets) is not None:
+        fields |= {"kept_sizes": torch.from_numpy(kept.sizes), "kept_ids": torch.from_numpy(kept.ids)}
+    return {name: value for name, value in fields.items() if isinstance(value, Tensor)}

@@ -27,11 +27,14 @@ from moerl.training.verification import (
     Limits,
     check_drafts,
     check_gaps,
+    check_kept_sets,
     check_routes,
     check_temperature,
+    check_top_tokens,
     check_weights,
     expected_fingerprints,
     first_fault,
+    over_kept_sets,
 )
 
 log = logging.getLogger(__name__)
@@ -90,12 +93,16 @@ def check_sample(stage: str, job: Job, trainer: Trainer, sample: ProbeSample, ve
     def judge() -> list[Check]:
         batch = MicroBatch.pack(sample.sequences)
         assert batch.routes is not None and batch.sampler_logprobs is not None
-        sampler = batch.sampler_logprobs.to(trainer.device)
+        sampler, kept, limits = batch.sampler_logprobs.to(trainer.device), batch.kept_sets, Limits.for_sampler(job)
         flips = flip_rate(batch.routes[batch.scored], replayed.preferred_routes.cpu())
         gaps = Gap.between(replayed.logprobs, sampler), Gap.between(free.logprobs, sampler)
         checks = [check_routes(stage, batch, free.preferred_routes.cpu(), flips, arch)] if arch.experts else []
-        checks.append(check_temperature(stage, logprobs, batch, temperature))
-        checks += check_gaps(stage, *gaps, flips, arch, Limits.for_sampler(job), recipe.router.replay != "rollout")
+        checks.append(check_temperature(stage, over_kept_sets(logprobs, kept), batch, temperature))
+        checks += check_gaps(stage, *gaps, flips, arch, limits, recipe.router.replay != "rollout")
+        if kept is not None:
+            checks.append(check_kept_sets(stage, logprobs, batch, recipe.rollout))
+        if recipe.mismatch.score_centering:
+            checks.append(check_top_tokens(stage, over_kept_sets(logprobs / temperature, kept), batch, limits))
         if drafts is not None:
             checks.append(check_drafts(stage, *drafts))
         if sample.policy_version != version:
@@ -111,10 +118,13 @@ def _weigh_drafts(job: Job, trainer: Trainer, sequences: list[TokenSequence], hi
     drafts = torch.tensor(
         [draft for each in sequences for draft in speculation.drafts(each.prompt_ids, each.response_ids)]
     )
-    chances = [
-        trainer.log_distribution(rows, job.recipe.rollout.temperature).gather(1, ids.to(rows.device)[:, None]).exp()
-        for rows, ids in zip(hidden.split(_FITTED_TOKENS), drafts.split(_FITTED_TOKENS), strict=True)
-    ]
+    kept, chances = MicroBatch.pack(sequences).kept_sets, []
+    for start in range(0, len(drafts), _FITTED_TOKENS):
+        run = slice(start, start + _FITTED_TOKENS)
+        logprobs = over_kept_sets(
+            trainer.log_distribution(hidden[run], job.recipe.rollout.temperature), kept and kept[run]
+        )
+        chances.append(logprobs.gather(1, drafts[run, None].to(logprobs.device)).exp())
     return torch.cat(chances).flatten(), drafts == torch.tensor(
         [token for each in sequences for token in each.response_ids]
     )

@@ -44,7 +44,7 @@ class Learner:
         self._objective = Objective(recipe)
 
     def step(self, rank_batches: list[RankBatch], progress: Progress, rates: list[float]) -> StepReport:
-        """Take step `progress.step`, with one optimizer update for each rank batch."""
+        """Take step `progress.step`, with one optimizer update for each rank batch in each pass, at these `rates`."""
         recipe, accumulator = self._recipe, MetricAccumulator()
         updates = self.prepare(rank_batches, progress.step, accumulator)
         amendments = []
@@ -52,7 +52,7 @@ class Learner:
             for penalties, advantages in map(Update.penalise_reward, updates):
                 pairs = zip(penalties.tolist(), advantages.tolist(), strict=True)
                 amendments += [{"kl_penalty": penalty, "advantage": advantage} for penalty, advantage in pairs]
-        bonus = 0.0
+        bonus = recipe.entropy.bonus_coef
         if recipe.entropy.bonus_target:
             entropy = accumulator.over_ranks().means()["policy/entropy"]
             bonus, carried = adapt_bonus(progress.entropy_bonus, entropy, recipe.entropy)
@@ -60,11 +60,11 @@ class Learner:
 
         frozen = self._trainer.trained_routers() if recipe.router.is_frozen_in(progress.step) else []
         norms = []
-        for update, rate in zip(updates, rates, strict=True):
+        for update, rate in zip(updates * recipe.train.passes, rates, strict=True):
             update.compute_gradient(self._objective, bonus)
             norms.append(self._trainer.optimizer.step(rate, frozen))
 
-        metrics, layers = summarise_step(accumulator.over_ranks(), len(updates))
+        metrics, layers = summarise_step(accumulator.over_ranks(), len(rates))
         if recipe.router.bias_update and not recipe.router.is_frozen_in(progress.step):
             self._trainer.move_selection_biases(bias_change(layers["load"], recipe.router.bias_update))
         metrics |= _optimizer_metrics(norms, rates)
@@ -91,6 +91,7 @@ class Learner:
         # As a rule, the first update's training pass tells all that is needed of its old policy.
         needs_first = (
             recipe.router.replay == "trainer"
+            or recipe.train.passes > 1
             or any(term.needs_old_pass for term in self._objective.terms)
             or spans_segments(rank_batches[0].totals, recipe.mismatch)
         )
@@ -116,7 +117,7 @@ def _optimizer_metrics(norms: list[float], rates: list[float]) -> dict[str, floa
 
 def learning_rates(recipe: Recipe, step: int, per_step: int | None = None) -> list[float]:
     """The rate of each update of `step`, which counts from 1. There is no scheduler state to save."""
-    config, per_step = recipe.optimizer, per_step or recipe.train.updates_per_step
+    config, per_step = recipe.optimizer, per_step or recipe.train.all_updates
     warmup, total = config.warmup_steps * per_step, recipe.train.steps * per_step
 
     def rate(update: int) -> float:

@@ -35,6 +35,8 @@ class Snapshot:
     """[T, L, E], if the routers are anchored to this policy."""
     chosen_logprobs: Tensor | None
     """[R, L, K], for router-shift weighting."""
+    top_logprobs: Tensor | None
+    """[R, k], the old policy's log-probs of the sampler's likeliest tokens, for score centering."""
 
 
 class Update:
@@ -77,7 +79,10 @@ class Update:
         return penalties, advantages
 
     def compute_gradient(self, objective: Objective, entropy_bonus: float) -> None:
-        """Run the forward and backward passes, which leave the gradient for `optimizer.step`."""
+        """Run the forward and backward passes, which leave the gradient for `optimizer.step`.
+
+        Each of `train.passes` calls it once.
+        """
         accumulator, router_inputs = self._accumulator, self._with_router_losses(objective, self._router_inputs())
         selections, episode_log_rho = self._select_tokens(), self._episode_log_rho()
         totals, mismatch = self.rank_batch.totals, self._recipe.mismatch
@@ -88,10 +93,12 @@ class Update:
                 observe_old_policy(accumulator, batch, scores, self._recipe)
             observed = self.old[index].logprobs if self.old else scores.logprobs.detach()
             observe_correction(accumulator, observed, batch, totals, mismatch, episode_log_rho)
-            rows = totals.rows(batch)
+            # Never a second forward pass at the same weights, which could differ by more than GSPO's clip range.
+            rows, old = totals.rows(batch), scores if self._is_first else self.old[index]
             inputs = LossInputs(
-                # Never a second pass at the same weights, which could differ by more than GSPO's clip range.
-                old_logprobs=scores.logprobs.detach() if self._is_first else self.old[index].logprobs,
+                old_logprobs=old.logprobs.detach(),
+                top_logprobs=scores.top_logprobs,
+                old_top_logprobs=None if old.top_logprobs is None else old.top_logprobs.detach(),
                 reference_logprobs=self.initial[index].logprobs if self.initial else None,
                 router_shift=self._shift_weights(index, scores, router_inputs[index]),
                 entropy_bonus=entropy_bonus,
@@ -115,6 +122,7 @@ class Update:
             if isinstance(router_loss, RouterLoss):
                 for (name, _), value in router_loss.values.items():
                     accumulator.total(f"router/{name}_loss", value, "loss")
+        self._is_first = False
 
     def _router_inputs(self) -> list[RouterInputs]:
         config, hidden = self._recipe.router, self._trainer.spec.arch.hidden
@@ -133,19 +141,22 @@ class Update:
     def _snapshots(self, policy: Literal["old", "initial"]) -> list[Snapshot]:
         batches, router_inputs, config = self.rank_batch.micro_batches, self._router_inputs(), self._recipe.router
 
+        will_move = not self._is_first or self._recipe.train.passes > 1
+
         def keep(index: int, scores: Scores) -> Snapshot:
-            batch, routers, preferred, chosen = batches[index], scores.routers, None, None
+            batch, routers, preferred, chosen, top = batches[index], scores.routers, None, None, None
             if policy == "old":
                 observe_old_policy(self._accumulator, batch, scores, self._recipe)
-                if config.replay == "trainer" or not self._is_first:
+                top = scores.top_logprobs
+                if config.replay == "trainer" or will_move:
                     is_few = self._trainer.spec.arch.experts <= 256
                     preferred = _on_host(routers.preferred.byte() if is_few else routers.preferred)
-                if config.shift_coef and not self._is_first:
+                if config.shift_coef and will_move:
                     replayed = router_inputs[index].replayed
                     routes = routers.preferred if replayed is None else parallel.to_device(replayed)
                     chosen = _on_host(chosen_logprobs(routers.log_scores[batch.scored], routes[batch.scored]))
             logits = _on_host_by_layer(routers.log_scores) if config.anchored_to(policy) else None
-            return Snapshot(scores.logprobs, preferred, logits, chosen)
+            return Snapshot(scores.logprobs, preferred, logits, chosen, top)
 
         return self._trainer.score(batches, router_inputs, self._recipe.rollout.temperature, keep)
 

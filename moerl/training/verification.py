@@ -13,7 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from moerl.batch import MicroBatch
+from moerl.batch import KeptSets, MicroBatch
+from moerl.config.resources import RolloutConfig
 from moerl.models.architecture import Architecture
 from moerl.models.weight_map import Weight
 from moerl.objectives.mismatch import token_kl
@@ -29,6 +30,9 @@ _MAX_KL, _MAX_LOSSY_KL = 0.01, 0.05
 # With fewer distinct contexts that respond to the temperature, a fit could explain mere rounding.
 _CONTEXTS_FOR_A_FIT = 16
 _FALSE_ALARMS = 1e-6  # how often a sound sampler may fail the check of its drafts
+_NOT_KEPT = -1e9  # a logit that is finite, so that its product with a probability of 0 is 0
+# Rounding moves a token across the edge of a kept set, but hardly moves the set's probability.
+_MASS_TOLERANCE, _MOST_WRONG_SETS = 0.05, 0.25
 
 
 @dataclass(frozen=True)
@@ -214,6 +218,52 @@ class Limits:
 def _token_limit(job: Job) -> float | None:
     """The limit on one token's gap in float32. A low temperature magnifies the logits' rounding errors."""
     return _FLOAT32_MAX_ABS / min(1, job.recipe.rollout.temperature) if job.placement.dtype == "float32" else None
+
+
+def over_kept_sets(logits: Tensor, kept: KeptSets | None) -> Tensor:
+    """Log-probs from the [M, vocabulary] `logits` of the first M tokens, normalised over any sets that were `kept`."""
+    if kept is not None:
+        is_kept = torch.from_numpy(kept[: len(logits)].mask(logits.shape[1]))
+        logits = logits.masked_fill(~is_kept.to(logits.device), _NOT_KEPT)
+    return logits.log_softmax(-1)
+
+
+def check_kept_sets(stage: str, logits: Tensor, batch: MicroBatch, config: RolloutConfig) -> Check:
+    """Whether the sampler's kept sets are what top-p and top-k make of the trainer's `logits` for the first M tokens.
+
+    The log-probs cannot tell, since both sides normalise over whatever was kept.
+    """
+    kept = batch.kept_sets
+    assert kept is not None and config.most_kept is not None
+    is_new = is_new_context(batch)[: len(logits)].to(logits.device)
+    if is_new.sum() < _CONTEXTS_FOR_A_FIT:
+        return Check(stage, "kept sets", "not measured: too few distinct contexts")
+    is_kept = torch.from_numpy(kept[: len(logits)].mask(logits.shape[1])).to(logits.device)
+    probs = (logits / config.temperature).softmax(-1)
+    shares = probs / probs.topk(min(config.most_kept, probs.shape[1])).values.sum(-1, keepdim=True)
+    mass, last = (shares * is_kept).sum(-1), shares.masked_fill(~is_kept, 1).amin(-1)
+    is_wrong = (mass < config.top_p - _MASS_TOLERANCE) | (mass - last > config.top_p + _MASS_TOLERANCE)
+    wrong, size = is_wrong[is_new].float().mean().item(), float(kept.sizes.mean())
+    summary, fault = (
+        f"{size:.1f} tokens on average; {wrong:.0%} of the sets do not fit the trainer's probabilities",
+        None,
+    )
+    if wrong > _MOST_WRONG_SETS:
+        fault = f"the sampler does not keep the tokens that rollout.top_p and rollout.top_k ask for: {summary}"
+    return Check(stage, "kept sets", summary, {"mean_size": size, "wrong": wrong}, fault)
+
+
+def check_top_tokens(stage: str, logprobs: Tensor, batch: MicroBatch, limits: Limits) -> Check:
+    """Whether the sampler's likeliest tokens fit the trainer's `logprobs` for the first M tokens."""
+    assert batch.sampler_top_ids is not None and batch.sampler_top_logprobs is not None
+    tops = batch.sampler_top_ids.long(), batch.sampler_top_logprobs.exp()
+    ids, sampler = (whole[: len(logprobs)].to(logprobs.device) for whole in tops)
+    gap = ((logprobs.gather(1, ids).exp() - sampler).abs() * (sampler > 0)).sum(-1).mean().item()
+    limit = math.sqrt(2 * limits.max_kl)  # by Pinsker's inequality, the most that such a KL allows
+    summary, fault = f"their probabilities differ by {gap:.1e} in all (limit {limit:.2g})", None
+    if not gap <= limit:
+        fault = f"the sampler's likeliest tokens, which score centering uses, are not the trainer's: {summary}"
+    return Check(stage, "top tokens", summary, {"gap": gap}, fault)
 
 
 def check_temperature(stage: str, logits: Tensor, batch: MicroBatch, expected: float) -> Check:

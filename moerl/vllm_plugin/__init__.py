@@ -1,7 +1,8 @@
 """moerl's plugin for vLLM, and the only code that imports vLLM.
 
 Begin at worker.py, which receives weights inside a server; broadcaster.py is the trainer's end. guard.py protects the
-server's routes, model_fixes.py corrects its models, and the cpu_* modules run the official wheel on a CPU.
+server's routes, model_fixes.py corrects its models, sampling_masks.py bounds the kept sets that it returns, and the
+cpu_* modules run the official wheel on a CPU.
 
 vLLM loads this module very early in each of its processes, so it stays light.
 """

@@ -15,8 +15,11 @@ from vllm.model_executor.layers.linear import QKVParallelLinear
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 
 from moerl.runtime.fingerprints import RowCopies, served_fingerprints
+from moerl.vllm_plugin import sampling_masks
 
 _HEAD_VECTORS = ("A", "A_log", "D", "dt_bias", "sinks")
+
+sampling_masks.install()  # here, because vLLM imports this module into its workers alone
 
 
 class WorkerExtension:
@@ -48,6 +51,7 @@ class WorkerExtension:
             "logprobs_mode": model.logprobs_mode,
             "generation_config": model.generation_config,
             "returns_routes": config.aux_output_config.enabled,
+            "returns_kept_sets": model.return_sampling_mask,
             "takes_stop_texts": not model.skip_tokenizer_init,
             "transport": config.weight_transfer_config.backend,
             "ranks": config.parallel_config.world_size,

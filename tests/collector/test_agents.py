@@ -7,11 +7,15 @@ import textwrap
 import numpy as np
 import pytest
 
-from moerl.errors import GradingError, SamplerError
+from moerl.collector.chat_api import read_request
+from moerl.collector.runner import _nameable_settings
+from moerl.errors import GradingError, InputError, SamplerError
+from moerl.inference.engine import Sampling
 from moerl.runs.directory import Progress
 from tests.support.models import make_tokenizer
 from tests.support.scripted import Conversing, rows_of, saying
 from tests.support.templates import save_model
+from tests.support.training import make_recipe
 
 AGENT = """
 import asyncio, json, pathlib
@@ -158,6 +162,16 @@ def test_what_would_change_the_sampling_or_is_malformed_is_refused_and_costs_no_
     assert "no place for tools" in refused[-1]
     assert shown(rollouts.groups[0][:1]) == [("<bos>u:6+6|a:1", "1")]
     assert (rows[0]["turns"], rows[0]["finish"], rows[0]["limit"]) == (1, "length", None)
+
+
+def test_a_request_may_name_the_runs_top_p_and_top_k_and_no_others():
+    rollout = make_recipe(rollout={"top_p": 0.8, "top_k": 20}).rollout
+    settings = _nameable_settings(Sampling(1, 1, 1.0, (), top_p=0.8, top_k=20), rollout)
+    body = {"model": "policy", "messages": [{"role": "user", "content": "a"}]}
+    assert read_request(body | {"top_p": 0.8, "top_k": 20}, settings, ()).messages == body["messages"]
+    for key, value in (("top_p", 1), ("top_k", -1)):
+        with pytest.raises(InputError, match=f"Set rollout.{key}"):
+            read_request(body | {key: value}, settings, ())
 
 
 def test_a_key_opens_only_its_own_episode_and_only_while_that_lasts(play):

@@ -11,17 +11,19 @@ from moerl.batch import MicroBatch, TokenSequence, divide_update
 from moerl.collector import wire
 from moerl.errors import RunError
 from moerl.runtime.background import in_thread
-from tests.support.training import grouped_sequences
+from tests.support.training import grouped_sequences, with_candidates
 
 DENSE = TokenSequence([1, 2], [3], routes=np.zeros((2, 0, 0), np.uint8))
 
 
 def tensors(batch):
-    return {name: value for name, value in (vars(batch) | {"routes": batch.routes}).items() if torch.is_tensor(value)}
+    fields = vars(batch) | {"routes": batch.routes} | (vars(batch.kept_sets) if batch.kept_sets else {})
+    return {name: value for name, value in fields.items() if isinstance(value, torch.Tensor | np.ndarray)}
 
 
 def test_batches_arrive_as_they_were_sent_and_the_next_reply_after_them():
     (sent,) = divide_update(grouped_sequences((1, 9000, 7), (30, 2)), 1, 9100, share_prompts=True)
+    sent.micro_batches.append(MicroBatch.pack([with_candidates(each, 0) for each in grouped_sequences((3, 5))]))
     sent.micro_batches.extend([MicroBatch.pack([]), MicroBatch.pack([DENSE])])
     ours, theirs = Pipe()
     sending = in_thread(lambda: [wire.send(ours, reply) for reply in (sent, RunError("no"), None)])

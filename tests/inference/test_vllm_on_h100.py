@@ -100,6 +100,7 @@ def assert_sound(settings, compilation="VLLM_COMPILE"):
         ("qwen3-30b-lora-4gpu", SCALED_CACHE + SPECULATION),
         slow("moonlight-4gpu", FP8 + FP8_CACHE),
         slow("moonlight-4gpu", SPECULATION),
+        slow("qwen3-30b-lora-4gpu", ["rollout.top_p=0.9", *SPECULATION]),
         slow("granite-gsm8k", ["rollout.dtype=float32"]),
     ],
 )
@@ -115,6 +116,7 @@ def test_vllm_accepts_each_shipped_recipes_servers(vllm, tmp_path, name, overrid
         told = settings["told"]
         assert told["returns_routes"] and told["logprobs_mode"] == "processed_logprobs"
         assert (told["ranks"], told["max_length"], told["logits_dtype"]) == (len(gpus), length, "float32")
+        assert told["returns_kept_sets"] == (recipe.rollout.top_p < 1)
         assert told["has_cache_scales"] == (SCALED_CACHE[0] in overrides)
         assert told["speculative_tokens"] == recipe.rollout.speculative_tokens
         assert settings["sleeps"] == placement.time_shared

@@ -105,6 +105,20 @@ def test_dr_grpo_divides_by_a_constant(tokens):
     assert_same_value_and_gradient(actual, expected, live)
 
 
+@pytest.mark.parametrize("high", [0.28, None])
+def test_dual_clip_bounds_the_loss_of_a_negative_advantage(tokens, high):
+    live, old, _ = tokens
+    plain = [(a, ppo((lp - o).exp(), a, high=high or torch.inf)) for a, lp, o in by_response(live, old)]
+    expected = torch.cat([losses.clamp(max=-1.2 * a) if a < 0 else losses for a, losses in plain])
+    actual, without = (
+        term(live, old, LENGTHS, ADVANTAGES, objective={"name": "dapo", "clip_high": high, "dual_clip": bound})
+        for bound in (1.2, None)
+    )
+    is_bounded = expected != torch.cat([losses for _, losses in plain])
+    assert is_bounded.any() and actual.clipped.equal(without.clipped | is_bounded)
+    assert_same_value_and_gradient(actual.loss, expected.mean(), live)
+
+
 def test_grpo_adds_the_k3_estimate_of_the_reference_kl(tokens):
     live, old, reference = tokens
     expected = sum(

@@ -91,20 +91,22 @@ def _counted_step(folder, recipe, placement):
 
     counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten._grouped_mm: _grouped_flops})
     with patch.object(dist, "all_to_all_single", counting), counter:
-        Learner(trainer, recipe).step(batches, Progress(step=1), [0.0, 0.0])
+        Learner(trainer, recipe).step(batches, Progress(step=1), [0.0] * recipe.train.all_updates)
     products = counter.get_flop_counts()["Global"]
     return sum(flops for operator, flops in products.items() if "attention" not in str(operator)), sent["bytes"]
 
 
-@pytest.mark.parametrize(("recompute", "freeze"), [(True, []), slow(False, ["*.experts.*"])])
-def test_flops_and_exchanged_bytes_are_those_of_a_real_step(ranks, tiny_model, tmp_path, recompute, freeze):
+@pytest.mark.parametrize(
+    ("recompute", "freeze", "passes"), [(True, [], 1), slow(False, ["*.experts.*"], 1), slow(True, [], 3)]
+)
+def test_flops_and_exchanged_bytes_are_those_of_a_real_step(ranks, tiny_model, tmp_path, recompute, freeze, passes):
     """Attention's own products are left out here. The test of the MFU's count covers them."""
     shutil.copy(tiny_model() / "config.json", tmp_path)
     edit_config(tmp_path, vocab_size=256, initializer_range=0.02)
     recipe = make_recipe(
         model={"init": "random", "freeze": freeze},
         rollout={"engine": "transformers", "prompts_per_step": 4, "group_size": 2, "max_new_tokens": RESPONSE},
-        train={"updates_per_step": 2, "recompute": recompute},
+        train={"updates_per_step": 2, "recompute": recompute, "passes": passes},
     )
     work = Workload(ModelSpec.read(tmp_path), PROMPT + RESPONSE)
     placement = place(recipe, work.spec.arch, 0)

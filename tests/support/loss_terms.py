@@ -43,9 +43,16 @@ TERMS = {
     "Clip-Cov": {"entropy": {"clip_cov_fraction": 0.9, "clip_cov_min": 0.3}},  # the whole band, so no draw matters
     "KL-Cov": {"entropy": {"kl_cov_fraction": 0.1}},
     "entropy bonus": {"entropy": {"bonus_target": 9.0}},
+    "fixed entropy bonus": {"entropy": {"bonus_coef": BONUS}},
 }
-EVERYTHING = [name for name in TERMS if name not in ("sequence balance", "KL to the old router", "KL in the reward")]
-THE_OTHERS = [name for name in TERMS if name not in ("global balance", "KL to the initial router", "KL in the loss")]
+_ALTERNATIVES = {
+    "global balance": "sequence balance",
+    "KL to the initial router": "KL to the old router",
+    "KL in the loss": "KL in the reward",
+    "entropy bonus": "fixed entropy bonus",
+}
+EVERYTHING = [name for name in TERMS if name not in _ALTERNATIVES.values()]
+THE_OTHERS = [name for name in TERMS if name not in _ALTERNATIVES]
 
 
 def recipe_with(names, **more):
@@ -87,7 +94,7 @@ def second_update(policies, recipe, max_tokens=64, ep=1, sequences=SEQUENCES, dt
         )
     if recipe.objective.kl_in == "reward":
         update.penalise_reward()
-    update.compute_gradient(Objective(recipe), BONUS if recipe.entropy.bonus_target else 0.0)
+    update.compute_gradient(Objective(recipe), BONUS if recipe.entropy.has_bonus else 0.0)
     return raw_gradients(trainer), summarise_step(accumulator.over_ranks(), updates=1)[0]
 
 
@@ -99,6 +106,7 @@ class View:
     shares: torch.Tensor
     preferred: np.ndarray
     used: torch.Tensor
+    distribution: torch.Tensor
 
     @classmethod
     def of(cls, oracle, sequence, routes, noise):
@@ -106,10 +114,17 @@ class View:
         distribution = oracle.distribution(sequence.prompt_ids, ids, 1.0, routes, noise)
         used = torch.from_numpy(oracle.routes if routes is None else routes).long()
         trained = np.ones(len(ids), bool) if sequence.response_mask is None else sequence.response_mask
-        logprobs, entropy = distribution[range(len(ids)), ids], -(distribution.exp() * distribution).sum(-1)
+        distribution, targets = distribution[trained], np.array(ids)[trained]
+        entropy = -(distribution.exp() * distribution).sum(-1)
+        if (kept := sequence.kept_sets) is not None:
+            penalties = torch.full_like(distribution, -1e3)
+            for row, members in zip(penalties, np.split(kept.ids, kept.sizes.cumsum()), strict=False):
+                row[members] = 0
+            distribution = (distribution + penalties).log_softmax(-1)
+        logprobs = distribution[range(len(targets)), targets]
         scores = oracle.scores(oracle.router_logits)
         shares = scores / scores.sum(-1, keepdim=True)
-        return cls(logprobs[trained], entropy[trained], oracle.router_logits, shares, oracle.routes, used)
+        return cls(logprobs, entropy, oracle.router_logits, shares, oracle.routes, used, distribution)
 
 
 def views(policies, recipe, sequences):
@@ -141,6 +156,20 @@ def mismatch_weights(config, sequences, old, episodes):
     return weights
 
 
+def expected_score(sequence, now, then):
+    """Zeros, whose gradient is the mean of the TIS-weighted ratio's over the whole of a modelled sampler.
+
+    That has the reported probabilities, and shares the rest among the other tokens as the old policy does.
+    """
+    reported = torch.from_numpy(sequence.sampler_top_logprobs).double().exp()
+    q = torch.zeros_like(now.distribution).scatter_add(1, torch.from_numpy(sequence.sampler_top_ids).long(), reported)
+    p = then.distribution.exp()
+    rest = p * (q == 0)
+    q = q + (1 - q.sum(-1, keepdim=True)).clamp(min=0) * rest / rest.sum(-1, keepdim=True).clamp(min=1e-30)
+    mean = (torch.minimum(p, 2 * q) * (now.distribution - then.distribution).exp()).sum(-1)
+    return mean - mean.detach()
+
+
 def expected(policies, recipe, sequences=SEQUENCES):
     (oracle, live, old, initial), router, entropy = views(policies, recipe, sequences), recipe.router, recipe.entropy
     lengths, metrics, episodes = [len(view.logprobs) for view in live], {}, []
@@ -166,18 +195,21 @@ def expected(policies, recipe, sequences=SEQUENCES):
             metrics[f"entropy/{name}_tokens"] = selected.sum()
             metrics[f"entropy/{name}_positive"] = (by_token[selected] > 0).sum()
 
-    loss, gammas, by_segment = -BONUS * joined(live, "entropy").mean() * bool(entropy.bonus_target), [], []
+    loss, gammas, by_segment = -BONUS * joined(live, "entropy").mean() * entropy.has_bonus, [], []
     corrections = mismatch_weights(recipe.mismatch, sequences, old, episodes)
     if recipe.mismatch.correction == "sequence":
         metrics["mismatch/ess"] = torch.cat(corrections).mean().square() / torch.cat(corrections).square().mean()
     for i, (each, now, then) in enumerate(zip(sequences, live, old, strict=True)):
         log_ratio = now.logprobs - then.logprobs
         ratio = log_ratio.mean().exp().detach() * (now.logprobs - now.logprobs.detach()).exp()
-        losses = -torch.minimum(ratio * advantages[i], ratio.clamp(1 - CLIP, 1 + CLIP) * advantages[i])
+        clip = recipe.objective.clip_low or np.inf
+        losses = -torch.minimum(ratio * advantages[i], ratio.clamp(1 - clip, 1 + clip) * advantages[i])
         drift = (now.shares / then.shares).log().gather(2, then.used).abs().mean((1, 2))
         gammas.append((-router.shift_coef * drift[each.is_scored]).exp().clamp(min=router.shift_floor).detach())
-        weights = corrections[i] * gammas[-1]
-        losses = losses * weights * ~dropped.split(lengths)[i] + held.split(lengths)[i] * log_ratio.abs()
+        is_clipped, losses = losses > -ratio * advantages[i], losses * corrections[i]
+        if recipe.mismatch.score_centering:
+            losses = losses + ~is_clipped * advantages[i] * expected_score(each, now, then)
+        losses = losses * gammas[-1] * ~dropped.split(lengths)[i] + held.split(lengths)[i] * log_ratio.abs()
         if recipe.objective.kl_in == "loss":
             d = now.logprobs - initial[i].logprobs
             losses = losses + recipe.objective.kl_coef * ((-d).exp() - 1 + d)
@@ -189,7 +221,8 @@ def expected(policies, recipe, sequences=SEQUENCES):
         "constant": torch.stack([losses.sum() for losses in by_episode]).mean() / recipe.rollout.max_new_tokens,
     }
     loss = loss + averages[recipe.objective.aggregation]
-    metrics["policy/loss"] = loss
+    if not recipe.mismatch.score_centering:  # whose value has a test of its own
+        metrics["policy/loss"] = loss
     if router.shift_coef:
         metrics["router/shift_weight"] = torch.cat(gammas).mean()
     if recipe.objective.kl_coef:

@@ -7,7 +7,7 @@ import torch
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
-from moerl.batch import MicroBatch, TokenSequence
+from moerl.batch import KeptSets, MicroBatch, TokenSequence
 from moerl.config.schema import Recipe
 from moerl.models.sources import open_model
 from moerl.routing import RouterInputs
@@ -62,6 +62,24 @@ def grouped_sequences(*response_lengths):
             routes = np.concatenate([source.routes[: len(prompt)], each.routes[len(each.prompt_ids) :]])
             sequences.append(replace(each, prompt_ids=prompt, routes=routes, group=group, reward=index % 2))
     return sequences
+
+
+def with_candidates(sequence, seed):
+    """The sequence as a truncating sampler would report it, with arbitrary sets of one to nine tokens."""
+    rng, sets, reports = np.random.default_rng(seed), [], []
+    for token in np.array(sequence.response_ids)[sequence.is_scored[len(sequence.prompt_ids) - 1 :]]:
+        sets.append(np.union1d([token], rng.integers(VOCAB, size=rng.integers(9))).astype(np.int32))
+        logprobs = torch.full((VOCAB,), -torch.inf)
+        logprobs[sets[-1]] = torch.tensor(rng.dirichlet(np.ones(len(sets[-1])))).log().float()
+        reports.append((logprobs[token], *logprobs.topk(3)))
+    own, top_logprobs, top_ids = (torch.stack(column).numpy() for column in zip(*reports, strict=True))
+    return replace(
+        sequence,
+        sampler_logprobs=own,
+        kept_sets=KeptSets(np.array(list(map(len, sets)), np.int32), np.concatenate(sets)),
+        sampler_top_ids=np.where(np.isfinite(top_logprobs), top_ids, 0).astype(np.int32),
+        sampler_top_logprobs=top_logprobs,
+    )
 
 
 def lopsided_sequences(sides, length=30):

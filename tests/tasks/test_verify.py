@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 from safetensors.torch import load_file, save_file
@@ -22,6 +23,8 @@ from tests.support.jobs import MOERL, ROOT
 from tests.support.marks import slow
 from tests.support.models import with_some_float32
 from tests.support.servers import interpret_gpu_runner
+
+TRUNCATED = ["rollout.top_p=0.8", "rollout.temperature=0.7", "mismatch.score_centering=true", "train.passes=2"]
 
 
 @pytest.fixture
@@ -53,6 +56,9 @@ def figures(report, stage, name):
         (1, "gpt-oss", ["lora.rank=4", "router.jitter=0.1"]),
         (1, "nemotron", ["model.init=random", "router.bias_update=0.01"]),
         (1, "dense", ["distill.teacher=a/b"]),
+        (1, "qwen", TRUNCATED),
+        slow(2, "granite", [*TRUNCATED, "parallel.tensor=2", "rollout.top_k=5", "model.dtype=bfloat16"]),
+        slow(1, "qwen", ["rollout.top_p=0.001"]),
         (1, "granite", ["model.init=random", "model.freeze=['*.experts.*']", "rollout.max_new_tokens=1"]),
     ],
 )
@@ -79,6 +85,27 @@ def test_each_fault_in_the_sampler_is_named(run_verify, monkeypatch, fault, dtyp
 def test_an_fp8_sampler_holds_the_weights_as_the_trainer_rounds_them(run_verify, variant):
     status, out = run_verify("rollout.quantization=fp8", "mismatch.max_kl=1", variant=variant)
     assert status == 0, out
+
+
+@pytest.mark.parametrize(
+    ("asked", "has_wrong_ids", "cause"),
+    [
+        ({"top_p": 1.0}, False, "does not keep the tokens that rollout.top_p"),
+        slow({"top_k": 5}, False, "does not keep the tokens that rollout.top_p"),
+        slow({"temperature": 0.8}, False, "those of temperature 0.80, but rollout.temperature is 0.7"),
+        slow({}, True, "which score centering uses, are not the trainer's"),
+    ],
+)
+def test_a_sampler_that_truncates_or_reports_wrongly_is_named(run_verify, monkeypatch, asked, has_wrong_ids, cause):
+    real = TransformersEngine.stream
+
+    def stream(self, prompts, sampling):
+        for index, group in real(self, prompts, replace(sampling, **asked)):
+            yield index, [replace(each, top_ids=each.top_ids // 2) if has_wrong_ids else each for each in group]
+
+    monkeypatch.setattr(TransformersEngine, "stream", stream)
+    status, out = run_verify(*TRUNCATED)
+    assert status == 1 and cause in out.splitlines()[-1], out
 
 
 def test_a_skipped_sync_is_named_when_only_quantised_weights_train(run_verify, monkeypatch):

@@ -38,6 +38,15 @@ def test_two_layers_of_a_real_recipe_stay_within_the_plan_and_compile_every_kern
     assert report["triton_variants"].keys() == launched and max(report["triton_variants"].values()) <= 2
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [["rollout.top_p=0.9"], ["rollout.top_k=200", "entropy.bonus_coef=0.01"]], ids=str)
+def test_kept_sets_and_score_centering_stay_within_the_plan_and_never_wait(tmp_path, settings):
+    more = ["rollout.prompts_per_step=8", "mismatch.score_centering=true", "train.passes=2", *settings]
+    report = simulate(tmp_path, "olmoe-2gpu", "--layers=2", *more)
+    assert report["reserved_gib"] <= report["planned_gib"]
+    assert report["pageable_gib"] < 0.001 and report["host_waits_per_layer"] == 0
+
+
 def test_every_published_config_can_be_cut_to_its_first_layers(shared_file, tmp_path):
     models = json.loads(shared_file("reference/newer_model_shapes.json").read_text())
     configs = [model["config"] for name, model in models.items() if "config" in model and "gemma" not in name]
