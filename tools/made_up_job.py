@@ -13,7 +13,7 @@ from torch import Tensor
 
 from moerl.backend import parallel
 from moerl.backend.trainer import Trainer
-from moerl.batch import RankBatch, TokenSequence, divide_step
+from moerl.batch import KeptSets, RankBatch, TokenSequence, divide_step
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.inference.weight_sync import resent_weights
@@ -74,6 +74,15 @@ class MadeUpJob:
         if recipe.distill.teacher:
             shape = response, recipe.distill.top_k
             template = replace(template, teacher_ids=np.zeros(shape, np.int64), teacher_logprobs=np.zeros(shape, "f"))
+        if kept := rollout.planned_kept:
+            members = np.add.outer(ids[prompt:], np.arange(kept)).flatten() % arch.vocab
+            template = replace(
+                template, kept_sets=KeptSets(np.full(response, kept, np.int32), members.astype(np.int32))
+            )
+        if top := recipe.mismatch.top_logprobs:
+            top_ids = (np.add.outer(ids[prompt:], np.arange(top)) % arch.vocab).astype(np.int32)
+            top_logprobs = np.full((response, top), -np.log(2 * top), np.float32)
+            template = replace(template, sampler_top_ids=top_ids, sampler_top_logprobs=top_logprobs)
         groups = [[replace(template, group=group)] * rollout.group_size for group in range(rollout.prompts_per_step)]
         budget, ranks = recipe.train.max_tokens_per_microbatch, self.placement.layout.data
         return divide_step(groups, recipe.train.updates_per_step, ranks, budget, recipe.shares_prompts)

@@ -65,11 +65,11 @@ def time_step(recipe: Recipe, layers: int | None, kernels: int, scratch: Path) -
         trainer = Trainer(work.spec, _draw, recipe, torch.bfloat16, plan.placement)
         load_weights = job.sampler()
         learner = Learner(trainer, recipe, trainer.weights.read_changing(_draw) if needs_reference(recipe) else None)
-    meter = ThroughputMeter(trainer)
+    meter, rates = ThroughputMeter(trainer), [recipe.optimizer.lr] * recipe.train.passes
     for step, fullness, updates, prefix in ((1, 0.85, 1, "first_"), (2, 1.0, None, "")):
         rank_batches = job.batches(step, fullness)[0][:updates]
         with phase(f"{prefix}training"), meter.measuring():
-            report = learner.step(rank_batches, Progress(step=step), [recipe.optimizer.lr] * len(rank_batches))
+            report = learner.step(rank_batches, Progress(step=step), rates * len(rank_batches))
         if plan.placement.time_shared:
             with phase(f"{prefix}leaving"):
                 trainer.offload(before_onload=lambda: None)
@@ -94,7 +94,7 @@ def time_step(recipe: Recipe, layers: int | None, kernels: int, scratch: Path) -
     }
     if kernels:
         with torch.profiler.profile() as profiler, phase("profiled_update"):
-            learner.step(rank_batches[:1], Progress(step=3), [recipe.optimizer.lr])
+            learner.step(rank_batches[:1], Progress(step=3), rates)
         figures |= _longest_kernels(profiler, kernels)
     return figures
 

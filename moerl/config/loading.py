@@ -43,15 +43,9 @@ KEYS: dict[str, FieldInfo] = {name: field for name, field in Recipe.model_fields
 _RATIO_KEYS = ObjectiveConfig.keys_with(Trait.BOUNDS_RATIO)
 _VERBATIM_KEYS = (*Recipe.keys_with(Trait.VERBATIM), "reward.auxiliary.format.pattern")
 _SOURCE_PREFIX = re.compile(r"^data\.(train\.(\d+\.)?|eval\.[^.]+\.)")
-_TRUNCATES = (
-    "It makes the sampler renormalise over fewer tokens than the trainer scores, which biases every importance ratio. "
-    "Lower rollout.temperature instead."
-)
 _ABSENT_KEYS = {
     "extends": "It works only inside a recipe file.",
     "rollout.n": "verl's n is rollout.group_size. docs/migrating.md translates its other keys.",
-    "rollout.top_p": _TRUNCATES,
-    "rollout.top_k": _TRUNCATES,
 }
 """What to tell a user who sets one of these keys, which moerl does not have."""
 
@@ -109,7 +103,7 @@ def cautions(recipe: Recipe) -> Iterator[str]:
             "advantage, whatever objective.kl_coef is. objective.advantage=mean or rloo keeps its scale."
         )
     tuned = [key for key in _RATIO_KEYS if getattr(objective, key) != objective.preset_value(objective.name, key)]
-    if tuned and train.updates_per_step == 1:
+    if tuned and train.all_updates == 1:
         keys = " and ".join(f"objective.{key}" for key in tuned)
         yield f"With train.updates_per_step=1 every ratio is 1, so {keys} can have no effect."
     if recipe.lora.rank and recipe.model.starts_random:

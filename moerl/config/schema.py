@@ -101,6 +101,9 @@ class TrainConfig(Section):
     """The number of steps. Each trains on one batch of rollouts, or under `moerl sft` of conversations."""
     updates_per_step: PositiveInt = 4
     """The number of optimizer updates on each batch. Each takes an equal number of whole groups."""
+    passes: PositiveInt = 1
+    """The number of passes over each batch (PPO epochs). Each repeats the same `updates_per_step` updates, against the
+    same old policy."""
     max_tokens_per_microbatch: Annotated[PositiveInt, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = 8192
     """The most tokens in one rank's forward pass. It bounds activation memory and does not change the gradient."""
     recompute: Annotated[bool | Literal["auto"], Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = "auto"
@@ -115,6 +118,11 @@ class TrainConfig(Section):
     metrics that cover every response."""
     profile_steps: Annotated[list[PositiveInt], Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = []
     """In each of these steps, every rank writes a profiler trace to `profiles/`."""
+
+    @property
+    def all_updates(self) -> int:
+        """The number of optimizer updates in a step, over all of its passes."""
+        return self.updates_per_step * self.passes
 
 
 class WarmStartConfig(Section):
@@ -376,9 +384,10 @@ class Recipe(Section):
                 "rollout.servers have their own GPUs and never sleep. Set cluster.rollout_ranks and offload.trainer "
                 "to auto"
             )
-        if rollout.max_staleness and self.mismatch.correction == "none":
+        if rollout.max_staleness and self.mismatch.correction == "none" and not self.mismatch.score_centering:
             raise ValueError(
-                "rollout.max_staleness needs a mismatch.correction: it is what reweights tokens of older policies"
+                "rollout.max_staleness needs a mismatch.correction or mismatch.score_centering: they are what corrects "
+                "for tokens of older policies"
             )
         return self
 
@@ -390,10 +399,10 @@ class Recipe(Section):
             (self.router.shift_coef, "router.shift_coef", "weighs movement from the old policy's routing"),
             (self.router.anchored_to("old"), "router.kl_anchor=old", "penalises movement from the old routing"),
         ):
-            if is_on and self.train.updates_per_step == 1:
+            if is_on and self.train.all_updates == 1:
                 raise ValueError(
                     f"{setting} {purpose}, but with train.updates_per_step=1 the policy being trained is the old "
-                    "one, so it would do nothing. Take more updates per step, or turn it off"
+                    "one, so it would do nothing. Take more updates or passes per step, or turn it off"
                 )
         return self
 
@@ -409,6 +418,8 @@ class Recipe(Section):
                 f"train.updates_per_step ({self.train.updates_per_step}) must divide "
                 f"rollout.prompts_per_step ({self.rollout.prompts_per_step}): every update holds whole groups"
             )
+        if self.mismatch.score_centering and self.objective.is_user_loss:
+            raise ValueError("mismatch.score_centering needs a built-in objective, whose expected gradient it knows")
         if (last := max(self.train.profile_steps, default=0)) > self.train.steps:
             raise ValueError(f"train.profile_steps has step {last}, past train.steps={self.train.steps}")
         return self

@@ -38,7 +38,10 @@ def entropy_explosion(history: History) -> Finding | None:
     if not (spell := entropy.above(max(2 * entropy.start, entropy.start + 0.3))):
         return None
     evidence = f"Entropy rose from {entropy.start:.3g} to {spell.level:.3g} nats."
-    if history.recipe.entropy.bonus_target is None:
+    if history.recipe.entropy.bonus_coef:
+        cause, fix = "The entropy bonus outweighs the reward.", "Remove the bonus, or lower its coefficient."
+        overrides = ["entropy.bonus_coef=0"]
+    elif history.recipe.entropy.bonus_target is None:
         cause, fix = "Updates that are too large are erasing the policy.", "Go back, with a lower rate."
         overrides = [lower_lr(history)]
     else:

@@ -89,7 +89,7 @@ def misaligned_routes(history: History) -> Finding | None:
         f"Before any update, the trainer would not have made {flips.first:.0%} of the sampler's expert choices.",
         "The recorded routes belong to other tokens or layers, so replaying them adds mismatch.",
         "`moerl verify` finds the offset. Until it is mended, replay the trainer's own routes.",
-        ["router.replay=trainer" if history.recipe.train.updates_per_step > 1 else "router.replay=none"],
+        ["router.replay=trainer" if history.recipe.train.all_updates > 1 else "router.replay=none"],
         worst_layers(history.router_statistics(int(flips.steps[0])).get("flip_rate")),
     )
 

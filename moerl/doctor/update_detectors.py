@@ -57,7 +57,7 @@ def gradient_spike(history: History) -> Finding | None:
 @detects("over-clipping")
 def over_clipping(history: History) -> Finding | None:
     """Much of each step's later updates is clipped."""
-    recipe, updates = history.recipe, history.recipe.train.updates_per_step
+    recipe, updates = history.recipe, history.recipe.train.all_updates
     # The first update never clips. Of the others' tokens, about half move the way in which a bound can stop them.
     if not (spell := history["policy/clip_fraction"].above(0.4 * max(updates - 1, 1) / updates)):
         return None
@@ -76,7 +76,7 @@ def over_clipping(history: History) -> Finding | None:
 def never_clips(history: History) -> Finding | None:
     """GSPO's clip has never acted."""
     recipe, clipped = history.recipe, history["policy/clip_fraction"]
-    objective, is_on_policy = recipe.objective, recipe.train.updates_per_step == 1
+    objective, is_on_policy = recipe.objective, recipe.train.all_updates == 1
     is_idle = len(clipped) >= _USUAL_STEPS and not clipped.values.any() and history["optim/grad_norm"].values.any()
     if objective.name != "gspo" or (objective.clip_low is None and objective.clip_high is None) or not is_idle:
         return None
@@ -96,7 +96,7 @@ def gradient_without_advantage(history: History) -> Finding | None:
     recipe, tied, norm = history.recipe, history["reward/tied_groups"], history["optim/grad_norm"]
     steps = np.intersect1d(tied.steps[tied.values == 1], norm.steps[norm.values > 0])
     has_kl_term = recipe.objective.kl_coef or recipe.router.kl_coef or recipe.entropy.kl_cov_fraction
-    has_other_term = recipe.objective.is_user_loss or recipe.distill.teacher or recipe.entropy.bonus_target
+    has_other_term = recipe.objective.is_user_loss or recipe.distill.teacher or recipe.entropy.has_bonus
     terms = [f"router.{key}" for key in ("balance_coef", "z_coef") if getattr(recipe.router, key)]
     had_router_loss = (
         terms or history["router/balance_loss"] or history["router/z_loss"]

@@ -33,6 +33,7 @@ _MOST_CONCURRENT = 1024  # beyond which vLLM's CUDA graphs and logits grow, and 
 _OVERBOOKING = 16
 """Responses decoded at once for each longest one that the cache holds. Most are far shorter; vLLM preempts safely."""
 _FLOAT32 = _INDEX = 4
+_KEPT_TOKEN_BYTES = 100  # a kept token's indices and float64 values in the output head
 
 
 @dataclass(frozen=True)
@@ -230,12 +231,16 @@ class RankMemory:
         logits = self.tokens / layout.context * min(self.recipe.train.logit_chunk, arch.padded_vocab / layout.tensor)
         matrix = self._gradient_elements.get(EMBEDDING if arch.tied_embeddings else HEAD, 0) * self._itemsize
         rounded = self._itemsize if self._itemsize < _FLOAT32 else 0
-        entropy = _FLOAT32 if self.recipe.entropy.bonus_target else 0
+        rollout = self.recipe.rollout  # a truncated distribution's gradient is added up in float32
+        entropy = (
+            _FLOAT32 if self.recipe.entropy.has_bonus or (rollout.most_kept and self.recipe.distill.teacher) else 0
+        )
+        kept = _KEPT_TOKEN_BYTES * rollout.planned_kept * self.tokens / layout.context
         backward = logits * (_FLOAT32 + rounded + entropy)
         hidden = (
             self._load.own_norm_saved(self._local_tokens * arch.hidden) + 2 * self.tokens * arch.hidden * self._itemsize
         )
-        return hidden + max(2 * logits * _FLOAT32, backward + matrix + 2 * self.tokens * arch.hidden * _FLOAT32)
+        return hidden + kept + max(2 * logits * _FLOAT32, backward + matrix + 2 * self.tokens * arch.hidden * _FLOAT32)
 
     @property
     def _tied_gradient(self) -> float:

@@ -349,6 +349,8 @@ class _Planner:
         recipe = self._recipe
         has_reference = needs_reference(recipe) and self._engine is not None
         token_bytes = rollouts.PACKED_BYTES + 8  # with the old and the initial log-prob. Routes wait on the host
+        if self._engine is not None:  # the sampler's ids and log-probs, and the old and the initial policy's
+            token_bytes += 16 * recipe.mismatch.top_logprobs
         if self._work.teacher:
             token_bytes += 12 * recipe.distill.top_k
         rows = {

@@ -242,13 +242,15 @@ class Training:
         if work.is_supervised:
             sequences, longest, self._updates, self._scorings = recipe.sft.batch_size, work.max_length, 1, 0.0
             prompts = responses = float(sequences)
+            self._passes = 1
         else:
             rollout, self._updates = recipe.rollout, recipe.train.updates_per_step
             groups = rollout.prompts_per_step * (1 - lengths.tied * skips_tied_groups(recipe))
             responses, longest = groups * rollout.group_size, rollout.max_new_tokens
             prompts = groups if recipe.shares_prompts else responses
             scores_all = recipe.router.replay == "trainer" or any(term.needs_old_pass for term in active_terms(recipe))
-            self._scorings = (1 if scores_all else 1 - 1 / self._updates) + needs_reference(recipe)
+            self._passes = recipe.train.passes
+            self._scorings = (1 if scores_all or self._passes > 1 else 1 - 1 / self._updates) + needs_reference(recipe)
         self._scored = responses * lengths.response
         self._tokens = self._scored + prompts * lengths.prompt
         prompt, ends = round(lengths.prompt), response_lengths(lengths.response, longest, _POINTS)
@@ -270,17 +272,18 @@ class Training:
         layout, speeds = self._placement.layout, self.speeds
         tokens_each = self._tokens / self._updates / layout.data
         micro_batches = max(1, math.ceil(tokens_each / self._recipe.train.max_tokens_per_microbatch))
-        forward = 1 + self._scorings + self._placement.recomputed
+        forward, backward = self._passes * (1 + self._placement.recomputed) + self._scorings, self._passes
         # Each pass reads the weights. LoRA first merges them, and a backward pass adds to the float32 gradients.
-        weights = self.rank.weights * (forward * (3 if self._recipe.lora.rank else 1) + 1) + 3 * self.rank.gradients
+        weights = self.rank.weights * (forward * (3 if self._recipe.lora.rank else 1) + backward)
+        weights += backward * 3 * self.rank.gradients
         device = self.flops() / layout.ranks / speeds.flops + self._updates * micro_batches * weights / speeds.memory
         device += self.exchanged_bytes() / self._link
-        launches = self._updates * micro_batches * len(self._arch.blocks) / layout.pipeline * (forward + 2)
+        launches = self._updates * micro_batches * len(self._arch.blocks) / layout.pipeline * (forward + 2 * backward)
         host = launches * _TRAINED_BLOCK
         passes = max(device, host, self._activation_copies) if self._placement.device == "cuda" else device + host
         bubble = (micro_batches + layout.pipeline - 1) / micro_batches
         onloading = self.offloaded_bytes() / speeds.host
-        return passes * bubble + self._updates * self._optimizer_seconds + onloading
+        return passes * bubble + self._passes * self._updates * self._optimizer_seconds + onloading
 
     def flops(self) -> float:
         """The step's FLOPs over all ranks, with the old and the reference policy's passes and what is recomputed."""
@@ -291,7 +294,7 @@ class Training:
             block = blocks[place]
             skipped = block.top_k * block.width * self._arch.hidden if _stops_short(block) else 0
             again += self._tokens * (model.by_block[place] - skipped) + self._mixing[block]
-        return model.of_pass(*sizes, True) + self._scorings * model.of_pass(*sizes, False) + 2 * again
+        return self._passes * (model.of_pass(*sizes, True) + 2 * again) + self._scorings * model.of_pass(*sizes, False)
 
     def exchanged_bytes(self) -> float:
         """What a rank sends to the others in the step's passes."""
@@ -299,9 +302,9 @@ class Training:
         values = 0.0  # for each of the rank's own tokens
         for place, block in enumerate(self._arch.blocks):
             is_recomputed = place in self._recomputed
-            passes = 2 + self._scorings + is_recomputed
+            passes = self._passes * (2 + is_recomputed) + self._scorings
             if isinstance(block, Moe):
-                all_to_alls = 2 * passes - (is_recomputed and _stops_short(block))
+                all_to_alls = 2 * passes - self._passes * (is_recomputed and _stops_short(block))
                 values += all_to_alls * block.top_k * (block.latent or hidden) * (1 - 1 / layout.expert)
             if not isinstance(block, Moe) or block.shared:  # an all-gather and a reduce-scatter
                 values += passes * 2 * hidden * (layout.tensor - 1)
@@ -325,6 +328,7 @@ class Training:
     def _activation_copies(self) -> float:
         """The seconds in which the recomputed blocks' inputs go to host memory and back, while others compute."""
         inputs = len(self._recomputed) * self._tokens * self._arch.hidden * self._itemsize
+        inputs *= self._passes
         return 2 * inputs / self._placement.layout.ranks / self.speeds.host * self._placement.offloads_activations
 
     @cached_property

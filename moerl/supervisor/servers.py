@@ -140,6 +140,7 @@ def require_suitable_server(url: str, spec: ModelSpec, recipe: Recipe, placement
         "logprobs_mode": "processed_logprobs",
         "generation_config": "vllm",
         "returns_routes": bool(spec.arch.experts),
+        "returns_kept_sets": bool(rollout.most_kept),
     }
     if rollout.stop:  # a server without a tokenizer refuses them
         wanted["takes_stop_texts"] = True

@@ -31,7 +31,7 @@ from moerl.training.rollout_client import RolloutClient
 from moerl.training.sampler_check import check_sample, check_sampler_weights, expected_in_sampler
 from moerl.training.step import Learner
 from moerl.training.update import local_rank_batch
-from moerl.training.verification import Check, Gap, Limits, check_weights, first_rise
+from moerl.training.verification import Check, Gap, Limits, check_weights, first_rise, over_kept_sets
 
 log = logging.getLogger(__name__)
 
@@ -109,7 +109,7 @@ def _compare_with_transformers(job: Job, trainer: Trainer, sequences: list[Token
 
     sampler = MicroBatch.pack(sequences).sampler_logprobs
     assert sampler is not None
-    gap, max_kl = Gap.between(stock.logprobs, sampler), Limits.for_sampler(job).max_kl
+    gap, max_kl = Gap.between(stock.kept_logprobs, sampler), Limits.for_sampler(job).max_kl
     fault = None if gap.kl <= max_kl else f"the sampler's log-probs are not transformers' ({gap})"
     summary = f"{gap}, each on its own routes (limit KL {max_kl:g})"
     return [weights, numerics], Check("sampler against transformers", "log-probs", summary, vars(gap), fault)
@@ -117,8 +117,10 @@ def _compare_with_transformers(job: Job, trainer: Trainer, sequences: list[Token
 
 def _update_visibly(stage: str, job: Job, trainer: Trainer, sequences: list[TokenSequence]) -> Check:
     """Train under the recipe's objective, at rising rates, until a sampler left behind would fail on its log-probs."""
-    recipe = job.recipe.with_changes(distill={"teacher": None})  # none is started here
-    budget = recipe.train.max_tokens_per_microbatch
+    recipe = job.recipe.with_changes(distill={"teacher": None}, train={"passes": 1})  # no teacher is started here
+    budget, kept = recipe.train.max_tokens_per_microbatch, MicroBatch.pack(sequences).kept_sets
+    if kept is not None and kept.sizes.max() == 1:
+        return Check(stage, "update", "not measured: rollout.top_p kept only one token at every position")
     rewards = zip(sequences, itertools.cycle([0, 1]), strict=False)
     graded = [replace(sequence, reward=reward, advantage=1.0 if reward else -1.0) for sequence, reward in rewards]
     longest = max(sequence.input_length for sequence in sequences)
@@ -153,9 +155,11 @@ class _TransformersScores:
     """What stock transformers makes of some sequences."""
 
     sequences: list[TokenSequence]
-    """The sequences, with the routes that transformers chose."""
+    """The sequences, with the routes that transformers chose, and without kept sets, which would hide most logits."""
     logprobs: Tensor
     """[M]"""
+    kept_logprobs: Tensor
+    """[M], normalised over the sampler's kept sets if it had any."""
     layer_outputs: Tensor
     """[M, layers, hidden]"""
     weights: Fingerprints
@@ -192,7 +196,7 @@ def _score_with_transformers(
     for layer in model.model.layers:
         layer.register_forward_hook(lambda layer, inputs, output: outputs.append(output[0]))
 
-    routed, logprobs, layer_outputs = [], [], []
+    routed, logprobs, kept_logprobs, layer_outputs = [], [], [], []
     for sequence in sequences:
         heartbeat.beat()
         routes.clear()
@@ -200,10 +204,12 @@ def _score_with_transformers(
         targets = torch.tensor(sequence.response_ids)
         inputs = torch.tensor([sequence.prompt_ids + sequence.response_ids[:-1]])
         logits = model(inputs, use_cache=False, logits_to_keep=len(targets), output_router_logits=False).logits[0]
-        routed.append(replace(sequence, routes=torch.stack(routes, dim=1).short().numpy() if routes else None))
-        logprobs.append((logits.float() / temperature).log_softmax(-1).gather(1, targets[:, None])[:, 0])
+        own_routes = torch.stack(routes, dim=1).short().numpy() if routes else None
+        routed.append(replace(sequence, routes=own_routes, kept_sets=None))
+        for results, kept in ((logprobs, None), (kept_logprobs, sequence.kept_sets)):
+            results.append(over_kept_sets(logits.float() / temperature, kept).gather(1, targets[:, None])[:, 0])
         layer_outputs.append(torch.stack([output[-len(targets) :] for output in outputs], dim=1))
     # transformers keeps some routers in float32 whatever the model's dtype.
     tensors, routers = spec.tensors_in(model).items(), spec.router_names()
     held = fingerprints((name, tensor.to(dtype) if name in routers else tensor) for name, tensor in tensors)
-    return _TransformersScores(routed, torch.cat(logprobs), torch.cat(layer_outputs), held)
+    return _TransformersScores(routed, torch.cat(logprobs), torch.cat(kept_logprobs), torch.cat(layer_outputs), held)

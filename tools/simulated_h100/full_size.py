@@ -185,7 +185,8 @@ class _Job(MadeUpJob):
         for step, by_rank in enumerate(self.steps, 1):
             rank_batches, counts = by_rank[parallel.data_rank()], device.count_afresh()
             with phase("training"):
-                learner.step(rank_batches, Progress(step=step), [recipe.optimizer.lr] * len(rank_batches))
+                rates = [recipe.optimizer.lr] * len(rank_batches) * recipe.train.passes
+                learner.step(rank_batches, Progress(step=step), rates)
                 probe.measure()
             if self.placement.time_shared:
                 trainer.offload(before_onload=lambda: None)
