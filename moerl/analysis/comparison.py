@@ -218,6 +218,11 @@ def _expand_arm(arm: str) -> list[Path]:
     parts = [arm] if Path(arm).exists() else arm.split(",")
     for part in parts:
         matches = [part] if Path(part).exists() else sorted(glob.glob(part))  # noqa: PTH207, as it may be absolute
+        if not matches and Path(part).name == "step_000000.jsonl" and Path(part).parent.is_dir():
+            raise InputError(
+                f"There is no '{part}', as under eval.at_start=false. `moerl eval RUN/config.yaml` evaluates the "
+                "model that the run began with, into a folder that you can name here."
+            )
         if not part or not matches:
             raise InputError(f"There is no '{part}'. Name an evaluation's file or folder, or a run.")
         paths += map(Path, matches)

@@ -39,7 +39,7 @@ def branch(
 def _create_branch(parent: RunDirectory, recipe: Recipe, step: int) -> TaskSpec:
     """Check the branch's recipe and write its run directory. Returns the parent's task."""
     inherited = parent.read_manifest()
-    task, changed = TASKS[inherited["task"]], resuming.changed_keys(load_recipe(str(parent.config)), recipe)
+    task = TASKS[inherited["task"]]
     require_whole(parent.checkpoint(step))
     files.require_writable(Path(recipe.run_dir), recipe.run_dir)
     from moerl.analysis.comparison import best_step
@@ -47,7 +47,11 @@ def _create_branch(parent: RunDirectory, recipe: Recipe, step: int) -> TaskSpec:
     from moerl.supervisor.preflight import preflight
 
     with files.scratch_folder() as scratch:
-        manifest = preflight(recipe, scratch, task, inherited=inherited).manifest
+        checked = preflight(recipe, scratch, task, inherited=inherited)
+    recipe, manifest = checked.recipe, checked.manifest
+    if step >= recipe.train.steps:
+        raise InputError(f"train.epochs ends at step {recipe.train.steps}, so the branch has nothing to do. Raise it.")
+    changed = resuming.changed_keys(load_recipe(str(parent.config)), recipe)
     resuming.require_same_model(parent, recipe, resuming.changed_contents(inherited, manifest))
     for name, held_out in manifest.get("held_out", {}).items():
         if held_out["digest"] != inherited["held_out"][name]["digest"]:

@@ -4,8 +4,10 @@ The sections on the model, training, evaluation and checkpoints are here. The ot
 and `resources.py`.
 """
 
+import math
 import os
 import re
+from decimal import Decimal
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -21,12 +23,13 @@ from pydantic import (
 
 from moerl.config.objective import EntropyConfig, MismatchConfig, ObjectiveConfig, RouterConfig
 from moerl.config.resources import ClusterConfig, LoraConfig, OffloadConfig, ParallelConfig, RolloutConfig
-from moerl.config.section import BUILTIN, FileName, Fraction, Section, Text, Trait
+from moerl.config.section import BUILTIN, ENDLESS, FileName, Fraction, Section, Text, Trait
 from moerl.config.task import DataConfig, EnvironmentConfig, RewardConfig, SandboxConfig, Source
 from moerl.errors import InputError
 
 _Proportion = Annotated[float, Field(ge=0, le=1)]
 _Folder = Annotated[Text, AfterValidator(os.path.expanduser)]  # pathlib would raise for an unknown user
+_Label = Annotated[str, Field(pattern=r"^\P{Cc}+$", max_length=200)]  # one line, with no control characters
 
 
 class ModelConfig(Section):
@@ -99,6 +102,9 @@ class TrainConfig(Section):
 
     steps: Annotated[PositiveInt, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = 200
     """The number of steps. Each trains on one batch of rollouts, or under `moerl sft` of conversations."""
+    epochs: Annotated[PositiveFloat | None, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = None
+    """The number of passes over the training data, rounded up to whole steps. It takes the place of `steps`. If one
+    file or one command sets both, the run ends at whichever comes first."""
     updates_per_step: PositiveInt = 4
     """The number of optimizer updates on each batch. Each takes an equal number of whole groups."""
     passes: PositiveInt = 1
@@ -123,6 +129,11 @@ class TrainConfig(Section):
     def all_updates(self) -> int:
         """The number of optimizer updates in a step, over all of its passes."""
         return self.updates_per_step * self.passes
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_length_to_epochs(cls, given: Any) -> Any:
+        return {"steps": ENDLESS} | given if isinstance(given, dict) and given.get("epochs") is not None else given
 
 
 class WarmStartConfig(Section):
@@ -166,7 +177,9 @@ class EvalConfig(Section):
     """When and how the held-out sets are evaluated."""
 
     every: Annotated[PositiveInt, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = 20
-    """The number of steps between evaluations. There is always one before the first step and one after the last."""
+    """The number of steps between evaluations. There is always one after the last step."""
+    at_start: Annotated[bool, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = True
+    """Evaluate before the first step too. Without that baseline, the run cannot tell its own gain."""
     max_problems: Annotated[PositiveInt | None, Trait.FIXED_FOR_PROMOTION, Trait.READ_BY_SFT] = None
     """Use only this many problems from the start of each held-out set. Rows that repeat a prompt are one problem."""
     samples: Annotated[PositiveInt, Trait.FIXED_FOR_PROMOTION, Trait.SHAPES_EVALUATION] = 1
@@ -255,6 +268,8 @@ class Recipe(Section):
 
     run_dir: Annotated[_Folder, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT, Trait.VERBATIM]
     """The folder in which everything is written. A run that is already there is resumed."""
+    name: Annotated[_Label | None, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT, Trait.VERBATIM] = None
+    """The run's name in Weights & Biases, the report and the model card. By default it is that of `run_dir`."""
     seed: Annotated[NonNegativeInt, Trait.READ_BY_SFT] = 0
     """The seed of problem order, sampling and random weights. It can never change under LoRA on a random model."""
     model: Annotated[ModelConfig, Trait.READ_BY_SFT]
@@ -310,8 +325,12 @@ class Recipe(Section):
         return chosen.model_copy(update={"max_concurrent": self.environment.max_concurrent}) if chosen.is_on else None
 
     def evaluates_in(self, step: int) -> bool:
-        """Return whether the held-out sets are evaluated after this step."""
-        return bool(self.data.eval) and (step == self.train.steps or step % self.eval.every == 0)
+        """Return whether the held-out sets are evaluated after this step. Step 0 is before training."""
+        return self.may_evaluate(step) and (step == self.train.steps or step % self.eval.every == 0)
+
+    def may_evaluate(self, step: int) -> bool:
+        """Return whether an evaluation of this step is wanted, if one is due or is still owed."""
+        return bool(self.data.eval) and (step > 0 or self.eval.at_start)
 
     def probes_in(self, step: int) -> bool:
         """Return whether drift is measured on the probe batch after this step."""
@@ -321,6 +340,15 @@ class Recipe(Section):
         """Return a copy with these keys of each section replaced, for a command's own use. It is not validated."""
         changed = {name: getattr(self, name).model_copy(update=values) for name, values in sections.items()}
         return self.model_copy(update=changed)
+
+    def with_epochs_as_steps(self, rows: int, rows_per_step: int) -> Self:
+        """Return the recipe with `train.steps` cut to what `train.epochs` takes, if that is set, on this many rows."""
+        if self.train.epochs is None:
+            return self
+        steps = min(self.train.steps, math.ceil(Decimal(str(self.train.epochs)) * rows / rows_per_step))
+        if (last := max(self.train.profile_steps, default=0)) > steps:
+            raise InputError(f"train.profile_steps has step {last}, but train.epochs ends the run at step {steps}.")
+        return self.with_changes(train={"steps": steps})
 
     def require_time_for_sandbox(self) -> None:
         """Refuse a reward timeout that would end a call before the sandbox ends its program."""
@@ -349,6 +377,11 @@ class Recipe(Section):
         for key in ("validation", "test"):
             if (name := getattr(self.promotion, key)) is not None and name not in self.data.eval:
                 raise ValueError(f"promotion.{key} is '{name}', but data.eval has {list(self.data.eval) or 'no sets'}")
+        if self.promotion.validation and not self.eval.at_start:
+            raise ValueError(
+                "eval.at_start=false skips the evaluation that promotion measures its gain from. Set it to true, or "
+                "turn promotion off"
+            )
         if self.rollout.max_concurrent != "auto" and self.eval.samples > self.rollout.max_concurrent:
             raise ValueError("eval.samples must not exceed rollout.max_concurrent")
         return self

@@ -10,6 +10,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 BUILTIN = "builtin:"
 """The prefix of the name of a model or task that comes with moerl."""
+ENDLESS = 10**9
+"""A number of steps that no run reaches. It is `train.steps` until the data show how many `train.epochs` takes."""
 
 RECIPE_CHARACTERS = 2**20
 """The most characters in one recipe file or override, with its YAML aliases written out."""

@@ -200,6 +200,10 @@ def unproven_gain(history: History) -> Finding | None:
     names = [name for name in run.evaluated_sets() if {0, step} <= set(run.evaluated_steps(name))]
     if step < history.recipe.train.steps:
         return None
+    if not names and not history.recipe.eval.at_start and run.evaluated_sets():
+        cause = "eval.at_start=false skipped it, so the held-out scores have no baseline."
+        fix = f"Evaluate the base model with `moerl eval {run.config}`. Then `moerl compare` its folder with the run."
+        return Finding("note", step, "There is no evaluation from before training.", cause, fix)
     gains = {name: gain(run.evaluation(name, 0), run.evaluation(name, step)) for name in names}
     results = {name: result for name, result in gains.items() if result and result.problems > 9}
     if not results or any(result.interval[0] > 0 or result.interval[1] < 0 for result in results.values()):

@@ -45,9 +45,11 @@ def write_report(paths: list[Path], output: Path | None) -> Path:
 
     absolute = [path.resolve() for path in paths]
     root = os.path.commonpath([path.parent for path in absolute])
-    runs = [
-        {"name": str(path.relative_to(root)), **describe_run(history, share=1 / len(paths))}
-        for path, history in zip(absolute, histories, strict=True)
+    folders = [str(path.relative_to(root)) for path in absolute]
+    names = [history.recipe.name or folder for history, folder in zip(histories, folders, strict=True)]
+    runs = [  # the seeds and the branches of a run may share its name
+        {"name": name if names.count(name) == 1 else folder, **describe_run(history, share=1 / len(paths))}
+        for name, folder, history in zip(names, folders, histories, strict=True)
     ]
     data = json.dumps({"runs": runs, "settings": _differing_settings(histories)}, ensure_ascii=False, allow_nan=False)
     assets = resources.files("moerl.report")

@@ -11,7 +11,7 @@ import re
 import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -82,10 +82,10 @@ class ResumableRun:
         return self.manifest | fresh | {"changes": [*self.manifest.get("changes", []), entry]}
 
 
-def find_resumable(run: RunDirectory, recipe: Recipe, task: str, records: Sequence[Path] = ()) -> ResumableRun | None:
-    """Return the run that this job would continue, if any, or refuse a recipe that cannot continue it.
+def find_same_run(run: RunDirectory, recipe: Recipe, task: str) -> ResumableRun | None:
+    """Return the run that this job would continue, if any, or refuse a recipe of another run.
 
-    `records` are the files about the initial policy that the run must still have.
+    It needs no `train.steps`, which the data may yet decide, and so leaves the `step` to `find_resumable`.
     """
     run.require_usable()
     if not (run.checkpoints() or run.read_metrics() or run.model.exists()):
@@ -97,19 +97,28 @@ def find_resumable(run: RunDirectory, recipe: Recipe, task: str, records: Sequen
         )
     if not run.config.is_file():
         raise InputError(f"{run.config} is missing, so this run cannot be checked against the recipe. Restore it.")
-    old = load_recipe(str(run.config))
-    changes = _allowed_changes(run, old, recipe)
+    return ResumableRun(run, manifest, None, _allowed_changes(run, load_recipe(str(run.config)), recipe))
+
+
+def find_resumable(run: RunDirectory, recipe: Recipe, task: str, records: Sequence[Path] = ()) -> ResumableRun | None:
+    """Return the run that this job would continue and its step, if any, or refuse a recipe that cannot continue it.
+
+    `records` are the files about the initial policy that the run must still have.
+    """
+    if (same := find_same_run(run, recipe, task)) is None:
+        return None
     if run.exported_step() == recipe.train.steps:
-        return ResumableRun(run, manifest, recipe.train.steps, changes)
+        return replace(same, step=recipe.train.steps)
 
     step = _newest_whole_step(run)
     if step is None and run.model.exists():
         raise InputError(f"{run.path} has a trained model but no checkpoint to continue from. Choose a new run_dir.")
     if step is None:
+        old = load_recipe(str(run.config))
         run.require_nothing_lost(first_due=0 if old.warm_start.max_updates else old.checkpoint.every)
     else:
         _require_resumable(run, recipe, records, step)
-    return ResumableRun(run, manifest, step, changes)
+    return replace(same, step=step)
 
 
 def branched_recipe(parent: RunDirectory, new: Path, step: int | None, overrides: list[str]) -> tuple[Recipe, int]:

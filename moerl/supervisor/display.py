@@ -167,7 +167,7 @@ def wandb_observer(run: RunDirectory, recipe: Recipe) -> Iterator[Observer]:
     try:
         mirror = wandb.init(
             project=recipe.wandb.project,
-            name=run.path.resolve().name,
+            name=recipe.name or run.path.resolve().name,
             id=identity,
             resume="allow",
             dir=run.logs,

@@ -86,7 +86,8 @@ class _Loop:
         probe = Probe.create(trainer, recipe, self.run.probe, responses)
         if stores_reference(recipe):
             export_model(trainer, self.run, Progress(), self.run.reference)
-        if (metrics or recipe.data.eval) and not self._conclude(Progress(), metrics, bool(recipe.data.eval), []):
+        evaluates = recipe.evaluates_in(0)
+        if (metrics or evaluates) and not self._conclude(Progress(), metrics, evaluates, []):
             return None
         return probe
 
@@ -98,7 +99,7 @@ class _Loop:
         self.client.sync_weights(saved.step)
         require_sound_sampler(self.job, self.trainer, self.client, version=saved.step)
         metrics = parallel.on_first_rank(lambda: self.run.awaiting_evaluation(saved.step))
-        if metrics is not None and not self._conclude(saved, metrics, bool(self.job.recipe.data.eval), []):
+        if metrics is not None and not self._conclude(saved, metrics, self.job.recipe.may_evaluate(saved.step), []):
             return None
         return probe
 

@@ -44,9 +44,9 @@ def sft(job: Job) -> None:
         if saved:
             trainer.load(run.checkpoint(saved.step))
             owed = parallel.on_first_rank(lambda: run.awaiting_evaluation(saved.step))
-            if owed is not None and not conclude(saved, owed, bool(dataset.held_out)):
+            if owed is not None and not conclude(saved, owed, recipe.may_evaluate(saved.step)):
                 return
-        elif dataset.held_out and not conclude(Progress(), {}, evaluates=True):
+        elif recipe.evaluates_in(0) and not conclude(Progress(), {}, evaluates=True):
             return
         progress = saved or Progress()
         for step in checkpointer.steps_after(progress):
