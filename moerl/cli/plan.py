@@ -67,15 +67,21 @@ def plan(
         fields |= {"response_tokens": lengths.response, "step_seconds": seconds}
         typer.echo(json.dumps(fields, indent=2))
     else:
+        prompt = work.max_length - resolved.rollout.max_new_tokens
         typer.echo(
             f"{work.spec.parameters:,} parameters, and sequences of {work.max_length:,} tokens, "
-            f"which leaves {work.max_length - resolved.rollout.max_new_tokens:,} for a prompt."
+            f"which leaves {prompt:,} for a prompt."
         )
+        if prompt < (most := resolved.data.max_prompt_tokens or 0):
+            is_budget = work.max_length == resolved.train.max_tokens_per_microbatch
+            limit = "train.max_tokens_per_microbatch" if is_budget else "the model's context"
+            typer.echo(f"That is less than data.max_prompt_tokens={most}, because of {limit}.")
         typer.echo(placement.describe(job_plan.placement, resolved.rollout.engine))
         _print_estimates(job_plan, disk_bytes)
         typer.echo(
             f"Estimated time of a step on {'H100s' if machine.gpus else 'these CPU cores'}: {step}. That is from a "
-            f"roofline, not a measurement, for responses of {lengths.response:,} tokens on average (--response-tokens)."
+            f"roofline, not a measurement, for responses of {placement.counted(round(lengths.response), 'token')} on "
+            "average (--response-tokens)."
         )
         typer.echo(search.verdict(job_plan, suggested))
         if host_memory is None and machine.gpus > here.gpus and any(not phase.on_gpu for phase in job_plan.overfull):
@@ -102,10 +108,13 @@ def _as_json(plan: "Plan", disk_bytes: float) -> dict[str, object]:
 
 
 def _print_estimates(plan: "Plan", disk_bytes: float) -> None:
+    from moerl.planning.placement import counted
+
     names = sorted({name: None for phase in plan.phases for name in phase.rows}, key=lambda name: name == "overhead")
     sizes = {name: [phase.rows.get(name) for phase in plan.phases] for name in names}
     sizes |= {"total": [phase.total for phase in plan.phases], "available": [phase.limit for phase in plan.phases]}
     rows = [[name, *(f"{size / _GIB:7.2f}" if size else "" for size in row)] for name, row in sizes.items()]
     print_table(["Estimated GiB", *(phase.title for phase in plan.phases)], rows)
-    cache = f" vLLM has room for {plan.cached_sequences:,} such sequences at once." if plan.cached_sequences else ""
+    cached = plan.cached_sequences
+    cache = f" vLLM has room for {counted(cached, 'such sequence')} at once." if cached else ""
     typer.echo(f"It needs {disk_bytes / _GIB:.1f} GiB of disk.{cache}")

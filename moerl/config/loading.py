@@ -41,6 +41,7 @@ KEYS: dict[str, FieldInfo] = {name: field for name, field in Recipe.model_fields
 }
 """The field of every key, by its dotted name."""
 _RATIO_KEYS = ObjectiveConfig.keys_with(Trait.BOUNDS_RATIO)
+_LENGTH_KEYS = ("train.steps", "train.epochs")
 _VERBATIM_KEYS = (*Recipe.keys_with(Trait.VERBATIM), "reward.auxiliary.format.pattern")
 _SOURCE_PREFIX = re.compile(r"^data\.(train\.(\d+\.)?|eval\.[^.]+\.)")
 _ABSENT_KEYS = {
@@ -110,6 +111,8 @@ def cautions(recipe: Recipe) -> Iterator[str]:
         yield "LoRA leaves the random embeddings and output head as they are, so this model will learn very little."
     if freeze_after is not None and freeze_after >= train.steps:
         yield f"router.freeze_after={freeze_after} comes too late to freeze any of train.steps={train.steps}."
+    if train.epochs and objective.dynamic_sampling_rounds > 1:
+        yield "train.epochs counts only the problems that are trained on. Dynamic sampling draws more than those."
     changed = _non_default_keys(recipe)
     if "sft.batch_size" in changed:
         yield "Only `moerl sft` reads sft.batch_size, so it does nothing here."
@@ -167,10 +170,14 @@ class _Draft:
     def layer(self) -> Iterator[None]:
         """Enclose the settings of one file, or all overrides.
 
-        If they change the objective, the earlier objective's preset values and its ratio's bounds are dropped.
+        If they give the run's length in steps or in epochs, an earlier length is dropped. If they change the objective,
+        the earlier objective's preset values and its ratio's bounds are.
         """
         earlier_origins, earlier_name = dict(self.origins), str(self.values.get("objective.name", "gspo"))
+        lengths = {key: self.values.pop(key) for key in _LENGTH_KEYS if key in self.values}
         yield
+        if all(self.values.get(key) is None for key in _LENGTH_KEYS):
+            self.values = lengths | self.values
         if self.values.get("objective.name", "gspo") == earlier_name:
             return
         for name in sorted(PRESET_KEYS):

@@ -130,7 +130,7 @@ def valid_layouts(arch: Architecture, ranks: int) -> list[Layout]:
 def describe(placement: Placement, engine: str | None) -> str:
     """Tell the user where the trainer and the sampler run. `engine` is None if nothing samples."""
     servers, gpus, on_gpu = placement.servers, placement.server_gpus, placement.device == "cuda"
-    trainer = _counted(placement.layout.ranks, "GPU" if on_gpu else "CPU rank")
+    trainer = counted(placement.layout.ranks, "GPU" if on_gpu else "CPU rank")
     text = f"The trainer runs in {placement.dtype} on {trainer} ({placement.layout})"
     if engine:
         text += f"; {engine} samples"
@@ -139,7 +139,7 @@ def describe(placement: Placement, engine: str | None) -> str:
     if engine == "vllm" and not servers:
         text += " on rollout.servers"
     elif len(gpus) > 1:
-        text += f" on {_counted(len(servers), 'server')}"
+        text += f" on {counted(len(servers), 'server')}"
         if len(servers[0]) > 1:
             text += f" of {len(servers[0])} ranks"
         if on_gpu:
@@ -205,7 +205,9 @@ def _trainer_gpus(recipe: Recipe, arch: Architecture, gpus: int, requested: int 
         sampler = f" and vLLM {reserved} more (or set cluster.colocate=true)" if reserved else ""
         beside = " beside the teacher's" if recipe.distill.teacher else ""
         limit = f" The recipe has cluster.max_gpus={recipe.cluster.max_gpus}." if recipe.cluster.max_gpus else ""
-        raise InputError(f"The trainer needs {ranks} GPUs{sampler}, but this job may use {gpus}{beside}.{limit}")
+        raise InputError(
+            f"The trainer needs {counted(ranks, 'GPU')}{sampler}, but this job may use {gpus}{beside}.{limit}"
+        )
     return ranks
 
 
@@ -215,8 +217,8 @@ def _serving_gpus(free: range, per_node: int, tensor: int, asked: int | None) ->
     servers = [batch for _, gpus in by_node for batch in itertools.batched(gpus, tensor) if len(batch) == tensor]
     if tensor * len(servers) < (asked or tensor):
         raise InputError(
-            f"vLLM needs {asked or tensor} GPUs, with {tensor} on one node for each server, but the {len(free)} that "
-            "it may use do not allow that. Lower cluster.rollout_ranks or cluster.rollout_tensor."
+            f"vLLM needs {counted(asked or tensor, 'GPU')}, with {tensor} on one node for each server, but the "
+            f"{len(free)} that it may use do not allow that. Lower cluster.rollout_ranks or cluster.rollout_tensor."
         )
     return servers[: asked // tensor] if asked else servers
 
@@ -237,7 +239,7 @@ def _layout(recipe: Recipe, arch: Architecture, ranks: int) -> Layout:
             + (f" parallel.context={other.context}" if max(other.context, layout.context) > 1 else "")
             for other in sorted(valid_layouts(arch, ranks), key=distance)[:3]
         )
-        raise InputError(f"{reason}. The nearest valid layouts for {_counted(ranks, 'trainer rank')}:{nearest}")
+        raise InputError(f"{reason}. The nearest valid layouts for {counted(ranks, 'trainer rank')}:{nearest}")
     return layout
 
 
@@ -261,5 +263,6 @@ def _why_invalid(layout: Layout, arch: Architecture) -> str | None:
     return None
 
 
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}s" if number > 1 else f"{number} {noun}"
+def counted(number: int, noun: str) -> str:
+    """A number with its noun, such as "1 token" or "4,096 tokens"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

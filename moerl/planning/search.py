@@ -40,7 +40,7 @@ _WORTH_A_KEY = 1.03
 """How much faster a step must be estimated to be, to be worth one more override."""
 _LORA_RANK = 16
 _PROMPT_TOKENS = 1024
-"""The length that is assumed for a prompt when no data is read."""
+"""The length that is assumed for a prompt when no data is read, unless `data.max_prompt_tokens` gives one."""
 
 
 def workload_of(recipe: Recipe) -> Workload:
@@ -59,7 +59,8 @@ def workload_of(recipe: Recipe) -> Workload:
         )
     teacher = recipe.distill.teacher
     size = TeacherSize.read(sources.locate(teacher, with_weights=False).folder) if teacher else None
-    return Workload(spec, min(response + _PROMPT_TOKENS, budget, positions), size)
+    prompt = recipe.data.max_prompt_tokens or _PROMPT_TOKENS
+    return Workload(spec, min(response + prompt, budget, positions), size)
 
 
 def require_fit(plan: Plan, recipe: Recipe, work: Workload, machine: Machine, refuses: bool) -> None:
@@ -219,10 +220,11 @@ def _sampler_options(recipe: Recipe, work: Workload, machine: Machine) -> list[_
     """The ways to place vLLM: where it is, on GPUs of its own, or time-shared, and each with every TP size."""
     if not machine.gpus or recipe.rollout.engine != "vllm" or work.is_supervised or recipe.rollout.servers:
         return [{}]
-    places: list[_Changes] = [
-        {},
-        {"cluster.colocate": False, "offload.trainer": False},
-        {"cluster.colocate": True, "offload.trainer": True},
-    ]
+    # Each names only the keys that stand in its way: under cluster.colocate=auto, offload.trainer decides.
+    apart: _Changes = {"cluster.colocate": False} if recipe.cluster.colocate is True else {}
+    if recipe.offload.trainer is True:
+        apart["offload.trainer"] = False
+    time_shared: _Changes = {"cluster.colocate": True} if recipe.cluster.colocate is False else {}
+    places = [{}, apart, time_shared | {"offload.trainer": True}]
     sizes = {recipe.cluster.rollout_tensor, *(size for size in (1, 2, 4) if size <= machine.gpus)}
     return [changes | {"cluster.rollout_tensor": size} for changes in places for size in sorted(sizes)]

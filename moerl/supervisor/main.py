@@ -123,6 +123,7 @@ def supervising(
             stack.enter_context(run.locked())
         cluster.gather()  # first, so that the other nodes hear of bad input
         checked = preflight(recipe, scratch, task, launched_ranks)
+        recipe = checked.recipe
         if task.engine(recipe) == "vllm":
             for url in recipe.rollout.servers:
                 stack.enter_context(claim_server(url))
@@ -237,6 +238,8 @@ def _open_display(run: RunDirectory, job: Job, task: TaskSpec, checked: Prefligh
     recipe = job.recipe
     placed = placement.describe(job.placement, task.engine(recipe))
     if task.keeps_run:
+        for line in checked.describe_epochs():
+            log.info(line)
         placed += f" Logs are in {run.logs}."
     log.info(placed if task.builds_trainer else f"Evaluating {recipe.model.path} with {recipe.rollout.engine}.")
     observers = []

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import platform
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -24,7 +25,7 @@ from moerl.errors import InputError
 from moerl.inference.vllm_command import require_servable
 from moerl.models import sources
 from moerl.models.blocks import DeltaNet, Mamba
-from moerl.models.hf_folder import TensorFiles
+from moerl.models.hf_folder import TensorFiles, has_weights
 from moerl.models.identity import describe_architecture
 from moerl.models.spec import ModelSpec, TeacherSpec
 from moerl.objectives.loss import needs_reference, stores_reference
@@ -36,8 +37,7 @@ from moerl.rewards.grader import Grader, open_pool
 from moerl.rewards.sample import Sample
 from moerl.runs import manifest
 from moerl.runs.directory import RunDirectory
-from moerl.runs.files import scratch_folder
-from moerl.runs.resuming import allow_changes_override, find_resumable
+from moerl.runs.resuming import allow_changes_override, find_resumable, find_same_run
 from moerl.runtime import machine, vendors
 from moerl.runtime.job import Placement
 from moerl.runtime.vendors import require_extra
@@ -55,6 +55,8 @@ _CodeFiles = dict[str, list[Path]]
 class PreflightResult:
     """What the checks have read and decided, from which the supervisor starts the job."""
 
+    recipe: Recipe
+    """The recipe, with `train.steps` as `train.epochs` and the data decide it."""
     work: Workload
     plan: Plan
     renderer: Renderer
@@ -73,6 +75,20 @@ class PreflightResult:
     def placement(self) -> Placement:
         return self.plan.placement
 
+    def describe_epochs(self) -> Iterator[str]:
+        """Say how many steps `train.epochs` comes to, if it is set."""
+        if (train := self.recipe.train).epochs:
+            yield f"With train.epochs={train.epochs:g}, the run ends at step {train.steps:,}."
+
+    def describe(self, task: TaskSpec) -> Iterator[str]:
+        """Say what the job would train on, how it would be placed, and where it would resume."""
+        recipe = self.recipe
+        yield self.prepared.describe()
+        yield from self.describe_epochs()
+        yield describe(self.placement, task.engine(recipe))
+        if self.resumes_after is not None:
+            yield f"{recipe.run_dir} would resume after step {self.resumes_after} of {recipe.train.steps}."
+
 
 def preflight(
     recipe: Recipe,
@@ -82,12 +98,14 @@ def preflight(
     download: bool = True,
     gpus_elsewhere: int | None = None,
     inherited: dict[str, Any] | None = None,
+    shares_files: bool = True,
 ) -> PreflightResult:
     """Check the job, read its data, place it on the machine and build its manifest.
 
     It writes only to `scratch` and the hub's cache. Without `download`, a hub model's weights go unchecked.
-    `gpus_elsewhere` counts the GPUs of a job that will run on other machines, whose memory is unknown. `inherited` is
-    the manifest of a branch's parent.
+    `gpus_elsewhere` counts the GPUs of a job that will run on other machines, whose memory is unknown. Unless this
+    one `shares_files` with them, it need not have the job's packages or weights. `inherited` is the manifest of a
+    branch's parent.
     """
     run, engine, runs_here = RunDirectory(recipe.run_dir), task.engine(recipe), gpus_elsewhere is None
     if recipe.lora.rank and recipe.warm_start.max_updates and needs_reference(recipe):
@@ -95,9 +113,10 @@ def preflight(
             "warm_start.max_updates would move the policy from its reference, which under LoRA is the base model. "
             "Warm up with `moerl sft`, and start from its model."
         )
-    earlier = find_resumable(run, recipe, task.name, _initial_records(run, recipe) if task.is_rl else [])
+    earlier = find_same_run(run, recipe, task.name)
     has_teacher = task.is_rl and bool(recipe.distill.teacher)
-    _require_extras(recipe, task, has_teacher)
+    if shares_files:
+        _require_extras(recipe, task, has_teacher)
     if runs_here:
         require_software(recipe)
 
@@ -119,6 +138,10 @@ def preflight(
     if task.samples and recipe.rollout.stop and not renderer.tokenizer.is_fast:
         raise InputError(f"rollout.stop needs a tokenizer.json, and {model.folder} has none. Remove the key.")
     prepared, code = _prepare(recipe, task, spec, renderer, scratch, is_resuming=earlier is not None)
+    if task.keeps_run:
+        rows_per_step = recipe.rollout.prompts_per_step if task.samples else recipe.sft.batch_size
+        recipe = recipe.with_epochs_as_steps(sum(map(len, prepared.dataset.train)), rows_per_step)
+    earlier = find_resumable(run, recipe, task.name, _initial_records(run, recipe) if task.is_rl else [])
     if engine == "vllm":
         require_servable(spec.arch, recipe, placement, prepared.max_length)
         if runs_here:
@@ -138,7 +161,8 @@ def preflight(
         require_fit(plan, recipe, work, target, refuses=download and recipe.cluster.require_fit)
 
     hashes = _hashes(spec, renderer, code) | {"data": prepared.digest}
-    if not recipe.model.starts_random and (download or model.revision is None):
+    is_local = model.revision is None and (shares_files or has_weights(model.folder))
+    if not recipe.model.starts_random and (download or is_local):
         sources.locate(recipe.model.path, with_weights=True, revision=model.revision)
         sources.open_model(model.folder, recipe)
         stored = TensorFiles(model.folder)
@@ -158,17 +182,7 @@ def preflight(
         for remark in prepared.remarks():
             log.warning(remark)
     resumes_after = earlier.step if earlier else None
-    return PreflightResult(work, plan, renderer, prepared, teacher, created, described, resumes_after)
-
-
-def dry_run(recipe: Recipe, task: TaskSpec = TRAIN, gpus_elsewhere: int | None = None) -> None:
-    """Run the checks without starting the job, and say how it would be placed."""
-    with scratch_folder() as scratch:
-        checked = preflight(recipe, scratch, task, download=False, gpus_elsewhere=gpus_elsewhere)
-    log.info(checked.prepared.describe())
-    log.info(describe(checked.placement, task.engine(recipe)))
-    if checked.resumes_after is not None:
-        log.info(f"{recipe.run_dir} would resume after step {checked.resumes_after} of {recipe.train.steps}.")
+    return PreflightResult(recipe, work, plan, renderer, prepared, teacher, created, described, resumes_after)
 
 
 def require_software(recipe: Recipe) -> None:
