@@ -68,11 +68,12 @@ def run_audit(recipe: Recipe, problems: int) -> AuditReport:
         rollout={"max_staleness": 0},
     )
     from moerl.rewards.audit import judge_rollouts
+    from moerl.supervisor.dry_run import check_as_written
     from moerl.supervisor.main import supervising_temporary_run
-    from moerl.supervisor.preflight import preflight
 
     with scratch_folder() as scratch:
-        checked = preflight(audited.model_copy(update={"run_dir": f"{scratch}/run"}), scratch, AUDIT, download=False)
+        temporary = audited.model_copy(update={"run_dir": f"{scratch}/run"})
+        checked = check_as_written(temporary, scratch, AUDIT, gpus=0 if problems else None)  # it samples here
         checks = [*_judge_data(checked.prepared, recipe.data.skip), *_probe_rewards(recipe, checked)]
         rows = sum(map(len, checked.prepared.dataset.train))
     if not problems or any(check.result == "fail" and check.name != "gold answers" for check in checks):

@@ -1,6 +1,6 @@
 """`moerl launch`: run `moerl train` through nemo-run, on this machine, in Docker or under Slurm.
 
-supervisor/preflight.py checks the job here first, where it can. launchers/nemo.py builds and submits the task, which
+supervisor/dry_run.py checks the job here first, where it can. launchers/nemo.py builds and submits the task, which
 starts in cli/nemo_task.py.
 """
 
@@ -33,15 +33,15 @@ def launch(
     options = dict(map(_parse_option, option or []))
     require_extra("nemo", "use `moerl train`")
     from moerl.launchers import nemo
-    from moerl.supervisor import preflight
+    from moerl.supervisor.dry_run import check_launch
 
     task = nemo.train_task(recipe, overrides or [], executor, **options)
     if executor == "local":
-        preflight.dry_run(task.recipe)
+        check_launch(task.recipe)
     elif not task.executor.container_image:  # an image has packages and files that this machine may lack
         if not task.executor.gpus_per_node:
             log.warning("This asks Slurm for no GPUs. To have some, add -o gpus_per_node=N.")
-        preflight.dry_run(task.recipe, gpus_elsewhere=task.executor.gpus_per_node or 0)
+        check_launch(task.recipe, gpus_elsewhere=task.executor.gpus_per_node or 0)
     if dry_run:
         typer.echo(nemo.describe(task), nl=False)
     else:
