@@ -17,6 +17,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from moerl.config import yaml_text
+from moerl.config.equivalents import foreign_hint, verl_hint
 from moerl.config.objective import PRESET_KEYS, ObjectiveConfig
 from moerl.config.schema import Recipe
 from moerl.config.section import EXTENDS, NESTING, RECIPE_CHARACTERS, Section, Trait
@@ -46,7 +47,6 @@ _VERBATIM_KEYS = (*Recipe.keys_with(Trait.VERBATIM), "reward.auxiliary.format.pa
 _SOURCE_PREFIX = re.compile(r"^data\.(train\.(\d+\.)?|eval\.[^.]+\.)")
 _ABSENT_KEYS = {
     "extends": "It works only inside a recipe file.",
-    "rollout.n": "verl's n is rollout.group_size. docs/migrating.md translates its other keys.",
 }
 """What to tell a user who sets one of these keys, which moerl does not have."""
 
@@ -282,8 +282,12 @@ def _suggest_key(key: str) -> str:
     """Return the advice that follows the message about an unknown key."""
     if key in _ABSENT_KEYS:
         return f" {_ABSENT_KEYS[key]}"
+    if hint := verl_hint(key):
+        return f" {hint}"
     same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
     same_name += [known for known in KEYS if known.startswith(f"{key}_")]
+    if not same_name and (hint := foreign_hint(key)):
+        return f" {hint}"
     matches = same_name or difflib.get_close_matches(key, [*KEYS, *SECTIONS, "extends"], n=1)
     if matches == [section := key.partition(".")[0]] and section in SECTIONS:
         return f" The keys there are {', '.join(known for known in KEYS if known.startswith(f'{section}.'))}."

@@ -110,7 +110,7 @@ def test_a_job_that_is_too_large_gets_overrides_that_fit(plan, recipe, gpus, cha
     status, made = plan(recipe, *change, *machine)
     keys = {override.partition("=")[0] for override in made["overrides"]}
     assert status == 1 and not made["fits"] and cure <= keys and ("lora.rank" in keys) == ("lora.rank" in cure)
-    assert plan(recipe, *change, *made["overrides"], *machine)[0] == 0
+    assert plan(recipe, *change, *made["overrides"], *machine)[0] == 0 and "cluster.colocate" not in keys
 
 
 @pytest.mark.slow
@@ -150,6 +150,14 @@ def test_a_response_that_the_models_positions_cannot_hold_is_refused(moerl, tiny
     status, _, error = moerl(*job, f"rollout.max_new_tokens={positions}")
     assert status == 2 and f"{positions} positions" in error
     assert "leaves 5 for a prompt" in moerl(*job, f"rollout.max_new_tokens={positions - 5}")[1]
+
+
+def test_the_plan_allows_for_the_longest_prompt_that_the_recipe_does(moerl):
+    job = ["plan", "quickstart", "data.max_prompt_tokens=1500", "--response-tokens=1"]
+    out = moerl(*job)[1]
+    assert "leaves 1,500 for a prompt" in out and "responses of 1 token on" in out and "less than" not in out
+    out = moerl(*job, "train.max_tokens_per_microbatch=105")[1]
+    assert "leaves 100 for a prompt" in out and "because of train.max_tokens_per_microbatch" in out
 
 
 def test_training_refuses_what_does_not_fit_unless_overruled(moerl, ranks, tiny_job, monkeypatch):
