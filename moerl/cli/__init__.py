@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from moerl import __version__
-from moerl.cli import audit, branch, convert, doctor, evaluate, launch, plan, score, serve, train, verify
+from moerl.cli import audit, branch, convert, doctor, evaluate, from_verl, launch, plan, score, serve, train, verify
 from moerl.runtime.reporting import user_facing
 
 app = typer.Typer(
@@ -32,6 +32,7 @@ app.command("doctor")(doctor.doctor)
 app.command("branch")(branch.branch)
 app.command("report")(doctor.report)
 app.command("convert")(convert.convert)
+app.command("from-verl", context_settings=from_verl.CONTEXT)(from_verl.from_verl)
 
 
 def _show_version(is_asked: bool) -> None:

@@ -12,7 +12,7 @@ from tests.support.models import EOS, make_tokenizer
 from tests.support.scripted import Scripted, make_collector
 from tests.support.servers import StandIn, client
 from tests.support.training import make_recipe, make_trainer
-from tools import config_reference
+from tools import config_reference, migration_page
 
 
 def test_the_configuration_page_is_current():
@@ -74,11 +74,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_every_key_that_a_page_names_exists():
     sections = "|".join(SECTIONS)
     for page in pages():
-        text = (
-            re.sub(r"(?m)^\|[^|]*\|[^|]*\|(?=[^|]*\|$)", "", page.read_text())
-            if page.stem == "migrating"
-            else page.read_text()
-        )
+        text = page.read_text().partition(migration_page.MARKER)[0]  # its tables have verl's keys, and their own tests
         for key in re.findall(rf"[` ']((?:{sections})\.\w+)[`=]", text):
             assert key in KEYS or key.endswith((".py", ".safetensors", ".json", ".jsonl", ".log")), (
                 f"{page.name}: {key}"
