@@ -12,7 +12,7 @@ import re
 import sys
 from collections.abc import Buffer, Iterator
 from contextlib import suppress
-from typing import TextIO
+from typing import Any, TextIO
 from urllib.parse import quote, quote_plus, unquote
 
 _MASK = "***"
@@ -57,6 +57,18 @@ def redact(text: str) -> str:
     for pattern in _CREDENTIALS:
         text = pattern.sub(lambda match: _with_group(match, _MASK), text)
     return _URL_PATH.sub(lambda match: _with_group(match, _KEY_IN_PATH.sub(_MASK, match[1])), text)
+
+
+def redact_values(value: Any) -> Any:
+    """Remove secrets from every text in nested lists and mappings, such as a recipe. A key can betray one too."""
+    if isinstance(value, dict):
+        return {
+            key: _MASK if isinstance(inner, str) and _SECRET_NAME.search(str(key)) else redact_values(inner)
+            for key, inner in value.items()
+        }
+    if isinstance(value, list):
+        return list(map(redact_values, value))
+    return redact(value) if isinstance(value, str) else value
 
 
 def redact_known(text: str) -> str:

@@ -167,9 +167,9 @@ class LoraConfig(Section):
     """Train LoRA adapters of this rank, and nothing else. 0 trains the weights themselves."""
     alpha: PositiveFloat = 32.0
     """An adapter's product is scaled by `alpha / rank`."""
-    targets: Annotated[list[Literal["attention", "experts", "mlp"]], Field(min_length=1)] | Literal["all"] = "all"
-    """The matrices to adapt: `all`, or a list of `attention` (recurrent blocks' projections too), `experts` and `mlp`
-    (dense layers and shared experts)."""
+    targets: Annotated[list[Text], Field(min_length=1)] | Literal["all", "all-linear"] = "all"
+    """The matrices to adapt: `all` (or `all-linear`), or a list of transformers' module names, such as `q_proj`, and of
+    the groups `attention` (recurrent blocks' projections too), `experts` and `mlp` (dense layers, shared experts)."""
 
     @property
     def scale(self) -> float:

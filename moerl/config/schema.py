@@ -8,7 +8,7 @@ import math
 import os
 import re
 from decimal import Decimal
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -185,15 +185,38 @@ class EvalConfig(Section):
     samples: Annotated[PositiveInt, Trait.FIXED_FOR_PROMOTION, Trait.SHAPES_EVALUATION] = 1
     """The number of responses to each problem: the n of avg@n, and the largest k of pass@k."""
     temperature: Annotated[NonNegativeFloat | Literal["auto"], Trait.FIXED_FOR_PROMOTION] = "auto"
-    """The sampling temperature, where 0 is greedy. `auto` is 0 for one sample, and otherwise `rollout.temperature`."""
+    """The sampling temperature, where 0 is greedy. `auto` is 0 for one sample with neither `top_p` nor `top_k`, and
+    otherwise `rollout.temperature`."""
+    top_p: Annotated[float, Field(gt=0, le=1), Trait.FIXED_FOR_PROMOTION, Trait.SHAPES_EVALUATION] = 1.0
+    """Sample only from the likeliest tokens that together have this probability. Training's setting does not apply."""
+    top_k: Annotated[PositiveInt | None, Trait.FIXED_FOR_PROMOTION, Trait.SHAPES_EVALUATION] = None
+    """Sample only from this many of the likeliest tokens. `null` keeps them all, whatever training does."""
+    max_new_tokens: Annotated[PositiveInt | None, Trait.FIXED_FOR_PROMOTION, Trait.SHAPES_EVALUATION] = None
+    """The most tokens in a held-out response, which need not fit a micro-batch. `null` is `rollout.max_new_tokens`."""
+
+    @property
+    def truncates(self) -> bool:
+        """Whether top-p or top-k leaves out any tokens."""
+        return self.top_p < 1 or self.top_k is not None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.temperature == 0 and self.samples > 1:
-            raise ValueError("eval.samples would all be the same at eval.temperature=0. Set that to auto")
+        if self.temperature == 0 and self.truncates:
+            key = "top_p" if self.top_p < 1 else "top_k"
+            raise ValueError(f"eval.{key} does nothing at eval.temperature=0, which is greedy. Raise that")
         if self.temperature != "auto" and 0 < self.temperature < 0.01:
             raise ValueError("eval.temperature must be 0, or at least 0.01")
         return self
+
+
+class EvalProtocol(NamedTuple):
+    """How one held-out set is sampled: the keys of `eval`, with every default resolved."""
+
+    samples: int
+    temperature: float
+    top_p: float
+    top_k: int | None
+    max_new_tokens: int
 
 
 class PromotionConfig(Section):
@@ -263,6 +286,13 @@ class CheckpointConfig(Section):
     waits for it."""
 
 
+class ExportConfig(Section):
+    """What a finished run writes."""
+
+    merged: bool = True
+    """Write the whole weights to `model/`. If false, a LoRA run writes only `adapter/`."""
+
+
 class Recipe(Section):
     """All the settings of a job, validated and frozen. `load_recipe` makes one from a YAML file and overrides."""
 
@@ -296,6 +326,7 @@ class Recipe(Section):
     lora: Annotated[LoraConfig, Trait.DEFINES_WEIGHTS, Trait.READ_BY_SFT] = LoraConfig()
     offload: Annotated[OffloadConfig, Trait.FREE_ON_RESUME] = OffloadConfig()
     checkpoint: Annotated[CheckpointConfig, Trait.FREE_ON_RESUME] = CheckpointConfig()
+    export: Annotated[ExportConfig, Trait.FREE_ON_RESUME, Trait.READ_BY_SFT] = ExportConfig()
 
     @property
     def shares_prompts(self) -> bool:
@@ -305,14 +336,28 @@ class Recipe(Section):
     @property
     def min_concurrency(self) -> int:
         """The fewest responses that the sampler must decode at once, as a problem's responses are decoded together."""
-        return max(self.rollout.group_size, self.eval.samples)
+        of_sources = (source.samples or 1 for source in self.data.eval_sources.values())
+        return max(self.rollout.group_size, self.eval.samples, *of_sources)
 
     @property
-    def eval_temperature(self) -> float:
-        """`eval.temperature` with `auto` resolved."""
-        if self.eval.temperature == "auto":
-            return self.rollout.temperature if self.eval.samples > 1 else 0.0
-        return self.eval.temperature
+    def adapter_obstacle(self) -> str | None:
+        """Why no adapter could turn `model.path` into the trained model, if none could."""
+        if not self.lora.rank:
+            return "without lora.rank, the weights themselves are trained"
+        if self.model.starts_random:
+            return "its base model is random, and no file holds it"
+        return (
+            "router.bias_update moves the routers' biases, which are no adapters" if self.router.bias_update else None
+        )
+
+    def eval_protocol(self, source: Source | None = None) -> EvalProtocol:
+        """Return how a held-out source is sampled, or by default any that has no `samples` of its own."""
+        config = self.eval
+        samples, temperature = (source.samples if source else None) or config.samples, config.temperature
+        if temperature == "auto":
+            temperature = self.rollout.temperature if samples > 1 or config.truncates else 0.0
+        tokens = config.max_new_tokens or self.rollout.max_new_tokens
+        return EvalProtocol(samples, temperature, config.top_p, config.top_k, tokens)
 
     @property
     def environments(self) -> list[EnvironmentConfig]:
@@ -382,8 +427,12 @@ class Recipe(Section):
                 "eval.at_start=false skips the evaluation that promotion measures its gain from. Set it to true, or "
                 "turn promotion off"
             )
-        if self.rollout.max_concurrent != "auto" and self.eval.samples > self.rollout.max_concurrent:
-            raise ValueError("eval.samples must not exceed rollout.max_concurrent")
+        counts = {f"data.eval.{name}.samples": source.samples or 1 for name, source in self.data.eval_sources.items()}
+        for key, samples in ({"eval.samples": self.eval.samples} | counts).items():
+            if self.rollout.max_concurrent != "auto" and samples > self.rollout.max_concurrent:
+                raise ValueError(f"{key} must not exceed rollout.max_concurrent")
+            if self.eval.temperature == 0 and samples > 1:
+                raise ValueError(f"{key} would all be the same at eval.temperature=0. Set that to auto")
         return self
 
     @model_validator(mode="after")
@@ -401,6 +450,10 @@ class Recipe(Section):
             raise ValueError("train.share_prompts needs model.backend=torch. Set it to auto")
         if self.lora.rank and self.router.freeze_after:
             raise ValueError("router.freeze_after has nothing to wait for: LoRA never trains the routers. Set it to 0")
+        if not self.export.merged and self.adapter_obstacle:
+            raise ValueError(
+                f"export.merged=false would leave no result, as this run has no adapter: {self.adapter_obstacle}"
+            )
         return self
 
     @model_validator(mode="after")

@@ -97,6 +97,8 @@ class Source(Section):
     environment: EnvironmentConfig | None = None
     """This replaces the `environment` section, apart from `max_concurrent`, for the source's problems. `{}` gives them
     a single turn."""
+    samples: PositiveInt | None = None
+    """This replaces `eval.samples` for a held-out source."""
     options: dict[str, Any] = {}
     """The settings of a generated task."""
 
@@ -223,6 +225,8 @@ class DataConfig(Section):
             raise ValueError("data.train gives some sources a weight. Give one to all of them, or to none")
         if any(source.weight for source in self.eval_sources.values()):
             raise ValueError("data.eval sets are scored one by one, so they take no weight")
+        if any(source.samples for source in self.train_sources):
+            raise ValueError("data.train takes no samples, which is for held-out sources. Set rollout.group_size")
         return self
 
 

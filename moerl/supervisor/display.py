@@ -15,7 +15,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
 
-from moerl.config.redaction import redact
+from moerl.config.redaction import redact, redact_values
 from moerl.config.schema import Recipe
 from moerl.doctor.diagnosis import Alarms
 from moerl.doctor.findings import describe_finding
@@ -171,7 +171,7 @@ def wandb_observer(run: RunDirectory, recipe: Recipe) -> Iterator[Observer]:
             id=identity,
             resume="allow",
             dir=run.logs,
-            config=_redacted(recipe.model_dump()),
+            config=redact_values(recipe.model_dump()),
             settings=wandb.Settings(console="off", quiet=True),
         )
     except wandb.Error as error:
@@ -195,11 +195,3 @@ class _FileTail:
         whole = added[: added.rfind(b"\n") + 1]
         self._offset += len(whole)
         return whole.decode().splitlines()
-
-
-def _redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _redacted(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_redacted, value))
-    return redact(value) if isinstance(value, str) else value
