@@ -2,11 +2,10 @@
 
 Megatron's own save and load have the same files, but they gather a second copy of Adam's state. `chunks` needs none.
 
-Loading runs no code from the files, although they are pickles. Converting goes one tensor at a time, without building a
-model.
+Loading runs no code from the files, although they are pickles. Converting and evaluating go one tensor at a time,
+through `StoredModel`, without building a model.
 """
 
-import json
 import os
 import pickle
 import warnings
@@ -28,22 +27,22 @@ from moerl.backend import chunks, parallel
 from moerl.backend.chunks import Chunk
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
-from moerl.models import hf_folder
+from moerl.models import checkpoint_folder, hf_folder
 from moerl.models.adapters import DOWN, UP, merged
+from moerl.models.card import Origin, write_card
+from moerl.models.checkpoint_folder import Base
 from moerl.models.hf_folder import TensorFiles, copy_base_description, correct_export_config, write_export
+from moerl.models.peft_adapter import write_adapter
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
 from moerl.runs import files
 from moerl.runs.directory import MANIFEST
-from moerl.runs.manifest import require_whole, write_checksums
 
 # torch reads a checkpoint's byte objects with `weights_only=False`, unless forced not to. Many training images set
 # TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD, which would undo its safe default for a `common.pt`.
 _WEIGHTS_ONLY = {"TORCH_FORCE_WEIGHTS_ONLY_LOAD": "1", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "0"}
 
 _COMMON_KEY = ShardedObject("common_state", None, (1,), (0,)).unique_key
-_SHAPES_FILE = "hf_tensors.json"
-_ADAPTERS_FILE = "adapters.json"
 _UNTRAINED_STEM = "untrained"
 """Names the files of the tensors that moerl carries along but does not train.
 
@@ -65,12 +64,7 @@ def finish_checkpoint(spec: ModelSpec, checkpoint: Path, recipe: Recipe | None =
     if spec.has_carried_tensors and not (recipe and recipe.lora.rank):  # adapters need their base in any case
         base = TensorFiles(spec.folder)
         hf_folder.write_weights(checkpoint, base.each(spec.carried.among(base.shapes)), stem=_UNTRAINED_STEM)
-    files.write_json(checkpoint / _SHAPES_FILE, spec.stored_shapes())
-    write_checksums(checkpoint)  # before the adapters' file, which users may have to edit
-    if recipe and recipe.lora.rank:
-        digest = None if recipe.model.starts_random else TensorFiles(spec.folder).digest()
-        record = {"base": str(spec.folder), "digest": digest, "scale": recipe.lora.scale}
-        files.write_json(checkpoint / _ADAPTERS_FILE, record)
+    checkpoint_folder.describe(checkpoint, spec, recipe)
 
 
 def load(tensors: list[Chunk], folder: Path) -> dict[str, Any]:
@@ -100,6 +94,16 @@ def convert(source: Path, destination: Path) -> str:
         else:
             _to_megatron(source, folder)
     return "Hugging Face" if from_megatron else "Megatron"
+
+
+def convert_to_adapter(source: Path, destination: Path) -> None:
+    """Write a LoRA checkpoint's adapters as PEFT and vLLM load them."""
+    checkpoint_folder.require_readable(source)
+    model = StoredModel(source)
+    matrices, origin = model.adapters(), Origin.of_checkpoint(source)
+    assert model.base is not None, "any other checkpoint holds whole weights"
+    with files.building_folder(destination) as folder:
+        write_adapter(folder, model.spec, matrices, model.base.scale, origin, model.base.folder)
 
 
 @contextmanager
@@ -166,57 +170,66 @@ class _OnDemandPlanner(dcp.DefaultSavePlanner):
         return super().resolve_data(write_item)
 
 
-def _to_hugging_face(source: Path, folder: Path) -> None:
-    if not (source / _SHAPES_FILE).is_file():
-        raise InputError(f"{source} has no {_SHAPES_FILE}: only checkpoints that moerl wrote can be converted.")
-    require_whole(source)
-    shapes = json.loads((source / _SHAPES_FILE).read_text())
-    spec = ModelSpec.read(source).stored_as({name: tuple(shape) for name, shape in shapes.items()})
-    saved: dict[str, Any] = read_metadata(source).state_dict_metadata
+class StoredModel:
+    """The model in a checkpoint, read a weight at a time. A LoRA checkpoint's is its base with the adapters merged."""
 
-    def read(name: str) -> Tensor:
-        state = {name: torch.empty(saved[name].size, dtype=saved[name].properties.dtype)}
-        with _loading_only_data(source):
-            dcp.load(state, storage_reader=dcp.FileSystemReader(source), no_dist=True)
+    def __init__(self, folder: Path) -> None:
+        """This trusts the files. `checkpoint_folder.require_readable` checks them."""
+        self._folder, self.base = folder, Base.of(folder)
+        self._saved: dict[str, Any] = read_metadata(folder).state_dict_metadata
+        self.spec = checkpoint_folder.read_spec(folder)
+        sizes: Counter[torch.dtype] = Counter()
+        for name in self._saved.keys() & {entry.name + (UP if self.base else "") for entry in self.spec.weights}:
+            sizes[self._saved[name].properties.dtype] += self._saved[name].size.numel()
+        self.dtype = sizes.most_common(1)[0][0]
+        """The model's dtype, beside which some weights may be in float32."""
+        self._frozen = TensorFiles(self.base.folder, dtype=self.dtype) if self.base else None  # as the trainer had it
+        if self._frozen:
+            self.spec = self.spec.stored_as(self._frozen.shapes, self._frozen.float32)
+        elif self.dtype != torch.float32:
+            precise = (
+                entry for entry in self.spec.weights if self._saved[entry.name].properties.dtype == torch.float32
+            )
+            names = {name for entry in precise for name in entry.stored.shapes}
+            self.spec = self.spec.stored_as(self.spec.stored_shapes(), names)
+
+    def whole(self, entry: Weight) -> Tensor:
+        """A weight's values, as an export has them."""
+        if self.base is None or self._frozen is None or entry.name in self._saved:
+            return self._read(entry.name)
+        values = self._frozen.read(entry, slice(None)).to(entry.export_dtype(self.dtype))
+        if entry.name + UP not in self._saved:
+            return values
+        down, up = (self._read(entry.name + matrix).to(values.dtype) for matrix in (DOWN, UP))
+        return merged(values, down, up, self.base.scale)
+
+    def adapters(self) -> dict[str, Tensor]:
+        """The adapters' matrices by name, if they are all that sets the model apart from its base."""
+        if any(entry.name in self._saved for entry in self.spec.weights):
+            what = "routers' biases that router.bias_update has moved" if self.base else "whole weights"
+            raise InputError(f"{self._folder} holds {what}, so no adapter gives its model. Leave out --adapter.")
+        names = (entry.name + matrix for entry in self.spec.weights for matrix in (DOWN, UP))
+        return {name: self._read(name) for name in names if name in self._saved}
+
+    def _read(self, name: str) -> Tensor:
+        state = {name: torch.empty(self._saved[name].size, dtype=self._saved[name].properties.dtype)}
+        with _loading_only_data(self._folder), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            dcp.load(state, storage_reader=dcp.FileSystemReader(self._folder), no_dist=True)
         return state[name]
 
-    base, scale = _base_of(source) if (source / _ADAPTERS_FILE).is_file() else (None, 0.0)
-    sizes: Counter[torch.dtype] = Counter()
-    for name in saved.keys() & {entry.name + (UP if base else "") for entry in spec.weights}:
-        sizes[saved[name].properties.dtype] += saved[name].size.numel()
-    ((dtype, _),) = sizes.most_common(1)  # the model's, beside which some weights may be in float32
-    frozen = TensorFiles(base, dtype=dtype) if base else None  # dequantised as the trainer had it
-    if frozen:
-        spec = spec.stored_as(frozen.shapes, frozen.float32)
 
-    def whole(entry: Weight) -> Tensor:
-        if frozen is None or entry.name in saved:
-            return read(entry.name)
-        values = frozen.read(entry, slice(None)).to(entry.export_dtype(dtype))
-        if entry.name + UP not in saved:
-            return values
-        down, up = (read(entry.name + matrix).to(values.dtype) for matrix in (DOWN, UP))
-        return merged(values, down, up, scale)
-
-    untrained = TensorFiles(base) if base else None
+def _to_hugging_face(source: Path, folder: Path) -> None:
+    checkpoint_folder.require_readable(source)
+    model = StoredModel(source)
+    spec, untrained = model.spec, TensorFiles(model.base.folder) if model.base else None
     if untrained:
         untrained.report_dequantisation()
     elif hf_folder.has_weights(source, _UNTRAINED_STEM):
         untrained = TensorFiles(source, _UNTRAINED_STEM)
-    write_export(folder, spec, (entry.stored.split(whole(entry)) for entry in spec.weights), dtype, untrained)
+    write_export(
+        folder, spec, (entry.stored.split(model.whole(entry)) for entry in spec.weights), model.dtype, untrained
+    )
     if (source / MANIFEST).is_file():  # a run's checkpoint. A model that was only converted comes back as it was
         correct_export_config(spec, folder)
-
-
-def _base_of(checkpoint: Path) -> tuple[Path, float]:
-    """The folder of the model that a checkpoint's adapters belong to, and their scale."""
-    record = files.read_json(checkpoint / _ADAPTERS_FILE)
-    if record["digest"] is None:
-        raise InputError(f"{checkpoint} holds adapters for random weights. The finished run's model/ has them merged.")
-    folder = Path(record["base"])
-    if not hf_folder.has_weights(folder) or TensorFiles(folder).digest() != record["digest"]:
-        raise InputError(
-            f"{checkpoint} holds only adapters, and their base model is no longer in {folder}. If it has moved, "
-            f"correct `base` in {checkpoint / _ADAPTERS_FILE}."
-        )
-    return folder, record["scale"]
+        write_card(folder, Origin.of_checkpoint(source))

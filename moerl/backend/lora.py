@@ -23,9 +23,10 @@ from moerl.models.weight_map import Weight
 class Adapter(torch.nn.Module):
     """An adapter as the parametrization of its layer's matrix."""
 
-    def __init__(self, down: torch.nn.Parameter, up: torch.nn.Parameter, scale: float) -> None:
+    def __init__(self, down: torch.nn.Parameter, up: torch.nn.Parameter, scale: float, rows: Tensor | None) -> None:
+        """If only some of a fused matrix's projections are adapted, `rows` is the mask of theirs."""
         super().__init__()
-        self.down, self.up, self.scale = down, up, scale
+        self.down, self.up, self.scale, self._rows = down, up, scale, rows
 
     @torch.no_grad()
     def forward(self, base: Tensor) -> Tensor:
@@ -42,11 +43,12 @@ class Adapter(torch.nn.Module):
         if not torch.is_grad_enabled():
             return output
         low_rank = F.linear(inputs[0].detach(), self.down)
+        up = self.up if self._rows is None else self.up * self._rows  # with no gradient, the others stay at zero
         if split is None:
-            return _Product.apply(output, low_rank, self.up, self.scale)
+            return _Product.apply(output, low_rank, up, self.scale)
         # As the tensor-parallel layer itself does. It also returns its bias.
         move = gather_from_sequence_parallel_region if split == "rows" else reduce_scatter_to_sequence_parallel_region
-        return _Product.apply(output[0], move(low_rank), self.up, self.scale), output[1]
+        return _Product.apply(output[0], move(low_rank), up, self.scale), output[1]
 
 
 def adapter_of(layer: Any, name: str) -> Adapter | None:

@@ -19,8 +19,9 @@ from moerl.backend import parallel
 from moerl.backend.chunks import Chunk, chunks_of_run
 from moerl.backend.lora import Adapter
 from moerl.backend.offload import pinned_copy
+from moerl.config.resources import LoraConfig
 from moerl.config.schema import Recipe
-from moerl.models.adapters import adapters_of, initial_values, merged
+from moerl.models.adapters import adapters_of, initial_values, merged, targeted_tensors, trained_rows
 from moerl.models.decoder import EMBEDDING, HEAD
 from moerl.models.sources import WeightSource, require_finite
 from moerl.models.spec import ModelSpec
@@ -127,7 +128,7 @@ class Weights:
         """LoRA's two matrices for each weight that is adapted, by that weight's name."""
         self.shards = _find_shards(model, spec)
         if self._adapters:
-            self.shards |= _attach_adapters(model, self.shards, self._adapters, recipe.lora.scale)
+            self.shards |= _attach_adapters(model, self.shards, self._adapters, spec, recipe.lora)
         self.holders = Holders(self.shards.values())
         assert self.holders.names() == trained | {entry.name for entry in spec.weights}, "the map must cover the model"
         self._by_part = {(shard.entry.name, shard.part): shard.values for shard in self.shards.values()}
@@ -230,16 +231,22 @@ def _find_shards(model: Any, spec: ModelSpec) -> dict[str, Shard]:
 
 
 def _attach_adapters(
-    model: torch.nn.Module, shards: dict[str, Shard], pairs: dict[str, tuple[Weight, Weight]], scale: float
+    model: torch.nn.Module,
+    shards: dict[str, Shard],
+    pairs: dict[str, tuple[Weight, Weight]],
+    spec: ModelSpec,
+    config: LoraConfig,
 ) -> dict[str, Shard]:
     """Give this rank's adapted layers their adapters, and return the adapters' shards, uninitialised."""
     owners = {
         values: (module, name) for module in model.modules() for name, values in module.named_parameters(recurse=False)
     }
-    adapters: dict[str, Shard] = {}
+    adapters, targeted = dict[str, Shard](), targeted_tensors(spec.weights, config)
     for base in (shards[name] for name in pairs if name in shards):
         down, up = (_empty_shard(entry, base.values) for entry in pairs[base.entry.name])
-        Adapter(down.values, up.values, scale).attach(*owners[base.values], base.entry)
+        if (rows := trained_rows(base.entry, targeted[base.entry.name])) is not None:
+            rows = up.part.of(rows).to(up.values.device)
+        Adapter(down.values, up.values, config.scale, rows).attach(*owners[base.values], base.entry)
         adapters |= {down.entry.name: down, up.entry.name: up}
     return adapters
 

@@ -18,7 +18,7 @@ import typer
 from moerl.cli.common import Overrides, RecipeName, print_table
 from moerl.config.loading import dump_recipe, load_recipe
 from moerl.config.resources import LoraConfig, OffloadConfig, ParallelConfig
-from moerl.config.schema import DistillConfig, Recipe
+from moerl.config.schema import DistillConfig, ExportConfig, Recipe
 from moerl.errors import InputError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
@@ -40,7 +40,7 @@ def evaluate(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the folder and each set's figures as JSON.")] = False,
 ) -> None:
-    """Evaluate model.path on the recipe's held-out sets, as training does."""
+    """Evaluate model.path, a model or a checkpoint, on the recipe's held-out sets, as training does."""
     resolved = load_recipe(recipe, overrides or [])
     folder, summaries = run_evaluation(resolved, output)
     if as_json:
@@ -131,6 +131,7 @@ def _for_sampling_alone(recipe: Recipe) -> Recipe:
         parallel=ParallelConfig().model_dump(),
         offload=OffloadConfig().model_dump(),
         lora=LoraConfig().model_dump(),
+        export=ExportConfig().model_dump(),
     )
 
 

@@ -58,6 +58,8 @@ LICENCE_FILES = tuple(
 )
 """Patterns for licence files in any letter case, such as LICENSE-MODEL, MODEL_LICENSE.md and Notice.txt."""
 MODEL_CARD = "README.md"
+ADAPTER_STEM, ADAPTER_CONFIG = "adapter_model", "adapter_config.json"
+"""What PEFT calls an adapter's safetensors file, and its config."""
 _SHARD_BYTES = 2**29
 _SINGLE, _INDEX = "{}.safetensors", "{}.safetensors.index.json"
 _DIGEST_SAMPLES, _SAMPLE_BYTES = 1024, 4096

@@ -23,7 +23,15 @@ from transformers import PreTrainedTokenizerFast, Qwen3MoeConfig
 from moerl.config.schema import Recipe
 from moerl.config.section import BUILTIN
 from moerl.errors import InputError
-from moerl.models.hf_folder import DESCRIPTION_FILES, LICENCE_FILES, MODEL_CARD, TensorFiles, has_weights, weight_files
+from moerl.models.hf_folder import (
+    ADAPTER_CONFIG,
+    DESCRIPTION_FILES,
+    LICENCE_FILES,
+    MODEL_CARD,
+    TensorFiles,
+    has_weights,
+    weight_files,
+)
 from moerl.models.quantised import MODELOPT_FILE
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Role, Weight
@@ -61,13 +69,24 @@ def locate(path: str, with_weights: bool, revision: str | None = None) -> ModelL
     """Find the model that `path` names: a folder, or a hub repository, which is then downloaded."""
     if (folder := Path(path).expanduser()).is_dir():
         if (run := RunDirectory(folder)).config.is_file() and run.manifest.is_file():
-            raise InputError(f"{path} is a run directory. Name {run.model}, or one of its checkpoints to convert.")
+            model = "" if run.exports() == [run.adapter] else f"{run.model}, or "
+            raise InputError(f"{path} is a run directory. Name {model}one of its checkpoints to evaluate or convert.")
+        if (folder / ADAPTER_CONFIG).is_file() and not (folder / "config.json").is_file():
+            raise InputError(
+                f"{path} is an adapter, not a whole model. `moerl eval` takes its run's last checkpoint, and "
+                "`moerl convert` makes a whole model of that."
+            )
         return ModelLocation(folder.resolve())
     if folder.is_file():
         raise InputError(f"The model '{path}' is a file. Name the model's folder, such as {folder.parent}.")
     siblings = [str(other) for other in folder.parent.glob("*") if other.is_dir()]
     similar = difflib.get_close_matches(path, siblings, n=1, cutoff=0.8)
     hint = f" Did you mean the folder {similar[0]}?" if similar else ""
+    if (run := RunDirectory(folder.parent)).model == folder and run.adapter.is_dir():
+        raise InputError(
+            f"{run.path} has no merged weights. `moerl eval` takes its last checkpoint, and `moerl convert` makes a "
+            "whole model of that."
+        )
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", path):
         raise InputError(f"The model '{path}' is neither a folder nor a hub name such as owner/model.{hint}")
     patterns = [*DESCRIPTION_FILES, MODELOPT_FILE]

@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.runs import files
 from moerl.runs.manifest import read_versioned
@@ -45,6 +46,7 @@ class RunDirectory:
         self.tensorboard = self.path / "tensorboard"
         self.logs = self.path / "logs"
         self.model = self.path / "model"
+        self.adapter = self.path / "adapter"
         self.reference = self.path / "reference"
         self.probe = self.path / "probe.safetensors"
         self.verification = self.path / "verification.jsonl"
@@ -126,11 +128,35 @@ class RunDirectory:
     def saved_progress(self) -> Progress | None:
         """Return the progress of the newest checkpoint, if there is one."""
         checkpoints = self.checkpoints()
-        return _read_progress(checkpoints[-1]) if checkpoints else None
+        return read_progress(checkpoints[-1]) if checkpoints else None
 
-    def exported_step(self) -> int | None:
-        """Return the step of the weights in `model/`, if they have been exported."""
-        return _read_progress(self.model).step if self.model.is_dir() else None
+    def exported_step(self, export: Path | None = None) -> int | None:
+        """Return the step of the weights in an export, by default `model/`, if it has been written."""
+        export = export or self.model
+        return read_progress(export).step if export.is_dir() else None
+
+    def exports(self) -> list[Path]:
+        """Return those of `model/` and `adapter/` that exist."""
+        return [export for export in (self.model, self.adapter) if export.exists()]
+
+    def describe_exports(self) -> str:
+        """Return a sentence that says where the results are."""
+        return "The " + ", and the ".join(f"{export.name} is in {export}" for export in self.exports()) + "."
+
+    def result(self, recipe: Recipe) -> Path:
+        """Return the export that a run of this recipe writes last."""
+        return self.model if recipe.export.merged else self.adapter
+
+    def has_finished(self, recipe: Recipe) -> bool:
+        """Return whether the run has taken all of the recipe's steps, and has exported what that asks for."""
+        return self.exported_step(self.result(recipe)) == recipe.train.steps
+
+    def set_aside(self, export: Path, step: int) -> Path | None:
+        """Rename an export of another step than this, or it would pass for the result. Returns its new path."""
+        if (held := self.exported_step(export)) in (None, step):
+            return None
+        names = (self.path / f"{export.name}-step-{held}{'-again' * number}" for number in itertools.count())
+        return export.rename(next(name for name in names if not name.exists()))
 
     def read_manifest(self) -> dict[str, Any]:
         return read_versioned(self.manifest)
@@ -256,7 +282,8 @@ def _step_of(path: Path) -> int:
     return int(path.stem.removeprefix("step_"))
 
 
-def _read_progress(folder: Path) -> Progress:
+def read_progress(folder: Path) -> Progress:
+    """Read how far a run had come when it wrote a checkpoint or an export."""
     fields = files.read_json(folder / _PROGRESS)
     try:
         return Progress(pending=tuple(fields.pop("pending", ())), **fields)

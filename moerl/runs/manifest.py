@@ -26,7 +26,10 @@ FORMAT_VERSION = 1
 CHECKSUMS = "checksums.json"
 UNRECORDED_DEFAULTS = {
     key: KEYS[key].default
-    for key in ("rollout.stop", "environment.tools", "environment.agent", "environment.max_segments")
+    for key in (
+        *("rollout.stop", "environment.tools", "environment.agent", "environment.max_segments"),
+        *("eval.top_p", "eval.top_k", "eval.max_new_tokens"),
+    )
 }
 """The settings of an evaluation that a manifest has only if they differ from these, as the first release had none."""
 _PACKAGES = ("torch", "megatron-core", "transformers", "vllm", "math-verify")
@@ -56,12 +59,21 @@ def describe_evaluation(recipe: Recipe, sampler_dtype: str, held_out: dict[str, 
     for key, default in UNRECORDED_DEFAULTS.items():
         if settings[key] == default:
             del settings[key]
-    resolved = {"eval.temperature": recipe.eval_temperature, "rollout.dtype": sampler_dtype}
+    resolved = {"eval.temperature": recipe.eval_protocol().temperature, "rollout.dtype": sampler_dtype}
     sets: dict[str, dict[str, Any]] = {name: dict(entry) for name, entry in held_out.items()}
     for name, source in recipe.data.eval_sources.items():
         replaced = source.model_dump()["environment"] or {}
         sets[name] |= {f"environment.{key}": value for key, value in replaced.items()}
+        if source.samples:
+            protocol = recipe.eval_protocol(source)
+            sets[name] |= {"eval.samples": protocol.samples, "eval.temperature": protocol.temperature}
     return {"evaluation": settings | resolved, "held_out": sets}
+
+
+def evaluation_settings(manifest: dict[str, Any], name: str) -> dict[str, Any]:
+    """Return how a manifest says that the held-out set `name` was evaluated, with what it leaves out filled in."""
+    settings = UNRECORDED_DEFAULTS | manifest.get("evaluation", {}) | manifest.get("held_out", {}).get(name, {})
+    return settings | {"eval.max_new_tokens": settings["eval.max_new_tokens"] or settings.get("rollout.max_new_tokens")}
 
 
 def sha256(content: str | bytes) -> str:

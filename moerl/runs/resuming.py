@@ -88,13 +88,12 @@ def find_same_run(run: RunDirectory, recipe: Recipe, task: str) -> ResumableRun 
     It needs no `train.steps`, which the data may yet decide, and so leaves the `step` to `find_resumable`.
     """
     run.require_usable()
-    if not (run.checkpoints() or run.read_metrics() or run.model.exists()):
+    if not (run.checkpoints() or run.read_metrics() or run.exports()):
         return None  # an attempt that failed before it had a result holds nothing to protect
     manifest = run.read_manifest()
     if (began_as := manifest.get("task")) != task:
-        raise InputError(
-            f"{run.path} holds a run of `moerl {began_as}`. Choose a new run_dir; model.path={run.model} builds on it."
-        )
+        building = "" if run.exports() == [run.adapter] else f"; model.path={run.model} builds on it"
+        raise InputError(f"{run.path} holds a run of `moerl {began_as}`. Choose a new run_dir{building}.")
     if not run.config.is_file():
         raise InputError(f"{run.config} is missing, so this run cannot be checked against the recipe. Restore it.")
     return ResumableRun(run, manifest, None, _allowed_changes(run, load_recipe(str(run.config)), recipe))
@@ -107,11 +106,11 @@ def find_resumable(run: RunDirectory, recipe: Recipe, task: str, records: Sequen
     """
     if (same := find_same_run(run, recipe, task)) is None:
         return None
-    if run.exported_step() == recipe.train.steps:
+    if run.has_finished(recipe):
         return replace(same, step=recipe.train.steps)
 
     step = _newest_whole_step(run)
-    if step is None and run.model.exists():
+    if step is None and run.exports():
         raise InputError(f"{run.path} has a trained model but no checkpoint to continue from. Choose a new run_dir.")
     if step is None:
         old = load_recipe(str(run.config))
@@ -219,6 +218,8 @@ def require_loadable(old: Recipe, new: Recipe) -> None:
         fixed.append("seed, which draws the adapters' base model,")
     if (old.router.freeze_after == 0) != (new.router.freeze_after == 0) and not new.lora.rank:
         fixed.append("router.freeze_after=0, which leaves the routers no optimizer state,")
+    if (old.router.bias_update == 0) != (new.router.bias_update == 0) and new.lora.rank:
+        fixed.append("router.bias_update=0, which leaves the routers' biases out of LoRA's checkpoints,")
     if fixed:
         raise InputError(
             f"{fixed[0]} cannot change while a run's weights and optimizer go on. Choose a new run_dir; model.path "
@@ -279,7 +280,7 @@ def _newest_whole_step(run: RunDirectory) -> int | None:
         damaged.append(f"{run.checkpoint(step)} is damaged ({damage})")
     if damaged:
         start_over = "move them all away, with metrics.jsonl, to start from step 0"
-        restart = "choose a new run_dir" if run.model.exists() else start_over
+        restart = "choose a new run_dir" if run.exports() else start_over
         raise InputError(f"{'; '.join(damaged)}. Restore a checkpoint, or {restart}.")
     return None
 

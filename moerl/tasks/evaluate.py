@@ -8,9 +8,11 @@ from torch import Tensor
 
 from moerl import heartbeat
 from moerl.backend import parallel
+from moerl.backend.checkpoints import StoredModel
 from moerl.errors import RunError
 from moerl.inference.vllm_engine import VllmEngine
-from moerl.models.sources import open_model, require_finite
+from moerl.models.checkpoint_folder import is_checkpoint
+from moerl.models.sources import WeightSource, open_model, require_finite
 from moerl.models.weight_map import Weight
 from moerl.runs.directory import RunDirectory
 from moerl.runtime.job import Job
@@ -19,13 +21,18 @@ from moerl.training.sampler_check import check_sampler_weights, expected_in_samp
 
 
 class _StoredPolicy:
-    """A `Policy` that reads each weight from the model's files as it is sent."""
+    """A `Policy` that reads each weight from the model's files, or from a checkpoint, as it is sent."""
 
     is_on_gpu = False
 
     def __init__(self, job: Job) -> None:
         self.device, self._dtype = parallel.device(), getattr(torch, job.placement.dtype)
-        self.spec, self._read = open_model(job.model_folder, job.recipe, self._dtype)
+        self._read: WeightSource
+        if is_checkpoint(job.model_folder):
+            stored = StoredModel(job.model_folder)
+            self.spec, self._read = stored.spec, lambda entry, rows: stored.whole(entry)[rows]
+        else:
+            self.spec, self._read = open_model(job.model_folder, job.recipe, self._dtype)
 
     def offload(self, before_onload: Callable[[], None]) -> None:
         """Do nothing, since it keeps no weights on a GPU."""

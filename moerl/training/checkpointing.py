@@ -19,10 +19,13 @@ from torch import Tensor
 from moerl.backend import flash, parallel
 from moerl.backend.checkpoints import finish_checkpoint
 from moerl.backend.trainer import Trainer
+from moerl.config.schema import Recipe
 from moerl.errors import JobEndingError, MoerlError
 from moerl.inference.vllm_engine import VllmEngine
 from moerl.models import hf_folder
+from moerl.models.card import Origin, write_card
 from moerl.models.hf_folder import correct_export_config, write_export
+from moerl.models.peft_adapter import write_adapter
 from moerl.models.sources import open_model
 from moerl.objectives.loss import needs_reference, stores_reference
 from moerl.runs import files
@@ -196,14 +199,41 @@ class Checkpointer:
             self.finish()
 
 
-def export_model(trainer: Trainer, run: RunDirectory, progress: Progress, destination: Path) -> None:
-    """Write the weights as a Hugging Face folder, with any adapters merged."""
+def export_results(trainer: Trainer, recipe: Recipe, run: RunDirectory, progress: Progress) -> None:
+    """Write a finished run's `adapter/` and `model/`, or the one that it has. The last marks the run as finished."""
+    origin, obstacle = None, recipe.adapter_obstacle
+    if parallel.rank() == 0:
+        origin = Origin.of_run(run, recipe, progress.step)
+        if recipe.lora.rank and obstacle:
+            log.warning(f"This run writes no adapter, because {obstacle}. The merged weights are the whole result.")
+        for export, is_written in ((run.model, recipe.export.merged), (run.adapter, not obstacle)):
+            if not is_written and (moved := run.set_aside(export, progress.step)):
+                log.warning(f"{export} held an earlier step's weights, which are now in {moved}.")
+    if not obstacle:
+        gathered = trainer.gather_weights(trainer.spec.trained(recipe))
+        matrices = {entry.name: whole.detach().to("cpu", copy=True) for entry, whole in gathered}
+        if origin:
+            with files.building_folder(run.adapter) as folder:
+                write_adapter(folder, trainer.spec, matrices, recipe.lora.scale, origin, trainer.spec.folder)
+                run.stamp(folder, progress)
+        del matrices
+        parallel.barrier()
+    if recipe.export.merged:
+        export_model(trainer, run, progress, run.model, origin)
+
+
+def export_model(
+    trainer: Trainer, run: RunDirectory, progress: Progress, destination: Path, origin: Origin | None = None
+) -> None:
+    """Write the weights as a Hugging Face folder, with any adapters merged, and with a card if given their `origin`."""
     tensors = (entry.stored.split(whole.cpu()) for entry, whole in trainer.gather_for_export())
     if parallel.rank() == 0:
         with files.building_folder(destination) as folder:
             base = hf_folder.TensorFiles(trainer.spec.folder) if trainer.spec.has_carried_tensors else None
             write_export(folder, trainer.spec, tensors, trainer.dtype, base)
             correct_export_config(trainer.spec, folder)
+            if origin:
+                write_card(folder, origin)
             run.stamp(folder, progress)
     else:
         deque(tensors, maxlen=0)
