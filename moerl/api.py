@@ -119,8 +119,13 @@ class Run:
         return {step: self._directory.checkpoint(step) for step in self._directory.checkpoint_steps()}
 
     def model(self) -> Path | None:
-        """The folder of the final weights, once the run has finished."""
+        """The folder of the final weights, once the run has finished and if it has written them."""
         return self._directory.model if self._directory.exported_step() == self.recipe().train.steps else None
+
+    def adapter(self) -> Path | None:
+        """The folder of a LoRA run's final adapter, likewise."""
+        run = self._directory
+        return run.adapter if run.exported_step(run.adapter) == self.recipe().train.steps else None
 
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"

@@ -17,7 +17,7 @@ from moerl.analysis.evaluation import Difference, Evaluation, Row, between_seeds
 from moerl.config.schema import PromotionConfig
 from moerl.errors import InputError, RunError
 from moerl.runs.directory import MANIFEST, RunDirectory
-from moerl.runs.manifest import UNRECORDED_DEFAULTS, read_versioned
+from moerl.runs.manifest import evaluation_settings, read_versioned
 
 _SMALLEST_OF_INTEREST = 0.01
 _HASHES = {
@@ -298,9 +298,11 @@ def _setup_differences(first: EvalFile, other: EvalFile) -> Iterator[str]:
         for key, what in _HASHES.items():
             if len({file.manifest.get("hashes", {}).get(key) for file in (first, other)}) > 1:
                 yield f"The {what} differs."
-        ours, theirs = (
-            UNRECORDED_DEFAULTS | file.manifest.get("evaluation", {}) | _held_out_entry(file) for file in (first, other)
-        )
+        ours, theirs = (evaluation_settings(file.manifest, file.path.parent.name) for file in (first, other))
+        # Only an evaluation's own length counts, under whichever key it was set.
+        has_own_length = ours["eval.max_new_tokens"] != ours.get("rollout.max_new_tokens")
+        has_own_length |= theirs["eval.max_new_tokens"] != theirs.get("rollout.max_new_tokens")
+        ours.pop("rollout.max_new_tokens" if has_own_length else "eval.max_new_tokens", None)
         for key in ours:
             if key in theirs and ours[key] != theirs[key]:
                 yield f"{key} differs: {ours[key]!r} against {theirs[key]!r}."

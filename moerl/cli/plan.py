@@ -76,6 +76,8 @@ def plan(
             is_budget = work.max_length == resolved.train.max_tokens_per_microbatch
             limit = "train.max_tokens_per_microbatch" if is_budget else "the model's context"
             typer.echo(f"That is less than data.max_prompt_tokens={most}, because of {limit}.")
+        if work.eval_length > work.max_length:
+            typer.echo(f"In an evaluation, the sampler holds sequences of {work.eval_length:,} tokens.")
         typer.echo(placement.describe(job_plan.placement, resolved.rollout.engine))
         _print_estimates(job_plan, disk_bytes)
         typer.echo(

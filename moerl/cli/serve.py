@@ -67,8 +67,9 @@ def serve(
         spec.require_usable_by(resolved)
         require_valid_rollout_tp(spec.arch, resolved.cluster.rollout_tensor)
         placement = _place(resolved, spec, Machine.here())
-        # The longest sequence that this recipe could train on, whatever its data.
-        max_length = min(resolved.train.max_tokens_per_microbatch + 1, spec.arch.max_positions)
+        # The longest sequence that this recipe could train on, whatever its data, and what an evaluation adds to that.
+        added = max(0, resolved.eval_protocol().max_new_tokens - resolved.rollout.max_new_tokens)
+        max_length = min(resolved.train.max_tokens_per_microbatch + 1 + added, spec.arch.max_positions)
         require_servable(spec.arch, resolved, placement, max_length)
         vllm_plugin.advertise(scratch)
         processes.announce_ignored(processes.harmful_variables())

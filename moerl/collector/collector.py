@@ -154,8 +154,10 @@ class Collector:
     def evaluate(self, step: int, interrupt: Callable[[], None] = lambda: None) -> dict[str, float]:
         """Sample, grade and record the held-out sets. `interrupt` is called often, and what it raises ends this."""
         recipe, metrics = self._recipe, dict[str, float]()
-        sampling = self._sampling(recipe.eval.samples, recipe.eval_temperature, interrupt)
         for name, problems in self._dataset.held_out.items():
+            samples, temperature, top_p, top_k, tokens = recipe.eval_protocol(recipe.data.eval_sources.get(name))
+            sampling = self._sampling(samples, temperature, interrupt)
+            sampling = replace(sampling, top_p=top_p, top_k=top_k, max_new_tokens=tokens)
             seeded = [(problem, derive_seed(recipe.seed, "eval", problem.id)) for problem in problems]
             graded = self._play_and_grade(seeded, sampling, range(step, step + 1), name)
             rows = [row for group in graded for row in group.rows]

@@ -147,7 +147,7 @@ class Conversation:
         key = {
             "turns": f"environment.max_turns={self._config.max_turns}",
             "segments": f"environment.max_segments={self._config.max_segments}",
-            "tokens": f"rollout.max_new_tokens={self._max_new_tokens}, which counts all but the problem's own prompt",
+            "tokens": f"max_new_tokens={self._max_new_tokens}, which counts all but the problem's own prompt",
         }[limit]
         raise LimitError(f"This request goes past the episode's limit, {key}.")
 

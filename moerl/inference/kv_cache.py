@@ -132,10 +132,13 @@ def teacher_cache_bytes(teacher: TeacherSize, placement: Placement, max_length: 
     return paging.bytes_for(_TEACHER_SEQUENCES, TEACHER_CONCURRENCY)
 
 
-def in_process_row_bytes(arch: Architecture, recipe: Recipe, placement: Placement, max_length: int) -> int:
+def in_process_row_bytes(
+    arch: Architecture, recipe: Recipe, placement: Placement, max_length: int, in_eval: bool = False
+) -> int:
     """The bytes that the in-process engine holds for each row of its batch. It only imitates 8 bits."""
     caches = [block.cache(1, keeps_latents=True) for block in arch.blocks]
-    prompt, itemsize = max_length - recipe.rollout.max_new_tokens, getattr(torch, placement.sampler_dtype).itemsize
+    response = recipe.eval_protocol().max_new_tokens if in_eval else recipe.rollout.max_new_tokens
+    prompt, itemsize = max_length - response, getattr(torch, placement.sampler_dtype).itemsize
     widened = itemsize if placement.device == "cuda" else FLOAT32  # a CPU attends in float32
     recurrent: list[Block] = arch.of_kind(DeltaNet, Mamba)
     running = [

@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModel
 
 from moerl.config.schema import Recipe
 from moerl.models.blocks import Attention, LatentAttention, Mlp, Moe
+from moerl.models.peft_adapter import adapter_elements
 from moerl.models.spec import ModelSpec
 from moerl.models.weight_map import Weight
 from moerl.objectives.loss import stores_reference
@@ -18,7 +19,7 @@ _PLAIN = 2  # the bytes of a published value that is not quantised
 
 
 def run_bytes(spec: ModelSpec, recipe: Recipe, placement: Placement) -> float:
-    """The disk space for the base model, the export, any reference model, and the checkpoints.
+    """The disk space for the base model, the exports, any reference model, and the checkpoints.
 
     Beside the checkpoints that are kept, one is being written, and one may have been promoted.
     """
@@ -28,7 +29,10 @@ def run_bytes(spec: ModelSpec, recipe: Recipe, placement: Placement) -> float:
     export = spec.parameters * getattr(torch, placement.dtype).itemsize + carried
     checkpoint = _checkpoint_bytes(spec, recipe, placement) + (0 if recipe.lora.rank else carried)
     checkpoints = recipe.checkpoint.keep + (2 if recipe.promotion.validation else 1)
-    return base + (2 if stores_reference(recipe) else 1) * export + checkpoints * checkpoint
+    exports = (recipe.export.merged + stores_reference(recipe)) * export
+    if not recipe.adapter_obstacle:
+        exports += adapter_elements(spec, recipe) * getattr(torch, placement.dtype).itemsize
+    return base + exports + checkpoints * checkpoint
 
 
 def _checkpoint_bytes(spec: ModelSpec, recipe: Recipe, placement: Placement) -> int:

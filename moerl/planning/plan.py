@@ -67,6 +67,13 @@ class Workload:
     """Whether the job is SFT, which has no sampler."""
     only_samples: bool = False
     """Whether the job never trains, like an evaluation, whose weights come from files."""
+    eval_length: int = 0
+    """The tokens of a held-out prompt with its response. Only the sampler holds those."""
+
+    @property
+    def served_length(self) -> int:
+        """The tokens of the longest sequence in the sampler."""
+        return max(self.max_length, self.eval_length)
 
 
 @dataclass(frozen=True)
@@ -146,8 +153,14 @@ class _Planner:
         # Host memory is the first node's, which is the fullest.
         self._local_ranks = placement.ranks_on(0)
         self._local_servers = [gpus for gpus in placement.servers if placement.node_of(gpus[0]) == 0]
-        self._paging = kv_cache.sampler_paging(work.spec.arch, recipe, placement, work.max_length)
-        self._row_bytes = kv_cache.in_process_row_bytes(work.spec.arch, recipe, placement, work.max_length)
+        # A server must hold an evaluation's longest sequence, but its concurrency is chosen for the usual work.
+        arch, usual = work.spec.arch, work.served_length if work.only_samples else work.max_length
+        self._paging = kv_cache.sampler_paging(arch, recipe, placement, usual)
+        self._longest_paging = kv_cache.sampler_paging(arch, recipe, placement, work.served_length)
+        self._row_bytes = kv_cache.in_process_row_bytes(arch, recipe, placement, work.max_length)
+        if work.eval_length > work.max_length:
+            evaluating = kv_cache.in_process_row_bytes(arch, recipe, placement, work.eval_length, in_eval=True)
+            self._row_bytes = max(self._row_bytes, evaluating)
 
     def plan(self, may_offload_activations: bool = True) -> Plan:
         if self._on_gpu and self._samples_here:
@@ -363,7 +376,7 @@ class _Planner:
 
     def _vllm_cache(self) -> int | None:
         """The bytes of vLLM's KV cache, or None where vLLM sizes that itself."""
-        return kv_cache.kv_cache_bytes(self._work.spec.arch, self._recipe, self._placement, self._work.max_length)
+        return kv_cache.kv_cache_bytes(self._work.spec.arch, self._recipe, self._placement, self._work.served_length)
 
     def _sampler(self, is_sampling: bool) -> Rows:
         """What the sampler holds on one of its GPUs."""
@@ -371,9 +384,10 @@ class _Planner:
             return {}
         weights = memory.sampler_weight_bytes(self._work.spec, self._recipe, self._placement)
         if self._engine != "vllm":
-            sequences = min(self._placement.concurrency, self._step_tokens // self._work.max_length)
+            at_once = max(self._step_tokens // self._work.max_length, self._recipe.min_concurrency)
+            sequences = min(self._placement.concurrency, at_once)
             return {"sampler weights": weights, "KV cache": sequences * self._row_bytes if is_sampling else 0}
-        cache = self._vllm_cache() or kv_cache.least_cache_bytes(self._paging, self._recipe, self._placement)
+        cache = self._vllm_cache() or kv_cache.least_cache_bytes(self._longest_paging, self._recipe, self._placement)
         workspace = VLLM_WORKSPACE + memory.draft_logit_bytes(self._work.spec, self._recipe)
         return {"sampler weights": weights, "KV cache": cache, "overhead": workspace if self._on_gpu else 0}
 

@@ -60,7 +60,12 @@ def workload_of(recipe: Recipe) -> Workload:
     teacher = recipe.distill.teacher
     size = TeacherSize.read(sources.locate(teacher, with_weights=False).folder) if teacher else None
     prompt = recipe.data.max_prompt_tokens or _PROMPT_TOKENS
-    return Workload(spec, min(response + prompt, budget, positions), size)
+    evaluated = recipe.eval.max_new_tokens if recipe.data.eval else None
+    if evaluated and evaluated >= positions:
+        raise InputError(f"The model's {positions} positions cannot hold a prompt and eval.max_new_tokens={evaluated}.")
+    length = min(response + prompt, budget, positions)
+    eval_length = min(length - response + evaluated, positions) if evaluated else 0
+    return Workload(spec, length, size, eval_length=eval_length)
 
 
 def require_fit(plan: Plan, recipe: Recipe, work: Workload, machine: Machine, refuses: bool) -> None:
@@ -188,7 +193,7 @@ def _lora_options(recipe: Recipe, work: Workload) -> list[_Changes]:
     lora: _Changes = {} if recipe.lora.rank else {"lora.rank": _LORA_RANK}
     options = [{}, lora] if lora else [lora]
     present = {LORA_TARGETS[entry.role] for entry in work.spec.weights if entry.is_projection}
-    targets = present if recipe.lora.targets == "all" else set(recipe.lora.targets)
+    targets = present if isinstance(recipe.lora.targets, str) else set(recipe.lora.targets)
     if targets > {"experts"}:
         options.append(lora | {"lora.targets": sorted(targets - {"experts"})})
     return options

@@ -127,7 +127,9 @@ class Job(BaseModel):
     data: Path
     """The file of the checked `Dataset`."""
     max_length: int
-    """The most tokens that any prompt and its response can have."""
+    """The most tokens that any prompt and its response can have, outside an evaluation."""
+    eval_length: int = 0
+    """The same in an evaluation."""
     created: datetime
     """When the run first started."""
     scratch: Path

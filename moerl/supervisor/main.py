@@ -20,7 +20,7 @@ from moerl.analysis.comparison import judge_promotion
 from moerl.config.loading import dump_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import InputError, MoerlError, RunError, TerminatedError
-from moerl.models.hf_folder import TensorFiles
+from moerl.models.hf_folder import ADAPTER_STEM, TensorFiles
 from moerl.planning import placement
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
@@ -131,9 +131,9 @@ def supervising(
             stack.enter_context(run.locked())
             if run.manifest.exists():
                 raise InputError(f"run_dir: another job has just used {run.path}. Try again, or choose another.")
-        if run.exported_step() == recipe.train.steps:
-            _require_readable_export(run)
-            log.info(f"This run has finished its {recipe.train.steps} steps. The model is in {run.model}.")
+        if run.has_finished(recipe):
+            _require_readable_export(run, recipe)
+            log.info(f"This run has finished its {recipe.train.steps} steps. {run.describe_exports()}")
             _judge_promotion(run, recipe, task)
             yield None
             return
@@ -150,7 +150,7 @@ def supervising(
         signals.pass_on()
         _require_finished(run, job, task, children)
     if task.keeps_run:
-        log.info(f"Done. The model is in {run.model}.")
+        log.info(f"Done. {run.describe_exports()}")
         _judge_promotion(run, recipe, task)
 
 
@@ -184,13 +184,14 @@ def _open_scratch(recipe: Recipe, stack: ExitStack) -> Path:
         raise InputError(f"run_dir: cannot write in {parent}: {error.strerror}.") from None
 
 
-def _require_readable_export(run: RunDirectory) -> None:
+def _require_readable_export(run: RunDirectory, recipe: Recipe) -> None:
+    folder = run.result(recipe)
     try:
-        TensorFiles(run.model)
+        TensorFiles(folder, "model" if recipe.export.merged else ADAPTER_STEM)
     except InputError:
-        has_source = run.exported_step() in run.checkpoint_steps()
+        has_source = recipe.train.steps in run.checkpoint_steps()
         cure = "Move that folder away, and the same command exports them again." if has_source else "Restore them."
-        raise InputError(f"This run has finished, but the weights in {run.model} are damaged. {cure}") from None
+        raise InputError(f"This run has finished, but the weights in {folder} are damaged. {cure}") from None
 
 
 def _open_run(run: RunDirectory, recipe: Recipe, checked: PreflightResult) -> None:
@@ -223,6 +224,7 @@ def _describe_job(recipe: Recipe, task: TaskSpec, checked: PreflightResult, scra
         model_folder=checked.spec.folder,
         data=checked.prepared.dataset.save(scratch / "dataset"),
         max_length=checked.prepared.max_length,
+        eval_length=checked.prepared.eval_length,
         created=checked.created,
         scratch=scratch,
         secret=secret_from_environment() if attached and has_vllm else secrets.token_hex(32),
@@ -256,7 +258,7 @@ def _open_display(run: RunDirectory, job: Job, task: TaskSpec, checked: Prefligh
 def _require_finished(run: RunDirectory, job: Job, task: TaskSpec, children: Children) -> None:
     """Raise if the ranks, which have ended in order, did so before the run's last step."""
     saved, cause = run.saved_progress(), cause_of_shutdown(job)
-    if task.keeps_run and run.exported_step() != job.recipe.train.steps and (saved or job.shutting_down.exists()):
+    if task.keeps_run and not run.has_finished(job.recipe) and (saved or job.shutting_down.exists()):
         raise early_end_error(job, saved.step if saved else None, children)
     if cause and not was_terminated(job):
         log.warning(f"The last step was finished in spite of this: {cause}")

@@ -141,12 +141,12 @@ class Node:
         job, placement, environment = self._job, self._job.placement, self._environment
         if job.endpoints is None or not placement.servers:
             return
-        spec = ModelSpec.read(job.model_folder)
+        spec, length = ModelSpec.read(job.model_folder), max(job.max_length, job.eval_length)
         for (name, url), gpus in zip(job.endpoints.servers.items(), placement.servers, strict=True):
             if placement.node_of(gpus[0]) == self._index:
                 server = Server(name, url, job.secret)
                 monitor = monitor_server(
-                    self.children, server, spec, job.recipe, placement, gpus, job.max_length, job.scratch, environment
+                    self.children, server, spec, job.recipe, placement, gpus, length, job.scratch, environment
                 )
                 self._monitors.append(monitor)
 

@@ -23,7 +23,7 @@ from moerl.data.readers import NeedsTemplateError
 from moerl.data.rendering import Renderer
 from moerl.errors import InputError
 from moerl.inference.vllm_command import require_servable
-from moerl.models import sources
+from moerl.models import checkpoint_folder, sources
 from moerl.models.blocks import DeltaNet, Mamba
 from moerl.models.hf_folder import TensorFiles, has_weights
 from moerl.models.identity import describe_architecture
@@ -143,17 +143,23 @@ def preflight(
         recipe = recipe.with_epochs_as_steps(sum(map(len, prepared.dataset.train)), rows_per_step)
     earlier = find_resumable(run, recipe, task.name, _initial_records(run, recipe) if task.is_rl else [])
     if engine == "vllm":
-        require_servable(spec.arch, recipe, placement, prepared.max_length)
+        served_length = max(prepared.max_length, prepared.eval_length)
+        require_servable(spec.arch, recipe, placement, served_length)
         if runs_here:
             for url in recipe.rollout.servers:
-                require_suitable_server(url, spec, recipe, placement, prepared.max_length)
+                require_suitable_server(url, spec, recipe, placement, served_length)
     if task.is_rl and recipe.promotion.test:
         _require_enough_to_promote(recipe.promotion, prepared)
     teacher = _check_teacher(recipe, spec, prepared.max_length, download) if has_teacher else None
 
     teacher_size = teacher.size if teacher else None
     work = Workload(
-        spec, prepared.max_length, teacher_size, is_supervised=not task.samples, only_samples=not task.builds_trainer
+        spec,
+        prepared.max_length,
+        teacher_size,
+        is_supervised=not task.samples,
+        only_samples=not task.builds_trainer,
+        eval_length=prepared.eval_length,
     )
     plan = make_plan(recipe, work, target, launched_ranks)
     placement = plan.placement  # with what follows from the data's lengths
@@ -162,7 +168,9 @@ def preflight(
 
     hashes = _hashes(spec, renderer, code) | {"data": prepared.digest}
     is_local = model.revision is None and (shares_files or has_weights(model.folder))
-    if not recipe.model.starts_random and (download or is_local):
+    if not task.builds_trainer and checkpoint_folder.is_checkpoint(model.folder):
+        hashes["base_weights"] = checkpoint_folder.require_evaluable(model.folder, recipe)
+    elif not recipe.model.starts_random and (download or is_local):
         sources.locate(recipe.model.path, with_weights=True, revision=model.revision)
         sources.open_model(model.folder, recipe)
         stored = TensorFiles(model.folder)

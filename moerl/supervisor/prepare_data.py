@@ -82,9 +82,11 @@ class PreparedData:
     train: list[SourceStats]
     held_out: dict[str, SourceStats]
     max_length: int
-    """The most tokens that any prompt and its response can have."""
+    """The most tokens that any prompt and its response can have, outside an evaluation."""
     digest: str
     """A hash of every kept row, by which a resumed run notices changed data."""
+    eval_length: int = 0
+    """The most tokens that a held-out prompt and its response can have in an evaluation."""
 
     def duplicates(self) -> dict[str, int]:
         """How many rows repeat a prompt, apart from case and spacing: in training, and in each held-out set."""
@@ -152,7 +154,8 @@ def prepare_problems(
             for problem, prompt in zip(problems, renderer.encode_prompts(problems), strict=True):
                 answer = renderer.encode_answer(problem) if warm_starts(held_out) else []
                 flaw = built_in.flaw(problem, is_needed, held_out) if is_needed or not problem.has_agent else None
-                response_room = max(recipe.rollout.max_new_tokens, len(answer))
+                limit = recipe.eval_protocol().max_new_tokens if held_out else recipe.rollout.max_new_tokens
+                response_room = max(limit, len(answer))
                 yield _Candidate(problem, prompt, answer, response_room, flaw, problem)
 
     with _naming_template_key(recipe.data, read):
@@ -255,7 +258,7 @@ class _RowFilter:
 
     def __init__(self, recipe: Recipe, arch: Architecture, scratch: Path, is_supervised: bool) -> None:
         self._recipe, self._arch, self._scratch, self._is_supervised = recipe, arch, scratch, is_supervised
-        self._digest, self._max_length = hashlib.sha256(), 0
+        self._digest, self._max_length, self._eval_length = hashlib.sha256(), 0, 0
 
     def prepare(self, candidates: Callable[[Source, bool, str, SourceStats], Iterator[_Candidate]]) -> PreparedData:
         sources, held_out = self._recipe.data.train_sources, self._recipe.data.eval_sources
@@ -279,7 +282,8 @@ class _RowFilter:
         held_out_stats = {name: stats for name, (_, stats) in evaluated.items()}
         dataset = Dataset([rows for rows, _ in train], {name: rows for name, (rows, _) in evaluated.items()}, weights)
         train_stats = [stats for _, stats in train]
-        return PreparedData(dataset, train_stats, held_out_stats, self._max_length, self._digest.hexdigest())
+        digest = self._digest.hexdigest()
+        return PreparedData(dataset, train_stats, held_out_stats, self._max_length, digest, self._eval_length)
 
     def _filter(self, candidates: Iterable[_Candidate], stats: SourceStats, is_held_out: bool) -> Iterator[Any]:
         for candidate in candidates:
@@ -296,7 +300,7 @@ class _RowFilter:
                 stats.skipped[kind] += 1
                 stats.first_skipped.setdefault(kind, f"{problem.id}: {cause}")
                 continue
-            self._max_length = max(self._max_length, len(candidate.prompt_ids) + candidate.response_room)
+            self._measure(candidate, is_held_out)
             content = [problem.id, problem.source, problem.prompt, problem.answer, problem.row]
             self._digest.update(json.dumps(content, default=_stable_text, skipkeys=True).encode())
             if is_held_out:
@@ -306,6 +310,14 @@ class _RowFilter:
             stats.digest.update(json.dumps([asked, problem.answer], default=_stable_text, skipkeys=True).encode())
             stats.fingerprints.append(hash(" ".join(asked.casefold().split())))
             yield candidate.stored
+
+    def _measure(self, candidate: _Candidate, is_held_out: bool) -> None:
+        prompt, room = len(candidate.prompt_ids), candidate.response_room
+        if is_held_out and not self._is_supervised:
+            self._eval_length = max(self._eval_length, prompt + room)
+            # The sampler checks and the drift probe use these prompts too, at training's length.
+            room = min(self._recipe.rollout.max_new_tokens, self._arch.max_positions - prompt)
+        self._max_length = max(self._max_length, prompt + room)
 
     def _why_overlong(self, candidate: _Candidate, is_held_out: bool) -> str | None:
         prompt, most = len(candidate.prompt_ids), self._recipe.data.max_prompt_tokens
@@ -320,7 +332,8 @@ class _RowFilter:
             return None
         response = f"{candidate.response_room} response tokens"
         if not self._is_supervised:
-            response = f"up to {response} (rollout.max_new_tokens)"
+            section = "eval" if is_held_out and self._recipe.eval.max_new_tokens else "rollout"
+            response = f"up to {response} ({section}.max_new_tokens)"
         return f"{prompt} prompt tokens and {response} exceed {limit}"
 
 

@@ -11,7 +11,7 @@ from moerl.collector.service import StepBatch
 from moerl.objectives.loss import stores_reference
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.job import Job
-from moerl.training.checkpointing import Checkpointer, export_model, load_reference, load_trainer
+from moerl.training.checkpointing import Checkpointer, export_model, export_results, load_reference, load_trainer
 from moerl.training.health import HealthMonitor
 from moerl.training.metrics import MetricsLogger, ThroughputMeter, profiling
 from moerl.training.probe import Probe
@@ -73,7 +73,7 @@ class _Loop:
             if not self._conclude(progress, metrics, recipe.evaluates_in(step), batch.rank_batches):
                 return
             del batch  # or it would be held beside the next one
-        export_model(self.trainer, self.run, progress, self.run.model)
+        export_results(self.trainer, recipe, self.run, progress)
 
     def begin(self) -> Probe | None:
         """Step 0: any warm start, the initial policy's records and the first evaluation. Returns None after a stop."""

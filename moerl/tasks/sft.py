@@ -13,7 +13,7 @@ from moerl.data.dataset import Dataset
 from moerl.errors import JobEndingError
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.job import Job
-from moerl.training.checkpointing import Checkpointer, export_model, load_trainer
+from moerl.training.checkpointing import Checkpointer, export_results, load_trainer
 from moerl.training.metrics import MetricsLogger, ThroughputMeter, profiling
 from moerl.training.step import learning_rates
 from moerl.training.supervised import mean_loss, supervised_update
@@ -60,7 +60,7 @@ def sft(job: Job) -> None:
             metrics["sft/tokens"] = sum(sequence.scored_length for sequence in sequences)
             if not conclude(progress, metrics, recipe.evaluates_in(step)):
                 return
-        export_model(trainer, run, progress, run.model)
+        export_results(trainer, recipe, run, progress)
 
 
 def _evaluate(
