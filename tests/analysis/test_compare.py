@@ -156,4 +156,9 @@ def test_it_warns_of_settings_that_only_one_manifest_records_but_not_of_an_agent
         return [text for text in compare(tmp_path / "a", tmp_path / "b")["caveats"] if "differ" in text]
 
     assert caveats({}, {}) == []
+    assert caveats({}, {"eval.top_p": 0.95}) == ["eval.top_p differs: 1.0 against 0.95."]
+    short, long = {"rollout.max_new_tokens": 8}, {"rollout.max_new_tokens": 32}
+    assert caveats(short, long) == ["rollout.max_new_tokens differs: 8 against 32."]
+    assert caveats(short | {"eval.max_new_tokens": 32}, long) == []
+    assert caveats(short, short | {"eval.max_new_tokens": 32}) == ["eval.max_new_tokens differs: 8 against 32."]
     assert caveats({}, {"rollout.stop": ["x"]}) == ["rollout.stop differs: [] against ['x']."]

@@ -60,8 +60,11 @@ def assert_takes_over(export, base):
     assert_identical(prediction_layer(export), prediction_layer(base))
     assert AutoConfig.from_pretrained(export).num_mtp_layers == 1
     assert {name: (export / name).read_text() for name in LICENCES} == LICENCES
-    assert metadata_load(export / "README.md") == {"license": "other", "license_name": "terms"}
-    assert "99" not in (export / "README.md").read_text()
+    metadata = metadata_load(export / "README.md")
+    assert (metadata["license"], metadata["license_name"]) == ("other", "terms") and "base" not in metadata.get(
+        "tags", ()
+    )
+    assert "scores 99" not in (export / "README.md").read_text()
 
 
 @pytest.mark.parametrize(("task", "overrides"), [("train", []), ("sft", ["lora.rank=4", "sft.batch_size=2"])])
@@ -75,6 +78,11 @@ def test_a_runs_export_and_its_converted_checkpoint_are_whole_models(ranks, base
     for export in (job.run.model, tmp_path / "converted"):
         assert_takes_over(export, base)
         assert GenerationConfig.from_pretrained(export).eos_token_id == [EOS, END_OF_TURN]
+        assert f"step 1 of `moerl {task}`" in (export / "README.md").read_text()
+    assert job.run.adapter.exists() == bool(overrides)
+    if overrides:
+        assert metadata_load(job.run.adapter / "README.md")["license"] == "other"
+        assert (job.run.adapter / "USAGE_POLICY").exists()
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from moerl.models.peft_adapter import adapter_elements
 from moerl.models.spec import ModelSpec
 from moerl.planning import disk
 from moerl.planning.placement import place
@@ -37,7 +38,14 @@ def test_files_add_a_base_and_what_exports_and_full_checkpoints_carry(
     for rank, copies in ((8, 1), (0, 4)):  # the export, and then also two kept checkpoints and one being written
         sections = {"lora": {"rank": rank}, "checkpoint": {"keep": 2}}
         added = needed(tmp_path, **sections) - needed(tmp_path, **sections, model={"init": "random"})
+        if rank:  # only a base with files has an adapter
+            added -= 2 * adapter_elements(ModelSpec.read(tmp_path), make_recipe(**sections))
         assert added == pytest.approx(file_bytes + copies * carried, rel=1e-4)
+
+
+def test_without_merged_weights_a_run_needs_a_models_size_less(tiny_model):
+    saved = needed(tiny_model(), lora={"rank": 4}) - needed(tiny_model(), lora={"rank": 4}, export={"merged": False})
+    assert saved == 2 * sum(tensor.numel() for tensor in stored_tensors(tiny_model()).values())
 
 
 def test_a_base_in_fp8_takes_what_its_files_do(tmp_path):

@@ -5,6 +5,7 @@ import math
 import pytest
 
 from moerl.config.loading import load_recipe
+from moerl.errors import InputError
 from moerl.inference.vllm_command import server_command
 from moerl.planning.plan import GIB, H100_BYTES, Machine, make_plan
 from moerl.planning.search import workload_of
@@ -50,6 +51,15 @@ def test_no_recipe_starves_its_servers(planned, name):
     else:
         assert float(options["--gpu-memory-utilization"]) >= 0.9
     assert plan.peak_bytes(on_gpu=True) <= H100_BYTES
+
+
+def test_a_long_evaluation_needs_cache_but_takes_nothing_from_training(planned):
+    usual, long = (planned("qwen3-30b-lora-1gpu", *more)[0] for more in ([], ["eval.max_new_tokens=32768"]))
+    assert (long.placement, long.trainer_bytes) == (usual.placement, usual.trainer_bytes) and not long.overfull
+    planned("qwen3-30b-lora-1gpu", "rollout.kv_cache_gib=2")
+    with pytest.raises(InputError, match="kv_cache_gib must be at least 3"):  # 96 KiB a token
+        planned("qwen3-30b-lora-1gpu", "rollout.kv_cache_gib=2", "eval.max_new_tokens=32768")
+    assert planned("qwen3-30b-lora-1gpu", "data.eval.long={path: x, samples: 2000}")[1]["--max-num-seqs"] == "2000"
 
 
 def test_what_the_user_sets_is_kept(planned):

@@ -7,10 +7,12 @@ import pytest
 
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
+from moerl.runs.manifest import evaluation_settings
 from moerl.supervisor.main import Supervisor
 from moerl.tasks.evaluate import evaluate as sample
 from tests.support.jobs import ONE_RANK
 from tests.support.marks import slow
+from tests.support.oracle import Oracle
 
 
 @pytest.mark.parametrize("engine", ["transformers", slow("vllm")])
@@ -45,11 +47,48 @@ def test_eval_gives_the_responses_and_figures_of_a_runs_own_evaluation(moerl, ra
         assert job.run.read_metrics()[1]["eval/held/accuracy_low"] == summary["accuracy"]["interval"][0]
 
 
+@pytest.mark.parametrize(("engine", "lora_rank"), [("transformers", 4), slow("transformers", 0), slow("vllm", 4)])
+def test_a_checkpoint_is_evaluated_under_a_protocol_of_its_own(moerl, ranks, tiny_job, monkeypatch, engine, lora_rank):
+    if engine == "transformers":
+        monkeypatch.setattr(Supervisor, "run_trainer", lambda self: ranks(1).run(sample, self.job))
+    job = tiny_job()
+    job.train_on(ranks(1), ONE_RANK, "train.steps=1", f"lora.rank={lora_rank}", "optimizer.lr=0.05", "data.eval={}")
+    protocol = ["eval.temperature=0.6", "eval.top_p=0.6", "eval.top_k=4", "eval.max_new_tokens=130"]
+    sets = [f"data.eval.many={{path: {job.folder}/data.jsonl, samples: 3}}", "eval.max_problems=2"]
+    checkpoint = [f"model.path={job.run.checkpoint(1)}", f"rollout.engine={engine}"]
+    status, output, error = moerl("eval", job.recipe, *checkpoint, *protocol, *sets, "--json")
+    assert status == 0, error
+    result, oracle = json.loads(output), Oracle(job.run.model)
+    assert {name: summary["samples"] for name, summary in result["sets"].items()} == {"held": 1, "many": 3}
+    saved = RunDirectory(result["folder"])
+    rows, places = [row for name in result["sets"] for row in files.read_jsonl(saved.evaluation(name, 0))], []
+    assert max(len(row["response_ids"]) for row in rows) == 130, "longer than training's responses and micro-batches"
+    for row in rows:
+        logprobs = oracle.distribution(row["prompt_ids"], row["response_ids"], 0.6).detach()
+        top = logprobs.topk(4).values
+        is_likelier = top > logprobs[range(len(logprobs)), row["response_ids"]][:, None] + 1e-4
+        assert (top.softmax(-1) * is_likelier).sum(-1).max() < 0.6 + 1e-4
+        places += is_likelier.sum(-1).tolist()
+    assert set(places) == {0, 1, 2}, "of four tokens, the likeliest three always have 0.6"
+    assert evaluation_settings(saved.read_manifest(), "many")["eval.samples"] == 3
+
+    status, _, error = moerl("eval", job.recipe, *checkpoint, "model.init=random")
+    assert status == 2 and "would ignore the weights" in error
+    next(job.run.checkpoint(1).glob("*.distcp")).write_bytes(b"")
+    status, _, error = moerl("eval", job.recipe, *checkpoint)
+    assert status == 2 and "is damaged" in error
+
+
 def test_eval_refuses_bad_input_before_it_samples(moerl, tiny_job):
     job = tiny_job()
     for arguments, message in (
         (["data.eval={}"], "nothing to evaluate"),
         (["eval.samples=4", "eval.temperature=0"], "would all be the same"),
+        (["data.eval.held.samples=4", "eval.temperature=0"], "data.eval.held.samples would all be the same"),
+        (["data.eval.held.samples=9", "rollout.max_concurrent=8"], "must not exceed rollout.max_concurrent"),
+        (["data.train.samples=4"], "is for held-out sources"),
+        (["eval.top_k=5", "eval.temperature=0"], "does nothing at eval.temperature=0"),
+        (["eval.max_new_tokens=510"], "(eval.max_new_tokens) exceed the model's 512 positions"),
         (["--output", job.folder], "exists"),
         (["--output", Path(job.recipe) / "below"], "cannot write in"),
         ([f"run_dir={job.folder}"], "is not a moerl run"),

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint import FileSystemReader
 
 from moerl.backend import parallel
-from moerl.backend.checkpoints import convert
+from moerl.backend.checkpoints import convert, convert_to_adapter
 from moerl.errors import InputError
 from moerl.models import hf_folder
 from moerl.models.adapters import DOWN, UP
@@ -128,6 +128,12 @@ def test_a_run_keeps_adapters_only_resumes_elsewhere_and_exports_merged_weights(
     assert all(name.endswith((DOWN, UP, "selection_bias")) for name in saved if "layers" in name or "weight" in name)
     convert(job.run.checkpoint(2), tmp_path / "converted")
     assert_identical(stored_tensors(tmp_path / "converted"), load_file(job.run.model / "model.safetensors"))
+    assert not job.run.adapter.exists(), "no adapter could hold the moved biases"
+    with pytest.raises(InputError, match="bias_update has moved"):
+        convert_to_adapter(job.run.checkpoint(2), tmp_path / "adapter")
+    unmoved = ["train.steps=3", "router.bias_update=0", "checkpoint.allow_changes=[router.bias_update]"]
+    with pytest.raises(InputError, match="biases out of LoRA's checkpoints"):  # they would go back to the base's
+        job.train_on(ranks(1), *overrides, *unmoved, ONE_RANK)
 
     edit_tensors(base, lambda tensors: tensors["lm_head.weight"].mul_(2))
     with pytest.raises(InputError, match="other contents of the weights at"):
