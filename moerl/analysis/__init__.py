@@ -1,4 +1,5 @@
-"""Statistics of held-out evaluations. Nothing here imports torch.
+"""Statistics of held-out evaluations, and the reading of stored responses. Nothing here imports torch.
 
-Begin at evaluation.py, which summarises one evaluation. comparison.py compares several, and judges promotion.
+Begin at evaluation.py, which summarises one evaluation. comparison.py compares several, and judges promotion, and
+format_split.py says how much of a gain is answer format. responses.py and search.py read and find stored responses.
 """

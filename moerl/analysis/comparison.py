@@ -14,6 +14,7 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from moerl.analysis.evaluation import Difference, Evaluation, Row, between_seeds, paired, restate_metrics, row_accuracy
+from moerl.analysis.format_split import FormatSplit, split_gain
 from moerl.config.schema import PromotionConfig
 from moerl.errors import InputError, RunError
 from moerl.runs.directory import MANIFEST, RunDirectory
@@ -69,6 +70,8 @@ class Comparison:
     a: Arm
     b: Arm
     caveats: list[str]
+    split: FormatSplit | None
+    """The difference as answer format and the rest. None if the files do not say which responses could be read."""
 
 
 @dataclass(frozen=True)
@@ -158,6 +161,7 @@ def compare(a: list[EvalFile], b: list[EvalFile]) -> Comparison:
             single = "B" if len(b) == 1 else "A"
             caveats.append(f"{single} is one evaluation, so it is taken as exact, as a base model's is.")
     verdict, needed = _verdict(difference, unit, units)
+    a_seeds, b_seeds = ([file.evaluation for file in arm] for arm in (a, b))
     return Comparison(
         difference=difference.value,
         interval=difference.interval,
@@ -169,6 +173,7 @@ def compare(a: list[EvalFile], b: list[EvalFile]) -> Comparison:
         a=Arm(float(a_scores.mean()), [str(file.path) for file in a]),
         b=Arm(float(b_scores.mean()), [str(file.path) for file in b]),
         caveats=caveats,
+        split=split_gain(difference, a_seeds, b_seeds, problem_of, problems),
     )
 
 

@@ -45,11 +45,6 @@ def describe_limits(failures: Counter[str]) -> str:
     return ", ".join(f"{count} at {KEY_OF_LIMIT[limit]}" for limit, count in failures.most_common())
 
 
-def response_tokens(row: Row) -> int:
-    """The tokens of a stored response, in all its segments."""
-    return sum(len(segment["response_ids"]) for segment in (row, *row.get("other_segments", ())))
-
-
 def transcript(row: Row) -> str:
     """A stored response as people read it. Each of an episode's several messages is under its role."""
     if len(messages := row.get("messages", ())) < 2:

@@ -17,12 +17,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import special
 
+from moerl.analysis.responses import parse_response
 from moerl.errors import InputError
 from moerl.runs.directory import RunDirectory
 
 Row = dict[str, Any]
 
 _VERDICT_KEYS = ("acc", "accuracy")
+_KEPT_CHARACTERS = 1000
 _UPPER_TAIL = 0.975
 _Z = float(special.ndtri(_UPPER_TAIL))
 _DETECTABLE_ERRORS = _Z + float(special.ndtri(0.8))
@@ -95,11 +97,12 @@ class Evaluation:
 
     @classmethod
     def read(cls, path: Path) -> Self:
+        """Read a file, which may take gigabytes. Of what a model wrote, only each response's end is kept."""
         try:
-            lines = path.read_text(encoding="utf-8-sig").split("\n")
+            with path.open(encoding="utf-8-sig") as lines:
+                evaluation = cls([_parse_row(line, f"{path}:{n}") for n, line in enumerate(lines, 1) if line.strip()])
         except (OSError, UnicodeDecodeError) as error:
             raise InputError(f"{path}: cannot be read as UTF-8 text: {error}") from None
-        evaluation = cls([_parse_row(line, f"{path}:{n}") for n, line in enumerate(lines, start=1) if line.strip()])
         if not evaluation.grades:
             raise InputError(f"{path} has no graded responses.")
         return evaluation
@@ -291,10 +294,12 @@ def _question(id_: str, row: Row) -> str:
 
 def _parse_row(line: str, place: str) -> Row:
     try:
-        row = json.loads(line)
+        row = parse_response(line)
     except ValueError as error:
-        raise InputError(f"{place}: is not JSON ({error}). An evaluation has one object on each line.") from None
-    if not isinstance(row, dict) or row.get("problem_id") is None or "correctness" not in row:
+        raise InputError(
+            f"{place}: is not a JSON object ({error}). An evaluation has one object on each line."
+        ) from None
+    if row.get("problem_id") is None or "correctness" not in row:
         raise InputError(f"{place}: an evaluation's row needs a problem_id and a correctness.")
     grade = row["correctness"]
     if grade is not None and not (isinstance(grade, int | float) and math.isfinite(grade)):
@@ -302,4 +307,7 @@ def _parse_row(line: str, place: str) -> Row:
     extras = row.get("extras") or {}
     if not isinstance(extras, dict) or not all(isinstance(value, int | float) for value in extras.values()):
         raise InputError(f"{place}: extras is {extras!r:.40}. It must map names to numbers.")
+    row.pop("messages", None)
+    if isinstance(row.get("response"), str):
+        row["response"] = row["response"][-_KEPT_CHARACTERS:]
     return row

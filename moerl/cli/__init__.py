@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from moerl import __version__
-from moerl.cli import audit, branch, convert, doctor, evaluate, from_verl, launch, plan, score, serve, train, verify
+from moerl.cli import audit, branch, convert, doctor, evaluate, from_verl, launch, plan, rollouts, score, serve, train, verify
 from moerl.runtime.reporting import user_facing
 
 app = typer.Typer(
@@ -31,6 +31,7 @@ app.command("compare")(evaluate.compare)
 app.command("doctor")(doctor.doctor)
 app.command("branch")(branch.branch)
 app.command("report")(doctor.report)
+app.command("rollouts")(rollouts.rollouts)
 app.command("convert")(convert.convert)
 app.command("from-verl", context_settings=from_verl.CONTEXT)(from_verl.from_verl)
 

@@ -40,8 +40,11 @@ def doctor(
 def report(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN", help="Run directories. Several are overlaid.")],
     output: Annotated[Path | None, typer.Option(help="The file. By default, report.html in the first run.")] = None,
+    response_mb: Annotated[
+        float, typer.Option(min=0, max=100, help="About how many megabytes of the page may be whole responses.")
+    ] = 6,
 ) -> None:
-    """Write one offline HTML page: findings, curves, evaluations, expert load, time and rollouts."""
+    """Write one offline HTML page: findings, curves, evaluations, expert load, time and searchable rollouts."""
     from moerl.report.page import write_report
 
-    typer.echo(f"Wrote {write_report(runs, output)}.")
+    typer.echo(f"Wrote {write_report(runs, output, response_mb * 1e6)}.")

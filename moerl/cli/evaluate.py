@@ -74,9 +74,12 @@ def compare(
         f"B - A = {result.difference:+.3f} (95% interval {low:+.3f} to {high:+.3f}), p = {result.p_value:.2g}, "
         f"over {seeds}{result.problems:,} problems."
     )
+    if result.split:
+        typer.echo(str(result.split))
     for caveat in result.caveats:
         typer.echo(f"Caution: {caveat}")
-    typer.echo(result.verdict)
+    is_format = result.split and result.split.is_mostly_format
+    typer.echo(f"{result.verdict} Most of the gain is answer format." if is_format else result.verdict)
 
 
 def run_evaluation(recipe: Recipe, output: Path | None) -> tuple[Path, dict[str, Summary]]:

@@ -38,6 +38,7 @@ DETECTORS: tuple[Detector, ...] = (
     reward_detectors.format_errors_in_evaluation,
     reward_detectors.policy_drift,
     reward_detectors.falling_evaluation,
+    reward_detectors.gain_from_format,
     update_detectors.never_clips,
     reward_detectors.unproven_gain,
 )

@@ -14,12 +14,13 @@ from typing import Self
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from moerl.analysis.comparison import Comparison, gain
 from moerl.analysis.evaluation import Row, restate_metrics
 from moerl.analysis.outlines import outline
+from moerl.analysis.responses import read_responses
 from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
-from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 
 log = logging.getLogger(__name__)
@@ -141,7 +142,8 @@ class History:
     def __init__(self, run: RunDirectory, recipe: Recipe, rows: Iterable[Row]) -> None:
         self.run, self.recipe, self.rows = run, recipe, list[Row]()
         self._columns = defaultdict[str, tuple[array, array]](lambda: (array("q"), array("d")))
-        self._outlines = lru_cache(_REMEMBERED_STEPS)(lambda path, _: list(map(outline, files.iterate_jsonl(path))))
+        self._outlines = lru_cache(_REMEMBERED_STEPS)(lambda path, _: list(map(outline, read_responses(path))))
+        self._gains = lru_cache(_REMEMBERED_STEPS)(gain)
         for row in rows:
             self.add(row)
 
@@ -226,6 +228,17 @@ class History:
             before, previous, after = accuracy.values[[then, -2, -1]].tolist()
             changes.append(EvalChange(name, steps, (before, after), noise, previous))
         return changes
+
+    def gain(self, name: str) -> tuple[int, int, Comparison] | None:
+        """The steps of a held-out set's first and latest stored evaluations, and their paired comparison.
+
+        None if there are not two that can be compared. Each pair is read once, as the files may be large.
+        """
+        steps = [step for step in self.run.evaluated_steps(name) if step <= self.step]
+        if len(steps) < 2:
+            return None
+        result = self._gains(self.run.evaluation(name, steps[0]), self.run.evaluation(name, steps[-1]))
+        return (steps[0], steps[-1], result) if result else None
 
     def layer_numbers(self, rows: Iterable[int]) -> list[int]:
         """The model's layers for these rows of the router statistics, which cover only layers with experts."""

@@ -4,7 +4,6 @@ from collections import defaultdict
 from dataclasses import replace
 from statistics import fmean
 
-from moerl.analysis.comparison import gain
 from moerl.analysis.evaluation import row_accuracy
 from moerl.doctor.findings import CHANGED_TEXT, NO_GAIN, Finding, detects, finding_during, is_wrong, lower_lr, samples
 from moerl.doctor.history import EvalChange, History, Series, Spell
@@ -193,26 +192,54 @@ def format_errors_in_evaluation(history: History) -> Finding | None:
     return None
 
 
+@detects("gain from format")
+def gain_from_format(history: History) -> Finding | None:
+    """Most of a held-out set's gain comes from answers that could not be read before.
+
+    Format is what a model learns first, so this is only a note until the run has finished.
+    """
+    evidence, onsets = [], []
+    for name in history.run.evaluated_sets():
+        if not (gain := history.gain(name)):
+            continue
+        first, last, result = gain
+        if (split := result.split) and split.is_mostly_format:
+            onsets.append(last)
+            evidence.append(
+                f"On {name}, accuracy gained {result.difference:+.3f} from step {first} to step {last}. Format gives "
+                f"{split.format}, and the rest {split.rest}. Responses that are unreadable or cut off went from "
+                f"{split.troubled[0]:.0%} to {split.troubled[1]:.0%}."
+            )
+    if not evidence:
+        return None
+    return Finding(
+        "warning" if history.step >= history.recipe.train.steps else "note",
+        min(onsets),
+        " ".join(evidence),
+        "The model has mostly learnt to finish in time, or to write its answer as the reward wants it.",
+        "Report the rest beside the whole gain. To measure more than format, change the prompt, the reward or "
+        "rollout.max_new_tokens until the starting model's answers can be read.",
+    )
+
+
 @detects("unproven gain")
 def unproven_gain(history: History) -> Finding | None:
     """The run has finished, and no held-out set has changed by more than its noise."""
-    run, step = history.run, history.step
-    names = [name for name in run.evaluated_sets() if {0, step} <= set(run.evaluated_steps(name))]
-    if step < history.recipe.train.steps:
+    if (step := history.step) < history.recipe.train.steps:
         return None
-    if not names and not history.recipe.eval.at_start and run.evaluated_sets():
+    gains = {name: gain for name in history.run.evaluated_sets() if (gain := history.gain(name))}
+    if not gains and not history.recipe.eval.at_start and history.run.evaluated_sets():
         cause = "eval.at_start=false skipped it, so the held-out scores have no baseline."
-        fix = f"Evaluate the base model with `moerl eval {run.config}`. Then `moerl compare` its folder with the run."
+        fix = f"Evaluate the base model with `moerl eval {history.run.config}`. Then `moerl compare` its folder with the run."
         return Finding("note", step, "There is no evaluation from before training.", cause, fix)
-    gains = {name: gain(run.evaluation(name, 0), run.evaluation(name, step)) for name in names}
-    results = {name: result for name, result in gains.items() if result and result.problems > 9}
+    results = {name: result for name, (_, last, result) in gains.items() if last == step and result.problems > 9}
     if not results or any(result.interval[0] > 0 or result.interval[1] < 0 for result in results.values()):
         return None
     evidence = " ".join(
         f"On {name} the gain is {result.difference:+.3f} ({result.interval[0]:+.3f} to {result.interval[1]:+.3f})."
         for name, result in results.items()
     )
-    cause = "The change from step 0 is within the noise, so a rerun may not show it."
+    cause = "The change from the first evaluation is within the noise, so a rerun may not show it."
     fix = "Evaluate on more problems or train for longer, and compare several seeds with `moerl compare`."
     return Finding("note", step, evidence, cause, fix)
 

@@ -6,6 +6,7 @@ It follows the run directory's files, so it needs nothing from the ranks.
 import json
 import re
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,8 @@ from statistics import fmean
 from typing import Any, Self
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn, TimeRemainingColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Column
 
 from moerl.config.redaction import redact, redact_values
 from moerl.config.schema import Recipe
@@ -36,8 +38,11 @@ Observer = Callable[[Row], str | None]
 
 _STEPS_BEFORE_ADVICE = 10
 _STEPS_BEFORE_SPLIT = 3
+_RECENT_STEPS = 10
 _SHOWN = (
     ("reward", "reward/mean", ".3f"),
+    ("length", "response/length", ",.0f"),
+    ("truncated", "response/truncated", ".0%"),
     ("loss", "sft/loss", ".3f"),
     ("teacher KL", "distill/kl", ".3f"),
     ("entropy", "policy/entropy", ".3f"),
@@ -47,24 +52,53 @@ _SHOWN = (
 """The metrics in a step's summary: label, key and format."""
 
 
+class TimeLeft:
+    """An estimate of the time that a run still needs, from its recent steps and its last evaluation."""
+
+    def __init__(self, total: int, evaluates_in: Callable[[int], bool], earlier: list[Row]) -> None:
+        self._total, self._evaluates_in = total, evaluates_in
+        self._recent, self._timed = deque[float](maxlen=_RECENT_STEPS), 0
+        self._evaluation = next((row["time/eval"] for row in reversed(earlier) if row.get("time/eval")), 0.0)
+
+    def after(self, row: Row) -> float | None:
+        """Take in a step's metrics, and return the seconds left. None until a step has been timed."""
+        self._evaluation = row.get("time/eval") or self._evaluation
+        if row.get("time/step") is None:
+            return None
+        self._timed += 1
+        if self._timed == 2:
+            self._recent.clear()  # the first step warms up
+        self._recent.append(row["time/step"])
+        later = range(row["step"] + 1, self._total + 1)
+        return len(later) * fmean(self._recent) + sum(map(self._evaluates_in, later)) * self._evaluation
+
+
 class Display:
     """A job's progress: a bar on a terminal, or else a line for each step.
 
     Without a `total` it only relays the ranks' messages.
     """
 
-    def __init__(self, run: RunDirectory, done: int, total: int | None, observers: list[Observer]) -> None:
+    def __init__(
+        self,
+        run: RunDirectory,
+        done: int,
+        total: int | None,
+        observers: list[Observer],
+        evaluates_in: Callable[[int], bool],
+    ) -> None:
         self._observers, self._shows_steps = observers, total is not None
+        self._time_left = TimeLeft(total or 0, evaluates_in, run.read_metrics())
         self._metrics, self._events = _FileTail(run.metrics), _FileTail(events_path(run))
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        columns = (MofNCompleteColumn(), BarColumn(), TimeElapsedColumn(), TimeRemainingColumn())
         self._bar = Progress(
-            *columns,
-            TextColumn("{task.description}"),
+            MofNCompleteColumn(table_column=Column(no_wrap=True)),
+            BarColumn(bar_width=12, table_column=Column(no_wrap=True)),
+            TimeElapsedColumn(table_column=Column(no_wrap=True)),
+            TextColumn("{task.description}", table_column=Column()),  # it wraps on a narrow terminal
             console=self._console,
             disable=total is None or not self._console.is_terminal,
             refresh_per_second=2,
-            speed_estimate_period=3600,
         )
         self._task = self._bar.add_task("starting", completed=done, total=total)
 
@@ -79,9 +113,12 @@ class Display:
     def _show(self, row: Row) -> None:
         step = row["step"]
         summary = "  ".join(f"{label} {row[key]:{form}}" for label, key, form in _SHOWN if row.get(key) is not None)
+        left = self._time_left.after(row)
+        if summary:
+            summary += f"  {row['time/step']:.1f} s" + (f"  {_duration(left)} left" if left else "")
         self._bar.update(self._task, completed=step, description=summary or "sampling")
         if summary and not self._console.is_terminal:
-            self._console.print(f"step {step}  {summary}  {row['time/step']:.1f} s")
+            self._console.print(f"step {step}  {summary}")
         for key, value in row.items():
             if (held_out := re.fullmatch("eval/([^/]+)/(accuracy|loss)", key)) and value is not None:
                 name, measure = held_out.groups()
@@ -195,3 +232,13 @@ class _FileTail:
         whole = added[: added.rfind(b"\n") + 1]
         self._offset += len(whole)
         return whole.decode().splitlines()
+
+
+def _duration(seconds: float) -> str:
+    """A time in its two largest units at most, such as `3 h 20 min`."""
+    if seconds < 90:
+        return f"{max(1, round(seconds))} s"
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if hours >= 48:
+        return f"{hours // 24} d {hours % 24} h"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"

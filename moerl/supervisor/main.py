@@ -252,7 +252,7 @@ def _open_display(run: RunDirectory, job: Job, task: TaskSpec, checked: Prefligh
     if task.keeps_run and recipe.wandb.project:
         observers.append(stack.enter_context(wandb_observer(run, recipe)))
     steps = recipe.train.steps if task.keeps_run else None
-    return stack.enter_context(Display(run, checked.resumes_after or 0, steps, observers))
+    return stack.enter_context(Display(run, checked.resumes_after or 0, steps, observers, recipe.evaluates_in))
 
 
 def _require_finished(run: RunDirectory, job: Job, task: TaskSpec, children: Children) -> None:

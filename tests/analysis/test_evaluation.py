@@ -59,7 +59,7 @@ def test_the_report_restates_what_a_run_logged_from_its_stored_responses(tmp_pat
     run = made_up_run(tmp_path, {"eval/test/accuracy": -0.2}, onset=0, steps=20)
     for step, right in ((0, 6), (10, 9), (20, 12)):
         files.write_jsonl(run.evaluation("test", step), repeated([1] * right + [-1] * (30 - right), 4))
-    shown = describe_run(History.read(tmp_path), 1)["evaluations"]["test"]
+    shown = describe_run(History.read(tmp_path), 1, 1e6)["evaluations"]["test"]
     assert shown["values"] == [0.2, 0.3, 0.4] and shown["gain"]["problems"] == 30
     assert np.round(stats.binomtest(9, 30).proportion_ci(method="wilson").high, 4) == shown["high"][1]
 

@@ -3,6 +3,7 @@
 import pytest
 
 from moerl.analysis.evaluation import Evaluation
+from moerl.analysis.responses import read_responses
 from moerl.cli.audit import _judge_episodes
 from moerl.config.loading import load_recipe
 from moerl.doctor.diagnosis import Alarms, diagnose
@@ -10,6 +11,7 @@ from moerl.doctor.findings import describe_finding
 from moerl.doctor.history import History
 from moerl.report.page import describe_run
 from moerl.runs import files
+from tests.support.browser import unpacked
 from tests.support.histories import episode_rows, made_up_run
 
 AGENT = ["environment.agent=a.py:run"]
@@ -111,12 +113,10 @@ def test_the_audit_warns_of_each_fault_and_of_no_other(fields, warned):
 
 def test_the_report_shows_an_episodes_turns_and_counts_all_its_segments(tmp_path):
     history = history_of(tmp_path, {}, episode_rows(segments=2, other_segments=[SEGMENT]))
-    shown = describe_run(history, 1)["rollouts"][0]["groups"][0]["responses"][0]
-    assert (shown["response"], shown["segments"], shown["tokens"]) == (
-        "[assistant] f(1)\n[tool] 2\n[assistant] 7",
-        2,
-        5,
-    )
+    shown = unpacked(describe_run(history, 1, 1e6)["rollouts"][0])[0]["responses"][0]
+    parts = [(part["turn"], part["role"], part["text"]) for part in shown["parts"]]
+    assert parts == [(1, "assistant", "f(1)"), (1, "tool", "2"), (2, "assistant", "7")]
+    assert (shown["figures"]["segments"], shown["figures"]["tokens"]) == (2, 5)
 
 
 def test_problems_stay_apart_although_an_agent_ends_each_with_the_same_request():
@@ -127,8 +127,8 @@ def test_problems_stay_apart_although_an_agent_ends_each_with_the_same_request()
 
 def test_a_live_doctor_reads_a_steps_rollouts_once_and_keeps_no_token(tmp_path, monkeypatch):
     whole = history_of(tmp_path, LIMITED, episode_rows(limit="turns", response_ids=[7] * 1000))
-    read, iterate = [], files.iterate_jsonl
-    monkeypatch.setattr(files, "iterate_jsonl", lambda path: read.append(path) or iterate(path))
+    read = []
+    monkeypatch.setattr("moerl.doctor.history.read_responses", lambda path: read.append(path) or read_responses(path))
     alarms = Alarms(History(whole.run, whole.recipe, []))
     assert any(finding.samples for row in whole.rows for finding in alarms.after(row))
     diagnose(alarms.history)

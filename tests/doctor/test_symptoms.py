@@ -21,7 +21,8 @@ def findings_of(run):
     return diagnose(History.read(run.path))
 
 
-NOTES = ("low entropy", "never clips", "unproven gain")  # these raise no alarm, and have tests below
+# These raise no alarm while a run goes on, and have tests of their own.
+NOTES = ("low entropy", "never clips", "unproven gain", "gain from format")
 
 
 @pytest.mark.parametrize("symptom", SYMPTOMS)

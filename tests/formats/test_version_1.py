@@ -33,6 +33,8 @@ def test_it_is_read_reported_on_and_converted(moerl, run):
     status, out, _ = moerl("compare", run.path / "eval/held/step_000000.jsonl", run.path, "--set=held", "--json")
     first, *_, last = (summary.accuracy.value for summary in run.evaluations("held").values())
     assert status == 0 and json.loads(out)["difference"] == pytest.approx(last - first)
+    assert json.loads(out)["split"]["unreadable"][0] == 1
+    assert len(moerl("rollouts", run.path, "--step=all", "--brief")[1].splitlines()) == 4 * 16
     assert moerl("convert", run.checkpoints()[4], "converted")[0] == 0
     torch.testing.assert_close(stored_tensors(Path("converted")), stored_tensors(run.model()))
 

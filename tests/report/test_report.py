@@ -1,33 +1,42 @@
 import html
-import os
+import json
 import re
-import shutil
-import subprocess
 
+import numpy as np
 import pytest
 
-from tests.support.histories import SYMPTOMS, add_records, made_up_run
+from moerl.analysis import responses
+from moerl.runs import files
+from tests.support.browser import find_chromium, open_browser, unpacked
+from tests.support.evaluations import rows_of
+from tests.support.histories import SYMPTOMS, add_records, episode_rows, long_episode, made_up_run
 
 HOSTILE = (
     "</script><script>document.title='ran'</script><img src=x onerror=\"document.title='ran'\"><!-- {{script}} \u2028"
 )
 
 
-@pytest.fixture
-def browse(tmp_path):
-    """browse(page) is its DOM once drawn, and what it wrote to the console."""
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    if not find_chromium():
         pytest.skip("Chromium is not installed: sudo apt install chromium")
-    quiet = "disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
-    flags = [f"--{flag}" for flag in quiet.split()] + ["--no-sandbox"] * (os.geteuid() == 0)
-    flags += ["--headless", "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path}/profile"]
+    with open_browser(tmp_path_factory.mktemp("profile")) as opened:
+        yield opened
+
+
+@pytest.fixture
+def browse(browser):
+    """browse(page) is its DOM once drawn, and what it wrote to the console."""
 
     def open_page(page):
-        command = [chromium, *flags, "--enable-logging=stderr", "--dump-dom", page.as_uri()]
-        process = subprocess.run(command, capture_output=True, text=True, check=True, timeout=120)
-        return process.stdout, [line for line in process.stderr.splitlines() if ":CONSOLE" in line]
+        browser.open(page)
+        return browser.evaluate("document.documentElement.outerHTML"), browser.console
 
     return open_page
+
+
+def data_of(page):
+    return json.loads(re.search('<script id="data" type="application/json">(.*?)</script>', page.read_text())[1])
 
 
 @pytest.mark.integration
@@ -51,6 +60,87 @@ def test_two_runs_are_drawn_with_no_console_error_and_model_text_stays_text(moer
 
     page.write_text(page.read_text().replace("<noscript>", "<script>1</script><noscript>"))
     assert "Content Security Policy" in browse(page)[1][0], "no other script may run, and the console would show it"
+
+
+@pytest.mark.integration
+def test_an_episode_of_40_turns_and_30_000_tokens_is_found_and_opens_whole_as_text(moerl, browser, tmp_path):
+    run, episode = made_up_run(tmp_path / "agent", steps=2), long_episode(40, 30_000, HOSTILE)
+    rows = episode_rows(correctness=lambda number: number % 2, reward=lambda number: number % 2)
+    files.write_jsonl(run.rollouts(1), [*rows[:-1], rows[-1] | episode])
+    files.write_jsonl(run.rollouts(2), rows)
+    assert len(episode["response"]) > 120_000 and moerl("report", run.path)[0] == 0
+    browser.open(run.path / "report.html")
+    assert browser.texts("[role=status]") == ["16 responses"] and not browser.texts(".transcript")
+
+    def search(text, status):
+        browser.type("input[type=search]", text)
+        browser.until(f"document.querySelector('[role=status]').textContent == '{status}'")
+
+    search("<SCRIPT>document.title=", "1 of 16 responses")
+    assert browser.texts(".preview mark") == ["<script>document.title="]
+    assert "40 turns30,000 tokens" in browser.texts(".about")[0]
+    browser.click(".response summary")
+    browser.until("document.querySelector('.transcript')")
+    assert browser.texts(".turn h4") == [f"Turn {turn}" for turn in range(1, 41)]
+    *replies, last = episode["messages"][::2]
+    assert browser.texts(".reasoning pre") == [reply["content"].partition("\nLet me")[0] for reply in replies]
+    assert browser.texts(".text pre") == [*(reply["text"] for reply in replies), last["content"]]
+    assert browser.texts(".read pre") == [message["content"] for message in episode["messages"][1::2]]
+    assert browser.texts(".call code") == ["run_python"] * 39 and HOSTILE in browser.texts(".call pre")[36]
+
+    browser.click(".about button")
+    assert browser.texts(".about button") == ["Match 1 of 3"]
+    top = "document.querySelector('{}').getBoundingClientRect().top"
+    for in_view in ("mark.current", ".response summary"):
+        assert 0 <= browser.evaluate(top.format(in_view)) < browser.evaluate("innerHeight")
+    assert browser.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert browser.evaluate("[document.title, document.scripts.length, document.images.length]") == [
+        *("agent · moerl", 2, 0)
+    ]
+
+    search("f(1)", "15 of 16 responses")  # as text, and not as a pattern
+    browser.choose("Grade", "right")
+    browser.choose("Step", "step 1")
+    assert browser.texts("[role=status]") == ["3 of 8 responses"]
+    search("a:1", "2 of 8 responses")
+    browser.click("input[type=checkbox]")
+    assert browser.texts("[role=status]") == ["0 of 8 responses"] and browser.console == []
+
+
+@pytest.mark.integration
+def test_it_draws_a_gain_as_format_and_the_rest(moerl, browser, tmp_path):
+    run = made_up_run(tmp_path, steps=10)
+    before = [
+        row | {"extracted": number >= 50, "finish": "stop"} for number, row in enumerate(rows_of(np.arange(100) >= 60))
+    ]
+    files.write_jsonl(run.evaluation("test", 0), before)
+    files.write_jsonl(run.evaluation("test", 10), rows_of(np.arange(100) >= 10, extracted=True, finish="stop"))
+    assert moerl("report", tmp_path)[0] == 0
+    browser.open(tmp_path / "report.html")
+    cells = browser.texts(".parts > span")
+    assert [cell[:6] for cell in cells] == ["whole ", "+0.500", "format", "+0.400", "the re", "+0.100"]
+    assert browser.texts(".split .badge") == ["mostly format"] and browser.console == []
+    assert browser.texts("select[aria-label=Step] option")[1:] == ["test at step 10", "test at step 0"]
+
+
+def test_long_responses_stay_whole_within_the_budget_and_most_of_a_step_is_never_read(moerl, tmp_path, monkeypatch):
+    run, episodes = made_up_run(tmp_path, steps=1), [long_episode(5, 4000, seed=seed) for seed in range(8)]
+    rows = [
+        episode_rows(1, group=group, reward=member * (group > 0), advantage=member)[0] | episodes[member]
+        for group in range(30)
+        for member in range(8)
+    ]
+    files.write_jsonl(run.rollouts(1), [row | {"problem_id": f"a:{row['group']}"} for row in rows])
+    parsed, parse = [], responses.parse_response
+    monkeypatch.setattr(responses, "parse_response", lambda line: parsed.append(1) or parse(line))
+    assert moerl("report", tmp_path, "--response-mb", 0.06)[0] == 0
+    (sample,) = data_of(tmp_path / "report.html")["runs"][0]["rollouts"]
+    assert 30_000 < len(sample["groups"]) <= 60_000 and len(parsed) < len(rows) / 4
+    group = unpacked(sample)[0]
+    best, *_, worst = group["responses"]
+    assert (group["problem_id"], best["figures"]["advantage"], worst["figures"]["advantage"]) == ("a:1", 7, 0)
+    read = [part["text"] for part in best["parts"] if part["role"] == "tool"]
+    assert read == [message["content"] for message in episodes[7]["messages"][1::2]]
 
 
 @pytest.mark.integration

@@ -1,5 +1,7 @@
 """Made-up runs, for the shapes of curve and the sizes that a real tiny run cannot give."""
 
+import json
+
 import numpy as np
 
 from moerl.config.loading import dump_recipe, load_recipe
@@ -88,6 +90,32 @@ def episode_rows(count=8, **fields):
         | {key: value(number) if callable(value) else value for key, value in fields.items()}
         for number in range(count)
     ]
+
+
+def long_episode(turns=40, tokens=30_000, planted="", seed=0):
+    """The fields of a stored episode with reasoning and tool calls, at four characters a token.
+
+    `planted` stands in the reasoning, the call and the tool's output of the last turn but three.
+    """
+    rng, messages = np.random.default_rng(seed), []
+    vocabulary = np.array(["".join(rng.choice(list("etaoinshrdlu"), size)) for size in rng.integers(2, 9, 3000)])
+
+    def prose(characters):
+        return " ".join(vocabulary[rng.zipf(1.2, characters // 6 + 1) % len(vocabulary)])
+
+    for turn in range(1, turns):
+        extra, room = planted if turn == turns - 3 else "", 4 * tokens // (turns - 1)
+        arguments = {"code": f"rows = load({turn})\nfor row in rows:\n    print(row.total){extra}", "timeout": 5}
+        call = {"name": "run_python", "arguments": arguments}
+        written = f"<think>\n{prose(room * 3 // 4)}{extra}\n</think>\nLet me look at table {turn}."
+        messages += [
+            {"role": "assistant", "content": f"{written}<tool_call>{json.dumps(call)}</tool_call>"}
+            | {"text": f"Let me look at table {turn}.", "tool_calls": [{"type": "function", "function": call}]},
+            {"role": "tool", "content": f"{prose(room // 3)}{extra}"},
+        ]
+    messages.append({"role": "assistant", "content": "The totals agree, so the answer is \\boxed{7}."})
+    fields = {"messages": messages, "response": "".join(message["content"] for message in messages), "turns": turns}
+    return fields | {"response_ids": rng.integers(150_000, size=tokens).tolist(), "response_mask": [1] * tokens}
 
 
 def later(truncated):
