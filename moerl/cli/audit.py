@@ -1,6 +1,6 @@
 """`moerl audit`: judge whether RL is worth running, from the data, then the reward, then the model.
 
-supervisor/preflight.py reads the data. rewards/audit.py probes the reward, and judges one batch of rollouts that the
+supervisor/preflight.py reads the data. rewards/audit.py probes the reward, and judges the rollouts that the
 ranks sample in tasks/rl.py.
 """
 
@@ -8,8 +8,11 @@ from __future__ import annotations
 
 import json
 import math
+import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict
+from pathlib import Path
 from statistics import fmean, median_high
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -18,16 +21,20 @@ import typer
 from moerl.cli.common import Overrides, RecipeName, print_table
 from moerl.config.loading import load_recipe
 from moerl.config.schema import Recipe
+from moerl.errors import InputError
 from moerl.runs import files
+from moerl.runs.directory import RunDirectory
 from moerl.runs.files import scratch_folder
 from moerl.tasks import AUDIT
 
 if TYPE_CHECKING:
+    from moerl.data.pass_rates import PassRateFile
     from moerl.rewards.audit import AuditCheck, AuditReport, Verdict
     from moerl.supervisor.preflight import PreflightResult
     from moerl.supervisor.prepare_data import PreparedData
 
-_PROBED_PROBLEMS = 32
+_PROBED_PROBLEMS, _SAMPLED_PROBLEMS = 32, 64
+_LONG_FIELDS = ("prompt", "response", "prompt_ids", "response_ids", "response_mask", "messages", "other_segments")
 _RUNAWAY, _MANY_RUNAWAYS = 4, 0.1  # a multiple of the median turns, and a share of the episodes
 _ADVICE: dict[Verdict, str] = {
     "go": "the model is sometimes right and sometimes wrong, which is what RL learns from",
@@ -40,11 +47,17 @@ _ADVICE: dict[Verdict, str] = {
 def audit(
     recipe: RecipeName,
     overrides: Overrides = None,
-    problems: Annotated[int, typer.Option(min=0, help="Problems to sample the model on. 0 leaves it out.")] = 64,
+    problems: Annotated[
+        int | None,
+        typer.Option(min=0, help="Problems to sample: 64, or all with --output. 0 leaves the model out."),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(help="Write the sampled rows with their pass rates to this .jsonl file.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the verdict and the findings as JSON.")] = False,
 ) -> None:
     """Judge whether RL is worth running on this data, reward and model. Exits 1 if not."""
-    report = run_audit(load_recipe(recipe, overrides or []), problems)
+    report = run_audit(load_recipe(recipe, overrides or []), problems, output and output.expanduser())
     if as_json:
         typer.echo(json.dumps(asdict(report), indent=2))
     else:
@@ -56,13 +69,21 @@ def audit(
     raise typer.Exit(0 if report.verdict in ("go", None) else 1)
 
 
-def run_audit(recipe: Recipe, problems: int) -> AuditReport:
+def run_audit(recipe: Recipe, problems: int | None, output: Path | None = None) -> AuditReport:
     """Check the data and the reward, and unless they fail, sample a group for each of `problems`.
 
-    That number is capped at the rows that there are, and rounded up to whole updates.
+    That number is capped at the rows that there are, and rounded up to fill equal batches of whole updates.
     """
+    from moerl.data.pass_rates import plan_files, require_same_problems
+
+    if output and problems == 0:
+        raise InputError("--output needs the model's responses, which --problems 0 leaves out.")
+    rate_files = plan_files(recipe.data, output) if output else []
+    # Without weights, one epoch has every row once.
+    sources = recipe.data.train if isinstance(recipe.data.train, list) and output else []
+    unweighted = [each if isinstance(each, str) else each.model_copy(update={"weight": None}) for each in sources]
     audited = recipe.with_changes(
-        data={"skip": ["overlong", "ungradable"]},
+        data={"skip": ["overlong", "ungradable"], "retire_after": None, "train": unweighted or recipe.data.train},
         reward={"control": None},
         objective={"dynamic_sampling_rounds": 1},
         rollout={"max_staleness": 0},
@@ -76,15 +97,49 @@ def run_audit(recipe: Recipe, problems: int) -> AuditReport:
         checked = check_as_written(temporary, scratch, AUDIT, gpus=0 if problems else None)  # it samples here
         checks = [*_judge_data(checked.prepared, recipe.data.skip), *_probe_rewards(recipe, checked)]
         rows = sum(map(len, checked.prepared.dataset.train))
-    if not problems or any(check.result == "fail" and check.name != "gold answers" for check in checks):
+        names = [stored[0].id.rpartition(":")[0] for stored in checked.prepared.dataset.train]
+        for file in rate_files:
+            require_same_problems(recipe.data, file, scratch, has_roles=checked.renderer.template is not None)
+    if problems == 0 or any(check.result == "fail" and check.name != "gold answers" for check in checks):
         return _conclude(checks, None)
-    updates = recipe.train.updates_per_step
-    one_batch = audited.with_changes(rollout={"prompts_per_step": updates * math.ceil(min(problems, rows) / updates)})
-    with supervising_temporary_run(one_batch, AUDIT) as supervisor:
-        supervisor.run_trainer()
-        rollouts = files.read_jsonl(supervisor.run.rollouts(1))
+    count, updates = min(rows, problems or (rows if output else _SAMPLED_PROBLEMS)), recipe.train.updates_per_step
+    steps = math.ceil(count / max(_SAMPLED_PROBLEMS, recipe.rollout.prompts_per_step))
+    size = updates * math.ceil(count / steps / updates)
+    batches = audited.with_changes(rollout={"prompts_per_step": size}, train={"steps": steps})
+    with supervising_temporary_run(batches, AUDIT) as supervisor:
+        try:
+            supervisor.run_trainer()
+        finally:  # a job that ends early still gives the rates that it has
+            rollouts = list(_read_grades(supervisor.run, steps))
+            _write_pass_rates(dict(zip(names, rate_files, strict=False)), rollouts)
     sampled, verdict = judge_rollouts(rollouts, recipe.rollout.group_size)
     return _conclude([*checks, *sampled, *_judge_episodes([row for row in rollouts if row.get("turns")])], verdict)
+
+
+def _read_grades(run: RunDirectory, steps: int) -> Iterator[dict[str, Any]]:
+    """The finished batches' rows, without their texts and tokens, and with groups that differ from batch to batch."""
+    for step in range(1, steps + 1):
+        for row in files.read_jsonl(run.rollouts(step)) if run.rollouts(step).exists() else ():
+            yield {key: row[key] for key in row if key not in _LONG_FIELDS} | {"group": (step, row["group"])}
+
+
+def _write_pass_rates(by_name: dict[str, PassRateFile], rollouts: list[dict[str, Any]]) -> None:
+    """Write each source's file, and say how to train on them. A source's name is what its problems' ids begin with."""
+    from moerl.analysis.evaluation import row_accuracy
+
+    passes = defaultdict[str, dict[int, list[bool]]](dict)
+    for row in rollouts:
+        if (accuracy := row_accuracy(row)) is not None:
+            name, _, line = row["problem_id"].rpartition(":")
+            passes[name].setdefault(int(line), []).append(accuracy == 1)
+    entries = []
+    for name, file in by_name.items():
+        if count := file.write(passes[name]):
+            typer.echo(f"Wrote the pass rates of {count:,} problems to {file.path}.", err=True)
+            entries.append(file.settings | {"pass_rate": [0.01, 0.99]})
+    if entries:
+        override = f"data.train={json.dumps(entries if entries[1:] else entries[0], ensure_ascii=False)}"
+        typer.echo(f"To train on those that are only sometimes solved, add {shlex.quote(override)}", err=True)
 
 
 def _judge_data(prepared: PreparedData, skipped: list[Any]) -> Iterator[AuditCheck]:

@@ -4,7 +4,7 @@ import functools
 import logging
 import math
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -16,6 +16,7 @@ import numpy as np
 from moerl import heartbeat
 from moerl.analysis.evaluation import Evaluation
 from moerl.batch import TokenSequence, share_prefixes
+from moerl.collector.drawing import ProblemQueue, count_mastery, mastery_key
 from moerl.collector.episodes import Episode, Segment, candidates_of, routes_of
 from moerl.collector.rows import Row, as_row, rollout_metrics, staleness_metrics, with_grade
 from moerl.collector.runner import EpisodeRunner
@@ -87,6 +88,8 @@ class _Batch:
     metrics: dict[str, float]
     positions: list[int]
     """Of the problems that it uses up."""
+    used_rows: list[list[Row]]
+    """The rows of each of those, with the groups that dynamic sampling dropped."""
 
 
 class Collector:
@@ -111,6 +114,7 @@ class Collector:
         self._run = RunDirectory(recipe.run_dir)
         self._queue, self._reading = ProblemQueue(Progress()), threading.Lock()
         self._ahead: dict[int, Future[_Batch]] = {}
+        self._mastered: dict[str, int] = {}
 
     def collect(self, progress: Progress) -> Rollouts:
         """The batch for the step after `progress`, whose weights the sampler holds.
@@ -119,8 +123,10 @@ class Collector:
         for its longest response, so nothing grows too stale and nothing is dropped.
         """
         step, config = progress.step + 1, self._recipe.rollout
+        self._mastered, retire_after = progress.mastered, self._recipe.data.retire_after
         if not self._ahead:
-            self._queue = ProblemQueue(progress)
+            epoch = sum(map(len, self._dataset.train))
+            self._queue = ProblemQueue(progress, self._is_retired if retire_after else None, epoch)
         if config.max_staleness:
             for later in range(step + len(self._ahead), min(step + config.max_staleness, self._recipe.train.steps) + 1):
                 self._ahead[later] = in_thread(self._make_batch, later, self._queue.draw(config.prompts_per_step))
@@ -128,7 +134,13 @@ class Collector:
         else:
             batch = self._make_batch(step, self._queue.draw(config.prompts_per_step))
         files.write_jsonl(self._run.rollouts(step), batch.rows)
-        return Rollouts(batch.groups, batch.metrics, self._queue.settle(batch.positions, replace(progress, step=step)))
+        progress, metrics = self._queue.settle(batch.positions, replace(progress, step=step)), batch.metrics
+        if retire_after:
+            keys = (mastery_key(self._problem_at(position)) for position in batch.positions)
+            mastered = count_mastery(progress.mastered, zip(keys, batch.used_rows, strict=True))
+            progress = replace(progress, mastered=mastered)
+            metrics = metrics | {"reward/retired_problems": sum(count >= retire_after for count in mastered.values())}
+        return Rollouts(batch.groups, metrics, progress)
 
     def probe(self, responses: int, max_new_tokens: int) -> ProbeSample:
         """Ungraded first turns, always on the same problems: held-out ones if there are any."""
@@ -167,6 +179,14 @@ class Collector:
             metrics |= Evaluation(rows).metrics(name)
         return metrics
 
+    def _problem_at(self, position: int) -> Problem:
+        with self._reading:  # the stream keeps one epoch's order at a time
+            return self._stream[position]
+
+    def _is_retired(self, position: int) -> bool:
+        needed = self._recipe.data.retire_after
+        return needed is not None and self._mastered.get(mastery_key(self._problem_at(position)), 0) >= needed
+
     def _sampling(self, count: int, temperature: float, interrupt: Callable[[], None] = lambda: None) -> Sampling:
         def either() -> None:
             self._interrupt()
@@ -203,7 +223,7 @@ class Collector:
             metrics["reward/dropped_groups"] = 1 - len(kept) / len(sampled)
         if config.max_staleness:
             metrics |= staleness_metrics(rows, step - 1)
-        return _Batch(groups, rows, metrics, positions[: len(sampled)])
+        return _Batch(groups, rows, metrics, positions[: len(sampled)], [group.rows for group in sampled])
 
     def _ask_teacher(self, group: _Group, unfinished: ExitStack) -> _Group:
         """Have any teacher start on a group, unless it has. Closing `unfinished` ends its work."""
@@ -244,9 +264,8 @@ class Collector:
             if sampled:
                 likely_needed = math.ceil((size - len(mixed)) * len(sampled) / len(mixed)) if mixed else size
                 positions += self._queue.draw(min(likely_needed, size, rounds * size - len(sampled)))
-            with self._reading:  # the stream keeps one epoch's order at a time
-                fresh = positions[len(sampled) :]
-                seeded = [(self._stream[at], derive_seed(self._recipe.seed, "sample", at)) for at in fresh]
+            fresh = positions[len(sampled) :]
+            seeded = [(self._problem_at(at), derive_seed(self._recipe.seed, "sample", at)) for at in fresh]
             sampled += self._play_and_grade(seeded, sampling, versions, on_sampled=on_sampled)
             mixed = [index for index, group in enumerate(sampled) if not group.is_tied(signal)]
         if len(mixed) >= size:  # problems past the last one needed are left for a later step
@@ -372,39 +391,3 @@ def _lowered(grade: Grade, lowest: float, has_control: bool) -> Grade:
     if grade.reward is None:
         return grade
     return replace(grade, correctness=lowest, reward=grade.reward if has_control else grade.reward + lowest)
-
-
-class ProblemQueue:
-    """The positions in the stream of problems that have been issued, and those of them not yet trained on.
-
-    Each position is settled exactly once, however many batches draw at a time, and across any resume.
-    """
-
-    def __init__(self, progress: Progress) -> None:
-        self._lock, self._issued = threading.Lock(), progress.problems_issued
-        self._waiting, self._drawn = sorted(progress.pending), set[int]()
-
-    def draw(self, count: int) -> list[int]:
-        """The next positions, beginning with any that were given back."""
-        with self._lock:
-            positions, self._waiting = self._waiting[:count], self._waiting[count:]
-            fresh = range(self._issued, self._issued + count - len(positions))
-            self._issued += len(fresh)
-            self._drawn.update(positions, fresh)
-            return [*positions, *fresh]
-
-    def give_back(self, positions: list[int]) -> None:
-        """Return unused positions, which are then drawn first."""
-        with self._lock:
-            self._drawn.difference_update(positions)
-            self._waiting = sorted(self._waiting + positions)
-            while self._waiting and self._waiting[-1] == self._issued - 1:
-                self._issued = self._waiting.pop()
-
-    def settle(self, positions: Iterable[int], progress: Progress) -> Progress:
-        """Mark these as used up, and return where the run then stands."""
-        with self._lock:
-            self._drawn.difference_update(positions)
-            return replace(
-                progress, problems_issued=self._issued, pending=tuple(sorted([*self._waiting, *self._drawn]))
-            )

@@ -413,6 +413,8 @@ class Recipe(Section):
             raise ValueError("data.chat_template_kwargs has tools, which environment.tools replaces. Remove them")
         if self.rollout.stop and self.model.trust_tokenizer_code:
             raise ValueError("rollout.stop needs a standard tokenizer, as the sampler never runs a tokenizer's code")
+        if self.data.retire_after and self.reward.control:
+            raise ValueError("data.retire_after would let correctness guide a run under reward.control. Set it to null")
         if self.distill.teacher and self.rollout.temperature != 1:
             raise ValueError("distill.teacher is scored at temperature 1, so rollout.temperature must be 1 too")
         return self

@@ -94,6 +94,8 @@ class Source(Section):
     """This replaces `data.decimal_mark` for the source's file."""
     choices_from: Literal[0, 1] | None = None
     """This replaces `data.choices_from` for the source's rows."""
+    pass_rate: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=2, max_length=2)] | None = None
+    """With `[LOW, HIGH]`, only the rows whose `pass_rate` column lies in that range, ends included, are read."""
     environment: EnvironmentConfig | None = None
     """This replaces the `environment` section, apart from `max_concurrent`, for the source's problems. `{}` gives them
     a single turn."""
@@ -156,6 +158,9 @@ class DataConfig(Section):
     in a micro-batch."""
     skip: Annotated[list[Literal["overlong", "ungradable"]], Trait.DEFINES_ROWS] = []
     """Rows of these kinds are counted and left out. Otherwise, one such row stops the run from starting."""
+    retire_after: PositiveInt | None = None
+    """A training problem is drawn no more once this many of its groups in a row have been all right. `null` retires
+    none."""
     system_prompt: Annotated[Text | None, Trait.SHAPES_EVALUATION, Trait.VERBATIM, Trait.PROSE] = None
     """The system message for prompts that have none. It needs a chat template."""
     chat_template_kwargs: Annotated[dict[str, Any], Trait.SHAPES_EVALUATION] = {}
@@ -216,6 +221,8 @@ class DataConfig(Section):
             if unnamed := [part for part, name in source.columns.items() if name is None and part != "system"]:
                 raise ValueError(f"data.columns.{unnamed[0]} must name a column. Only system may be null")
         for key, source in self.sources_by_key.items():
+            if source.pass_rate and source.pass_rate[0] > source.pass_rate[1]:
+                raise ValueError(f"{key}.pass_rate must give the lower rate first")
             if source.environment and "max_concurrent" in source.environment.model_fields_set:
                 raise ValueError(
                     f"{key}.environment cannot have max_concurrent, which limits all sources together. "

@@ -18,6 +18,7 @@ from moerl.data.problem import is_too_deep, plain_name
 from moerl.data.replies import gold_answer_in
 
 VERL_ANSWER = "reward_model.ground_truth"
+PASS_RATE = "pass_rate"
 QUESTIONS = ("question", "problem", "query", "instruction")
 SYSTEM = ("system", "system_prompt", "system_message")
 CONVERSATIONS = ("messages", "conversations", "conversation")
@@ -138,6 +139,19 @@ def spreadsheet_answer(cell: Any, row: dict[str, Any], decimal_mark: str | None,
         return cell
     digits = format(Decimal(cell), "f")
     return digits.rstrip("0").removesuffix(".") if "." in digits else digits
+
+
+def pass_rate(row: Row, decimal_mark: str | None) -> float:
+    """The row's pass rate. A spreadsheet may have saved it as a percentage."""
+    if (value := look_up(row, PASS_RATE)) is MISSING:
+        raise RowError(f"there is no column '{PASS_RATE}' to choose rows by. `moerl audit --output` writes one")
+    text = as_text(value).strip().replace(decimal_mark or ".", ".")
+    with suppress(ArithmeticError):
+        rate = Decimal(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        if 0 <= rate <= 1:
+            return float(rate)
+    advice = '. For a decimal comma, set data.decimal_mark=","' if "," in text else ""
+    raise RowError(f"the {PASS_RATE} '{text:.40}' is not a number from 0 to 1{advice}")
 
 
 def is_blank(value: Any) -> bool:

@@ -38,7 +38,7 @@ class _Drawn(NamedTuple):
 def generate_task(source: Source, held_out: bool) -> Iterator[Problem]:
     """The training or held-out problems of the task that `source` names."""
     name = source.path
-    for_files = ("columns", "subset", "split", "decimal_mark", "choices_from")
+    for_files = ("columns", "subset", "split", "decimal_mark", "choices_from", "pass_rate")
     if unused := [key for key in for_files if getattr(source, key) not in (None, {})]:
         raise InputError(f"{name}: a generated task has no '{unused[0]}'. Remove the key.")
     if name.startswith(GYM):

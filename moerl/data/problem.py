@@ -30,6 +30,11 @@ class Problem:
     """The JSON schemas of `environment.tools`. The prompt shows them in place of any `tools` column."""
 
     @property
+    def line(self) -> int:
+        """Its line in its source, or else its number."""
+        return int(self.id.rpartition(":")[2])
+
+    @property
     def messages(self) -> Messages:
         """The prompt as a list of messages."""
         return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt

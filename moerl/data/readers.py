@@ -82,6 +82,20 @@ def read_responses(source: Source, needs_answer: bool) -> Iterator[Demonstration
     return reader.converted(convert)
 
 
+def read_portable_rows(source: Source) -> tables.Rows:
+    """A source's rows by line, with what a JSON file of another name needs to give the same problems."""
+    reader = _Reader(source, held_out=False, has_roles=True)
+
+    def convert(problem: Problem, row: Row) -> tuple[int, Row]:
+        if source.suffix in DELIMITED and (column := reader.column("answer", row)) in row:
+            with suppress(RowError):  # an answer in doubt has been refused, if it is needed
+                if (answer := reader.stored_answer(row)) != columns.as_answer(column, row[column]):
+                    row = row | {column: answer}
+        return problem.line, row | {"data_source": row.get("data_source") or problem.source}
+
+    return reader.converted(convert)
+
+
 class _Reader:
     """The reader of one file or data set, which finds each row's prompt, answer and response."""
 
@@ -94,14 +108,20 @@ class _Reader:
         """Apply `convert` to each row and its still empty problem. A row's error is given its file and line."""
         path = Path(self._source.path).expanduser()
         name, stem = path.name, path.stem if path.is_file() else self._source.path
+        rates, is_empty = self._source.pass_rate, True
         for line, row in self._rows():
             others = {column: value for column, value in row.items() if column != "prompt"}
             try:
+                if rates and not rates[0] <= columns.pass_rate(row, self._source.decimal_mark) <= rates[1]:
+                    continue
+                is_empty = False
                 yield convert(Problem(f"{name}:{line}", str(row.get("data_source") or stem), "", None, others), row)
             except UnusedColumnsError as error:
                 raise NeedsTemplateError(f"{self._source.path}:{line}", error) from None
             except RowError as error:
                 raise InputError(f"{self._source.path}:{line}: {error}.") from None
+        if is_empty:
+            raise InputError(f"{self._source.path}: no row has a pass_rate within {rates}. Widen that range.")
 
     def _rows(self) -> tables.Rows:
         return tables.read_rows(self._source, self._known_columns(), self._held_out)
@@ -124,13 +144,13 @@ class _Reader:
     def answer(self, row: Row, options: choices.Options | None, is_needed: bool) -> Any:
         """The row's answer. Unless `is_needed` it may lack one, as a reward may read the columns for itself."""
         try:
-            answer = self._stored_answer(row)
+            answer = self.stored_answer(row)
             # A prompt that came with its letters was made for a reward that may expect the answer as it is.
             came_lettered = not self._source.prompt_template
             if not options or (came_lettered and self.column("answer", row) == columns.VERL_ANSWER):
                 return answer
             if self._answer_key is None:
-                rows = self.builder.options_and_answers(self._stored_answer)
+                rows = self.builder.options_and_answers(self.stored_answer)
                 self._answer_key = choices.AnswerKey(rows, self._source.choices_from)
             return self._answer_key.answer(answer, options, keeps_text=came_lettered)
         except RowError:
@@ -138,7 +158,8 @@ class _Reader:
                 raise
             return None
 
-    def _stored_answer(self, row: Row) -> Any:
+    def stored_answer(self, row: Row) -> Any:
+        """The answer as the row gives it, before any option's position is resolved."""
         answer = columns.as_answer(*columns.require("answer", row, self._source.columns.get("answer")))
         if self._source.suffix not in DELIMITED:
             return answer

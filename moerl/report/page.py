@@ -86,7 +86,7 @@ def _names(histories: list[History]) -> list[str]:
     """What each run is called: its recipe's name, or else its folder, which also tells namesakes apart."""
     paths = [history.run.path.resolve() for history in histories]
     root = os.path.commonpath([path.parent for path in paths])
-    given = [flatten(history.recipe).get("name") for history in histories]
+    given = [history.recipe.name for history in histories]
     return [
         folder if not name else name if given.count(name) == 1 else f"{name} ({folder})"
         for name, folder in zip(given, (str(path.relative_to(root)) for path in paths), strict=True)

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +33,8 @@ class Progress:
     """The weight of the adaptive entropy bonus."""
     pending: tuple[int, ...] = ()
     """Positions in the stream of problems that were issued but not yet trained on. A resumed run takes them first."""
+    mastered: dict[str, int] = field(default_factory=dict)
+    """Under `data.retire_after`, how many of a problem's latest groups were all right, by a hash of the problem."""
 
 
 class RunDirectory:

@@ -1,4 +1,4 @@
-"""The RL loop of `moerl train`, and its first batch alone for `moerl audit`, as every trainer rank runs them."""
+"""The RL loop of `moerl train`, and its sampling alone for `moerl audit`, as every trainer rank runs them."""
 
 import logging
 from contextlib import closing
@@ -133,10 +133,13 @@ class _Loop:
 
 
 def audit(job: Job) -> None:
-    """Sample and grade a run's first batch, after any warm start, and do not train on it."""
-    trainer = load_trainer(job)
+    """Sample and grade a run's batches, after any warm start, and do not train on them."""
+    trainer, progress, steps = load_trainer(job), Progress(), job.recipe.train.steps
     if job.recipe.warm_start.max_updates:
         warm_start(job, trainer)
     with closing(RolloutClient(job, trainer)) as client:
-        client.sync_weights(0)
-        client.collect(Progress())
+        while progress.step < steps:
+            client.sync_weights(progress.step)
+            progress = client.collect(progress).progress
+            if steps > 1:
+                log.info(f"Sampled batch {progress.step:,} of {steps:,}.")

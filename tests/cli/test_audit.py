@@ -1,7 +1,13 @@
 import json
+import shlex
+from unittest import mock
 
 import pytest
 
+from moerl.config.loading import load_recipe
+from moerl.config.task import Source
+from moerl.data.readers import read_problems
+from moerl.errors import InputError
 from moerl.rewards.audit import judge_rollouts
 from moerl.runs import files
 from moerl.supervisor.main import Supervisor
@@ -113,3 +119,40 @@ def test_a_random_model_finds_sums_too_hard_and_a_warm_start_changes_that(run_au
 def test_the_verdict_follows_what_rl_could_learn_from(groups, verdict):
     rows = [{"group": n, "correctness": score, "finish": "stop"} for n, group in enumerate(groups) for score in group]
     assert judge_rollouts(rows, 2)[1] == verdict
+
+
+def test_pass_rates_are_written_as_files_that_training_reads_like_their_sources(moerl, run_audit, job):
+    (job.folder / "reward.py").write_text("def compute_score(solution_str, ground_truth): return ground_truth == '1.5'")
+    rows = [f"{number};+{number};{'1,5' if number % 3 else '2'}" for number in range(70)]
+    (job.folder / "sums.csv").write_text("\n".join(["left;right;gold", *rows]))
+    sums = {"path": f"{job.folder}/sums.csv", "prompt_template": "{left}{right}", "columns": {"answer": "gold"}}
+    generated = {"path": "builtin:addition", "options": {"size": 5}, "weight": 9}
+    train = f"data.train={json.dumps([sums | {'decimal_mark': ',', 'weight': 1}, generated])}"
+    output = job.folder / "rates.jsonl"
+    # The audit would rightly call this reward broken.
+    with mock.patch("moerl.cli.audit._probe_rewards", return_value=[]):
+        _, _, err = moerl("audit", job.recipe, ONE_RANK, train, f"--output={output}")
+    rated = list(files.read_jsonl(job.folder / "rates-1.jsonl"))
+    assert [row["pass_rate"] for row in rated] == [bool(number % 3) for number in range(70)]
+    assert "pass rates of 5 problems" in err
+
+    (override,) = shlex.split(err.partition("sometimes solved, add ")[2].splitlines()[0])
+    first, second = load_recipe(job.recipe, [override, "data.train.0.pass_rate=[0.5,1]"]).data.train_sources
+    expected = [(f"{number}+{number}", "1.5", "sums") for number in range(70) if number % 3]
+    assert [(problem.prompt, problem.answer, problem.source) for problem in read_problems(first)] == expected
+    assert (first.weight, second.weight) == (1, 9)
+    with pytest.raises(InputError, match="no row has a pass_rate within"):
+        list(read_problems(second))
+    status, _, err = moerl("audit", job.recipe, train, f"--output={output}")
+    assert status == 2 and "rates-1.jsonl exists" in err
+
+
+@pytest.mark.parametrize(("cell", "kept"), [("0.5", 2), ("50%", 2), ("0.95", 1), ("", 0), ("50", 0), ("nan", 0)])
+def test_a_pass_rate_is_read_as_spreadsheets_save_it(tmp_path, cell, kept):
+    (tmp_path / "rates.csv").write_text(f"prompt,answer,Pass Rate\na,1,0.1\nb,2,{cell}\n")
+    problems = read_problems(Source(path=f"{tmp_path}/rates.csv", pass_rate=[0.1, 0.9]))
+    if kept:
+        assert len(list(problems)) == kept
+    else:
+        with pytest.raises(InputError, match=r"rates\.csv:3: the pass_rate .* is not a number from 0 to 1"):
+            list(problems)

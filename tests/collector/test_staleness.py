@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from moerl.collector.collector import ProblemQueue
+from moerl.collector.drawing import ProblemQueue
 from moerl.errors import RunError
 from moerl.runs.directory import Progress
 from moerl.runtime.background import in_thread
