@@ -7,10 +7,11 @@ import inspect
 import itertools
 import operator
 import random
+import string
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from pydantic import ConfigDict, PositiveInt, ValidationError, validate_call
+from pydantic import ConfigDict, Field, PositiveInt, ValidationError, validate_call
 
 from moerl.config.section import BUILTIN
 from moerl.config.task import GYM, Source
@@ -109,6 +110,20 @@ def _countdown(held_out: bool, size: PositiveInt = _SIZE, numbers: PositiveInt =
 
 
 @_checked
+def _decimals(held_out: bool, size: PositiveInt = _SIZE, numbers: Annotated[int, Field(ge=2, le=100)] = 5) -> Any:
+    """The largest of some decimals. They share their whole part and differ in length, as 9.9 and 9.11 do."""
+
+    def draw(rng: random.Random) -> _Drawn:
+        whole, fractions = rng.randint(1, 20), set[str]()
+        while len(fractions) < numbers:
+            fractions.add("".join(rng.choices(string.digits, k=rng.randint(0, 2))) + rng.choice("123456789"))
+        rising = [f"{whole}.{fraction}" for fraction in sorted(fractions)]
+        return _Drawn(f"Which is largest: {', '.join(rng.sample(rising, numbers))}?", rising[-1], {}, str(rising))
+
+    return _split(draw, held_out, size)
+
+
+@_checked
 def _lookup(held_out: bool, size: PositiveInt = _SIZE) -> Iterator[_Drawn]:
     """Four-digit keys, whose values are a hash that only the tool `lookup` knows.
 
@@ -174,5 +189,6 @@ _TASKS: dict[str, Callable[..., Iterator[_Drawn]]] = {
     f"{BUILTIN}addition": _addition,
     f"{BUILTIN}arithmetic": _arithmetic,
     f"{BUILTIN}countdown": _countdown,
+    f"{BUILTIN}decimals": _decimals,
     f"{BUILTIN}lookup": _lookup,
 }

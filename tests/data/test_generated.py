@@ -20,7 +20,9 @@ def test_addition_is_correct_and_holds_out_both_orders_of_a_sum():
     assert not seen & unseen
 
 
-@pytest.mark.parametrize("path", ["builtin:arithmetic", "builtin:countdown", "builtin:lookup", "gym:leg_counting"])
+@pytest.mark.parametrize(
+    "path", ["builtin:arithmetic", "builtin:countdown", "builtin:decimals", "builtin:lookup", "gym:leg_counting"]
+)
 def test_no_size_puts_a_problem_on_both_sides(path):
     (train, _), (fewer, held_out) = splits(path, size=300), splits(path, size=40)
     assert len({problem.prompt for problem in train + held_out}) == 340 and train[:40] == fewer
@@ -33,6 +35,16 @@ def test_arithmetic_and_countdown_have_the_answers_that_python_gives():
         expression = problem.gold_response.removeprefix("\\boxed{")[:-1]
         assert eval(expression) == int(problem.answer)
         assert sorted(map(int, re.findall(r"\d+", expression))) == problem.row["nums"]
+
+
+def test_the_largest_decimal_is_the_answer_and_is_alone():
+    train, held_out = splits("builtin:decimals", size=300)
+    places = set()
+    for problem in train + held_out:
+        values = list(map(float, re.findall(r"\d+\.\d+", problem.prompt)))
+        assert len(set(values)) == 5 and max(values) == float(problem.answer)
+        places.add(values.index(max(values)))
+    assert len(places) == 5
 
 
 def test_a_small_task_gives_all_that_it_has():
