@@ -170,7 +170,8 @@ def checked_completion(completion: Completion, new_tokens: int, arch: Architectu
 
     A token from weights outside `versions` is an error.
     """
-    if wrong := set(np.unique(completion.versions).tolist()).difference(versions):
+    extremes = (int(completion.versions.min()), int(completion.versions.max())) if completion.ids else ()
+    if wrong := set(extremes).difference(versions):
         allowed = f"step {versions[0]}" if len(versions) == 1 else f"steps {versions[0]} to {versions[-1]}"
         raise SamplerError(f"The sampler used the weights of step {min(wrong)}, not those of {allowed}.")
     return replace(completion, routes=routes_of(completion, new_tokens + len(completion.ids), arch))

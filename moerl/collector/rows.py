@@ -18,20 +18,19 @@ Row = dict[str, Any]
 def as_row(episode: Episode, segments: list[Segment], sample: Sample, recipe: Recipe) -> Row:
     """An episode as a row of the run's rollouts, less its grade. Its prompt and response are its last reply's."""
     versions = np.concatenate([segment.versions for segment in segments] or [np.zeros(0, int)])
-    starts = np.flatnonzero(np.diff(versions, prepend=-1))
-    runs = np.column_stack([versions[starts], np.diff(starts, append=len(versions))]).tolist()
     row = {
         "problem_id": episode.problem.id,
         "prompt": sample.prompt_text,
         "response": sample.response,
         "answer": None if episode.problem.answer is None else str(episode.problem.answer),
         "finish": "length" if episode.is_truncated else "stop",
-        "policy_version": min((version for version, _ in runs), default=None),
+        "policy_version": int(versions.min()) if len(versions) else None,
         "prompt_ids": sample.prompt_ids,
         "response_ids": sample.ids,
     }
     if recipe.rollout.max_staleness:
-        row["token_versions"] = runs
+        starts = np.flatnonzero(np.diff(versions, prepend=-1))
+        row["token_versions"] = np.column_stack([versions[starts], np.diff(starts, append=len(versions))]).tolist()
     if episode.problem.environment:
         last = episode.last_of(segments)
         row |= {
