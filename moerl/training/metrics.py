@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 
 from moerl import routing
-from moerl.backend import parallel
+from moerl.backend import cpu_matmul, parallel
 from moerl.backend.trainer import Scores, Trainer
 from moerl.batch import MicroBatch, UpdateTotals
 from moerl.config.objective import MismatchConfig
@@ -265,7 +265,10 @@ def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
     product, times = torch.empty_like(matrix), []
     for _ in range(repeats):
         start = time.perf_counter()
-        torch.mm(matrix, matrix, out=product)[0, 0].item()
+        if cpu_matmul.suits(matrix):  # as the experts do, and faster
+            cpu_matmul.multiply(matrix, matrix[None], [size])
+        else:
+            torch.mm(matrix, matrix, out=product)[0, 0].item()
         times.append(time.perf_counter() - start)
     return 2 * size**3 / min(times)
 
