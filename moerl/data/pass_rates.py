@@ -67,7 +67,8 @@ def require_same_problems(data: DataConfig, file: PassRateFile, scratch: Path, h
     """Refuse a source whose rows would give other problems from the file, before hours go into sampling them."""
     trial = scratch / "trial.jsonl"
     files.write_jsonl(trial, (row for _, row in _rows(file.source)))
-    (copy,) = data.model_copy(update={"train": Source(**file.settings | {"path": str(trial)})}).train_sources
+    tried = Source.model_validate(file.settings | {"path": str(trial)})
+    (copy,) = data.model_copy(update={"train": tried}).train_sources
     both = (read_problems(source, needs_answer=False, has_roles=has_roles) for source in (file.source, copy))
     for problem, again in zip(*both, strict=True):
         if (problem.prompt, problem.answer, problem.source) != (again.prompt, again.answer, again.source):
