@@ -135,6 +135,8 @@ EQUIVALENTS = (
     Equivalent("mismatch.geometric_range",
                {f"{_CORRECTION}.rollout_rs": str, f"{_CORRECTION}.rollout_rs_threshold": str},
                note="For `seq_mean_k1`"),
+    Equivalent("mismatch.score_centering", slime="--use-score-centering"),
+    Equivalent("mismatch.centering_top_k", slime="--score-centering-top-k"),
     Equivalent("router.replay", {"actor.megatron.router_replay.mode": "disabled"},
                slime="--use-rollout-routing-replay --use-routing-replay", note="R3 is `rollout`, and R2 is `trainer`"),
     Equivalent("router.freeze_after", {"model.override_config.moe_config.freeze_moe_router": bool}),

@@ -1,16 +1,20 @@
-"""Reading the arguments of verl's `main_ppo` as Hydra would: its options, a config file and the overrides."""
+"""Reading the arguments of verl's `main_ppo` as Hydra would: its options, a config file and the overrides.
+
+Hydra writes its values in OmegaConf's grammar, so OmegaConf reads them. Hydra itself is no dependency, because its
+stable releases would hold the math grader to an old ANTLR runtime.
+"""
 
 import argparse
 import difflib
+import re
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
 import yaml
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.utils import setup_globals
-from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ConfigDict, TypeAdapter, ValidationError
@@ -21,6 +25,8 @@ from moerl.errors import InputError
 _VERL_CONFIGS = ("ppo_trainer", "ppo_megatron_trainer", "dapo_trainer", "dapo_megatron_trainer")
 """The configs that come with verl and its DAPO recipe. The table has their defaults, so they are never read."""
 _LENIENT = ConfigDict(coerce_numbers_to_str=True, allow_inf_nan=False)
+_OVERRIDE = re.compile(r"(?P<prefix>~|\+{0,2})(?P<key>[\w$/@-]+(\.[\w$/@-]+)*)(=(?P<value>.*))?", re.DOTALL)
+_INTERPOLATION = re.compile(r"\$\{[^}]+\}")
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,8 @@ class Setting:
 def read_settings(arguments: list[str]) -> list[Setting]:
     """Return the settings that the arguments give, with interpolations resolved and the table's types enforced."""
     options = _parse_options(arguments)
-    setup_globals()  # Hydra's own interpolations, such as ${now:%Y}
+    # Hydra adds ${now:%Y} to OmegaConf's interpolations.
+    OmegaConf.register_resolver("now", lambda pattern: f"{datetime.now():{pattern}}", replace=True, use_cache=True)
     try:
         given = OmegaConf.create()
         if options.config_name:
@@ -117,20 +124,35 @@ def _read_config(name: str, folders: list[str], chain: tuple[Path, ...]) -> Dict
 
 def _apply(text: str, given: DictConfig) -> None:
     """Apply one override. `+` and `++` need no care, as the keys that exist differ between verl's releases."""
+    override = _OVERRIDE.fullmatch(text)
+    if not override or (override["value"] is None and override["prefix"] != "~"):
+        raise InputError(f"{text[:200]!r} is not KEY=VALUE. Give only what follows verl's own command.")
+    value = None if override["prefix"] == "~" else _parse_value(override["key"], override["value"].strip())
+    OmegaConf.update(given, override["key"], value, merge=isinstance(value, dict))
+
+
+def _parse_value(key: str, text: str) -> Any:
+    """Read an override's value. Its interpolations stay as they are, since a later override may decide them."""
+    hidden = {interpolation: f"_{uuid.uuid4().hex}" for interpolation in _INTERPOLATION.findall(text)}
+
+    def restore(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: restore(item) for name, item in value.items()}
+        if isinstance(value, list):
+            return list(map(restore, value))
+        for interpolation, stand_in in hidden.items():
+            value = value.replace(stand_in, interpolation) if isinstance(value, str) else value
+        return value
+
+    if not (plain := _INTERPOLATION.sub(lambda match: hidden[match[0]], text)):
+        return ""
     try:
-        override = OverridesParser.create().parse_override(text)
-    except HydraException as error:
-        cause = _first_line(error) or "it has a character that must be in quotes"
-        raise InputError(f"Hydra cannot read {text[:200]!r} as KEY=VALUE: {cause}.") from None
-    if override.is_sweep_override():
-        raise InputError(f"{text!r} is a sweep, and a recipe is one run. For a list, write [a,b]; for text, quote it.")
-    key, value = override.key_or_group, None if override.is_delete() else override.value()
-    if override.is_list_extend():
-        earlier = OmegaConf.select(OmegaConf.merge(_defaults(), given), key)
-        if not OmegaConf.is_list(earlier) or not isinstance(value, list):
-            raise InputError(f"{text!r} extends {key}, which is not a list.")
-        value = [*earlier, *value]
-    OmegaConf.update(given, key, value, merge=isinstance(value, dict))
+        return restore(OmegaConf.create({"text": plain, "value": "${oc.decode:${text}}"}).value)
+    except (OmegaConfBaseException, RecursionError):
+        raise InputError(
+            f"{key}={text[:200]!r} is not one value. Write a list as [a,b], and put other text in quotes that reach "
+            "the command. A recipe is one run, so sweeps and Hydra's functions are not read."
+        ) from None
 
 
 def _defaults() -> DictConfig:

@@ -202,7 +202,9 @@ def _dynamic_sampling(verl: Verl) -> Any:
     batch = verl.positive("data.train_batch_size")
     drawn, most = verl["data.gen_batch_size"] or batch, verl["algorithm.filter_groups.max_num_gen_batches"]
     rounds = math.ceil(most * drawn / batch) if most > 0 else _UNLIMITED_ROUNDS
-    if verl["algorithm.filter_groups.metric"] not in ("acc", "score"):
+    # The whole reward is the correctness unless it has a penalty.
+    whole = () if verl[f"{_OVERLONG}.enable"] else ("reward", "seq_reward")
+    if verl["algorithm.filter_groups.metric"] not in ("acc", "score", *whole):
         reason = "Groups are filtered by correctness, before any penalty or auxiliary reward"
         return _lost("algorithm.filter_groups.metric", reason, rounds)
     return rounds if most > 0 else Outcome(rounds, "verl has no limit. At moerl's, tied groups fill the batch")

@@ -8,7 +8,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from moerl.config import equivalents
-from moerl.config.equivalents import EQUIVALENTS, UNNECESSARY, UNSUPPORTED, VERL_DEFAULTS, full_name
+from moerl.config.equivalents import EQUIVALENTS, UNNECESSARY, UNSUPPORTED, VERL_DEFAULTS, VERL_RELEASE, full_name
 from moerl.config.loading import KEYS, SECTIONS, load_recipe
 from moerl.errors import InputError
 from moerl.migration.arguments import default_of
@@ -29,10 +29,15 @@ def test_the_table_names_only_keys_that_exist_and_every_rule_has_its_row():
     assert [key for key in re.findall(rf"`((?:{'|'.join(SECTIONS)})\.\w+)", prose) if key not in KEYS] == []
 
 
-def test_the_defaults_are_verls_own(shared_file):
-    configs = [
-        OmegaConf.load(shared_file(f"data/verl/_generated_ppo_{kind}trainer.yaml")) for kind in ("", "megatron_")
-    ]
+@pytest.fixture
+def verl_configs(shared_file):
+    """verl's whole default configs for FSDP and Megatron, from its release's tag or its sdist."""
+    folder = f"data/verl-project/verl/v{VERL_RELEASE}/verl/trainer/config"
+    return [shared_file(f"{folder}/_generated_ppo_{kind}trainer.yaml") for kind in ("", "megatron_")]
+
+
+def test_the_defaults_are_verls_own(verl_configs):
+    configs = list(map(OmegaConf.load, verl_configs))
     derived = {"trainer.default_local_dir", "rollout.prompt_length", "rollout.response_length"}  # from other settings
     checked = 0
     for name in VERL_DEFAULTS.keys() - derived:

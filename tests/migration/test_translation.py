@@ -60,6 +60,7 @@ def test_defaults_that_moerl_cannot_honour_are_reported_too(translated):
 @pytest.mark.parametrize(
     ("arguments", "expected"),
     [
+        ("algorithm.filter_groups.enable=true", {"objective.name": "dapo", "objective.dynamic_sampling_rounds": 10}),
         ("algorithm.norm_adv_by_std_in_grpo=False", {"objective.advantage": "mean"}),
         (
             f"{ACTOR}.clip_ratio=0.3 {ACTOR}.clip_ratio_low=null",
@@ -131,7 +132,11 @@ def test_defaults_that_moerl_cannot_honour_are_reported_too(translated):
             "+data.apply_chat_template_kwargs={a:1} +data.apply_chat_template_kwargs.enable_thinking=False",
             {"data.chat_template_kwargs": {"a": 1, "enable_thinking": False}},
         ),
-        ("data.train_files=[a] data.train_files=extend_list(b)", {"data.train": ["a", "b"]}),
+        (
+            "data.train_files=[${trainer.experiment_name}/a,'b,${data.prompt_key}'] trainer.experiment_name=x",
+            {"data.train": ["x/a", "b,prompt"]},
+        ),
+        ("trainer.experiment_name=run${now:%%}", {"name": "run%"}),
     ],
 )
 def test_settings_are_carried_over(translated, arguments, expected):
@@ -199,9 +204,9 @@ def test_a_config_file_of_the_users_comes_between_the_defaults_and_the_overrides
         ("data.train_batch_size=0", "must be above 0"),
         ("data.train_batch_size=300", "must divide data.train_batch_size"),
         ("data.train_files=[]", "data.train_files would give an invalid recipe"),
-        ("data.seed=1,2", "is a sweep"),
-        ("data.seed=[1", "Hydra cannot read 'data.seed=[1'"),
-        ("verl.trainer.main_ppo", "Hydra cannot read"),
+        ("data.seed=1,2", "sweeps and Hydra's functions are not read"),
+        ("data.seed=[1", "data.seed='[1' is not one value"),
+        ("verl.trainer.main_ppo", "is not KEY=VALUE"),
         ("data.seed=${nowhere}", "data.seed=${nowhere}: Interpolation key 'nowhere' not found"),
         ("--multirun", "unrecognized arguments: --multirun"),
         ("--config-name=absent", "There is no config absent.yaml"),
