@@ -240,6 +240,8 @@ UNSUPPORTED = (
                 switch="reward.sandbox_fusion.url"),
     Unsupported("rollout.multi_turn.*", "Tools need porting. Name plain functions in `environment.tools`",
                 switch="rollout.multi_turn.enable"),
+    Unsupported("data.tool_config_path data.function_tool_path",
+                "Tools need porting. Name plain functions in `environment.tools`"),
     Unsupported("rollout.agent.default_agent_loop rollout.agent.agent_loop_config_path "
                 "rollout.agent.custom_async_server.*",
                 "An agent loop needs porting. Name yours in `environment.agent`", ("single_turn_agent",)),
@@ -248,6 +250,8 @@ UNSUPPORTED = (
     Unsupported("trainer.v1.trainer_mode async_training.*",
                 "Asynchronous RL is arranged differently. Set `rollout.max_staleness`", ("sync",)),
     Unsupported("rollout.name", "moerl samples with vLLM", ("vllm",)),
+    Unsupported("rollout.engine_kwargs.*",
+                "moerl sets its servers' options itself. It can attach to yours, through `rollout.servers`"),
     Unsupported("rollout.do_sample", "Training always samples", (True,)),
     Unsupported("rollout.ignore_eos rollout.over_sample_rate", "Every response runs to its stop token, and no further"),
     Unsupported("rollout.dtype actor.fsdp_config.dtype actor.megatron.dtype",
@@ -322,7 +326,7 @@ UNNECESSARY = (
                 f"{_LAYERS}.num_layers_in_* {_LAYERS}.account_for_* {_LAYERS}.deallocate_pipeline_outputs",
                 "The trainer is Megatron-core, and no layout changes a gradient"),
     Unnecessary("*fused_kernel* *use_torch_compile model.use_liger model.tiled_mlp.* actor.entropy_checkpointing "
-                f"actor.entropy_from_logits_* actor.optim.optimizer_impl {_LAYERS}.*_fusion {_LAYERS}.moe_grouped_gemm "
+                f"*.entropy_from_logits_* actor.optim.optimizer_impl {_LAYERS}.*_fusion {_LAYERS}.moe_grouped_gemm "
                 f"{_LAYERS}.persist_layer_norm {_LAYERS}.attention_backend {_LAYERS}.use_flash_attn "
                 f"{_LAYERS}.moe_token_dispatcher_type {_LAYERS}.moe_enable_deepep {_LAYERS}.moe_shared_expert_overlap "
                 "model.override_config.attn_implementation",
@@ -330,7 +334,8 @@ UNNECESSARY = (
     Unnecessary("rollout.gpu_memory_utilization rollout.max_num_* rollout.max_model_len rollout.free_cache_engine "
                 "rollout.enforce_eager rollout.cudagraph_* rollout.enable_chunked_prefill "
                 "rollout.enable_prefix_caching rollout.*_parallel_size rollout.n_gpus_per_node rollout.nnodes "
-                "rollout.multi_stage_wake_up rollout.disable_log_stats rollout.skip_tokenizer_init",
+                "rollout.multi_stage_wake_up rollout.disable_log_stats rollout.skip_tokenizer_init "
+                "rollout.scheduling_policy",
                 "The memory plan sizes vLLM's cache and batches, and moerl sets up its servers"),
     Unnecessary("rollout.checkpoint_engine.* rollout.update_weights_bucket_megabytes rollout.layered_summon "
                 "model.lora.merge", "Weights are synced in chunks, with any adapters merged"),
@@ -349,7 +354,7 @@ UNNECESSARY = (
                 "These tune an adaptive KL or the bypass mode, and that is reported itself if it is on"),
     Unnecessary(f"trainer.log_val_generations trainer.*_data_dir rollout.trace.* {_OVERLONG}.log",
                 "Every response is stored in `run_dir`, with its rewards"),
-    Unnecessary("actor.checkpoint.* trainer.del_local_ckpt_after_load",
+    Unnecessary("actor.checkpoint.* actor.optim.use_checkpoint_opt_param_scheduler trainer.del_local_ckpt_after_load",
                 "A checkpoint always has all that resuming needs, and the last model is exported"),
 )
 # fmt: on

@@ -8,6 +8,7 @@ import argparse
 import difflib
 import re
 import uuid
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
@@ -147,7 +148,8 @@ def _parse_value(key: str, text: str) -> Any:
     if not (plain := _INTERPOLATION.sub(lambda match: hidden[match[0]], text)):
         return ""
     try:
-        return restore(OmegaConf.create({"text": plain, "value": "${oc.decode:${text}}"}).value)
+        with warnings.catch_warnings(action="error", category=UserWarning):  # of [a,], which Hydra refuses
+            return restore(OmegaConf.create({"text": plain, "value": "${oc.decode:${text}}"}).value)
     except (OmegaConfBaseException, RecursionError):
         raise InputError(
             f"{key}={text[:200]!r} is not one value. Write a list as [a,b], and put other text in quotes that reach "

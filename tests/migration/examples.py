@@ -18,6 +18,8 @@ class Example:
     upstream: str = ""
     """GitHub's OWNER/REPOSITORY/COMMIT/PATH of a script with no `text`. Its copy is under MOERL_TEST_DATA/data."""
     is_dense: bool = False
+    fits: bool = True
+    """Whether the job fits its GPUs as it is translated."""
 
 
 def _script(settings):
@@ -36,6 +38,7 @@ OWN = {
             $W.actor.loss_agg_mode=seq-mean-token-mean data.train_batch_size=64 $W.actor.ppo_mini_batch_size=32
             $W.rollout.n=6 data.max_response_length=3000 trainer.total_epochs=2 trainer.val_before_train=false
             model_engine=megatron $W.actor.megatron.expert_model_parallel_size=8 $W.actor.megatron.param_offload=true
+            $W.actor.megatron.tensor_model_parallel_size=2 $W.rollout.tensor_model_parallel_size=4
             $W.rollout.val_kwargs.temperature=0.7 $W.rollout.val_kwargs.top_p=0.8 trainer.experiment_name=sums
         """),
         expected={
@@ -144,6 +147,7 @@ UPSTREAM = {
         expected={"objective.name": "grpo", "objective.kl_coef": 0.001, "rollout.group_size": 5, "train.epochs": 15},
         unsupported={KEEPS_ALL},
         is_dense=True,
+        fits=False,  # FSDP shards the weights, the gradients and the reference model, and data parallelism does not
     ),
     "verl-grpo-lora": Example(
         upstream="verl-project/verl/cfc788bb3c76/examples/tuning/lora/run_qwen3_30b_a3b_megatron.sh",

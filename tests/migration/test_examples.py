@@ -24,6 +24,7 @@ from tests.support.published import save_config
 
 EXAMPLES = OWN | UPSTREAM
 PYTHON_PATH = {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
+ROWS = 8
 QWEN3_8B = {
     "model_type": "qwen3",
     "architectures": ["Qwen3ForCausalLM"],
@@ -75,7 +76,7 @@ def with_its_data(recipe):
                 "reward_model": {"style": "rule", "ground_truth": str(number + 1)},
                 "extra_info": {"index": number},
             }
-            for number in range(8)
+            for number in range(ROWS)
         ]
         path.parent.mkdir(parents=True, exist_ok=True)
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
@@ -105,8 +106,12 @@ def test_the_recipe_passes_a_dry_run_at_full_size_with_no_gpu(recipe, moerl, tmp
         (model / "config.json").write_text(json.dumps(QWEN3_8B))
     else:
         save_config("Qwen/Qwen3-30B-A3B", model)
-    status, out, error = moerl("train", recipe, f"model.path={model}", "--dry-run")
-    print(error)
+    command = ["train", recipe, f"model.path={model}", "--dry-run"]
+    status, out, error = moerl(*command)
+    if not EXAMPLES[name].fits:
+        cure = re.search(r"It does not fit.* It would with:\n(.*)", error)
+        assert status == 0 and cure, error
+        status, out, error = moerl(*command, *cure[1].split())
     assert status == 0 and re.search(r"It fits .*[48] H100s", error) and "prompts_per_step" in out, error
 
 
@@ -116,7 +121,7 @@ def made_tiny(recipe):
     return [
         *("model.path=builtin:tiny-moe-chat", f"reward.correctness={Path.cwd()}/reward.py:compute_score"),
         *("rollout.max_new_tokens=8", f"rollout.prompts_per_step={load_recipe(recipe).train.updates_per_step}"),
-        *("train.steps=2", f"run_dir={Path.cwd()}/run", "wandb.project=null", "rollout.quantization=null"),
+        *(f"run_dir={Path.cwd()}/run", "wandb.project=null", "rollout.quantization=null"),
         *("parallel.expert=auto", "parallel.tensor=1", "parallel.pipeline=1", "parallel.context=1"),
         *("cluster.nodes=1", "cluster.trainer_ranks=1", "cluster.rollout_tensor=1"),
     ]
@@ -132,8 +137,9 @@ def assert_has_trained(recipe):
 
 @pytest.mark.parametrize("name", OWN)
 def test_the_recipe_trains_a_tiny_model(recipe, ranks):
+    two_steps = f"train.epochs={2 * load_recipe(recipe).train.updates_per_step / ROWS}"
     in_process = ["rollout.engine=transformers", "offload.trainer=auto"]
-    with supervising(load_recipe(recipe, [*made_tiny(recipe), *in_process])) as supervisor:
+    with supervising(load_recipe(recipe, [*made_tiny(recipe), two_steps, *in_process])) as supervisor:
         ranks(1).run(pkgutil.resolve_name(TRAIN.entry), supervisor.job)
     assert_has_trained(recipe)
 
@@ -142,7 +148,7 @@ def test_the_recipe_trains_a_tiny_model(recipe, ranks):
 @pytest.mark.parametrize("name", UPSTREAM)
 def test_verls_script_trains_a_tiny_model_through_vllm(run_script):
     run_script(shlex.join([*MOERL, "from-verl", "--output", "recipe.yaml"]))
-    command = [*MOERL, "train", with_its_data("recipe.yaml"), *made_tiny("recipe.yaml")]
+    command = [*MOERL, "train", with_its_data("recipe.yaml"), *made_tiny("recipe.yaml"), "train.steps=2"]
     process = subprocess.run(command, env=os.environ | PYTHON_PATH, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     assert_has_trained("recipe.yaml")

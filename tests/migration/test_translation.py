@@ -206,6 +206,7 @@ def test_a_config_file_of_the_users_comes_between_the_defaults_and_the_overrides
         ("data.train_files=[]", "data.train_files would give an invalid recipe"),
         ("data.seed=1,2", "sweeps and Hydra's functions are not read"),
         ("data.seed=[1", "data.seed='[1' is not one value"),
+        ("data.train_files=[a,]", "is not one value"),
         ("verl.trainer.main_ppo", "is not KEY=VALUE"),
         ("data.seed=${nowhere}", "data.seed=${nowhere}: Interpolation key 'nowhere' not found"),
         ("--multirun", "unrecognized arguments: --multirun"),

@@ -38,6 +38,7 @@ def test_what_needs_the_first_evaluation_or_a_later_step_is_refused():
         load_recipe("quickstart", ["train.epochs=1", "train.profile_steps=[4]"]).with_epochs_as_steps(10, 4)
 
 
+@pytest.mark.slow
 def test_epochs_see_every_problem_and_resume(moerl, ranks, tiny_job):
     job, settings = tiny_job(), [ONE_RANK, "eval.at_start=false", "name=<b>my run", "rollout.max_new_tokens=3"]
     job.train_on(ranks(1), *settings, "train.epochs=1")  # six problems, four to a step
@@ -51,6 +52,8 @@ def test_epochs_see_every_problem_and_resume(moerl, ranks, tiny_job):
     assert "no evaluation from before training" in " ".join(moerl("doctor", job.run.path)[1].split())
     status, _, error = moerl("compare", job.run.evaluation("held", 0), job.run.path)
     assert status == 2 and "moerl eval RUN/config.yaml" in error
+    assert moerl("eval", job.run.config, "--output", job.folder / "base")[0] == 0
+    assert moerl("compare", job.folder / "base", job.run.path)[0] == 0
     assert moerl("report", job.run.path)[0] == 0
     assert '"name": "\\u003cb>my run"' in (job.run.path / "report.html").read_text()
 
