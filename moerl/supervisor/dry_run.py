@@ -64,8 +64,8 @@ def _gpus_needed(recipe: Recipe, task: TaskSpec) -> int:
     require_usable_machine()  # GPUs that torch cannot use must not pass for none
     try:
         work = replace(workload_of(recipe if task.samples else without_servers(recipe)), is_supervised=not task.samples)
-    except InputError:  # the preflight says it better, from the data
-        return 0
+    except InputError:  # the preflight says it better, unless it first refuses a GPU's settings on a CPU
+        return (recipe.cluster.max_gpus or 0) if task.samples else 0
     plan, gpus = _try_plan(recipe, task, work, here), recipe.cluster.max_gpus or _NODE_GPUS
     if isinstance(plan, Plan) and not plan.overfull:
         return 0
