@@ -94,7 +94,7 @@ def run_audit(recipe: Recipe, problems: int | None, output: Path | None = None) 
 
     with scratch_folder() as scratch:
         temporary = audited.model_copy(update={"run_dir": f"{scratch}/run"})
-        checked = check_as_written(temporary, scratch, AUDIT, gpus=0 if problems else None)  # it samples here
+        checked = check_as_written(temporary, scratch, AUDIT, gpus=None if problems == 0 else 0)  # it samples here
         checks = [*_judge_data(checked.prepared, recipe.data.skip), *_probe_rewards(recipe, checked)]
         rows = sum(map(len, checked.prepared.dataset.train))
         names = [stored[0].id.rpartition(":")[0] for stored in checked.prepared.dataset.train]
