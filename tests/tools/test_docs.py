@@ -75,6 +75,7 @@ def test_every_key_that_a_page_names_exists():
     sections = "|".join(SECTIONS)
     for page in pages():
         text = page.read_text().partition(migration_page.MARKER)[0]  # its tables have verl's keys, and their own tests
+        text = re.sub(r"(?m)^moerl from-verl (.*\\\n)*.*", "", text)
         for key in re.findall(rf"[` ']((?:{sections})\.\w+)[`=]", text):
             assert key in KEYS or key.endswith((".py", ".safetensors", ".json", ".jsonl", ".log")), (
                 f"{page.name}: {key}"
