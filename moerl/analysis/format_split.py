@@ -30,7 +30,7 @@ class Share:
     interval: tuple[float, float]
 
     def __str__(self) -> str:
-        return f"{self.difference:+.3f} ({self.interval[0]:+.3f} to {self.interval[1]:+.3f})"
+        return f"{self.difference:+z.3f} ({self.interval[0]:+.3f} to {self.interval[1]:+.3f})"
 
 
 @dataclass(frozen=True)

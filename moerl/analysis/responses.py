@@ -19,7 +19,7 @@ Row = dict[str, Any]
 _PER_TOKEN = frozenset({"prompt_ids", "response_ids", "response_mask", "token_versions"})
 _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _SEGMENTS = msgspec.json.Decoder(list[msgspec.Raw] | None)
-_REASONING = re.compile(r".*?</think>|\s*<think>.*", re.DOTALL)  # the prompt may have opened it
+_OPEN, _CLOSE = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
@@ -84,19 +84,25 @@ def parts_of(row: Row) -> list[Part]:
 
     Episodes of the first release have no `messages`, so each is one text.
     """
-    parts, turn = [], 0
+    parts: list[Part] = []
+    turn = 0
+    # Where the prompt opens the reasoning, a reply that is cut off inside it has neither tag.
+    is_opened = row.get("finish") == "length" and str(row.get("prompt")).rstrip().endswith(_OPEN)
     for message in row.get("messages") or [{"role": "assistant", "content": row["response"]}]:
         if message["role"] == "assistant":
             turn += 1
-            parts += _reply_parts(turn, message)
+            parts += _reply_parts(turn, message, is_opened)
         else:
             parts.append(Part(turn, message["role"], "text", message["content"]))
     return parts
 
 
-def _reply_parts(turn: int, message: dict[str, Any]) -> Iterator[Part]:
+def _reply_parts(turn: int, message: dict[str, Any], is_opened: bool) -> Iterator[Part]:
+    """One reply's parts. As for the rewards, its reasoning runs through the last closing tag, or else to its end."""
     written, calls = message["content"], message.get("tool_calls") or []
-    reasoning = found[0] if (found := _REASONING.match(written)) else ""
+    reasoning = "".join(written.rpartition(_CLOSE)[:2])
+    if _OPEN in written[len(reasoning) :] or (is_opened and not reasoning and not calls):
+        reasoning = written
     text = message.get("text", "") if calls else written.removeprefix(reasoning)
     if reasoning:
         yield Part(turn, "assistant", "reasoning", reasoning)

@@ -207,7 +207,7 @@ def gain_from_format(history: History) -> Finding | None:
             onsets.append(last)
             evidence.append(
                 f"On {name}, accuracy gained {result.difference:+.3f} from step {first} to step {last}. Format gives "
-                f"{split.format}, and the rest {split.rest}. Responses that are unreadable or cut off went from "
+                f"{split.format}, and the rest {split.rest}. Responses that the reward could not read went from "
                 f"{split.troubled[0]:.0%} to {split.troubled[1]:.0%}."
             )
     if not evidence:
@@ -225,21 +225,23 @@ def gain_from_format(history: History) -> Finding | None:
 @detects("unproven gain")
 def unproven_gain(history: History) -> Finding | None:
     """The run has finished, and no held-out set has changed by more than its noise."""
-    if (step := history.step) < history.recipe.train.steps:
+    run, step = history.run, history.step
+    if step < history.recipe.train.steps:
         return None
-    gains = {name: gain for name in history.run.evaluated_sets() if (gain := history.gain(name))}
-    if not gains and not history.recipe.eval.at_start and history.run.evaluated_sets():
+    names = [name for name in run.evaluated_sets() if {0, step} <= set(run.evaluated_steps(name))]
+    if not names and not history.recipe.eval.at_start and run.evaluated_sets():
         cause = "eval.at_start=false skipped it, so the held-out scores have no baseline."
-        fix = f"Evaluate the base model with `moerl eval {history.run.config}`. Then `moerl compare` its folder with the run."
+        fix = f"Evaluate the base model with `moerl eval {run.config}`. Then `moerl compare` its folder with the run."
         return Finding("note", step, "There is no evaluation from before training.", cause, fix)
-    results = {name: result for name, (_, last, result) in gains.items() if last == step and result.problems > 9}
+    gains = {name: gain for name in names if (gain := history.gain(name))}
+    results = {name: result for name, (_, _, result) in gains.items() if result.problems > 9}
     if not results or any(result.interval[0] > 0 or result.interval[1] < 0 for result in results.values()):
         return None
     evidence = " ".join(
         f"On {name} the gain is {result.difference:+.3f} ({result.interval[0]:+.3f} to {result.interval[1]:+.3f})."
         for name, result in results.items()
     )
-    cause = "The change from the first evaluation is within the noise, so a rerun may not show it."
+    cause = "The change from step 0 is within the noise, so a rerun may not show it."
     fix = "Evaluate on more problems or train for longer, and compare several seeds with `moerl compare`."
     return Finding("note", step, evidence, cause, fix)
 

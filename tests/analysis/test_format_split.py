@@ -6,8 +6,8 @@ from statistics import fmean
 
 import numpy as np
 import pytest
+from scipy import stats
 
-from moerl.analysis.evaluation import paired
 from moerl.analysis.format_split import Readings, is_misread, split_readings
 from moerl.doctor.diagnosis import diagnose
 from moerl.doctor.history import History
@@ -44,10 +44,30 @@ def test_the_parts_are_those_of_a_count_over_all_pairs_of_responses(moerl, tmp_p
             for n in range(60)
         ]
         assert result["split"][part]["difference"] == pytest.approx(fmean(by_problem))
-        assert result["split"][part]["interval"] == pytest.approx(list(paired(np.zeros(60), by_problem).interval))
+        # The half disagreement that is added each way, and n for n - 1, all but cancel.
+        textbook = stats.ttest_1samp(by_problem, 0).confidence_interval()
+        assert result["split"][part]["interval"] == pytest.approx(list(textbook), abs=0.02 * np.ptp(textbook))
     assert result["split"]["unreadable"] == pytest.approx([1 - read.mean() for read in readable])
     assert moerl("compare", *paths)[1].endswith("B is better than A. Most of the gain is answer format.\n")
     assert moerl("compare", *paths[::-1])[1].endswith("B is worse than A.\n")
+
+
+def test_between_seeds_each_part_gets_welchs_interval(moerl, tmp_path):
+    rng = np.random.default_rng(0)
+    readable = [rng.random((len(shares), 200)) < np.c_[shares] for shares in ([0.3, 0.5, 0.6], [0.7, 0.8, 0.9, 1])]
+    right = [read & (rng.random(read.shape) < skill) for read, skill in zip(readable, (0.5, 0.7), strict=True)]
+    for name, *arm in zip("ab", right, readable, strict=True):
+        for seed, responses in enumerate(zip(*arm, strict=True)):
+            files.write_jsonl(tmp_path / f"{name}{seed}.jsonl", rows_with(*responses))
+    split = json.loads(moerl("compare", tmp_path / "a*", tmp_path / "b*", "--json")[1])["split"]
+
+    for part, are_both_read in (("format", False), ("rest", True)):
+        gains = np.zeros((3, 4))
+        for i, j, n in itertools.product(range(3), range(4), range(200)):
+            if (readable[0][i, n] and readable[1][j, n]) == are_both_read:
+                gains[i, j] += (int(right[1][j, n]) - int(right[0][i, n])) / 200
+        welch = stats.ttest_ind(gains.mean(0), gains.mean() - gains.mean(1), equal_var=False).confidence_interval()
+        assert split[part]["interval"] == pytest.approx(list(welch))
 
 
 def test_right_answers_that_the_reward_cannot_read_are_format_and_hide_no_loss(moerl, tmp_path):
@@ -160,3 +180,11 @@ def test_the_doctor_notes_a_gain_that_is_mostly_format_and_warns_at_the_end(tmp_
     ]
     assert [(finding.symptom, finding.severity) for finding in found] == [("gain from format", s) for s in severities]
     assert all("Format gives +0.400" in finding.evidence and "from 50% to 0%" in finding.evidence for finding in found)
+
+
+def test_a_run_that_skipped_its_first_evaluation_is_not_judged_from_a_later_one(tmp_path):
+    run = made_up_run(tmp_path, steps=20, settings=["train.steps=20", "eval.at_start=false"])
+    for step in (10, 20):
+        write_evaluation(run.evaluation("test", step), np.arange(100) < 50)
+    (finding,) = diagnose(History.read(tmp_path))
+    assert (finding.symptom, finding.evidence) == ("unproven gain", "There is no evaluation from before training.")

@@ -11,6 +11,8 @@ from contextlib import suppress
 
 import pytest
 
+from moerl.analysis.responses import parts_of
+from moerl.data.replies import opening_in, reasoning_and_content, with_opening
 from moerl.runs import files
 from tests.support.evaluations import write_evaluation
 from tests.support.histories import episode_rows, long_episode, made_up_run
@@ -95,6 +97,24 @@ def test_turns_and_calls_are_apart_and_control_codes_are_spelt_out(moerl, run):
     assert len(re.findall(r"(?m)^\S", output)) == 1 and output.count(ascii(CODES)[1:-1]) == 7
     for options in ([], ["--brief", "--text=title"], ["--json"]):
         assert moerl("rollouts", run.path, *options)[1].replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "response", "finish", "expected"),
+    [
+        ("Q", "<think>a</think>b</think>7", "stop", [("reasoning", "<think>a</think>b</think>"), ("text", "7")]),
+        ("Q", "<think>a</think>7<think>no", "stop", [("reasoning", "<think>a</think>7<think>no")]),
+        ("Q<think>\n", "a</think>7", "length", [("reasoning", "a</think>"), ("text", "7")]),
+        ("Q<think>\n", "perhaps 7", "length", [("reasoning", "perhaps 7")]),
+        ("Q", "perhaps 7", "length", [("text", "perhaps 7")]),
+        ("Q", "", "stop", [("text", "")]),
+    ],
+)
+def test_what_is_shown_as_the_reply_is_what_the_rewards_read(prompt, response, finish, expected):
+    parts = parts_of({"prompt": prompt, "response": response, "finish": finish})
+    assert [(part.kind, part.text) for part in parts] == expected
+    read = reasoning_and_content(with_opening(opening_in(prompt), response))[1]
+    assert "".join(part.text for part in parts if part.kind == "text") == read
 
 
 def test_following_shows_each_step_once_and_again_after_a_rewind_and_ends_with_the_run(moerl, run, monkeypatch):
