@@ -113,9 +113,9 @@ def _reply_parts(turn: int, message: dict[str, Any], is_opened: bool) -> Iterato
 
 
 def _arguments(arguments: dict[str, Any]) -> str:
-    """A call's arguments, one to a line. Text of several lines, such as code, is shown as it is."""
+    """A call's arguments, one to a line. Text of several lines, such as code, is indented under its name."""
     return "\n".join(
-        f"{name}:\n{value}"
+        f"{name}:\n{value}".replace("\n", "\n  ")
         if isinstance(value, str) and "\n" in value
         else f"{name}: {json.dumps(value, ensure_ascii=False)}"
         for name, value in arguments.items()

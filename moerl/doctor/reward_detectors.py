@@ -204,7 +204,7 @@ def gain_from_format(history: History) -> Finding | None:
             continue
         first, last, result = gain
         if (split := result.split) and split.is_mostly_format:
-            onsets.append(last)
+            onsets.append(first + 1)
             evidence.append(
                 f"On {name}, accuracy gained {result.difference:+.3f} from step {first} to step {last}. Format gives "
                 f"{split.format}, and the rest {split.rest}. Responses that the reward could not read went from "
@@ -218,7 +218,7 @@ def gain_from_format(history: History) -> Finding | None:
         " ".join(evidence),
         "The model has mostly learnt to finish in time, or to write its answer as the reward wants it.",
         "Report the rest beside the whole gain. To measure more than format, change the prompt, the reward or "
-        "rollout.max_new_tokens until the starting model's answers can be read.",
+        "the token budget until the starting model's answers can be read.",
     )
 
 

@@ -1,6 +1,6 @@
 // The rollouts section: a search over the whole responses that samples.py chose, each of which opens into its turns.
 // A response's text joins the page only once it is opened, since one can have a hundred thousand characters.
-const GROUPS_AT_ONCE = 6, PREVIEW_CHARACTERS = 240, PROMPT_CHARACTERS = 400, MOST_MARKS = 200;
+const GROUPS_AT_ONCE = 6, PREVIEW_CHARACTERS = 240, PROMPT_CHARACTERS = 400, LONG_PART_CHARACTERS = 1000, MOST_MARKS = 200;
 const TONES = { right: "good", partial: "warning", wrong: "fatal", fault: "note" };
 const GRADES = ["right", "partial", "wrong", "cut-off", "unreadable", "fault"];
 
@@ -54,10 +54,9 @@ function transcript(response, pattern) {
 
 // A button that scrolls to each marked match of an open response in turn.
 function matchButton(body) {
-  const marks = [...body.querySelectorAll("mark")], button = html("button", {}, `Go to match (${marks.length})`);
+  const marks = [...body.querySelectorAll("mark")], button = html("button", { class: "match" }, `Go to match (${marks.length})`);
   let index = -1;
-  button.onclick = (event) => {
-    event.preventDefault();
+  button.onclick = () => {
     marks[index]?.classList.remove("current");
     index = (index + 1) % marks.length;
     marks[index].classList.add("current");
@@ -67,6 +66,27 @@ function matchButton(body) {
   return marks.length > 0 && button;
 }
 
+// A button that shrinks each long part of an open response to a few lines, so that an episode's course can be seen.
+function foldButton(body, parts) {
+  const button = html("button", { class: "fold" }, "Fold long parts");
+  button.onclick = () => {
+    button.textContent = body.classList.toggle("folded") ? "Unfold" : "Fold long parts";
+    body.parentNode.scrollIntoView({ block: "nearest" });
+  };
+  return parts.length > 1 && parts.some(({ text }) => text.length > LONG_PART_CHARACTERS) && button;
+}
+
+// A menu that scrolls to a turn of an open response.
+function turnMenu(body) {
+  const headings = [...body.querySelectorAll("h4")];
+  const menu = html("select", { "aria-label": "Turn" }, html("option", {}, "Go to turn"), headings.map((heading) => html("option", {}, heading.textContent)));
+  menu.onchange = () => {
+    headings[menu.selectedIndex - 1].scrollIntoView();
+    menu.selectedIndex = 0;
+  };
+  return headings.length > 3 && menu;
+}
+
 function responseRow(response, pattern) {
   const { grades: [grade, ...flaws], figures, auxiliary, limit } = response;
   const { reward, correctness, advantage, turns, segments, tokens, ...penalties } = figures;
@@ -74,7 +94,7 @@ function responseRow(response, pattern) {
   const facts = [
     ...Object.entries(scores).filter(([, value]) => value !== undefined).map(([name, value]) => [name.replace("_", " "), number(value)]),
     advantage !== undefined && ["advantage", signed(advantage, 2)],
-  ].filter(Boolean).map(([name, value]) => html("span", {}, name, " ", html("b", {}, value)));
+  ].filter(Boolean).map(([name, value]) => html("span", {}, name, " ", html("strong", {}, value)));
   const sizes = [turns && counted(turns, "turn"), segments > 1 && counted(segments, "segment"), tokens !== undefined && counted(tokens, "token")];
   const notes = [...flaws.map((flaw) => flaw.replace("-", " ")), limit && limit !== "tokens" && `out of ${limit}`].filter(Boolean);
   const about = html("span", { class: "about" }, facts, sizes.filter(Boolean).map((size) => html("span", {}, size)),
@@ -86,14 +106,14 @@ function responseRow(response, pattern) {
     if (details.children.length > 1) return;
     const body = transcript(response, pattern);
     details.append(body);
-    fill(about, {}, [matchButton(body)]);
+    about.append(html("span", { class: "controls" }, matchButton(body), foldButton(body, response.parts), turnMenu(body)));
   };
   return details;
 }
 
 function promptBlock(prompt, pattern) {
   const whole = html("pre", { class: "prompt" }, marked(prompt, pattern));
-  if (prompt.length <= PROMPT_CHARACTERS) return prompt && whole;
+  if (prompt.length <= PROMPT_CHARACTERS || whole.querySelector("mark")) return prompt && whole;
   // Its end is the question, and its start often a system prompt that every problem shares.
   const end = html("pre", { class: "prompt" }, "… ", marked(prompt.slice(-PROMPT_CHARACTERS), pattern));
   const button = html("button", { class: "link" }, "Show the whole prompt");

@@ -93,7 +93,7 @@ def test_turns_and_calls_are_apart_and_control_codes_are_spelt_out(moerl, run):
     output = moerl("rollouts", run.path)[1]
     turns = [f"turn {n}: reasoning, turn {n}: reply, turn {n}: call run_python, tool" for n in (1, 2, 3)]
     assert ", ".join(re.findall(r"(?m)^  (\S.*)", output)) == f"prompt, {', '.join(turns)}, turn 4: reply, gold answer"
-    assert "    code:\n    rows = load(2)\n    for row in rows:\n        print(row.total)\n    timeout: 5\n" in output
+    assert "code:\n      rows = load(2)\n      for row in rows:\n          print(row.total)\n    timeout: 5\n" in output
     assert len(re.findall(r"(?m)^\S", output)) == 1 and output.count(ascii(CODES)[1:-1]) == 7
     for options in ([], ["--brief", "--text=title"], ["--json"]):
         assert moerl("rollouts", run.path, *options)[1].replace("\n", "").isprintable()

@@ -88,11 +88,21 @@ def test_an_episode_of_40_turns_and_30_000_tokens_is_found_and_opens_whole_as_te
     assert browser.texts(".read pre") == [message["content"] for message in episode["messages"][1::2]]
     assert browser.texts(".call code") == ["run_python"] * 39 and HOSTILE in browser.texts(".call pre")[36]
 
-    browser.click(".about button")
-    assert browser.texts(".about button") == ["Match 1 of 3"]
-    top = "document.querySelector('{}').getBoundingClientRect().top"
-    for in_view in ("mark.current", ".response summary"):
-        assert 0 <= browser.evaluate(top.format(in_view)) < browser.evaluate("innerHeight")
+    def is_uncovered(selector):
+        """Whether the element is what a reader sees at its own top left corner."""
+        corner = "document.elementFromPoint(...(({ x, y }) => [x + 2, y + 2])(node.getClientRects()[0]))"
+        return browser.evaluate(f"((node) => node.contains({corner}))(document.querySelector('{selector}'))")
+
+    browser.click("button.match")
+    assert browser.texts("button.match") == ["Match 1 of 3"]
+    assert is_uncovered("mark.current") and is_uncovered(".response summary")
+    browser.choose("Turn", "Turn 20")
+    assert is_uncovered(".turn:nth-child(20) h4") and not is_uncovered("mark.current")
+    height = "document.querySelector('.transcript').offsetHeight"
+    unfolded = browser.evaluate(height)
+    browser.click("button.fold")
+    browser.click("button.match")
+    assert browser.evaluate(height) < unfolded / 2 and is_uncovered("mark.current")
     assert browser.evaluate("document.documentElement.scrollWidth <= innerWidth")
     assert browser.evaluate("[document.title, document.scripts.length, document.images.length]") == [
         *("agent · moerl", 2, 0)
