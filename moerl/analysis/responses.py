@@ -57,10 +57,11 @@ def parse_response(line: str | bytes) -> Row:
     return row
 
 
-def read_responses(path: Path) -> Iterator[Row]:
+def read_responses(path: Path, needs_text: bool = True) -> Iterator[Row]:
     """The rows of a file of rollouts or of an evaluation, as `parse_response` gives them, and one at a time.
 
-    There are none if the file is gone: a live run removes its old rollouts.
+    There are none if the file is gone: a live run removes its old rollouts. An evaluation may hold grades alone, which
+    is an error under `needs_text`.
     """
     try:
         stream = path.open("rb", buffering=2**20)
@@ -74,7 +75,8 @@ def read_responses(path: Path) -> Iterator[Row]:
                 row = parse_response(line.removeprefix(b"\xef\xbb\xbf"))
             except (ValueError, RecursionError):
                 raise InputError(f"{path}:{number} is damaged: it is not a JSON object. Remove that line.") from None
-            if "problem_id" not in row or "correctness" not in row or not isinstance(row.get("response"), str):
+            lacks_text = needs_text and not isinstance(row.get("response"), str)
+            if "problem_id" not in row or "correctness" not in row or lacks_text:
                 raise InputError(f"{path}:{number} is not a response: it needs problem_id, response and correctness.")
             yield row
 

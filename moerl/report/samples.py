@@ -67,7 +67,8 @@ def _choose(path: Path, budget: float) -> list[dict[str, Any]]:
 def _untied_first(path: Path) -> Iterator[list[Row]]:
     """A file's first groups, one at a time. It is read a second time for the tied ones, so as to hold none."""
     for wants_tied in (False, True):
-        groups = itertools.groupby(read_responses(path), lambda row: row.get("group", row["problem_id"]))
+        written = (row for row in read_responses(path, needs_text=False) if isinstance(row.get("response"), str))
+        groups = itertools.groupby(written, lambda row: row.get("group", row["problem_id"]))
         for _, members in itertools.islice(groups, _GROUPS_SEEN):
             rows = list(members)
             # An evaluation has no rewards, and keeps its order, so that two of them show the same problems.
