@@ -1,7 +1,7 @@
 """Large float32 matmuls on a CPU, through oneDNN.
 
 PyTorch gives them to MKL, which leaves AVX-512 unused on AMD's processors and so runs at half of oneDNN's speed. oneDNN
-compiles a kernel for each shape, so it only gets rows in whole blocks, and PyTorch's matmul takes the few that are left.
+compiles a kernel for each shape, so it only gets rows in whole blocks, and PyTorch's matmul takes the rest.
 """
 
 import torch

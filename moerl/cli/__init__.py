@@ -9,7 +9,21 @@ from typing import Annotated
 import typer
 
 from moerl import __version__
-from moerl.cli import audit, branch, convert, doctor, evaluate, from_verl, launch, plan, rollouts, score, serve, train, verify
+from moerl.cli import (
+    audit,
+    branch,
+    convert,
+    doctor,
+    evaluate,
+    from_verl,
+    launch,
+    plan,
+    rollouts,
+    score,
+    serve,
+    train,
+    verify,
+)
 from moerl.runtime.reporting import user_facing
 
 app = typer.Typer(
