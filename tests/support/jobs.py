@@ -51,6 +51,7 @@ EVERY_FEATURE = [
     "rollout.top_p=0.9",
     "mismatch.score_centering=true",
     "train.passes=2",
+    "data.retire_after=1",
     "router.freeze_after=3",
     "router.jitter=0.01",
     "router.balance_coef=0.01",
