@@ -148,7 +148,8 @@ class Collector:
         stream = self._dataset.held_out_stream(seed)
         encoded = self._renderer.encode_prompts([stream[index] for index in range(responses)])
         prompts = [Prompt(ids, seed + index) for index, ids in enumerate(encoded)]
-        tokens, stop_ids = min(max_new_tokens, config.max_new_tokens), self._renderer.stop_ids
+        room = self._arch.max_positions - max(map(len, encoded))  # a held-out prompt leaves only an evaluation's length
+        tokens, stop_ids = min(max_new_tokens, config.max_new_tokens, room), self._renderer.stop_ids
         sampling = self._for_training(Sampling(1, tokens, config.temperature, stop_ids, stop=tuple(config.stop)))
         completions = [completion for (completion,) in self._engine.generate(prompts, sampling)]
         sequences = [

@@ -87,7 +87,7 @@ def _try_plan(recipe: Recipe, task: TaskSpec, work: Workload, machine: Machine) 
     try:
         plan = make_plan(recipe, work, machine)
         if task.engine(recipe) == "vllm":
-            require_servable(work.spec.arch, recipe, plan.placement, work.max_length)
+            require_servable(work.spec.arch, recipe, plan.placement, work.served_length)
     except InputError as error:
         return error
     return plan
