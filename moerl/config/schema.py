@@ -346,9 +346,9 @@ class Recipe(Section):
             return "without lora.rank, the weights themselves are trained"
         if self.model.starts_random:
             return "its base model is random, and no file holds it"
-        return (
-            "router.bias_update moves the routers' biases, which are no adapters" if self.router.bias_update else None
-        )
+        if self.router.bias_update:
+            return "router.bias_update moves the routers' biases, which an adapter cannot hold"
+        return None
 
     def eval_protocol(self, source: Source | None = None) -> EvalProtocol:
         """Return how a held-out source is sampled, or by default any that has no `samples` of its own."""

@@ -6,11 +6,10 @@ vLLM reads that as it is, and PEFT fuses it on loading. Otherwise all experts li
 `target_parameters`.
 """
 
-import logging
 import math
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,13 +26,11 @@ from moerl.models.tensor_layouts import PerExpert, Rearranged
 from moerl.models.weight_map import Weight
 from moerl.runs import files
 
-log = logging.getLogger(__name__)
-
 _WRAPPED_ROOT = "model.language_model."
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The values that vLLM's --max-lora-rank takes."""
 _PEFT_REFUSES = (
-    "PEFT refuses every adapter of Nemotron's out_proj, so only vLLM loads this one. To train one that PEFT loads too, "
+    "PEFT refuses every adapter of Nemotron's out_proj, so this one is for vLLM alone. To train one that PEFT loads, "
     "set lora.targets=[q_proj,k_proj,v_proj,o_proj,in_proj,up_proj,down_proj]."
 )
 
@@ -82,11 +79,12 @@ def write_adapter(
     }
     save_tensors(tensors, folder / f"{ADAPTER_STEM}.safetensors")
     name, alpha = origin.hub_name or str(base.resolve()), round(scale * rank, 9)
+    revision = origin.manifest["model_revision"] if origin.hub_name else None
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": name,
-        "revision": origin.manifest.get("model_revision"),
+        "revision": revision,
         "r": rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": 0.0,
@@ -99,14 +97,21 @@ def write_adapter(
     files.write_json(folder / ADAPTER_CONFIG, config)
     copy_base_description(spec, folder)
     (folder / "config.json").unlink()  # with one, transformers would take the folder for a whole model
-    is_refused = spec.config.model_type == "nemotron_h" and any(key.endswith(".out_proj") for key in adapter.modules)
-    if is_refused:
-        log.warning(_PEFT_REFUSES)
     usage = [
-        _PEFT_REFUSES if is_refused else _in_peft(name, is_wrapped),
-        _in_vllm(name, rank, spec, adapter, is_wrapped),
+        _PEFT_REFUSES if _peft_refuses(spec, matrices) else _in_peft(name, revision, is_wrapped),
+        _in_vllm(name, revision, rank, spec, adapter, is_wrapped),
     ]
     write_card(folder, origin, "\n\n".join(usage))
+
+
+def adapter_cautions(spec: ModelSpec, recipe: Recipe) -> Iterator[str]:
+    """Yield what a LoRA run should hear about its adapter before it trains."""
+    if not recipe.lora.rank:
+        return
+    if obstacle := recipe.adapter_obstacle:
+        yield f"This run will write merged weights but no adapter, because {obstacle}."
+    elif _peft_refuses(spec, {entry.name for entry in spec.trained(recipe)}):
+        yield _PEFT_REFUSES
 
 
 def adapter_elements(spec: ModelSpec, recipe: Recipe) -> int:
@@ -159,6 +164,12 @@ def _served_layout(spec: ModelSpec, entry: Weight) -> PerExpert | None:
     return None if spec.config.model_type.startswith("qwen3_5") else per_expert_layout(entry)
 
 
+def _peft_refuses(spec: ModelSpec, matrices: Container[str]) -> bool:
+    """Whether these adapters' matrices include one that PEFT holds to be incompatible with Mamba."""
+    adapted = (tensor for entry in spec.weights if entry.name + UP in matrices for tensor in entry.in_memory.shapes)
+    return spec.config.model_type == "nemotron_h" and any(tensor.endswith(".out_proj.weight") for tensor in adapted)
+
+
 def _is_ungated(entry: Weight) -> bool:
     return next(iter(entry.in_memory.shapes)).endswith(".up_proj")
 
@@ -171,19 +182,22 @@ def _without_root(name: str) -> str:
     return name.removeprefix("model.")
 
 
-def _in_peft(base: str, is_wrapped: bool) -> str:
+def _in_peft(base: str, revision: str | None, is_wrapped: bool) -> str:
+    pinned = f", revision={revision!r}" if revision else ""
     loader = "AutoModelForImageTextToText" if is_wrapped else "AutoModelForCausalLM"
     lines = [
         "from peft import PeftModel",
         f"from transformers import {loader}\n",
-        f"model = PeftModel.from_pretrained({loader}.from_pretrained({base!r}), 'THIS_FOLDER')",
+        f"base = {loader}.from_pretrained({base!r}{pinned})",
+        "model = PeftModel.from_pretrained(base, 'THIS_FOLDER')",
     ]
     return fenced("\n".join(lines), "python")
 
 
-def _in_vllm(base: str, rank: int, spec: ModelSpec, adapter: _Adapter, is_wrapped: bool) -> str:
+def _in_vllm(base: str, revision: str | None, rank: int, spec: ModelSpec, adapter: _Adapter, is_wrapped: bool) -> str:
     most = next((allowed for allowed in _VLLM_RANKS if allowed >= rank), rank)
-    command = ["vllm", "serve", base, "--enable-lora", f"--max-lora-rank={most}"]
+    pinned = [f"--revision={revision}"] if revision else []
+    command = ["vllm", "serve", base, *pinned, "--enable-lora", f"--max-lora-rank={most}"]
     in_one_pair = adapter.parameters and not any(_served_layout(spec, entry) for entry in spec.weights)
     if in_one_pair and not is_wrapped and spec.config.model_type != "gpt_oss":  # vLLM expects that only of these
         module = '{"name": "trained", "path": "THIS_FOLDER", "is_3d_lora_weight": true}'

@@ -204,8 +204,6 @@ def export_results(trainer: Trainer, recipe: Recipe, run: RunDirectory, progress
     origin, obstacle = None, recipe.adapter_obstacle
     if parallel.rank() == 0:
         origin = Origin.of_run(run, recipe, progress.step)
-        if recipe.lora.rank and obstacle:
-            log.warning(f"This run writes no adapter, because {obstacle}. The merged weights are the whole result.")
         for export, is_written in ((run.model, recipe.export.merged), (run.adapter, not obstacle)):
             if not is_written and (moved := run.set_aside(export, progress.step)):
                 log.warning(f"{export} held an earlier step's weights, which are now in {moved}.")

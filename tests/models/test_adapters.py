@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 import moerl as api
@@ -62,15 +63,16 @@ def exported(ranks, tiny_model, tmp_path):
 def logits_of(folder, adapter=None, loader=AutoModelForCausalLM):
     model = loader.from_pretrained(folder, dtype=torch.float32)
     if adapter:
-        model = pytest.importorskip("peft").PeftModel.from_pretrained(model, adapter)
+        model = PeftModel.from_pretrained(model, adapter)
     with torch.no_grad():
         return model(TOKENS, use_cache=False).logits
 
 
 def assert_peft_gives(merged, base, adapter, loader=AutoModelForCausalLM):
     expected = logits_of(merged, loader=loader)
-    assert (logits_of(base, loader=loader) - expected).abs().max() > 1e-2
-    torch.testing.assert_close(logits_of(base, adapter, loader), expected, rtol=0, atol=1e-4)
+    without, loaded = ((logits_of(base, each, loader) - expected).abs().max() for each in (None, adapter))
+    print(f"The largest difference from the merged model is {loaded:.1e}, and {without:.1e} without the adapter.")
+    assert without > 1e-2 and loaded <= 1e-4
 
 
 @pytest.mark.filterwarnings("error:Found missing adapter keys")
@@ -127,9 +129,23 @@ def test_the_card_says_that_peft_refuses_nemotrons_out_proj(exported, tiny_model
 
 
 @pytest.mark.slow
-def test_a_random_base_gets_no_adapter(exported, caplog):
+def test_a_random_base_gets_no_adapter(exported):
     run, _ = exported("qwen", model={"init": "random"})
-    assert run.exports() == [run.model] and "writes no adapter" in caplog.text
+    assert run.exports() == [run.model]
+
+
+@pytest.mark.parametrize(
+    ("variant", "keys", "warning"),
+    [
+        ("nemotron", [], "PEFT refuses"),
+        slow("nemotron", [f"lora.targets=[{','.join(WITHOUT_OUT_PROJ)}]"], None),
+        slow("glm", ["router.bias_update=1e-3"], "no adapter, because router.bias_update"),
+    ],
+    ids=str,
+)
+def test_a_run_hears_of_its_adapters_limits_before_it_trains(moerl, tiny_job, variant, keys, warning):
+    status, _, error = moerl("train", tiny_job(variant=variant).recipe, "lora.rank=2", *keys, "--dry-run")
+    assert status == 0 and (warning in error if warning else "adapter" not in error), error
 
 
 def test_a_run_without_merged_weights_finishes_resumes_and_converts(

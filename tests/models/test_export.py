@@ -61,9 +61,8 @@ def assert_takes_over(export, base):
     assert AutoConfig.from_pretrained(export).num_mtp_layers == 1
     assert {name: (export / name).read_text() for name in LICENCES} == LICENCES
     metadata = metadata_load(export / "README.md")
-    assert (metadata["license"], metadata["license_name"]) == ("other", "terms") and "base" not in metadata.get(
-        "tags", ()
-    )
+    assert (metadata["license"], metadata["license_name"]) == ("other", "terms")
+    assert "base" not in metadata.get("tags", ())
     assert "scores 99" not in (export / "README.md").read_text()
 
 
