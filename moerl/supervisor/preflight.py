@@ -27,6 +27,7 @@ from moerl.models import checkpoint_folder, sources
 from moerl.models.blocks import DeltaNet, Mamba
 from moerl.models.hf_folder import TensorFiles, has_weights
 from moerl.models.identity import describe_architecture
+from moerl.models.peft_adapter import adapter_cautions
 from moerl.models.spec import ModelSpec, TeacherSpec
 from moerl.objectives.loss import needs_reference, stores_reference
 from moerl.objectives.policy import UserLoss
@@ -185,6 +186,8 @@ def preflight(
         described = earlier.continued(recipe, described)
 
     for caution in task.cautions(recipe):
+        log.warning(caution)
+    for caution in adapter_cautions(spec, recipe) if task.keeps_run else ():
         log.warning(caution)
     if task.warns_of_data:
         for remark in prepared.remarks():
