@@ -71,9 +71,12 @@ def write_adapter(
     """Write the whole `matrices`, named as in a checkpoint, with a config, a card and the tokenizer."""
     adapter, (rank,) = _translate(spec, matrices), {matrices[name].shape[-1] for name in matrices if name.endswith(UP)}
     is_wrapped = "text_config" in files.read_json(spec.folder / "config.json")
-    root = "base_model.model." + (_WRAPPED_ROOT if is_wrapped else "model.")
+
+    def in_base(name: str) -> str:
+        return _WRAPPED_ROOT + name.removeprefix("model.") if is_wrapped else name
+
     tensors = {
-        f"{root}{_without_root(module)}.lora_{letter}.weight": matrix.clone(memory_format=torch.contiguous_format)
+        f"base_model.model.{in_base(module)}.lora_{letter}.weight": matrix.clone(memory_format=torch.contiguous_format)
         for module, pair in adapter.pairs.items()
         for letter, matrix in zip("AB", pair, strict=True)
     }
@@ -90,9 +93,9 @@ def write_adapter(
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
-        # Without their root, the names match both in a multimodal wrapper and in its text model.
-        "target_modules": list(map(_without_root, adapter.modules)),
-        "target_parameters": list(map(_without_root, adapter.parameters)) or None,
+        # Whole names make PEFT refuse a wrapper's text model alone, on which it would leave the matrices unloaded.
+        "target_modules": list(map(in_base, adapter.modules)),
+        "target_parameters": list(map(in_base, adapter.parameters)) or None,
     }
     files.write_json(folder / ADAPTER_CONFIG, config)
     copy_base_description(spec, folder)
@@ -176,10 +179,6 @@ def _is_ungated(entry: Weight) -> bool:
 
 def _experts_module(entry: Weight) -> str:
     return next(iter(entry.in_memory.shapes)).rpartition(".")[0]
-
-
-def _without_root(name: str) -> str:
-    return name.removeprefix("model.")
 
 
 def _in_peft(base: str, revision: str | None, is_wrapped: bool) -> str:

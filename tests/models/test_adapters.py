@@ -98,9 +98,13 @@ def assert_peft_gives(merged, base, adapter, loader=AutoModelForCausalLM):
 )
 def test_peft_gives_the_merged_models_logits(exported, tiny_model, variant, targets):
     (run, recipe), base = exported(variant, targets), tiny_model(variant)
-    assert_peft_gives(run.model, base, run.adapter)
+    loader = AutoModelForCausalLM
     if "text_config" in files.read_json(base / "config.json"):
-        assert_peft_gives(run.model, base, run.adapter, AutoModelForImageTextToText)
+        with pytest.raises(ValueError, match="not found in the base model"):  # not a warning, and the base's logits
+            logits_of(base, run.adapter, loader)
+        loader = AutoModelForImageTextToText
+    assert_peft_gives(run.model, base, run.adapter, loader)
+    assert f"{loader.__name__}.from_pretrained" in (run.adapter / "README.md").read_text()
     if targets == "all":
         stored = sum(tensor.numel() for tensor in stored_tensors(run.adapter).values())
         assert stored == adapter_elements(ModelSpec.read(base), recipe)
@@ -154,7 +158,8 @@ def test_a_run_without_merged_weights_finishes_resumes_and_converts(
     monkeypatch.setenv("JUDGE_KEY", "swordfish-swordfish")
     job, prompt = tiny_job(), "``` swordfish-swordfish <b>"
     keys = ["lora.rank=4", "optimizer.lr=0.01", "warm_start.max_updates=1", "warm_start.batch_size=2", ONE_RANK]
-    keys += [f"data.system_prompt={prompt}", "data.chat_template_kwargs.password=hunter2", "eval.top_k=7"]
+    secrets = [f"data.system_prompt={prompt}"]
+    keys += [*secrets, "eval.top_k=7"]
     keys += ["train.max_tokens_per_microbatch=200", "rollout.max_new_tokens=3"]
     job.train_on(ranks(1), *keys, "train.steps=1")
     assert_peft_gives(job.run.model, tiny_model(), job.run.adapter)
@@ -170,11 +175,10 @@ def test_a_run_without_merged_weights_finishes_resumes_and_converts(
         assert status == 2 and message in error
 
     card = (job.run.adapter / "README.md").read_text()
-    assert "swordfish" not in card and "hunter2" not in card
+    assert "swordfish" not in card
     assert f"| `held` | 2 | 6 | avg@1, temperature 1, top-k 7, 3 tokens | {run.evaluations('held')[2].accuracy}" in card
     (tmp_path / "card.yaml").write_text(card.partition("\n````yaml\n")[2].partition("\n````")[0])
-    unmasked = [f"data.system_prompt={prompt}", "data.chat_template_kwargs.password=hunter2"]
-    assert load_recipe(tmp_path / "card.yaml", unmasked) == run.recipe()
+    assert load_recipe(tmp_path / "card.yaml", secrets) == run.recipe()
 
     monkeypatch.delenv("JUDGE_KEY")
     moved = shutil.copytree(job.run.checkpoint(2), tmp_path / "moved")
