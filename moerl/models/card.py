@@ -94,7 +94,7 @@ def write_card(folder: Path, origin: Origin, usage: str | None = None) -> None:
 
 def fenced(text: str, language: str) -> str:
     """A Markdown code block that nothing in `text` can end."""
-    fence = "``" + _backticks(text)
+    fence = _backticks(text).ljust(3, "`")
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
 
 

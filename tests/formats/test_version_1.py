@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
 import moerl as api
 from moerl.supervisor.main import Supervisor
@@ -48,3 +50,12 @@ def test_it_resumes_on_the_course_that_it_took(moerl, run):
     assert status == 0 and "changed" not in error, error
     assert [row["response_ids"] for row in run.rollouts(4)] == [row["response_ids"] for row in rollouts]
     torch.testing.assert_close(stored_tensors(run.model()), weights, atol=5e-5, rtol=0)  # a step moves them by 1e-3
+
+
+@pytest.mark.parametrize("run", ["lora"], indirect=True)
+def test_its_checkpoint_gives_an_adapter(moerl, run):
+    assert moerl("convert", run.checkpoints()[4], "adapter", "--adapter")[0] == 0
+    loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), "adapter").merge_and_unload()
+    merged = AutoModelForCausalLM.from_pretrained(run.model())
+    torch.testing.assert_close(loaded.state_dict(), merged.state_dict(), atol=1e-6, rtol=0)  # a step moves them by 1e-3
+    assert f"| `held` | 4 | {run.evaluations('held')[4].problems} |" in Path("adapter/README.md").read_text()

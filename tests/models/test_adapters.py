@@ -260,12 +260,13 @@ def test_vllm_gives_the_merged_models_logprobs(exported, tiny_model, tmp_path, v
         ("gpt-oss", "model.layers.1.mlp.experts", ()),
     ],
 )
-def test_vllms_loader_reads_each_experts_change(exported, tiny_model, variant, module, names):
+def test_vllms_loader_reads_each_experts_change(exported, tiny_model, monkeypatch, variant, module, names):
     """Its kernels for them need a GPU. `names` are an expert's modules in vLLM, unless the experts lie in one pair."""
     from vllm.lora.lora_model import LoRAModel
     from vllm.lora.model_manager import LoRAModelManager
     from vllm.lora.peft_helper import PEFTHelper
 
+    monkeypatch.setattr("vllm.lora.lora_model.PIN_MEMORY", False)  # which needs a driver
     run, _ = exported(variant, ["experts"])
     modules = {"experts", *(f"experts.{expert}.{name}" for expert in range(EXPERTS) for name in names)}
     config = PEFTHelper.from_local_dir(str(run.adapter), 512)

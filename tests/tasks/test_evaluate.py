@@ -1,9 +1,11 @@
 import json
+import shutil
 from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
@@ -12,6 +14,7 @@ from moerl.supervisor.main import Supervisor
 from moerl.tasks.evaluate import evaluate as sample
 from tests.support.jobs import ONE_RANK
 from tests.support.marks import slow
+from tests.support.models import edit_tensors
 from tests.support.oracle import Oracle
 
 
@@ -48,28 +51,38 @@ def test_eval_gives_the_responses_and_figures_of_a_runs_own_evaluation(moerl, ra
 
 
 @pytest.mark.parametrize(("engine", "lora_rank"), [("transformers", 4), slow("transformers", 0), slow("vllm", 4)])
-def test_a_checkpoint_is_evaluated_under_a_protocol_of_its_own(moerl, ranks, tiny_job, monkeypatch, engine, lora_rank):
+def test_a_checkpoint_is_evaluated_under_a_protocol_of_its_own(
+    moerl, ranks, tiny_job, tiny_model, monkeypatch, engine, lora_rank
+):
     if engine == "transformers":
         monkeypatch.setattr(Supervisor, "run_trainer", lambda self: ranks(1).run(sample, self.job))
     job = tiny_job()
-    job.train_on(ranks(1), ONE_RANK, "train.steps=1", f"lora.rank={lora_rank}", "optimizer.lr=0.05", "data.eval={}")
+    base = shutil.copytree(tiny_model(), job.folder / "base")
+    edit_tensors(base, lambda tensors: tensors["lm_head.weight"][:3].zero_())  # so that responses go on
+    training = [f"model.path={base}", f"lora.rank={lora_rank}", "optimizer.lr=0.01", "train.steps=1", "data.eval={}"]
+    job.train_on(ranks(1), ONE_RANK, *training)
     protocol = ["eval.temperature=0.6", "eval.top_p=0.6", "eval.top_k=4", "eval.max_new_tokens=130"]
     sets = [f"data.eval.many={{path: {job.folder}/data.jsonl, samples: 3}}", "eval.max_problems=2"]
     checkpoint = [f"model.path={job.run.checkpoint(1)}", f"rollout.engine={engine}"]
     status, output, error = moerl("eval", job.recipe, *checkpoint, *protocol, *sets, "--json")
     assert status == 0, error
-    result, oracle = json.loads(output), Oracle(job.run.model)
+    result = json.loads(output)
     assert {name: summary["samples"] for name, summary in result["sets"].items()} == {"held": 1, "many": 3}
     saved = RunDirectory(result["folder"])
-    rows, places = [row for name in result["sets"] for row in files.read_jsonl(saved.evaluation(name, 0))], []
+    rows = [row for name in result["sets"] for row in files.read_jsonl(saved.evaluation(name, 0))]
     assert max(len(row["response_ids"]) for row in rows) == 130, "longer than training's responses and micro-batches"
-    for row in rows:
-        logprobs = oracle.distribution(row["prompt_ids"], row["response_ids"], 0.6).detach()
+
+    def likelier(folder):
+        """For each sampled token, how many of the model's top four are likelier, and their share of those four."""
+        oracle, ids = Oracle(folder), [token for row in rows for token in row["response_ids"]]
+        logprobs = torch.cat([oracle.distribution(row["prompt_ids"], row["response_ids"], 0.6) for row in rows])
         top = logprobs.topk(4).values
-        is_likelier = top > logprobs[range(len(logprobs)), row["response_ids"]][:, None] + 1e-4
-        assert (top.softmax(-1) * is_likelier).sum(-1).max() < 0.6 + 1e-4
-        places += is_likelier.sum(-1).tolist()
-    assert set(places) == {0, 1, 2}, "of four tokens, the likeliest three always have 0.6"
+        is_likelier = top > logprobs[range(len(ids)), ids][:, None] + 1e-4
+        return is_likelier.sum(-1), (top.softmax(-1) * is_likelier).sum(-1)
+
+    places, shares = likelier(job.run.model)
+    assert shares.max() < 0.6 + 1e-4 < likelier(base)[1].max()
+    assert set(places.tolist()) == {0, 1, 2}, "of four tokens, the likeliest three always have 0.6"
     assert evaluation_settings(saved.read_manifest(), "many")["eval.samples"] == 3
 
     status, _, error = moerl("eval", job.recipe, *checkpoint, "model.init=random")
