@@ -176,7 +176,8 @@ class StoredModel:
     def __init__(self, folder: Path) -> None:
         """This trusts the files. `checkpoint_folder.require_readable` checks them."""
         self._folder, self.base = folder, Base.of(folder)
-        self._saved: dict[str, Any] = read_metadata(folder).state_dict_metadata
+        listed = read_metadata(folder).state_dict_metadata
+        self._saved = {name: each for name, each in listed.items() if isinstance(each, dcp.TensorStorageMetadata)}
         self.spec = checkpoint_folder.read_spec(folder)
         sizes: Counter[torch.dtype] = Counter()
         for name in self._saved.keys() & {entry.name + (UP if self.base else "") for entry in self.spec.weights}:

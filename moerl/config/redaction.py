@@ -60,11 +60,7 @@ def redact(text: str) -> str:
 
 
 def redact_values(value: Any) -> Any:
-    """Remove secrets from every text in nested lists and mappings, such as a recipe. A key can betray one too.
-
-    >>> redact_values({"options": [{"password": "hunter2", "size": "large"}]})
-    {'options': [{'password': '***', 'size': 'large'}]}
-    """
+    """Remove secrets from every text in nested lists and mappings, such as a recipe. A key can betray one too."""
     if isinstance(value, dict):
         return {
             key: _MASK if isinstance(inner, str) and _SECRET_NAME.search(str(key)) else redact_values(inner)

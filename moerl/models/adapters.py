@@ -34,7 +34,7 @@ def targeted_tensors(weights: list[Weight], config: LoraConfig) -> dict[str, set
     As in PEFT, a module's name may be given by its last parts, as `q_proj` or `layers.0.self_attn.q_proj`.
     """
     matrices = [entry for entry in weights if entry.is_projection]
-    targets = {config.targets} if isinstance(config.targets, str) else set(config.targets)
+    targets = set[str]([config.targets] if isinstance(config.targets, str) else config.targets)
     present = {LORA_TARGETS[entry.role] for entry in matrices}
     groups = targets & {*LORA_TARGETS.values(), *_EVERYTHING}
     if missing := groups - present - _EVERYTHING:

@@ -112,7 +112,8 @@ def _settings(recipe: Recipe) -> dict[str, Any]:
     settings, objective = recipe.model_dump(exclude_defaults=True), recipe.objective
     # These keys' defaults depend on the objective's name.
     tuned = {key: value for key, value in objective if value != objective.preset_value(objective.name, key)}
-    settings["objective"] = {"name": objective.name} | tuned
+    if settings.pop("objective", None) or tuned:
+        settings["objective"] = {"name": objective.name} | tuned
     redacted = redact_values(settings)
     redacted["model"]["path"] = recipe.model.path  # a script's variable often holds it too, which would mask it
     return redacted

@@ -17,6 +17,7 @@ import moerl as api
 from moerl import vllm_plugin
 from moerl.backend import parallel
 from moerl.config.loading import load_recipe
+from moerl.config.redaction import redact_values
 from moerl.inference.vllm_command import base_environment
 from moerl.models.peft_adapter import adapter_elements
 from moerl.models.spec import ModelSpec
@@ -81,7 +82,7 @@ def assert_peft_gives(merged, base, adapter, loader=AutoModelForCausalLM):
     [
         ("qwen", "all-linear"),
         ("granite", "all"),
-        ("mixtral", ["w1", "w2", "w3"]),
+        slow("mixtral", ["w1", "w2", "w3"]),
         ("deepseek", "all"),
         ("qwen35", "all"),
         ("gpt-oss", "all"),
@@ -150,6 +151,11 @@ def test_a_random_base_gets_no_adapter(exported):
 def test_a_run_hears_of_its_adapters_limits_before_it_trains(moerl, tiny_job, variant, keys, warning):
     status, _, error = moerl("train", tiny_job(variant=variant).recipe, "lora.rank=2", *keys, "--dry-run")
     assert status == 0 and (warning in error if warning else "adapter" not in error), error
+
+
+def test_a_keys_name_gives_a_secret_away():
+    options = {"password": "hunter2", "size": "large", "max_tokens": "many"}
+    assert redact_values({"sources": [options]}) == {"sources": [options | {"password": "***"}]}
 
 
 def test_a_run_without_merged_weights_finishes_resumes_and_converts(
