@@ -5,12 +5,13 @@ vocabulary for each of its tokens, which is a megabyte of JSON. So a mask too la
 """
 
 import functools
+import os
 from typing import Any
 
-from vllm.v1.worker.cpu.sampler import CPUSamplingMaskTensors
 from vllm.v1.worker.gpu.sample.output import SamplingMaskTensors
 
 from moerl.config.resources import MOST_KEPT
+from moerl.vllm_plugin import CPU_VARIABLE
 
 _LARGEST = 2 * MOST_KEPT  # top-k also keeps the tokens that tie with the k-th
 
@@ -18,8 +19,11 @@ _LARGEST = 2 * MOST_KEPT  # top-k also keeps the tokens that tie with the k-th
 @functools.cache
 def install() -> None:
     """Make the GPU's and the CPU's sampler leave out large masks."""
-    for masks in (SamplingMaskTensors, CPUSamplingMaskTensors):
-        masks.tolists = _without_large_masks(masks.tolists)
+    SamplingMaskTensors.tolists = _without_large_masks(SamplingMaskTensors.tolists)
+    if os.environ.get(CPU_VARIABLE) == "1":  # a GPU's worker must not load vLLM's CPU operators
+        from vllm.v1.worker.cpu.sampler import CPUSamplingMaskTensors
+
+        CPUSamplingMaskTensors.tolists = _without_large_masks(CPUSamplingMaskTensors.tolists)
 
 
 def _without_large_masks(tolists: Any) -> Any:
