@@ -206,8 +206,10 @@ def _score_with_transformers(
         logits = model(inputs, use_cache=False, logits_to_keep=len(targets), output_router_logits=False).logits[0]
         own_routes = torch.stack(routes, dim=1).short().numpy() if routes else None
         routed.append(replace(sequence, routes=own_routes, kept_sets=None))
-        for results, kept in ((logprobs, None), (kept_logprobs, sequence.kept_sets)):
-            results.append(over_kept_sets(logits.float() / temperature, kept).gather(1, targets[:, None])[:, 0])
+        whole = (logits.float() / temperature).log_softmax(-1)
+        truncated = whole if sequence.kept_sets is None else over_kept_sets(whole, sequence.kept_sets)
+        logprobs.append(whole.gather(1, targets[:, None])[:, 0])
+        kept_logprobs.append(truncated.gather(1, targets[:, None])[:, 0])
         layer_outputs.append(torch.stack([output[-len(targets) :] for output in outputs], dim=1))
     # transformers keeps some routers in float32 whatever the model's dtype.
     tensors, routers = spec.tensors_in(model).items(), spec.router_names()
