@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
-from moerl.backend import parallel
+from moerl.backend import cpu_matmul, parallel
 from moerl.batch import TokenSequence, divide_step
 from moerl.config.loading import load_recipe
 from moerl.errors import InputError
@@ -90,7 +90,8 @@ def _counted_step(folder, recipe, placement):
         return all_to_all(arrived, rows, received, counts, **options)
 
     counter = FlopCounterMode(display=False, custom_mapping={torch.ops.aten._grouped_mm: _grouped_flops})
-    with patch.object(dist, "all_to_all_single", counting), counter:
+    without_onednn = patch.object(cpu_matmul, "suits", return_value=False)  # the counter cannot see its matmuls
+    with patch.object(dist, "all_to_all_single", counting), without_onednn, counter:
         Learner(trainer, recipe).step(batches, Progress(step=1), [0.0] * recipe.train.all_updates)
     products = counter.get_flop_counts()["Global"]
     return sum(flops for operator, flops in products.items() if "attention" not in str(operator)), sent["bytes"]
