@@ -30,8 +30,8 @@ def policies(tiny_model, tmp_path_factory):
     ("layout", "variant", "names"),
     [
         (Layout(), "qwen", []),
-        (TP, "qwen", ["KL in the loss", "entropy bonus"]),
-        (CP_EP, "qwen", ["KL in the reward"]),
+        slow(TP, "qwen", ["KL in the loss", "entropy bonus"]),
+        slow(CP_EP, "qwen", ["KL in the reward"]),
         slow(PP, "qwen", ["KL in the loss", "router shift", "Clip-Cov"]),
         slow(TP_PP, "granite", []),
         slow(CP_TP, "granite", ["KL in the loss", "entropy bonus"]),
