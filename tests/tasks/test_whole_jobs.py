@@ -93,7 +93,8 @@ def test_turns_through_vllm_and_a_teacher_match_transformers(tiny_job, tiny_mode
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
-def test_smollm2_passes_verify_and_takes_gspo_steps_through_vllm(tiny_job):
+@pytest.mark.parametrize("more", [[], ["rollout.top_p=0.8", "mismatch.score_centering=true"]], ids=["whole", "top_p"])
+def test_smollm2_passes_verify_and_takes_gspo_steps_through_vllm(tiny_job, more):
     """With its published weights, tokenizer and chat template. Run with `-s` to see the figures."""
     job, model = tiny_job("vllm"), "HuggingFaceTB/SmolLM2-135M-Instruct"
     sums = [{"prompt": f"What is {a} + {b}?", "answer": a + b} for a in (3, 5, 8, 12) for b in (2, 4, 7)]
@@ -102,7 +103,7 @@ def test_smollm2_passes_verify_and_takes_gspo_steps_through_vllm(tiny_job):
         "def compute_score(solution_str, ground_truth):\n    return float(str(ground_truth) in solution_str)"
     )
     settings = [job.recipe, f"model.path={model}", ONE_RANK, "data.eval={}", "objective.name=gspo", "train.steps=3"]
-    settings += ["rollout.max_new_tokens=16", "optimizer.lr=2e-6", "optimizer.min_lr=1e-6"]
+    settings += ["rollout.max_new_tokens=16", "optimizer.lr=2e-6", "optimizer.min_lr=1e-6", *more]
     status, output = job.execute(*MOERL, "verify", *settings)
     print(output)
     assert status == 0 and "PASSED" in output.splitlines()[-1], output
