@@ -18,7 +18,7 @@ Row = dict[str, Any]
 def as_row(episode: Episode, segments: list[Segment], sample: Sample, recipe: Recipe) -> Row:
     """An episode as a row of the run's rollouts, less its grade. Its prompt and response are its last reply's."""
     versions = np.concatenate([segment.versions for segment in segments] or [np.zeros(0, int)])
-    row = {
+    row: Row = {
         "problem_id": episode.problem.id,
         "prompt": sample.prompt_text,
         "response": sample.response,
