@@ -15,7 +15,7 @@ import numpy as np
 
 from moerl.analysis.evaluation import Difference, Evaluation, Row, between_seeds, paired, restate_metrics, row_accuracy
 from moerl.analysis.format_split import FormatSplit, split_gain
-from moerl.config.schema import PromotionConfig
+from moerl.config.results import PromotionConfig
 from moerl.errors import InputError, RunError
 from moerl.runs.directory import MANIFEST, RunDirectory
 from moerl.runs.manifest import evaluation_settings, read_versioned

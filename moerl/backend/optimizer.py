@@ -19,7 +19,7 @@ from moerl.backend import cpu_support, ops, parallel
 from moerl.backend.offload import pinned_empty
 from moerl.backend.ops import plain
 from moerl.backend.weights import Shard, Weights
-from moerl.config.schema import OptimizerConfig
+from moerl.config.training import OptimizerConfig
 
 PIECE_ELEMENTS = 2**24
 """The most elements that `HostAdam` steps at once."""

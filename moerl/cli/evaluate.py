@@ -18,7 +18,9 @@ import typer
 from moerl.cli.common import Overrides, RecipeName, print_table
 from moerl.config.loading import dump_recipe, load_recipe
 from moerl.config.resources import LoraConfig, OffloadConfig, ParallelConfig
-from moerl.config.schema import DistillConfig, ExportConfig, Recipe
+from moerl.config.results import ExportConfig
+from moerl.config.schema import Recipe
+from moerl.config.training import DistillConfig
 from moerl.errors import InputError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory

@@ -9,7 +9,8 @@ from statistics import median
 from typing import Any, Literal
 
 from moerl.config.resources import RolloutConfig
-from moerl.config.schema import DistillConfig, Recipe
+from moerl.config.schema import Recipe
+from moerl.config.training import DistillConfig
 from moerl.errors import InputError
 from moerl.models.architecture import Architecture
 from moerl.models.blocks.base import must_divide

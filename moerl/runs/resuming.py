@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from moerl.config.loading import dump_recipe, flatten, load_recipe
-from moerl.config.schema import PromotionConfig, Recipe
+from moerl.config.results import PromotionConfig
+from moerl.config.schema import Recipe
 from moerl.config.section import Trait
 from moerl.errors import InputError, RunError
 from moerl.runs import files

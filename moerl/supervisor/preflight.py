@@ -16,7 +16,8 @@ import torch
 
 from moerl.collector.episodes import open_renderer
 from moerl.config.loading import unused_sandbox
-from moerl.config.schema import PromotionConfig, Recipe
+from moerl.config.results import PromotionConfig
+from moerl.config.schema import Recipe
 from moerl.config.task import EnvironmentConfig
 from moerl.config.user_code import file_of
 from moerl.data.readers import NeedsTemplateError

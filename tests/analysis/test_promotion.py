@@ -3,7 +3,7 @@ import json
 import pytest
 
 from moerl.analysis.comparison import best_step, judge_promotion
-from moerl.config.schema import PromotionConfig
+from moerl.config.results import PromotionConfig
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
 from tests.support.evaluations import write_evaluation
