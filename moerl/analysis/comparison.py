@@ -226,7 +226,8 @@ def _expand_arm(arm: str) -> list[Path]:
         if not matches and Path(part).name == "step_000000.jsonl" and Path(part).parent.is_dir():
             raise InputError(
                 f"There is no '{part}', as under eval.at_start=false. `moerl eval RUN/config.yaml` evaluates the "
-                "model that the run began with, into a folder that you can name here."
+                "model that the run began with, into a folder that you can name here. After a warm start, add "
+                "model.path=RUN/checkpoints/step_000000, or the warm start counts as a gain."
             )
         if not part or not matches:
             raise InputError(f"There is no '{part}'. Name an evaluation's file or folder, or a run.")
