@@ -391,8 +391,9 @@ def verl_hint(key: str) -> str | None:
     """Return what to tell a user who wrote one of verl's settings or sections in a recipe."""
     key = key.lstrip("+")
     name = table_name(full_name(key))
-    if keys := [row.key for row in EQUIVALENTS if name in row.verl]:
-        return f"That is verl's name. Here it is {' and '.join(keys)}. `moerl from-verl` translates a whole command."
+    if rows := [row for row in EQUIVALENTS if name in row.verl]:
+        keys, note = " and ".join(row.key for row in rows), f" {rows[0].note}." if "verl" in rows[0].note else ""
+        return f"That is verl's name. Here it is {keys}.{note} `moerl from-verl` translates a whole command."
     if key in (WORKERS, "algorithm", "trainer", "critic") or key.startswith((f"{WORKERS}.", "algorithm.", "trainer.")):
         row = without_equivalent(name)
         reason = f" {row.reason}." if row else ""

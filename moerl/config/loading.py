@@ -64,12 +64,16 @@ def load_recipe(recipe: str | os.PathLike[str], overrides: Iterable[str] | Mappi
             for key, value in overrides.items():
                 draft.set(key, _as_yaml_would_give(value), f"override '{key}'")
         else:
+            given: list[tuple[str, str]] = []
             for override in overrides:
                 key, separator, text = override.partition("=")
                 if not separator:
                     raise InputError(f"'{override}' is not an override. Write key=value, such as train.steps=10.")
                 origin = f"override '{_shortened(override)}'"
                 draft.set(key, _override_value(key, text, origin), origin)
+                replaced = [said for inner, said in given if key in KEYS and inner.startswith(f"{key}.")]
+                draft.dropped += [f"{said} came before {key}, which is set whole" for said in replaced]
+                given.append((key, origin))
     try:
         resolved = Recipe.model_validate(draft.nested())
     except ValidationError as error:

@@ -1,5 +1,6 @@
 """`Recipe`, the settings of a whole job, with the checks across its sections."""
 
+import logging
 import math
 import os
 from decimal import Decimal
@@ -27,6 +28,8 @@ from moerl.config.section import Section, Text, Trait
 from moerl.config.task import DataConfig, EnvironmentConfig, RewardConfig, SandboxConfig, Source
 from moerl.config.training import DistillConfig, ModelConfig, OptimizerConfig, SftConfig, TrainConfig, WarmStartConfig
 from moerl.errors import InputError
+
+log = logging.getLogger(__name__)
 
 _Folder = Annotated[Text, AfterValidator(os.path.expanduser)]  # pathlib would raise for an unknown user
 _Label = Annotated[str, Field(pattern=r"^\P{Cc}+$", max_length=200)]  # one line, with no control characters
@@ -129,7 +132,9 @@ class Recipe(Section):
         """Return the recipe with `train.steps` cut to what `train.epochs` takes, if that is set, on this many rows."""
         if self.train.epochs is None:
             return self
-        steps = min(self.train.steps, math.ceil(Decimal(str(self.train.epochs)) * rows / rows_per_step))
+        needed = math.ceil(Decimal(str(self.train.epochs)) * rows / rows_per_step)
+        if (steps := min(self.train.steps, needed)) < needed:
+            log.warning(f"train.steps={steps} ends the run first. train.epochs alone would take {needed:,} steps.")
         if (last := max(self.train.profile_steps, default=0)) > steps:
             raise InputError(f"train.profile_steps has step {last}, but train.epochs ends the run at step {steps}.")
         return self.with_changes(train={"steps": steps})

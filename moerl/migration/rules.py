@@ -310,7 +310,7 @@ def _warmup_steps(verl: Verl) -> Any:
     if (rows := _count_rows(verl["data.train_files"])) is None:
         reason = "The steps depend on data.train_files, which could not be read. Set optimizer.warmup_steps yourself"
         return _lost("actor.optim.lr_warmup_steps_ratio", reason)
-    total = rows // verl.positive("data.train_batch_size") * verl["trainer.total_epochs"]
+    total = math.ceil(rows * verl["trainer.total_epochs"] / verl.positive("data.train_batch_size"))  # as train.epochs
     return Outcome(int(ratio * total), f"That share of {total:,} steps, for the {rows:,} rows in the files")
 
 

@@ -80,7 +80,7 @@ class PreflightResult:
     def describe_epochs(self) -> Iterator[str]:
         """Say how many steps `train.epochs` comes to, if it is set."""
         if (train := self.recipe.train).epochs:
-            yield f"With train.epochs={train.epochs:g}, the run ends at step {train.steps:,}."
+            yield f"The run ends at step {train.steps:,}."
 
     def describe(self, task: TaskSpec) -> Iterator[str]:
         """Say what the job would train on, how it would be placed, and where it would resume."""

@@ -265,3 +265,9 @@ def test_an_override_reaches_one_source_of_a_list(load):
         ("a.csv", "{q}"),
         ("b", "{r}: #"),
     ]
+
+
+def test_an_override_that_a_later_one_replaces_is_named(caplog):
+    with caplog.at_level("INFO", "moerl"):
+        load_recipe("quickstart", ["data.train.pass_rate=[0.1,0.9]", "data.train=rates.jsonl"])
+    assert "'data.train.pass_rate=[0.1,0.9]' came before data.train, which is set whole" in caplog.text
