@@ -11,7 +11,7 @@ import math
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean, median_high
 from typing import TYPE_CHECKING, Annotated, Any
@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 _PROBED_PROBLEMS, _SAMPLED_PROBLEMS = 32, 64
 _LONG_FIELDS = ("prompt", "response", "prompt_ids", "response_ids", "response_mask", "messages", "other_segments")
+_SOMETIMES = (0.01, 0.99)
 _RUNAWAY, _MANY_RUNAWAYS = 4, 0.1  # a multiple of the median turns, and a share of the episodes
 _ADVICE: dict[Verdict, str] = {
     "go": "the model is sometimes right and sometimes wrong, which is what RL learns from",
@@ -113,7 +114,21 @@ def run_audit(recipe: Recipe, problems: int | None, output: Path | None = None) 
             rollouts = list(_read_grades(supervisor.run, steps))
             _write_pass_rates(dict(zip(names, rate_files, strict=False)), rollouts)
     sampled, verdict = judge_rollouts(rollouts, recipe.rollout.group_size)
+    if len(names) > 1:
+        subjects = {name: stats.name for name, stats in zip(names, checked.prepared.train, strict=True)}
+        sampled += _judge_sources(subjects, rollouts, recipe)
     return _conclude([*checks, *sampled, *_judge_episodes([row for row in rollouts if row.get("turns")])], verdict)
+
+
+def _judge_sources(subjects: dict[str, str], rollouts: list[dict[str, Any]], recipe: Recipe) -> Iterator[AuditCheck]:
+    """Each source's own pass rate, since a mixture can hide one that teaches nothing."""
+    from moerl.rewards.audit import judge_rollouts, warning_if
+
+    for name, subject in subjects.items():
+        rows = [row for row in rollouts if row["problem_id"].rpartition(":")[0] == name]
+        if any(row["correctness"] is not None for row in rows):
+            (rate, *_), verdict = judge_rollouts(rows, recipe.rollout.group_size)
+            yield replace(rate, subject=subject, result=warning_if(verdict != "go"))
 
 
 def _read_grades(run: RunDirectory, steps: int) -> Iterator[dict[str, Any]]:
@@ -136,7 +151,10 @@ def _write_pass_rates(by_name: dict[str, PassRateFile], rollouts: list[dict[str,
     for name, file in by_name.items():
         if count := file.write(passes[name]):
             typer.echo(f"Wrote the pass rates of {count:,} problems to {file.path}.", err=True)
-            entries.append(file.settings | {"pass_rate": [0.01, 0.99]})
+            if any(_SOMETIMES[0] <= fmean(each) <= _SOMETIMES[1] for each in passes[name].values()):
+                entries.append(file.settings | {"pass_rate": _SOMETIMES})
+            else:
+                typer.echo("None of those is only sometimes solved.", err=True)
     if entries:
         override = f"data.train={json.dumps(entries if entries[1:] else entries[0], ensure_ascii=False)}"
         typer.echo(f"To train on those that are only sometimes solved, add {shlex.quote(override)}", err=True)

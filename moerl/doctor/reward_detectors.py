@@ -233,7 +233,7 @@ def unproven_gain(history: History) -> Finding | None:
         cause = "eval.at_start=false skipped it, so the held-out scores have no baseline."
         start = f" model.path={run.checkpoint(0)}" if history.recipe.warm_start.max_updates else ""
         fix = (
-            f"Evaluate its start with `moerl eval {run.config}{start}`. Then `moerl compare` that folder with the run."
+            f"Evaluate its start with `moerl eval {run.config}{start}`. Then `moerl compare` that with the run."
         )
         return Finding("note", step, "There is no evaluation from before training.", cause, fix)
     gains = {name: gain for name in names if (gain := history.gain(name))}

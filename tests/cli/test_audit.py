@@ -122,27 +122,34 @@ def test_the_verdict_follows_what_rl_could_learn_from(groups, verdict):
 
 
 def test_pass_rates_are_written_as_files_that_training_reads_like_their_sources(moerl, run_audit, job):
-    (job.folder / "reward.py").write_text("def compute_score(solution_str, ground_truth): return ground_truth == '1.5'")
+    score = "ground_truth == '1.5' or (ground_truth != '2' and sum(solution_str.encode()) % 2 == 0)"
+    (job.folder / "reward.py").write_text(f"def compute_score(solution_str, ground_truth): return {score}")
     rows = [f"{number};+{number};{'1,5' if number % 3 else '2'}" for number in range(70)]
+    rows += ["1;+2;3", "1;+3;4", "1;+4;5"]
+    (job.folder / "hard.jsonl").write_text('{"prompt": "1+1", "answer": "2"}')
+    hard = {"path": f"{job.folder}/hard.jsonl", "weight": 3}
     (job.folder / "sums.csv").write_text("\n".join(["left;right;gold", *rows]))
     sums = {"path": f"{job.folder}/sums.csv", "prompt_template": "{left}{right}", "columns": {"answer": "gold"}}
     generated = {"path": "builtin:addition", "options": {"size": 5}, "weight": 9}
-    train = f"data.train={json.dumps([sums | {'decimal_mark': ',', 'weight': 1}, generated])}"
+    train = f"data.train={json.dumps([sums | {'decimal_mark': ',', 'weight': 1}, generated, hard])}"
     output = job.folder / "rates.jsonl"
     # The audit would rightly call this reward broken.
     with mock.patch("moerl.cli.audit._probe_rewards", return_value=[]):
-        _, _, err = moerl("audit", job.recipe, ONE_RANK, train, f"--output={output}")
+        _, out, err = moerl("audit", job.recipe, ONE_RANK, train, f"--output={output}", "--json")
+    findings = {each["subject"]: each["result"] for each in json.loads(out)["findings"] if each["name"] == "pass rate"}
+    assert (findings["builtin:addition"], findings[hard["path"]]) == ("ok", "warning")
     rated = list(files.read_jsonl(job.folder / "rates-1.jsonl"))
-    assert [row["pass_rate"] for row in rated] == [bool(number % 3) for number in range(70)]
+    assert [row["pass_rate"] for row in rated[:70]] == [bool(number % 3) for number in range(70)]
     assert "pass rates of 5 problems" in err
 
     (override,) = shlex.split(err.partition("sometimes solved, add ")[2].splitlines()[0])
     first, second = load_recipe(job.recipe, [override, "data.train.0.pass_rate=[0.5,1]"]).data.train_sources
     expected = [(f"{number}+{number}", "1.5", "sums") for number in range(70) if number % 3]
-    assert [(problem.prompt, problem.answer, problem.source) for problem in read_problems(first)] == expected
+    assert [(each.prompt, each.answer, each.source) for each in read_problems(first) if each.line < 72] == expected
     assert (first.weight, second.weight) == (1, 9)
+    assert list(read_problems(second))
     with pytest.raises(InputError, match="no row has a pass_rate within"):
-        list(read_problems(second))
+        list(read_problems(second.model_copy(update={"path": f"{job.folder}/rates-3.jsonl"})))
     status, _, err = moerl("audit", job.recipe, train, f"--output={output}")
     assert status == 2 and "rates-1.jsonl exists" in err
 
