@@ -232,9 +232,7 @@ def unproven_gain(history: History) -> Finding | None:
     if not names and not history.recipe.eval.at_start and run.evaluated_sets():
         cause = "eval.at_start=false skipped it, so the held-out scores have no baseline."
         start = f" model.path={run.checkpoint(0)}" if history.recipe.warm_start.max_updates else ""
-        fix = (
-            f"Evaluate its start with `moerl eval {run.config}{start}`. Then `moerl compare` that with the run."
-        )
+        fix = f"Evaluate its start with `moerl eval {run.config}{start}`. Then `moerl compare` that with the run."
         return Finding("note", step, "There is no evaluation from before training.", cause, fix)
     gains = {name: gain for name in names if (gain := history.gain(name))}
     results = {name: result for name, (_, _, result) in gains.items() if result.problems > 9}
