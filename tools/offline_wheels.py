@@ -51,8 +51,8 @@ WHEELS = (
     "iniconfig",
     "pluggy",
 )
-# The suite reads no Parquet file or hub dataset, and serves no TensorBoard. These would more than double the size.
-LEFT_OUT = ("datasets", "pyarrow", "grpcio", "markdown", "tensorboard-data-server", "werkzeug")
+# The suite reads no Parquet file, hub dataset or verl script, and serves no TensorBoard. These would double the size.
+LEFT_OUT = ("datasets", "pyarrow", "omegaconf", "grpcio", "markdown", "tensorboard-data-server", "werkzeug")
 # pip takes each tag literally. The newest glibc is the one that the pins are compiled for.
 _PLATFORMS = ("manylinux2014_x86_64", *(f"manylinux_2_{minor}_x86_64" for minor in range(17, 36)))
 

@@ -30,9 +30,10 @@ from tests.support.loss_terms import (
 )
 from tests.support.marks import slow
 from tests.support.oracle import assert_close_by_tensor
-from tests.support.training import grouped_sequences, make_recipe, make_trainer
+from tests.support.training import grouped_sequences, make_recipe, make_trainer, with_candidates
 
 GROUPS = grouped_sequences((1, 20, 17), (12, 9, 9))
+CENTERING = {"mismatch": {"score_centering": True}}
 WITH_TIES = [replace(each, advantage=0.0) if each.group == 0 else each for each in GROUPS]
 
 
@@ -96,12 +97,12 @@ def test_terms_that_learn_nothing_from_ties_leave_them_skipped():
     assert skips_tied_groups(recipe_with(["jitter", "router shift"]))
 
 
-def _whole_step(policies, recipe):
+def _whole_step(policies, recipe, sequences=GROUPS):
     trainer = make_trainer(policies[0], recipe)
     initial = (
         trainer.weights.read_changing(open_model(policies[2], recipe)[1]) if loss.needs_reference(recipe) else None
     )
-    return Learner(trainer, recipe, initial).step(divide_update(GROUPS, 1, 1000), Progress(step=1), [0.0]).metrics
+    return Learner(trainer, recipe, initial).step(divide_update(sequences, 1, 1000), Progress(step=1), [0.0]).metrics
 
 
 @pytest.mark.parametrize("name", TERMS)
@@ -110,7 +111,17 @@ def test_a_term_has_what_it_needs_in_a_steps_first_update(ranks, policies, name)
     assert ranks(1).run(_whole_step, policies(), recipe_with([name]))[0]["optim/grad_norm"] > 0
 
 
+def test_score_centering_learns_nothing_from_ties_and_has_what_it_needs_in_a_first_update(ranks, policies):
+    sequences = [with_candidates(each, seed) for seed, each in enumerate(WITH_TIES)]
+    recipe, whole = (recipe_with([], train={"skip_tied": skips}, **CENTERING) for skips in (True, False))
+    assert skips_tied_groups(recipe)
+    gradients = (ranks(1).run(second_update, policies(), tried, 64, 1, sequences)[0][0] for tried in (recipe, whole))
+    assert_close_by_tensor(*gradients, 1e-4)
+    assert ranks(1).run(_whole_step, policies(), recipe, sequences)[0]["optim/grad_norm"] > 0
+
+
 TESTED_ELSEWHERE = [
+    CENTERING,
     {"distill": {"teacher": "a/b"}},
     {"objective": {"name": "loss.py:mine"}},
     {"router": {"bias_update": 1e-3}},
