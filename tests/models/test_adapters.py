@@ -39,8 +39,8 @@ TOKENS = torch.arange(3, 120, 2)[None]
 WITHOUT_OUT_PROJ = ["q_proj", "k_proj", "v_proj", "o_proj", "in_proj", "up_proj", "down_proj"]
 
 
-def _train_and_export(base, folder, recipe, layout):
-    trainer, run = make_trainer(base, recipe, layout), RunDirectory(folder)
+def _train_and_export(base, folder, recipe, layout, dtype):
+    trainer, run = make_trainer(base, recipe, layout, dtype), RunDirectory(folder)
     for seed in range(2):  # the first moves only B
         supervised_update(trainer, random_sequences((9, 17), seed), 0.02, 64)
     if parallel.rank() == 0:
@@ -52,10 +52,10 @@ def _train_and_export(base, folder, recipe, layout):
 def exported(ranks, tiny_model, tmp_path):
     """exported(variant, targets) is a run with the exports of two updates, and its recipe."""
 
-    def export(variant, targets="all", layout=None, **sections):
+    def export(variant, targets="all", layout=None, dtype=torch.float32, **sections):
         recipe = make_recipe(tiny_model(variant), lora={"rank": 3, "alpha": 5.0, "targets": targets}, **sections)
         layout = layout or Layout()
-        ranks(layout.ranks).run(_train_and_export, tiny_model(variant), tmp_path / "run", recipe, layout)
+        ranks(layout.ranks).run(_train_and_export, tiny_model(variant), tmp_path / "run", recipe, layout, dtype)
         return RunDirectory(tmp_path / "run"), recipe
 
     return export
@@ -111,18 +111,19 @@ def test_peft_gives_the_merged_models_logits(exported, tiny_model, variant, targ
         assert stored == adapter_elements(ModelSpec.read(base), recipe)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)], ids=str)
 @pytest.mark.parametrize("layout", [Layout(), slow(Layout(2, 2, tensor=2)), slow(Layout(2, 1, pipeline=2))], ids=str)
-def test_only_the_named_modules_change_even_inside_a_fused_matrix(exported, tiny_model, layout):
+def test_only_the_named_modules_change_even_inside_a_fused_matrix(exported, tiny_model, layout, dtype):
     targets = ["q_proj", "self_attn.v_proj", "layers.0.mlp.up_proj", "layers.2.mlp.experts.down_proj"]
-    (run, _), base = exported("glm", targets, layout, optimizer={"weight_decay": 0.1}), tiny_model("glm")
+    (run, _), base = exported("glm", targets, layout, dtype, optimizer={"weight_decay": 0.1}), tiny_model("glm")
     before, after = stored_tensors(base), stored_tensors(run.model)
     named = re.compile(r"(\.[qv]_proj|layers\.0\.mlp\.up_proj|layers\.2\.mlp\.experts\.\d\.down_proj)\.weight$")
-    changed = {name for name in before if not torch.equal(before[name], after[name])}
+    changed = {name for name in before if not torch.equal(before[name].to(dtype), after[name].to(dtype))}
     assert all(map(named.search, changed)) and any(".experts." in name for name in changed)
     assert changed >= {name for name in before if named.search(name) and ".experts." not in name}  # some may be idle
     assert not any("k_proj" in name for name in stored_tensors(run.adapter))
-    assert_peft_gives(run.model, base, run.adapter)
+    if dtype == torch.float32:  # merging rounds to bfloat16
+        assert_peft_gives(run.model, base, run.adapter)
 
 
 @pytest.mark.slow
