@@ -105,8 +105,8 @@ def _count_different(routes: np.ndarray, other: np.ndarray) -> int:
 def _common_length(earlier: TokenSequence, later: TokenSequence) -> int:
     """How many of the later one's prompt tokens the earlier one also begins with."""
     most = min(earlier.input_length, len(later.prompt_ids))
-    differs = np.not_equal(earlier.first_ids(most), later.prompt_ids[:most])
-    return int(differs.argmax()) if differs.any() else most
+    ids, prompt = earlier.first_ids(most), later.prompt_ids[:most]
+    return most if ids == prompt else int(np.not_equal(ids, prompt).argmax())
 
 
 def _cheapest_runs(common: list[int]) -> Iterator[tuple[range, int]]:
@@ -115,6 +115,9 @@ def _cheapest_runs(common: list[int]) -> Iterator[tuple[range, int]]:
     Sequences i and i + 1 have `common[i]` tokens in common. The trainer shares only one level, so a run that takes in
     more sequences may have to make do with a shorter prefix.
     """
+    if len(set(common)) == 1 and common[0]:  # the usual group, which has one prompt
+        yield range(len(common) + 1), common[0]
+        return
     count, lengths = len(common) + 1, np.array(common)
     saved = np.zeros(count + 1, np.int64)  # the most that can be saved among the first so many sequences
     last_runs = {}

@@ -94,6 +94,12 @@ class Segment:
 
     @classmethod
     def of(cls, turns: list[Turn]) -> Self:
+        first = turns[0].context
+        prompt_ids = first.ids() if first.parent else first.read  # a group holds its prompt once
+        if len(turns) == 1:
+            reply = turns[0].completion
+            mask = np.ones(len(reply.ids), bool)
+            return cls(turns, prompt_ids, reply.ids, mask, reply.logprobs, reply.versions, [len(mask)])
         ids, is_sampled, logprobs, versions = list[int](), [], [], []
         for turn, following in zip(turns, [*turns[1:], None], strict=True):
             reply = turn.completion
@@ -103,8 +109,6 @@ class Segment:
             is_sampled.append(np.arange(kept + len(read)) < kept)
             logprobs.append(reply.logprobs[:kept])
             versions.append(reply.versions[:kept])
-        first = turns[0].context
-        prompt_ids = first.ids() if first.parent else first.read  # a group holds its prompt once
         mask, own_logprobs, own_versions = map(np.concatenate, (is_sampled, logprobs, versions))
         return cls(turns, prompt_ids, ids, mask, own_logprobs, own_versions, list(map(len, logprobs)))
 
