@@ -121,7 +121,6 @@ def test_score_centering_learns_nothing_from_ties_and_has_what_it_needs_in_a_fir
 
 
 TESTED_ELSEWHERE = [
-    CENTERING,
     {"distill": {"teacher": "a/b"}},
     {"objective": {"name": "loss.py:mine"}},
     {"router": {"bias_update": 1e-3}},
@@ -129,7 +128,8 @@ TESTED_ELSEWHERE = [
 
 
 def test_every_loss_term_has_a_case_that_checks_what_it_declares():
-    recipes = [recipe_with([name]) for name in TERMS] + [make_recipe(**sections) for sections in TESTED_ELSEWHERE]
+    recipes = [recipe_with([name]) for name in TERMS]
+    recipes += [make_recipe(**sections) for sections in (*TESTED_ELSEWHERE, CENTERING)]
     untested = [name for name, term in loss.TERMS.items() if not any(map(term.is_on, recipes))]
     assert not untested, "add each, with its formula, to tests/support/loss_terms.py"
     assert not loss.active_terms(make_recipe())
