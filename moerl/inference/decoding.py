@@ -45,6 +45,20 @@ class BatchCache(DynamicCache):
     def update(self, keys: Tensor, values: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         return super().update(self._round(keys), self._round(values), *args, **kwargs)
 
+    @staticmethod
+    def joined(parts: "list[BatchCache]") -> "BatchCache":
+        """One cache for the prompts of `parts`, which were prefilled at one width. It takes their tensors from them."""
+        whole = parts[0]
+        for layers in zip(*(part.layers for part in parts), strict=True):
+            for held in zip(*map(_row_tensors, layers), strict=True):
+                (first, key), tensors = held[0], [holder[key] for holder, key in held]
+                for holder, _ in held:
+                    holder[key] = None
+                first[key] = torch.cat(tensors)
+        whole._prompt_mask = torch.cat([part._prompt_mask for part in parts])
+        whole._prompt_of, whole._row_padding = np.arange(len(whole._prompt_mask)), ~whole._prompt_mask
+        return whole
+
     def keep(self, rows: np.ndarray) -> None:
         """Go on with these rows, which may repeat, and free the prompts that none of them follows."""
         device = self._prompt_mask.device
@@ -69,6 +83,16 @@ class BatchCache(DynamicCache):
     def padding_in_window(self, index: int, length: int) -> Tensor:
         """Where the first of a layer's last `length` tokens are padding, as [rows, as many as are the prompts']."""
         return self._row_padding[:, self.layers[index].get_seq_length() - length :]
+
+
+def _row_tensors(layer: Any) -> list[tuple[Any, Any]]:
+    """Where a layer's cache holds each tensor that has a row for each prompt: a list or a dict, and the key in it."""
+    if isinstance(layer, _WholeLayer):
+        return [(buffers, index) for buffers in (layer.prompts, layer._responses) for index in range(len(buffers))]
+    places = [(vars(layer), name) for name in ("keys", "values")]
+    for name in ("conv_states", "recurrent_states"):
+        places += [(getattr(layer, name), key) for key in getattr(layer, name, ())]
+    return [(holder, key) for holder, key in places if holder.get(key) is not None]
 
 
 def _even_groups(prompt_of: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

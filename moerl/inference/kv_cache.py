@@ -1,4 +1,4 @@
-"""The size of the cache in which a sampler keeps its sequences' keys, values and recurrent states.
+"""The size of the cache in which vLLM keeps its sequences' keys, values and recurrent states.
 
 `Paging` follows vLLM's own arithmetic, which only a running server could be asked for.
 """
@@ -14,7 +14,7 @@ import torch
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.models.architecture import Architecture
-from moerl.models.blocks import Attention, DeltaNet, LatentAttention, Mamba
+from moerl.models.blocks import Attention
 from moerl.models.blocks.base import FLOAT32, Block, Cache
 from moerl.models.spec import TeacherSize
 from moerl.runtime.job import Placement
@@ -25,9 +25,6 @@ TEACHER_CONCURRENCY = 64
 _GPU_BLOCK_TOKENS = 64  # vLLM's default
 _GIB = 2**30
 _TEACHER_SEQUENCES = 16
-_SCORE_COPIES = 6  # of a head's attention scores in transformers' unfused attention
-_DECODING_SCORE_COPIES = 4  # and in the in-process engine's own
-_STATE_COPIES: dict[type, int] = {DeltaNet: 4, Mamba: 7}  # in one step of transformers' recurrences
 _STATES, _PREFILL_STATES = 2, 3
 """The blocks of a recurrent group: the state, and the one before it. A prefill saves a third for the prefix cache."""
 
@@ -130,42 +127,6 @@ def teacher_cache_bytes(teacher: TeacherSize, placement: Placement, max_length: 
     """The size of a teacher's KV cache on a shared GPU. It only prefills, so a few sequences keep it busy."""
     paging = Paging.of(teacher.blocks, 1, placement.device == "cuda", placement.dtype, "auto", max_length + 1)
     return paging.bytes_for(_TEACHER_SEQUENCES, TEACHER_CONCURRENCY)
-
-
-def in_process_row_bytes(
-    arch: Architecture, recipe: Recipe, placement: Placement, max_length: int, in_eval: bool = False
-) -> int:
-    """The bytes that the in-process engine holds for each row of its batch. It only imitates 8 bits."""
-    caches = [block.cache(1, keeps_latents=True) for block in arch.blocks]
-    response = recipe.eval_protocol().max_new_tokens if in_eval else recipe.rollout.max_new_tokens
-    prompt, itemsize = max_length - response, getattr(torch, placement.sampler_dtype).itemsize
-    widened = itemsize if placement.device == "cuda" else FLOAT32  # a CPU attends in float32
-    recurrent: list[Block] = arch.of_kind(DeltaNet, Mamba)
-    running = [
-        max(prompt * _prefill_values(block) * itemsize, max_length * _decoding_bytes(block, widened))
-        for block in arch.attentions
-    ]
-    running += [_STATE_COPIES[type(block)] * block.cache(1, True).state * FLOAT32 for block in recurrent]
-    values = 0
-    for cache in caches:  # a layer with a window holds the whole prompt until decoding begins
-        values += min(max_length, max(cache.window or max_length, prompt)) * cache.per_token + cache.history
-    return max(running, default=0) + values * itemsize + FLOAT32 * sum(cache.state for cache in caches)
-
-
-def _prefill_values(block: Attention | LatentAttention) -> int:
-    """What the in-process engine's running layer holds for each token of a prompt, beside the cache."""
-    whole = block.cache(1, keeps_latents=False).per_token
-    if isinstance(block, LatentAttention):  # it expands its latents to whole heads, and then joins their parts
-        return 2 * whole
-    if block.sinks:  # without a fused kernel, transformers repeats the keys and values for every head
-        return block.heads * (2 * block.head_dim + _SCORE_COPIES)
-    return whole
-
-
-def _decoding_bytes(block: Attention | LatentAttention, itemsize: int) -> int:
-    """The same in decoding, for each earlier token: a copy of the keys or the latents, or the float32 scores."""
-    copied = block.key_value_rank if isinstance(block, LatentAttention) else block.kv_heads * block.head_dim
-    return max(copied * itemsize, _DECODING_SCORE_COPIES * block.heads * FLOAT32)
 
 
 def is_crowded(recipe: Recipe, placement: Placement) -> bool:

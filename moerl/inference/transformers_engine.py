@@ -23,6 +23,7 @@ from moerl.errors import RunError
 from moerl.inference import fp8, small_experts
 from moerl.inference.decoding import BatchCache, decoding
 from moerl.inference.engine import Completion, Engine, Prompt, Sampling
+from moerl.inference.in_process_memory import prompts_per_pass
 from moerl.inference.stop_texts import StopWatcher
 from moerl.models.spec import ModelSpec
 from moerl.runtime.fingerprints import Fingerprints, fingerprints
@@ -52,7 +53,7 @@ class TransformersEngine(Engine):
                 values.data = values.data.float()
         small_experts.adapt(self._model)
         self._tensors = spec.tensors_in(self._model)
-        self._device, self._concurrency, self._folder = device, concurrency, spec.folder
+        self._device, self._concurrency, self._spec = device, concurrency, spec
         rounded = [entry for entry in spec.weights if entry.is_projection and config.quantization]
         self._quantised = {name: entry for entry in rounded for name in entry.in_memory.shapes}
         fp8.round_activations(self._model, self._quantised)
@@ -91,7 +92,7 @@ class TransformersEngine(Engine):
     @cached_property
     def _tokenizer(self) -> Tokenizer:
         """The model's tokenizer, which only stop texts need."""
-        return load_tokenizer(self._folder).backend_tokenizer
+        return load_tokenizer(self._spec.folder).backend_tokenizer
 
     def _record_routes(self, router: torch.nn.Module, inputs: Any, outputs: tuple[Tensor, ...]) -> None:
         """A router's forward hook that records the experts that it chose."""
@@ -107,8 +108,7 @@ class TransformersEngine(Engine):
         width, prompt_of = max(map(len, prompts)), [prompts[tuple(row.ids)] for row in rows]
         inputs = self._tensor([(0,) * (width - len(ids)) + ids for ids in prompts])
         mask = torch.arange(width, device=self._device) >= self._tensor([width - len(ids) for ids in prompts])[:, None]
-        cache = BatchCache(self._model.config, self._kv_cache_dtype, mask, sampling.max_new_tokens - 1)
-        logits, prompt_routes = self._forward(inputs, (mask.cumsum(1) - 1).clamp(min=0), cache, mask)
+        cache, logits, prompt_routes = self._prefill(inputs, mask, sampling)
 
         draws = np.stack([uniform_draws(row, sampling.max_new_tokens) for row in rows])
         limits = np.array([row.max_new_tokens or sampling.max_new_tokens for row in rows])
@@ -149,6 +149,19 @@ class TransformersEngine(Engine):
             versions = np.full(length, self._version)
             completions.append(Completion(ids, logprobs[row, :length], row_routes, finish, versions))
         return candidates.added_to(completions)
+
+    def _prefill(self, inputs: Tensor, mask: Tensor, sampling: Sampling) -> tuple[BatchCache, Tensor, np.ndarray]:
+        """Read the prompts a few at a time, since a token's activations can be many times its share of the cache."""
+        caches, outputs, count = [], [], prompts_per_pass(self._spec, inputs.shape[1])
+        for ids, seen in zip(inputs.split(count), mask.split(count), strict=True):
+            heartbeat.beat()
+            sampling.interrupt()
+            caches.append(BatchCache(self._model.config, self._kv_cache_dtype, seen, sampling.max_new_tokens - 1))
+            outputs.append(self._forward(ids, (seen.cumsum(1) - 1).clamp(min=0), caches[-1], seen))
+        if len(caches) == 1:
+            return caches[0], *outputs[0]
+        logits, routes = zip(*outputs, strict=True)
+        return BatchCache.joined(caches), torch.cat(logits), np.concatenate(routes)
 
     def _forward(
         self, inputs: Tensor, positions: Tensor, cache: BatchCache, mask: Tensor | None = None

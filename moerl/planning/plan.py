@@ -12,7 +12,7 @@ import psutil
 import torch
 
 from moerl.config.schema import Recipe
-from moerl.inference import kv_cache, vllm_command
+from moerl.inference import in_process_memory, kv_cache, vllm_command
 from moerl.models.spec import ModelSpec, TeacherSize
 from moerl.objectives.loss import needs_reference
 from moerl.planning import disk, memory, rollouts
@@ -157,10 +157,8 @@ class _Planner:
         arch, usual = work.spec.arch, work.served_length if work.only_samples else work.max_length
         self._paging = kv_cache.sampler_paging(arch, recipe, placement, usual)
         self._longest_paging = kv_cache.sampler_paging(arch, recipe, placement, work.served_length)
-        self._row_bytes = kv_cache.in_process_row_bytes(arch, recipe, placement, work.max_length)
-        if work.eval_length > work.max_length:
-            evaluating = kv_cache.in_process_row_bytes(arch, recipe, placement, work.eval_length, in_eval=True)
-            self._row_bytes = max(self._row_bytes, evaluating)
+        self._lengths = [(work.max_length, False), *([(work.eval_length, True)] * (work.eval_length > work.max_length))]
+        self._row_bytes = max(in_process_memory.row_bytes(arch, recipe, placement, *each) for each in self._lengths)
 
     def plan(self, may_offload_activations: bool = True) -> Plan:
         if self._on_gpu and self._samples_here:
@@ -386,7 +384,11 @@ class _Planner:
         if self._engine != "vllm":
             at_once = max(self._step_tokens // self._work.max_length, self._recipe.min_concurrency)
             sequences = min(self._placement.concurrency, at_once)
-            return {"sampler weights": weights, "KV cache": sequences * self._row_bytes if is_sampling else 0}
+            if not is_sampling:
+                return {"sampler weights": weights, "KV cache": 0}
+            job = self._work.spec, self._recipe, self._placement
+            prefill = max(in_process_memory.prefill_bytes(*job, sequences, *each) for each in self._lengths)
+            return {"sampler weights": weights, "KV cache": sequences * self._row_bytes, "overhead": prefill}
         cache = self._vllm_cache() or kv_cache.least_cache_bytes(self._longest_paging, self._recipe, self._placement)
         workspace = VLLM_WORKSPACE + memory.draft_logit_bytes(self._work.spec, self._recipe)
         return {"sampler weights": weights, "KV cache": cache, "overhead": workspace if self._on_gpu else 0}

@@ -9,9 +9,8 @@ import torch.nn.functional as F
 from transformers import AutoModelForCausalLM
 
 from moerl.errors import RunError
-from moerl.inference import transformers_engine
+from moerl.inference import in_process_memory, transformers_engine
 from moerl.inference.engine import Prompt, Sampling
-from moerl.inference.kv_cache import in_process_row_bytes
 from moerl.models.spec import ModelSpec
 from moerl.planning.placement import place
 from tests.support.marks import slow
@@ -115,9 +114,40 @@ def test_the_plan_bounds_a_rows_memory_closely(tiny_model, variant):
         # The most is held when a few rows are dropped near the end, which copies the rest.
         rows = [Prompt([5, 6, 7, 8] if row % 2 else [9], row, 118 if row < 2 else 120) for row in range(16)]
         engine.generate(rows, Sampling(1, 120, 1.0, ()))
-    planned = 16 * in_process_row_bytes(arch, recipe, place(recipe, arch, 0), 124)
+    planned = 16 * in_process_memory.row_bytes(arch, recipe, place(recipe, arch, 0), 124)
     print(f"planned {planned / memory.peak - 1:+.0%}")
     assert memory.peak <= planned <= 1.1 * memory.peak
+
+
+FAMILIES = ["gpt-oss", "nemotron", *map(slow, ["qwen", "granite", "glm-flash", "qwen35", "granite-hybrid", "llama"])]
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+def test_prompts_that_are_prefilled_in_several_passes_give_transformers_log_probs(tiny_model, monkeypatch, variant):
+    (engine, _), oracle, passes = loaded(tiny_model(variant), torch.float32), Oracle(tiny_model(variant)), []
+    monkeypatch.setattr(transformers_engine, "prompts_per_pass", lambda *_: 2)
+    engine._model.register_forward_pre_hook(lambda _, inputs: passes.append(tuple(inputs[0].shape)))
+    prompts = [Prompt(list(range(3 + row, 5 + 4 * row)), 10 * row, 9 - row) for row in (3, 0, 4, 1, 2)]
+    for prompt, group in zip(prompts, engine.generate(prompts, Sampling(2, 9, 1.0, ())), strict=True):
+        for each in group:
+            np.testing.assert_allclose(each.logprobs, oracle.logprobs(prompt.ids, each.ids).detach(), atol=1e-4)
+            assert each.routes is None or np.array_equal(np.sort(each.routes), np.sort(oracle.routes))
+    assert passes[:4] == [(2, 14), (2, 14), (1, 14), (10, 1)]
+
+
+@pytest.mark.parametrize("variant", FAMILIES)
+@pytest.mark.parametrize(("rows", "width"), [(12, 250), slow(1, 250), slow(24, 20)])
+def test_the_plan_bounds_a_prefills_memory(tiny_model, monkeypatch, variant, rows, width):
+    monkeypatch.setattr(in_process_memory, "PREFILL_TOKENS", 768)
+    (engine, _), spec = loaded(tiny_model(variant), torch.float32), ModelSpec.read(tiny_model(variant))
+    recipe = make_recipe(rollout={"engine": "transformers", "max_new_tokens": 2})
+    with TensorMemory(ignored=[*engine._model.parameters(), *engine._model.buffers()]) as memory:
+        engine.generate([Prompt([5 + row] * (width - row % 2), row) for row in range(rows)], Sampling(1, 2, 1.0, ()))
+    placement = place(recipe, spec.arch, 0)
+    planned = rows * in_process_memory.row_bytes(spec.arch, recipe, placement, width + 2)
+    planned += in_process_memory.prefill_bytes(spec, recipe, placement, rows, width + 2)
+    print(f"planned {planned / memory.peak - 1:+.0%}")
+    assert memory.peak <= planned <= 1.6 * memory.peak
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0], ids=["greedy", "sampled"])
