@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import math
 import shlex
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -113,11 +113,21 @@ def run_audit(recipe: Recipe, problems: int | None, output: Path | None = None) 
         finally:  # a job that ends early still gives the rates that it has
             rollouts = list(_read_grades(supervisor.run, steps))
             _write_pass_rates(dict(zip(names, rate_files, strict=False)), rollouts)
+    if unweighted and (weights := [source.weight for source in recipe.data.train_sources if source.weight]):
+        _weigh(rollouts, dict(zip(names, weights, strict=True)))
     sampled, verdict = judge_rollouts(rollouts, recipe.rollout.group_size)
     if len(names) > 1:
         subjects = {name: stats.name for name, stats in zip(names, checked.prepared.train, strict=True)}
         sampled += _judge_sources(subjects, rollouts, recipe)
     return _conclude([*checks, *sampled, *_judge_episodes([row for row in rollouts if row.get("turns")])], verdict)
+
+
+def _weigh(rollouts: list[dict[str, Any]], weights: dict[str, float]) -> None:
+    """Weigh rows that were sampled without the sources' weights, so that the verdict is on the training mixture."""
+    names = [row["problem_id"].rpartition(":")[0] for row in rollouts]
+    counts = Counter(names)
+    for row, name in zip(rollouts, names, strict=True):
+        row["weight"] = weights[name] / counts[name]
 
 
 def _judge_sources(subjects: dict[str, str], rollouts: list[dict[str, Any]], recipe: Recipe) -> Iterator[AuditCheck]:

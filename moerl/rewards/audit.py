@@ -120,7 +120,10 @@ def probe_reward(subject: str, problems: list[Problem], grader: Grader, renderer
 
 
 def judge_rollouts(rows: list[dict[str, Any]], group_size: int) -> tuple[list[AuditCheck], Verdict]:
-    """Check the pass rate, tied groups and unfinished responses in a batch's stored rollouts, and give a verdict."""
+    """Check the pass rate, tied groups and unfinished responses in a batch's stored rollouts, and give a verdict.
+
+    A row may have a `weight`, which is how often training draws its problem, relative to the others.
+    """
     by_group = defaultdict(list)
     for row in rows:
         if row["correctness"] is not None:
@@ -128,7 +131,9 @@ def judge_rollouts(rows: list[dict[str, Any]], group_size: int) -> tuple[list[Au
     groups = list(by_group.values())
     rates = [fmean(row_accuracy(row) == 1 for row in group) for group in groups]
     histogram = np.bincount([round(rate * group_size) for rate in rates], minlength=group_size + 1).tolist()
-    rate, tied = fmean(rates), fmean(len({row["correctness"] for row in group}) == 1 for group in groups)
+    weights = [group[0].get("weight", 1) for group in groups]
+    rate = fmean(rates, weights)
+    tied = fmean([len({row["correctness"] for row in group}) == 1 for group in groups], weights)
     # Partial credit can teach a model that never earns full marks.
     scores = {(row["correctness"], row_accuracy(row) == 1) for group in groups for row in group}
     is_all_or_nothing = len(scores) == len({is_right for _, is_right in scores})

@@ -138,6 +138,8 @@ def test_pass_rates_are_written_as_files_that_training_reads_like_their_sources(
         _, out, err = moerl("audit", job.recipe, ONE_RANK, train, f"--output={output}", "--json")
     findings = {each["subject"]: each["result"] for each in json.loads(out)["findings"] if each["name"] == "pass rate"}
     assert (findings["builtin:addition"], findings[hard["path"]]) == ("ok", "warning")
+    rates = [each["figures"]["rate"] for each in json.loads(out)["findings"] if each["name"] == "pass rate"]
+    assert rates[0] == pytest.approx((rates[1] + 9 * rates[2] + 3 * rates[3]) / 13)
     rated = list(files.read_jsonl(job.folder / "rates-1.jsonl"))
     assert [row["pass_rate"] for row in rated[:70]] == [bool(number % 3) for number in range(70)]
     assert "pass rates of 5 problems" in err
