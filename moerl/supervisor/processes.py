@@ -5,6 +5,7 @@ a container that was set up for other work has many that would break a job, or q
 loopback, unless the job spans machines.
 """
 
+import atexit
 import ipaddress
 import json
 import logging
@@ -13,7 +14,7 @@ import re
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
@@ -205,9 +206,16 @@ def interface_variables(address: str) -> dict[str, str]:
 
 
 def free_ports(count: int, address: str = _LOOPBACK) -> list[int]:
-    """Distinct ports that are free now. Nothing reserves them."""
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server((address, 0))).getsockname()[1] for _ in range(count)]
+    """Distinct ports that, while this process lives, only a server which asks for one by number can take.
+
+    A server takes minutes to start, or to start again, and meanwhile the ranks open many sockets on any free port.
+    """
+    sockets = [socket.socket() for _ in range(count)]
+    for each in sockets:
+        atexit.register(each.close)
+        each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # as the servers do, which lets them listen there
+        each.bind((address, 0))
+    return [each.getsockname()[1] for each in sockets]
 
 
 def _on_native_allocator(settings: str) -> str:
