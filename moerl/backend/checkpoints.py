@@ -87,7 +87,7 @@ def read_metadata(folder: Path) -> dcp.Metadata:
 def convert(source: Path, destination: Path) -> str:
     """Convert a Hugging Face folder to a Megatron checkpoint or back, and return the name of the written format."""
     from_megatron = check_is_distributed_checkpoint(str(source))
-    with files.building_folder(destination) as folder, warnings.catch_warnings():
+    with files.filling_folder(destination) as folder, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         if from_megatron:
             _to_hugging_face(source, folder)
@@ -102,7 +102,7 @@ def convert_to_adapter(source: Path, destination: Path) -> None:
     model = StoredModel(source)
     matrices, origin = model.adapters(), Origin.of_checkpoint(source)
     assert model.base is not None, "any other checkpoint holds whole weights"
-    with files.building_folder(destination) as folder:
+    with files.filling_folder(destination) as folder:
         write_adapter(folder, model.spec, matrices, model.base.scale, origin, model.base.folder)
 
 

@@ -16,7 +16,7 @@ def convert(
     source: Annotated[
         str, typer.Argument(metavar="SOURCE", help="A hub name, a Hugging Face folder, or a moerl Megatron checkpoint.")
     ],
-    dest: Annotated[Path, typer.Argument(metavar="DEST", help="A new folder for the other format.")],
+    dest: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder for the other format.")],
     adapter: Annotated[
         bool, typer.Option("--adapter", help="Write a LoRA checkpoint's adapter for PEFT and vLLM, not merged weights.")
     ] = False,

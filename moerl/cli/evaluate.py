@@ -103,7 +103,7 @@ def run_evaluation(recipe: Recipe, output: Path | None) -> tuple[Path, dict[str,
         temporary = supervisor.run
         summaries = {name: Evaluation.read(temporary.evaluation(name, 0)).summarise() for name in recipe.data.eval}
         output = output or _next_folder(RunDirectory(recipe.run_dir))
-        with files.building_folder(output) as folder:
+        with files.filling_folder(output) as folder:
             shutil.copytree(temporary.path / "eval", folder / "eval")
             for record in (temporary.manifest, temporary.metrics):
                 shutil.copy(record, folder)

@@ -132,6 +132,27 @@ def building_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
 
 
+@contextmanager
+def filling_folder(path: Path) -> Iterator[Path]:
+    """`building_folder` for a place that a user names. A folder that is there, or appears, is filled and not replaced.
+
+    It may be a mount point or a shell's working directory, or have gained files during the block.
+    """
+    staged = path / "moerl" if path.is_dir() else path.with_name(f"{path.name}.new-{os.getpid()}")
+    with building_folder(staged) as folder:
+        yield folder
+    if not path.exists():
+        staged.rename(path)
+    elif taken := [entry.name for entry in staged.iterdir() if (path / entry.name).exists()]:
+        raise InputError(f"{path / taken[0]} has appeared in the meantime, so the result is in {staged}.")
+    else:
+        for entry in staged.iterdir():
+            entry.rename(path / entry.name)
+        staged.rmdir()
+        _flush(path)
+    _flush(path.parent)
+
+
 def publish_folder(path: Path) -> None:
     """Make the finished `partial_path(path)` durable, then give it its name."""
     partial = partial_path(path)

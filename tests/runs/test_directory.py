@@ -86,3 +86,19 @@ def test_a_write_that_finds_no_room_leaves_no_half(run, monkeypatch):
             write()
         assert "Free some space" in files.lack_of_room(caught.value)
     assert {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()} == before
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_users_folder_is_filled_and_keeps_what_appears_in_it_meanwhile(tmp_path, exists):
+    place = tmp_path / "place"
+    if exists:
+        place.mkdir()
+    with files.filling_folder(place) as folder:
+        files.write_text(folder / "result", "ours")
+        files.write_text(place / "notes", "theirs")
+        inode = place.stat().st_ino
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["notes", "place", "result"]
+    assert place.stat().st_ino == inode
+    with pytest.raises(InputError, match="the result is in"), files.filling_folder(place) as folder:
+        files.write_text(folder / "notes", "ours")
+    assert sorted(path.read_text() for path in place.rglob("notes")) == ["ours", "theirs"]
