@@ -111,6 +111,7 @@ class Promotion:
             f"The best checkpoint on validation data is {self.checkpoint}. On test data it goes from "
             f"{self.test.a.accuracy:.3f} to {self.test.b.accuracy:.3f}: {self.test.difference:+.3f} ({low:+.3f} to "
             f"{high:+.3f}). It is {'promoted' if self.promoted else 'not promoted'}.{''.join(failed)}"
+            + "".join(f" {caveat}" for caveat in self.test.caveats)
         )
 
 
@@ -343,10 +344,13 @@ def _arm_caveats(a: list[EvalFile], b: list[EvalFile]) -> Iterator[str]:
         yield f"This compares accuracy, from 0 to 1. The reward's mean scores are {one:.3g} and {two:.3g}."
     is_one_run = a[0].path.resolve().parent == b[0].path.resolve().parent
     if is_one_run:  # so one manifest stands for both
-        for change in a[0].manifest.get("changes", ()):
+        changes = [("resumed", change) for change in a[0].manifest.get("changes", ())]
+        if (parent := a[0].manifest.get("parent")) and parent["changes"]:
+            changes.insert(0, ("branched", {"after_step": parent["step"], "keys": parent["changes"], "contents": []}))
+        for event, change in changes:
             if len({file.path.name > f"step_{change['after_step']:06d}.jsonl" for file in (a[0], b[0])}) > 1:
                 changed = ", ".join([*change["keys"], *change["contents"]])
-                yield f"Between them the run was resumed with changes to: {changed}."
+                yield f"Between them the run was {event} with changes to: {changed}."
     are_trained = all(file.manifest.get("task") == "train" for file in (*a, *b))
     if len(a) == len(b) == 1 and are_trained and not is_one_run:
         yield "This compares two models. Another seed may reverse it, so to judge a setting give several of each."

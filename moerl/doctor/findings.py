@@ -12,7 +12,7 @@ import numpy as np
 
 from moerl.analysis.evaluation import row_accuracy
 from moerl.doctor.history import History, Row, Spell
-from moerl.runs.resuming import FIXED_AT_BRANCH
+from moerl.runs.resuming import FIXED_AT_BRANCH, MEASURING_KEYS
 
 Severity = Literal["fatal", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("fatal", "warning", "note")
@@ -118,7 +118,8 @@ def next_command(finding: Finding, history: History) -> str:
     run, overrides = history.run, " ".join(finding.overrides)
     folders = (f"{run.path}-retry-{number}" if number > 1 else f"{run.path}-retry" for number in itertools.count(1))
     new = shlex.quote(next(folder for folder in folders if not Path(folder).exists()))
-    if not finding.checkpoint_step or any(override.startswith(FIXED_AT_BRANCH) for override in finding.overrides):
+    fixed = FIXED_AT_BRANCH + MEASURING_KEYS * bool(history.recipe.promotion.validation)
+    if not finding.checkpoint_step or any(override.startswith(fixed) for override in finding.overrides):
         return f"moerl train {shlex.quote(str(run.config))} run_dir={new} {overrides}".strip()
     return f"moerl branch {shlex.quote(str(run.path))} {new} --step {finding.checkpoint_step} {overrides}".strip()
 

@@ -30,6 +30,13 @@ FIXED_AT_BRANCH = Recipe.keys_with(Trait.NAMES_MODEL, Trait.DEFINES_WEIGHTS, Tra
 """The keys that a branch must take from its parent."""
 _FREE_KEYS = Recipe.keys_with(Trait.FREE_ON_RESUME)
 _PROMOTION_KEYS = Recipe.keys_with(Trait.FIXED_FOR_PROMOTION)
+_LIMITS = ("max_new_tokens", "temperature")
+_NUMERICS = ("rollout.quantization", "rollout.kv_cache_dtype", "environment.max_concurrent", "sandbox.")
+MEASURING_KEYS = (
+    *(key for key in Recipe.keys_with(Trait.SHAPES_EVALUATION) if not key.startswith(_NUMERICS)),
+    *("rollout.temperature", "eval.temperature", "reward.correctness"),
+)
+"""The keys that can decide what an evaluation measures."""
 _REREAD = "If no file has changed, this release reads some rows differently, as its changelog says."
 _CONTENTS: dict[str, tuple[tuple[str, ...], str]] = {
     "data": (Recipe.keys_with(Trait.DEFINES_ROWS), "the data"),
@@ -139,12 +146,14 @@ def branched_recipe(parent: RunDirectory, new: Path, step: int | None, overrides
         raise InputError(f"The branch's run_dir is {new}. Remove the override.")
 
     old, recipe = load_recipe(str(parent.config)), load_recipe(str(parent.config), [*overrides, f"run_dir={new}"])
-    if fixed := [key for key in changed_keys(old, recipe) if key in FIXED_AT_BRANCH]:
+    pins = _pinned_limits(old, recipe)
+    if fixed := [key for key in changed_keys(old, recipe) if key in FIXED_AT_BRANCH and key not in pins]:
         kept = "evaluations and gates" if fixed[0] in _PROMOTION_KEYS else "weights and optimizer"
         raise InputError(
             f"{fixed[0]} cannot change in a branch, which goes on with the run's {kept}. "
             "Start a new run, if need be from the folder that `moerl convert` makes of the checkpoint."
         )
+    _require_same_measurement(old, recipe, "Start a new run")
     if step >= recipe.train.steps:
         raise InputError(f"A branch after step {step} has nothing to do at train.steps={recipe.train.steps}. Raise it.")
     if recipe.router.freeze_after == 0 and old.router.freeze_after != 0 and step and not recipe.lora.rank:
@@ -161,7 +170,7 @@ def building_branch(
 
     `also_keep` is the step of another checkpoint to take along. The folder gets its name when the block succeeds.
     """
-    with files.building_folder(Path(recipe.run_dir)) as folder:
+    with files.filling_folder(Path(recipe.run_dir)) as folder:
         run = RunDirectory(folder)
         shared = [path for path, written in parent.records().items() if written <= step] + [
             parent.probe,
@@ -240,8 +249,10 @@ def _allowed_changes(run: RunDirectory, old: Recipe, recipe: Recipe) -> dict[str
     summary = "; ".join(f"{key} was {change['was']!r} and is now {change['now']!r}" for key, change in changes.items())
     try:
         require_loadable(old, recipe)
-        if recipe.promotion.validation and _promotion_settings(old) != _promotion_settings(recipe):
+        pins = _pinned_limits(old, recipe)
+        if recipe.promotion.validation and _promotion_settings(old, pins) != _promotion_settings(recipe, pins):
             raise InputError("Promotion gates and their evaluations are fixed before a run. Choose a new run_dir.")
+        _require_same_measurement(old, recipe, "Choose a new run_dir")
     except InputError as error:
         raise InputError(f"{run.path} holds a different run: {summary}. {error}") from None
     if changes.keys() - set(recipe.checkpoint.allow_changes):
@@ -252,14 +263,33 @@ def _allowed_changes(run: RunDirectory, old: Recipe, recipe: Recipe) -> dict[str
     return changes
 
 
-def _promotion_settings(recipe: Recipe) -> list[Any]:
+def _pinned_limits(old: Recipe, new: Recipe) -> list[str]:
+    """Return the keys of the evaluations' length and temperature, as far as every set keeps its value of them."""
+    sources = [None, *old.data.eval_sources.values()]
+    protocols = [(old.eval_protocol(source), new.eval_protocol(source)) for source in sources]
+    kept = [name for name in _LIMITS if all(getattr(was, name) == getattr(now, name) for was, now in protocols)]
+    return [f"{section}.{name}" for name in kept for section in ("eval", "rollout")]
+
+
+def _require_same_measurement(old: Recipe, new: Recipe, way_out: str) -> None:
+    """Under promotion, refuse a change that reaches the evaluations, as its effect would count as the model's gain."""
+    pins = _pinned_limits(old, new)
+    changed = [key for key in differences(old, new) if key in MEASURING_KEYS and key not in pins]
+    if changed and new.promotion.validation:
+        if (name := changed[0].removeprefix("rollout.")) in _LIMITS:
+            protocols = map(old.eval_protocol, [None, *old.data.eval_sources.values()])
+            way_out += f", or keep them as they were with eval.{name}={max(getattr(each, name) for each in protocols)}"
+        raise InputError(f"{changed[0]} would change the evaluations, which promotion compares with step 0. {way_out}.")
+
+
+def _promotion_settings(recipe: Recipe, left_out: list[str]) -> list[Any]:
     """Return the settings that promotion's verdict rests on.
 
     How a source is read is left out, because its digest shows whether it still gives the same rows.
     """
     reading = set(recipe.data.keys_with(Trait.DEFINES_ROWS))  # a source has its own version of some
     sources = {name: source.model_dump(exclude=reading) for name, source in recipe.data.eval_sources.items()}
-    keys = {key: value for key, value in flatten(recipe).items() if key in _PROMOTION_KEYS}
+    keys = {key: value for key, value in flatten(recipe).items() if key in _PROMOTION_KEYS and key not in left_out}
     return [sources, keys | {"data.eval": None}]
 
 

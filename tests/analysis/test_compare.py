@@ -162,3 +162,10 @@ def test_it_warns_of_settings_that_only_one_manifest_records_but_not_of_an_agent
     assert caveats(short | {"eval.max_new_tokens": 32}, long) == []
     assert caveats(short, short | {"eval.max_new_tokens": 32}) == ["eval.max_new_tokens differs: 8 against 32."]
     assert caveats({}, {"rollout.stop": ["x"]}) == ["rollout.stop differs: [] against ['x']."]
+
+
+def test_a_branchs_changes_are_a_caveat_between_the_steps_around_them(compare, tmp_path):
+    parent = {"step": 2, "changes": {"rollout.max_new_tokens": {"was": 4, "now": 40}}}
+    run = RunDirectory(run_with(tmp_path / "branch", {0: 0.2, 2: 0.3, 4: 0.8}, parent=parent))
+    before, across = (compare(run.evaluation("test", 0), run.evaluation("test", step))["caveats"] for step in (2, 4))
+    assert (before, across) == ([], ["Between them the run was branched with changes to: rollout.max_new_tokens."])
