@@ -341,7 +341,8 @@ UNNECESSARY = (
                 "model.lora.merge", "Weights are synced in chunks, with any adapters merged"),
     Unnecessary("rollout.calculate_log_probs rollout.enable_rollout_routing_replay actor.calculate_entropy",
                 "Log-probs, routes and entropy are always recorded"),
-    Unnecessary("rollout.val_kwargs.do_sample", "The temperature decides, as it does in verl"),
+    Unnecessary("rollout.val_kwargs.do_sample",
+                "The temperature decides, as in verl's asynchronous rollout. eval.temperature=0 is greedy"),
     Unnecessary("data.return_* data.*_workers data.val_batch_size data.validation_shuffle *.num_workers "
                 "algorithm.filter_groups.max_inflight_gen_batches",
                 "moerl reads the data once, renders the prompts, and sizes its own pools"),

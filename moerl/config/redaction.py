@@ -71,6 +71,11 @@ def redact_values(value: Any) -> Any:
     return redact(value) if isinstance(value, str) else value
 
 
+def is_named_secret(name: str, value: str) -> bool:
+    """Return whether a setting's name says that this value of it is a secret."""
+    return bool(_SECRET_NAME.search(name)) and not _NOT_SECRET.fullmatch(value)
+
+
 def redact_known(text: str) -> str:
     """Remove only the environment's certain secrets, for text that the model reads: its URLs and words must survive."""
     return _replace(text, [pair for pair in _secrets_of(_environment(), named_only=True) if len(pair[0]) >= _SHORTEST])

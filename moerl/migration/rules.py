@@ -214,13 +214,16 @@ def _dynamic_sampling(verl: Verl) -> Any:
 def _overlong_buffer(verl: Verl) -> Any:
     if not verl[f"{_OVERLONG}.enable"] or (factor := verl[f"{_OVERLONG}.penalty_factor"]) == 0:
         return 0.0
+    if (manager := verl.given.get("reward.reward_manager.name")) and manager.value not in ("dapo", None):
+        return Outcome(0.0, "Only verl's dapo reward manager applies the penalty")
     longest = _response_tokens(verl)
     share = (verl[f"{_OVERLONG}.len"] or 0) / longest
     if factor not in (None, 1):
         return _lost(f"{_OVERLONG}.penalty_factor", "The penalty always grows to 1", share)
     if verl["reward.reward_kwargs.max_resp_len"] not in (None, longest):
         return _lost("reward.reward_kwargs.max_resp_len", "The buffer always ends at rollout.max_new_tokens", share)
-    return share
+    unless = "verl applies it only under the dapo reward manager, which main_dapo has by default and main_ppo has not"
+    return share if manager else Outcome(share, unless)
 
 
 @_rule("objective.kl_coef")

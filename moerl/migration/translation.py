@@ -1,7 +1,6 @@
 """`translate`, which makes a recipe of verl's settings, and accounts for every one of them."""
 
 import json
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -21,7 +20,7 @@ from moerl.config.equivalents import (
 )
 from moerl.config.loading import KEYS, SECTIONS, flatten
 from moerl.config.objective import ObjectiveConfig
-from moerl.config.redaction import redact
+from moerl.config.redaction import is_named_secret, redact, redact_values
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.migration.arguments import Setting, default_of, read_settings, similar_name
@@ -34,7 +33,6 @@ _HEADINGS: dict[Fate, str] = {
     "unnecessary": "Unnecessary",
     "unsupported": "UNSUPPORTED, so the recipe differs from your run",
 }
-_SECRET_NAME = re.compile(r"(api_?key|secret\w*|password|token)$", re.IGNORECASE)
 _UNUSED = "With your other settings, verl does not use it either"
 
 
@@ -49,8 +47,8 @@ class Account:
     is_default: bool = False
 
     def __str__(self) -> str:
-        value = redact(_shown(self.setting.value))
-        if self.setting.name not in VERL_DEFAULTS and _SECRET_NAME.search(self.setting.written):
+        value = redact(_shown(redact_values(self.setting.value)))
+        if self.setting.name not in VERL_DEFAULTS and is_named_secret(self.setting.written, value):
             value = "***"
         origin = " (verl's default)" if self.is_default and self.fate == "unsupported" else ""
         return _printable(

@@ -220,6 +220,7 @@ def test_bad_input_is_refused_with_no_recipe(moerl, argument, message):
 
 def test_the_users_text_stays_text_and_secrets_stay_out(moerl, tmp_path):
     hostile = ["+x.y='a\nseed: 5\u2028seed: 6\x1b[2J'", "+ray_kwargs.env.HF_TOKEN=hunter2", "+x.api_key=hunter3"]
+    hostile += [f"+custom_reward_function.reward_kwargs.{each}" for each in ("judge_key=hunter4", "a={passwd:hunter5}")]
     status, out, error = moerl("from-verl", *GRPO, *hostile, "trainer.experiment_name='a: #b'")
     (path := tmp_path / "recipe.yaml").write_text(out)
     assert status == 0 and (load_recipe(path).seed, load_recipe(path).name) == (0, "a: #b")
@@ -234,3 +235,10 @@ def test_output_never_replaces_an_edited_recipe(moerl, tmp_path):
     assert path.read_text() == moerl("from-verl", *GRPO)[1]
     path.write_text("mine")
     assert moerl("from-verl", *GRPO, "--output", path)[0] == 2 and path.read_text() == "mine"
+
+
+@pytest.mark.parametrize(("manager", "share"), [("dapo", 0.25), ("naive", 0)])
+def test_only_the_dapo_reward_manager_has_an_overlong_penalty(translated, manager, share):
+    buffer = "+reward.reward_kwargs.overlong_buffer_cfg={enable:true,len:128}"
+    recipe, accounts = translated(buffer, f"reward.reward_manager.name={manager}")
+    assert recipe["objective.overlong_buffer"] == share and not unsupported(accounts)
