@@ -55,7 +55,13 @@ class Origin:
     @property
     def hub_name(self) -> str | None:
         """The base model's name on the hub, if it came from there."""
-        return self.settings.get("model", {}).get("path") if self.manifest.get("model_revision") else None
+        is_from_hub = self.manifest.get("model_revision") and not self.starts_random
+        return self.settings.get("model", {}).get("path") if is_from_hub else None
+
+    @property
+    def starts_random(self) -> bool:
+        """Whether training began with random weights, and took only its architecture and tokenizer from a model."""
+        return self.settings.get("model", {}).get("init") == "random"
 
 
 def store_recipe(checkpoint: Path, recipe: Recipe) -> None:
@@ -71,6 +77,8 @@ def write_card(folder: Path, origin: Origin, usage: str | None = None) -> None:
     if origin.hub_name:
         metadata["base_model"] = origin.hub_name
     base = _code(settings["model"]["path"]) if settings else "its base model"
+    if origin.starts_random:
+        base = f"random weights with the architecture of {base}"
     summary = (
         f"This {'LoRA adapter' if usage else 'model'} was trained from {base} up to step {origin.step:,} of "
         f"`moerl {manifest['task']}`, with moerl {manifest['packages']['moerl']}."

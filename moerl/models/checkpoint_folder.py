@@ -13,7 +13,8 @@ from moerl.models.card import store_recipe
 from moerl.models.hf_folder import TensorFiles, has_weights
 from moerl.models.spec import ModelSpec
 from moerl.runs import files
-from moerl.runs.manifest import CHECKSUMS, require_whole, sha256, write_checksums
+from moerl.runs.directory import MANIFEST
+from moerl.runs.manifest import CHECKSUMS, read_versioned, require_whole, sha256, write_checksums
 
 _SHAPES_FILE = "hf_tensors.json"
 _ADAPTERS_FILE = "adapters.json"
@@ -53,7 +54,8 @@ def describe(checkpoint: Path, spec: ModelSpec, recipe: Recipe | None) -> None:
         store_recipe(checkpoint, recipe)
     write_checksums(checkpoint)  # before the adapters' file, which users may have to edit
     if recipe and recipe.lora.rank:
-        digest = None if recipe.model.starts_random else TensorFiles(spec.folder).digest()
+        # The base as the run loaded it: its folder may have been written again since.
+        digest = None if recipe.model.starts_random else read_versioned(checkpoint / MANIFEST)["hashes"]["base_weights"]
         record = {"base": str(spec.folder), "digest": digest, "scale": recipe.lora.scale}
         files.write_json(checkpoint / _ADAPTERS_FILE, record)
 

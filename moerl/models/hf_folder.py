@@ -25,6 +25,7 @@ from torch import Tensor
 
 from moerl.errors import InputError
 from moerl.models.carried import PREDICTION_KEYS
+from moerl.models.families import deepseek_v3
 from moerl.models.quantised import CONFIG_KEY, Dequantised, Header, declared_quantisation
 from moerl.models.spec import ModelSpec
 from moerl.models.tensor_layouts import Rows, Shape
@@ -64,6 +65,7 @@ _SHARD_BYTES = 2**29
 _SINGLE, _INDEX = "{}.safetensors", "{}.safetensors.index.json"
 _DIGEST_SAMPLES, _SAMPLE_BYTES = 1024, 4096
 _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
+_GENERATION_CONFIG = "generation_config.json"
 _DTYPE_KEYS = ("torch_dtype", "dtype")
 
 
@@ -208,17 +210,22 @@ def copy_base_description(spec: ModelSpec, folder: Path, dtype: torch.dtype | No
     """Copy the base model's config, tokenizer and licence, and declare every stop token that was used in training."""
     copy_description(spec.folder, folder, dtype)
     _copy_licence_of_card(spec.folder / MODEL_CARD, folder / MODEL_CARD)
-    path = folder / "generation_config.json"
-    if path.is_file():
-        settings = _read_json(path)
-    else:
-        config = _read_json(folder / "config.json")
-        keys = ("bos_token_id", "eos_token_id", "pad_token_id")
-        settings = {key: level[key] for level in _levels(config) for key in keys if level.get(key) is not None}
-    eos = settings.get("eos_token_id")
-    declared = [eos] if isinstance(eos, int) else list(eos or [])
+    declared = declared_stop_ids(folder)
     if missing := [token for token in spec.stop_ids if token not in declared]:
-        _write_json(path, settings | {"eos_token_id": [*declared, *missing]})
+        _write_json(folder / _GENERATION_CONFIG, _generation_settings(folder) | {"eos_token_id": [*declared, *missing]})
+
+
+def declared_stop_ids(folder: Path) -> list[int]:
+    """The tokens at which transformers and vLLM stop a folder's model."""
+    eos = _generation_settings(folder).get("eos_token_id")
+    return [eos] if isinstance(eos, int) else list(eos or [])
+
+
+def _generation_settings(folder: Path) -> dict[str, Any]:
+    if (folder / _GENERATION_CONFIG).is_file():
+        return _read_json(folder / _GENERATION_CONFIG)
+    config, keys = _read_json(folder / "config.json"), ("bos_token_id", "eos_token_id", "pad_token_id")
+    return {key: level[key] for level in _levels(config) for key in keys if level.get(key) is not None}
 
 
 def copy_description(source: Path, destination: Path, dtype: torch.dtype | None = None) -> None:
@@ -243,6 +250,8 @@ def correct_export_config(spec: ModelSpec, folder: Path) -> None:
     with _editing_config(folder) as config:
         # With `auto_map`, whoever sets trust_remote_code for the tokenizer would be sent to look for the model's code.
         config.pop("auto_map", None)
+        if spec.config.model_type == "deepseek_v3":
+            config |= deepseek_v3.ROUTING
         if (held := len(spec.carried.held_layers(names))) < len(spec.carried.claimed_layers):
             places = [(level, key) for level in _levels(config) for key in PREDICTION_KEYS if key in level]
             for level, key in places or [(config, PREDICTION_KEYS[0])]:  # without a key, transformers may assume one

@@ -6,6 +6,7 @@ vLLM reads that as it is, and PEFT fuses it on loading. Otherwise all experts li
 `target_parameters`.
 """
 
+import json
 import math
 import shlex
 from collections import defaultdict
@@ -20,7 +21,8 @@ from torch import Tensor
 from moerl.config.schema import Recipe
 from moerl.models.adapters import DOWN, UP, per_expert_layout
 from moerl.models.card import Origin, fenced, write_card
-from moerl.models.hf_folder import ADAPTER_CONFIG, ADAPTER_STEM, copy_base_description, save_tensors
+from moerl.models.families import deepseek_v3
+from moerl.models.hf_folder import ADAPTER_CONFIG, ADAPTER_STEM, copy_base_description, declared_stop_ids, save_tensors
 from moerl.models.spec import ModelSpec
 from moerl.models.tensor_layouts import PerExpert, Rearranged
 from moerl.models.weight_map import Weight
@@ -99,11 +101,17 @@ def write_adapter(
     }
     files.write_json(folder / ADAPTER_CONFIG, config)
     copy_base_description(spec, folder)
+    stops = sorted(set(declared_stop_ids(folder)) - set(declared_stop_ids(base)))
     (folder / "config.json").unlink()  # with one, transformers would take the folder for a whole model
     usage = [
         _PEFT_REFUSES if _peft_refuses(spec, matrices) else _in_peft(name, revision, is_wrapped),
         _in_vllm(name, revision, rank, spec, adapter, is_wrapped),
     ]
+    if stops:
+        usage.append(
+            f"Training also ended a reply at the tokens {stops}, which the base model does not declare. Add them to "
+            "`eos_token_id` in transformers, or send them as `stop_token_ids` to vLLM."
+        )
     write_card(folder, origin, "\n\n".join(usage))
 
 
@@ -197,6 +205,8 @@ def _in_vllm(base: str, revision: str | None, rank: int, spec: ModelSpec, adapte
     most = next((allowed for allowed in _VLLM_RANKS if allowed >= rank), rank)
     pinned = [f"--revision={revision}"] if revision else []
     command = ["vllm", "serve", base, *pinned, "--enable-lora", f"--max-lora-rank={most}"]
+    if spec.config.model_type == "deepseek_v3":
+        command += ["--hf-overrides", json.dumps(deepseek_v3.ROUTING)]
     in_one_pair = adapter.parameters and not any(_served_layout(spec, entry) for entry in spec.weights)
     if in_one_pair and not is_wrapped and spec.config.model_type != "gpt_oss":  # vLLM expects that only of these
         module = '{"name": "trained", "path": "THIS_FOLDER", "is_3d_lora_weight": true}'

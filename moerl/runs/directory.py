@@ -10,6 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from moerl.config.redaction import redact_values
 from moerl.config.schema import Recipe
 from moerl.errors import InputError
 from moerl.runs import files
@@ -167,6 +168,11 @@ class RunDirectory:
         """Record where the weights in `folder` came from."""
         files.write_json(folder / _PROGRESS, asdict(progress))
         self.copy_manifest(folder)
+
+    def stamp_export(self, folder: Path, progress: Progress) -> None:
+        """The same without secrets, for a folder that may get published."""
+        files.write_json(folder / _PROGRESS, asdict(progress))
+        files.write_json(folder / MANIFEST, redact_values(self.read_manifest()))
 
     def note_unevaluated(self, checkpoint: Path, metrics: Mapping[str, float]) -> None:
         """Keep a step's metrics in a checkpoint that comes before the step's evaluation, and so before its row."""

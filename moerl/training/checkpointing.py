@@ -213,7 +213,7 @@ def export_results(trainer: Trainer, recipe: Recipe, run: RunDirectory, progress
         if origin:
             with files.building_folder(run.adapter) as folder:
                 write_adapter(folder, trainer.spec, matrices, recipe.lora.scale, origin, trainer.spec.folder)
-                run.stamp(folder, progress)
+                run.stamp_export(folder, progress)
         del matrices
         parallel.barrier()
     if recipe.export.merged:
@@ -232,7 +232,7 @@ def export_model(
             correct_export_config(trainer.spec, folder)
             if origin:
                 write_card(folder, origin)
-            run.stamp(folder, progress)
+            run.stamp_export(folder, progress)
     else:
         deque(tensors, maxlen=0)
     parallel.barrier()

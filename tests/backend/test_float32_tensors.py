@@ -8,6 +8,8 @@ import torch
 
 from moerl.backend import parallel
 from moerl.backend.checkpoints import convert, finish_checkpoint
+from moerl.models.hf_folder import TensorFiles
+from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
 from moerl.runtime.job import Layout
 from moerl.training.checkpointing import export_model
@@ -39,6 +41,10 @@ def _train_and_resume(base, root, recipe, layout, resumed_layout):
     supervised_update(trainer, random_sequences(), _RATE, 64)
     trainer.offload(before_onload=lambda: None)
     trainer.begin_checkpoint(root / "checkpoint").result()
+    run, manifest = RunDirectory(root), {"format_version": 1, "task": "sft", "packages": {"moerl": "0"}}
+    manifest["hashes"] = {"base_weights": TensorFiles(base).digest()}
+    parallel.on_first_rank(lambda: files.write_json(run.manifest, manifest))
+    parallel.on_first_rank(lambda: run.stamp(root / "checkpoint", Progress()))
     parallel.on_first_rank(lambda: finish_checkpoint(trainer.spec, root / "checkpoint", recipe))
     _export(trainer, root / "trained")
     resumed = make_trainer(base, recipe, resumed_layout, torch.bfloat16)

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -18,7 +19,10 @@ from moerl import vllm_plugin
 from moerl.backend import parallel
 from moerl.config.loading import load_recipe
 from moerl.config.redaction import redact_values
+from moerl.errors import InputError
 from moerl.inference.vllm_command import base_environment
+from moerl.models import checkpoint_folder
+from moerl.models.hf_folder import TensorFiles
 from moerl.models.peft_adapter import adapter_elements
 from moerl.models.spec import ModelSpec
 from moerl.planning.placement import place
@@ -30,7 +34,7 @@ from moerl.training.checkpointing import export_results
 from moerl.training.supervised import supervised_update
 from tests.support.jobs import ONE_RANK
 from tests.support.marks import slow
-from tests.support.models import EXPERTS, assert_identical, stored_tensors
+from tests.support.models import EXPERTS, assert_identical, edit_tensors, stored_tensors
 from tests.support.oracle import Oracle
 from tests.support.training import make_recipe, make_trainer, random_sequences
 
@@ -138,6 +142,26 @@ def test_the_card_says_that_peft_refuses_nemotrons_out_proj(exported, tiny_model
 def test_a_random_base_gets_no_adapter(exported):
     run, _ = exported("qwen", model={"init": "random"})
     assert run.exports() == [run.model]
+    assert "trained from random weights with the architecture of" in (run.model / "README.md").read_text()
+
+
+def test_a_checkpoint_refuses_a_base_that_was_replaced_before_it_was_saved(tiny_model, tmp_path):
+    base, checkpoint = shutil.copytree(tiny_model(), tmp_path / "base"), tmp_path / "checkpoint"
+    hashes = {"base_weights": TensorFiles(base).digest()}
+    files.write_json(checkpoint / "manifest.json", {"format_version": 1, "hashes": hashes})
+    edit_tensors(base, lambda tensors: [tensor.mul_(2) for tensor in tensors.values()])
+    checkpoint_folder.describe(checkpoint, ModelSpec.read(base), make_recipe(base, lora={"rank": 2}))
+    with pytest.raises(InputError, match="base model is no longer in"):
+        checkpoint_folder.Base.of(checkpoint)
+
+
+def test_the_exports_say_what_a_server_must_know_and_the_base_does_not(exported, tiny_model, monkeypatch):
+    read = ModelSpec.read
+    monkeypatch.setattr(ModelSpec, "read", lambda folder: replace(read(folder), stop_ids=(77,)))
+    run, _ = exported("deepseek", ["o_proj"])
+    card = (run.adapter / "README.md").read_text()
+    assert "at the tokens [77]" in card and '"scoring_func": "sigmoid"' in card
+    assert files.read_json(run.model / "config.json")["topk_method"] == "noaux_tc"
 
 
 @pytest.mark.parametrize(
@@ -182,7 +206,8 @@ def test_a_run_without_merged_weights_finishes_resumes_and_converts(
         assert status == 2 and message in error
 
     card = (job.run.adapter / "README.md").read_text()
-    assert "swordfish" not in card
+    exports = [*job.run.adapter.iterdir(), *(job.run.path / "model-step-1").iterdir()]
+    assert not [path for path in exports if b"swordfish" in path.read_bytes()]
     assert f"| `held` | 2 | 6 | avg@1, temperature 1, top-k 7, 3 tokens | {run.evaluations('held')[2].accuracy}" in card
     (tmp_path / "card.yaml").write_text(card.partition("\n````yaml\n")[2].partition("\n````")[0])
     assert load_recipe(tmp_path / "card.yaml", secrets) == run.recipe()
