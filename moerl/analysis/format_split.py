@@ -76,7 +76,7 @@ def split_gain(
 
     None if some file records neither how its responses ended nor whether they had an answer.
     """
-    if not all(any("finish" in row or _extracted(row) is not None for row in seed.rows) for seed in (*a, *b)):
+    if not all(any("finish" in row or row.get("extracted") is not None for row in seed.rows) for seed in (*a, *b)):
         return None
     first, second = (Readings.of(arm, problem_of, problems) for arm in (a, b))
     format_, rest = split_readings(first, second)
@@ -90,7 +90,7 @@ def split_gain(
         Share(rest.value, rest.interval),
         unreadable,
         misread,
-        is_extraction_known=all(any(_extracted(row) is not None for row in seed.rows) for seed in (*a, *b)),
+        is_extraction_known=all(any(row.get("extracted") is not None for row in seed.rows) for seed in (*a, *b)),
         is_mostly_format=is_clear and min(format_.value, mended) > gain.value / 2,
     )
 
@@ -129,7 +129,7 @@ def split_readings(a: Readings, b: Readings) -> tuple[Difference, Difference]:
 
 def is_unreadable(row: Row) -> bool:
     """Whether a response was cut off, or the reward found no one answer in it."""
-    return row.get("finish") == "length" or _extracted(row) is False
+    return row.get("finish") == "length" or row.get("extracted") == 0
 
 
 def is_misread(row: Row) -> bool:
@@ -144,16 +144,10 @@ def is_misread(row: Row) -> bool:
     before = before[-_NEAR_CHARACTERS:]
     if not (found and _BEFORE_ANSWER.search(before) and _AFTER_ANSWER.fullmatch(after)):
         return False
-    if _extracted(row) and (_MARK.search(before) or not before.strip()):
+    if row.get("extracted") and (_MARK.search(before) or not before.strip()):
         return False  # the reward has read what the model gave as its answer, and knows better
     # To repeat what the prompt says, such as countdown's target or an option's letter, shows nothing.
     return not re.search(rf"(?<!\w){re.escape(gold)}(?!\w)", str(row.get("prompt", "")))
-
-
-def _extracted(row: Row) -> bool | None:
-    """Whether the reward found an answer, if it says. A user's function says so under the key `extracted`."""
-    said = row["extracted"] if row.get("extracted") is not None else (row.get("extras") or {}).get("extracted")
-    return None if said is None else bool(said)
 
 
 def _estimate(gains: np.ndarray) -> Difference:

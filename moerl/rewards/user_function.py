@@ -158,7 +158,10 @@ def as_score(result: Any) -> Score:
         wanted = "a finite number or a dict with one under 'score'"
         raise RunError(f"it returned {describe_result(result)}, instead of {wanted}")
     score = numbers.pop(score_key)
-    return Score(score, extras={key: number for key, number in numbers.items() if abs(number) < _LARGEST_EXTRA} or None)
+    extras = {key: number for key, number in numbers.items() if abs(number) < _LARGEST_EXTRA}
+    said = parts.get("extracted")  # only a flag counts: many functions return the answer itself under this key
+    is_flag = type(said).__name__ == "bool"  # NumPy's too, which a worker need not import
+    return Score(score, bool(said) if is_flag else None, extras or None)
 
 
 def _score_or_fault(result: Any) -> Score | Fault:

@@ -95,7 +95,7 @@ def test_right_answers_that_the_reward_cannot_read_are_format_and_hide_no_loss(m
         ("7 * 8 = 49", {"prompt": "Make 49 from 7 and 8."}, False),
         ("It is 49", {"correctness": 0.5}, False),
         ("It is 49", {"finish": "length"}, False),
-        ("It is 49", {"extras": {"extracted": 0.0}}, False),
+        ("It is 49", {"extracted": False}, False),
     ],
 )
 def test_what_counts_as_a_right_answer_that_was_not_read(response, fields, expected):
@@ -109,7 +109,7 @@ def test_it_says_what_it_cannot_see(moerl, tmp_path):
 
     assert json.loads(output("--json"))["split"] is None
     assert "No response is cut off. The reward does not say whether it found an answer." in output(finish="stop")
-    assert "No response is unreadable or cut off.\n" in output(finish="stop", extras={"extracted": 1.0})
+    assert "No response is unreadable or cut off.\n" in output(finish="stop", extracted=True)
     # As many are cut off as before, so the gain among them is not put down to format.
     assert "format    +0.600" in output(finish="length") and "Most of" not in output(finish="length")
 

@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from moerl.config.task import EnvironmentConfig
@@ -125,3 +126,8 @@ def test_an_unscored_episode_without_a_gold_answer_is_a_fault(pool):
 def test_a_result_that_is_no_score_is_refused(result):
     with pytest.raises(RunError, match="instead of a finite number"):
         as_score(result)
+
+
+@pytest.mark.parametrize(("said", "extracted"), [(False, False), (np.True_, True), (0, None), ("42", None)])
+def test_a_function_says_with_a_flag_whether_it_found_an_answer(said, extracted):
+    assert as_score({"score": 0, "extracted": said}).extracted is extracted
