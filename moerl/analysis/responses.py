@@ -111,11 +111,14 @@ def _reply_parts(turn: int, message: dict[str, Any], is_opened: bool) -> Iterato
     if text or not (reasoning or calls):
         yield Part(turn, "assistant", "text", text)
     for call in calls:
-        yield Part(turn, "assistant", "call", _arguments(call["function"]["arguments"]), call["function"]["name"])
+        function = call.get("function") or call
+        yield Part(turn, "assistant", "call", _arguments(function.get("arguments") or {}), function.get("name", ""))
 
 
-def _arguments(arguments: dict[str, Any]) -> str:
+def _arguments(arguments: object) -> str:
     """A call's arguments, one to a line. Text of several lines, such as code, is indented under its name."""
+    if not isinstance(arguments, dict):  # JSON text, in a call that an agent wrote itself
+        return str(arguments)
     return "\n".join(
         f"{name}:\n{value}".replace("\n", "\n  ")
         if isinstance(value, str) and "\n" in value
