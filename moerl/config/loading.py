@@ -184,7 +184,7 @@ class _Draft:
             self.values = lengths | self.values
         if self.values.get("objective.name", "gspo") == earlier_name:
             return
-        for name in sorted(PRESET_KEYS):
+        for name in sorted({*PRESET_KEYS, *_RATIO_KEYS}):
             key = f"objective.{name}"
             if key not in earlier_origins or self.origins[key] != earlier_origins[key]:
                 continue

@@ -88,6 +88,10 @@ def test_another_objective_keeps_the_users_choices_and_says_what_it_drops(load, 
     assert "r.yaml:4: objective.clip_low=0.01 was set for gspo" in message
 
 
+def test_another_objective_drops_a_dual_clip_too(load):
+    assert load(MINIMAL + "objective: {name: grpo, dual_clip: 3}", "objective.name=cispo").objective.dual_clip is None
+
+
 def test_an_override_reaches_inside_a_source_or_an_auxiliary_reward(load):
     text = MINIMAL + "reward: {auxiliary: {brevity: {weight: 2, gate: none}}}"
     recipe = load(text, "data.train.columns.prompt=q", "data.columns.answer=a", "reward.auxiliary.brevity.gate=hard")
