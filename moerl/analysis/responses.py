@@ -91,7 +91,10 @@ def parts_of(row: Row) -> list[Part]:
     # Where the prompt opens the reasoning, a reply that is cut off inside it has neither tag.
     is_opened = row.get("finish") == "length" and str(row.get("prompt")).rstrip().endswith(_OPEN)
     for message in row.get("messages") or [{"role": "assistant", "content": row["response"]}]:
-        if message["role"] == "assistant":
+        if "from_agent" in message:
+            calls = [json.dumps(call, ensure_ascii=False) for call in message.get("tool_calls", ())]
+            parts.append(Part(turn, "agent", "text", "\n".join([message["content"], *calls]).strip()))
+        elif message["role"] == "assistant":
             turn += 1
             parts += _reply_parts(turn, message, is_opened)
         else:
@@ -111,14 +114,11 @@ def _reply_parts(turn: int, message: dict[str, Any], is_opened: bool) -> Iterato
     if text or not (reasoning or calls):
         yield Part(turn, "assistant", "text", text)
     for call in calls:
-        function = call.get("function") or call
-        yield Part(turn, "assistant", "call", _arguments(function.get("arguments") or {}), function.get("name", ""))
+        yield Part(turn, "assistant", "call", _arguments(call["function"]["arguments"]), call["function"]["name"])
 
 
-def _arguments(arguments: object) -> str:
+def _arguments(arguments: dict[str, Any]) -> str:
     """A call's arguments, one to a line. Text of several lines, such as code, is indented under its name."""
-    if not isinstance(arguments, dict):  # JSON text, in a call that an agent wrote itself
-        return str(arguments)
     return "\n".join(
         f"{name}:\n{value}".replace("\n", "\n  ")
         if isinstance(value, str) and "\n" in value

@@ -78,7 +78,7 @@ def _score_file(recipe: Recipe, file: str) -> list[tuple[Sample, Grade]]:
             turns = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
             turns = [replies.inlined(turn) for turn in turns]
             ids = renderer.encode_response(_text_of(turns)) if renderer and needs.token_ids else []
-            turns = [_as_decoded(turn, renderer) if turn["role"] == "assistant" else turn for turn in turns]
+            turns = [_as_decoded(turn, renderer) if replies.is_own(turn) else turn for turn in turns]
             text = _text_of(turns)
             samples.append(Sample(problem, text, turns, ids, seed, _openings(renderer, problem, turns)))
         pending = [grader.submit([sample]) for sample in samples]
@@ -126,7 +126,7 @@ def _open_renderer(recipe: Recipe, is_required: bool) -> Renderer | None:
 
 def _openings(renderer: Renderer | None, problem: Problem, turns: Messages) -> tuple[str, ...]:
     """For each assistant turn, the text that had already opened its reasoning, or an empty string."""
-    histories = [turns[:at] for at, turn in enumerate(turns) if turn["role"] == "assistant"]
+    histories = [turns[:at] for at, turn in enumerate(turns) if replies.is_own(turn)]
     if renderer is None:
         prompt = problem.messages[-1]["content"]
         return tuple(replies.opening_without_template(prompt, history) for history in histories)

@@ -203,7 +203,8 @@ class Conversation:
         episode.tool_calls += len(reply.calls)
         episode.malformed_calls += sum(call.name not in offered for call in reply.calls)
         episode.malformed_calls += 0 if is_cut else len(reply.malformed)
-        turn = replace(turn, messages=[*turn.messages, graded])
+        read = [each | {"from_agent": True} if each["role"] == "assistant" else each for each in turn.messages]
+        turn = replace(turn, messages=[*read, graded])
         episode.turns.append(turn)
         self._replies[_digest(digest, _essence(message))].append(_Reply(turn, message))
         return choice | {"message": as_sent(message)}

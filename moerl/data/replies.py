@@ -321,3 +321,8 @@ def _variable_of(solution: str, box: _Box) -> str | None:
     before = re.search(r"(?<![\w\\])([A-Za-z])(?:_\{?\d\}?)?\s*=[\s$]*$", solution[max(0, box.start - 20) : box.start])
     found = before or re.match(r"([A-Za-z])(?:_\{?\d\}?)?\s*=", box.content)
     return found[1] if found else None
+
+
+def is_own(message: dict[str, Any]) -> bool:
+    """Whether the model wrote this message of an episode. An agent, too, may write in the assistant's role."""
+    return message["role"] == "assistant" and "from_agent" not in message

@@ -19,7 +19,7 @@ class Sample:
     """The response as messages in OpenAI's form. Any number of others may follow each of the model's.
 
     The `content` of the model's is all that it wrote. One with `tool_calls` also has `text`: its content without the
-    reasoning and the calls.
+    reasoning and the calls. A message that an agent wrote in the assistant's role is as it was sent, with `from_agent`.
     """
     ids: list[int]
     """The response's token ids."""
@@ -41,7 +41,7 @@ class Sample:
     @property
     def own_turns(self) -> Messages:
         """The model's turns. An agent may end its episode without any."""
-        return [turn for turn in self.turns if turn["role"] == "assistant"]
+        return [turn for turn in self.turns if replies.is_own(turn)]
 
     @property
     def written(self) -> list[str]:
@@ -87,9 +87,8 @@ class Sample:
             return sum(name in offered for name in names)
         if names or self.has_native_calls:
             return len(names)
-        roles = [turn["role"] for turn in self.turns]
-        next_roles = [after for role, after in itertools.pairwise([*roles, "assistant"]) if role == "assistant"]
-        answered = (reply for reply, role in zip(self.replies, next_roles, strict=True) if role != "assistant")
+        own_next = [after for own, after in itertools.pairwise([*map(replies.is_own, self.turns), True]) if own]
+        answered = (reply for reply, is_next in zip(self.replies, own_next, strict=True) if not is_next)
         return sum(map(replies.may_call_a_tool, answered))
 
 

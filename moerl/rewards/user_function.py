@@ -22,6 +22,7 @@ from typing import Any
 from moerl.config.user_code import describe_result, file_of, import_function, wanted_arguments
 from moerl.data.columns import as_structure
 from moerl.data.problem import Messages, plain_name
+from moerl.data.replies import is_own
 from moerl.errors import InputError, RunError
 from moerl.isolation.coroutines import is_async
 from moerl.isolation.process import Fault
@@ -186,8 +187,10 @@ def _to_trl_messages(sample: Sample) -> Messages:
     messages, reasonings = [], iter(sample.reasonings)
     names: dict[str | None, str] = {}
     for turn in sample.turns:
-        reasoning = next(reasonings) if turn["role"] == "assistant" else ""
-        if calls := turn.get("tool_calls"):
+        reasoning = next(reasonings) if is_own(turn) else ""
+        if "from_agent" in turn:
+            messages.append({key: value for key, value in turn.items() if key != "from_agent"})
+        elif calls := turn.get("tool_calls"):
             names |= {call["id"]: call["function"]["name"] for call in calls if "id" in call}
             message = {"role": "assistant", "content": turn.get("text", turn["content"])}
             message["tool_calls"] = [{"type": "function", "function": call["function"]} for call in calls]

@@ -189,11 +189,3 @@ def test_bad_input_is_named(moerl, run, tmp_path):
     ):
         status, _, error = moerl("rollouts", *arguments)
         assert status == 2 and message in error, arguments
-
-
-@pytest.mark.parametrize(
-    "call", [{"function": {"name": "f", "arguments": '{"a": 1}'}}, {"name": "f", "arguments": '{"a": 1}'}]
-)
-def test_a_call_that_an_agent_wrote_itself_is_shown_as_it_was_sent(call):
-    (part,) = parts_of({"messages": [{"role": "assistant", "content": "", "tool_calls": [call]}]})
-    assert (part.kind, part.tool, part.text) == ("call", "f", '{"a": 1}')

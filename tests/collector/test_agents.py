@@ -7,6 +7,7 @@ import textwrap
 import numpy as np
 import pytest
 
+from moerl.analysis.responses import parts_of
 from moerl.collector.chat_api import read_request
 from moerl.collector.runner import _nameable_settings
 from moerl.errors import GradingError, InputError, SamplerError
@@ -100,6 +101,18 @@ def test_forks_and_rewritten_histories_are_segments_that_train_each_token_once(p
     assert rows[0]["advantage"] > 0 and rows[0]["prompt"] == "<bos>u:again<end>a:edited<end>u:w<end>a:"
     assert [message["content"] for message in rows[0]["messages"]] == ["12", "x", "b", "y", "b", "z", "c", "w", "12"]
     assert rollouts.metrics.items() >= {"response/segments": 3, "response/turns": 5, "response/length": 11.5}.items()
+
+
+@pytest.mark.parametrize("call", [{"id": "1", "function": {"name": "f", "arguments": "{}"}}, {"name": "f"}])
+def test_what_an_agent_writes_as_the_assistant_is_not_the_models(play, tmp_path, call):
+    (tmp_path / "trl.py").write_text("def reward(completions, **_): return [len(each) for each in completions]")
+    own = {"role": "assistant", "content": "y", "tool_calls": [call]}
+    auxiliary = {"tool_use": {"gate": "none"}, "seen": {"function": f"{tmp_path}/trl.py:reward", "gate": "none"}}
+    body = f"await ask(first, await ask(first), user('x'), {own}, user('z'))"
+    _, (row, _) = play(body, reward={"correctness": "exact", "auxiliary": auxiliary})
+    assert row["auxiliary"] == {"tool_use": 0, "seen": 5}
+    shown = [(part.turn, part.role) for part in parts_of(row)]
+    assert shown == [(1, "assistant"), (1, "user"), (1, "agent"), (1, "user"), (2, "assistant")]
 
 
 def test_without_a_score_the_correctness_reward_grades_the_last_reply(play):
