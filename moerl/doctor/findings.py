@@ -4,6 +4,7 @@ import itertools
 import shlex
 import textwrap
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -11,8 +12,10 @@ from typing import Any, Literal
 import numpy as np
 
 from moerl.analysis.evaluation import row_accuracy
+from moerl.config.loading import load_recipe
 from moerl.doctor.history import History, Row, Spell
-from moerl.runs.resuming import FIXED_AT_BRANCH, MEASURING_KEYS
+from moerl.errors import InputError
+from moerl.runs.resuming import FIXED_AT_BRANCH, changed_measurement
 
 Severity = Literal["fatal", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("fatal", "warning", "note")
@@ -118,8 +121,12 @@ def next_command(finding: Finding, history: History) -> str:
     run, overrides = history.run, " ".join(finding.overrides)
     folders = (f"{run.path}-retry-{number}" if number > 1 else f"{run.path}-retry" for number in itertools.count(1))
     new = shlex.quote(next(folder for folder in folders if not Path(folder).exists()))
-    fixed = FIXED_AT_BRANCH + MEASURING_KEYS * bool(history.recipe.promotion.validation)
-    if not finding.checkpoint_step or any(override.startswith(fixed) for override in finding.overrides):
+    can_branch = finding.checkpoint_step and not any(each.startswith(FIXED_AT_BRANCH) for each in finding.overrides)
+    if can_branch and history.recipe.promotion.validation:
+        with suppress(InputError):  # the command itself will say what else that recipe needs
+            tried = load_recipe(run.config, shlex.split(overrides))
+            can_branch = not changed_measurement(history.recipe, tried)
+    if not can_branch:
         return f"moerl train {shlex.quote(str(run.config))} run_dir={new} {overrides}".strip()
     return f"moerl branch {shlex.quote(str(run.path))} {new} --step {finding.checkpoint_step} {overrides}".strip()
 

@@ -32,7 +32,7 @@ _FREE_KEYS = Recipe.keys_with(Trait.FREE_ON_RESUME)
 _PROMOTION_KEYS = Recipe.keys_with(Trait.FIXED_FOR_PROMOTION)
 _LIMITS = ("max_new_tokens", "temperature")
 _NUMERICS = ("rollout.quantization", "rollout.kv_cache_dtype", "environment.max_concurrent", "sandbox.")
-MEASURING_KEYS = (
+_MEASURING_KEYS = (
     *(key for key in Recipe.keys_with(Trait.SHAPES_EVALUATION) if not key.startswith(_NUMERICS)),
     *("rollout.temperature", "eval.temperature", "reward.correctness"),
 )
@@ -263,23 +263,29 @@ def _allowed_changes(run: RunDirectory, old: Recipe, recipe: Recipe) -> dict[str
     return changes
 
 
-def _pinned_limits(old: Recipe, new: Recipe) -> list[str]:
-    """Return the keys of the evaluations' length and temperature, as far as every set keeps its value of them."""
-    sources = [None, *old.data.eval_sources.values()]
-    protocols = [(old.eval_protocol(source), new.eval_protocol(source)) for source in sources]
-    kept = [name for name in _LIMITS if all(getattr(was, name) == getattr(now, name) for was, now in protocols)]
-    return [f"{section}.{name}" for name in kept for section in ("eval", "rollout")]
+def changed_measurement(old: Recipe, new: Recipe) -> list[str]:
+    """Return the changed keys that reach the evaluations, so that their effect would pass for the model's gain."""
+    pins = _pinned_limits(old, new)
+    return [key for key in differences(old, new) if key in _MEASURING_KEYS and key not in pins]
 
 
 def _require_same_measurement(old: Recipe, new: Recipe, way_out: str) -> None:
-    """Under promotion, refuse a change that reaches the evaluations, as its effect would count as the model's gain."""
-    pins = _pinned_limits(old, new)
-    changed = [key for key in differences(old, new) if key in MEASURING_KEYS and key not in pins]
-    if changed and new.promotion.validation:
-        if (name := changed[0].removeprefix("rollout.")) in _LIMITS:
-            protocols = map(old.eval_protocol, [None, *old.data.eval_sources.values()])
-            way_out += f", or keep them as they were with eval.{name}={max(getattr(each, name) for each in protocols)}"
-        raise InputError(f"{changed[0]} would change the evaluations, which promotion compares with step 0. {way_out}.")
+    if not (new.promotion.validation and (changed := changed_measurement(old, new))):
+        return
+    if (name := changed[0].removeprefix("rollout.")) in _LIMITS and len(values := set(_limits(old, name))) == 1:
+        way_out += f", or keep them as they were with eval.{name}={values.pop()}"
+    raise InputError(f"{changed[0]} would change the evaluations, which promotion compares with step 0. {way_out}.")
+
+
+def _pinned_limits(old: Recipe, new: Recipe) -> list[str]:
+    """Return the keys of the evaluations' length and temperature, as far as every set keeps its value of them."""
+    kept = [name for name in _LIMITS if _limits(old, name) == _limits(new, name)]
+    return [f"{section}.{name}" for name in kept for section in ("eval", "rollout")]
+
+
+def _limits(recipe: Recipe, name: str) -> list[float]:
+    """Return each held-out set's value of one of `_LIMITS`."""
+    return [getattr(recipe.eval_protocol(source), name) for source in recipe.data.eval_sources.values()]
 
 
 def _promotion_settings(recipe: Recipe, left_out: list[str]) -> list[Any]:

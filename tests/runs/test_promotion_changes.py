@@ -5,6 +5,8 @@ import re
 import pytest
 
 from moerl.config.loading import dump_recipe, load_recipe
+from moerl.doctor.findings import Finding, next_command
+from moerl.doctor.history import History
 from moerl.errors import InputError
 from moerl.runs import files
 from moerl.runs.directory import RunDirectory
@@ -54,3 +56,20 @@ def test_the_refusal_prints_the_override_that_keeps_the_evaluations(run, go_on, 
     assert go_on(run, change, pin).eval_protocol() == load_recipe(run.config).eval_protocol()
     with pytest.raises(InputError):
         go_on(run, change.replace("rollout", "eval"))
+
+
+def test_sets_with_their_own_samples_are_pinned_only_if_one_value_serves_all(tmp_path):
+    gates = ["promotion.validation=dev", "promotion.test=test", "eval.samples=1", "data.eval.dev.samples=4"]
+    with pytest.raises(InputError, match=r"Start a new run\.$"):
+        branch(stopped_run(tmp_path / "mixed", *gates), "rollout.temperature=0.7")
+    sampled = stopped_run(tmp_path, *gates, "data.eval.test.samples=2", "data.eval.addition.samples=2")
+    assert branch(sampled, "rollout.temperature=0.7", "eval.temperature=1").eval.temperature == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "command"), [("rollout.max_new_tokens=40", "train"), ("rollout.temperature=2", "branch")]
+)
+def test_the_doctor_proposes_a_branch_only_where_one_is_allowed(tmp_path, change, command):
+    run = stopped_run(tmp_path, "promotion.validation=dev", "promotion.test=test", "eval.samples=1")
+    finding = Finding("warning", 3, "", "", "", overrides=[change], checkpoint_step=2)
+    assert next_command(finding, History(run, load_recipe(run.config), [])).startswith(f"moerl {command} ")
