@@ -22,7 +22,7 @@ def convert(
     ] = False,
 ) -> None:
     """Convert between Hugging Face and Megatron checkpoints. The direction follows from SOURCE."""
-    if dest.exists() and (not dest.is_dir() or any(dest.iterdir())):
+    if not files.is_vacant(dest):
         raise InputError(f"{dest} exists and is not an empty folder. Choose another destination.")
     files.require_writable(dest, "DEST")
     from moerl.models.checkpoint_folder import is_checkpoint

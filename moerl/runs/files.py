@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 LOCK = ".lock"
 """The name of a folder's lock file. The kernel releases the lock however its holder ends."""
+_STAGED = ".moerl"
 _PARTIAL = ".partial"
 _NO_ROOM_BYTES = 2**20
 
@@ -138,7 +139,7 @@ def filling_folder(path: Path) -> Iterator[Path]:
 
     It may be a mount point or a shell's working directory, or have gained files during the block.
     """
-    staged = path / "moerl" if path.is_dir() else path.with_name(f"{path.name}.new-{os.getpid()}")
+    staged = path / _STAGED if path.is_dir() else path.with_name(f".{path.name}{_STAGED}")
     with building_folder(staged) as folder:
         yield folder
     if not path.exists():
@@ -151,6 +152,11 @@ def filling_folder(path: Path) -> Iterator[Path]:
         staged.rmdir()
         _flush(path)
     _flush(path.parent)
+
+
+def is_vacant(path: Path) -> bool:
+    """Return whether nothing is at `path`, or a folder with only what a killed `filling_folder` left."""
+    return not path.exists() or (path.is_dir() and set(path.iterdir()) <= {partial_path(path / _STAGED)})
 
 
 def publish_folder(path: Path) -> None:

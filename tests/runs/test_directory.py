@@ -102,3 +102,16 @@ def test_a_users_folder_is_filled_and_keeps_what_appears_in_it_meanwhile(tmp_pat
     with pytest.raises(InputError, match="the result is in"), files.filling_folder(place) as folder:
         files.write_text(folder / "notes", "ours")
     assert sorted(path.read_text() for path in place.rglob("notes")) == ["ours", "theirs"]
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_what_a_killed_filling_leaves_neither_blocks_nor_outlasts_the_next(tmp_path, exists):
+    place = tmp_path / "place"
+    if exists:
+        place.mkdir()
+    killed = files.filling_folder(place)
+    files.write_text(killed.__enter__() / "half", "")
+    assert files.is_vacant(place)
+    with files.filling_folder(place) as folder:
+        files.write_text(folder / "whole", "")
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["place", "whole"] and not files.is_vacant(place)
