@@ -88,6 +88,7 @@ def run_audit(recipe: Recipe, problems: int | None, output: Path | None = None) 
         reward={"control": None},
         objective={"dynamic_sampling_rounds": 1},
         rollout={"max_staleness": 0},
+        train={"profile_steps": []},
     )
     from moerl.rewards.audit import judge_rollouts
     from moerl.supervisor.dry_run import check_as_written

@@ -55,8 +55,7 @@ def plan_files(data: DataConfig, output: Path) -> list[PassRateFile]:
         if source.is_generated:  # it had its own reward, and took nothing from the shared keys
             if reward := source.reward or task_reward(source):
                 settings["reward"] = reward
-            if data.prompt_template:
-                settings.setdefault("prompt_template", "{prompt}")
+            settings.setdefault("prompt_template", "{prompt}")  # its other columns are no part of the problem
             if data.columns:
                 settings["columns"] = {"prompt": "prompt", "answer": "answer", "system": None}
         planned.append(PassRateFile(path, source, {"path": str(path)} | settings))
@@ -82,7 +81,8 @@ def _rows(source: Source) -> Iterator[tuple[int, Row]]:
         return
     for line, problem in enumerate(generate_task(source, held_out=False), start=1):
         row = {"prompt": problem.prompt, "answer": problem.answer, "data_source": problem.source} | problem.row
-        try:
-            yield line, json.loads(json.dumps(row))
-        except TypeError as error:
-            raise InputError(f"--output: the reward of {source.path} needs values that JSON lacks ({error}).") from None
+        row.get("entry", {}).get("metadata", {}).pop("difficulty", None)  # reasoning-gym's settings, mostly tuples
+        stored = json.loads(json.dumps(row, default=repr, skipkeys=True))
+        if stored != row:  # a checker may tell a tuple from a list
+            raise InputError(f"--output: the reward of {source.path} gets values that JSON lacks, such as tuples.")
+        yield line, stored

@@ -1,11 +1,13 @@
 import json
 import shlex
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 
 from moerl.config.loading import load_recipe
 from moerl.config.task import Source
+from moerl.data.pass_rates import plan_files, require_same_problems
 from moerl.data.readers import read_problems
 from moerl.errors import InputError
 from moerl.rewards.audit import judge_rollouts
@@ -121,6 +123,9 @@ def test_the_verdict_follows_what_rl_could_learn_from(groups, verdict):
     assert judge_rollouts(rows, 2)[1] == verdict
 
 
+PROFILED = ["train.steps=9", "train.profile_steps=[9]"]  # past the steps that an audit takes
+
+
 def test_pass_rates_are_written_as_files_that_training_reads_like_their_sources(moerl, run_audit, job):
     score = "ground_truth == '1.5' or (ground_truth != '2' and sum(solution_str.encode()) % 2 == 0)"
     (job.folder / "reward.py").write_text(f"def compute_score(solution_str, ground_truth): return {score}")
@@ -135,7 +140,7 @@ def test_pass_rates_are_written_as_files_that_training_reads_like_their_sources(
     output = job.folder / "rates.jsonl"
     # The audit would rightly call this reward broken.
     with mock.patch("moerl.cli.audit._probe_rewards", return_value=[]):
-        _, out, err = moerl("audit", job.recipe, ONE_RANK, train, f"--output={output}", "--json")
+        _, out, err = moerl("audit", job.recipe, ONE_RANK, train, f"--output={output}", "--json", *PROFILED)
     findings = {each["subject"]: each["result"] for each in json.loads(out)["findings"] if each["name"] == "pass rate"}
     assert (findings["builtin:addition"], findings[hard["path"]]) == ("ok", "warning")
     rates = [each["figures"]["rate"] for each in json.loads(out)["findings"] if each["name"] == "pass rate"]
@@ -165,3 +170,11 @@ def test_a_pass_rate_is_read_as_spreadsheets_save_it(tmp_path, cell, kept):
     else:
         with pytest.raises(InputError, match=r"rates\.csv:3: the pass_rate .* is not a number from 0 to 1"):
             list(problems)
+
+
+@pytest.mark.parametrize(("task", "is_refused"), [("leg_counting", False), ("arc_agi", True)])
+def test_a_gym_task_gets_a_file_only_if_its_checker_gets_the_same_from_that(tmp_path, task, is_refused):
+    data = load_recipe("quickstart", [f"data.train={{path: 'gym:{task}', options: {{size: 3}}}}"]).data
+    (file,) = plan_files(data, tmp_path / "rates.jsonl")
+    with pytest.raises(InputError, match="values that JSON lacks") if is_refused else nullcontext():
+        require_same_problems(data, file, tmp_path, has_roles=True)
