@@ -16,7 +16,7 @@ import numpy as np
 from moerl import heartbeat
 from moerl.analysis.evaluation import Evaluation
 from moerl.batch import TokenSequence, share_prefixes
-from moerl.collector.drawing import ProblemQueue, count_mastery, mastery_key
+from moerl.collector.drawing import ProblemQueue, count_mastery, grading_tag, mastery_key
 from moerl.collector.episodes import Episode, Segment, candidates_of, routes_of
 from moerl.collector.rows import Row, as_row, rollout_metrics, staleness_metrics, with_grade
 from moerl.collector.runner import EpisodeRunner
@@ -115,6 +115,7 @@ class Collector:
         self._queue, self._reading = ProblemQueue(Progress()), threading.Lock()
         self._ahead: dict[int, Future[_Batch]] = {}
         self._mastered: dict[str, int] = {}
+        self._grading = grading_tag(recipe, self._run.read_manifest()) if recipe.data.retire_after else ""
 
     def collect(self, progress: Progress) -> Rollouts:
         """The batch for the step after `progress`, whose weights the sampler holds.
@@ -125,8 +126,7 @@ class Collector:
         step, config = progress.step + 1, self._recipe.rollout
         self._mastered, retire_after = progress.mastered, self._recipe.data.retire_after
         if not self._ahead:
-            epoch = sum(map(len, self._dataset.train))
-            self._queue = ProblemQueue(progress, self._is_retired if retire_after else None, epoch)
+            self._queue = ProblemQueue(progress, self._is_retired if retire_after else None, self._dataset.epoch())
         if config.max_staleness:
             for later in range(step + len(self._ahead), min(step + config.max_staleness, self._recipe.train.steps) + 1):
                 self._ahead[later] = in_thread(self._make_batch, later, self._queue.draw(config.prompts_per_step))
@@ -136,8 +136,9 @@ class Collector:
         files.write_jsonl(self._run.rollouts(step), batch.rows)
         progress, metrics = self._queue.settle(batch.positions, replace(progress, step=step)), batch.metrics
         if retire_after:
-            keys = (mastery_key(self._problem_at(position)) for position in batch.positions)
-            mastered = count_mastery(progress.mastered, zip(keys, batch.used_rows, strict=True))
+            keys = (mastery_key(self._problem_at(position), self._grading) for position in batch.positions)
+            mastered = {key: count for key, count in progress.mastered.items() if key.startswith(self._grading)}
+            mastered = count_mastery(mastered, zip(keys, batch.used_rows, strict=True))
             progress = replace(progress, mastered=mastered)
             metrics = metrics | {"reward/retired_problems": sum(count >= retire_after for count in mastered.values())}
         return Rollouts(batch.groups, metrics, progress)
@@ -185,8 +186,8 @@ class Collector:
             return self._stream[position]
 
     def _is_retired(self, position: int) -> bool:
-        needed = self._recipe.data.retire_after
-        return needed is not None and self._mastered.get(mastery_key(self._problem_at(position)), 0) >= needed
+        needed, key = self._recipe.data.retire_after, mastery_key(self._problem_at(position), self._grading)
+        return needed is not None and self._mastered.get(key, 0) >= needed
 
     def _sampling(self, count: int, temperature: float, interrupt: Callable[[], None] = lambda: None) -> Sampling:
         def either() -> None:

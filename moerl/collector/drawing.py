@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from moerl.analysis.evaluation import row_accuracy
+from moerl.config.schema import Recipe
 from moerl.data.problem import Problem
 from moerl.runs.directory import Progress
 from moerl.runtime.seeds import derive_seed
@@ -15,11 +16,18 @@ from moerl.runtime.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 
-def mastery_key(problem: Problem) -> str:
+def grading_tag(recipe: Recipe, manifest: dict[str, Any]) -> str:
+    """The start of every `mastery_key`. It changes with the rewards, as what another reward passed proves nothing."""
+    code = {name: digest for name, digest in manifest.get("hashes", {}).items() if name.endswith("_code")}
+    rewards = {source.reward or recipe.reward.correctness for source in recipe.data.train_sources}
+    return f"{derive_seed(0, json.dumps([sorted(rewards), code], sort_keys=True)):x}"[:6]
+
+
+def mastery_key(problem: Problem, tag: str) -> str:
     """A problem's name in `Progress.mastered`. It follows the content, so it survives an edit of the data's files."""
     task = problem.row if problem.environment else None  # there, one prompt may open many tasks
     content = json.dumps([problem.prompt, problem.answer, task], default=str, skipkeys=True)
-    return f"{derive_seed(0, content):x}"
+    return f"{tag}{derive_seed(0, content):x}"
 
 
 def count_mastery(mastered: dict[str, int], groups: Iterable[tuple[str, list[dict[str, Any]]]]) -> dict[str, int]:

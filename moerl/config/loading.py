@@ -140,7 +140,10 @@ def unused_sandbox(recipe: Recipe, rewards: Collection[str]) -> Iterator[str]:
 
 def unused_by_sft(recipe: Recipe) -> Iterator[str]:
     """Yield a warning of the changed keys that SFT ignores. It is no error, as one recipe may serve RL too."""
-    if keys := [key for key in _non_default_keys(recipe) if key not in Recipe.keys_with(Trait.READ_BY_SFT)]:
+    keys = [key for key in _non_default_keys(recipe) if key not in Recipe.keys_with(Trait.READ_BY_SFT)]
+    keys += ["data.retire_after"] * bool(recipe.data.retire_after)
+    keys += [f"data.eval.{name}.samples" for name, source in recipe.data.eval_sources.items() if source.samples]
+    if keys:
         yield f"Only RL reads these keys, so they do nothing here: {', '.join(keys)}."
 
 

@@ -97,6 +97,13 @@ class Dataset[T]:
         streams = [Stream(items, derive_seed(seed, "source", number)) for number, items in enumerate(self.train)]
         return Mixture(streams, self.weights)
 
+    def epoch(self) -> int:
+        """How many positions the `stream` takes to give every training item at least once."""
+        if self.weights is None:
+            return sum(map(len, self.train))
+        rounds = max(len(items) / weight for items, weight in zip(self.train, self.weights, strict=True))
+        return math.ceil(rounds * sum(self.weights))
+
     def held_out_stream(self, seed: int) -> Stream[T] | Mixture[T]:
         """The items of all held-out sets, shuffled. Training items stand in if none is held out."""
         return Stream(_Joined(list(self.held_out.values())), seed) if self.held_out else self.stream(seed)

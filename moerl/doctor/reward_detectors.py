@@ -59,14 +59,15 @@ def reward_collapse(history: History) -> Finding | None:
     spell = spell or _hopeless_spell(history)
     if not spell or cold_start(history):
         return None
-    finding = finding_during(
-        spell,
-        f"Accuracy fell from {best:.3f} at its best to {spell.level:.3f}.",
-        "Updates that are too large have damaged the policy, or the reward has stopped working.",
-        "Go back to before the onset, with a lower rate.",
-        overrides=[lower_lr(history)],
-        samples=samples(history, spell.last),
-    )
+    cause = "Updates that are too large have damaged the policy, or the reward has stopped working."
+    fix, overrides = "Go back to before the onset, with a lower rate.", [lower_lr(history)]
+    if history["reward/retired_problems"].values.any() and not _eval_fall(history):
+        if any(change.steps[1] >= spell.onset for change in history.eval_changes()) and not _is_hopeless(history):
+            return None  # the held-out sets show that only the problems have grown harder
+        cause = f"data.retire_after may have left only problems that the model cannot solve. If not: {cause}"
+        fix, overrides = f"Evaluate the latest checkpoint. If it is sound, add easier problems. If not: {fix}", []
+    evidence = f"Accuracy fell from {best:.3f} at its best to {spell.level:.3f}."
+    finding = finding_during(spell, evidence, cause, fix, overrides=overrides, samples=samples(history, spell.last))
     return _fatal_if_hopeless(finding, history)
 
 

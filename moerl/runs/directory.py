@@ -170,8 +170,8 @@ class RunDirectory:
         self.copy_manifest(folder)
 
     def stamp_export(self, folder: Path, progress: Progress) -> None:
-        """The same without secrets, for a folder that may get published."""
-        files.write_json(folder / _PROGRESS, asdict(progress))
+        """The same without secrets or hashes of problems, for a folder that may get published."""
+        files.write_json(folder / _PROGRESS, asdict(progress) | {"mastered": {}})
         files.write_json(folder / MANIFEST, redact_values(self.read_manifest()))
 
     def note_unevaluated(self, checkpoint: Path, metrics: Mapping[str, float]) -> None:

@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 
 from moerl.collector.collector import Collector
-from moerl.collector.drawing import count_mastery
+from moerl.collector.drawing import ProblemQueue, count_mastery
 from moerl.collector.episodes import open_renderer
 from moerl.data.dataset import Dataset
 from moerl.data.problem import Problem
@@ -66,3 +66,17 @@ def test_a_wrong_answer_starts_the_count_again_and_a_fault_leaves_it():
     groups = {"right": [1, 1], "wrong": [1, 0.5], "fault": [1, None], "both": [0, None]}
     rows = [(key, [{"correctness": score} for score in scores]) for key, scores in groups.items()]
     assert count_mastery(dict.fromkeys(groups, 1), rows) == {"right": 2, "fault": 1}
+
+
+def test_retirements_end_with_the_reward_that_granted_them(steps, tmp_path):
+    *_, (_, progress, retired) = steps(["12", "13"] * 2, Progress(), 2)
+    (tmp_path / "manifest.json").write_text('{"format_version": 1, "hashes": {"reward_code": "mended"}}')
+    ((drawn, _, afterwards),) = steps(["12", "13"] * 2, progress, 3)
+    assert (retired, sorted(drawn), afterwards) == (2, [0, 1, 2, 3], 0)
+
+
+def test_a_heavy_source_that_is_retired_leaves_the_batch_to_a_light_one():
+    dataset = Dataset([["retired"] * 100, ["live"] * 1000], {}, [9, 1])
+    stream = dataset.stream(0)
+    queue = ProblemQueue(Progress(), lambda position: stream[position] == "retired", dataset.epoch())
+    assert {stream[position] for position in queue.draw(256)} == {"live"}

@@ -103,6 +103,13 @@ def test_failures_of_the_policy_that_begin_together_are_all_alarms(tmp_path):
     assert warnings == {"entropy explosion", "runaway length", "router collapse"}
 
 
+def test_a_fall_that_retiring_explains_is_no_collapse_unless_the_held_out_sets_fall_too(tmp_path):
+    retiring = {"reward/mean": 0.05, "reward/correctness": 0.05, "reward/retired_problems": 900}
+    for name, changes, is_collapse in (("a", {}, False), ("b", {"eval/test/accuracy": 0.05}, True)):
+        symptoms = [finding.symptom for finding in findings_of(made_up_run(tmp_path / name, retiring | changes))]
+        assert ("reward collapse" in symptoms) == is_collapse
+
+
 def test_a_collapse_names_the_layers(tmp_path):
     run = made_up_run(tmp_path, SYMPTOMS["router collapse"][0])
     run.router_statistics(1).parent.mkdir()
