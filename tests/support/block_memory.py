@@ -6,6 +6,7 @@ python -m tests.support.block_memory RANKS FOLDER...   # on simulated H100s, und
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 if __name__ == "__main__":
@@ -76,6 +77,8 @@ def _measure(trainer, layer, packed):
     gradients = [values.main_grad for values in weights if values.requires_grad]
     with TensorMemory([hidden, gathered, *weights, *gradients, *vars(packed.trace).values()]) as memory:
         output = layer(hidden, packed_seq_params=packed)
+        if parallel.layout().ranks > 1:
+            time.sleep(0.2)  # gloo's threads keep a finished collective's tensors until they next get a core
         saved = memory.held
         output.backward(torch.ones_like(output))
     return saved, memory.peak
