@@ -40,7 +40,7 @@ if "RANK" in os.environ:
 
     def step(self, *arguments):
         norm = real(self, *arguments)
-        while self._updates == 9 and not (here / "go").exists():
+        while self.updates == 9 and not (here / "go").exists():
             (here / "waiting").touch()
             time.sleep(0.05)
         return norm
