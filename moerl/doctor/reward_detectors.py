@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import replace
 from statistics import fmean
 
+import numpy as np
+
 from moerl.analysis.evaluation import row_accuracy
 from moerl.doctor.findings import CHANGED_TEXT, NO_GAIN, Finding, detects, finding_during, is_wrong, lower_lr, samples
 from moerl.doctor.history import EvalChange, History, Series, Spell
@@ -101,12 +103,16 @@ def reward_hacking(history: History) -> Finding | None:
     reward, accuracy = history["reward/mean"], history.accuracy
     if len(reward) < 10:
         return None
-    # Twice the spread of one step's mean is about three standard errors of a difference between two windows.
-    spread = float(abs(reward.values[1:] - reward.values[:-1]).mean())
     fallen = _eval_fall(history)
     best_step = fallen.steps[0] if fallen else 0
     before = reward.start if best_step < 5 else reward.around(best_step)
-    rise = reward.where(reward.steps > best_step - 5).above(before + 2 * spread)
+    since = reward.where(reward.steps > best_step - 5)
+    # Twice the spread of one step's mean is about three standard errors of a difference between two windows.
+    # Only these steps count, as a reward is quieter while it is near zero.
+    limit = before + 2 * float(abs(np.diff(reward.values[-max(10, len(since)) :])).mean())
+    rise = since.above(limit)
+    if fallen and not reward.around(fallen.steps[1]) > limit:
+        fallen = None  # the reward rose only after that evaluation, and the next may rise with it
     worse = accuracy.below(0.7 * accuracy.start, window=10) if accuracy.start > 0.1 else None
     if not rise or rise.is_over or not (fallen or (worse and not worse.is_over)):
         return None
@@ -217,7 +223,7 @@ def gain_from_format(history: History) -> Finding | None:
         "warning" if history.step >= history.recipe.train.steps else "note",
         min(onsets),
         " ".join(evidence),
-        "The model has mostly learnt to finish in time, or to write its answer as the reward wants it.",
+        "The model may have learnt little more than to finish in time, or to write its answer as the reward wants it.",
         "Report the rest beside the whole gain. To measure more than format, change the prompt, the reward or "
         "the token budget until the starting model's answers can be read.",
     )

@@ -64,6 +64,26 @@ def test_low_entropy_is_no_alarm_while_the_evaluation_rises(tmp_path):
     assert (finding.symptom, finding.severity) == ("low entropy", "note")
 
 
+@pytest.mark.parametrize(("rise", "is_hacking"), [(lambda step: 0.5 * (step > 100), False), (lambda _: 0.5, True)])
+def test_a_fallen_evaluation_is_hacking_only_if_the_reward_was_up_by_then(tmp_path, rise, is_hacking):
+    changes = {"eval/test/accuracy": 0.1, "reward/mean": lambda step: STEADY["reward/mean"] + rise(step)}
+    history = History.read(made_up_run(tmp_path, changes, onset=81, steps=119).path)
+    rows = [
+        row if row["step"] <= 100 else {"step": row["step"], "reward/mean": row["reward/mean"]} for row in history.rows
+    ]
+    symptoms = [finding.symptom for finding in diagnose(History(history.run, history.recipe, rows))]
+    assert ("reward hacking" in symptoms) == is_hacking
+
+
+def test_the_quiet_start_of_a_reward_does_not_make_its_later_noise_a_rise(tmp_path):
+    def reward(step):
+        return 0.01 if step < 480 else 0.4 + 0.04 * (-1) ** step + 0.06 * (step > 500)
+
+    changes = {"reward/mean": reward, "eval/test/accuracy": lambda step: {500: 0.5}.get(step, 0.2)}
+    symptoms = [finding.symptom for finding in findings_of(made_up_run(tmp_path, changes, onset=0, steps=530))]
+    assert "falling evaluation" in symptoms and "reward hacking" not in symptoms
+
+
 def test_what_has_ended_is_a_note_although_the_health_monitor_warned_at_once(tmp_path):
     history = History.read(made_up_run(tmp_path, {"response/truncated": 0.6}, end=42).path)
     (finding,) = diagnose(history)
