@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -114,6 +114,8 @@ def find_resumable(run: RunDirectory, recipe: Recipe, task: str, records: Sequen
     """
     if (same := find_same_run(run, recipe, task)) is None:
         return None
+    if run.checkpoints():
+        _require_countable_epochs(recipe, same.changes)
     if run.has_finished(recipe):
         return replace(same, step=recipe.train.steps)
 
@@ -154,6 +156,8 @@ def branched_recipe(parent: RunDirectory, new: Path, step: int | None, overrides
             "Start a new run, if need be from the folder that `moerl convert` makes of the checkpoint."
         )
     _require_same_measurement(old, recipe, "Start a new run")
+    if step:
+        _require_countable_epochs(recipe, differences(old, recipe))
     if step >= recipe.train.steps:
         raise InputError(f"A branch after step {step} has nothing to do at train.steps={recipe.train.steps}. Raise it.")
     if recipe.router.freeze_after == 0 and old.router.freeze_after != 0 and step and not recipe.lora.rank:
@@ -261,6 +265,16 @@ def _allowed_changes(run: RunDirectory, old: Recipe, recipe: Recipe) -> dict[str
             f"{allow_changes_override(recipe, *changes)}."
         )
     return changes
+
+
+def _require_countable_epochs(recipe: Recipe, changed: Container[str]) -> None:
+    """Refuse `train.epochs` beside a new batch size, which would miscount the rows of the steps already taken."""
+    for key in ("rollout.prompts_per_step", "sft.batch_size"):
+        if recipe.train.epochs and key in changed:
+            raise InputError(
+                f"{key} changes, and train.epochs counts every step at one batch size. "
+                "Give the step at which the run ends instead, with train.steps."
+            )
 
 
 def changed_measurement(old: Recipe, new: Recipe) -> list[str]:

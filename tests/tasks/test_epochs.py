@@ -65,5 +65,10 @@ def test_sft_counts_its_own_batches_and_a_branch_its_own_epochs(moerl, ranks, ti
     assert [row["step"] for row in job.run.read_metrics()] == [1, 2, 3, 4, 5] and job.run.exported_step() == 5
     status, _, error = moerl("branch", job.run.path, job.folder / "branch", "train.epochs=1")
     assert status == 2 and "nothing to do" in error and not (job.folder / "branch").exists()
+    larger = ["train.epochs=4", "sft.batch_size=3", "checkpoint.allow_changes=[sft.batch_size]"]
+    for command in (["branch", job.run.path, job.folder / "branch"], ["sft", job.run.config]):
+        status, _, error = moerl(*command, *larger)
+        assert status == 2 and "one batch size" in " ".join(error.split())
+    assert moerl("sft", job.run.config, *larger[1:], "train.steps=9", "--dry-run")[0] == 0
     assert moerl("branch", job.run.path, job.folder / "branch", "train.epochs=2")[0] == 0
     assert load_recipe(job.folder / "branch/config.yaml").train.steps == 6
