@@ -139,23 +139,33 @@ def filling_folder(path: Path) -> Iterator[Path]:
 
     It may be a mount point or a shell's working directory, or have gained files during the block.
     """
-    staged = path / _STAGED if path.is_dir() else path.with_name(f".{path.name}{_STAGED}")
-    with building_folder(staged) as folder:
-        yield folder
-    if not path.exists():
-        staged.rename(path)
-    elif taken := [entry.name for entry in staged.iterdir() if (path / entry.name).exists()]:
-        raise InputError(f"{path / taken[0]} has appeared in the meantime, so the result is in {staged}.")
-    else:
-        for entry in staged.iterdir():
-            entry.rename(path / entry.name)
-        staged.rmdir()
-        _flush(path)
+    kept = path / _STAGED if path.is_dir() else path.with_name(f".{path.name}{_STAGED}")
+    work = partial_path(kept)
+    work.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(holding_lock(work))
+        except BlockingIOError:
+            raise InputError(f"Another command is writing {path}. Wait for it, or name another folder.") from None
+        stack.callback(shutil.rmtree, work, ignore_errors=True)
+        staged = work / "result"
+        with building_folder(staged) as folder:
+            yield folder
+        if not path.exists():
+            staged.rename(path)
+        elif taken := [entry.name for entry in staged.iterdir() if (path / entry.name).exists()]:
+            shutil.rmtree(kept, ignore_errors=True)
+            staged.rename(kept)
+            raise InputError(f"{path / taken[0]} has appeared in the meantime, so the result is in {kept}.")
+        else:
+            for entry in staged.iterdir():
+                entry.rename(path / entry.name)
+            _flush(path)
     _flush(path.parent)
 
 
 def is_vacant(path: Path) -> bool:
-    """Return whether nothing is at `path`, or a folder with only what a killed `filling_folder` left."""
+    """Return whether nothing is at `path`, or a folder with only the unfinished work of a `filling_folder`."""
     return not path.exists() or (path.is_dir() and set(path.iterdir()) <= {partial_path(path / _STAGED)})
 
 

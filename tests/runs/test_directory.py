@@ -109,9 +109,25 @@ def test_what_a_killed_filling_leaves_neither_blocks_nor_outlasts_the_next(tmp_p
     place = tmp_path / "place"
     if exists:
         place.mkdir()
-    killed = files.filling_folder(place)
-    files.write_text(killed.__enter__() / "half", "")
-    assert files.is_vacant(place)
+    dying = (
+        "import os, pathlib, sys; from moerl.runs import files\n"
+        "with files.filling_folder(pathlib.Path(sys.argv[1])) as folder: (folder / 'half').touch(); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", dying, place], check=True)
+    assert list(tmp_path.rglob("half")) and files.is_vacant(place)
     with files.filling_folder(place) as folder:
         files.write_text(folder / "whole", "")
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["place", "whole"] and not files.is_vacant(place)
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_second_filling_is_refused_and_leaves_the_first_whole(tmp_path, exists):
+    place = tmp_path / "place"
+    if exists:
+        place.mkdir()
+    with files.filling_folder(place) as folder:
+        files.write_text(folder / "first", "")
+        with pytest.raises(InputError, match="Another command is writing"), files.filling_folder(place):
+            pass
+        files.write_text(folder / "second", "")
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["first", "place", "second"]
