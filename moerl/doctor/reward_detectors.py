@@ -64,8 +64,8 @@ def reward_collapse(history: History) -> Finding | None:
     cause = "Updates that are too large have damaged the policy, or the reward has stopped working."
     fix, overrides = "Go back to before the onset, with a lower rate.", [lower_lr(history)]
     if history["reward/retired_problems"].values.any() and not _eval_fall(history):
-        if any(change.steps[1] >= spell.onset for change in history.eval_changes()) and not _is_hopeless(history):
-            return None  # the held-out sets show that only the problems have grown harder
+        if _retiring_explains(history, spell) and not _is_hopeless(history):
+            return None
         cause = f"data.retire_after may have left only problems that the model cannot solve. If not: {cause}"
         fix, overrides = f"Evaluate the latest checkpoint. If it is sound, add easier problems. If not: {fix}", []
     evidence = f"Accuracy fell from {best:.3f} at its best to {spell.level:.3f}."
@@ -114,7 +114,8 @@ def reward_hacking(history: History) -> Finding | None:
     if fallen and not reward.around(fallen.steps[1]) > limit:
         fallen = None  # the reward rose only after that evaluation, and the next may rise with it
     worse = accuracy.below(0.7 * accuracy.start, window=10) if accuracy.start > 0.1 else None
-    if not rise or rise.is_over or not (fallen or (worse and not worse.is_over)):
+    is_worse = worse and not worse.is_over and not _retiring_explains(history, worse)
+    if not rise or rise.is_over or not (fallen or is_worse):
         return None
 
     evidence = [f"reward/mean rose from {before:.3g} to {rise.level:.3g}."]
@@ -272,6 +273,16 @@ def _fatal_if_hopeless(finding: Finding, history: History) -> Finding:
         return finding
     evidence = f"No response has earned anything for {len(_unrewarded(history))} steps. {finding.evidence}"
     return replace(finding, severity="fatal", evidence=evidence)
+
+
+def _retiring_explains(history: History, fall: Spell) -> bool:
+    """Whether a held-out set shows the model to be sound since training accuracy fell, and so the problems harder.
+
+    A small or hard set can lose everything within its noise, so it must have kept half of its best.
+    """
+    if not history["reward/retired_problems"].values.any() or _eval_fall(history):
+        return False
+    return any(each.steps[1] >= fall.onset and each.values[1] > each.values[0] / 2 for each in history.eval_changes())
 
 
 def _eval_fall(history: History) -> EvalChange | None:

@@ -130,6 +130,20 @@ def test_a_fall_that_retiring_explains_is_no_collapse_unless_the_held_out_sets_f
         assert ("reward collapse" in symptoms) == is_collapse
 
 
+def test_retiring_is_no_hacking_and_a_set_that_falls_to_nothing_within_its_noise_is_no_excuse(tmp_path):
+    harder = {"reward/mean": 0.9, "reward/correctness": 0.2}
+    for name, retired in (("a", 900), ("b", 0)):
+        run = made_up_run(tmp_path / name, harder | {"reward/retired_problems": retired})
+        assert ("reward hacking" in [finding.symptom for finding in findings_of(run)]) == (not retired)
+    collapse = {"reward/mean": 0.02, "reward/correctness": 0.02, "reward/retired_problems": 1}
+    history = History.read(made_up_run(tmp_path / "c", collapse).path)
+    scores = {"eval/test/accuracy_low": 0, "eval/test/accuracy_high": 0.3}
+    for row in history.rows[::10]:
+        row |= scores | {"eval/test/accuracy": 0.17 * (row["step"] < 31)}
+    symptoms = [finding.symptom for finding in diagnose(History(history.run, history.recipe, history.rows))]
+    assert "reward collapse" in symptoms and "falling evaluation" not in symptoms
+
+
 def test_a_collapse_names_the_layers(tmp_path):
     run = made_up_run(tmp_path, SYMPTOMS["router collapse"][0])
     run.router_statistics(1).parent.mkdir()
