@@ -18,9 +18,13 @@ log = logging.getLogger(__name__)
 
 def grading_tag(recipe: Recipe, manifest: dict[str, Any]) -> str:
     """The start of every `mastery_key`. It changes with the rewards, as what another reward passed proves nothing."""
-    code = {name: digest for name, digest in manifest.get("hashes", {}).items() if name.endswith("_code")}
-    rewards = {source.reward or recipe.reward.correctness for source in recipe.data.train_sources}
-    return f"{derive_seed(0, json.dumps([sorted(rewards), code], sort_keys=True)):x}"[:6]
+    code = [manifest.get("hashes", {}).get(name) for name in ("reward_code", "environment_code")]
+    graders = [
+        [source.reward or recipe.reward.correctness, environment.user_functions if environment else None]
+        for source in recipe.data.train_sources
+        for environment in [recipe.environment_of(source)]
+    ]
+    return f"{derive_seed(0, json.dumps([graders, code])):x}"[:6]
 
 
 def mastery_key(problem: Problem, tag: str) -> str:
