@@ -189,6 +189,9 @@ def _to_trl_messages(sample: Sample) -> Messages:
     for turn in sample.turns:
         reasoning = next(reasonings) if is_own(turn) else ""
         if "from_agent" in turn:
+            for call in turn.get("tool_calls", ()):
+                function = call["function"] if isinstance(call.get("function"), dict) else call
+                names[str(call.get("id"))] = function.get("name", "unknown")
             messages.append({key: value for key, value in turn.items() if key != "from_agent"})
         elif calls := turn.get("tool_calls"):
             names |= {call["id"]: call["function"]["name"] for call in calls if "id" in call}

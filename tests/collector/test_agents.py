@@ -115,6 +115,17 @@ def test_what_an_agent_writes_as_the_assistant_is_not_the_models(play, tmp_path,
     assert shown == [(1, "assistant"), (1, "user"), (1, "agent"), (1, "user"), (2, "assistant")]
 
 
+def test_a_trl_reward_is_told_the_tool_of_a_call_that_an_agent_wrote(play, tmp_path):
+    source = "def reward(completions, **_): return [sum(m.get('name') == 'f' for m in each) for each in completions]"
+    (tmp_path / "trl.py").write_text(source)
+    own = {"role": "assistant", "content": "y", "tool_calls": [{"id": "1", "function": {"name": "f"}}]}
+    result = {"role": "tool", "tool_call_id": "1", "content": "z"}
+    auxiliary = {"seen": {"function": f"{tmp_path}/trl.py:reward", "gate": "none"}}
+    body = f"await ask(first, await ask(first), user('x'), {own}, {result})"
+    _, (row, _) = play(body, reward={"correctness": "exact", "auxiliary": auxiliary})
+    assert row["auxiliary"] == {"seen": 1}
+
+
 def test_without_a_score_the_correctness_reward_grades_the_last_reply(play):
     rollouts, _ = play("await ask(first, await ask(first), user('Sure?'))", saying(["7", "12"], ["12", "7"]))
     assert [each.reward for each in rollouts.groups[0]] == [1, 0]
