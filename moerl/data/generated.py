@@ -6,9 +6,15 @@ A hash of the problem decides its split, so no seed or size puts one in both the
 import inspect
 import itertools
 import operator
+import os
+import pickle
 import random
 import string
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from importlib.util import find_spec
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import ConfigDict, Field, PositiveInt, ValidationError, validate_call
@@ -43,7 +49,7 @@ def generate_task(source: Source, held_out: bool) -> Iterator[Problem]:
     if unused := [key for key in for_files if getattr(source, key) not in (None, {})]:
         raise InputError(f"{name}: a generated task has no '{unused[0]}'. Remove the key.")
     if name.startswith(GYM):
-        draws = _gym(name.removeprefix(GYM), held_out, **source.options)
+        draws = _gym(name.removeprefix(GYM), held_out, source.options)
     elif name not in _TASKS:
         raise InputError(f"There is no task '{name}'. The built-in tasks are: {', '.join(_TASKS)}.")
     else:
@@ -155,22 +161,42 @@ def _combine(terms: list[int], rng: random.Random) -> tuple[str, int]:
     return expression, value
 
 
-def _gym(name: str, held_out: bool, size: int = _SIZE, **options: Any) -> Iterator[_Drawn]:
-    try:
-        import reasoning_gym
-    except ImportError:
-        raise InputError(f"{GYM}{name} needs reasoning-gym. Install moerl's `gym` extra.") from None
-    try:
-        entries = iter(reasoning_gym.create_dataset(name, **{"seed": 0} | options, size=20 * size + _PATIENCE))
-    except (ValueError, TypeError, AssertionError) as error:
-        raise InputError(f"{GYM}{name}: {error}") from None
+def _gym(name: str, held_out: bool, options: dict[str, Any]) -> Iterator[_Drawn]:
+    """Draw a reasoning-gym task's problems in a process with a fixed hash seed.
+
+    Several tasks choose from sets of strings, so they would otherwise give a resumed run other problems.
+    """
+    if not find_spec("reasoning_gym"):
+        raise InputError(f"{GYM}{name} needs reasoning-gym. Install moerl's `gym` extra.")
+    child = subprocess.run(
+        [sys.executable, "-P", "-c", f"import {__name__} as module; module._answer_for_gym()"],
+        input=pickle.dumps((name, held_out, options)),
+        capture_output=True,
+        env=os.environ | {"PYTHONHASHSEED": "0", "PYTHONPATH": os.pathsep.join(sys.path)},
+    )
+    if child.returncode:
+        reason = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise InputError(f"{GYM}{name}: {reason or f'its generator ended with status {child.returncode}'}")
+    return iter(pickle.loads(child.stdout))
+
+
+def _answer_for_gym() -> None:
+    """The other process of `_gym`."""
+    name, held_out, options = pickle.load(sys.stdin.buffer)
+    size = options.pop("size", _SIZE)
 
     def draw(_: random.Random) -> _Drawn:
         entry = next(entries)
         prompt = f"{entry['question'].rstrip()}\nPut the final answer between <answer> and </answer>."
         return _Drawn(prompt, entry["answer"], {"entry": entry, "options": options}, prompt)
 
-    return _split(draw, held_out, size)
+    with redirect_stdout(sys.stderr):  # some tasks print
+        import reasoning_gym
+
+        random.seed(0)  # some draw from the global generator
+        entries = iter(reasoning_gym.create_dataset(name, **{"seed": 0} | options, size=20 * size + _PATIENCE))
+        draws = list(_split(draw, held_out, size))
+    pickle.dump(draws, sys.stdout.buffer)
 
 
 def _split(draw: Callable[[random.Random], _Drawn], held_out: bool, size: int) -> Iterator[_Drawn]:

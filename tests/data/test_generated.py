@@ -28,6 +28,15 @@ def test_no_size_puts_a_problem_on_both_sides(path):
     assert len({problem.prompt for problem in train + held_out}) == 340 and train[:40] == fewer
 
 
+@pytest.mark.parametrize("task", ["list_functions", "ransom_note"])  # the global generator, and a set of strings
+def test_a_gym_task_gives_every_process_the_same_problems(monkeypatch, task):
+    drawn = []
+    for hash_seed in "12":
+        monkeypatch.setenv("PYTHONHASHSEED", hash_seed)
+        drawn.append(list(read_problems(Source(path=f"gym:{task}", options={"size": 100}), False)))
+    assert drawn[0] == drawn[1]
+
+
 def test_arithmetic_and_countdown_have_the_answers_that_python_gives():
     for problem in splits("builtin:arithmetic", size=200, numbers=4)[0]:
         assert eval(re.search(r"What is (.*)\?", problem.prompt)[1]) == int(problem.answer)
