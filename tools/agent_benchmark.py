@@ -3,8 +3,8 @@
     python tools/agent_benchmark.py speed [KEY=VALUE]... [--steps N] [--workers N]
     python tools/agent_benchmark.py in-flight MODEL [KEY=VALUE]... [--steps N]
 
-`speed` times a step with heavy-tailed tool times, in this tree and in the last release that played episodes in
-lockstep, which it takes from git. `in-flight` counts the most calls at once of a tool that takes a second. Its MODEL
+`speed` times a step with heavy-tailed tool times, in this tree and in moerl 0.1.0, which played episodes in
+lockstep and which it takes from git. `in-flight` counts the most calls at once of a tool that takes a second. Its MODEL
 must call `lookup`, as runs/tool-lookup/model does. Each job's first step only warms it up.
 """
 
@@ -71,8 +71,8 @@ def compare_speed(folder: Path, steps: int, workers: int, overrides: list[str]) 
     settings = [f"model.path={model}", "model.init=random", "data.train=builtin:addition", "rollout.max_new_tokens=400"]
     settings += [f"environment.name={PARTS}/slow_tools.py:step", f"environment.max_turns={slow_tools.CALLS + 1}"]
     arms = {
-        "release, default workers": (release, []),
-        f"release, {workers} workers": (release, [f"reward.workers={workers}"]),
+        "0.1.0, default workers": (release, []),
+        f"0.1.0, {workers} workers": (release, [f"reward.workers={workers}"]),
         "this tree": (ROOT, []),
     }
 
@@ -92,7 +92,7 @@ def compare_speed(folder: Path, steps: int, workers: int, overrides: list[str]) 
             flush=True,
         )
     default, generous, ours = means
-    print(f"A step is {default / ours:.2f} times as fast as the release's, or {generous / ours:.2f} with more workers.")
+    print(f"A step is {default / ours:.2f} times as fast as 0.1.0's, or {generous / ours:.2f} with more workers.")
 
 
 def count_in_flight(folder: Path, model: Path, steps: int, overrides: list[str]) -> None:
@@ -121,7 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(dest="command", required=True)
     speed, in_flight = commands.add_parser("speed"), commands.add_parser("in-flight")
-    speed.add_argument("--workers", type=int, default=64, help="the release's generous number. Each is a process")
+    speed.add_argument("--workers", type=int, default=64, help="0.1.0's generous number. Each is a process")
     in_flight.add_argument("model", type=Path)
     for command in (speed, in_flight):
         command.add_argument("--steps", type=int, default=2, help="how many are measured")
