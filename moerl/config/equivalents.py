@@ -43,8 +43,8 @@ class Unsupported:
 
     patterns: str
     reason: str
-    harmless: tuple[Any, ...] = (False,)
-    """The values, beside null, that ask for nothing which moerl lacks."""
+    harmless: tuple[Any, ...] | None = (False,)
+    """The values, beside null, that ask for nothing which moerl lacks. None if even null is passed on as a value."""
     switch: str | None = None
     """The setting without which verl ignores all of these too."""
 
@@ -155,7 +155,7 @@ EQUIVALENTS = (
     Equivalent("train.steps", {"trainer.total_training_steps": int},
                "max_steps", "--num-rollout", "TRL counts updates"),
     Equivalent("train.epochs", {"trainer.total_epochs": 30}, "num_train_epochs", "--num-epoch",
-               "verl drops each epoch's last, partial batch, and moerl does not"),
+               "verl drops each epoch's last, partial batch, and counts the problems that dynamic sampling draws"),
     Equivalent("train.updates_per_step", {"actor.ppo_mini_batch_size": 256},
                "steps_per_generation gradient_accumulation_steps", "--num-steps-per-rollout --global-batch-size",
                "The batch divided by verl's mini-batch, or the first of TRL's divided by the second"),
@@ -235,7 +235,7 @@ UNSUPPORTED = (
     Unsupported("reward.reward_manager.*", "moerl has no reward managers. It calls the function for each response",
                 ("naive", "dapo", "prime", "register")),
     Unsupported("reward.custom_reward_function.reward_kwargs.*",
-                "A reward function gets no extra arguments. Bind them in its file"),
+                "A reward function gets no extra arguments. Bind them in its file", None),
     Unsupported("reward.sandbox_fusion.*", "moerl has its own sandbox, for `reward.correctness=code`",
                 switch="reward.sandbox_fusion.url"),
     Unsupported("rollout.multi_turn.*", "Tools need porting. Name plain functions in `environment.tools`",
@@ -251,7 +251,7 @@ UNSUPPORTED = (
                 "Asynchronous RL is arranged differently. Set `rollout.max_staleness`", ("sync",)),
     Unsupported("rollout.name", "moerl samples with vLLM", ("vllm",)),
     Unsupported("rollout.engine_kwargs.*",
-                "moerl sets its servers' options itself. It can attach to yours, through `rollout.servers`"),
+                "moerl sets its servers' options itself. It can attach to yours, through `rollout.servers`", ()),
     Unsupported("rollout.do_sample", "Training always samples", (True,)),
     Unsupported("rollout.ignore_eos rollout.over_sample_rate", "Every response runs to its stop token, and no further"),
     Unsupported("rollout.dtype actor.fsdp_config.dtype actor.megatron.dtype",
@@ -278,8 +278,8 @@ UNSUPPORTED = (
                 "moerl's router losses are scaled differently. See the `router` section", (0, "none")),
     Unsupported(f"model.override_config.*dropout model.override_config.*_pdrop model.lora.dropout {_LAYERS}.*dropout",
                 "moerl trains without dropout"),
-    Unsupported("model.override_config.* model.hf_config_path model.tokenizer_path model.custom_chat_template "
-                "data.tokenizer",
+    Unsupported("model.override_config.*", "The config is that at `model.path`. Edit a copy of that folder", None),
+    Unsupported("model.hf_config_path model.tokenizer_path model.custom_chat_template data.tokenizer",
                 "The config, tokenizer and chat template are those at `model.path`. Edit a copy of that folder", ()),
     Unsupported("ref.model.path", "The reference is always the policy that RL began with"),
     Unsupported("model.lora_adapter_path model.lora.adapter_path",

@@ -199,8 +199,8 @@ def _clip(verl: Verl, side: str) -> Any:
 def _dynamic_sampling(verl: Verl) -> Any:
     if not verl["algorithm.filter_groups.enable"]:
         return 1
-    batch = verl.positive("data.train_batch_size")
-    drawn, most = verl["data.gen_batch_size"] or batch, verl["algorithm.filter_groups.max_num_gen_batches"]
+    batch, most = verl.positive("data.train_batch_size"), verl["algorithm.filter_groups.max_num_gen_batches"]
+    drawn = _drawn(verl)
     rounds = math.ceil(most * drawn / batch) if most > 0 else _UNLIMITED_ROUNDS
     # The whole reward is the correctness unless it has a penalty.
     whole = () if verl[f"{_OVERLONG}.enable"] else ("reward", "seq_reward")
@@ -313,8 +313,26 @@ def _warmup_steps(verl: Verl) -> Any:
     if (rows := _count_rows(verl["data.train_files"])) is None:
         reason = "The steps depend on data.train_files, which could not be read. Set optimizer.warmup_steps yourself"
         return _lost("actor.optim.lr_warmup_steps_ratio", reason)
-    total = math.ceil(rows * verl["trainer.total_epochs"] / verl.positive("data.train_batch_size"))  # as train.epochs
-    return Outcome(int(ratio * total), f"That share of {total:,} steps, for the {rows:,} rows in the files")
+    total = rows // _drawn(verl) * verl["trainer.total_epochs"]
+    return Outcome(int(ratio * total), f"That share of verl's {total:,} steps, for the {rows:,} rows in the files")
+
+
+@_rule("train.epochs")
+def _epochs(verl: Verl) -> Any:
+    epochs, batch, drawn = verl["trainer.total_epochs"], verl.positive("data.train_batch_size"), _drawn(verl)
+    if verl["algorithm.filter_groups.enable"]:
+        remark = f"moerl counts the {batch:,} problems that a step trains on. verl counts the {drawn:,} that it draws"
+        return Outcome(float(f"{epochs * batch / drawn:.4g}"), f"{remark}, and ends sooner if it has to draw again")
+    if (rows := _count_rows(verl["data.train_files"])) and rows % batch:
+        ours, theirs = math.ceil(rows * epochs / batch), rows // batch * epochs
+        return Outcome(epochs, f"That is {ours:,} steps. verl drops each epoch's partial batch, and takes {theirs:,}")
+    return epochs
+
+
+def _drawn(verl: Verl) -> int:
+    """The number of problems that verl takes from its data at once."""
+    batch = verl.positive("data.train_batch_size")
+    return (verl["data.gen_batch_size"] or batch) if verl["algorithm.filter_groups.enable"] else batch
 
 
 def _count_rows(files: list[str]) -> int | None:

@@ -176,13 +176,13 @@ def _account_for(setting: Setting, verl: Verl, results: dict[str, _Result], actu
 
 def _without_key(setting: Setting, verl: Verl) -> tuple[Fate, str]:
     """The fate of a setting that none of moerl's keys stands for."""
-    row, is_unset = without_equivalent(setting.name), setting.value in (None, {})
+    row = without_equivalent(setting.name)
     if isinstance(row, Unnecessary):
         return "unnecessary", row.reason
     if row is None:
         similar = similar_name(setting.written)
         return "unsupported", "moerl does not know this setting." + (f" Did you mean {similar}?" if similar else "")
-    if is_unset or setting.value in row.harmless:
+    if setting.value == {} or (row.harmless is not None and setting.value in (None, *row.harmless)):
         return "unnecessary", "With this value, verl does what moerl always does"
     if row.switch and not (row.switch in verl.given and verl.given[row.switch].value):
         return "unnecessary", _UNUSED

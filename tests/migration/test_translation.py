@@ -183,6 +183,25 @@ def test_a_share_of_warm_up_is_counted_from_the_data(translated, tmp_path):
     assert recipe["optimizer.warmup_steps"] == 6  # of 30 epochs of two batches
 
 
+def test_epochs_are_counted_as_verl_counts_them_or_the_difference_is_told(translated, tmp_path):
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["x"] * 1500}), tmp_path / "t.parquet")
+    given = [f"data.train_files='{tmp_path}/t.parquet'", "trainer.total_epochs=10"]
+    recipe, accounts = translated(*given)
+    assert recipe["train.epochs"] == 10 and "15 steps. verl drops each epoch's partial batch, and takes 10" in str(
+        accounts
+    )
+    sampling = ["algorithm.filter_groups.enable=true", "data.train_batch_size=256", "data.gen_batch_size=512"]
+    recipe, _ = translated(*given, *sampling, f"{ACTOR}.optim.lr_warmup_steps_ratio=0.5")
+    assert (recipe["train.epochs"], recipe["optimizer.warmup_steps"]) == (5, 10)  # verl has 10 epochs of two draws
+
+
+@pytest.mark.parametrize("value", ["0.0", "false", "null"])
+def test_no_value_is_harmless_that_verl_hands_to_a_users_reward_or_config(translated, value):
+    names = ["custom_reward_function.reward_kwargs.bonus", "actor_rollout_ref.model.override_config.rope_scaling"]
+    _, accounts = translated(*(f"+{name}={value}" for name in names))
+    assert set(unsupported(accounts)) == set(names)
+
+
 def test_a_config_file_of_the_users_comes_between_the_defaults_and_the_overrides(translated, tmp_path):
     (tmp_path / "base.yaml").write_text("defaults: [ppo_trainer, _self_]\ntrainer: {nnodes: 2, test_freq: 3}")
     (tmp_path / "mine.yaml").write_text(
