@@ -62,11 +62,11 @@ def generate_task(source: Source, held_out: bool) -> Iterator[Problem]:
     return (Problem(f"{split}:{n}", name, draw.prompt, draw.answer, draw.row) for n, draw in enumerate(draws, start=1))
 
 
-def task_reward(source: Source) -> str | None:
+def task_reward(name: str) -> str | None:
     """The reward that a task brings, if it has many right answers that only its own checker knows."""
-    if source.path.startswith(GYM):
+    if name.startswith(GYM):
         return "gym"
-    return "countdown" if source.path == f"{BUILTIN}countdown" else None
+    return "countdown" if name == f"{BUILTIN}countdown" else None
 
 
 def lookup(key: int) -> str:

@@ -53,7 +53,7 @@ def plan_files(data: DataConfig, output: Path) -> list[PassRateFile]:
         dropped = {"path", "subset", "split", "decimal_mark", "options", "pass_rate"}
         settings = {} if isinstance(entry, str) else entry.model_dump(exclude=dropped, exclude_defaults=True)
         if source.is_generated:  # it had its own reward, and took nothing from the shared keys
-            if reward := source.reward or task_reward(source):
+            if reward := source.reward or task_reward(source.path):
                 settings["reward"] = reward
             settings.setdefault("prompt_template", "{prompt}")  # its other columns are no part of the problem
             if data.columns:

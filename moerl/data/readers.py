@@ -10,7 +10,7 @@ from typing import Any
 from moerl.config.task import DELIMITED, Source
 from moerl.data import choices, columns, messages, tables
 from moerl.data.columns import Row, RowError
-from moerl.data.generated import generate_task
+from moerl.data.generated import generate_task, task_reward
 from moerl.data.problem import Messages, Problem, plain_name
 from moerl.data.prompts import Prompt, PromptBuilder, PromptTemplate, UnusedColumnsError
 from moerl.errors import InputError
@@ -114,8 +114,13 @@ class _Reader:
             try:
                 if rates and not rates[0] <= columns.pass_rate(row, self._source.decimal_mark) <= rates[1]:
                     continue
-                is_empty = False
-                yield convert(Problem(f"{name}:{line}", str(row.get("data_source") or stem), "", None, others), row)
+                is_empty, origin = False, str(row.get("data_source") or stem)
+                if rates and not self._source.reward and (reward := task_reward(origin)):
+                    raise RowError(
+                        f"this row is from {origin}, which needs its own reward. Give the file's entry in data.train "
+                        f"`reward: {reward}` and `prompt_template: '{{prompt}}'`"
+                    )
+                yield convert(Problem(f"{name}:{line}", origin, "", None, others), row)
             except UnusedColumnsError as error:
                 raise NeedsTemplateError(f"{self._source.path}:{line}", error) from None
             except RowError as error:

@@ -196,12 +196,17 @@ def _countdown_flaw(problem: Problem) -> str | None:
 
 
 def _score_gym(sample: Sample) -> Score:
-    """Score the answer with the reasoning-gym task's own checker."""
+    """Score the answer with the reasoning-gym task's own checker. Its partial credit is paid, but is no accuracy."""
     problem, answer = sample.problem, _only_answer(sample.reply)
     if answer is None:
-        return Score(0.0, False)
+        return Score(0.0, False, {"acc": 0.0})
     task = _gym_task(problem.source.removeprefix(GYM), json.dumps(problem.row["options"]))
-    return Score(float(task.score_answer(answer, problem.row["entry"])), True)
+    score, gold = float(task.score_answer(answer, problem.row["entry"])), problem.row["entry"]["answer"]
+    is_right = score >= 1 - 1e-9
+    # Most checkers pay for any text that contains the gold answer, so "TrueFalse" would earn half marks everywhere.
+    if not is_right and isinstance(gold, str) and gold and gold.casefold() in answer.casefold():
+        score = 0.0
+    return Score(score, is_right or bool(final_answers(sample.reply)), {"acc": float(is_right)})
 
 
 def _gym_flaw(problem: Problem) -> str | None:

@@ -225,7 +225,7 @@ def open_pool(config: RewardConfig) -> WorkerPool:
 
 def reward_of(source: Source, config: RewardConfig) -> str:
     """Return the name of a source's correctness reward: its own, its generated task's, or else the recipe's."""
-    return source.reward or task_reward(source) or config.correctness
+    return source.reward or task_reward(source.path) or config.correctness
 
 
 def require_few_faults(grades: Sequence[Grade], config: RewardConfig, what: str) -> None:

@@ -178,3 +178,13 @@ def test_a_gym_task_gets_a_file_only_if_its_checker_gets_the_same_from_that(tmp_
     (file,) = plan_files(data, tmp_path / "rates.jsonl")
     with pytest.raises(InputError, match="values that JSON lacks") if is_refused else nullcontext():
         require_same_problems(data, file, tmp_path, has_roles=True)
+
+
+@pytest.mark.parametrize("task", ["gym:leg_counting", "builtin:countdown"])
+def test_a_generated_tasks_file_is_not_left_to_the_recipes_reward(tmp_path, task):
+    data = load_recipe("quickstart", [f"data.train={{path: '{task}', options: {{size: 3}}}}"]).data
+    (file,) = plan_files(data, tmp_path / "rates.jsonl")
+    file.write({1: [True, False]})
+    with pytest.raises(InputError, match=f"reward: {file.settings['reward']}"):
+        list(read_problems(Source(path=str(file.path), pass_rate=[0.1, 0.9])))
+    assert len(list(read_problems(Source(**file.settings, pass_rate=[0.1, 0.9])))) == 1

@@ -213,6 +213,17 @@ def test_a_gym_task_is_graded_by_its_own_checker(grade):
     assert [graded.correctness for graded in grade("gym", responses, row=problem.row, source=problem.source)] == [1, 0]
 
 
+def test_a_gym_task_pays_no_hedge_and_its_partial_credit_is_no_accuracy(grade):
+    problem = next(read_problems(Source(path="gym:ransom_note", options={"size": 1})))
+    responses = [problem.answer, "<answer>TrueFalse</answer>", "True or False"]
+    grades = grade("gym", responses, row=problem.row, source=problem.source)
+    assert [(each.correctness, each.extracted) for each in grades] == [(1, True), (0, True), (0, False)]
+    problem = next(read_problems(Source(path="gym:mini_sudoku", options={"size": 1})))
+    nearly = f"<answer>{problem.answer[:-1]}0</answer>"
+    (graded,) = grade("gym", [nearly], row=problem.row, source=problem.source)
+    assert 0.5 < graded.correctness < 1 and graded.accuracy == 0
+
+
 def test_exact_reads_what_adjoins_a_box_too(grade):
     responses = [r"\boxed{42} apples.", r"\boxed{42} million", r"\boxed{42} or 43", r"\frac{\boxed{42}}{5}"]
     assert [graded.correctness for graded in grade("exact", responses, "42")] == [1, 0, 0, 0]
