@@ -56,7 +56,7 @@ class FormatSplit:
     def __str__(self) -> str:
         (a_unreadable, b_unreadable), (a_misread, b_misread) = self.unreadable, self.misread
         what = "unreadable or cut off" if self.is_extraction_known else "cut off"
-        unseen = "" if self.is_extraction_known else " The reward does not say whether it found an answer."
+        unseen = "" if self.is_extraction_known else " A reward does not say whether it found an answer."
         if not any(self.troubled):
             return f"No response is {what}.{unseen}"
         text = (

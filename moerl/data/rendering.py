@@ -72,7 +72,9 @@ class Renderer:
             raise InputError("data.system_prompt needs a chat template, and this tokenizer has none. Remove the key.")
         for name in data.chat_template_kwargs:
             if not re.search(rf"\b{re.escape(name)}\b", self.template or ""):
-                raise InputError(f"data.chat_template_kwargs: no chat template of this model reads '{name}'.")
+                raise InputError(
+                    f"data.chat_template_kwargs: no chat template of this model reads '{name}'. Remove it."
+                )
 
     def encode_prompt(self, problem: Problem) -> list[int]:
         return self.encode_prompts([problem])[0]

@@ -108,7 +108,7 @@ def test_it_says_what_it_cannot_see(moerl, tmp_path):
         return moerl("compare", *paths, *options)[1]
 
     assert json.loads(output("--json"))["split"] is None
-    assert "No response is cut off. The reward does not say whether it found an answer." in output(finish="stop")
+    assert "No response is cut off. A reward does not say whether it found an answer." in output(finish="stop")
     assert "No response is unreadable or cut off.\n" in output(finish="stop", extracted=True)
     # As many are cut off as before, so the gain among them is not put down to format.
     assert "format    +0.600" in output(finish="length") and "Most of" not in output(finish="length")
