@@ -82,7 +82,8 @@ EQUIVALENTS = (
     Equivalent("rollout.prompts_per_step", {"data.train_batch_size": 1024},
                "generation_batch_size", "--rollout-batch-size", "TRL counts responses, so divide by the group's size"),
     Equivalent("rollout.group_size", {"rollout.n": 1}, "num_generations", "--n-samples-per-prompt"),
-    Equivalent("rollout.max_new_tokens", {"data.max_response_length": 512, "rollout.response_length": int},
+    Equivalent("rollout.max_new_tokens",
+               {"data.max_response_length": 512, "rollout.response_length": int, "rollout.max_model_len": int},
                "max_completion_length", "--rollout-max-response-len"),
     Equivalent("rollout.temperature", {"rollout.temperature": 1.0}, "temperature", "--rollout-temperature"),
     Equivalent("rollout.top_p", {"rollout.top_p": 1.0}, "top_p", "--rollout-top-p"),
@@ -155,7 +156,7 @@ EQUIVALENTS = (
     Equivalent("train.steps", {"trainer.total_training_steps": int},
                "max_steps", "--num-rollout", "TRL counts updates"),
     Equivalent("train.epochs", {"trainer.total_epochs": 30}, "num_train_epochs", "--num-epoch",
-               "verl drops each epoch's last, partial batch, and counts the problems that dynamic sampling draws"),
+               "verl drops each epoch's last, partial batch, and moerl does not"),
     Equivalent("train.updates_per_step", {"actor.ppo_mini_batch_size": 256},
                "steps_per_generation gradient_accumulation_steps", "--num-steps-per-rollout --global-batch-size",
                "The batch divided by verl's mini-batch, or the first of TRL's divided by the second"),
@@ -254,7 +255,8 @@ UNSUPPORTED = (
                 "moerl sets its servers' options itself. It can attach to yours, through `rollout.servers`", ()),
     Unsupported("rollout.do_sample", "Training always samples", (True,)),
     Unsupported("rollout.ignore_eos rollout.over_sample_rate", "Every response runs to its stop token, and no further"),
-    Unsupported("rollout.dtype actor.fsdp_config.dtype actor.megatron.dtype",
+    Unsupported("rollout.dtype actor.fsdp_config.dtype actor.megatron.dtype "
+                "actor.fsdp_config.mixed_precision.param_dtype",
                 "On a GPU, moerl computes in bfloat16", ("bfloat16", "bf16")),
     Unsupported(f"{_LAYERS}.fp8* {_HOST_ADAM}.fp8*", "moerl has no FP8 training"),
     Unsupported("actor.qat.* actor.fsdp_config.qat.* actor.megatron.qat.*", "moerl has no quantisation-aware training"),
@@ -296,13 +298,14 @@ UNSUPPORTED = (
                 "rollout.limit_images", "moerl trains on text only"),
     Unsupported("trainer.resume_mode trainer.resume_from_path",
                 "A run in `run_dir` always resumes, and verl's checkpoints cannot be loaded", ("auto",)),
+    Unsupported("trainer.critic_warmup", "The policy is updated from the first step", (0, 1)),
     Unsupported("trainer.val_only", "Give the recipe to `moerl eval` instead of `moerl train`"),
     Unsupported("trainer.default_hdfs_dir", "moerl writes only to `run_dir`"),
     Unsupported("trainer.device", "moerl runs on NVIDIA GPUs and on CPUs", ("cuda",)),
 )
 
 UNNECESSARY = (
-    Unnecessary("critic.* trainer.critic_warmup trainer.max_critic_ckpt_to_keep algorithm.lam", "There is no critic"),
+    Unnecessary("critic.* trainer.max_critic_ckpt_to_keep algorithm.lam", "There is no critic"),
     Unnecessary("ray_kwargs.* ray_init.* hydra.* transfer_queue.* trainer.ray_* trainer.use_legacy_worker_impl "
                 "trainer.use_v1 trainer.v1.* trainer.esi_redundant_time *nccl_timeout *.use_shm rollout.mode",
                 "There is no Ray or Hydra. One supervisor starts and watches the processes"),
@@ -331,7 +334,7 @@ UNNECESSARY = (
                 f"{_LAYERS}.moe_token_dispatcher_type {_LAYERS}.moe_enable_deepep {_LAYERS}.moe_shared_expert_overlap "
                 "model.override_config.attn_implementation",
                 "moerl chooses its own kernels, and always computes logits in chunks"),
-    Unnecessary("rollout.gpu_memory_utilization rollout.max_num_* rollout.max_model_len rollout.free_cache_engine "
+    Unnecessary("rollout.gpu_memory_utilization rollout.max_num_* rollout.free_cache_engine "
                 "rollout.enforce_eager rollout.cudagraph_* rollout.enable_chunked_prefill "
                 "rollout.enable_prefix_caching rollout.*_parallel_size rollout.n_gpus_per_node rollout.nnodes "
                 "rollout.multi_stage_wake_up rollout.disable_log_stats rollout.skip_tokenizer_init "

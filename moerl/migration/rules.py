@@ -28,6 +28,7 @@ _MEGATRON_MODULES = {
     "linear_fc2": ["down_proj"],
 }
 _UNLIMITED_ROUNDS = 10
+_KEPT_SET = "The trainer normalises over the tokens that the sampler kept. verl's uses the whole vocabulary"
 
 
 class Verl:
@@ -149,6 +150,14 @@ def _group_size(verl: Verl) -> Any:
     return size
 
 
+@_rule("rollout.max_new_tokens")
+def _max_new_tokens(verl: Verl) -> Any:
+    tokens = _response_tokens(verl)
+    if (whole := verl["rollout.max_model_len"]) and whole < _prompt_tokens(verl) + tokens:
+        return _lost("rollout.max_model_len", "A response's limit is the same after a prompt of any length", tokens)
+    return tokens
+
+
 @_rule("objective.name")
 def _objective(verl: Verl) -> Any:
     if (mode := _loss(verl)) in ("gspo", "cispo", "sapo"):
@@ -172,6 +181,9 @@ def _advantage(verl: Verl) -> Any:
 @_rule("objective.aggregation")
 def _aggregation(verl: Verl) -> Any:
     if _loss(verl) == "sapo":
+        has_terms = verl["actor.use_kl_loss"] or verl["actor.entropy_coeff"]
+        if has_terms and verl["actor.loss_agg_mode"] != "seq-mean-token-mean":
+            return _lost("actor.loss_agg_mode", "Under SAPO, verl applies it to the KL and entropy alone", "sequence")
         return "sequence"
     if (mode := verl["actor.loss_agg_mode"]) not in _AGGREGATIONS:
         reason = "moerl does not sum losses. Dividing by a constant differs only in the gradient's scale"
@@ -200,14 +212,15 @@ def _dynamic_sampling(verl: Verl) -> Any:
     if not verl["algorithm.filter_groups.enable"]:
         return 1
     batch, most = verl.positive("data.train_batch_size"), verl["algorithm.filter_groups.max_num_gen_batches"]
-    drawn = _drawn(verl)
-    rounds = math.ceil(most * drawn / batch) if most > 0 else _UNLIMITED_ROUNDS
+    drawn = max(verl["data.gen_batch_size"] or batch, batch)
+    rounds = max(2, math.ceil(most * drawn / batch)) if most > 0 else _UNLIMITED_ROUNDS
     # The whole reward is the correctness unless it has a penalty.
     whole = () if verl[f"{_OVERLONG}.enable"] else ("reward", "seq_reward")
     if verl["algorithm.filter_groups.metric"] not in ("acc", "score", *whole):
         reason = "Groups are filtered by correctness, before any penalty or auxiliary reward"
         return _lost("algorithm.filter_groups.metric", reason, rounds)
-    return rounds if most > 0 else Outcome(rounds, "verl has no limit. At moerl's, tied groups fill the batch")
+    who = "verl's main_ppo" if most > 0 else "verl"
+    return Outcome(rounds, f"{who} has no limit. At moerl's, tied groups fill the batch")
 
 
 @_rule("objective.overlong_buffer")
@@ -295,6 +308,13 @@ def _geometric_range(verl: Verl) -> Any:
     return round(high - 1, 9)
 
 
+@_rule("entropy.bonus_coef")
+def _entropy_bonus(verl: Verl) -> Any:
+    if (coef := verl["actor.entropy_coeff"]) and (mode := verl["actor.loss_agg_mode"]) != "token-mean":
+        return Outcome(coef, f"It weighs the mean over tokens. verl averages entropy by {mode}")
+    return coef
+
+
 @_rule("router.replay")
 def _replay(verl: Verl) -> Any:
     if (mode := verl["actor.megatron.router_replay.mode"]) == "disabled":
@@ -313,26 +333,29 @@ def _warmup_steps(verl: Verl) -> Any:
     if (rows := _count_rows(verl["data.train_files"])) is None:
         reason = "The steps depend on data.train_files, which could not be read. Set optimizer.warmup_steps yourself"
         return _lost("actor.optim.lr_warmup_steps_ratio", reason)
-    total = rows // _drawn(verl) * verl["trainer.total_epochs"]
+    total = rows // verl.positive("data.train_batch_size") * verl["trainer.total_epochs"]
     return Outcome(int(ratio * total), f"That share of verl's {total:,} steps, for the {rows:,} rows in the files")
 
 
 @_rule("train.epochs")
 def _epochs(verl: Verl) -> Any:
-    epochs, batch, drawn = verl["trainer.total_epochs"], verl.positive("data.train_batch_size"), _drawn(verl)
-    if verl["algorithm.filter_groups.enable"]:
-        remark = f"moerl counts the {batch:,} problems that a step trains on. verl counts the {drawn:,} that it draws"
-        return Outcome(float(f"{epochs * batch / drawn:.4g}"), f"{remark}, and ends sooner if it has to draw again")
+    epochs, batch = verl["trainer.total_epochs"], verl.positive("data.train_batch_size")
+    if verl["algorithm.filter_groups.enable"] and (drawn := verl["data.gen_batch_size"] or batch) > batch:
+        remark = f"As in main_ppo. main_dapo counts the {drawn:,} problems that it draws for a step"
+        return Outcome(epochs, f"{remark}, which comes to train.epochs={epochs * batch / drawn:.3g} at most")
     if (rows := _count_rows(verl["data.train_files"])) and rows % batch:
         ours, theirs = math.ceil(rows * epochs / batch), rows // batch * epochs
         return Outcome(epochs, f"That is {ours:,} steps. verl drops each epoch's partial batch, and takes {theirs:,}")
     return epochs
 
 
-def _drawn(verl: Verl) -> int:
-    """The number of problems that verl takes from its data at once."""
-    batch = verl.positive("data.train_batch_size")
-    return (verl["data.gen_batch_size"] or batch) if verl["algorithm.filter_groups.enable"] else batch
+@_rule("train.steps")
+def _steps(verl: Verl) -> Any:
+    if (steps := verl["trainer.total_training_steps"]) is None:
+        return KEEP
+    if verl["actor.optim.lr_scheduler_type"] == "cosine":
+        return Outcome(steps, "If train.epochs ends the run first, so does the cosine. verl's would still span these")
+    return steps
 
 
 def _count_rows(files: list[str]) -> int | None:
@@ -464,8 +487,8 @@ def _or_none(value: int) -> int | None:
 RULES |= {
     "data.columns": lambda verl: {} if (column := verl["data.prompt_key"]) == "prompt" else {"prompt": column},
     "data.max_prompt_tokens": _prompt_tokens,
-    "rollout.max_new_tokens": _response_tokens,
-    "rollout.top_k": lambda verl: _or_none(verl["rollout.top_k"]),
+    "rollout.top_p": lambda verl: top_p if (top_p := verl["rollout.top_p"]) == 1 else Outcome(top_p, _KEPT_SET),
+    "rollout.top_k": lambda verl: (top_k := _or_none(verl["rollout.top_k"])) and Outcome(top_k, _KEPT_SET),
     "objective.clip_low": lambda verl: _clip(verl, "low"),
     "objective.clip_high": lambda verl: _clip(verl, "high"),
     "objective.dual_clip": _only_for("vanilla", "actor.clip_ratio_c"),

@@ -179,10 +179,12 @@ def _without_key(setting: Setting, verl: Verl) -> tuple[Fate, str]:
     row = without_equivalent(setting.name)
     if isinstance(row, Unnecessary):
         return "unnecessary", row.reason
+    if row is None and setting.value == {} and without_equivalent(f"{setting.name}.*"):
+        return "unnecessary", "It is empty"
     if row is None:
         similar = similar_name(setting.written)
         return "unsupported", "moerl does not know this setting." + (f" Did you mean {similar}?" if similar else "")
-    if setting.value == {} or (row.harmless is not None and setting.value in (None, *row.harmless)):
+    if row.harmless is not None and setting.value in (None, {}, *row.harmless):
         return "unnecessary", "With this value, verl does what moerl always does"
     if row.switch and not (row.switch in verl.given and verl.given[row.switch].value):
         return "unnecessary", _UNUSED

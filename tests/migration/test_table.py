@@ -80,7 +80,7 @@ def test_a_broad_pattern_hides_no_setting_that_matters(name, kind):
         ("rollout.n", "Here it is rollout.group_size."),
         ("+actor_rollout_ref.actor.optim.lr", "Here it is optimizer.lr."),
         ("actor_rollout_ref.actor.megatron.context_parallel_size", "Here it is parallel.context."),
-        ("trainer.critic_warmup", "There is no critic."),
+        ("algorithm.lam", "There is no critic."),
         ("actor_rollout_ref", "`moerl from-verl`"),
         ("train.ppo_mini_batch_size", "verl's ppo_mini_batch_size is train.updates_per_step"),
         ("num_generations", "TRL's num_generations is rollout.group_size"),

@@ -190,12 +190,38 @@ def test_epochs_are_counted_as_verl_counts_them_or_the_difference_is_told(transl
     assert recipe["train.epochs"] == 10 and "15 steps. verl drops each epoch's partial batch, and takes 10" in str(
         accounts
     )
-    sampling = ["algorithm.filter_groups.enable=true", "data.train_batch_size=256", "data.gen_batch_size=512"]
-    recipe, _ = translated(*given, *sampling, f"{ACTOR}.optim.lr_warmup_steps_ratio=0.5")
-    assert (recipe["train.epochs"], recipe["optimizer.warmup_steps"]) == (5, 10)  # verl has 10 epochs of two draws
+    sampling = [*given, "algorithm.filter_groups.enable=true", "algorithm.filter_groups.max_num_gen_batches=1"]
+    recipe, accounts = translated(*sampling, "data.gen_batch_size=2048")
+    assert recipe["train.epochs"] == 10 and "train.epochs=5 at most" in accounts["trainer.total_epochs"].text
+    recipe, _ = translated(*sampling, "data.gen_batch_size=1")  # as main_ppo itself sets it
+    assert (recipe["train.epochs"], recipe["objective.dynamic_sampling_rounds"]) == (10, 2)
 
 
-@pytest.mark.parametrize("value", ["0.0", "false", "null"])
+@pytest.mark.parametrize(
+    ("arguments", "fate", "said"),
+    [
+        (f"{ROLLOUT}.top_p=0.9", "carried", "whole vocabulary"),
+        (f"{ROLLOUT}.top_k=9", "carried", "whole vocabulary"),
+        (f"{ROLLOUT}.max_model_len=1023", "unsupported", "prompt of any length"),
+        (f"{ROLLOUT}.max_model_len=1024", "carried", "max_new_tokens=512"),
+        (f"{ACTOR}.entropy_coeff=0.1 {ACTOR}.loss_agg_mode=seq-mean-token-mean", "carried", "mean over tokens"),
+        (
+            f"{ACTOR}.loss_agg_mode=token-mean {ACTOR}.policy_loss.loss_mode=sapo {ACTOR}.use_kl_loss=true",
+            "unsupported",
+            "KL and entropy",
+        ),
+        (f"trainer.total_training_steps=99 {ACTOR}.optim.lr_scheduler_type=cosine", "carried", "cosine"),
+        ("trainer.critic_warmup=20", "unsupported", "first step"),
+        (f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype=fp16", "unsupported", "bfloat16"),
+        ("+custom_reward_function.reward_kwargs={}", "unnecessary", "empty"),
+    ],
+)
+def test_where_the_runs_would_differ_that_is_said(translated, arguments, fate, said):
+    account = translated(*arguments.split())[1][arguments.lstrip("+").partition("=")[0]]
+    assert account.fate == fate and said in account.text
+
+
+@pytest.mark.parametrize("value", ["0.0", "false", "null", "{}"])
 def test_no_value_is_harmless_that_verl_hands_to_a_users_reward_or_config(translated, value):
     names = ["custom_reward_function.reward_kwargs.bonus", "actor_rollout_ref.model.override_config.rope_scaling"]
     _, accounts = translated(*(f"+{name}={value}" for name in names))
