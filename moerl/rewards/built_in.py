@@ -204,7 +204,8 @@ def _score_gym(sample: Sample) -> Score:
     score, gold = float(task.score_answer(answer, problem.row["entry"])), problem.row["entry"]["answer"]
     is_right = score >= 1 - 1e-9
     # Most checkers pay for any text that contains the gold answer, so "TrueFalse" would earn half marks everywhere.
-    if not is_right and isinstance(gold, str) and gold and gold.casefold() in answer.casefold():
+    given, wanted = answer.casefold(), gold.strip().casefold() if isinstance(gold, str) else ""
+    if not is_right and wanted and wanted in given and wanted != given:
         score = 0.0
     return Score(score, is_right or bool(final_answers(sample.reply)), {"acc": float(is_right)})
 

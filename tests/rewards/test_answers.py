@@ -222,6 +222,9 @@ def test_a_gym_task_pays_no_hedge_and_its_partial_credit_is_no_accuracy(grade):
     nearly = f"<answer>{problem.answer[:-1]}0</answer>"
     (graded,) = grade("gym", [nearly], row=problem.row, source=problem.source)
     assert 0.5 < graded.correctness < 1 and graded.accuracy == 0
+    problem = next(read_problems(Source(path="gym:emoji_mystery", options={"size": 1})))
+    (graded,) = grade("gym", [f"<answer>{problem.answer.lower()}</answer>"], row=problem.row, source=problem.source)
+    assert 0.5 < graded.correctness < 1  # another case is no hedge
 
 
 def test_exact_reads_what_adjoins_a_box_too(grade):
