@@ -29,7 +29,7 @@ from moerl.inference.engine import Engine, Prompt, Sampling
 from moerl.isolation.pool import WorkerPool
 from moerl.models.architecture import Architecture
 from moerl.objectives.advantages import group_advantages
-from moerl.rewards.grader import Grade, Grader, require_few_faults
+from moerl.rewards.grader import Grade, Grader, require_few_faults, reward_of
 from moerl.rewards.sample import Sample
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
@@ -115,7 +115,11 @@ class Collector:
         self._queue, self._reading = ProblemQueue(Progress()), threading.Lock()
         self._ahead: dict[int, Future[_Batch]] = {}
         self._mastered: dict[str, int] = {}
-        self._grading = grading_tag(recipe, self._run.read_manifest()) if recipe.data.retire_after else ""
+        self._manifest = self._run.read_manifest() if recipe.data.retire_after else {}
+        self._grading_tags = tuple(
+            grading_tag(reward_of(source, recipe.reward), recipe.environment_of(source), self._manifest)
+            for source in recipe.data.train_sources
+        )
 
     def collect(self, progress: Progress) -> Rollouts:
         """The batch for the step after `progress`, whose weights the sampler holds.
@@ -136,8 +140,8 @@ class Collector:
         files.write_jsonl(self._run.rollouts(step), batch.rows)
         progress, metrics = self._queue.settle(batch.positions, replace(progress, step=step)), batch.metrics
         if retire_after:
-            keys = (mastery_key(self._problem_at(position), self._grading) for position in batch.positions)
-            mastered = {key: count for key, count in progress.mastered.items() if key.startswith(self._grading)}
+            keys = (mastery_key(self._problem_at(position), self._manifest) for position in batch.positions)
+            mastered = {key: count for key, count in progress.mastered.items() if key.startswith(self._grading_tags)}
             mastered = count_mastery(mastered, zip(keys, batch.used_rows, strict=True))
             progress = replace(progress, mastered=mastered)
             metrics = metrics | {"reward/retired_problems": sum(count >= retire_after for count in mastered.values())}
@@ -186,7 +190,7 @@ class Collector:
             return self._stream[position]
 
     def _is_retired(self, position: int) -> bool:
-        needed, key = self._recipe.data.retire_after, mastery_key(self._problem_at(position), self._grading)
+        needed, key = self._recipe.data.retire_after, mastery_key(self._problem_at(position), self._manifest)
         return needed is not None and self._mastered.get(key, 0) >= needed
 
     def _sampling(self, count: int, temperature: float, interrupt: Callable[[], None] = lambda: None) -> Sampling:

@@ -6,7 +6,7 @@ from datetime import datetime
 import pytest
 
 from moerl.collector.collector import Collector
-from moerl.collector.drawing import ProblemQueue, count_mastery, grading_tag
+from moerl.collector.drawing import ProblemQueue, count_mastery, mastery_key
 from moerl.collector.episodes import open_renderer
 from moerl.data.dataset import Dataset
 from moerl.data.problem import Problem
@@ -41,13 +41,12 @@ def steps(tiny_model, tmp_path, pool):
 
 
 def test_the_counts_start_again_with_whatever_grades_and_not_with_the_loss():
-    def tag(*rewards, agent=None, **hashes):
-        data = {"train": [{"path": f"{n}.jsonl", "reward": reward} for n, reward in enumerate(rewards)]}
-        return grading_tag(make_recipe(data=data, environment={"agent": agent}), {"hashes": hashes})
+    def key(reward, agent=None, **hashes):
+        environment = agent and make_recipe(environment={"agent": agent}).environment
+        return mastery_key(Problem("p:1", "p", "1+1", "2", {}, reward, environment), {"hashes": hashes})
 
-    tags = [tag("f1", "f1", "exact"), tag("exact", "f1", "exact"), tag("f1"), tag("f1", reward_code="a")]
-    tags += [tag("f1", agent=f"agents.mine:{name}") for name in ("lenient", "strict")]
-    assert len(set(tags)) == len(tags) and tag("f1", loss_code="a") == tag("f1")
+    keys = [key("f1"), key("exact"), key("f1", reward_code="a"), key("f1", "a.b:lenient"), key("f1", "a.b:strict")]
+    assert len(set(keys)) == len(keys) and key("f1", loss_code="a") == key("f1")
 
 
 def test_a_problem_is_drawn_until_it_has_twice_been_all_right(steps):
