@@ -84,7 +84,11 @@ def _collective(operator: Any, *args: Any) -> Any:
         device.require_memory(tensor)
     device.launched(f"nccl:{name}")
 
-    finish = _carry(operator, given) if all(map(has_values, tensors)) else lambda: None
+    is_real = all(map(has_values, tensors))
+    if name == "recv_" and not is_real:
+        for tensor in tensors:  # a pipeline stage reads routes from these bytes, so they must name real experts
+            on_host(tensor).zero_()
+    finish = _carry(operator, given) if is_real else lambda: None
     work: Any = _Work(finish)
     if not given.get("async_op", True):
         work.wait()
