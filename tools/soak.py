@@ -26,7 +26,7 @@ class Reading:
 
     step: int
     memory: int
-    """Resident bytes, summed over the processes."""
+    """The processes' resident bytes, less libraries' pages: a kernel may drop those, which would hide a leak."""
     open_files: int
     retained: int
     """Bytes on disk, without `logs`."""
@@ -42,7 +42,7 @@ def read(job: WatchedJob) -> Reading:
     logs = sum(size for path, size in sizes.items() if path.name == "output.txt" or set(path.parts) & set(_LOGS))
     return Reading(
         step=job.steps_logged(),
-        memory=sum(process.memory_info().rss for process in processes),
+        memory=sum(info.rss - info.shared for info in map(psutil.Process.memory_info, processes)),
         open_files=sum(process.num_fds() for process in processes),
         retained=sum(sizes.values()) - logs,
         logs=logs,
