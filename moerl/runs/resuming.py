@@ -9,7 +9,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -115,7 +115,7 @@ def find_resumable(run: RunDirectory, recipe: Recipe, task: str, records: Sequen
     if (same := find_same_run(run, recipe, task)) is None:
         return None
     if run.checkpoints():
-        _require_countable_epochs(recipe, same.changes)
+        _require_countable_epochs(recipe, same.changes, same.manifest)
     if run.has_finished(recipe):
         return replace(same, step=recipe.train.steps)
 
@@ -157,7 +157,7 @@ def branched_recipe(parent: RunDirectory, new: Path, step: int | None, overrides
         )
     _require_same_measurement(old, recipe, "Start a new run")
     if step:
-        _require_countable_epochs(recipe, differences(old, recipe))
+        _require_countable_epochs(recipe, differences(old, recipe), parent.read_manifest())
     if step >= recipe.train.steps:
         raise InputError(f"A branch after step {step} has nothing to do at train.steps={recipe.train.steps}. Raise it.")
     if recipe.router.freeze_after == 0 and old.router.freeze_after != 0 and step and not recipe.lora.rank:
@@ -267,12 +267,15 @@ def _allowed_changes(run: RunDirectory, old: Recipe, recipe: Recipe) -> dict[str
     return changes
 
 
-def _require_countable_epochs(recipe: Recipe, changed: Container[str]) -> None:
-    """Refuse `train.epochs` beside a new batch size, which would miscount the rows of the steps already taken."""
+def _require_countable_epochs(recipe: Recipe, changing: Iterable[str], manifest: dict[str, Any]) -> None:
+    """Refuse `train.epochs` if the batch size changes now or has changed, as it would miscount the steps taken."""
+    changed = {*changing, *(key for past in manifest.get("changes", ()) if past["after_step"] for key in past["keys"])}
+    if (parent := manifest.get("parent")) and parent["step"]:
+        changed.update(parent["changes"])
     for key in ("rollout.prompts_per_step", "sft.batch_size"):
         if recipe.train.epochs and key in changed:
             raise InputError(
-                f"{key} changes, and train.epochs counts every step at one batch size. "
+                f"{key} changes during this run, and train.epochs counts every step at one batch size. "
                 "Give the step at which the run ends instead, with train.steps."
             )
 

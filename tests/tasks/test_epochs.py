@@ -69,6 +69,10 @@ def test_sft_counts_its_own_batches_and_a_branch_its_own_epochs(moerl, ranks, ti
     for command in (["branch", job.run.path, job.folder / "branch"], ["sft", job.run.config]):
         status, _, error = moerl(*command, *larger)
         assert status == 2 and "one batch size" in " ".join(error.split())
-    assert moerl("sft", job.run.config, *larger[1:], "train.steps=9", "--dry-run")[0] == 0
     assert moerl("branch", job.run.path, job.folder / "branch", "train.epochs=2")[0] == 0
     assert load_recipe(job.folder / "branch/config.yaml").train.steps == 6
+    assert moerl("branch", job.run.path, job.folder / "larger", *larger[1:], "train.steps=6")[0] == 0
+    assert moerl("sft", job.run.config, *larger[1:], "train.steps=6")[0] == 0
+    for run in (job.run.path, job.folder / "larger"):
+        status, _, error = moerl("sft", run / "config.yaml", "train.epochs=9", "--dry-run")
+        assert status == 2 and "one batch size" in " ".join(error.split())
