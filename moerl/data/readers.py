@@ -115,7 +115,8 @@ class _Reader:
                 if rates and not rates[0] <= columns.pass_rate(row, self._source.decimal_mark) <= rates[1]:
                     continue
                 is_empty, origin = False, str(row.get("data_source") or stem)
-                if rates and not self._source.reward and (reward := task_reward(origin)):
+                is_rated = rates or columns.PASS_RATE in row
+                if is_rated and not self._source.reward and (reward := task_reward(origin)):
                     raise RowError(
                         f"this row is from {origin}, which needs its own reward. Give the file's entry in data.train "
                         f"`reward: {reward}` and `prompt_template: '{{prompt}}'`"

@@ -185,6 +185,7 @@ def test_a_generated_tasks_file_is_not_left_to_the_recipes_reward(tmp_path, task
     data = load_recipe("quickstart", [f"data.train={{path: '{task}', options: {{size: 3}}}}"]).data
     (file,) = plan_files(data, tmp_path / "rates.jsonl")
     file.write({1: [True, False]})
-    with pytest.raises(InputError, match=f"reward: {file.settings['reward']}"):
-        list(read_problems(Source(path=str(file.path), pass_rate=[0.1, 0.9])))
+    for rates in (None, [0.1, 0.9]):
+        with pytest.raises(InputError, match=f"reward: {file.settings['reward']}"):
+            list(read_problems(Source(path=str(file.path), pass_rate=rates)))
     assert len(list(read_problems(Source(**file.settings, pass_rate=[0.1, 0.9])))) == 1
