@@ -240,7 +240,7 @@ def _open_display(run: RunDirectory, job: Job, task: TaskSpec, checked: Prefligh
     recipe = job.recipe
     placed = placement.describe(job.placement, task.engine(recipe))
     if task.keeps_run:
-        for line in checked.describe_epochs():
+        for line in checked.describe_data():
             log.info(line)
         placed += f" Logs are in {run.logs}."
     log.info(placed if task.builds_trainer else f"Evaluating {recipe.model.path} with {recipe.rollout.engine}.")

@@ -77,16 +77,16 @@ class PreflightResult:
     def placement(self) -> Placement:
         return self.plan.placement
 
-    def describe_epochs(self) -> Iterator[str]:
-        """Say how many steps `train.epochs` comes to, if it is set."""
+    def describe_data(self) -> Iterator[str]:
+        """Say how many rows there are, and how many steps `train.epochs` comes to, if it is set."""
+        yield self.prepared.describe()
         if (train := self.recipe.train).epochs:
             yield f"The run ends at step {train.steps:,}."
 
     def describe(self, task: TaskSpec) -> Iterator[str]:
         """Say what the job would train on, how it would be placed, and where it would resume."""
         recipe = self.recipe
-        yield self.prepared.describe()
-        yield from self.describe_epochs()
+        yield from self.describe_data()
         yield describe(self.placement, task.engine(recipe))
         if self.resumes_after is not None:
             yield f"{recipe.run_dir} would resume after step {self.resumes_after} of {recipe.train.steps}."
