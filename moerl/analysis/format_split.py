@@ -43,6 +43,8 @@ class FormatSplit:
     """The shares of A's and of B's responses that were cut off, or in which the reward found no answer."""
     misread: tuple[float, float]
     """The shares of theirs, beside those, that were graded wrong although they end with the gold answer."""
+    is_rest_known: bool
+    """Whether both gave a readable response to some problem. If not, `rest` is zero and says nothing."""
     is_extraction_known: bool
     """Whether the reward says if it found an answer. If not, `unreadable` counts only what was cut off."""
     is_mostly_format: bool
@@ -59,9 +61,10 @@ class FormatSplit:
         unseen = "" if self.is_extraction_known else " A reward does not say whether it found an answer."
         if not any(self.troubled):
             return f"No response is {what}.{unseen}"
+        rest = f"{self.rest}  where both could" if self.is_rest_known else "unknown: no pair could be read"
         text = (
             f"  format    {self.format}  where A's or B's answer could not be read\n"
-            f"  the rest  {self.rest}  where both could\n"
+            f"  the rest  {rest}\n"
             f"{a_unreadable:.1%} of A's responses and {b_unreadable:.1%} of B's are {what}.{unseen}"
         )
         if a_misread or b_misread:
@@ -90,6 +93,7 @@ def split_gain(
         Share(rest.value, rest.interval),
         unreadable,
         misread,
+        is_rest_known=bool((first.readable.any(0) & second.readable.any(0)).any()),
         is_extraction_known=all(any(row.get("extracted") is not None for row in seed.rows) for seed in (*a, *b)),
         is_mostly_format=is_clear and min(format_.value, mended) > gain.value / 2,
     )

@@ -79,18 +79,19 @@ function promotion(run) {
 
 // A run's gain on a held-out set, as answer format and the rest.
 function formatSplit(run, gain) {
-  const { format, rest, unreadable, misread, is_extraction_known, is_mostly_format } = gain.split;
+  const { format, rest, unreadable, misread, is_rest_known, is_extraction_known, is_mostly_format } = gain.split;
   const what = is_extraction_known ? "unreadable or cut off" : "cut off", [first, last] = gain.steps;
   const unseen = !is_extraction_known && " The reward does not say whether it found an answer.";
   const heading = row(html("h3", {}, "Format or substance?"), runs.length > 1 && named(run), is_mostly_format && html("span", { class: "badge warning" }, "mostly format"));
   if (![...unreadable, ...misread].some(Boolean)) return html("div", { class: "split" }, heading, soft(`No response is ${what} at step ${first} or ${last}.`, unseen));
-  const parts = { "whole gain": gain, format, "the rest": rest }, ends = Object.values(parts).flatMap((part) => part.interval);
+  const parts = { "whole gain": gain, format, ...is_rest_known && { "the rest": rest } }, ends = Object.values(parts).flatMap((part) => part.interval);
   return html("div", { class: "split" }, heading,
     html("div", { class: "parts" }, Object.entries(parts).map(([label, part]) =>
       [html("span", {}, label), html("span", {}, interval(part)), intervalBar(part, Math.min(0, ...ends), Math.max(0, ...ends), run.colour)])),
     soft(`${percent(unreadable[0])} of responses are ${what} at step ${first}, and ${percent(unreadable[1])} at step ${last}.`, unseen,
       misread.some(Boolean) && ` Another ${percent(misread[0])} and ${percent(misread[1])} end with the gold answer, but are graded wrong.`,
-      " The rest is the gain where both models' answers could be read."));
+      is_rest_known ? " The rest is the gain where both models' answers could be read."
+        : " No problem has a readable answer at both steps, so any gain beyond format is unknown."));
 }
 
 function evaluations() {

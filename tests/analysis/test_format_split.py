@@ -52,6 +52,14 @@ def test_the_parts_are_those_of_a_count_over_all_pairs_of_responses(moerl, tmp_p
     assert moerl("compare", *paths[::-1])[1].endswith("B is worse than A.\n")
 
 
+def test_the_rest_is_unknown_if_no_pair_can_be_read(moerl, tmp_path):
+    even = np.arange(60)[:, None] % 2 == 0
+    for name, readable in (("even", even), ("odd", ~even), ("all", even | True)):
+        files.write_jsonl(tmp_path / f"{name}.jsonl", rows_with(readable, readable))
+    assert "the rest  unknown" in moerl("compare", tmp_path / "even.jsonl", tmp_path / "odd.jsonl")[1]
+    assert "the rest  +0.000 (" in moerl("compare", tmp_path / "even.jsonl", tmp_path / "all.jsonl")[1]
+
+
 def test_between_seeds_each_part_gets_welchs_interval(moerl, tmp_path):
     rng = np.random.default_rng(0)
     readable = [rng.random((len(shares), 200)) < np.c_[shares] for shares in ([0.3, 0.5, 0.6], [0.7, 0.8, 0.9, 1])]

@@ -132,6 +132,12 @@ def test_it_draws_a_gain_as_format_and_the_rest(moerl, browser, tmp_path):
     assert browser.texts(".split .badge") == ["mostly format"] and browser.console == []
     assert browser.texts("select[aria-label=Step] option")[1:] == ["test at step 10", "test at step 0"]
 
+    files.write_jsonl(run.evaluation("test", 0), rows_of(np.zeros(100, bool), extracted=False, finish="stop"))
+    assert moerl("report", tmp_path)[0] == 0
+    browser.open(tmp_path / "report.html")
+    assert [cell[:6] for cell in browser.texts(".parts > span")] == ["whole ", "+0.900", "format", "+0.900"]
+    assert "is unknown" in browser.texts(".split")[0] and browser.console == []
+
 
 def test_long_responses_stay_whole_within_the_budget_and_most_of_a_step_is_never_read(moerl, tmp_path, monkeypatch):
     run, episodes = made_up_run(tmp_path, steps=1), [long_episode(5, 4000, seed=seed) for seed in range(8)]
