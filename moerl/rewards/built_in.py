@@ -1,24 +1,19 @@
 """The built-in rewards by name, as workers load and run them.
 
-The correctness rewards are `math` and `code`, which have modules of their own; `exact` and `f1`, which grade the marked
-answer, or the whole reply if it marks none; and `countdown` and `gym`, for generated tasks with many right answers.
+The correctness rewards are `math`, `code`, `countdown` and `gym`, which have modules of their own, and `exact` and
+`f1`, which grade the marked answer, or the whole reply if it marks none.
 The tables at the end of the file list them. The auxiliary rewards are each between 0 and 1, and more is better.
 """
 
-import ast
-import json
-import operator
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from decimal import Decimal
-from fractions import Fraction
-from functools import cache, partial
-from typing import Any
+from functools import partial
 
-from moerl.config.task import GYM, SandboxConfig
+from moerl.config.task import SandboxConfig
 from moerl.data.problem import Problem
 from moerl.data.replies import (
     final_answers,
@@ -27,9 +22,8 @@ from moerl.data.replies import (
     without_text_command,
 )
 from moerl.isolation.sandbox import Sandbox
-from moerl.rewards import mathematics
+from moerl.rewards import countdown, gym, mathematics
 from moerl.rewards.code import code_flaw, score_code
-from moerl.rewards.mathematics import MOST_CHARACTERS, notation
 from moerl.rewards.sample import Needs, Sample, Score, gold_texts
 
 _PHRASE_WORDS = 4
@@ -41,11 +35,6 @@ _THOUSANDS = re.compile(r"(?<![\d,.])\d{1,3}(?:,\d{3})+(?!,?\d)")
 _PUNCTUATION = re.compile(r"((?<!\w)-\.?(?=\d)|(?<![\w.])\.(?=\d)|(?<=\d)[^\w\s](?=\d)|[+<>=^]|(?<=\w)#)|[^\w\s]|_")
 _ARTICLES = re.compile(r"\b(a|an|the)\b")
 _PRINTED_FLOAT = re.compile(r"-?\d+\.0|-?\d(?:\.\d+)?[eE][-+]\d\d")
-
-# For `countdown`.
-_OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
-_FRACTION = re.compile(r"\\frac ?\{([^{}]*)\} ?\{([^{}]*)\}")
-_PYTHON_SIGNS = str.maketrans("[]{}xX", "()()**")
 
 
 @dataclass(frozen=True)
@@ -149,76 +138,13 @@ def _unless_punctuation(mark: re.Match[str]) -> str:
     return mark[0] if mark[1] or is_part_of_letter else ""
 
 
-def _score_countdown(sample: Sample) -> Score:
-    """Score 1 if the marked expression reaches the target with exactly the problem's numbers.
-
-    Working or a result may stand beside the expression, as in `(8 - 2) * 3 = 6 * 3 = 18`, if it is true.
-    """
-    answers = final_answers(sample.reply)
-    if len(answers) != 1 or len(answers[0]) > MOST_CHARACTERS:
-        return Score(0.0, False)
-    try:
-        sides = [_calculate(side) for side in notation.plain(notation.normalise(answers[0])).split("=")]
-    except (SyntaxError, ValueError, ZeroDivisionError, RecursionError, MemoryError):
-        return Score(0.0, False)
-    target, numbers = Fraction(str(sample.problem.answer)), sorted(sample.problem.row["nums"])
-    is_true = all(result == target for result, _ in sides)
-    return Score(float(is_true and any(sorted(used) == numbers for _, used in sides)), True)
-
-
-def _calculate(expression: str) -> tuple[Fraction, list[int]]:
-    """Return an arithmetic expression's value, and the numbers that it uses."""
-    while (divided := _FRACTION.sub(r"((\1)/(\2))", expression)) != expression:
-        expression = divided
-    expression, used = expression.translate(_PYTHON_SIGNS).strip(), []
-    if not re.fullmatch(r"[-+*/() 0-9]+", expression):  # Python would also take 0b10, 1_0 and a comment
-        raise ValueError
-
-    def value(node: ast.expr) -> Fraction:
-        if isinstance(node, ast.Constant) and type(node.value) is int:
-            used.append(node.value)
-            return Fraction(node.value)
-        if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
-            return _OPERATORS[type(node.op)](value(node.left), value(node.right))
-        raise ValueError
-
-    if re.fullmatch(r"-\d+", expression):  # a negative target
-        return Fraction(expression), []
-    return value(ast.parse(re.sub(r"(?<=[\d)]) ?\(", "*(", expression), mode="eval").body), used
-
-
-def _countdown_flaw(problem: Problem) -> str | None:
-    numbers = problem.row.get("nums")
-    has_numbers = isinstance(numbers, list) and numbers and all(type(number) in (int, float) for number in numbers)
-    if has_numbers and re.fullmatch(r"-?[0-9]+(\.0)?", str(problem.answer)):
-        return None
-    return "Countdown needs a list of numbers in 'nums', and a whole number as the answer"
-
-
 def _score_gym(sample: Sample) -> Score:
-    """Score the answer with the reasoning-gym task's own checker. Its partial credit is paid, but is no accuracy."""
-    problem, answer = sample.problem, _only_answer(sample.reply)
-    if answer is None:
+    """Score the answer with its task's checker, whose partial credit is paid, but is no accuracy."""
+    answer = _only_answer(sample.reply)
+    if answer is None or (score := gym.check(sample.problem, answer)) is None:
         return Score(0.0, False, {"acc": 0.0})
-    task = _gym_task(problem.source.removeprefix(GYM), json.dumps(problem.row["options"]))
-    score, gold = float(task.score_answer(answer, problem.row["entry"])), problem.row["entry"]["answer"]
-    is_right = score >= 1 - 1e-9
-    # Most checkers pay for any text that contains the gold answer, so "TrueFalse" would earn half marks everywhere.
-    given, wanted = answer.casefold(), gold.strip().casefold() if isinstance(gold, str) else ""
-    if not is_right and wanted and wanted in given and wanted != given:
-        score = 0.0
+    is_right = score >= gym.FULL_MARKS
     return Score(score, is_right or bool(final_answers(sample.reply)), {"acc": float(is_right)})
-
-
-def _gym_flaw(problem: Problem) -> str | None:
-    return None if problem.source.startswith(GYM) else f"reasoning-gym grades only rows that {GYM}TASK generated"
-
-
-@cache
-def _gym_task(name: str, options: str) -> Any:
-    import reasoning_gym
-
-    return reasoning_gym.create_dataset(name, **json.loads(options))
 
 
 def _score_format(pattern: str | None, sample: Sample) -> Score:
@@ -256,13 +182,13 @@ _SCORES: dict[str, Callable[[Sample], Score]] = {
     "math": mathematics.score,
     "exact": _score_exact,
     "f1": _score_f1,
-    "countdown": _score_countdown,
+    "countdown": countdown.score,
     "gym": _score_gym,
 }
 CORRECTNESS = (*_SCORES, "code")
 _FLAWS: dict[str, Callable[[Problem], str | None]] = {
     "math": mathematics.flaw,
-    "countdown": _countdown_flaw,
-    "gym": _gym_flaw,
+    "countdown": countdown.flaw,
+    "gym": gym.flaw,
     "code": code_flaw,
 }
