@@ -1,6 +1,7 @@
 """Making a step's batch: from problems to graded sequences, with their records in the run directory."""
 
 import functools
+import itertools
 import logging
 import math
 import threading
@@ -16,7 +17,7 @@ import numpy as np
 from moerl import heartbeat
 from moerl.analysis.evaluation import Evaluation
 from moerl.batch import TokenSequence, share_prefixes
-from moerl.collector.drawing import ProblemQueue, count_mastery, grading_tag, mastery_key
+from moerl.collector.drawing import ProblemQueue, count_mastery, mastery_key
 from moerl.collector.episodes import Episode, Segment, candidates_of, routes_of
 from moerl.collector.rows import Row, as_row, rollout_metrics, staleness_metrics, with_grade
 from moerl.collector.runner import EpisodeRunner
@@ -29,7 +30,7 @@ from moerl.inference.engine import Engine, Prompt, Sampling
 from moerl.isolation.pool import WorkerPool
 from moerl.models.architecture import Architecture
 from moerl.objectives.advantages import group_advantages
-from moerl.rewards.grader import Grade, Grader, require_few_faults, reward_of
+from moerl.rewards.grader import Grade, Grader, require_few_faults
 from moerl.rewards.sample import Sample
 from moerl.runs import files
 from moerl.runs.directory import Progress, RunDirectory
@@ -116,10 +117,7 @@ class Collector:
         self._ahead: dict[int, Future[_Batch]] = {}
         self._mastered: dict[str, int] = {}
         self._manifest = self._run.read_manifest() if recipe.data.retire_after else {}
-        self._grading_tags = tuple(
-            grading_tag(reward_of(source, recipe.reward), recipe.environment_of(source), self._manifest)
-            for source in recipe.data.train_sources
-        )
+        self._gone: set[str] | None = None
 
     def collect(self, progress: Progress) -> Rollouts:
         """The batch for the step after `progress`, whose weights the sampler holds.
@@ -141,8 +139,7 @@ class Collector:
         progress, metrics = self._queue.settle(batch.positions, replace(progress, step=step)), batch.metrics
         if retire_after:
             keys = (mastery_key(self._problem_at(position), self._manifest) for position in batch.positions)
-            mastered = {key: count for key, count in progress.mastered.items() if key.startswith(self._grading_tags)}
-            mastered = count_mastery(mastered, zip(keys, batch.used_rows, strict=True))
+            mastered = count_mastery(self._still_in_data(progress.mastered), zip(keys, batch.used_rows, strict=True))
             progress = replace(progress, mastered=mastered)
             metrics = metrics | {"reward/retired_problems": sum(count >= retire_after for count in mastered.values())}
         return Rollouts(batch.groups, metrics, progress)
@@ -188,6 +185,13 @@ class Collector:
     def _problem_at(self, position: int) -> Problem:
         with self._reading:  # the stream keeps one epoch's order at a time
             return self._stream[position]
+
+    def _still_in_data(self, mastered: dict[str, int]) -> dict[str, int]:
+        """The counts, without those of a resumed run's problems that have since been removed or are graded anew."""
+        if self._gone is None:
+            problems = itertools.chain.from_iterable(self._dataset.train) if mastered else ()
+            self._gone = set(mastered).difference(mastery_key(problem, self._manifest) for problem in problems)
+        return {key: count for key, count in mastered.items() if key not in self._gone}
 
     def _is_retired(self, position: int) -> bool:
         needed, key = self._recipe.data.retire_after, mastery_key(self._problem_at(position), self._manifest)

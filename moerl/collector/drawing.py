@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 from moerl.analysis.evaluation import row_accuracy
-from moerl.config.task import EnvironmentConfig
 from moerl.data.problem import Problem
 from moerl.runs.directory import Progress
 from moerl.runtime.seeds import derive_seed
@@ -16,17 +15,17 @@ from moerl.runtime.seeds import derive_seed
 log = logging.getLogger(__name__)
 
 
-def grading_tag(reward: str, environment: EnvironmentConfig | None, manifest: dict[str, Any]) -> str:
-    """The start of a `mastery_key`. It changes with what grades a problem, as what another passed proves nothing."""
-    code = [manifest.get("hashes", {}).get(name) for name in ("reward_code", "environment_code")]
-    return f"{derive_seed(0, json.dumps([reward, environment and environment.user_functions, code])):x}"[:6]
-
-
 def mastery_key(problem: Problem, manifest: dict[str, Any]) -> str:
-    """A problem's name in `Progress.mastered`. It follows the content, so it survives an edit of the data's files."""
-    task = problem.row if problem.environment else None  # there, one prompt may open many tasks
-    content = json.dumps([problem.prompt, problem.answer, task], default=str, skipkeys=True)
-    return f"{grading_tag(problem.reward, problem.environment, manifest)}{derive_seed(0, content):x}"
+    """A problem's name in `Progress.mastered`.
+
+    It follows the content, so it survives an edit of the data's files. It changes with what grades the problem, as
+    what another grader passed proves nothing.
+    """
+    hashes = manifest.get("hashes", {})
+    content = [problem.prompt, problem.answer, problem.reward, hashes.get("reward_code")]
+    if problem.environment:  # there, one prompt may open many tasks
+        content += [problem.row, problem.environment.user_functions, hashes.get("environment_code")]
+    return f"{derive_seed(0, json.dumps(content, default=str, skipkeys=True)):x}"
 
 
 def count_mastery(mastered: dict[str, int], groups: Iterable[tuple[str, list[dict[str, Any]]]]) -> dict[str, int]:

@@ -46,7 +46,12 @@ def test_the_counts_start_again_with_whatever_grades_and_not_with_the_loss():
         return mastery_key(Problem("p:1", "p", "1+1", "2", {}, reward, environment), {"hashes": hashes})
 
     keys = [key("f1"), key("exact"), key("f1", reward_code="a"), key("f1", "a.b:lenient"), key("f1", "a.b:strict")]
-    assert len(set(keys)) == len(keys) and key("f1", loss_code="a") == key("f1")
+    assert len(set(keys)) == len(keys) and key("f1", loss_code="a", environment_code="a") == key("f1")
+
+
+def test_counts_of_problems_that_have_left_the_data_are_dropped(steps):
+    ((_, progress, retired),) = steps(["13"] * 12, Progress(mastered={"removed": 2}), 1)
+    assert retired == 0 and not progress.mastered
 
 
 def test_a_problem_is_drawn_until_it_has_twice_been_all_right(steps):
