@@ -69,7 +69,7 @@ class ResumableRun:
         if self.manifest.get("held_out") != fresh.get("held_out") and recipe.promotion.validation:
             raise InputError(
                 f"{self.run.path} chooses its best checkpoint by data.eval, so that cannot change. {_REREAD} "
-                f"Restore the files, choose a new run_dir, or go on without promotion: {_without_promotion(recipe)}."
+                f"Restore the files, choose a new run_dir, or go on without promotion: {without_promotion(recipe)}."
             )
         for name in [name for name in changed if name in _CONTENTS]:
             excuses, what = _CONTENTS[name]
@@ -316,7 +316,7 @@ def _promotion_settings(recipe: Recipe, left_out: list[str]) -> list[Any]:
     return [sources, keys | {"data.eval": None}]
 
 
-def _without_promotion(recipe: Recipe) -> str:
+def without_promotion(recipe: Recipe) -> str:
     """Return the overrides that turn promotion off, as evaluations of different rows cannot be compared."""
     off = differences(recipe, recipe.model_copy(update={"promotion": PromotionConfig()}))
     resets = " ".join(f"{key}={json.dumps(change['now'])}" for key, change in off.items())

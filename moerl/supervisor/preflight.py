@@ -16,7 +16,6 @@ import torch
 
 from moerl.collector.episodes import open_renderer
 from moerl.config.loading import unused_sandbox
-from moerl.config.results import PromotionConfig
 from moerl.config.schema import Recipe
 from moerl.config.task import EnvironmentConfig
 from moerl.config.user_code import file_of
@@ -39,7 +38,7 @@ from moerl.rewards.grader import Grader, open_pool
 from moerl.rewards.sample import Sample
 from moerl.runs import manifest
 from moerl.runs.directory import RunDirectory
-from moerl.runs.resuming import allow_changes_override, find_resumable, find_same_run
+from moerl.runs.resuming import allow_changes_override, find_resumable, find_same_run, without_promotion
 from moerl.runtime import machine, vendors
 from moerl.runtime.job import Placement
 from moerl.runtime.vendors import require_extra
@@ -151,7 +150,7 @@ def preflight(
             for url in recipe.rollout.servers:
                 require_suitable_server(url, spec, recipe, placement, served_length)
     if task.is_rl and recipe.promotion.test:
-        _require_enough_to_promote(recipe.promotion, prepared)
+        _require_enough_to_promote(recipe, prepared, has_begun=earlier is not None)
     teacher = _check_teacher(recipe, spec, prepared.max_length, download) if has_teacher else None
 
     teacher_size = teacher.size if teacher else None
@@ -291,12 +290,16 @@ def _environment_code(environments: list[EnvironmentConfig]) -> _CodeFiles:
     return {"environment_code": list(files)} if environments else {}
 
 
-def _require_enough_to_promote(config: PromotionConfig, prepared: PreparedData) -> None:
+def _require_enough_to_promote(recipe: Recipe, prepared: PreparedData, has_begun: bool) -> None:
+    config = recipe.promotion
     validation, test = prepared.held_out[config.validation or ""], prepared.held_out[config.test or ""]
     if len(test.problems) < config.min_problems:
+        advice = (
+            f"Go on without promotion: {without_promotion(recipe)}" if has_begun else "Use a larger set, or lower that"
+        )
         raise InputError(
             f"promotion.test: {config.test} has {len(test.problems):,} problems, so nothing could pass "
-            f"promotion.min_problems={config.min_problems}. Use a larger set, or lower that."
+            f"promotion.min_problems={config.min_problems}. {advice}."
         )
     if shared := len(set(validation.fingerprints) & set(test.fingerprints)):
         raise InputError(f"promotion.test: {shared:,} of its prompts are in promotion.validation too. Separate them.")

@@ -1,4 +1,5 @@
 import json
+import shlex
 
 import pytest
 
@@ -60,6 +61,12 @@ def test_a_run_keeps_its_best_checkpoint_through_rotation_and_resuming(moerl, ra
         assert status == 2 and message in error
 
     job.train_on(ranks(1), *settings, "train.steps=3")
+    stored = job.run.config.read_text()  # as 0.1.0 could store it, which counted a repeated prompt twice
+    job.run.config.write_text(stored.replace("min_problems: 2", "min_problems: 3"))
+    status, _, error = moerl("train", job.run.config, "train.steps=4", "--dry-run")
+    way_out = shlex.split(" ".join(error.split()).partition("Go on without promotion: ")[2].removesuffix("."))
+    assert status == 2 and moerl("train", job.run.config, "train.steps=4", *way_out, "--dry-run")[0] == 0
+    job.run.config.write_text(stored)
     job.train_on(ranks(1), *settings, "train.steps=4")
     verdict = json.loads(job.run.promotion.read_text())
     assert job.run.checkpoint_steps() == [2, 4]
