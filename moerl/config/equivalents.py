@@ -84,7 +84,7 @@ EQUIVALENTS = (
     Equivalent("rollout.group_size", {"rollout.n": 1}, "num_generations", "--n-samples-per-prompt"),
     Equivalent("rollout.max_new_tokens",
                {"data.max_response_length": 512, "rollout.response_length": int, "rollout.max_model_len": int},
-               "max_completion_length", "--rollout-max-response-len"),
+               "max_completion_length", "--rollout-max-response-len", "verl's `max_model_len` also counts the prompt"),
     Equivalent("rollout.temperature", {"rollout.temperature": 1.0}, "temperature", "--rollout-temperature"),
     Equivalent("rollout.top_p", {"rollout.top_p": 1.0}, "top_p", "--rollout-top-p"),
     Equivalent("rollout.top_k", {"rollout.top_k": -1}, "top_k", "--rollout-top-k", "Off is `null`"),

@@ -155,7 +155,7 @@ def _max_new_tokens(verl: Verl) -> Any:
     tokens = _response_tokens(verl)
     if (whole := verl["rollout.max_model_len"]) and whole < _prompt_tokens(verl) + tokens:
         return _lost("rollout.max_model_len", "A response's limit is the same after a prompt of any length", tokens)
-    return tokens
+    return Outcome(tokens, "With the longest prompt, that fits max_model_len") if whole else tokens
 
 
 @_rule("objective.name")
@@ -181,7 +181,7 @@ def _advantage(verl: Verl) -> Any:
 @_rule("objective.aggregation")
 def _aggregation(verl: Verl) -> Any:
     if _loss(verl) == "sapo":
-        has_terms = verl["actor.use_kl_loss"] or verl["actor.entropy_coeff"]
+        has_terms = (verl["actor.use_kl_loss"] and verl["actor.kl_loss_coef"]) or verl["actor.entropy_coeff"]
         if has_terms and verl["actor.loss_agg_mode"] != "seq-mean-token-mean":
             return _lost("actor.loss_agg_mode", "Under SAPO, verl applies it to the KL and entropy alone", "sequence")
         return "sequence"
@@ -334,7 +334,7 @@ def _warmup_steps(verl: Verl) -> Any:
         reason = "The steps depend on data.train_files, which could not be read. Set optimizer.warmup_steps yourself"
         return _lost("actor.optim.lr_warmup_steps_ratio", reason)
     total = rows // verl.positive("data.train_batch_size") * verl["trainer.total_epochs"]
-    return Outcome(int(ratio * total), f"That share of verl's {total:,} steps, for the {rows:,} rows in the files")
+    return Outcome(int(ratio * total), f"That share of main_ppo's {total:,} steps, for the {rows:,} rows in the files")
 
 
 @_rule("train.epochs")
@@ -345,7 +345,9 @@ def _epochs(verl: Verl) -> Any:
         return Outcome(epochs, f"{remark}, which comes to train.epochs={epochs * batch / drawn:.3g} at most")
     if (rows := _count_rows(verl["data.train_files"])) and rows % batch:
         ours, theirs = math.ceil(rows * epochs / batch), rows // batch * epochs
-        return Outcome(epochs, f"That is {ours:,} steps. verl drops each epoch's partial batch, and takes {theirs:,}")
+        if (ours := min(ours, verl["trainer.total_training_steps"] or ours)) > theirs:
+            remark = f"That is {ours:,} steps. verl drops each epoch's partial batch, and takes {theirs:,}"
+            return Outcome(epochs, remark)
     return epochs
 
 

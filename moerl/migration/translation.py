@@ -179,7 +179,7 @@ def _without_key(setting: Setting, verl: Verl) -> tuple[Fate, str]:
     row = without_equivalent(setting.name)
     if isinstance(row, Unnecessary):
         return "unnecessary", row.reason
-    if row is None and setting.value == {} and without_equivalent(f"{setting.name}.*"):
+    if row is None and setting.value == {}:
         return "unnecessary", "It is empty"
     if row is None:
         similar = similar_name(setting.written)

@@ -203,7 +203,7 @@ def test_epochs_are_counted_as_verl_counts_them_or_the_difference_is_told(transl
         (f"{ROLLOUT}.top_p=0.9", "carried", "whole vocabulary"),
         (f"{ROLLOUT}.top_k=9", "carried", "whole vocabulary"),
         (f"{ROLLOUT}.max_model_len=1023", "unsupported", "prompt of any length"),
-        (f"{ROLLOUT}.max_model_len=1024", "carried", "max_new_tokens=512"),
+        (f"{ROLLOUT}.max_model_len=1024", "carried", "fits max_model_len"),
         (f"{ACTOR}.entropy_coeff=0.1 {ACTOR}.loss_agg_mode=seq-mean-token-mean", "carried", "mean over tokens"),
         (
             f"{ACTOR}.loss_agg_mode=token-mean {ACTOR}.policy_loss.loss_mode=sapo {ACTOR}.use_kl_loss=true",
@@ -214,6 +214,7 @@ def test_epochs_are_counted_as_verl_counts_them_or_the_difference_is_told(transl
         ("trainer.critic_warmup=20", "unsupported", "first step"),
         (f"+{ACTOR}.fsdp_config.mixed_precision.param_dtype=fp16", "unsupported", "bfloat16"),
         ("+custom_reward_function.reward_kwargs={}", "unnecessary", "empty"),
+        (f"+{ACTOR}.optim.override_optimizer_config={{}}", "unnecessary", "empty"),
     ],
 )
 def test_where_the_runs_would_differ_that_is_said(translated, arguments, fate, said):
