@@ -47,7 +47,10 @@ def test_it_resumes_on_the_course_that_it_took(moerl, run):
     rollouts, weights = run.rollouts(4), stored_tensors(run.model().rename("finished"))
     shutil.rmtree(run.checkpoints()[4])
     status, _, error = moerl("train", run.path / "config.yaml", ONE_RANK)
-    assert status == 0 and "changed" not in error, error
+    assert status == 0, error
+    changes = json.loads((run.path / "manifest.json").read_text()).get("changes", [])
+    # The files of the built-in rewards count as the reward's code.
+    assert all(not change["keys"] and change["contents"] == ["reward_code"] for change in changes)
     assert [row["response_ids"] for row in run.rollouts(4)] == [row["response_ids"] for row in rollouts]
     torch.testing.assert_close(stored_tensors(run.model()), weights, atol=5e-5, rtol=0)  # a step moves them by 1e-3
 
