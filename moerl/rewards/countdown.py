@@ -32,7 +32,7 @@ def score(sample: Sample) -> Score:
     return Score(float(is_true and any(sorted(used) == numbers for _, used in sides)), True)
 
 
-def calculate(expression: str) -> tuple[Fraction, list[int]]:
+def calculate(expression: str, may_negate: bool = False) -> tuple[Fraction, list[int]]:
     """Return an arithmetic expression's value, and the numbers that it uses."""
     while (divided := _FRACTION.sub(r"((\1)/(\2))", expression)) != expression:
         expression = divided
@@ -46,6 +46,8 @@ def calculate(expression: str) -> tuple[Fraction, list[int]]:
             return Fraction(node.value)
         if isinstance(node, ast.BinOp) and type(node.op) in _OPERATORS:
             return _OPERATORS[type(node.op)](value(node.left), value(node.right))
+        if may_negate and isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
+            return -value(node.operand)
         raise ValueError
 
     if re.fullmatch(r"-\d+", expression):  # a negative target

@@ -15,9 +15,9 @@ from moerl.rewards.countdown import calculate
 FULL_MARKS = 1 - 1e-9
 
 _LITERAL_NODES = ast.Expression | ast.Constant | ast.List | ast.Tuple | ast.Name | ast.Load | ast.UnaryOp | ast.USub
-_FORMULA_CHARACTERS = re.compile(r"[A-Za-z0-9\s.,+\-*/^()]*")
-_NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*")
-_SYMBOL = re.compile(r"[A-Za-z][0-9]*|pi")
+_FORMULA_CHARACTERS = re.compile(r"[A-Za-z0-9_\s.,+\-*/^()]*")
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+_SYMBOL = re.compile(r"[A-Za-z](_?[0-9]+)?|pi|const(ant)?|Rational")
 
 
 def check(problem: Problem, answer: str) -> float | None:
@@ -73,17 +73,17 @@ def _is_formula(answer: str) -> bool:
 
 
 def _makes_24(answer: str, entry: dict[str, Any]) -> bool:
-    value, used = calculate(answer)
+    value, used = calculate(answer, may_negate=True)
     return value == 24 and sorted(used) == sorted(entry["metadata"]["numbers"])
 
 
 def _is_the_probability(answer: str, entry: dict[str, Any]) -> bool:
-    given, gold = Fraction(answer), Fraction(entry["answer"])
-    return abs(given - gold) <= min(1e-4, float(gold) / 2)  # reasoning-gym's tolerance, but 0 never passes
+    given, gold = Fraction(answer.replace(",", "")), Fraction(entry["answer"])
+    return given > 0 and abs(given - gold) <= 1e-4  # reasoning-gym's tolerance, but 0 never passes
 
 
 def _is_the_word(answer: str, entry: dict[str, Any]) -> bool:
-    return bool(answer.casefold() == entry["answer"].casefold())
+    return bool(answer.strip("'\"`*. ").casefold() == entry["answer"].casefold())
 
 
 _GUARDS: dict[str, Callable[[str], bool]] = {

@@ -48,6 +48,21 @@ def test_a_formula_in_another_form_still_passes(name):
             assert gym.check(problem, f"Integral({integrand}, {problem.row['entry']['metadata']['variable']})") is None
 
 
+@pytest.mark.parametrize(
+    ("name", "entry", "answer"),
+    [
+        ("puzzle24", {"metadata": {"numbers": [2, 10, 8, 2]}}, "-2+10+8*2"),
+        ("game_of_life_halting", {"answer": "True"}, "'true'."),
+        ("coin_flip", {"answer": "0.88671875"}, "1,816/2,048"),
+        ("coin_flip", {"answer": "6.103515625e-05"}, "0.0001"),
+        ("simple_integration", {"metadata": {"variable": "x", "integrand": "x"}}, "Rational(1, 2)*x**2 + C_1"),
+    ],
+)
+def test_a_right_answer_in_another_spelling_passes(name, entry, answer):
+    row = {"entry": {"answer": None} | entry, "options": {}}
+    assert gym.check(Problem("p", f"gym:{name}", "", None, row), answer) == 1
+
+
 def test_a_list_still_earns_its_partial_credit():
     (problem,) = problems("spiral_matrix")
     assert 0 < gym.check(problem, f"[{problem.answer.replace(' ', ', ')}]") < 1
