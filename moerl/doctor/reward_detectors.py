@@ -213,9 +213,10 @@ def gain_from_format(history: History) -> Finding | None:
         first, last, result = gain
         if (split := result.split) and split.is_mostly_format:
             onsets.append(first + 1)
+            rest = split.rest if split.is_rest_known else "is unknown"
             evidence.append(
                 f"On {name}, accuracy gained {result.difference:+.3f} from step {first} to step {last}. Format gives "
-                f"{split.format}, and the rest {split.rest}. Responses that the reward could not read went from "
+                f"{split.format}, and the rest {rest}. Responses that the reward could not read went from "
                 f"{split.troubled[0]:.0%} to {split.troubled[1]:.0%}."
             )
     if not evidence:
